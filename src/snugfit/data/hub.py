@@ -1,0 +1,54 @@
+"""Streams a Hugging Face data set, from the hub or from a local folder."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from snugfit.data.lines import Rows
+from snugfit.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MAX_ROWS = 20_000
+
+
+def read_data_set(name: str, config: str, split: str) -> Rows:
+    try:
+        for number, row in enumerate(_open_split(name, config, split), 1):
+            if number > MAX_ROWS:
+                log.warning("%s: reading only the first %s rows.", name, f"{MAX_ROWS:,}")
+                return
+            yield f"row {number}", row
+    except InputError:
+        raise
+    except Exception as error:  # `datasets` passes on the errors of every network and file library below it.
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise InputError(
+            f"{name}: cannot read this data set ({cause:.400}). "
+            "Check the path or the name[:config[:split]], and for the hub your connection and login."
+        ) from error
+
+
+def _open_split(name: str, config: str, split: str) -> Any:
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(
+            f"{name}: this is not a file, and folders and data set names need an extra. "
+            "Give a file, or run: pip install 'snugfit[datasets]'"
+        ) from None
+    if any(Path(name, marker).is_file() for marker in ("dataset_dict.json", "state.json")):
+        loaded = datasets.load_from_disk(name)
+    else:
+        loaded = datasets.load_dataset(name, config or None, streaming=True)
+    splits = loaded if isinstance(loaded, dict) else {str(loaded.split or "train"): loaded}
+    chosen = [split] if split else _default_splits(list(splits))
+    if len(chosen) != 1 or chosen[0] not in splits:
+        raise InputError(f"{name}: its splits are {', '.join(splits)}. Name one of them as {name}:{config}:SPLIT.")
+    if not split:
+        log.warning("%s: reading the split %r.", name, chosen[0])
+    return splits[chosen[0]]
+
+
+def _default_splits(names: list[str]) -> list[str]:
+    return ["train"] if "train" in names else [name for name in names if name.startswith("train")] or names

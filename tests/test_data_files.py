@@ -1,0 +1,254 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from snugfit.data import files, hub, lines, read_records
+from snugfit.errors import InputError
+
+USER = {"role": "user", "content": "Où, then?"}
+ASSISTANT = {"role": "assistant", "content": 'Here;\n"now"'}
+SYSTEM = {"role": "system", "content": "Be brief."}
+CHAT = [USER, ASSISTANT]
+Q, A, S = USER["content"], ASSISTANT["content"], SYSTEM["content"]
+
+
+def jsonl(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def table(*rows, separator=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(name, content):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(read_records(tmp_path / name))
+
+    return write_and_read
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        ("plain", "plain"),
+        ({"text": " kept \n"}, " kept \n"),
+        ({" Content ": "a"}, "a"),
+        ({"document": "a", "url": "b"}, "a"),
+        ({"sentence": "a", "label": 1}, "a"),
+        (CHAT, CHAT),
+        ({"messages": CHAT, "text": "templated"}, CHAT),
+        ({"messages": CHAT, "system": S}, [SYSTEM, *CHAT]),
+        ({"Messages": [{"Role": " USER", "Content": Q}]}, [USER]),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": t} for t in (Q[:2], Q[2:])]}]}, [USER]),
+        ({"conversations": [{"from": "human", "value": Q}, {"from": "gpt", "value": A}]}, CHAT),
+        ({"instruction": Q, "input": "", "output": A}, CHAT),
+        ({"instruction": "a", "input": "b", "output": A}, [{"role": "user", "content": "a\n\nb"}, ASSISTANT]),
+        ({"instruction": "a", "context": "b", "response": A}, [{"role": "user", "content": "a\n\nb"}, ASSISTANT]),
+        ({"prompt": Q, "completion": A}, CHAT),
+        ({"prompt": [SYSTEM, USER], "completion": [ASSISTANT]}, [SYSTEM, *CHAT]),
+        ({"system": S, "prompt": Q, "response": A}, [SYSTEM, *CHAT]),
+        ({"question": Q, "answer": 0}, [USER, {"role": "assistant", "content": "0"}]),
+        ({"question": Q, "answer": None}, [USER, {"role": "assistant", "content": ""}]),
+    ],
+)
+def test_record_shapes(read, stored, expected):
+    assert read("a.jsonl", jsonl(stored)) == read("a.json", json.dumps([stored])) == [expected]
+
+
+def test_tool_calls_are_kept(read):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "function": {"name": "now"}}]}
+    result = {"role": "tool", "content": "noon", "tool_call_id": "1"}
+    assert read("a.jsonl", jsonl([USER, call, result])) == [[USER, {**call, "content": ""}, result]]
+
+
+PAIR = {"question": Q, "answer": A}
+CLEAN_FILES = [
+    ("a.txt", "One é\n\nTwo\n", ["One é\n\nTwo\n"]),
+    ("a.md", "# One\n", ["# One\n"]),
+    ("a.jsonl", jsonl(PAIR, PAIR), [CHAT, CHAT]),
+    ("a.ndjson", "\n \n" + jsonl({"text": ""}, None, {}, {"messages": []}, PAIR) + "\n", [CHAT]),
+    ("a.json", json.dumps([PAIR, "b"], indent=1), [CHAT, "b"]),
+    ("a.json", json.dumps({"version": "1", "data": [PAIR]}), [CHAT]),
+    ("a.json", json.dumps({"text": "a", "tags": ["b"]}), ["a"]),
+    ("a.json", json.dumps({"messages": CHAT}), [CHAT]),
+    ("a.json", json.dumps(CHAT), [CHAT]),
+    ("a.json", jsonl(PAIR, PAIR), [CHAT, CHAT]),
+    *(("a.csv", table([" Question", "ANSWER "], [Q, A], separator=s), [CHAT]) for s in ",;\t"),
+    ("a.tsv", table(PAIR, [Q, A], separator="\t"), [CHAT]),
+    ("a.csv", "Export, May\n\n" + table(PAIR, ["", ""], [Q, A], separator=";"), [CHAT]),
+    ("a.csv", table(["", "messages"], [0, json.dumps(CHAT)]), [CHAT]),
+    ("a.csv", 'id, text\n1, "a, b"\n', ["a, b"]),
+    ("a.csv", "id,text,,\n1, a,,\n", [" a"]),
+    ("a.csv", 'text\na, b\n"c; d"\n', ["a, b", "c; d"]),
+    ("a.csv", "sentence,label\n,0\na,1.5E+03\n1984,NaN\n", ["a", "1984"]),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "expected"), CLEAN_FILES)
+def test_files_read_alike_however_they_are_saved(read, name, content, expected):
+    assert read(name, content) == expected
+    assert read(name.upper(), "\ufeff" + content.replace("\n", "\r\n")) == expected
+
+
+def test_long_csv_field(read):
+    assert read("a.csv", table(["id", "text"], [1, "a, " * 100_000])) == ["a, " * 100_000]
+
+
+@pytest.mark.parametrize("line", ["A line of text.\n", "no line ends "])
+def test_running_text_comes_whole_in_pieces(read, line):
+    pieces = read("a.txt", line * 20_000)
+    assert "".join(pieces) == line * 20_000
+    assert max(map(len, pieces)) <= 100_000
+    assert all(piece.endswith("\n") for piece in pieces) == line.endswith("\n")
+
+
+def test_parquet_with_mixed_shapes(tmp_path):
+    columns = {"text": ["a", None, ""], "messages": [None, [USER, {**ASSISTANT, "name": "b"}], None]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    assert list(read_records(tmp_path / "a.parquet")) == ["a", [USER, {**ASSISTANT, "name": "b"}]]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv"])
+def test_memory_does_not_grow_with_the_file(tmp_path, name):
+    (tmp_path / name).write_text('"text"\n' + f'"{"a" * 10_000}"\n' * 800)
+    tracemalloc.start()
+    count = sum(1 for _ in read_records(tmp_path / name))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count > 1
+    assert peak < 2_000_000
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "notice"),
+    [
+        ("a.jsonl", jsonl({"body": "a"}, {"body": "b"}), "only string field, 'body'"),
+        ("a.jsonl", jsonl(*[{"text": "a", "title": "b"}] * 2), "ignoring 'title'"),
+        ("a.json", json.dumps({"data": ["a"], "note": "b"}), "the list 'data'"),
+        ("a.csv", "Export\ntext\na\n", "header is on line 2"),
+        ("a.csv", "text\na, b\nc, d\n", "line 2: there is one column"),
+    ],
+)
+def test_guesses_and_omissions_are_reported_once(read, caplog, name, content, notice):
+    read(name, content)
+    assert len(caplog.messages) == 1
+    assert notice in caplog.messages[0]
+
+
+BAD_FILES = [
+    ("a.txt", " \n\n", "no text"),
+    ("a.json", "", "no text"),
+    ("a.csv", "", "no header"),
+    ("a.csv", "text\n", "no text"),
+    ("a.xlsx", "a", "unknown file type"),
+    ("a.txt", "a\né".encode("latin-1"), "line 2: not UTF-8"),
+    ("a.txt", "a".encode("utf-16-le"), "line 1: not UTF-8"),
+    ("a.parquet", "a", "not readable as Parquet"),
+    ("a.jsonl", '"a"\n\n{"text": ', r"line 3: not valid JSON \(Expecting value: column"),
+    ("a.json", '[\n"a",\n"b" "c"]', "not valid JSON.*line 3"),
+    ("a.json", "[" * 200_000, "nested too deeply"),
+    ("a.jsonl", jsonl([PAIR]), r"line 1: .*\.json file"),
+    ("a.jsonl", jsonl(7), "line 1: 7 is not a record"),
+    ("a.jsonl", jsonl({"x": "a", "y": "b"}), "line 1: .*'x', 'y'.*text.*messages.*instruction"),
+    ("a.jsonl", jsonl(PAIR, {"answer": A}), "line 2: no known shape"),
+    ("a.jsonl", jsonl({"x": "a"}, {"y": "b"}), "line 2: no known shape"),
+    ("a.jsonl", jsonl({"text": "a", "Text": "b"}), "2 fields are named 'text'"),
+    ("a.jsonl", jsonl({"text": ["a"]}), "'text' holds a list"),
+    ("a.jsonl", jsonl({"text": "\ud83d"}), "half a character"),
+    ("a.jsonl", jsonl([{"role": "narrator", "content": "a"}]), "role 'narrator'"),
+    ("a.json", json.dumps({"messages": [{"role": "user", "text": "a"}]}), "Put its text in 'content'"),
+    ("a.jsonl", jsonl([{"role": "user", "content": [{"type": "image_url"}]}]), "'image_url'.*only text"),
+    ("a.csv", table(["messages"], [str(CHAT)]), "line 2: the chat: not valid JSON"),
+    ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4: 3 cells"),
+    ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: unexpected end"),
+    ("a.csv", "text,text\na,b\n", "line 1: 2 fields"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD_FILES, ids=[case[2] for case in BAD_FILES])
+def test_errors_name_the_file_and_the_cause(read, name, content, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read(name, content)
+
+
+def test_size_limits(read, monkeypatch):
+    monkeypatch.setattr(files, "MAX_JSON_BYTES", 10)
+    monkeypatch.setattr(lines, "MAX_LINE", 10)
+    with pytest.raises(InputError, match="Use JSON lines"):
+        read("a.json", jsonl("a" * 20))
+    with pytest.raises(InputError, match="line 2: longer than 10"):
+        read("a.jsonl", jsonl("a", "a" * 20))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        *(
+            (name, "no such file")
+            for name in ["a.jsonl", "data/A.TXT", "a.jsonl.gz", "a.csv:train", "./a", "a/b/c", ""]
+        ),
+        ("owner/name:config", r"snugfit\[datasets\]"),
+    ],
+)
+def test_only_names_go_to_the_datasets_extra(tmp_path, monkeypatch, source, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(InputError, match=message):
+        list(read_records(source))
+
+
+def test_import_loads_no_heavy_library():
+    code = "import sys, snugfit.data; assert not {'torch', 'transformers', 'pyarrow', 'datasets'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.fixture
+def datasets(tmp_path_factory, monkeypatch):
+    module = pytest.importorskip("datasets")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(module.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(module.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("cache"))
+    return module
+
+
+@pytest.mark.usefixtures("datasets")
+def test_folder_with_configs_splits_and_the_row_limit(tmp_path, monkeypatch, caplog):
+    for name in ("train", "test", "other"):
+        (tmp_path / f"{name}.jsonl").write_text(jsonl(*[{"text": name}] * 3))
+    splits = [{"split": name, "path": f"{name}.jsonl"} for name in ("test", "train")]
+    configs = [{"config_name": "default", "data_files": splits}, {"config_name": "b", "data_files": "other.jsonl"}]
+    (tmp_path / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    assert list(read_records(f"{tmp_path}::test")) == ["test"] * 3
+    assert list(read_records(f"{tmp_path}:b")) == ["other"] * 3
+    monkeypatch.setattr(hub, "MAX_ROWS", 2)
+    assert list(read_records(tmp_path)) == ["train"] * 2
+    assert "first 2 rows" in caplog.text
+    with pytest.raises(InputError, match=r"cannot read this data set.*'nope'"):
+        list(read_records(f"{tmp_path}:nope"))
+
+
+@pytest.mark.parametrize(
+    ("splits", "chosen"),
+    [(["train_a", "train"], "train"), (["test", "train_sft"], "train_sft"), (["test"], "test"), (["a", "b"], None)],
+)
+def test_choice_of_split_in_a_saved_folder(datasets, tmp_path, caplog, splits, chosen):
+    datasets.DatasetDict({name: datasets.Dataset.from_dict({"text": [name]}) for name in splits}).save_to_disk(tmp_path)
+    assert list(read_records(tmp_path / splits[0])) == [splits[0]]
+    caplog.clear()
+    if chosen:
+        assert list(read_records(tmp_path)) == [chosen]
+        assert f"split '{chosen}'" in caplog.text
+    else:
+        with pytest.raises(InputError, match="splits are a, b"):
+            list(read_records(tmp_path))
