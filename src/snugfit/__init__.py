@@ -1,0 +1,48 @@
+"""snugfit makes an open language model fit your hardware, and proves that it still works.
+
+The names in `__all__` are the public API. Everything else may change between releases.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from snugfit.errors import DoesNotFitError, InputError, NumericalError, SnugfitError
+
+if TYPE_CHECKING:
+    from snugfit.compression.pipeline import compress
+    from snugfit.compression.report import Report
+    from snugfit.engine.api import Model, load
+    from snugfit.engine.text import Answer
+    from snugfit.evaluate.verdict import Verdict
+    from snugfit.evaluate.verify import verify
+
+__all__ = [
+    "Answer",
+    "DoesNotFitError",
+    "InputError",
+    "Model",
+    "NumericalError",
+    "Report",
+    "SnugfitError",
+    "Verdict",
+    "compress",
+    "load",
+    "verify",
+]
+
+# These import torch, which takes seconds, so they load on first use.
+_LAZY = {
+    "Answer": "engine.text",
+    "Model": "engine.api",
+    "Report": "compression.report",
+    "Verdict": "evaluate.verdict",
+    "compress": "compression.pipeline",
+    "load": "engine.api",
+    "verify": "evaluate.verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
+    return getattr(import_module(f"snugfit.{_LAZY[name]}"), name)

@@ -19,3 +19,9 @@ class NumericalError(SnugfitError):
 
 class DoesNotFitError(SnugfitError):
     """The job needs more memory or disk than there is."""
+
+
+def require_at_least(least: int, **options: int | None) -> None:
+    for name, value in options.items():
+        if value is not None and (not isinstance(value, int) or value < least):
+            raise InputError(f"--{name.replace('_', '-')} must be a whole number, {least} or more, not {value!r}.")

@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.20)
+project(snugfit LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+option(SNUGFIT_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, to test them on an AVX2 machine" OFF)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(OpenMP)
+
+# Link-time optimisation is off (NO_EXTRAS): it could carry wide instructions into code that every CPU runs.
+pybind11_add_module(_native NO_EXTRAS
+  csrc/module.cpp csrc/matrix.cpp csrc/project.cpp csrc/attention.cpp csrc/block.cpp csrc/isa/portable.cpp)
+target_compile_options(_native PRIVATE -O3 -Wall -ffp-contract=fast)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
+  if(SNUGFIT_EMULATE_AVX512)
+    set(avx512 ${avx2} -O1 -Wno-psabi)
+    target_compile_definitions(_native PRIVATE SNUGFIT_EMULATE_AVX512)
+  endif()
+  target_sources(_native PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512.cpp)
+  target_compile_definitions(_native PRIVATE SNUGFIT_X86)
+  set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2}")
+  set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
+endif()
+
+install(TARGETS _native DESTINATION snugfit/kernels)

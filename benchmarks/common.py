@@ -1,0 +1,53 @@
+"""What the benchmarks share: the machine's name, measured child processes and Markdown tables."""
+
+import platform
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from snugfit.kernels.cpu import instruction_sets
+
+
+def describe_machine() -> str:
+    name = platform.processor()
+    if (cpuinfo := Path("/proc/cpuinfo")).exists():
+        lines = (line.partition(":") for line in cpuinfo.read_text().splitlines())
+        fields = {key.strip(): value.strip() for key, _, value in lines}
+        name = f"{fields.get('model name')} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    return f"{name}, {instruction_sets()[0]}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_bytes: int
+    finished: bool
+
+
+def measured(command: Sequence[object], log: Path, limit: float = float("inf")) -> Run:
+    """Wall time from start to exit, and peak resident memory. A run that passes `limit` seconds is stopped."""
+    started, peak = time.perf_counter(), 0
+    with log.open("w") as output:
+        child = psutil.Popen([str(word) for word in command], stdout=output, stderr=subprocess.STDOUT)
+        while child.poll() is None:
+            for line in Path(f"/proc/{child.pid}/status").read_text().splitlines():
+                if line.startswith("VmHWM:"):
+                    peak = int(line.split()[1]) * 1024
+            if time.perf_counter() - started > limit:
+                child.kill()
+                child.wait()
+                return Run(time.perf_counter() - started, peak, finished=False)
+            time.sleep(0.1)
+    if child.returncode:
+        raise SystemExit(f"{command[0]} exited with {child.returncode}:\n{log.read_text()[-3000:]}")
+    return Run(time.perf_counter() - started, peak, finished=True)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -1,0 +1,51 @@
+#include <immintrin.h>
+
+#include "../kernels.h"
+
+namespace snugfit {
+namespace {
+
+constexpr int kLanes = 8, kTileRows = 4;
+#include "../loops/vectors.h"
+
+INLINE Floats from_fp16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE Floats from_bf16(const void* from) { return (Floats)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16); }
+INLINE int32_t run_offset(int low, int high) { return paired(low, high); }
+INLINE Ints widen(__m256i pairs) { return (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+
+// Keeps a sum in its register. Left alone, GCC regroups the additions and spills the products.
+INLINE Ints pinned(Ints sum) {
+  asm volatile("" : "+x"(sum));
+  return sum;
+}
+
+// Sixteen products of a nibble and a byte fit in int16, so a whole run needs only one widening.
+struct Dot4 {
+  static constexpr int vectors(int rows) { return rows <= 2 ? 4 : 2; }
+  static INLINE Ints start(int32_t offset) { return offset + Ints{}; }
+  static INLINE Ints step(Ints sum, Ints codes, Ints four) {
+    return pinned((Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)codes, (__m256i)four)));
+  }
+  static INLINE Ints finish(Ints sum) { return widen((__m256i)sum); }
+};
+
+// Unsigned bytes would saturate vpmaddubsw, so the weight's sign moves to the activation.
+struct Dot8 {
+  static constexpr int vectors(int rows) { return rows == 1 ? 4 : 2; }
+  static INLINE Ints start(int32_t) { return Ints{}; }
+  static INLINE Ints step(Ints sum, Ints codes, Ints four) {
+    const __m256i weights = (__m256i)((Words)codes ^ 0x80808080);
+    return pinned(sum + widen(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8((__m256i)four, weights))));
+  }
+  static INLINE Ints finish(Ints sum) { return sum; }
+};
+
+#include "../loops/activations.h"
+#include "../loops/attend.h"
+#include "../loops/matmul.h"
+
+}  // namespace
+
+const Kernels avx2_kernels = {"avx2", normalize, gate, quantize, multiply, attend<>};
+
+}  // namespace snugfit

@@ -1,0 +1,41 @@
+#ifdef SNUGFIT_EMULATE_AVX512
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#else
+#include <immintrin.h>
+#endif
+
+#include "../kernels.h"
+
+namespace snugfit {
+namespace {
+
+constexpr int kLanes = 16, kTileRows = 6;
+#include "../loops/vectors.h"
+
+INLINE Floats from_fp16(const void* from) { return (Floats)_mm512_cvtph_ps(load<__m256i>(from)); }
+INLINE Floats from_bf16(const void* from) { return (Floats)((Words)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16); }
+INLINE int32_t run_offset(int low, int high) { return low + high; }
+
+// A tile is 6 rows by a whole panel: 24 of the 32 registers hold sums.
+template <int Bits>
+struct Dot {
+  static constexpr int vectors(int) { return kPanel / kLanes; }
+  static INLINE Ints start(int32_t offset) { return offset * (1 << (Bits - 4)) + Ints{}; }
+  static INLINE Ints step(Ints sum, Ints codes, Ints four) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)four);
+  }
+  static INLINE Ints finish(Ints sum) { return sum; }
+};
+using Dot4 = Dot<4>;
+using Dot8 = Dot<8>;
+
+#include "../loops/activations.h"
+#include "../loops/attend.h"
+#include "../loops/matmul.h"
+
+}  // namespace
+
+const Kernels avx512_kernels = {"avx512", normalize, gate, quantize, multiply, attend<>};
+
+}  // namespace snugfit

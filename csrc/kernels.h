@@ -1,0 +1,54 @@
+// What each instruction set provides: single-threaded loops over plain memory.
+// Files in isa/ include nothing else of ours and no C++ library, because the linker
+// keeps one copy of an inline function, and it could be the one that needs AVX-512.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+namespace snugfit {
+
+constexpr int kPanel = 64;  // weight rows that are interleaved in memory
+constexpr int kRun = 32;    // activations that share one int8 scale
+constexpr int kPage = 32;   // tokens in a page of the cache
+constexpr int kMaxQueries = 6;
+
+struct Run {
+  int8_t values[kRun];
+  float scale;
+  int32_t offset;  // cancels the +8 in 4-bit codes; its form is the instruction set's own
+};
+
+// For each group: 64 fp16 scales, then for each run the codes as [word][row][4 bytes].
+// An 8-bit word holds four columns. A 4-bit word holds four in its low nibbles and the next four in its high ones.
+struct Panel {
+  const uint8_t* bytes;
+  int bits, runs, runs_per_group;
+};
+
+// Up to kMaxQueries query vectors of one sequence that read one key/value head.
+struct Queries {
+  int count;
+  const float* vectors;  // [count][dim], already scaled
+  const int* positions;  // ascending
+  const int64_t* pages;
+  const uint16_t* keys;    // bf16 [page][dim][kPage]
+  const uint16_t* values;  // bf16 [page][kPage][padded_dim]
+  int dim, padded_dim, window;
+  float softcap;
+  float* scores;  // scratch: [count][context rounded up to pages]
+  float* out;     // [count][padded_dim]
+};
+
+struct Kernels {
+  const char* name;
+  void (*normalize)(const float* x, const float* weight, float epsilon, int size, float* out);
+  void (*gate)(const float* gate, const float* up, int size, float* out);
+  void (*quantize)(const float* x, int runs, Run* out, int stride);
+  // sums[row][kPanel] = activations[run][row] times the panel
+  void (*multiply)(const Panel&, const Run* activations, int rows, float* sums);
+  void (*attend)(const Queries&);
+};
+
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+
+}  // namespace snugfit

@@ -1,0 +1,97 @@
+// Python bindings. Tensors arrive as addresses, so nothing links against torch; kernels/cpu.py checks their shapes.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "block.h"
+
+namespace py = pybind11;
+using namespace snugfit;
+
+namespace {
+
+using Address = uintptr_t;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// Fastest first.
+std::vector<const Kernels*> supported_kernels() {
+  std::vector<const Kernels*> found;
+#ifdef SNUGFIT_X86
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef SNUGFIT_EMULATE_AVX512
+  const bool avx512 = avx2;
+#else
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512vnni");
+#endif
+  if (avx512) found.push_back(&avx512_kernels);
+  if (avx2) found.push_back(&avx2_kernels);
+#endif
+  found.push_back(&portable_kernels);
+  return found;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, m) {
+  m.attr("RUN") = kRun;
+  m.attr("PAGE") = kPage;
+#ifdef _OPENMP
+  m.attr("THREADED") = true;
+#else
+  m.attr("THREADED") = false;
+#endif
+
+  py::class_<Kernels>(m, "Kernels").def_readonly("name", &Kernels::name);
+  m.def("supported_kernels", supported_kernels, py::return_value_policy::reference);
+  py::class_<Cpu>(m, "Cpu").def(py::init<const Kernels*, int>());
+  py::class_<Norm>(m, "Norm").def(py::init<std::vector<float>, float>());
+
+  py::class_<Matrix, std::shared_ptr<Matrix>>(m, "Matrix")
+      .def(py::init([](int bits, int rows, int columns, int groups, Address words, Address scales, Address multipliers,
+                       Address bias, const Cpu& cpu) {
+        return std::make_shared<Matrix>(bits, rows, columns, groups, at<uint32_t>(words), at<uint16_t>(scales),
+                                        at<float>(multipliers), at<float>(bias), cpu.threads);
+      }))
+      .def_property_readonly("nbytes", &Matrix::nbytes);
+
+  py::class_<Step>(m, "Step").def(py::init(
+      [](int tokens, int sequences, int table_width, Address starts, Address positions, Address slots, Address table) {
+        return Step{tokens, sequences, table_width, at<int64_t>(starts), at<int64_t>(positions), at<int64_t>(slots),
+                    at<int64_t>(table)};
+      }));
+
+  py::class_<Attention>(m, "Attention")
+      .def(py::init([](int heads, int kv_heads, int dim, int window, float scale, float softcap, size_t pages,
+                       Address keys, Address values) {
+        return Attention{heads, kv_heads, dim, window, scale, softcap, pages, at<uint16_t>(keys), at<uint16_t>(values)};
+      }));
+
+  py::class_<Block>(m, "Block")
+      .def(py::init<Norm, Norm, Norm, Norm, Matrices, Matrices, Matrices, Matrices>())
+      .def(
+          "forward",
+          [](const Block& block, const Cpu& cpu, const Attention& attention, const Step& step, Address cos, Address sin,
+             int rotary_dim, Address hidden) {
+            block.forward(cpu, attention, step, {at<float>(cos), at<float>(sin), rotary_dim}, at<float>(hidden));
+          },
+          WithoutGil());
+
+  m.def(
+      "project",
+      [](const Cpu& cpu, const Matrices& matrices, Address x, int tokens, Address out) {
+        project(cpu, matrices, {at<float>(x)}, tokens, at<float>(out), Output::kSet);
+      },
+      WithoutGil());
+
+  m.def(
+      "attend",
+      [](const Cpu& cpu, const Attention& attention, const Step& step, Address qkv, Address out) {
+        attend(cpu, attention, step, at<float>(qkv), at<float>(out));
+      },
+      WithoutGil());
+}

@@ -1,0 +1,73 @@
+#include "project.h"
+
+#include <algorithm>
+
+namespace snugfit {
+namespace {
+
+// Tokens that meet a panel together. Their sums and one unpacked run stay in L1. Tiles of 4 and of 6 divide it.
+constexpr int kChunk = 72;
+
+struct Target {
+  const Matrix* matrix;
+  int panel, first_output;
+};
+
+void quantize_row(const Kernels& kernels, const Input& input, size_t token, int columns, Run* out, int stride) {
+  thread_local std::vector<float> buffer;
+  const int runs = ceil_div(columns, kRun);
+  float* row = at_least(buffer, runs * kRun);
+  const float* x = input.rows + token * columns * (input.gated ? 2 : 1);
+  if (input.gated)
+    kernels.gate(x, x + columns, columns, row);
+  else if (input.norm)
+    kernels.normalize(x, input.norm->weight.data(), input.norm->epsilon, columns, row);
+  else
+    std::copy_n(x, columns, row);
+  std::fill(row + columns, row + runs * kRun, 0.f);
+  kernels.quantize(row, runs, out, stride);
+}
+
+void write_sums(const Target& target, const float* sums, int tokens, float* out, size_t stride, Output mode) {
+  const int first = target.panel * kPanel, count = std::min(kPanel, target.matrix->rows - first);
+  const float* multipliers = target.matrix->multipliers.data() + first;
+  const float* bias = target.matrix->bias.data() + first;
+  for (out += target.first_output + first; tokens--; sums += kPanel, out += stride)
+    for (int i = 0; i < count; ++i) out[i] = sums[i] * multipliers[i] + bias[i] + (mode == Output::kAdd ? out[i] : 0.f);
+}
+
+}  // namespace
+
+void project(const Cpu& cpu, const Matrices& matrices, const Input& input, int tokens, float* out, Output mode) {
+  std::vector<Target> targets;
+  int outputs = 0;
+  for (const auto& matrix : matrices) {
+    for (int panel = 0; panel < matrix->panels(); ++panel) targets.push_back({matrix.get(), panel, outputs});
+    outputs += matrix->rows;
+  }
+
+  const int columns = matrices[0]->columns, chunks = ceil_div(tokens, kChunk);
+  const size_t runs = ceil_div(columns, kRun);
+  thread_local std::vector<Run> buffer;
+  Run* activations = at_least(buffer, tokens * runs);  // [chunk][run][token]
+
+#pragma omp parallel num_threads(cpu.threads)
+  {
+#pragma omp for
+    for (int token = 0; token < tokens; ++token) {
+      const int first = token / kChunk * kChunk;
+      quantize_row(*cpu.kernels, input, token, columns, activations + first * runs + (token - first),
+                   std::min(kChunk, tokens - first));
+    }
+#pragma omp for schedule(guided) nowait
+    for (size_t task = 0; task < targets.size() * chunks; ++task) {
+      const Target& target = targets[task / chunks];
+      const int first = task % chunks * kChunk, count = std::min(kChunk, tokens - first);
+      alignas(64) float sums[kChunk * kPanel];
+      cpu.kernels->multiply(target.matrix->panel(target.panel), activations + first * runs, count, sums);
+      write_sums(target, sums, count, out + size_t(first) * outputs, outputs, mode);
+    }
+  }
+}
+
+}  // namespace snugfit

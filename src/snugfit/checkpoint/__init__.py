@@ -1,0 +1,1 @@
+"""A checkpoint's files: config, safetensors headers, streamed reads and writes, side files."""

@@ -1,0 +1,94 @@
+"""The header of a safetensors file, checked against the file's size."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snugfit.errors import InputError
+
+MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+DTYPE_BITS = {
+    **dict.fromkeys(["F64", "I64", "U64", "C64"], 64),
+    **dict.fromkeys(["F32", "I32", "U32"], 32),
+    **dict.fromkeys(["F16", "BF16", "I16", "U16"], 16),
+    **dict.fromkeys(["F8_E4M3", "F8_E5M2", "F8_E8M0", "I8", "U8", "BOOL"], 8),
+    "F4": 4,
+}
+FLOAT_DTYPES = ("BF16", "F16", "F32")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+
+
+@dataclass(frozen=True)
+class StoredTensor(TensorSpec):
+    path: Path
+    offset: int
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(8)
+        if start == b"version ":
+            raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+        length = int.from_bytes(start, "little")
+        if length > min(size - 8, MAX_HEADER_BYTES):
+            raise InputError(f"{path} is cut short or is not a safetensors file. Download it again.")
+        header = file.read(length)
+    tensors = parse_header(header, path)
+    _check_extents(tensors, path, 8 + length, size)
+    return tensors
+
+
+def parse_header(header: bytes, path: Path) -> dict[str, StoredTensor]:
+    try:
+        entries = json.loads(header).items()
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} has a damaged header ({error}). Download it again.") from None
+    return {name: _parse_entry(name, entry, path, 8 + len(header)) for name, entry in entries if name != "__metadata__"}
+
+
+def _parse_entry(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if (
+            dtype in DTYPE_BITS and all(isinstance(size, int) and size >= 0 for size in shape)
+        ):
+            tensor = StoredTensor(dtype, tuple(shape), path, data_start + begin)
+            if end - begin == tensor.nbytes:
+                return tensor
+            raise InputError(
+                f"{path}: the header gives {name} {end - begin:,} bytes, but {dtype} {shape} takes {tensor.nbytes:,}."
+            )
+    raise InputError(f"{path}: the header's entry for {name} has no valid dtype, shape and offsets.")
+
+
+def _check_extents(tensors: Mapping[str, StoredTensor], path: Path, position: int, size: int) -> None:
+    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
+        if tensor.offset < position:
+            raise InputError(f"{path}: the header places {name} over other data. Download the file again.")
+        position = tensor.offset + tensor.nbytes
+        if position > size:
+            raise InputError(f"{path} is cut short: it ends at byte {size:,}, inside {name}. Download it again.")
+
+
+def encode_header(specs: Mapping[str, TensorSpec]) -> bytes:
+    """The start of a file that holds these tensors in this order."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    position = 0
+    for name, spec in specs.items():
+        entries[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": [position, position + spec.nbytes]}
+        position += spec.nbytes
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header

@@ -1,0 +1,43 @@
+"""snugfit.json: how a checkpoint was made, what its proof found, and which bytes were proved."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+from snugfit.checkpoint.jsonfile import read_json, write_json
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.errors import InputError
+
+RECORD = "snugfit.json"
+VERSION = 1
+
+
+def write_record(folder: Path, checksums: dict[str, int], **sections: Any) -> None:
+    write_json(folder / RECORD, {"version": VERSION, **sections, "crc32": dict(sorted(checksums.items()))})
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    path = folder / RECORD
+    if not path.is_file():
+        return None
+    record = read_json(path)
+    if record.get("version") != VERSION:
+        raise InputError(f"{path} has version {record.get('version')}; this snugfit reads {VERSION}. Upgrade snugfit.")
+    if not isinstance(record.get("crc32"), dict):
+        raise InputError(f"{path} is damaged: it has no crc32 table. Remove the file to check the model without it.")
+    return record
+
+
+def changed_tensors(checkpoint: Checkpoint, record: dict[str, Any]) -> list[str]:
+    return [
+        name
+        for name, recorded in record["crc32"].items()
+        if name in checkpoint.tensors and _checksum(checkpoint, name) != recorded
+    ]
+
+
+def _checksum(checkpoint: Checkpoint, name: str) -> int:
+    checksum = 0
+    for piece in checkpoint.pieces(name):
+        checksum = zlib.crc32(piece, checksum)
+    return checksum

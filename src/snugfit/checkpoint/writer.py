@@ -1,0 +1,57 @@
+"""Safetensors shards that are laid out first and then filled one tensor at a time."""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from snugfit.checkpoint.header import DTYPE_BITS, StoredTensor, TensorSpec, encode_header, parse_header
+from snugfit.checkpoint.jsonfile import write_json
+from snugfit.checkpoint.reader import INDEX, SINGLE_SHARD
+
+SHARD_BYTES = 5 * 10**9
+
+
+def split_into_shards(specs: Mapping[str, TensorSpec], limit: int) -> list[dict[str, TensorSpec]]:
+    shards: list[dict[str, TensorSpec]] = []
+    room = 0
+    for name, spec in specs.items():
+        if not shards or spec.nbytes > room:
+            shards.append({})
+            room = limit
+        shards[-1][name] = spec
+        room -= spec.nbytes
+    return shards
+
+
+class ShardWriter:
+    def __init__(self, folder: Path, specs: Mapping[str, TensorSpec], shard_bytes: int = SHARD_BYTES) -> None:
+        self.folder = folder
+        self.checksums: dict[str, int] = {}
+        self.tensors: dict[str, StoredTensor] = {}
+        shards = split_into_shards(specs, shard_bytes)
+        for number, shard in enumerate(shards, 1):
+            path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE_SHARD)
+            # Widest dtypes first keeps every tensor aligned for readers that map the file.
+            header = encode_header(dict(sorted(shard.items(), key=lambda item: -DTYPE_BITS[item[1].dtype])))
+            path.write_bytes(header)
+            self.tensors |= parse_header(header[8:], path)
+
+    def write(self, name: str, pieces: Iterable[memoryview]) -> None:
+        tensor = self.tensors[name]
+        checksum = 0
+        with tensor.path.open("r+b") as file:
+            file.seek(tensor.offset)
+            for piece in pieces:
+                file.write(piece)
+                checksum = zlib.crc32(piece, checksum)
+            if file.tell() != tensor.offset + tensor.nbytes:
+                raise RuntimeError(f"{name} was planned as {tensor.nbytes} bytes, not {file.tell() - tensor.offset}")
+        self.checksums[name] = checksum
+
+    def finish(self) -> None:
+        if unwritten := self.tensors.keys() - self.checksums.keys():
+            raise RuntimeError(f"planned but never written: {sorted(unwritten)}")
+        shard_of = {name: tensor.path.name for name, tensor in sorted(self.tensors.items())}
+        if len(set(shard_of.values())) > 1:
+            size = sum(tensor.nbytes for tensor in self.tensors.values())
+            write_json(self.folder / INDEX, {"metadata": {"total_size": size}, "weight_map": shard_of})

@@ -1,0 +1,95 @@
+"""Answer one prompt, or chat in the terminal."""
+
+import sys
+from argparse import ArgumentParser
+from contextlib import closing
+from typing import Any
+
+import snugfit
+from snugfit.cli.terminal import print_json, say, show
+from snugfit.errors import InputError
+
+_LOAD_OPTIONS = ("model", "dtype", "device", "max_model_len", "max_num_seqs")
+_JSON_KEYS = (
+    "text",
+    "token_ids",
+    "prompt_tokens",
+    "completion_tokens",
+    "tokens_per_second",
+    "prompt_seconds",
+    "finish_reason",
+)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt", metavar="PROMPT", nargs="?", default=None, help="without it: a chat, or the text piped in")
+    add("--system", metavar="TEXT", help="a system message")
+    add("--max-tokens", type=int, metavar="N", help="the longest answer (default: until the context is full)")
+    add("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's own setting)")
+    add("--top-p", type=float, metavar="P")
+    add("--top-k", type=int, metavar="K")
+    add("--seed", type=int, metavar="N")
+    add("--dtype", help="auto (default) is the fast path; float32 is exact; also bfloat16, float16")
+    add("--max-model-len", type=int, metavar="N", help="the context, prompt and answer together")
+    add("--max-num-seqs", type=int, metavar="N", help="sequences that may run at once")
+
+
+def execute(options: dict[str, Any], as_json: bool) -> int:
+    prompt = options.pop("prompt", None)
+    if prompt is None and not sys.stdin.isatty():
+        prompt = sys.stdin.read().strip()
+    if prompt == "" or (prompt is None and as_json):
+        raise InputError("There is no prompt. Give one after MODEL, or pipe it in.")
+    messages = [{"role": "system", "content": options.pop("system")}] if "system" in options else []
+    model = snugfit.load(**{key: options.pop(key) for key in _LOAD_OPTIONS if key in options})
+    if prompt is None:
+        _chat(model, messages, options)
+    elif as_json:
+        answer = model.chat([*messages, {"role": "user", "content": prompt}], **options)
+        print_json({key: getattr(answer, key) for key in _JSON_KEYS} | {"kernels": model.kernels})
+    else:
+        _answer(model, [*messages, {"role": "user", "content": prompt}], options)
+    return 0
+
+
+def _chat(model: "snugfit.Model", opening: list[dict[str, str]], options: dict[str, Any]) -> None:
+    import readline  # noqa: F401  (gives input() line editing and history)
+
+    say("Type a message. /clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
+    messages = opening
+    while (line := _read_line()) != "/exit":
+        if line == "/clear":
+            messages = opening
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                messages = [*asked, {"role": "assistant", "content": _answer(model, asked, options)}]
+            except KeyboardInterrupt:
+                say("\nStopped. That turn is forgotten.")
+            except InputError as error:
+                say(f"error: {error} /clear starts afresh.")
+
+
+def _read_line() -> str:
+    try:
+        return input("> ").strip()
+    except EOFError:
+        show("")
+        return "/exit"
+
+
+def _answer(model: "snugfit.Model", messages: list[dict[str, str]], options: dict[str, Any]) -> str:
+    with closing(model.stream(messages, **options)) as stream:
+        try:
+            while True:
+                show(next(stream), end="")
+        except StopIteration as end:
+            answer = end.value
+    show("")
+    cut = ", cut at the limit" if answer.finish_reason == "length" else ""
+    say(
+        f"[{answer.completion_tokens} tokens at {answer.tokens_per_second:.1f} a second{cut}; "
+        f"prompt of {answer.prompt_tokens} in {answer.prompt_seconds:.2f} s; {model.kernels} kernels]"
+    )
+    return answer.text

@@ -1,0 +1,31 @@
+"""Results go to standard output, and all else to standard error. Text from files and models stays text."""
+
+import json
+import logging
+import re
+import sys
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Without the characters that a terminal would take as commands."""
+    return _CONTROL.sub("", text)
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def show(result: str, end: str = "\n") -> None:
+    print(printable(result), end=end, flush=True)
+
+
+def print_json(result: dict[str, Any]) -> None:
+    print(json.dumps(result, allow_nan=False))
+
+
+class NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"note: {record.getMessage()}")

@@ -1,0 +1,1 @@
+"""`compress`: settle what can be settled, quantize block by block, write, and prove."""

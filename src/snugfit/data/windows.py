@@ -1,0 +1,54 @@
+"""From records to windows of tokens: cut, never padded, and the same whatever the records' order."""
+
+import hashlib
+import heapq
+import json
+import random
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
+from typing import Protocol
+
+from snugfit.data import Record
+
+Window = list[int]
+
+
+class Encoder(Protocol):
+    start: list[int]
+
+    def encode_record(self, record: Record) -> list[int]: ...
+
+
+def shuffled_windows(
+    records: Iterable[Record], encoder: Encoder, length: int, seed: int, most: int
+) -> Iterator[Window]:
+    """Windows of `most` records drawn by the seed: one from each, then the rest in turn, and short tails last."""
+
+    def rank(record: Record) -> bytes:
+        return hashlib.blake2b(json.dumps([seed, record], sort_keys=True, default=str).encode()).digest()
+
+    others, tails = [], []
+    for record in heapq.nsmallest(most, records, key=rank):
+        windows = cut(encoder.encode_record(record), encoder.start, length)
+        if len(windows) > 1 and len(windows[-1]) < length:
+            tails.append(windows.pop())
+        if isinstance(record, str):  # a chat makes most sense from its beginning
+            random.Random(rank(record)).shuffle(windows)
+        yield from windows[:1]
+        others.append(windows[1:])
+    yield from (window for turn in zip_longest(*others) for window in turn if window)
+    yield from tails
+
+
+def cut(tokens: list[int], start: list[int], length: int) -> list[Window]:
+    """`tokens` begins with `start`, and so does each window."""
+    step = length - len(start)
+    return [start + tokens[first : first + step] for first in range(len(start), len(tokens), step)]
+
+
+def take_tokens(windows: Iterator[Window], tokens: int) -> list[Window]:
+    taken = []
+    while tokens > 0 and (window := next(windows, None)):
+        taken.append(window)
+        tokens -= len(window)
+    return taken

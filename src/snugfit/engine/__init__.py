@@ -1,0 +1,1 @@
+"""Generation: a scheduler over a paged cache, a sampler, and the model that users hold."""

@@ -1,0 +1,58 @@
+"""Chooses the kernels and dtype that a model runs with."""
+
+import logging
+import math
+from functools import partial
+
+import torch
+
+from snugfit.errors import DoesNotFitError
+from snugfit.kernels.cpu import RUN, CpuKernels, is_packable
+from snugfit.kernels.reference import ReferenceKernels
+from snugfit.machine import format_size
+from snugfit.model.devices import free_memory
+from snugfit.model.loader import Loader, unchanged
+from snugfit.model.skeleton import Skeleton
+from snugfit.quant.grid import Grid
+from snugfit.quant.nearest import round_to_nearest
+from snugfit.weights import DenseWeight, Weight
+
+log = logging.getLogger(__name__)
+
+
+def choose_loader(
+    skeleton: Skeleton, device: torch.device, dtype: torch.dtype | None, round_to: int | None = None
+) -> Loader:
+    """`dtype` None is the fast path. `round_to` quantizes float weights to that many bits as they are read."""
+    prepare = partial(_rounded, bits=round_to) if round_to else unchanged
+    if dtype is not None or device.type != "cpu":
+        dtype = dtype or skeleton.dtype
+        return Loader(skeleton, ReferenceKernels(dtype), device, dtype, prepare)
+    slow = [e.stem for e in skeleton.entries.values() if e.scheme and not is_packable(e.scheme.group_size)]
+    if slow:
+        log.warning(
+            "%d layers, such as %s, run slowly: fast kernels need groups of a multiple of %d.", len(slow), slow[0], RUN
+        )
+    head = partial(_rounded, bits=8) if round_to or skeleton.is_quantized else unchanged
+    return Loader(skeleton, CpuKernels(), device, torch.float32, prepare, head)
+
+
+def weight_bytes(skeleton: Skeleton) -> int:
+    names = {name for entry in skeleton.entries.values() for name in entry.tensors}
+    return sum(skeleton.checkpoint.tensors[name].nbytes for name in names)
+
+
+def check_fits(skeleton: Skeleton, device: torch.device) -> None:
+    if (size := weight_bytes(skeleton)) > (free := free_memory(device)):
+        raise DoesNotFitError(
+            f"The weights of {skeleton.checkpoint.folder} take {format_size(size)}, "
+            f"and {device} has {format_size(free)} free."
+        )
+
+
+def _rounded(weight: Weight, bits: int) -> Weight:
+    if not isinstance(weight, DenseWeight):
+        return weight
+    columns = weight.shape[1]
+    group = math.gcd(columns, 128 if bits == 8 else RUN)
+    return round_to_nearest(weight, Grid(bits, group if is_packable(group) else columns, torch.bfloat16))

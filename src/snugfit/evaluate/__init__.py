@@ -1,0 +1,1 @@
+"""The proof: measure a checkpoint beside its source, then judge the figures."""

@@ -1,0 +1,108 @@
+"""From measurements to a verdict. docs/proof.md derives the limits."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from snugfit.evaluate.measure import Measurements
+from snugfit.model.skeleton import Skeleton
+from snugfit.model.watch import FLOAT16_MAX
+
+
+@dataclass(frozen=True)
+class Limits:
+    kl: float
+    layer_error: float
+
+
+LIMITS = {4: Limits(kl=1.0, layer_error=0.7), 8: Limits(kl=0.03, layer_error=0.1)}  # float layers take 8's
+# With no source to compare with: the share of a blind guess's loss, ln(vocabulary), that a model may reach.
+CHANCE_LIMIT = 0.6
+_TOY_WEIGHTS = 20_000_000  # in blocks; smaller models are test fixtures, and not expected to know language
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Figures that need the source, or that are not finite, are None."""
+
+    passed: bool
+    problems: list[str]  # why it failed
+    warnings: list[str]
+    tokens: int
+    kl: float | None  # mean KL(source, model) a token
+    top1: float | None  # the share of tokens at which both prefer the same next token
+    perplexity: float | None
+    source_perplexity: float | None
+    fp16_headroom: float | None  # 65504 over the largest activation
+    block_errors: list[float | None]
+    layer_errors: dict[str, float | None]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def judge(model: Skeleton, measured: Measurements, compared: bool, problems: list[str]) -> Verdict:
+    """`problems` are those found already, without running the model."""
+    problems, warnings = list(problems), []
+    peak_layer, peak = max(measured.peaks.by_layer.items(), key=lambda item: item[1])
+    if layer := measured.peaks.first_non_finite():
+        problems.append(f"{layer} gives NaN or infinity.")
+    elif peak > FLOAT16_MAX:
+        overflow = f"{peak_layer} reaches {peak:.3g}, which overflows float16. Run the model in bfloat16."
+        (problems if model.dtype == torch.float16 else warnings).append(overflow)
+
+    if compared:
+        problems += _distance_problems(model, measured)
+    elif measured.loss > CHANCE_LIMIT * math.log(model.config.vocab_size):
+        weights = sum(parameter.numel() for parameter in model.blocks.parameters())
+        (problems if weights > _TOY_WEIGHTS else warnings).append(
+            f"Perplexity is {_exp(measured.loss):,.0f}: the model does not predict this text. "
+            "--against ORIGINAL finds the layer."
+        )
+
+    return Verdict(
+        passed=not problems,
+        problems=problems,
+        warnings=warnings,
+        tokens=measured.tokens,
+        kl=_finite(max(measured.kl, 0.0)) if compared else None,
+        top1=min(measured.top1, 1.0) if compared else None,
+        perplexity=_finite(_exp(measured.loss)),
+        source_perplexity=_finite(_exp(measured.source_loss)) if compared else None,
+        fp16_headroom=FLOAT16_MAX / peak if 0 < peak < math.inf else None,
+        block_errors=[_finite(error) for error in measured.block_errors],
+        layer_errors={name: _finite(error) for name, error in measured.layer_errors.items()},
+    )
+
+
+def _distance_problems(model: Skeleton, measured: Measurements) -> list[str]:
+    problems = []
+    for name, error in measured.layer_errors.items():
+        entry = model.entries[f"{name}.weight"]
+        limit = LIMITS[entry.scheme.bits if entry.scheme else 8].layer_error
+        if not error <= limit:
+            problems.append(f"{entry.stem} is off by {error:.2f} times the source's output; the limit is {limit}.")
+    bits = min((entry.scheme.bits for entry in model.entries.values() if entry.scheme), default=8)
+    if not measured.kl <= LIMITS[bits].kl:
+        problems.append(
+            f"KL to the source is {measured.kl:.3g}; the limit at {bits} bits is {LIMITS[bits].kl}. "
+            f"The error grows most in {_where_error_grows(model, measured)}."
+        )
+    return problems
+
+
+def _where_error_grows(model: Skeleton, measured: Measurements) -> str:
+    errors = [0.0, *(error if math.isfinite(error) else 1e30 for error in measured.block_errors)]
+    if max(errors) < 0.01:
+        return f"the final norm or {model.head_name}"
+    return model.block_names[max(range(len(model.blocks)), key=lambda index: errors[index + 1] - errors[index])]
+
+
+def _exp(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

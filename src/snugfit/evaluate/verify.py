@@ -1,0 +1,67 @@
+"""`snugfit.verify`."""
+
+import os
+
+import torch
+
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.checkpoint.record import RECORD, changed_tensors, read_record
+from snugfit.data.windows import Window
+from snugfit.errors import InputError
+from snugfit.evaluate.measure import measure
+from snugfit.evaluate.proof_text import built_in_windows, data_windows
+from snugfit.evaluate.verdict import Verdict, judge
+from snugfit.formats.tensors import non_finite_tensors
+from snugfit.model.devices import choose_device, matmul_precision
+from snugfit.model.skeleton import Skeleton
+from snugfit.progress import Update, progress_bar
+
+
+@torch.inference_mode()
+def verify(
+    model: str | os.PathLike[str],
+    *,
+    against: str | os.PathLike[str] | None = None,
+    data: str | os.PathLike[str] | None = None,
+    device: str = "auto",
+    progress: bool = True,
+) -> Verdict:
+    """Is this checkpoint sound, and how far is it from the model that it was made from?"""
+    compute = choose_device(device)
+    skeleton = Skeleton(Checkpoint(model))
+    source = Skeleton(Checkpoint(against)) if against else None
+    if source:
+        _check_same_shape(skeleton, source)
+    windows = data_windows(skeleton, data) if data else built_in_windows(skeleton)
+    with progress_bar("Proving", progress) as update:
+        return prove(skeleton, source, windows, compute, update)
+
+
+def prove(
+    model: Skeleton, source: Skeleton | None, windows: list[Window], device: torch.device, update: Update
+) -> Verdict:
+    problems = _stored_problems(model, compared=source is not None)
+    with matmul_precision(device, fast=False):
+        measured = measure(model, source, windows, device, update)
+    return judge(model, measured, source is not None, problems)
+
+
+def _stored_problems(model: Skeleton, compared: bool) -> list[str]:
+    checkpoint = model.checkpoint
+    used = dict.fromkeys(name for entry in model.entries.values() for name in entry.tensors)
+    problems = [f"{name} holds NaN or infinity." for name in non_finite_tensors(checkpoint, used)]
+    if record := read_record(checkpoint.folder):
+        problems += [f"{name} has changed since compress proved it." for name in changed_tensors(checkpoint, record)]
+        if not compared and record.get("report", {}).get("passed") is False:
+            problems.append(f"The model failed its proof when it was made. {RECORD} says why.")
+    return problems
+
+
+def _check_same_shape(model: Skeleton, source: Skeleton) -> None:
+    ours, theirs = ({name: entry.shape for name, entry in skeleton.entries.items()} for skeleton in (model, source))
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            raise InputError(
+                f"{source.checkpoint.folder} is not the source of {model.checkpoint.folder}: "
+                f"{name} is {theirs.get(name, 'absent')} in one and {ours.get(name, 'absent')} in the other."
+            )

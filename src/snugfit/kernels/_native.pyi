@@ -1,0 +1,56 @@
+RUN: int
+PAGE: int
+THREADED: bool
+
+class Kernels:
+    name: str
+
+class Cpu:
+    def __init__(self, kernels: Kernels, threads: int) -> None: ...
+
+class Norm:
+    def __init__(self, weight: list[float], epsilon: float) -> None: ...
+
+class Matrix:
+    nbytes: int
+    def __init__(
+        self,
+        bits: int,
+        rows: int,
+        columns: int,
+        groups: int,
+        words: int,
+        scales: int,
+        multipliers: int,
+        bias: int,
+        cpu: Cpu,
+    ) -> None: ...
+
+class Step:
+    def __init__(
+        self, tokens: int, sequences: int, table_width: int, starts: int, positions: int, slots: int, table: int
+    ) -> None: ...
+
+class Attention:
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        dim: int,
+        window: int,
+        scale: float,
+        softcap: float,
+        pages: int,
+        keys: int,
+        values: int,
+    ) -> None: ...
+
+class Block:
+    def __init__(self, *norms_then_matrices: Norm | list[Matrix]) -> None: ...
+    def forward(
+        self, cpu: Cpu, attention: Attention, step: Step, cos: int, sin: int, rotary_dim: int, hidden: int
+    ) -> None: ...
+
+def supported_kernels() -> list[Kernels]: ...
+def project(cpu: Cpu, matrices: list[Matrix], x: int, tokens: int, out: int) -> None: ...
+def attend(cpu: Cpu, attention: Attention, step: Step, qkv: int, out: int) -> None: ...

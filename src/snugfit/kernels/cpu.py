@@ -1,0 +1,134 @@
+"""The C++ kernels in csrc/: packed weights, int8 activations and a bfloat16 cache."""
+
+import logging
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch  # before _native, so that both use torch's OpenMP runtime
+from torch import Tensor, nn
+
+from snugfit.errors import InputError
+from snugfit.kernels import _native, reference
+from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, Step
+from snugfit.weights import DenseWeight, IntegerWeight, Weight
+
+log = logging.getLogger(__name__)
+
+ISA_VARIABLE = "SNUGFIT_ISA"
+RUN = _native.RUN
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU has, fastest first."""
+    return [kernels.name for kernels in _native.supported_kernels()]
+
+
+def is_packable(group_size: int | None) -> bool:
+    """None is a whole row, of any length."""
+    return group_size is None or group_size % RUN == 0
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, weight: IntegerWeight, bias: Tensor | None, cpu: _native.Cpu) -> None:
+        super().__init__()
+        self.cpu_kernels = cpu
+        self.rows, self.columns = weight.shape
+        # Panels hold float16 scales. A power of two for each row moves bfloat16's into that range exactly.
+        exponents = weight.scales.float().abs().amax(1).frexp().exponent
+        multipliers = torch.exp2((exponents - 15).clamp(min=-126).float())
+        scales = (weight.scales.float() / multipliers[:, None]).half().contiguous()
+        bias = torch.zeros(self.rows) if bias is None else bias.float().contiguous()
+        words = weight.words.contiguous()
+        addresses = words.data_ptr(), scales.data_ptr(), multipliers.data_ptr(), bias.data_ptr()
+        self.matrix = _native.Matrix(weight.bits, self.rows, self.columns, scales.shape[1], *addresses, cpu)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = _floats(x, self.columns)
+        out = x.new_empty(*x.shape[:-1], self.rows)
+        _native.project(self.cpu_kernels, [self.matrix], x.data_ptr(), x.numel() // self.columns, out.data_ptr())
+        return out
+
+
+class Bfloat16Linear(reference.Linear):
+    """Decoding waits on memory and so reads the weights as they are. Prompts are faster in float32 on most CPUs."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.bfloat16() if x.numel() <= 4 * x.shape[-1] else x).float()
+
+
+class CpuKernels(Kernels):
+    cache_dtype = torch.bfloat16
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        supported = {kernels.name: kernels for kernels in _native.supported_kernels()}
+        self.name = (instruction_set or os.environ.get(ISA_VARIABLE) or next(iter(supported))).lower()
+        if self.name not in supported:
+            raise InputError(f"{ISA_VARIABLE}={self.name}: this CPU has {', '.join(supported)}.")
+        if not _native.THREADED:
+            log.warning("snugfit was built without OpenMP, so its kernels use one thread.")
+        self.cpu = _native.Cpu(supported[self.name], torch.get_num_threads())
+
+    def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
+        if isinstance(weight, IntegerWeight) and (
+            is_packable(weight.group_size) or weight.group_size == weight.columns
+        ):
+            return PackedLinear(weight, bias, self.cpu)
+        if isinstance(weight, DenseWeight) and weight.values.dtype == torch.bfloat16:
+            return Bfloat16Linear(weight, None if bias is None else bias.bfloat16())
+        return reference.Linear(weight, bias)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
+    ) -> Tensor:
+        kv_heads, _, dim, _ = cache.keys.shape
+        qkv = _floats(torch.cat([query, key, value], 1).flatten(1), (settings.heads + 2 * kv_heads) * dim)
+        out = qkv.new_empty(query.shape)
+        _native.attend(self.cpu, _attention(settings, cache), _step(step), qkv.data_ptr(), out.data_ptr())
+        return out
+
+
+class PackedBlock:
+    """A whole decoder block in one native call. It shares the matrices of the layers that it is made from."""
+
+    def __init__(
+        self, kernels: CpuKernels, norms: Sequence[tuple[Tensor, float] | None], stages: Sequence[list[PackedLinear]]
+    ) -> None:
+        """Norms: before attention, on queries, on keys, before the MLP. Stages: q/k/v, output, gate/up, down."""
+        self.cpu = kernels.cpu
+        self.width = stages[0][0].columns
+        self.block = _native.Block(
+            *(_native.Norm(norm[0].tolist(), norm[1]) if norm else _native.Norm([], 0) for norm in norms),
+            *([layer.matrix for layer in stage] for stage in stages),
+        )
+
+    def __call__(
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
+    ) -> Tensor:
+        """Updates `hidden` in place."""
+        dim = cos.shape[-1]
+        hidden, cos, sin = _floats(hidden, self.width), _floats(cos, dim), _floats(sin, dim)
+        self.block.forward(
+            self.cpu, _attention(settings, cache), _step(step), cos.data_ptr(), sin.data_ptr(), dim, hidden.data_ptr()
+        )
+        return hidden
+
+
+def _floats(x: Tensor, width: int) -> Tensor:
+    if x.dtype != torch.float32 or not x.is_cpu or x.shape[-1] != width:
+        raise ValueError(f"expected float32 rows of {width} on the CPU, not {x.dtype} {list(x.shape)} on {x.device}")
+    return x.contiguous()
+
+
+def _attention(settings: AttentionSettings, cache: LayerCache) -> _native.Attention:
+    kv_heads, pages, dim, _ = cache.keys.shape
+    return _native.Attention(
+        *(settings.heads, kv_heads, dim, settings.window or 0, settings.scale, settings.softcap or 0, pages),
+        *(cache.keys.data_ptr(), cache.values.data_ptr()),
+    )
+
+
+@lru_cache(maxsize=1)  # every layer asks for the same step
+def _step(step: Step) -> _native.Step:
+    addresses = step.starts.data_ptr(), step.positions.data_ptr(), step.slots.data_ptr(), step.table.data_ptr()
+    return _native.Step(len(step.positions), len(step.spans), step.table.shape[1], *addresses)

@@ -1,0 +1,73 @@
+"""What a set of kernels provides, and the paged cache that they share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.weights import Weight
+
+PAGE = 32  # tokens
+
+
+@dataclass(frozen=True)
+class AttentionSettings:
+    heads: int
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    keys: Tensor  # [heads, pages, dim, PAGE]: transposed, so that one vector holds many tokens' scores
+    values: Tensor  # [heads, pages, PAGE, dim rounded up to PAGE]
+
+    @classmethod
+    def empty(cls, heads: int, pages: int, dim: int, dtype: torch.dtype, device: torch.device) -> "LayerCache":
+        return cls(
+            torch.empty(heads, pages, dim, PAGE, dtype=dtype, device=device),
+            torch.empty(heads, pages, PAGE, dim + -dim % PAGE, dtype=dtype, device=device),
+        )
+
+
+@dataclass(frozen=True)
+class Span:
+    """The positions of one sequence that a step computes, and the pages that hold that sequence."""
+
+    start: int
+    end: int
+    pages: list[int]
+
+
+class Step:
+    """The tokens of one forward pass, sequence after sequence, with no padding."""
+
+    def __init__(self, spans: list[Span], device: torch.device) -> None:
+        self.spans = spans
+        starts, positions, slots = [0], [], []
+        for span in spans:
+            for position in range(span.start, span.end):
+                positions.append(position)
+                slots.append(span.pages[position // PAGE] * PAGE + position % PAGE)
+            starts.append(len(positions))
+        width = max(len(span.pages) for span in spans)
+        table = [span.pages + [0] * (width - len(span.pages)) for span in spans]
+        self.starts, self.positions, self.slots, self.table = (
+            torch.tensor(values, device=device) for values in (starts, positions, slots, table)
+        )
+
+
+class Kernels(ABC):
+    name: str
+    cache_dtype: torch.dtype
+
+    @abstractmethod
+    def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module: ...
+
+    @abstractmethod
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
+    ) -> Tensor:
+        """Stores the keys and values, then attends. Inputs and result are [tokens, heads, dim]."""

@@ -1,0 +1,57 @@
+"""Choosing a device and a dtype, and asking what the device has."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from snugfit.errors import InputError
+from snugfit.machine import available_memory
+
+_DTYPES = {
+    **dict.fromkeys(["float32", "float", "fp32"], torch.float32),
+    **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
+    **dict.fromkeys(["float16", "half", "fp16"], torch.float16),
+}
+
+
+def choose_device(name: str) -> torch.device:
+    name = str(name).lower()
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name == "auto":
+        name = gpus[0] if gpus else "cpu"
+    if name not in ["cpu", *gpus, *(["cuda"] if gpus else [])]:
+        raise InputError(f"--device {name}: this machine and its torch offer {', '.join(['cpu', *gpus])}.")
+    return torch.device(name)
+
+
+def choose_dtype(name: str | torch.dtype) -> torch.dtype | None:
+    """None for auto."""
+    name = str(name).lower().removeprefix("torch.")
+    if name != "auto" and name not in _DTYPES:
+        raise InputError(f"--dtype {name}: choose auto, float32, bfloat16 or float16.")
+    return _DTYPES.get(name)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return available_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def has_fast_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def matmul_precision(device: torch.device, *, fast: bool) -> Iterator[None]:
+    """Fast lets float32 products round their inputs, where the device has instructions for that. Sums stay float32."""
+    backend: Any = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    quick = "tf32" if device.type == "cuda" else "bf16" if has_fast_bfloat16() else "ieee"
+    before, backend.fp32_precision = backend.fp32_precision, quick if fast else "ieee"
+    try:
+        yield
+    finally:
+        backend.fp32_precision = before

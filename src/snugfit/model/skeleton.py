@@ -1,0 +1,104 @@
+"""A model with no weights, and the stored tensor that belongs in each of its parameters."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+from snugfit.checkpoint.header import FLOAT_DTYPES
+from snugfit.checkpoint.reader import CONFIG, Checkpoint
+from snugfit.errors import InputError
+from snugfit.layouts import Entry, catalog
+from snugfit.model.attention import IMPLEMENTATION
+from snugfit.model.families import family_of
+
+
+class Skeleton:
+    """Building one checks the config against the headers. It reads no weights."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.family = family_of(checkpoint)
+        self.model = self._build()
+        self.config = self.model.config.get_text_config()
+        names = {module: name for name, module in self.model.named_modules()}
+        self.blocks = self.model.get_decoder().layers
+        self.block_names: list[str] = [names[block] for block in self.blocks]
+        self.embedding_name: str = names[self.model.get_input_embeddings()]
+        self.head_name: str = names[self.model.get_output_embeddings()]
+
+        stored = self._entries_by_parameter()
+        if self.model.config.tie_word_embeddings and f"{self.embedding_name}.weight" in stored:
+            stored.setdefault(f"{self.head_name}.weight", stored[f"{self.embedding_name}.weight"])
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        self.entries = {
+            name: self._checked(name, parameter, stored.get(name))
+            for name, parameter in parameters.items()
+            if not set(name.split(".")) & set(self.family.vision_parts)
+        }
+        self.unknown = [entry.name for name, entry in stored.items() if name not in parameters]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that engines will run the model in."""
+        return self.model.config.dtype
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(entry.scheme for entry in self.entries.values())
+
+    def linears(self, index: int) -> Iterator[tuple[str, Entry]]:
+        """A block's linear layers in order of use, named from the block."""
+        for stage in self.family.stages:
+            for name in stage:
+                yield name, self.entries[f"{self.block_names[index]}.{name}.weight"]
+
+    def _build(self) -> Any:
+        settings = copy.deepcopy(self.checkpoint.config)
+        settings.pop("quantization_config", None)
+        auto = (
+            transformers.AutoModelForImageTextToText if self.family.vision_parts else transformers.AutoModelForCausalLM
+        )
+        attention = {"text_config": IMPLEMENTATION} if self.family.vision_parts else IMPLEMENTATION
+        try:
+            layers = settings.get("text_config", settings).get("num_hidden_layers", 1)
+            if not 0 < layers <= len(self.checkpoint.tensors):
+                raise ValueError(f"{layers} layers cannot be made from {len(self.checkpoint.tensors)} tensors")
+            config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+            if getattr(config.get_text_config(), "use_bidirectional_attention", False):
+                raise ValueError("it sets use_bidirectional_attention, which makes the model an encoder")
+            with torch.device("meta"):
+                return auto.from_config(
+                    config, attn_implementation=attention, dtype=config.dtype or self._stored_dtype()
+                )
+        except Exception as error:  # transformers raises many types for a config that it cannot use
+            raise InputError(f"{self.checkpoint.folder / CONFIG} does not describe a usable model: {error}") from error
+
+    def _stored_dtype(self) -> torch.dtype:
+        dtypes = {tensor.dtype for tensor in self.checkpoint.tensors.values()}
+        return torch.bfloat16 if "BF16" in dtypes else torch.float16 if "F16" in dtypes else torch.float32
+
+    def _entries_by_parameter(self) -> dict[str, Entry]:
+        renamings = [step for step in get_model_conversion_mapping(self.model) if isinstance(step, WeightRenaming)]
+        state = self.model.state_dict()
+        return {
+            rename_source_key(name, renamings, [], self.model.base_model_prefix, state)[0]: entry
+            for name, entry in catalog(self.checkpoint).items()
+        }
+
+    def _checked(self, name: str, parameter: nn.Parameter, entry: Entry | None) -> Entry:
+        folder = self.checkpoint.folder
+        if entry is None:
+            raise InputError(f"{folder}: the tensor {name} is missing, and {CONFIG} calls for it.")
+        if entry.shape != parameter.shape:
+            raise InputError(
+                f"{folder}: {entry.name} has shape {list(entry.shape)}, but {CONFIG} calls for {list(parameter.shape)}."
+            )
+        if entry.scheme is None and (dtype := self.checkpoint.tensors[entry.name].dtype) not in FLOAT_DTYPES:
+            raise InputError(f"{folder}: {entry.name} is stored as {dtype}, and {CONFIG} does not say how to read it.")
+        return entry

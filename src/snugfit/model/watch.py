@@ -1,0 +1,33 @@
+"""The largest activation at each layer: where a model overflows, or how near it comes."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+FLOAT16_MAX = 65504.0
+
+
+class Peaks:
+    def __init__(self) -> None:
+        self.by_layer: dict[str, float] = {}  # in order of use; infinity stands for NaN too
+
+    @contextmanager
+    def watching(self, root: nn.Module, prefix: str = "") -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name, module in root.named_modules(prefix=prefix):
+                hooks.enter_context(module.register_forward_hook(partial(self._record, name)))
+            yield
+
+    def first_non_finite(self) -> str | None:
+        return next((name for name, peak in self.by_layer.items() if math.isinf(peak)), None)
+
+    def _record(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        # A layer's input counts too: the MLP's gated product is the output of no module.
+        for value in (*inputs[:1], output):
+            if isinstance(value, Tensor) and value.is_floating_point() and value.numel():
+                peak = value.abs().max().item()
+                self.by_layer[name] = max(self.by_layer.get(name, 0.0), math.inf if math.isnan(peak) else peak)

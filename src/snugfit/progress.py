@@ -1,0 +1,46 @@
+"""Progress on standard error: a bar on a terminal, and plain lines in a log."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from snugfit.machine import format_size, resident_memory
+
+Update = Callable[[str, float], None]  # what is being worked on, and the share that is done
+_SECONDS_BETWEEN_LINES = 10
+
+
+def silent(label: str, done: float) -> None:
+    pass
+
+
+@contextmanager
+def progress_bar(title: str, shown: bool = True) -> Iterator[Update]:
+    if not shown:
+        yield silent
+        return
+    console = Console(stderr=True, markup=False, highlight=False)
+    columns = TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False)
+    started, printed = time.monotonic(), -float("inf")
+
+    def update(label: str, done: float) -> None:
+        nonlocal printed
+        now = time.monotonic()
+        left = timedelta(seconds=round((now - started) * (1 - done) / done)) if done else "?"
+        status = f"{label}, {left} left, {format_size(resident_memory())} in use"
+        bar.update(task, completed=done, description=status)
+        if not console.is_terminal and now - printed > _SECONDS_BETWEEN_LINES:
+            console.print(f"{title} {done:.0%}: {status}", soft_wrap=True)
+            printed = now
+
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2)
+    task = bar.add_task("", total=1)
+    if console.is_terminal:
+        with bar:
+            yield update
+    else:
+        yield update

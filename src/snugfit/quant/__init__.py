@@ -1,0 +1,1 @@
+"""The mathematics of quantization, on plain tensors. docs/method.md explains it."""

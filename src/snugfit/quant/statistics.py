@@ -1,0 +1,29 @@
+"""Sums over calibration tokens, from which a layer is solved."""
+
+import torch
+from torch import Tensor
+
+_BAND = 256
+
+
+class Statistics:
+    """The Gram matrix X^T X of a layer's inputs, and T^T X for the targets T that they should predict."""
+
+    def __init__(self, inputs: int, targets: int, device: torch.device) -> None:
+        self._upper = torch.zeros(inputs, inputs, device=device)
+        self.cross = torch.zeros(targets, inputs, device=device)
+        self.tokens = 0
+
+    def add(self, inputs: Tensor, targets: Tensor) -> None:
+        # The Gram matrix is symmetric, so bands of its upper triangle do about half the work.
+        for start in range(0, inputs.shape[1], _BAND):
+            band = slice(start, start + _BAND)
+            self._upper[band, start:].addmm_(inputs[:, band].T, inputs[:, start:])
+        self.cross.addmm_(targets.T, inputs)
+        self.tokens += len(inputs)
+
+    def gram(self) -> Tensor:
+        return self._upper.triu().add_(self._upper.triu(1).T)
+
+    def is_finite(self) -> bool:
+        return bool(self._upper.isfinite().all() and self.cross.isfinite().all())
