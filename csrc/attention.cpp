@@ -68,7 +68,7 @@ void attend(const Cpu& cpu, const Attention& a, const Step& step, const float* q
   {
 #pragma omp for
     for (int head = 0; head < a.kv_heads; ++head) store_head(a, step, head, qkv);
-#pragma omp for schedule(guided) nowait
+#pragma omp for schedule(dynamic) nowait
     for (size_t task = 0; task < a.kv_heads * tiles.size(); ++task)
       attend_tile(*cpu.kernels, a, step, task / tiles.size(), tiles[task % tiles.size()], qkv, out);
   }

@@ -59,7 +59,7 @@ void project(const Cpu& cpu, const Matrices& matrices, const Input& input, int t
       quantize_row(*cpu.kernels, input, token, columns, activations + first * runs + (token - first),
                    std::min(kChunk, tokens - first));
     }
-#pragma omp for schedule(guided) nowait
+#pragma omp for schedule(dynamic) nowait
     for (size_t task = 0; task < targets.size() * chunks; ++task) {
       const Target& target = targets[task / chunks];
       const int first = task % chunks * kChunk, count = std::min(kChunk, tokens - first);

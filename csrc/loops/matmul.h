@@ -3,7 +3,7 @@
 
 constexpr int kWordBytes = 4 * kPanel;
 constexpr int kQuads = kRun / 4;
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 1152;
 
 struct Bytes {
   static INLINE Ints quad(const uint8_t* codes, int index) { return load<Ints>(codes + index * kWordBytes); }
@@ -49,18 +49,24 @@ INLINE void add_rows(const uint8_t* codes, const float* scales, const Run* runs,
 }
 
 // Calls add(codes, scales, runs) for each run of the panel.
+// The two halves of the panel take turns: a core draws more from memory through two streams than through one.
 template <int Bits, class Add>
-INLINE void for_each_run(const Panel& panel, const Run* runs, int rows, Add add) {
+INLINE void for_each_run(const Panel& panel, const Run* activations, int rows, Add add) {
   constexpr int run_bytes = kPanel * kRun * Bits / 8;
-  const uint8_t* bytes = panel.bytes;
+  const int groups = panel.runs / panel.runs_per_group, half = (groups + 1) / 2;
+  const size_t group_bytes = 2 * kPanel + size_t(panel.runs_per_group) * run_bytes;
   alignas(64) float scales[kPanel];
-  for (int group = panel.runs / panel.runs_per_group; group--;) {
-    UNROLLED for (int i = 0; i < kPanel; i += kLanes) store(scales + i, from_fp16(bytes + 2 * i));
-    UNROLLED for (int i = 0; i < 2 * kPanel; i += 64) __builtin_prefetch(bytes + kPrefetchBytes + i);
-    bytes += 2 * kPanel;
-    for (int run = panel.runs_per_group; run--; bytes += run_bytes, runs += rows) {
-      UNROLLED for (int i = 0; i < run_bytes; i += 64) __builtin_prefetch(bytes + kPrefetchBytes + i);
-      add(bytes, scales, runs);
+  for (int first = 0; first < half; ++first) {
+    for (int group = first; group < groups; group += half) {
+      const uint8_t* bytes = panel.bytes + group * group_bytes;
+      const Run* runs = activations + size_t(group) * panel.runs_per_group * rows;
+      UNROLLED for (int i = 0; i < 2 * kPanel; i += 64) __builtin_prefetch(bytes + kPrefetchBytes + i);
+      UNROLLED for (int i = 0; i < kPanel; i += kLanes) store(scales + i, from_fp16(bytes + 2 * i));
+      bytes += 2 * kPanel;
+      for (int run = panel.runs_per_group; run--; bytes += run_bytes, runs += rows) {
+        UNROLLED for (int i = 0; i < run_bytes; i += 64) __builtin_prefetch(bytes + kPrefetchBytes + i);
+        add(bytes, scales, runs);
+      }
     }
   }
 }

@@ -1,99 +1,87 @@
 """Quantizes each block so that, fed by the quantized blocks before it, it gives the original model's outputs."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from snugfit.data.windows import Window
 from snugfit.errors import NumericalError
+from snugfit.kernels.cpu import CpuKernels, is_packable
+from snugfit.machine import available_memory
 from snugfit.model.devices import matmul_precision
+from snugfit.model.families import Sublayer
 from snugfit.model.loader import Loader
 from snugfit.model.walk import Batch, enter
 from snugfit.quant.grid import Grid
 from snugfit.quant.solver import Solution, solve
 from snugfit.quant.statistics import Statistics
-from snugfit.weights import DenseWeight
 
-Examples = Iterable[tuple[Tensor, Tensor]]  # a layer's inputs in the quantized model, and what they should predict
-RESIDUAL = float(os.environ.get("RESIDUAL", 0))
+Pair = tuple[Batch, Batch]  # the same text in the original and in the quantized model
+Solutions = Iterator[tuple[str, Solution]]
+
+# Keeping a writer's inputs spares computing them twice. Past these limits they are computed twice.
+_KEEP_BYTES, _KEEP_SHARE = 2**29, 0.25
 
 
-class Calibration:
-    """Carries the text through the original and through the quantized model, side by side."""
+def start_pairs(loader: Loader, windows: list[Window]) -> list[Pair]:
+    return [(batch, replace(batch, settled={})) for batch in enter(loader, windows)]
 
-    def __init__(self, loader: Loader, windows: list[Window]) -> None:
-        self.loader = loader
-        self.family = loader.skeleton.family
-        self.pairs = [(batch, replace(batch)) for batch in enter(loader, windows)]
 
-    def quantize_block(self, index: int, grids: dict[str, Grid]) -> Iterator[tuple[str, Solution]]:
-        """Blocks must come in order. Layers are named from the block, and those without a grid stay in float."""
-        self.name, self.grids = self.loader.skeleton.block_names[index], grids
-        self.source = self.loader.block(index)
-        self.working = self.loader.twin(self.source)
-        family, device = self.family, self.loader.device
+class BlockCalibration:
+    """Layers are named from the block. Those without a grid stay in float."""
 
-        yield from self._solve_readers(family.attention_inputs)
+    def __init__(self, loader: Loader, index: int, grids: dict[str, Grid], pairs: list[Pair]) -> None:
+        self.loader, self.grids, self.pairs = loader, grids, pairs
+        self.family, self.name = loader.skeleton.family, loader.skeleton.block_names[index]
+        self.source: Any = loader.block(index)
+        self.working: Any = loader.twin(self.source)
 
-        # Attention is costly and its result is small, so each stream computes it once.
-        output = family.attention_output
-        yield from self._solve_writer(output, self._attention_examples(output))
-        for _, quantized in self.pairs:
-            quantized.attention = self.working.get_submodule(output)(self.contexts.pop(0).to(device)).cpu()
+    def solutions(self) -> Solutions:
+        """Also carries the pairs on to the next block."""
+        for sublayer in (self.family.attention, self.family.mlp):
+            yield from self._solve_readers(sublayer)
+            yield from self._solve_writer(sublayer)
 
-        yield from self._solve_readers(family.mlp_inputs)
-        yield from self._solve_writer(family.mlp_output, self._mlp_examples(family.mlp_output))
-        for _, quantized in self.pairs:
-            quantized.advance(self.working)
-        del self.source, self.working
-
-    def _attention_examples(self, name: str) -> Examples:
-        self.contexts = []
-        for original, quantized in self.pairs:
-            drift = self._drift(original, quantized)
-            outputs = self.source.get_submodule(name)(original.input_of(self.source, name))
-            original.attention = outputs.cpu()
-            inputs = quantized.input_of(self.working, name)
-            self.contexts.append(inputs.cpu())
-            yield inputs, outputs + drift
-
-    def _mlp_examples(self, name: str) -> Examples:
-        for original, quantized in self.pairs:
-            drift = self._drift(original, quantized)
-            outputs: list[Tensor] = []
-            with self.source.get_submodule(name).register_forward_hook(lambda *call: outputs.append(call[2][0])):
-                original.advance(self.source)
-            yield quantized.input_of(self.working, name), outputs[0] + drift
-
-    def _drift(self, original: Batch, quantized: Batch) -> Tensor | float:
-        if not self.family.plain_block or not RESIDUAL:
-            return 0.0
-        drift = (original.hidden - quantized.hidden)[0]
-        if quantized.attention is not None and original.attention is not None:
-            drift += original.attention - quantized.attention
-        return RESIDUAL * drift.to(self.loader.device)
-
-    def _solve_readers(self, names: tuple[str, ...]) -> Iterator[tuple[str, Solution]]:
-        """Layers that share an input. They share their sums too, taken against the original's inputs."""
+    def _solve_readers(self, sublayer: Sublayer) -> Solutions:
+        """They share an input, and so share sums taken against the original's input."""
+        first = sublayer.readers[0]
         statistics = self._sum(
-            names[0],
-            ((q.input_of(self.working, names[0]), o.input_of(self.source, names[0])) for o, q in self.pairs),
+            first, ((q.input_of(self.working, first), o.input_of(self.source, first)) for o, q in self.pairs)
         )
-        for name in names:
+        for name in sublayer.readers:
             if name in self.grids:
-                yield name, self._solve(name, statistics, None)
+                yield name, self._solve(name, statistics, targets_are_inputs=True)
 
-    def _solve_writer(self, name: str, examples: Examples) -> Iterator[tuple[str, Solution]]:
-        """A layer that narrows its input, so that sums against the original's outputs are the cheaper ones."""
-        bias = _layer(self.source, name).bias
-        statistics = self._sum(name, ((x, y if bias is None else y - bias) for x, y in examples))
+    def _solve_writer(self, sublayer: Sublayer) -> Solutions:
+        """It narrows its input, so sums against the original's output are the cheaper ones."""
+        name, kept = sublayer.writer, []
+        statistics = self._sum(name, self._writer_examples(sublayer, kept))
         if name in self.grids:
-            yield name, self._solve(name, statistics, statistics.cross)
+            yield name, self._solve(name, statistics, targets_are_inputs=False)
+        for _, quantized in self.pairs:
+            inputs = kept.pop(0).to(self.loader.device) if kept else quantized.input_of(self.working, name)
+            self._settle(quantized, self.working, sublayer, inputs)
 
-    def _sum(self, name: str, examples: Examples) -> Statistics:
+    def _writer_examples(self, sublayer: Sublayer, kept: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        name, room = sublayer.writer, min(_KEEP_BYTES, _KEEP_SHARE * available_memory())
+        bias = self.source.get_submodule(name).bias
+        for original, quantized in self.pairs:
+            outputs = self._settle(original, self.source, sublayer, original.input_of(self.source, name))
+            inputs = quantized.input_of(self.working, name)
+            if (room := room - inputs.nbytes) >= 0:
+                kept.append(inputs.cpu())
+            yield inputs, outputs if bias is None else outputs - bias
+
+    def _settle(self, batch: Batch, block: Any, sublayer: Sublayer, inputs: Tensor) -> Tensor:
+        outputs = block.get_submodule(sublayer.writer)(inputs)
+        batch.settled[sublayer.module] = outputs.cpu()
+        if sublayer is self.family.mlp:
+            batch.advance(block)
+        return outputs
+
+    def _sum(self, name: str, examples: Iterable[tuple[Tensor, Tensor]]) -> Statistics:
         statistics = None
         for inputs, targets in examples:
             statistics = statistics or Statistics(inputs.shape[1], targets.shape[1], inputs.device)
@@ -105,15 +93,16 @@ class Calibration:
             )
         return statistics
 
-    def _solve(self, name: str, statistics: Statistics, cross: Tensor | None) -> Solution:
-        layer = _layer(self.working, name)
+    def _solve(self, name: str, statistics: Statistics, targets_are_inputs: bool) -> Solution:
+        layer, grid, device = self.source.get_submodule(name), self.grids[name], self.loader.device
         weight = layer.stored.dequantize()
-        with matmul_precision(self.loader.device, fast=False):
-            cross = weight @ statistics.cross if cross is None else cross
-            solution = solve(weight, statistics.gram(), cross, statistics.tokens, self.grids[name])
-        layer.stored = DenseWeight(solution.weight.dequantize())
+        with matmul_precision(device, fast=False):
+            cross = weight @ statistics.cross if targets_are_inputs else statistics.cross
+            solution = solve(weight, statistics.gram(), cross, statistics.tokens, grid)
+        # The packed kernels are faster than float32, and their int8 activations are lost in the error of 4 bits.
+        if device.type == "cpu" and grid.bits <= 4 and is_packable(grid.group_size):
+            quantized = CpuKernels().linear(solution.weight, layer.bias)
+        else:
+            quantized = self.loader.kernels.linear(self.loader.prepare(solution.weight), layer.bias)
+        self.working.set_submodule(name, quantized)
         return solution
-
-
-def _layer(block: nn.Module, name: str) -> Any:
-    return block.get_submodule(name)

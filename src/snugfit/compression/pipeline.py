@@ -13,7 +13,7 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import write_record
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.compression import text
-from snugfit.compression.calibrate import Calibration
+from snugfit.compression.calibrate import BlockCalibration, start_pairs
 from snugfit.compression.output import Output
 from snugfit.compression.report import Report
 from snugfit.compression.targets import WHOLE_ROW, choose_layers, parse_scheme
@@ -147,13 +147,15 @@ def _solutions(
 
     if source.embedding_name in output.layers:
         yield nearest(source.embedding_name)
-    calibration = Calibration(Loader.exact(source, device), windows) if windows else None
+    loader = Loader.exact(source, device)
+    pairs = start_pairs(loader, windows) if windows else []
     for index, block in enumerate(source.block_names):
         update(f"layer {index + 1}/{len(source.blocks)}", index / len(source.blocks))
         grids = {
             name: output.grid(entry) for name, entry in source.linears(index) if f"{block}.{name}" in output.layers
         }
-        if calibration:
-            yield from ((f"{block}.{name}", solution) for name, solution in calibration.quantize_block(index, grids))
+        if pairs:
+            for name, solution in BlockCalibration(loader, index, grids, pairs).solutions():
+                yield f"{block}.{name}", solution
         else:
             yield from (nearest(f"{block}.{name}") for name in grids)

@@ -22,7 +22,7 @@ class Encoder(Protocol):
 def shuffled_windows(
     records: Iterable[Record], encoder: Encoder, length: int, seed: int, most: int
 ) -> Iterator[Window]:
-    """Windows of `most` records drawn by the seed: one from each, then the rest in turn, and short tails last."""
+    """Windows of `most` records drawn by the seed: one from each, then the rest in turn, and short text last."""
 
     def rank(record: Record) -> bytes:
         return hashlib.blake2b(json.dumps([seed, record], sort_keys=True, default=str).encode()).digest()
@@ -30,9 +30,10 @@ def shuffled_windows(
     others, tails = [], []
     for record in heapq.nsmallest(most, records, key=rank):
         windows = cut(encoder.encode_record(record), encoder.start, length)
-        if len(windows) > 1 and len(windows[-1]) < length:
+        is_text = isinstance(record, str)  # a chat is used from its beginning, however short it is
+        if windows and len(windows[-1]) < length and (is_text or len(windows) > 1):
             tails.append(windows.pop())
-        if isinstance(record, str):  # a chat makes most sense from its beginning
+        if is_text:
             random.Random(rank(record)).shuffle(windows)
         yield from windows[:1]
         others.append(windows[1:])

@@ -14,10 +14,11 @@ from snugfit.model.watch import FLOAT16_MAX
 @dataclass(frozen=True)
 class Limits:
     kl: float
+    block_error: float
     layer_error: float
 
 
-LIMITS = {4: Limits(kl=1.0, layer_error=0.7), 8: Limits(kl=0.03, layer_error=0.1)}  # float layers take 8's
+LIMITS = {4: Limits(kl=1.0, block_error=0.7, layer_error=0.7), 8: Limits(kl=0.03, block_error=0.15, layer_error=0.3)}
 # With no source to compare with: the share of a blind guess's loss, ln(vocabulary), that a model may reach.
 CHANCE_LIMIT = 0.6
 _TOY_WEIGHTS = 20_000_000  # in blocks; smaller models are test fixtures, and not expected to know language
@@ -85,10 +86,12 @@ def _distance_problems(model: Skeleton, measured: Measurements) -> list[str]:
         if not error <= limit:
             problems.append(f"{entry.stem} is off by {error:.2f} times the source's output; the limit is {limit}.")
     bits = min((entry.scheme.bits for entry in model.entries.values() if entry.scheme), default=8)
-    if not measured.kl <= LIMITS[bits].kl:
+    limits, where = LIMITS[bits], f"The error grows most in {_where_error_grows(model, measured)}."
+    if not measured.kl <= limits.kl:
+        problems.append(f"KL to the source is {measured.kl:.3g}; the limit at {bits} bits is {limits.kl}. {where}")
+    elif (error := max(measured.block_errors)) > limits.block_error:
         problems.append(
-            f"KL to the source is {measured.kl:.3g}; the limit at {bits} bits is {LIMITS[bits].kl}. "
-            f"The error grows most in {_where_error_grows(model, measured)}."
+            f"A block's output is off by {error:.2f}; the limit at {bits} bits is {limits.block_error}. {where}"
         )
     return problems
 

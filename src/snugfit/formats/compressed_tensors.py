@@ -18,5 +18,5 @@ def encode(stem: str, weight: IntegerWeight) -> dict[str, Tensor]:
     return {
         f"{stem}.weight_packed": weight.words,
         f"{stem}.weight_scale": weight.scales,
-        f"{stem}.weight_shape": torch.tensor(weight.shape),
+        f"{stem}.weight_shape": torch.tensor(weight.shape, device="cpu"),
     }

@@ -21,7 +21,7 @@ DTYPES = {
 
 def read_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
     stored = checkpoint.tensors[name]
-    tensor = torch.empty(stored.shape, dtype=DTYPES[stored.dtype])
+    tensor = torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device="cpu")
     checkpoint.read_into(name, _bytes_of(tensor))
     return tensor
 

@@ -38,7 +38,7 @@ class PackedLinear(nn.Module):
         exponents = weight.scales.float().abs().amax(1).frexp().exponent
         multipliers = torch.exp2((exponents - 15).clamp(min=-126).float())
         scales = (weight.scales.float() / multipliers[:, None]).half().contiguous()
-        bias = torch.zeros(self.rows) if bias is None else bias.float().contiguous()
+        bias = torch.zeros_like(multipliers) if bias is None else bias.float().contiguous()
         words = weight.words.contiguous()
         addresses = words.data_ptr(), scales.data_ptr(), multipliers.data_ptr(), bias.data_ptr()
         self.matrix = _native.Matrix(weight.bits, self.rows, self.columns, scales.shape[1], *addresses, cpu)

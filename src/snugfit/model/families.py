@@ -7,21 +7,31 @@ from snugfit.errors import InputError
 
 
 @dataclass(frozen=True)
-class Family:
-    """Linear layers are named from their block."""
+class Sublayer:
+    """Attention or the MLP. All names are from the block."""
 
-    attention_inputs: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    attention_output: str = "self_attn.o_proj"
-    mlp_inputs: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    mlp_output: str = "mlp.down_proj"
+    module: str
+    readers: tuple[str, ...]  # linear layers that read the residual stream
+    writer: str  # the one that gives the module's output
+
+
+def _sublayer(module: str, *layers: str) -> Sublayer:
+    *readers, writer = (f"{module}.{layer}" for layer in layers)
+    return Sublayer(module, tuple(readers), writer)
+
+
+@dataclass(frozen=True)
+class Family:
+    attention: Sublayer = _sublayer("self_attn", "q_proj", "k_proj", "v_proj", "o_proj")
+    mlp: Sublayer = _sublayer("mlp", "gate_proj", "up_proj", "down_proj")
     # Attention and MLP each read through one RMS norm and add straight to the residual stream.
     plain_block: bool = True
     vision_parts: tuple[str, ...] = ()
 
     @property
     def stages(self) -> tuple[tuple[str, ...], ...]:
-        """In order of use. The layers of a stage read the same input."""
-        return self.attention_inputs, (self.attention_output,), self.mlp_inputs, (self.mlp_output,)
+        """Linear layers in order of use. Those of a stage read the same input."""
+        return self.attention.readers, (self.attention.writer,), self.mlp.readers, (self.mlp.writer,)
 
 
 FAMILIES = {
@@ -29,7 +39,7 @@ FAMILIES = {
     "mistral": Family(),
     "qwen2": Family(),
     "qwen3": Family(),
-    "phi3": Family(attention_inputs=("self_attn.qkv_proj",), mlp_inputs=("mlp.gate_up_proj",)),
+    "phi3": Family(_sublayer("self_attn", "qkv_proj", "o_proj"), _sublayer("mlp", "gate_up_proj", "down_proj")),
     "gemma2": Family(plain_block=False),
     "gemma3_text": Family(plain_block=False),
     "gemma3": Family(plain_block=False, vision_parts=("vision_tower", "multi_modal_projector")),

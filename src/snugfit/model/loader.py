@@ -26,7 +26,7 @@ class Embedding(nn.Module):
     def __init__(self, weight: Weight, scale: float, dtype: torch.dtype) -> None:
         super().__init__()
         self.stored = weight
-        self.scale = torch.tensor(scale, dtype=dtype)
+        self.scale = torch.tensor(scale, dtype=dtype, device="cpu")
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.stored.rows(ids.flatten()).dequantize(self.scale.dtype).unflatten(0, ids.shape) * self.scale
@@ -96,4 +96,5 @@ class Loader:
             if buffers := dict(module.named_buffers(recurse=False)):
                 for name, buffer in buffers.items():
                     setattr(module, name, torch.empty_like(buffer, device=self.device))
-                decoder._init_weights(module)
+                with torch.device("cpu"):
+                    decoder._init_weights(module)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,7 +33,8 @@ class Batch:
     device: torch.device
     hidden: Tensor
     arguments: list[tuple[tuple[Any, ...], dict[str, Any]]]  # what the model passed to each block still to come
-    attention: Tensor | None = None  # the current block's attention output, once it is final
+    # Outputs of the current block's modules that are final, and so are replayed instead of computed.
+    settled: dict[str, Tensor] = field(default_factory=dict)
 
     def input_of(self, block: nn.Module, name: str) -> Tensor:
         """[tokens, features]. The block runs only as far as that layer."""
@@ -50,22 +51,25 @@ class Batch:
 
     def advance(self, block: nn.Module) -> None:
         self.hidden = self._run(block).cpu()
-        self.arguments, self.attention = self.arguments[1:], None
+        self.arguments, self.settled = self.arguments[1:], {}
 
     def _run(self, block: nn.Module) -> Tensor:
         positional, keywords = self.arguments[0]
-        with self._attention_replayed(block):
+        with self._replaying(block):
             return block(self.hidden.to(self.device), *positional, **keywords)
 
     @contextmanager
-    def _attention_replayed(self, block: nn.Module) -> Iterator[None]:
-        real = block.self_attn
-        if (output := self.attention) is not None:
-            block.self_attn = _Stub(lambda *_, **__: (output.to(self.device)[None], None))
+    def _replaying(self, block: nn.Module) -> Iterator[None]:
+        real = {name: block.get_submodule(name) for name in self.settled}
+        for name, module in real.items():
+            output = self.settled[name].to(self.device)[None]
+            result = (output, None) if hasattr(module, "head_dim") else output  # attention also returns its weights
+            block.set_submodule(name, _Stub(lambda *_, result=result, **__: result))
         try:
             yield
         finally:
-            block.self_attn = real
+            for name, module in real.items():
+                block.set_submodule(name, module)
 
 
 def enter(loader: Loader, windows: list[Window]) -> list[Batch]:

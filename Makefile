@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := pyproject.toml CMakeLists.txt constraints.txt $(wildcard csrc/*.* csrc/*/*.*)
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: install demo test lint test-avx512-emulated
+
+install: .venv/.installed
+
+demo: .venv/.installed
+	$(BIN)/snugfit compress $(DEMO_MODEL) demo-output --group-size 64 --overwrite
+	$(BIN)/snugfit run demo-output "Why is the sky blue? Answer briefly." --max-tokens 100
+
+test: .venv/.installed-dev
+	$(BIN)/pytest
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# For machines with only AVX2. Needs SIMDe's headers. The next make target builds the real kernels again.
+test-avx512-emulated: .venv/.installed-dev
+	rm -f .venv/.installed .venv/.installed-dev
+	$(BIN)/pip install --no-deps -Ccmake.define.SNUGFIT_EMULATE_AVX512=ON -e .
+	$(BIN)/pytest tests/test_kernels.py tests/test_families.py -k avx512
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+.venv/.installed-dev: $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@ .venv/.installed

@@ -1,0 +1,47 @@
+"""The code that a GPU runs. Without one, what can be checked on the CPU."""
+
+import pytest
+import torch
+
+import snugfit
+from snugfit.model import devices
+from tiny import QUICK, random_ids, relative_error, stock_logits, write_jsonl
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_jsonl(tmp_path / "data.jsonl", [{"text": f"{n} times {n} is {n * n}. " * 9} for n in range(20)])
+
+
+def test_no_tensor_is_made_on_the_default_device(llama, compressed, out, data):
+    """On a GPU the default device is the wrong one. Here it is made wrong: meta tensors mix with nothing."""
+    ids = random_ids(30)
+    with torch.device("meta"):
+        assert snugfit.compress(llama, out, device="cpu", data=data, quantize_embedding=True, **QUICK).passed
+        model = snugfit.load(compressed, device="cpu", dtype="bfloat16")
+        assert model.generate("Hi", max_tokens=3, temperature=1, top_k=5, ignore_eos=True).completion_tokens == 3
+        logits = model.logits(ids)
+    assert relative_error(logits, stock_logits(compressed, ids)) < 0.03
+
+
+def test_fast_matmuls_are_for_calibration_and_are_put_back(llama, out, data, monkeypatch):
+    monkeypatch.setattr(devices, "has_fast_bfloat16", lambda: True)
+    backend, cpu = torch.backends.mkldnn.matmul, torch.device("cpu")
+    before = backend.fp32_precision
+    with devices.matmul_precision(cpu, fast=True):
+        assert backend.fp32_precision == "bf16"
+        with devices.matmul_precision(cpu, fast=False):
+            assert backend.fp32_precision == "ieee"
+    assert snugfit.compress(llama, out, device="cpu", data=data, **QUICK).passed
+    assert backend.fp32_precision == before
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_gpu_gives_the_cpus_result(llama, tmp_path, data):
+    cpu, gpu = (snugfit.compress(llama, tmp_path / name, device=name, data=data, **QUICK) for name in ("cpu", "cuda"))
+    assert gpu.passed and gpu.kl == pytest.approx(cpu.kl, rel=0.2)
+    assert snugfit.compress(llama, tmp_path / "own-text", device="cuda", **QUICK).passed
+    ids = random_ids(70)
+    expected = stock_logits(tmp_path / "cuda", ids)
+    assert relative_error(snugfit.load(tmp_path / "cuda", device="cuda", dtype="float32").logits(ids), expected) < 1e-4
+    assert relative_error(snugfit.load(tmp_path / "cuda", device="cuda").logits(ids), expected) < 0.03

@@ -1,0 +1,115 @@
+"""Every native kernel beside the reference path, on every instruction set that this machine has."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import snugfit
+from snugfit.kernels import _native
+from snugfit.kernels.cpu import CpuKernels, PackedLinear, instruction_sets
+from snugfit.kernels.interface import PAGE, AttentionSettings, LayerCache, Span, Step
+from snugfit.kernels.reference import ReferenceKernels
+from snugfit.weights import IntegerWeight
+from tiny import relative_error
+
+CPU = torch.device("cpu")
+every_isa = pytest.mark.parametrize("isa", instruction_sets())
+
+
+def random_weight(bits, rows, groups, group_size, scale=0.01):
+    levels = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, groups * group_size))
+    return IntegerWeight.from_levels(levels, (torch.randn(rows, groups) * scale).bfloat16(), bits)
+
+
+def on_the_int8_grid(tokens, columns):
+    """Activations that int8 holds exactly, so that any difference from the reference is a fault."""
+    runs = torch.randint(-127, 128, (tokens, -(-columns // 32), 32)).float()
+    runs[..., 0] = 127
+    return (runs * torch.rand(*runs.shape[:2], 1)).flatten(1)[:, :columns]
+
+
+def both(isa, weight, bias, x):
+    layer = CpuKernels(isa).linear(weight, bias)
+    assert isinstance(layer, PackedLinear)
+    return layer(x), ReferenceKernels(torch.float32).linear(weight, bias)(x)
+
+
+@every_isa
+@pytest.mark.parametrize("bits", [4, 8])
+@given(
+    rows=st.integers(1, 200),
+    grouping=st.tuples(st.integers(1, 5), st.sampled_from([32, 64, 96, 128]))
+    | st.tuples(st.just(1), st.integers(1, 300)),
+    tokens=st.integers(1, 14) | st.sampled_from([71, 72, 73, 150]),
+    scale=st.sampled_from([1e-9, 0.01, 1e6]),
+)
+def test_linear_equals_the_reference_on_odd_shapes(isa, bits, rows, grouping, tokens, scale):
+    torch.manual_seed(rows)
+    weight = random_weight(bits, rows, *grouping, scale)
+    bias = torch.randn(rows) * scale if rows % 2 else None
+    actual, expected = both(isa, weight, bias, on_the_int8_grid(tokens, weight.shape[1]))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=scale * 2**bits * 0.01)
+
+
+@every_isa
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_extreme_codes_and_activations_do_not_saturate(isa, bits, tokens):
+    levels = torch.tensor([[-(2 ** (bits - 1))], [2 ** (bits - 1) - 1]]).expand(2, 256)
+    weight = IntegerWeight.from_levels(levels, torch.ones(2, 2).bfloat16(), bits)
+    for sign in (1, -1):
+        assert torch.equal(*both(isa, weight, None, torch.full((tokens, 256), sign * 127.0)))
+
+
+@every_isa
+def test_rounding_activations_costs_under_one_percent(isa):
+    torch.manual_seed(0)
+    assert relative_error(*both(isa, random_weight(4, 130, 4, 64), None, torch.randn(2, 5, 256))) < 0.01
+
+
+@every_isa
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_non_finite_activations_reach_their_own_row_and_no_other(isa, bad):
+    x = torch.randn(3, 64)
+    x[1, 40], x[2] = bad, 0
+    actual, _ = both(isa, random_weight(4, 10, 2, 32), None, x)
+    assert actual[0].isfinite().all() and not actual[1].isfinite().any() and not actual[2].any()
+
+
+@every_isa
+@given(
+    kv_heads=st.integers(1, 3),
+    sharing=st.integers(1, 7),
+    dim=st.sampled_from([6, 32, 48, 80, 128]),
+    window=st.none() | st.integers(1, 70),
+    softcap=st.sampled_from([None, 0.7, 50.0]),
+    sequences=st.lists(st.tuples(st.integers(1, 90), st.integers(1, 40)), min_size=1, max_size=3),
+)
+def test_paged_attention_equals_the_reference_on_odd_shapes(isa, kv_heads, sharing, dim, window, softcap, sequences):
+    torch.manual_seed(dim)
+    settings = AttentionSettings(kv_heads * sharing, dim**-0.5, window, softcap)
+    tables = torch.randperm(15).view(3, 5).tolist()
+    paths = CpuKernels(isa), ReferenceKernels(torch.bfloat16)
+    caches = [LayerCache.empty(kv_heads, 15, dim, torch.bfloat16, CPU) for _ in paths]
+    for cache in caches:  # what a page held before must not matter
+        cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+    first = [Span(0, cached, pages) for (cached, _), pages in zip(sequences, tables, strict=False)]
+    second = [Span(cached, cached + new, pages) for (cached, new), pages in zip(sequences, tables, strict=False)]
+    for step in (Step(first, CPU), Step(second, CPU)):
+        qkv = [torch.randn(len(step.positions), heads, dim) for heads in (settings.heads, kv_heads, kv_heads)]
+        actual, expected = (path.attend(*qkv, settings, c, step) for path, c in zip(paths, caches, strict=True))
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_python_and_native_code_agree_on_the_page_size():
+    assert PAGE == _native.PAGE
+
+
+def test_the_instruction_set_can_be_chosen_and_a_wrong_one_is_refused(compressed, monkeypatch):
+    assert snugfit.load(compressed, device="cpu").kernels == instruction_sets()[0]
+    monkeypatch.setenv("SNUGFIT_ISA", "Portable")
+    assert snugfit.load(compressed, device="cpu").kernels == "portable"
+    monkeypatch.setenv("SNUGFIT_ISA", "mmx")
+    with pytest.raises(snugfit.InputError, match=r"SNUGFIT_ISA=mmx: this CPU has .*portable"):
+        snugfit.load(compressed, device="cpu")
