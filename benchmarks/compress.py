@@ -8,7 +8,6 @@ from pathlib import Path
 
 from common import describe_machine, measured, print_table
 from judge import evaluation_sets, mean_kl
-
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.text import Amount, read_text
 from snugfit.model.devices import has_fast_bfloat16

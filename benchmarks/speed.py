@@ -8,9 +8,9 @@ import subprocess
 from pathlib import Path
 
 import torch
-from common import describe_machine, print_table
 
 import snugfit
+from common import describe_machine, print_table
 from snugfit.engine.sequence import Sequence
 
 PROMPT_TOKENS, DECODE_TOKENS = 512, 128

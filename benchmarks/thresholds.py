@@ -7,10 +7,10 @@ import shutil
 from pathlib import Path
 
 import torch
-from common import describe_machine, print_table
 from safetensors.torch import load_file, save_file
 
 import snugfit
+from common import describe_machine, print_table
 
 SOUND = [("W4A16", 128), ("W4A16", -1), ("W8A16", 128), ("W8A16", -1)]
 

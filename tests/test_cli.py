@@ -12,9 +12,9 @@ HI = [{"role": "user", "content": "Hi"}]
 
 
 def test_help_needs_no_torch():
-    code = "import sys; from snugfit.cli.main import main\ntry: main(['compress', '-h'])\nfinally: assert 'torch' not in sys.modules"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "--group-size" in result.stdout
+    command = [sys.executable, "-X", "importtime", "-m", "snugfit", "compress", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--group-size" in result.stdout and "snugfit.cli" in result.stderr and "torch" not in result.stderr
 
 
 def test_each_command_prints_one_json_object_with_its_keys(cli, llama, out):

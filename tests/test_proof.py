@@ -112,12 +112,11 @@ def test_the_wrong_source_and_a_record_from_the_future_are_refused(copy, tmp_pat
 
 def test_float16_overflow_is_foretold_then_named_and_never_sampled(source, out, cli):
     def enlarge_one_channel(tensors):
-        for name in ("gate_proj", "up_proj"):
-            tensors[f"model.layers.0.mlp.{name}.weight"][7] *= 30
-        tensors["model.layers.0.mlp.down_proj.weight"][:, 7] *= 10_000
+        tensors["model.layers.0.mlp.up_proj.weight"][7] *= 1000
+        tensors["model.layers.0.mlp.down_proj.weight"][:, 7] *= 5000
 
     edit_tensors(source, enlarge_one_channel)
-    report = snugfit.compress(source, out, scheme="W8A16", **QUICK)
+    report = snugfit.compress(source, out, **QUICK)
     assert report.passed and report.fp16_headroom < 1
     assert "overflows float16" in report.warnings[0]
     assert json.loads((out / "config.json").read_text())["dtype"] == "bfloat16"

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from snugfit.checkpoint.header import StoredTensor, read_header
 from snugfit.checkpoint.jsonfile import read_json

@@ -5,6 +5,7 @@ import logging
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from snugfit.cli import compress, run, verify
 from snugfit.cli.terminal import NoticeHandler, print_json, say
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return error.exit_status if isinstance(error, SnugfitError) else 2 if isinstance(error, OSError) else 1
 
 
-def _parse(argv: Sequence[str]) -> dict[str, object]:
+def _parse(argv: Sequence[str]) -> dict[str, Any]:
     parser = argparse.ArgumentParser(
         prog="snugfit", description="Make an open language model fit your hardware, and prove that it still works."
     )

@@ -56,7 +56,8 @@ class BlockCalibration:
 
     def _solve_writer(self, sublayer: Sublayer) -> Solutions:
         """It narrows its input, so sums against the original's output are the cheaper ones."""
-        name, kept = sublayer.writer, []
+        name = sublayer.writer
+        kept: list[Tensor] = []
         statistics = self._sum(name, self._writer_examples(sublayer, kept))
         if name in self.grids:
             yield name, self._solve(name, statistics, targets_are_inputs=False)

@@ -38,6 +38,7 @@ def choose_layers(
         for name, entry in skeleton.linears(index)
     }
     if embedding:
+        log.warning("A quantized embedding runs in snugfit, but transformers does not load it.")
         layers[skeleton.embedding_name] = skeleton.entries[f"{skeleton.embedding_name}.weight"]
     all_names = [name for name, _ in skeleton.model.named_modules()]
     for pattern in ignore:
@@ -76,7 +77,7 @@ def _settle_groups(layers: dict[str, Entry], scheme: Scheme, asked: int) -> tupl
     divided = divided_by(size)
     if left := [entry for name, entry in layers.items() if name not in divided]:
         log.warning(
-            "%d layers, such as %s, stay in float: groups of %d do not divide rows of %d. --group-size -1 fits any row.",
+            "%d layers, such as %s, stay in float: groups of %d do not divide rows of %d. --group-size -1 would.",
             *(len(left), left[0].stem, size, left[0].shape[1]),
         )
     return divided, replace(scheme, group_size=size)

@@ -83,8 +83,8 @@ def choose_writer_bits(skeleton: Skeleton, device: torch.device) -> int | None:
         if size <= _WRITING_SHARE * free:
             return choice
     raise DoesNotFitError(
-        f"With no --data the model writes its own calibration text, which needs {format_size(sizes[4] / _WRITING_SHARE)}"
-        f", and {device} has {format_size(free)} free. Pass --data, or --algorithm rtn."
+        "With no --data the model writes its own calibration text, which needs "
+        f"{format_size(sizes[4] / _WRITING_SHARE)}, and {device} has {format_size(free)} free. Pass --data, or --algorithm rtn."
     )
 
 

@@ -104,7 +104,7 @@ class Model:
         """Float32 [batch, tokens, vocabulary] for ids [batch, tokens]."""
         if pixel_values is not None or image_sizes is not None:
             raise InputError("This model runs on text only, so it takes no pixel_values or image_sizes.")
-        ids, vocabulary = torch.as_tensor(input_ids), self._skeleton.config.vocab_size
+        ids, vocabulary = torch.as_tensor(input_ids, device="cpu"), self._skeleton.config.vocab_size
         if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or ids.min() < 0 or ids.max() >= vocabulary:
             raise InputError(f"input_ids must be [1, tokens] of integers from 0 to {vocabulary - 1}.")
         return torch.stack([self._engine.logits(row) for row in ids.tolist()])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.data.windows import Window
+from snugfit.kernels.reference import Linear
 from snugfit.model.loader import Loader
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.walk import Batch, enter, logits_of
@@ -36,7 +37,8 @@ def measure(
     model: Skeleton, source: Skeleton | None, windows: list[Window], device: torch.device, update: Update
 ) -> Measurements:
     result = Measurements(sum(map(len, windows)))
-    loader, source_loader = Loader.exact(model, device), source and Loader.exact(source, device)
+    loader = Loader.exact(model, device)
+    source_loader = Loader.exact(source, device) if source else None
     batches = enter(loader, windows)
     originals = enter(source_loader, windows) if source_loader else []
     steps = len(model.blocks) + 1
@@ -63,7 +65,7 @@ def measure(
 def _comparing_layers(
     block: nn.Module, source_block: nn.Module, layers: list[str], prefix: str, errors: dict[str, float]
 ) -> Iterator[None]:
-    def compare(name: str, module: nn.Module, inputs: tuple[Tensor], expected: Tensor) -> None:
+    def compare(name: str, module: Linear, inputs: tuple[Tensor], expected: Tensor) -> None:
         bias = 0 if module.bias is None else module.bias  # a large bias would hide a wrong weight
         errors[f"{prefix}.{name}"] = _relative_error(block.get_submodule(name)(*inputs) - bias, expected - bias)
 

@@ -46,7 +46,8 @@ class Verdict:
 
 def judge(model: Skeleton, measured: Measurements, compared: bool, problems: list[str]) -> Verdict:
     """`problems` are those found already, without running the model."""
-    problems, warnings = list(problems), []
+    problems = list(problems)
+    warnings: list[str] = []
     peak_layer, peak = max(measured.peaks.by_layer.items(), key=lambda item: item[1])
     if layer := measured.peaks.first_non_finite():
         problems.append(f"{layer} gives NaN or infinity.")
@@ -91,7 +92,7 @@ def _distance_problems(model: Skeleton, measured: Measurements) -> list[str]:
         problems.append(f"KL to the source is {measured.kl:.3g}; the limit at {bits} bits is {limits.kl}. {where}")
     elif (error := max(measured.block_errors)) > limits.block_error:
         problems.append(
-            f"A block's output is off by {error:.2f}; the limit at {bits} bits is {limits.block_error}. {where}"
+            f"A block's output has an error of {error:.2f}; the limit at {bits} bits is {limits.block_error}. {where}"
         )
     return problems
 

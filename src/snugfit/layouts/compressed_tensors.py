@@ -58,7 +58,7 @@ def entries(checkpoint: Checkpoint, config: dict[str, Any]) -> list[Entry]:
 
 
 def _scheme(checkpoint: Checkpoint, group: dict[str, Any], config: dict[str, Any]) -> Scheme:
-    match group.get("weights"):
+    match group.get("weights", {}):
         case {"type": "int", "num_bits": 4 | 8 as bits, "symmetric": True} as weights if (
             group.get("format") or config.get("format")
         ) == PACKED and weights.get("actorder") not in ("group", "dynamic", True):

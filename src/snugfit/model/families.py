@@ -20,10 +20,14 @@ def _sublayer(module: str, *layers: str) -> Sublayer:
     return Sublayer(module, tuple(readers), writer)
 
 
+_ATTENTION = _sublayer("self_attn", "q_proj", "k_proj", "v_proj", "o_proj")
+_MLP = _sublayer("mlp", "gate_proj", "up_proj", "down_proj")
+
+
 @dataclass(frozen=True)
 class Family:
-    attention: Sublayer = _sublayer("self_attn", "q_proj", "k_proj", "v_proj", "o_proj")
-    mlp: Sublayer = _sublayer("mlp", "gate_proj", "up_proj", "down_proj")
+    attention: Sublayer = _ATTENTION
+    mlp: Sublayer = _MLP
     # Attention and MLP each read through one RMS norm and add straight to the residual stream.
     plain_block: bool = True
     vision_parts: tuple[str, ...] = ()
