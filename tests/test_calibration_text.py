@@ -87,10 +87,16 @@ def test_a_model_that_takes_no_start_token_gets_none(source):
     assert BOS not in Tokenizer(Skeleton(Checkpoint(source))).encode("text")
 
 
-def test_a_chat_that_the_template_refuses_is_named(source):
-    save_tokenizer(source, "{{ raise_exception('System role not supported') }}")
-    with pytest.raises(snugfit.InputError, match="turns user, assistant: System role not supported"):
-        Tokenizer(Skeleton(Checkpoint(source))).encode_record(CHAT)
+def test_a_strict_template_gets_the_system_turn_folded_in_and_other_chats_skipped(source, caplog):
+    save_tokenizer(
+        source, "{% if messages[0].role != 'user' %}{{ raise_exception('user first') }}{% endif %}" + TEMPLATE
+    )
+    tokenizer = Tokenizer(Skeleton(Checkpoint(source)))
+    folded = tokenizer.encode_record([{"role": "system", "content": "Be kind"}, *CHAT])
+    assert tokenizer.decode(folded) == "[user]Be kind\n\nHi[assistant]Hello" and "no system turn" in caplog.text
+    assert tokenizer.encode_record(CHAT[::-1]) == [] and "Such chats are skipped" in caplog.text
+    with pytest.raises(snugfit.InputError, match="turns assistant, user: user first"):
+        tokenizer.encode_chat(CHAT[::-1], awaiting_answer=True)
 
 
 def test_the_model_writes_half_chat_and_half_free_text(skeleton):

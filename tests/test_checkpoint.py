@@ -11,6 +11,7 @@ import snugfit
 from snugfit.checkpoint.header import TensorSpec
 from snugfit.checkpoint.output import staged
 from snugfit.checkpoint.reader import INDEX, Checkpoint
+from snugfit.checkpoint.sidefiles import find_side_files
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.formats.tensors import DTYPES, read_tensor, write_tensors
 from tiny import edit_json, edit_tensors, make_model, tensors_of
@@ -120,3 +121,21 @@ def test_two_runs_cannot_share_an_output(out):
         with pytest.raises(snugfit.InputError, match="Another snugfit run"), staged(out):
             pass
     assert (out / "first").exists()
+
+
+def test_files_that_appear_during_a_run_are_kept_and_so_is_the_model(out):
+    with pytest.raises(snugfit.InputError, match=r"The model is in .*out\.new"), staged(out) as folder:
+        (folder / "model").touch()
+        out.mkdir()
+        (out / "mine").touch()
+    assert (out / "mine").exists() and (out.with_name("out.new") / "model").exists()
+
+
+@pytest.mark.parametrize("blobs", ["models--owner--name/blobs", "blobs/ab"])
+def test_side_files_may_be_links_into_the_hub_cache(tmp_path, blobs):
+    snapshot = tmp_path / "models--owner--name/snapshots/1234"
+    for folder in (snapshot, tmp_path / blobs):
+        folder.mkdir(parents=True)
+    (tmp_path / blobs / "abcd").touch()
+    (snapshot / "tokenizer.json").symlink_to(tmp_path / blobs / "abcd")
+    assert find_side_files(snapshot, []) == [Path("tokenizer.json")]

@@ -209,6 +209,16 @@ def test_nothing_is_overwritten_unless_asked(llama, out):
         snugfit.compress(llama, out, **RTN)
     assert snugfit.compress(llama, out, overwrite=True, **RTN).passed
     assert not (out / "mine.txt").exists()
+    with pytest.raises(snugfit.InputError, match="holds other folders and is not a checkpoint"):
+        snugfit.compress(llama, out.parent, overwrite=True, **RTN)
+
+
+def test_an_index_keeps_engines_from_loading_other_safetensors_files(source, out):
+    shutil.copy(source / "model.safetensors", source / "adapter.safetensors")
+    snugfit.compress(source, out, **RTN)
+    assert set(json.loads((out / "model.safetensors.index.json").read_text())["weight_map"].values()) == {
+        "model.safetensors"
+    }
 
 
 def test_a_model_with_no_tokenizer_is_proved_on_random_tokens(source, out, caplog):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import snugfit
+from snugfit import machine
 from snugfit.model import devices
 from tiny import QUICK, random_ids, relative_error, stock_logits, write_jsonl
 
@@ -45,3 +46,11 @@ def test_a_gpu_gives_the_cpus_result(llama, tmp_path, data):
     expected = stock_logits(tmp_path / "cuda", ids)
     assert relative_error(snugfit.load(tmp_path / "cuda", device="cuda", dtype="float32").logits(ids), expected) < 1e-4
     assert relative_error(snugfit.load(tmp_path / "cuda", device="cuda").logits(ids), expected) < 0.03
+
+
+@pytest.mark.parametrize(("limit", "cores"), [("max 100000", None), ("250000 100000", 2), ("50000 100000", 1)])
+def test_container_limits_are_read(tmp_path, monkeypatch, limit, cores):
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    for name, content in {"cpu.max": limit, "memory.max": "1000", "memory.stat": "anon 300\nfile 600"}.items():
+        (tmp_path / name).write_text(content + "\n")
+    assert (machine.cpu_quota(), machine.available_memory()) == (cores, 700)

@@ -111,12 +111,19 @@ def test_the_models_own_stop_tokens_and_sampling_apply(compressed, tmp_path, mod
         (Sampling(1.0, top_p=0.7), [0, 2 / 3, 1 / 3]),
         (Sampling(1.0, top_p=0.5), [0, 1, 0]),
         (Sampling(0.0), [0, 1, 0]),
+        (Sampling(0.0, repetition_penalty=3.0), [0, 0, 1]),
     ],
 )
 def test_samples_follow_the_distribution(sampling, expected):
     chance, logits = random.Random(0), torch.tensor([0.1, 0.6, 0.3]).log()
-    counts = Counter(sample(logits, sampling, chance) for _ in range(3000))
+    counts = Counter(sample(logits, [1, 1], sampling, chance) for _ in range(3000))
     assert [counts[token] / 3000 for token in range(3)] == pytest.approx(expected, abs=0.025)
+
+
+def test_a_wide_nucleus_is_not_cut_short():
+    chance, logits = random.Random(0), -torch.arange(2000) * 1e-6
+    drawn = [sample(logits, [], Sampling(1.0, top_p=0.5), chance) for _ in range(200)]
+    assert 900 < max(drawn) <= 1000
 
 
 def test_the_context_ends_an_answer_and_refuses_a_longer_prompt(compressed):

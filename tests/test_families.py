@@ -13,7 +13,7 @@ from snugfit.evaluate.proof_text import built_in_windows
 from snugfit.kernels.cpu import instruction_sets
 from snugfit.model.fused import FusedBlock
 from snugfit.model.skeleton import Skeleton
-from tiny import FAMILIES, QUICK, make_model, random_ids, relative_error, stock, stock_logits
+from tiny import FAMILIES, QUICK, edit_json, make_model, random_ids, relative_error, stock, stock_logits
 
 IDS = random_ids(70)
 
@@ -90,3 +90,9 @@ def test_checkpoints_from_other_writers_give_their_expected_logits(shared, name)
     assert relative_error(snugfit.load(folder, dtype="float32").logits(ids)[0], expected["logits"]) < 1e-4
     assert relative_error(snugfit.load(folder).logits(ids)[0], expected["logits"]) < 0.03
     assert snugfit.verify(folder, progress=False).passed
+
+
+def test_a_mistral_config_with_layer_types_slides_only_those_layers(tmp_path):
+    folder = make_model(tmp_path, "mistral", sliding_window=8, head_dim=32)
+    edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention"])
+    assert relative_error(snugfit.load(folder, dtype="float32").logits(IDS), stock_logits(folder, IDS)) < 1e-4

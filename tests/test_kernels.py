@@ -96,7 +96,8 @@ def test_paged_attention_equals_the_reference_on_odd_shapes(isa, kv_heads, shari
         cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
     first = [Span(0, cached, pages) for (cached, _), pages in zip(sequences, tables, strict=False)]
     second = [Span(cached, cached + new, pages) for (cached, new), pages in zip(sequences, tables, strict=False)]
-    for step in (Step(first, CPU), Step(second, CPU)):
+    third = [Span(span.end, span.end + 1, span.pages) for span in second]
+    for step in (Step(spans, CPU) for spans in (first, second, third)):
         qkv = [torch.randn(len(step.positions), heads, dim) for heads in (settings.heads, kv_heads, kv_heads)]
         actual, expected = (path.attend(*qkv, settings, c, step) for path, c in zip(paths, caches, strict=True))
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
@@ -113,3 +114,8 @@ def test_the_instruction_set_can_be_chosen_and_a_wrong_one_is_refused(compressed
     monkeypatch.setenv("SNUGFIT_ISA", "mmx")
     with pytest.raises(snugfit.InputError, match=r"SNUGFIT_ISA=mmx: this CPU has .*portable"):
         snugfit.load(compressed, device="cpu")
+
+
+def test_a_packed_layer_is_no_larger_than_its_stored_weight():
+    weight = random_weight(4, 128, 4, 64)
+    assert CpuKernels().linear(weight, None).matrix.nbytes == weight.nbytes == 128 * 256 * 4.25 / 8

@@ -71,7 +71,9 @@ def test_damage_outside_the_linear_layers_is_placed(unrecorded, llama):
 def test_with_no_source_a_changed_tensor_is_found_by_its_checksum(copy):
     assert (verify(copy).passed, verify(copy).kl) == (True, None)
     edit_tensors(copy, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight_scale"].mul_(8))
-    assert verify(copy).problems == ["model.layers.0.mlp.up_proj.weight_scale has changed since compress proved it."]
+    assert verify(copy).problems == [
+        "model.layers.0.mlp.up_proj.weight_scale has changed or gone since compress proved it."
+    ]
 
 
 def test_a_nan_is_named_and_the_verdict_is_still_json(unrecorded, llama, cli):
@@ -94,6 +96,19 @@ def test_compress_judges_the_files_and_not_what_it_meant_to_write(llama, out, cl
     assert result.status == 1
     assert "FAILED" in result.out and "model.layers.1.mlp.down_proj is off by" in result.out
     assert "failed its proof" in verify(out).problems[0]
+    (out / "earlier").touch()
+    assert cli("compress", llama, out, "--algorithm", "rtn", "--overwrite").status == 1
+    assert (out / "earlier").exists() and (out.with_name("out.failed") / "config.json").exists()
+
+
+def test_an_interrupted_proof_keeps_the_model(llama, out, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pipeline, "prove", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        snugfit.compress(llama, out, **QUICK)
+    assert not out.exists() and verify(out.with_name("out.unproved"), against=llama).passed
 
 
 def test_a_model_of_real_size_that_predicts_nothing_fails_on_its_own(tmp_path, monkeypatch, llama):

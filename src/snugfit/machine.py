@@ -23,6 +23,15 @@ def available_memory() -> int:
     return available
 
 
+def cpu_quota() -> int | None:
+    """Cores that the container may use, if it has a limit."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        if (_CGROUP / names[0]).exists():
+            quota, period = " ".join((_CGROUP / name).read_text() for name in names).split()
+            return max(1, int(quota) // int(period)) if quota.isdigit() else None
+    return None
+
+
 def resident_memory() -> int:
     return psutil.Process().memory_info().rss
 

@@ -1,12 +1,14 @@
 """An output folder that appears whole or not at all."""
 
 import fcntl
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from snugfit.checkpoint.reader import CONFIG
 from snugfit.errors import DoesNotFitError, InputError
 from snugfit.machine import format_size
 
@@ -25,8 +27,23 @@ def check_output(out: Path, source: Path, overwrite: bool, *inputs: Path) -> Non
             raise InputError(f"Writing {out} would replace {path}. Name a new folder for the output.")
     if target.is_mount():
         raise InputError(f"{out} is a mount point and cannot be replaced whole. Name a folder inside it.")
-    if target.exists() and any(target.iterdir()) and not overwrite:
+    if is_occupied(target) and not overwrite:
         raise InputError(f"{out} exists and is not empty. Pass --overwrite to replace it.")
+    if is_occupied(target) and not (target / CONFIG).exists() and any(path.is_dir() for path in target.iterdir()):
+        raise InputError(
+            f"{out} holds other folders and is not a checkpoint, so it is not replaced. Name a new folder."
+        )
+
+
+def is_occupied(out: Path) -> bool:
+    return out.exists() and any(out.iterdir())
+
+
+def set_aside(folder: Path, out: Path, reason: str) -> Path:
+    """Keeps a complete checkpoint that may not take the place of `out`."""
+    out = out.resolve()
+    names = (out.with_name(f"{out.name}.{reason}{number or ''}") for number in itertools.count())
+    return folder.rename(next(name for name in names if not name.exists()))
 
 
 def check_disk(out: Path, size: int) -> None:
@@ -38,8 +55,8 @@ def check_disk(out: Path, size: int) -> None:
 
 
 @contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """Yields a hidden folder beside `out`, which takes its place if the body succeeds."""
+def staged(out: Path, overwrite: bool = False) -> Iterator[Path]:
+    """Yields a hidden folder beside `out`, which takes its place if the body succeeds and has not set it aside."""
     out = out.resolve()
     work = out.with_name(f".{out.name}.partial")
     with _locked(work, out):
@@ -51,7 +68,13 @@ def staged(out: Path) -> Iterator[Path]:
                 shutil.rmtree(leftover)
             new.mkdir()
             yield new
+            if not new.exists():
+                return
             _flush(new)
+            if is_occupied(out) and not overwrite:
+                raise InputError(
+                    f"Files appeared in {out} during the run. The model is in {set_aside(new, out, 'new')}."
+                )
             if out.exists():
                 out.rename(old)
             new.rename(out)

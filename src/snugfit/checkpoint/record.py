@@ -32,7 +32,7 @@ def changed_tensors(checkpoint: Checkpoint, record: dict[str, Any]) -> list[str]
     return [
         name
         for name, recorded in record["crc32"].items()
-        if name in checkpoint.tensors and _checksum(checkpoint, name) != recorded
+        if name not in checkpoint.tensors or _checksum(checkpoint, name) != recorded
     ]
 
 

@@ -55,8 +55,10 @@ def _walk(directory: Path, folder: Path) -> Iterator[Path]:
 def _check_inside(path: Path, folder: Path) -> None:
     """A link in a downloaded folder must not pull a private file into a model that may be published."""
     target = path.resolve()
+    # The hub cache keeps contents in a folder of blobs: inside a model's folder, or shared and beside it.
     in_hub_cache = any(
-        parent.name == "blobs" and parent.parent.name.startswith("models--") for parent in target.parents
+        parent.name == "blobs" and (parent.parent.name.startswith("models--") or any(parent.parent.glob("models--*")))
+        for parent in target.parents
     )
     if not (target.is_relative_to(folder.resolve()) or in_hub_cache):
         raise InputError(f"{path} is a link to {target}, outside the model's folder. Replace it with a copy.")

@@ -52,6 +52,6 @@ class ShardWriter:
         if unwritten := self.tensors.keys() - self.checksums.keys():
             raise RuntimeError(f"planned but never written: {sorted(unwritten)}")
         shard_of = {name: tensor.path.name for name, tensor in sorted(self.tensors.items())}
-        if len(set(shard_of.values())) > 1:
+        if len(list(self.folder.glob("*.safetensors"))) > 1:  # side files count: without an index vLLM loads them all
             size = sum(tensor.nbytes for tensor in self.tensors.values())
             write_json(self.folder / INDEX, {"metadata": {"total_size": size}, "weight_map": shard_of})

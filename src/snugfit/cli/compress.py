@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--algorithm", help="auto (default) calibrates; rtn rounds to nearest, which is quick and less exact")
     add("--ignore", action="extend", nargs="+", metavar="PATTERN", help="layers to leave in float: a name, glob or re:")
-    add("--quantize-embedding", action="store_true", help="quantize the embedding too; transformers does not load that")
+    add("--quantize-embedding", action="store_true", help="quantize the embedding too, for use in snugfit alone")
     add("--positive-scales", action="store_true", help="needed for vLLM's int8-activation Marlin mode")
     add("--data", help="calibration text: a file or a Hugging Face data set; by default the model writes its own")
     add("--samples", type=int, metavar="N", help="calibration windows (default: 64, more for wide models)")
@@ -36,7 +36,7 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
         calibration = (
             f"{report.calibration_tokens:,} calibration tokens" if report.calibration_tokens else "no calibration"
         )
-        show(f"Wrote {options['out']}: {report.scheme}, {groups}, {report.bits_per_weight:.2f} bits a weight")
+        show(f"{options['out']}: {report.scheme}, {groups}, {report.bits_per_weight:.2f} bits a weight")
         show(f"  size             {format_size(report.bytes)}, from {format_size(report.source_bytes)}")
         memory = format_size(report.peak_memory_bytes)
         show(f"  took             {report.seconds:.0f} s, {memory} of memory, {calibration}")

@@ -29,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's own setting)")
     add("--top-p", type=float, metavar="P")
     add("--top-k", type=int, metavar="K")
+    add("--repetition-penalty", type=float, metavar="R")
     add("--seed", type=int, metavar="N")
     add("--dtype", help="auto (default) is the fast path; float32 is exact; also bfloat16, float16")
     add("--max-model-len", type=int, metavar="N", help="the context, prompt and answer together")

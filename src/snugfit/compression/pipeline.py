@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from snugfit.checkpoint.output import check_disk, check_output, staged
+from snugfit.checkpoint.output import check_disk, check_output, is_occupied, set_aside, staged
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import write_record
 from snugfit.checkpoint.writer import ShardWriter
@@ -57,7 +57,7 @@ def compress(
 ) -> Report:
     """Quantizes a model into the folder `out`, reads it back and compares it with the source.
 
-    A model that fails the comparison is still written. Check `passed` on the report.
+    A model that fails the comparison is still written, but never over another. Check `passed` on the report.
     """
     started, out, algorithm = time.perf_counter(), Path(out).expanduser(), algorithm.lower()
     asked, compute = parse_scheme(scheme, group_size), choose_device(device)
@@ -86,7 +86,7 @@ def compress(
     proof_windows = built_in_windows(source) + held_out
     _check_finite(source)
 
-    with staged(out) as folder:
+    with staged(out, overwrite) as folder:
         if writes_own_text:
             with progress_bar("Writing calibration text", progress) as update:
                 windows = text.write_text(source, amount, seed, compute, writer_bits, update)
@@ -94,8 +94,13 @@ def compress(
         with progress_bar("Quantizing", progress) as update:
             fallbacks = _quantize(output, windows, compute, writer, update)
         output.finish(writer)
-        with progress_bar("Proving", progress) as update:
-            verdict = prove(Skeleton(Checkpoint(folder)), source, proof_windows, compute, update)
+        try:
+            with progress_bar("Proving", progress) as update:
+                verdict = prove(Skeleton(Checkpoint(folder)), source, proof_windows, compute, update)
+        except BaseException:
+            kept = set_aside(folder, out, "unproved")
+            log.warning("The proof did not finish. The model is complete in %s, ready for `snugfit verify`.", kept)
+            raise
         report = Report(
             **vars(verdict),
             scheme=scheme.upper(),
@@ -111,6 +116,8 @@ def compress(
         )
         settings = {"algorithm": algorithm, "positive_scales": positive_scales, "seed": seed, "samples": len(windows)}
         write_record(folder, writer.checksums, settings=settings, report=report.to_dict())
+        if not report.passed and is_occupied(out):
+            log.warning("%s is left as it was. The model that failed is in %s.", out, set_aside(folder, out, "failed"))
     return report
 
 

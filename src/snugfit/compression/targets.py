@@ -38,7 +38,7 @@ def choose_layers(
         for name, entry in skeleton.linears(index)
     }
     if embedding:
-        log.warning("A quantized embedding runs in snugfit, but transformers does not load it.")
+        log.warning("A quantized embedding runs in snugfit. transformers does not load it, nor vLLM if it is tied.")
         layers[skeleton.embedding_name] = skeleton.entries[f"{skeleton.embedding_name}.weight"]
     all_names = [name for name, _ in skeleton.model.named_modules()]
     for pattern in ignore:

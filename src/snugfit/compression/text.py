@@ -84,7 +84,8 @@ def choose_writer_bits(skeleton: Skeleton, device: torch.device) -> int | None:
             return choice
     raise DoesNotFitError(
         "With no --data the model writes its own calibration text, which needs "
-        f"{format_size(sizes[4] / _WRITING_SHARE)}, and {device} has {format_size(free)} free. Pass --data, or --algorithm rtn."
+        f"{format_size(sizes[4] / _WRITING_SHARE)}, and {device} has {format_size(free)} free. "
+        "Pass --data, or --algorithm rtn."
     )
 
 
@@ -101,10 +102,8 @@ def write_text(
     writers = _CPU_WRITERS if device.type == "cpu" else _GPU_WRITERS
     engine = Engine(Decoder(choose_loader(skeleton, device, None, round_to=bits)), amount.seq_len, writers)
     label = f"the model{f' at {bits} bits' if bits else ''}"
-    with engine.submitted(sequences):
-        for sequence in sequences:
-            for _ in engine.tokens_of(sequence):
-                update(label, sum(len(s.answer) for s in sequences) / sum(s.max_tokens for s in sequences))
+    total = amount.samples * amount.seq_len
+    engine.complete(sequences, lambda: update(label, sum(len(sequence.tokens) for sequence in sequences) / total))
     return [sequence.tokens for sequence in sequences]
 
 

@@ -16,12 +16,12 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.data import Message
 from snugfit.engine.core import Engine
 from snugfit.engine.defaults import declared_stop_tokens, default_sampling
-from snugfit.engine.loading import check_fits, choose_loader
+from snugfit.engine.loading import choose_loader, device_that_fits
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import Answer, pieces
 from snugfit.errors import InputError, require_at_least
 from snugfit.model.decoder import Decoder
-from snugfit.model.devices import choose_device, choose_dtype
+from snugfit.model.devices import choose_dtype
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 
@@ -35,6 +35,7 @@ class GenerationOptions(TypedDict, total=False):
     temperature: float | None
     top_p: float | None
     top_k: int | None
+    repetition_penalty: float | None
     seed: int | None
     ignore_eos: bool
 
@@ -48,7 +49,7 @@ def load(
     max_num_seqs: int = 16,
 ) -> "Model":
     """Opens a folder or a Hugging Face model. With dtype="float32" nothing is rounded: that is the reference path."""
-    chosen_device, chosen_dtype = choose_device(device), choose_dtype(dtype)
+    chosen_dtype = choose_dtype(dtype)
     require_at_least(1, max_model_len=max_model_len, max_num_seqs=max_num_seqs)
     skeleton = Skeleton(Checkpoint(model))
     if max_model_len and max_model_len > (limit := skeleton.config.max_position_embeddings):
@@ -59,8 +60,8 @@ def load(
         log.warning(
             "%d stored tensors are not part of the model: %s.", len(skeleton.unknown), ", ".join(skeleton.unknown[:5])
         )
-    check_fits(skeleton, chosen_device)
-    return Model(Engine(Decoder(choose_loader(skeleton, chosen_device, chosen_dtype)), max_model_len, max_num_seqs))
+    loader = choose_loader(skeleton, device_that_fits(skeleton, device), chosen_dtype)
+    return Model(Engine(Decoder(loader), max_model_len, max_num_seqs))
 
 
 class Model:

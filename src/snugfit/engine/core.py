@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -35,11 +35,14 @@ class Engine:
         self.scheduler = Scheduler(PagePool(pages), max_num_seqs, max(STEP_TOKENS, max_num_seqs))
         self._lock = threading.RLock()
 
-    def complete(self, sequences: list[Sequence]) -> None:
-        with self.submitted(sequences):
+    def complete(self, sequences: list[Sequence], after_step: Callable[[], None] = lambda: None) -> None:
+        with self.submitted(sequences), self._lock:
             for sequence in sequences:
-                for _ in self.tokens_of(sequence):
-                    pass
+                while not sequence.finish_reason:
+                    self.step()
+                    after_step()
+                if sequence.error:
+                    raise sequence.error
 
     @contextmanager
     def submitted(self, sequences: list[Sequence]) -> Iterator[None]:
@@ -89,7 +92,7 @@ class Engine:
         for sequence, end in step:
             sequence.cached = end
         for sequence, row in zip(ready, logits, strict=True):
-            sequence.append(sample(row, sequence.sampling, sequence.chance))
+            sequence.append(sample(row, sequence.tokens, sequence.sampling, sequence.chance))
             if sequence.finish_reason:
                 self.scheduler.remove(sequence)
             elif sequence.cached == self.decoder.rope_switch:

@@ -12,7 +12,7 @@ _FILE = "generation_config.json"
 
 def default_sampling(skeleton: Skeleton) -> Sampling:
     config = _generation_config(skeleton)
-    filters = {key: config[key] for key in ("top_p", "top_k") if config.get(key) is not None}
+    filters = {key: config[key] for key in ("top_p", "top_k", "repetition_penalty") if config.get(key) is not None}
     temperature = config.get("temperature", 1.0) if config.get("do_sample") else 0.0
     try:
         return Sampling(1.0 if temperature is None else temperature, **filters)

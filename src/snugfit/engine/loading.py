@@ -10,7 +10,7 @@ from snugfit.errors import DoesNotFitError
 from snugfit.kernels.cpu import RUN, CpuKernels, is_packable
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.machine import format_size
-from snugfit.model.devices import free_memory
+from snugfit.model.devices import choose_device, free_memory
 from snugfit.model.loader import Loader, unchanged
 from snugfit.model.skeleton import Skeleton
 from snugfit.quant.grid import Grid
@@ -42,12 +42,15 @@ def weight_bytes(skeleton: Skeleton) -> int:
     return sum(skeleton.checkpoint.tensors[name].nbytes for name in names)
 
 
-def check_fits(skeleton: Skeleton, device: torch.device) -> None:
-    if (size := weight_bytes(skeleton)) > (free := free_memory(device)):
-        raise DoesNotFitError(
-            f"The weights of {skeleton.checkpoint.folder} take {format_size(size)}, "
-            f"and {device} has {format_size(free)} free."
-        )
+def device_that_fits(skeleton: Skeleton, name: str) -> torch.device:
+    device, size = choose_device(name), weight_bytes(skeleton)
+    if size <= (free := free_memory(device)):
+        return device
+    shortage = f"The weights take {format_size(size)}, and {device} has {format_size(free)} free."
+    if device.type == "cpu" or str(name).lower() != "auto":
+        raise DoesNotFitError(shortage)
+    log.warning("%s Trying the CPU.", shortage)
+    return device_that_fits(skeleton, "cpu")
 
 
 def _rounded(weight: Weight, bits: int) -> Weight:

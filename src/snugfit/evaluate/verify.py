@@ -51,7 +51,9 @@ def _stored_problems(model: Skeleton, compared: bool) -> list[str]:
     used = dict.fromkeys(name for entry in model.entries.values() for name in entry.tensors)
     problems = [f"{name} holds NaN or infinity." for name in non_finite_tensors(checkpoint, used)]
     if record := read_record(checkpoint.folder):
-        problems += [f"{name} has changed since compress proved it." for name in changed_tensors(checkpoint, record)]
+        problems += [
+            f"{name} has changed or gone since compress proved it." for name in changed_tensors(checkpoint, record)
+        ]
         if not compared and record.get("report", {}).get("passed") is False:
             problems.append(f"The model failed its proof when it was made. {RECORD} says why.")
     return problems

@@ -39,19 +39,33 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: Attent
     parts, end = [], keys - queries
     for chunk in query.split(_QUERY_CHUNK, 2):
         end += chunk.shape[2]
-        parts.append(_masked_attention(chunk[0], key[0, :, :end], value[0, :, :end], settings))
-    return torch.cat(parts, 1).transpose(0, 1)
+        positions = torch.arange(end - chunk.shape[2], end, device=query.device)[None]
+        parts.append(_masked_attention(chunk, key[:, :, :end], value[:, :, :end], positions, settings))
+    return torch.cat(parts, 2)[0].transpose(0, 1)
 
 
-def _masked_attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
-    positions = torch.arange(key.shape[1], device=key.device)
-    distance = positions[-query.shape[1] :, None] - positions
-    hidden = (distance < 0) | (distance >= (settings.window or len(positions)))
-    scores = query.float().unflatten(0, (len(key), -1)) @ key.float()[:, None].mT * settings.scale
+def _decode_together(
+    query: Tensor, keys: Tensor, values: Tensor, settings: AttentionSettings, positions: Tensor
+) -> Tensor:
+    """One token of each sequence over its padded pages, so that a GPU is not launched once a sequence."""
+    keys, values = (x.flatten(1, 2).transpose(1, 2).to(query.dtype) for x in (keys, values))
+    unwritten = torch.arange(keys.shape[2], device=keys.device) > positions[:, None]
+    values.masked_fill_(unwritten[:, None, :, None], 0)
+    return _masked_attention(query[:, :, None], keys, values, positions[:, None], settings)[:, :, 0]
+
+
+def _masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, settings: AttentionSettings
+) -> Tensor:
+    """All are [sequences, heads, tokens, dim]. `positions` [sequences, tokens] are the queries'."""
+    distance = positions[:, None, None, :, None] - torch.arange(key.shape[2], device=key.device)
+    hidden = (distance < 0) | (distance >= (settings.window or key.shape[2]))
+    shared = query.float().unflatten(1, (key.shape[1], -1))
+    scores = torch.einsum("shgqd,shkd->shgqk", shared, key.float()).mul_(settings.scale)
     if settings.softcap is not None:
         scores = scores.div_(settings.softcap).tanh_().mul_(settings.softcap)
     weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1).to(value.dtype)
-    return (weights @ value[:, None]).flatten(0, 1)
+    return torch.einsum("shgqk,shkd->shgqd", weights, value).flatten(1, 2)
 
 
 class ReferenceKernels(Kernels):
@@ -69,6 +83,8 @@ class ReferenceKernels(Kernels):
         keys, values = cache.keys.permute(1, 3, 0, 2), cache.values.permute(1, 2, 0, 3)[..., : value.shape[-1]]
         keys[step.slots // PAGE, step.slots % PAGE] = key.to(keys.dtype)
         values[step.slots // PAGE, step.slots % PAGE] = value.to(values.dtype)
+        if len(query) == len(step.spans) > 1 and step.table.numel() * keys[0].numel() <= _GPU_CHUNK:
+            return _decode_together(query, keys[step.table], values[step.table], settings, step.positions)
         queries = query.split([span.end - span.start for span in step.spans])
         out = []
         for span, own, pages in zip(step.spans, queries, step.table, strict=True):

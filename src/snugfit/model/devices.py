@@ -1,5 +1,6 @@
 """Choosing a device and a dtype, and asking what the device has."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from snugfit.errors import InputError
-from snugfit.machine import available_memory
+from snugfit.machine import available_memory, cpu_quota
 
 _DTYPES = {
     **dict.fromkeys(["float32", "float", "fp32"], torch.float32),
@@ -17,6 +18,9 @@ _DTYPES = {
 
 
 def choose_device(name: str) -> torch.device:
+    """Also holds torch's threads to the container's quota. torch counts the host's cores, and spinning threads stall."""
+    if "OMP_NUM_THREADS" not in os.environ and (quota := cpu_quota()) and quota < torch.get_num_threads():
+        torch.set_num_threads(quota)
     name = str(name).lower()
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name == "auto":

@@ -41,6 +41,7 @@ class Family:
 FAMILIES = {
     "llama": Family(),
     "mistral": Family(),
+    "ministral": Family(),
     "qwen2": Family(),
     "qwen3": Family(),
     "phi3": Family(_sublayer("self_attn", "qkv_proj", "o_proj"), _sublayer("mlp", "gate_up_proj", "down_proj")),

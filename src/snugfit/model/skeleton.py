@@ -69,6 +69,8 @@ class Skeleton:
             layers = settings.get("text_config", settings).get("num_hidden_layers", 1)
             if not 0 < layers <= len(self.checkpoint.tensors):
                 raise ValueError(f"{layers} layers cannot be made from {len(self.checkpoint.tensors)} tensors")
+            if settings["model_type"] == "mistral" and "layer_types" in settings:  # as AutoConfig reads it
+                settings["model_type"] = "ministral"
             config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
             if getattr(config.get_text_config(), "use_bidirectional_attention", False):
                 raise ValueError("it sets use_bidirectional_attention, which makes the model an encoder")

@@ -1,8 +1,6 @@
 """Text and chats to tokens and back. Every path gives exactly one start token, if the model has one."""
 
 import logging
-from functools import cached_property
-from typing import Any
 
 import jinja2
 from transformers import AutoTokenizer
@@ -37,6 +35,7 @@ class Tokenizer:
             self._tokenizer.chat_template = read_json(self.folder / "chat_template.json").get("chat_template")
         bos = self._tokenizer.bos_token_id
         self.start: list[int] = [bos] if self._tokenizer("a").input_ids[:1] == [bos] else []
+        self._noted: set[str] = set()
         self.end_token: int | None = self._tokenizer.eos_token_id
 
     @property
@@ -54,7 +53,15 @@ class Tokenizer:
         return self.encode(self._render(messages, awaiting_answer))
 
     def encode_record(self, record: Record) -> list[int]:
-        return self.encode(record) if isinstance(record, str) else self.encode_chat(record, awaiting_answer=False)
+        """Nothing for a chat that the template refuses, as data sets have a few whose turns do not alternate."""
+        if isinstance(record, str):
+            return self.encode(record)
+        try:
+            text = self._render(record, awaiting_answer=False)
+        except InputError as error:
+            self._note_once("refused", f"{error} Such chats are skipped.")
+            return []
+        return self.encode(text)
 
     def open_user_turn(self) -> list[int]:
         """The tokens that come before a user's first word."""
@@ -67,17 +74,24 @@ class Tokenizer:
     def _render(self, messages: list[Message], awaiting_answer: bool) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                messages, chat_template=self._template, tokenize=False, add_generation_prompt=awaiting_answer
+                messages, chat_template=self._choose_template(), tokenize=False, add_generation_prompt=awaiting_answer
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
+            match messages:
+                case [{"role": "system", "content": str(system)}, {"role": "user", "content": str(user)}, *rest]:
+                    text = self._render([{"role": "user", "content": f"{system}\n\n{user}"}, *rest], awaiting_answer)
+                    self._note_once("system", "The chat template takes no system turn, so that opens the user's.")
+                    return text
             roles = ", ".join(str(message.get("role")) for message in messages[:8])
-            raise InputError(
-                f"The chat template in {self.folder} refused a chat with turns {roles}: {error}"
-            ) from error
+            raise InputError(f"The chat template refused a chat with turns {roles}: {error}.") from error
 
-    @cached_property
-    def _template(self) -> Any:
+    def _choose_template(self) -> str | None:
         if self.has_template:
             return None  # the model's own
-        log.warning("%s has no chat template, so turns are joined as plain text.", self.folder)
+        self._note_once("template", f"{self.folder} has no chat template, so turns are joined as plain text.")
         return "{{ messages | map(attribute='content') | join('\\n\\n') }}"
+
+    def _note_once(self, kind: str, note: str) -> None:
+        if kind not in self._noted:
+            self._noted.add(kind)
+            log.warning("%s", note)

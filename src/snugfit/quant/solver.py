@@ -47,9 +47,10 @@ def _column_order(energy: Tensor, group_size: int) -> Tensor:
 def _factor(gram: Tensor, order: Tensor, damping: float) -> Tensor | None:
     """Upper triangular U with U U^T = the damped and ordered Gram matrix."""
     backwards = order.flip(0)
-    damped = gram[backwards[:, None], backwards]
+    damped = gram.index_select(0, backwards).index_select(1, backwards)
     damped.diagonal().add_(damping * gram.diagonal().mean()).mul_(_DIAGONAL_RAISE)
     lower, failed = torch.linalg.cholesky_ex(damped)
+    del damped  # each of these is 3 GB for a 70B model
     return None if failed else lower.flip(0, 1)
 
 

@@ -10,7 +10,7 @@ class Statistics:
     """The Gram matrix X^T X of a layer's inputs, and T^T X for the targets T that they should predict."""
 
     def __init__(self, inputs: int, targets: int, device: torch.device) -> None:
-        self._upper = torch.zeros(inputs, inputs, device=device)
+        self._gram = torch.zeros(inputs, inputs, device=device)
         self.cross = torch.zeros(targets, inputs, device=device)
         self.tokens = 0
 
@@ -18,12 +18,15 @@ class Statistics:
         # The Gram matrix is symmetric, so bands of its upper triangle do about half the work.
         for start in range(0, inputs.shape[1], _BAND):
             band = slice(start, start + _BAND)
-            self._upper[band, start:].addmm_(inputs[:, band].T, inputs[:, start:])
+            self._gram[band, start:].addmm_(inputs[:, band].T, inputs[:, start:])
         self.cross.addmm_(targets.T, inputs)
         self.tokens += len(inputs)
 
     def gram(self) -> Tensor:
-        return self._upper.triu().add_(self._upper.triu(1).T)
+        for start in range(0, len(self._gram), _BAND):
+            band = slice(start, start + _BAND)
+            self._gram[band.stop :, band] = self._gram[band, band.stop :].clone().T
+        return self._gram
 
     def is_finite(self) -> bool:
-        return bool(self._upper.isfinite().all() and self.cross.isfinite().all())
+        return bool(self._gram.isfinite().all() and self.cross.isfinite().all())
