@@ -18,7 +18,7 @@ _DTYPES = {
 
 
 def choose_device(name: str) -> torch.device:
-    """Also holds torch's threads to the container's quota. torch counts the host's cores, and spinning threads stall."""
+    """Also holds torch's threads to the container's quota. torch counts the host's cores."""
     if "OMP_NUM_THREADS" not in os.environ and (quota := cpu_quota()) and quota < torch.get_num_threads():
         torch.set_num_threads(quota)
     name = str(name).lower()
