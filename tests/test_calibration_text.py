@@ -70,7 +70,7 @@ def test_no_data_is_an_error(llama, out, tmp_path, no_work, content):
 def test_chats_go_through_the_template(skeleton, tmp_path):
     data = write_jsonl(tmp_path / "d.jsonl", [{"question": "Hi", "answer": "Hello"}])
     [window], _ = read_text(skeleton, data, Amount(1, 64, True), seed=0)
-    assert Tokenizer(skeleton)._tokenizer.decode(window) == "<s>[user]Hi</s>[assistant]Hello</s>"
+    assert Tokenizer(skeleton).backend.decode(window) == "<s>[user]Hi</s>[assistant]Hello</s>"
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, TEMPLATE.replace("{{ bos_token }}", ""), None])

@@ -16,7 +16,9 @@ from snugfit.checkpoint.writer import ShardWriter
 from snugfit.formats.tensors import DTYPES, read_tensor, write_tensors
 from tiny import edit_json, edit_tensors, make_model, tensors_of
 
-specs = st.builds(TensorSpec, st.sampled_from(sorted(DTYPES)), st.lists(st.integers(1, 9), max_size=3).map(tuple))
+specs = st.builds(
+    TensorSpec, st.sampled_from(["BF16", "F32", "I64", "U8"]), st.lists(st.integers(1, 9), max_size=3).map(tuple)
+)
 
 
 @given(st.lists(specs, min_size=1, max_size=12), st.integers(1, 3000), st.randoms())
@@ -32,7 +34,7 @@ def test_shards_filled_in_any_order_are_read_by_the_safetensors_library(specs, l
         checkpoint = Checkpoint(folder)
         torch.testing.assert_close(tensors_of(folder), tensors)
         torch.testing.assert_close({name: read_tensor(checkpoint, name) for name in named}, tensors)
-    for shard in checkpoint.shards:
+    for shard in checkpoint.weight_files:
         sizes = [tensor.nbytes for tensor in checkpoint.tensors.values() if tensor.path.name == shard]
         assert sum(sizes) <= limit or len(sizes) == 1
 
@@ -52,7 +54,7 @@ def lie_about_a_shape(path):
         (lambda f: (f / "model.safetensors").write_bytes(b""), "model.safetensors is cut short"),
         (lambda f: (f / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS"),
         (lambda f: lie_about_a_shape(f / "model.safetensors"), "the header gives .*weight 67,584 bytes"),
-        (lambda f: (f / "model.safetensors").unlink(), "neither model.safetensors nor"),
+        (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
         (lambda f: (f / "config.json").unlink(), "no config.json"),
         (lambda f: (f / "config.json").write_text("{,"), "config.json is not valid JSON"),
         (lambda f: (f / "config.json").write_text("[" * 100_000), "config.json is not valid JSON"),

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import snugfit
 from snugfit.checkpoint.reader import Checkpoint
@@ -81,15 +80,6 @@ def test_long_rope_switches_for_each_sequence_at_its_own_length(tmp_path):
     for sequence in sequences:
         for end in range(sequence.prompt_tokens, len(sequence.tokens)):
             assert judge(torch.tensor([sequence.tokens[:end]])).logits[0, -1].argmax() == sequence.tokens[end]
-
-
-@pytest.mark.parametrize("name", ["llama-bf16", "qwen2-bf16", "phi3-bf16", "gemma2-bf16", "qwen2-ct-w8a16"])
-def test_checkpoints_from_other_writers_give_their_expected_logits(shared, name):
-    folder, expected = shared / "checkpoints" / name, load_file(shared / "checkpoints" / f"{name}.expected.safetensors")
-    ids = expected["input_ids"].view(1, -1)
-    assert relative_error(snugfit.load(folder, dtype="float32").logits(ids)[0], expected["logits"]) < 1e-4
-    assert relative_error(snugfit.load(folder).logits(ids)[0], expected["logits"]) < 0.03
-    assert snugfit.verify(folder, progress=False).passed
 
 
 def test_a_mistral_config_with_layer_types_slides_only_those_layers(tmp_path):

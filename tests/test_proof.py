@@ -8,6 +8,7 @@ import torch
 
 import snugfit
 from snugfit.compression import pipeline
+from snugfit.conversion import destination
 from tiny import QUICK, edit_json, edit_tensors, make_model, write_jsonl
 
 LAYERS = [f"self_attn.{name}_proj" for name in "qkvo"] + [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
@@ -88,10 +89,10 @@ def test_a_nan_is_named_and_the_verdict_is_still_json(unrecorded, llama, cli):
 
 
 def test_compress_judges_the_files_and_not_what_it_meant_to_write(llama, out, cli, monkeypatch):
-    def faulty_write(writer, tensors, write=pipeline.write_tensors):
+    def faulty_write(writer, tensors, write=destination.write_tensors):
         write(writer, {n: t * 8 if n == "model.layers.1.mlp.down_proj.weight_scale" else t for n, t in tensors.items()})
 
-    monkeypatch.setattr(pipeline, "write_tensors", faulty_write)
+    monkeypatch.setattr(destination, "write_tensors", faulty_write)
     result = cli("compress", llama, out, "--algorithm", "rtn")
     assert result.status == 1
     assert "FAILED" in result.out and "model.layers.1.mlp.down_proj is off by" in result.out

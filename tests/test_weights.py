@@ -7,7 +7,7 @@ from snugfit.weights import IntegerWeight
 from snugfit.weights.packing import pack, unpack
 
 sizes = st.integers(1, 70)
-widths = st.sampled_from([4, 8])
+widths = st.sampled_from([2, 3, 4, 8])
 
 
 @given(widths, sizes, sizes)

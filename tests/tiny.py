@@ -74,7 +74,9 @@ def save_tokenizer(folder, template=TEMPLATE, adds_bos=True):
 
 
 def stock(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    sees = transformers.AutoConfig.from_pretrained(folder).model_type.startswith("llava")
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 @torch.no_grad()

@@ -11,32 +11,42 @@ from snugfit.errors import DoesNotFitError, InputError, NumericalError, SnugfitE
 if TYPE_CHECKING:
     from snugfit.compression.pipeline import compress
     from snugfit.compression.report import Report
+    from snugfit.conversion.convert import Conversion, convert
     from snugfit.engine.api import Model, load
     from snugfit.engine.text import Answer
     from snugfit.evaluate.verdict import Verdict
     from snugfit.evaluate.verify import verify
+    from snugfit.inspection import Inspection, inspect
 
 __all__ = [
     "Answer",
+    "Conversion",
     "DoesNotFitError",
     "InputError",
+    "Inspection",
     "Model",
     "NumericalError",
     "Report",
     "SnugfitError",
     "Verdict",
     "compress",
+    "convert",
+    "inspect",
     "load",
     "verify",
 ]
 
-# These import torch, which takes seconds, so they load on first use.
+# Most of these import torch, which takes seconds, so they load on first use.
 _LAZY = {
     "Answer": "engine.text",
+    "Conversion": "conversion.convert",
+    "Inspection": "inspection",
     "Model": "engine.api",
     "Report": "compression.report",
     "Verdict": "evaluate.verdict",
     "compress": "compression.pipeline",
+    "convert": "conversion.convert",
+    "inspect": "inspection",
     "load": "engine.api",
     "verify": "evaluate.verify",
 }

@@ -17,6 +17,11 @@ DTYPE_BITS = {
     **dict.fromkeys(["F8_E4M3", "F8_E5M2", "F8_E8M0", "I8", "U8", "BOOL"], 8),
     "F4": 4,
 }
+TORCH_NAMES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu", "U8": "uint8", "BOOL": "bool"},
+}
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 
 
@@ -35,14 +40,34 @@ class StoredTensor(TensorSpec):
     path: Path
     offset: int
 
+    def read_into(self, buffer: memoryview, start: int) -> None:
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start)
+            if file.readinto(buffer) != buffer.nbytes:
+                raise InputError(f"{self.path} was cut short while it was being read.")
+
+
+@dataclass(frozen=True)
+class HeldTensor(StoredTensor):
+    """One that is in memory or mapped."""
+
+    data: memoryview
+
+    def read_into(self, buffer: memoryview, start: int) -> None:
+        buffer[:] = self.data[start : start + buffer.nbytes]
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(8) == b"version ":
+            raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
+    refuse_lfs_pointer(path)
     size = path.stat().st_size
     with path.open("rb") as file:
-        start = file.read(8)
-        if start == b"version ":
-            raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
-        length = int.from_bytes(start, "little")
+        length = int.from_bytes(file.read(8), "little")
         if length > min(size - 8, MAX_HEADER_BYTES):
             raise InputError(f"{path} is cut short or is not a safetensors file. Download it again.")
         header = file.read(length)

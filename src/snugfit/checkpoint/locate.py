@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from snugfit.checkpoint.sidefiles import WEIGHT_COPIES
@@ -9,27 +11,43 @@ from snugfit.errors import InputError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NOT_NEEDED = [*WEIGHT_COPIES, "runs/*"]
+_CONFIGS = ["*config.json", "*.index.json"]
 
 
-def locate(model: str | os.PathLike[str]) -> Path:
+def is_hub_name(model: str | os.PathLike[str]) -> bool:
+    return isinstance(model, str) and bool(_HUB_NAME.fullmatch(model)) and not Path(model).exists()
+
+
+def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
+    if is_hub_name(model):
+        return _download(str(model), weights)
     path = Path(model).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise InputError(f"{path} is a file. Give the folder that holds config.json.")
-    if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
+    if not path.exists():
         raise InputError(f"{path}: no such folder, and it is not a Hugging Face name such as owner/model.")
-    return _download(model)
+    if not path.is_dir():
+        raise InputError(f"{path} is a file. Give the folder that holds config.json.")
+    return path
 
 
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
+@contextmanager
+def hub_errors(name: str) -> Iterator[None]:
     try:
-        return Path(snapshot_download(name, ignore_patterns=_NOT_NEEDED))
+        yield
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
             f"{name} is not a folder, and Hugging Face did not provide it: {cause}\n"
             "Check the name. A gated or private model needs `hf auth login`."
         ) from error
+
+
+def _download(name: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with hub_errors(name):
+        folder = Path(
+            snapshot_download(name, allow_patterns=None if weights else _CONFIGS, ignore_patterns=_NOT_NEEDED)
+        )
+        if not any(folder.glob("*.safetensors")):  # then the pickles are not copies
+            snapshot_download(name, allow_patterns="pytorch_model*" if weights else "pytorch_model*.json")
+    return folder

@@ -12,15 +12,16 @@ from snugfit.checkpoint.reader import CONFIG
 from snugfit.errors import DoesNotFitError, InputError
 from snugfit.machine import format_size
 
+GGUF_FILE = "model.gguf"  # inside the output folder, unless the output is itself named .gguf
 _SPARE_BYTES = 16 * 2**20  # headers, config and report
 
 
-def check_output(out: Path, source: Path, overwrite: bool, *inputs: Path) -> None:
+def check_output(out: Path, source: Path, overwrite: bool, *inputs: Path, is_file: bool = False) -> None:
     """Refuses an output that would change the source, or take the place of something that is in use."""
     target = out.resolve()
     if target.is_relative_to(source.resolve()):
         raise InputError(f"{out} is the source model's folder or inside it. Choose another output.")
-    if target.exists() and not target.is_dir():
+    if target.exists() and not target.is_dir() and not (is_file and out.suffix == ".gguf"):
         raise InputError(f"{out} is a file. The output must be a folder.")
     for path in (source, Path.cwd(), *inputs):
         if path.resolve().is_relative_to(target):
@@ -29,14 +30,14 @@ def check_output(out: Path, source: Path, overwrite: bool, *inputs: Path) -> Non
         raise InputError(f"{out} is a mount point and cannot be replaced whole. Name a folder inside it.")
     if is_occupied(target) and not overwrite:
         raise InputError(f"{out} exists and is not empty. Pass --overwrite to replace it.")
-    if is_occupied(target) and not (target / CONFIG).exists() and any(path.is_dir() for path in target.iterdir()):
+    if target.is_dir() and not (target / CONFIG).exists() and any(path.is_dir() for path in target.iterdir()):
         raise InputError(
             f"{out} holds other folders and is not a checkpoint, so it is not replaced. Name a new folder."
         )
 
 
 def is_occupied(out: Path) -> bool:
-    return out.exists() and any(out.iterdir())
+    return out.is_file() or (out.exists() and any(out.iterdir()))
 
 
 def set_aside(folder: Path, out: Path, reason: str) -> Path:
@@ -75,6 +76,9 @@ def staged(out: Path, overwrite: bool = False) -> Iterator[Path]:
                 raise InputError(
                     f"Files appeared in {out} during the run. The model is in {set_aside(new, out, 'new')}."
                 )
+            if out.suffix == ".gguf" and not out.is_dir() and (new / GGUF_FILE).exists():
+                (new / GGUF_FILE).replace(out)
+                return
             if out.exists():
                 out.rename(old)
             new.rename(out)

@@ -1,74 +1,143 @@
-"""A checkpoint opened from its headers. Tensor data is read on demand and never mapped."""
+"""A checkpoint opened from its headers. Tensor data is read on demand."""
 
 import os
 from collections.abc import Iterator
-from pathlib import PurePosixPath
+from fnmatch import fnmatch
+from pathlib import Path, PurePosixPath
 
+from snugfit.checkpoint import llava
 from snugfit.checkpoint.header import StoredTensor, read_header
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.locate import locate
+from snugfit.checkpoint.pickled import read_pickle
 from snugfit.errors import InputError
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
+# In order of preference. With none of these, a folder's only weights file is taken, whatever its name.
+STANDARD_WEIGHTS = (SINGLE_SHARD, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_OTHER_WEIGHTS = ("*.safetensors.index.json", "*.safetensors", "*.pt", "*.bin")
+_NOT_WEIGHTS = ("training_args.bin", "optimizer.pt", "scheduler.pt", "adapter_model.*", llava.PROJECTOR_FILE)
 PIECE_BYTES = 16 * 2**20
 
 
 class Checkpoint:
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        self.folder = locate(model)
-        if not (self.folder / CONFIG).is_file():
-            raise InputError(f"{self.folder} has no {CONFIG}, so it is not a checkpoint.")
-        self.config = read_json(self.folder / CONFIG)
+    """The original LLaVA layout is presented under transformers' names and config, so nothing else need know of it."""
+
+    def __init__(self, model: str | os.PathLike[str], *, separate_tower: bool = True) -> None:
+        self.folder, self.files = self._open(model)
+        self._check_is_a_model()
+        self.config = self.stored_config = read_json(self.folder / CONFIG)
         self.tensors: dict[str, StoredTensor] = {}
-        listed = self._read_index()
-        self.shards = sorted(set(listed.values())) or self._unlisted_shards()
-        for shard in self.shards:
-            self._add_shard(shard)
-        for name, shard in listed.items():
-            if name not in self.tensors:
-                raise InputError(f"{self.folder / INDEX} puts {name} in {shard}, which does not hold it.")
+        self.weight_files: list[str] = []
+        self._add_weights(self._choose_weights())
+        self.tower_folder: Path | None = None  # of the original LLaVA layout
+        if llava.is_original(self.config):
+            self._present_llava(separate_tower)
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def read_into(self, name: str, buffer: memoryview, start: int = 0) -> None:
-        tensor = self.tensors[name]
-        with tensor.path.open("rb") as file:
-            file.seek(tensor.offset + start)
-            if file.readinto(buffer) != buffer.nbytes:
-                raise InputError(f"{tensor.path} was cut short while {name} was being read.")
-
     def pieces(self, name: str) -> Iterator[memoryview]:
-        size = self.tensors[name].nbytes
-        for start in range(0, size, PIECE_BYTES):
-            piece = memoryview(bytearray(min(PIECE_BYTES, size - start)))
-            self.read_into(name, piece, start)
+        tensor = self.tensors[name]
+        for start in range(0, tensor.nbytes, PIECE_BYTES):
+            piece = memoryview(bytearray(min(PIECE_BYTES, tensor.nbytes - start)))
+            tensor.read_into(piece, start)
             yield piece
 
-    def _read_index(self) -> dict[str, str]:
-        path = self.folder / INDEX
-        if not path.is_file() or (self.folder / SINGLE_SHARD).is_file():  # transformers prefers the single file too
-            return {}
+    def peek(self, name: str, size: int) -> bytes | None:
+        """A tensor's first bytes, or None where only the headers are at hand."""
+        buffer = bytearray(min(size, self.tensors[name].nbytes))
+        self.tensors[name].read_into(memoryview(buffer), 0)
+        return bytes(buffer)
+
+    def _open(self, model: str | os.PathLike[str]) -> tuple[Path, set[str]]:
+        folder = locate(model)
+        return folder, {path.name for path in folder.iterdir() if path.is_file()}
+
+    def _read_tensors(self, file: str) -> dict[str, StoredTensor]:
+        if not (self.folder / file).is_file():
+            raise InputError(f"{self.folder / file} is missing, though the index lists it. Download it again.")
+        return read_header(self.folder / file) if file.endswith(".safetensors") else read_pickle(self.folder / file)
+
+    def _check_is_a_model(self) -> None:
+        weights = [file for file in self._candidates() if file != "non_lora_trainables.bin"]
+        if "adapter_config.json" in self.files and not weights:
+            base = read_json(self.folder / "adapter_config.json").get("base_model_name_or_path")
+            raise InputError(
+                f"{self.folder} is an adapter for {base}, not a whole model. Merge it into that base first."
+            )
+        if CONFIG not in self.files:
+            gguf = " GGUF files are written, not read." if any(file.endswith(".gguf") for file in self.files) else ""
+            raise InputError(f"{self.folder} has no {CONFIG}, so it is not a checkpoint.{gguf}")
+
+    def _candidates(self) -> list[str]:
+        files = sorted(file for file in self.files if not any(fnmatch(file, other) for other in _NOT_WEIGHTS))
+        for pattern in (*STANDARD_WEIGHTS, *_OTHER_WEIGHTS):
+            if found := [file for file in files if fnmatch(file, pattern)]:
+                return found
+        return []
+
+    def _choose_weights(self) -> str:
+        match self._candidates():
+            case [only]:
+                return only
+            case []:
+                alone = " A LLaVA projector needs its base model's weights beside it." * (
+                    llava.PROJECTOR_FILE in self.files
+                )
+                raise InputError(f"{self.folder} has no weights: no .safetensors, .bin or .pt file.{alone}")
+            case several:
+                raise InputError(
+                    f"{self.folder} has no index, and several files of weights: {', '.join(several[:4])}. "
+                    "Download the index, or keep one file."
+                )
+
+    def _add_weights(self, file: str) -> None:
+        listed = self._read_index(self.folder / file) if file.endswith(".json") else {}
+        shards = sorted(set(listed.values())) or [file]
+        self.weight_files += [file, *shards]
+        for shard in shards:
+            for name, tensor in self._read_tensors(shard).items():
+                if name in self.tensors:
+                    raise InputError(f"{name} is stored twice, in {self.tensors[name].path} and in {tensor.path}.")
+                self.tensors[name] = tensor
+        for name, shard in listed.items():
+            if name not in self.tensors:
+                raise InputError(f"{self.folder / file} puts {name} in {shard}, which does not hold it.")
+
+    def _read_index(self, path: Path) -> dict[str, str]:
         listed = read_json(path).get("weight_map")
-        if not isinstance(listed, dict) or not all(isinstance(shard, str) for shard in listed.values()):
+        if not listed or not isinstance(listed, dict) or not all(isinstance(shard, str) for shard in listed.values()):
             raise InputError(f"{path} has no weight_map from tensor names to file names.")
         for shard in set(listed.values()):
-            if PurePosixPath(shard).is_absolute() or ".." in PurePosixPath(shard).parts:
+            if leaves_folder(shard):
                 raise InputError(f"{path} points to {shard}, outside the model's folder.")
-            if not (self.folder / shard).is_file():
-                raise InputError(f"{self.folder / shard} is missing, though {INDEX} lists it. Download it again.")
         return listed
 
-    def _unlisted_shards(self) -> list[str]:
-        if not (self.folder / SINGLE_SHARD).is_file():
-            raise InputError(f"{self.folder} has neither {SINGLE_SHARD} nor {INDEX}. Weights must be safetensors.")
-        return [SINGLE_SHARD]
+    def _present_llava(self, separate_tower: bool) -> None:
+        if llava.PROJECTOR_FILE in self.files:
+            self.weight_files.append(llava.PROJECTOR_FILE)
+            if not llava.has_projector(self.tensors):
+                self.tensors |= self._read_tensors(llava.PROJECTOR_FILE)
+        name = str(self.config["mm_vision_tower"])
+        if leaves_folder(name):
+            raise InputError(
+                f"{self.folder / CONFIG}: mm_vision_tower is {name}, outside the model's folder. "
+                "Give a Hugging Face name there, such as openai/clip-vit-large-patch14-336, or a subfolder."
+            )
+        tower = self.folder / name if (self.folder / name).is_dir() else name
+        if llava.has_tower(self.tensors) or not separate_tower:
+            self.tower_folder = locate(tower, weights=False)
+        else:
+            separate = Checkpoint(tower)
+            self.tower_folder = separate.folder
+            self.tensors |= llava.tower_tensors(separate.tensors)
+        self.tensors = llava.renamed(self.tensors)
+        self.config = llava.transformers_config(self.stored_config, self.tower_folder / CONFIG, self.folder)
 
-    def _add_shard(self, shard: str) -> None:
-        for name, tensor in read_header(self.folder / shard).items():
-            if name in self.tensors:
-                raise InputError(f"{name} is stored twice, in {self.tensors[name].path} and in {tensor.path}.")
-            self.tensors[name] = tensor
+
+def leaves_folder(path: str) -> bool:
+    return PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts

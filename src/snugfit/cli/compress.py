@@ -16,6 +16,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--group-size", type=int, metavar="N", help="weights that share a scale: 128 (default), 64, 32, or -1 for a row"
     )
+    add("--format", help="compressed-tensors (default), gptq, awq or gguf")
+    add("--for", dest="engine", metavar="ENGINE", help="whatever it loads: vllm, lmdeploy, transformers or llama.cpp")
     add("--algorithm", help="auto (default) calibrates; rtn rounds to nearest, which is quick and less exact")
     add("--ignore", action="extend", nargs="+", metavar="PATTERN", help="layers to leave in float: a name, glob or re:")
     add("--quantize-embedding", action="store_true", help="quantize the embedding too, for use in snugfit alone")
@@ -36,7 +38,7 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
         calibration = (
             f"{report.calibration_tokens:,} calibration tokens" if report.calibration_tokens else "no calibration"
         )
-        show(f"{options['out']}: {report.scheme}, {groups}, {report.bits_per_weight:.2f} bits a weight")
+        show(f"{options['out']}: {report.format} {report.scheme}, {groups}, {report.bits_per_weight:.2f} bits a weight")
         show(f"  size             {format_size(report.bytes)}, from {format_size(report.source_bytes)}")
         memory = format_size(report.peak_memory_bytes)
         show(f"  took             {report.seconds:.0f} s, {memory} of memory, {calibration}")

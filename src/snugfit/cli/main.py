@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from snugfit.cli import compress, run, verify
+from snugfit.cli import compress, convert, inspect, run, verify
 from snugfit.cli.terminal import NoticeHandler, print_json, say
 from snugfit.errors import SnugfitError
 
-_COMMANDS = {"compress": compress, "verify": verify, "run": run}
+_COMMANDS = {"compress": compress, "verify": verify, "inspect": inspect, "convert": convert, "run": run}
 _INTERRUPTED = 130
 
 
@@ -55,7 +55,8 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
         )
         subparser.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face name")
         command.add_arguments(subparser)
-        subparser.add_argument("--device", help="auto (default), cpu, cuda or cuda:N")
+        if command in (compress, verify, run):
+            subparser.add_argument("--device", help="auto (default), cpu, cuda or cuda:N")
         subparser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
         subparser.add_argument("--debug", action="store_true", help="show the traceback of an error")
     argv = [_with_dashes(word) for word in argv]

@@ -3,6 +3,7 @@
 import sys
 from argparse import ArgumentParser
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import snugfit
@@ -24,6 +25,7 @@ _JSON_KEYS = (
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", metavar="PROMPT", nargs="?", default=None, help="without it: a chat, or the text piped in")
+    add("--image", action="append", metavar="FILE", help="a picture for the first message; may be repeated")
     add("--system", metavar="TEXT", help="a system message")
     add("--max-tokens", type=int, metavar="N", help="the longest answer (default: until the context is full)")
     add("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's own setting)")
@@ -43,18 +45,27 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
     if prompt == "" or (prompt is None and as_json):
         raise InputError("There is no prompt. Give one after MODEL, or pipe it in.")
     messages = [{"role": "system", "content": options.pop("system")}] if "system" in options else []
+    images = [{"type": "image", "image": file} for file in options.pop("image", [])]
+    if missing := [part["image"] for part in images if not Path(part["image"]).is_file()]:
+        raise InputError(f"--image {missing[0]}: no such file.")
     model = snugfit.load(**{key: options.pop(key) for key in _LOAD_OPTIONS if key in options})
     if prompt is None:
-        _chat(model, messages, options)
+        _chat(model, messages, images, options)
     elif as_json:
-        answer = model.chat([*messages, {"role": "user", "content": prompt}], **options)
+        answer = model.chat([*messages, _user(prompt, images)], **options)
         print_json({key: getattr(answer, key) for key in _JSON_KEYS} | {"kernels": model.kernels})
     else:
-        _answer(model, [*messages, {"role": "user", "content": prompt}], options)
+        _answer(model, [*messages, _user(prompt, images)], options)
     return 0
 
 
-def _chat(model: "snugfit.Model", opening: list[dict[str, str]], options: dict[str, Any]) -> None:
+def _user(text: str, images: list[dict[str, str]]) -> dict[str, Any]:
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
+
+
+def _chat(
+    model: "snugfit.Model", opening: list[dict[str, Any]], images: list[dict[str, str]], options: dict[str, Any]
+) -> None:
     import readline  # noqa: F401  (gives input() line editing and history)
 
     say("Type a message. /clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
@@ -63,7 +74,7 @@ def _chat(model: "snugfit.Model", opening: list[dict[str, str]], options: dict[s
         if line == "/clear":
             messages = opening
         elif line:
-            asked = [*messages, {"role": "user", "content": line}]
+            asked = [*messages, _user(line, images if messages is opening else [])]
             try:
                 messages = [*asked, {"role": "assistant", "content": _answer(model, asked, options)}]
             except KeyboardInterrupt:
@@ -80,7 +91,7 @@ def _read_line() -> str:
         return "/exit"
 
 
-def _answer(model: "snugfit.Model", messages: list[dict[str, str]], options: dict[str, Any]) -> str:
+def _answer(model: "snugfit.Model", messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
     with closing(model.stream(messages, **options)) as stream:
         try:
             while True:

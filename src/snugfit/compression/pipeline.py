@@ -2,8 +2,9 @@
 
 import logging
 import os
+import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -11,25 +12,23 @@ import torch
 from snugfit.checkpoint.output import check_disk, check_output, is_occupied, set_aside, staged
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import write_record
-from snugfit.checkpoint.writer import ShardWriter
+from snugfit.compatibility.plan import plan_conversion
+from snugfit.compatibility.targets import FORMATS
 from snugfit.compression import text
-from snugfit.compression.calibrate import BlockCalibration, start_pairs
-from snugfit.compression.output import Output
+from snugfit.compression.quantize import Quantizer
 from snugfit.compression.report import Report
-from snugfit.compression.targets import WHOLE_ROW, choose_layers, parse_scheme
-from snugfit.data.windows import Window
+from snugfit.compression.targets import Request, choose_layers
+from snugfit.conversion.convert import write_gguf
+from snugfit.conversion.destination import Destination
 from snugfit.errors import InputError, require_at_least
 from snugfit.evaluate.proof_text import built_in_windows
 from snugfit.evaluate.verify import prove
-from snugfit.formats import compressed_tensors, read_weight
-from snugfit.formats.tensors import non_finite_tensors, write_tensors
+from snugfit.export.gguf import GgufFile
+from snugfit.formats.tensors import non_finite_tensors
 from snugfit.machine import peak_memory
-from snugfit.model.devices import choose_device, matmul_precision
-from snugfit.model.loader import Loader
+from snugfit.model.devices import choose_device
 from snugfit.model.skeleton import Skeleton
-from snugfit.progress import Update, progress_bar
-from snugfit.quant.nearest import round_to_nearest
-from snugfit.quant.solver import Solution
+from snugfit.progress import progress_bar, silent
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +42,8 @@ def compress(
     *,
     scheme: str = "W4A16",
     group_size: int | None = None,
+    format: str | None = None,
+    engine: str | None = None,
     algorithm: str = "auto",
     ignore: str | Sequence[str] = (),
     quantize_embedding: bool = False,
@@ -60,20 +61,19 @@ def compress(
     A model that fails the comparison is still written, but never over another. Check `passed` on the report.
     """
     started, out, algorithm = time.perf_counter(), Path(out).expanduser(), algorithm.lower()
-    asked, compute = parse_scheme(scheme, group_size), choose_device(device)
+    request, compute = Request.parse(scheme, group_size, format, engine), choose_device(device)
+    to_gguf = request.target.format == "gguf"
     if algorithm not in ALGORITHMS:
         raise InputError(f"--algorithm {algorithm} is not known. Choose {' or '.join(ALGORITHMS)}.")
     require_at_least(1, samples=samples)
     require_at_least(3, seq_len=seq_len)
 
     checkpoint = Checkpoint(model)
-    check_output(out, checkpoint.folder, overwrite, *([Path(data)] if data else []))
-    source = Skeleton(checkpoint)
-    if source.is_quantized:
-        raise InputError(f"{model} is already quantized. Compress its original.")
-    layers, settled = choose_layers(source, asked, [ignore] if isinstance(ignore, str) else ignore, quantize_embedding)
-    output = Output(source, layers, settled, positive_scales)
-    check_disk(out, output.disk_bytes)
+    check_output(out, checkpoint.folder, overwrite, *([Path(data)] if data else []), is_file=to_gguf)
+    source = _open_source(checkpoint)
+    layers = choose_layers(source, request, [ignore] if isinstance(ignore, str) else ignore, quantize_embedding)
+    destination = Destination(checkpoint, layers.plan)
+    check_disk(out, destination.disk_bytes + (GgufFile(source, layers.plan).nbytes if to_gguf else 0))
 
     amount = text.Amount.choose(source, samples, seq_len, text.DATA_SEQ_LEN if data else text.OWN_SEQ_LEN)
     windows, held_out = text.read_text(source, data, amount, seed) if data else ([], [])
@@ -90,10 +90,11 @@ def compress(
         if writes_own_text:
             with progress_bar("Writing calibration text", progress) as update:
                 windows = text.write_text(source, amount, seed, compute, writer_bits, update)
-        writer = output.begin(folder)
+        writer = destination.begin(folder)
         with progress_bar("Quantizing", progress) as update:
-            fallbacks = _quantize(output, windows, compute, writer, update)
-        output.finish(writer)
+            quantizer = Quantizer(source, layers.moves, windows, positive_scales, compute)
+            fallbacks = quantizer.write(destination, writer, update)
+        destination.finish(writer)
         try:
             with progress_bar("Proving", progress) as update:
                 verdict = prove(Skeleton(Checkpoint(folder)), source, proof_windows, compute, update)
@@ -101,12 +102,14 @@ def compress(
             kept = set_aside(folder, out, "unproved")
             log.warning("The proof did not finish. The model is complete in %s, ready for `snugfit verify`.", kept)
             raise
+        size = _repack_as_gguf(folder) if to_gguf else destination.tensor_bytes
         report = Report(
             **vars(verdict),
             scheme=scheme.upper(),
-            group_size=settled.group_size or WHOLE_ROW,
-            bits_per_weight=output.bits_per_weight,
-            bytes=output.tensor_bytes,
+            group_size=layers.group_size,
+            format=request.target.format,
+            bits_per_weight=destination.bits_per_weight,
+            bytes=size,
             source_bytes=checkpoint.nbytes,
             seconds=time.perf_counter() - started,
             peak_memory_bytes=peak_memory(),
@@ -115,54 +118,40 @@ def compress(
             fallbacks=fallbacks,
         )
         settings = {"algorithm": algorithm, "positive_scales": positive_scales, "seed": seed, "samples": len(windows)}
-        write_record(folder, writer.checksums, settings=settings, report=report.to_dict())
+        write_record(folder, {} if to_gguf else writer.checksums, settings=settings, report=report.to_dict())
         if not report.passed and is_occupied(out):
             log.warning("%s is left as it was. The model that failed is in %s.", out, set_aside(folder, out, "failed"))
     return report
 
 
+def _open_source(checkpoint: Checkpoint) -> Skeleton:
+    source = Skeleton(checkpoint)
+    if source.is_quantized:
+        raise InputError(f"{checkpoint.folder} is already quantized. Compress its original, or use `snugfit convert`.")
+    if source.family.has_experts:
+        raise InputError(
+            f"{checkpoint.folder} is a mixture of experts, which snugfit runs and converts but cannot compress."
+        )
+    if checkpoint.tower_folder:
+        raise InputError(
+            f"{checkpoint.folder} has the original LLaVA layout. First `snugfit convert --for transformers`."
+        )
+    return source
+
+
 def _check_finite(source: Skeleton) -> None:
     checkpoint = source.checkpoint
-    for name in non_finite_tensors(checkpoint, dict.fromkeys(entry.name for entry in source.entries.values())):
+    for name in non_finite_tensors(checkpoint, source.entries.values()):
         raise InputError(f"{checkpoint.tensors[name].path}: {name} holds NaN or infinity. The source model is damaged.")
 
 
-def _quantize(
-    output: Output, windows: list[Window], device: torch.device, writer: ShardWriter, update: Update
-) -> dict[str, str]:
-    fallbacks = {}
-    with matmul_precision(device, fast=True):
-        for name, solution in _solutions(output, windows, device, update):
-            stem = output.layers[name].stem
-            write_tensors(writer, compressed_tensors.encode(stem, solution.weight))
-            if solution.fallback:
-                fallbacks[stem] = solution.fallback
-    if fallbacks:
-        example = ": ".join(next(iter(fallbacks.items())))
-        log.warning("%d layers had too little to calibrate on (%s). The report lists them.", len(fallbacks), example)
-    return fallbacks
-
-
-def _solutions(
-    output: Output, windows: list[Window], device: torch.device, update: Update
-) -> Iterator[tuple[str, Solution]]:
-    source = output.source
-
-    def nearest(name: str) -> tuple[str, Solution]:
-        entry = output.layers[name]
-        return name, Solution(round_to_nearest(read_weight(source.checkpoint, entry).to(device), output.grid(entry)))
-
-    if source.embedding_name in output.layers:
-        yield nearest(source.embedding_name)
-    loader = Loader.exact(source, device)
-    pairs = start_pairs(loader, windows) if windows else []
-    for index, block in enumerate(source.block_names):
-        update(f"layer {index + 1}/{len(source.blocks)}", index / len(source.blocks))
-        grids = {
-            name: output.grid(entry) for name, entry in source.linears(index) if f"{block}.{name}" in output.layers
-        }
-        if pairs:
-            for name, solution in BlockCalibration(loader, index, grids, pairs).solutions():
-                yield f"{block}.{name}", solution
-        else:
-            yield from (nearest(f"{block}.{name}") for name in grids)
+def _repack_as_gguf(folder: Path) -> int:
+    """The proof reads compressed-tensors, which was written on GGUF's grid. So this step is exact."""
+    files, proved = list(folder.iterdir()), Skeleton(Checkpoint(folder))
+    size = write_gguf(proved, GgufFile(proved, plan_conversion(proved.catalog, FORMATS["gguf"])), folder, silent)
+    for path in files:
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif not path.name.upper().startswith(("LICENSE", "NOTICE", "README")):
+            path.unlink()
+    return size

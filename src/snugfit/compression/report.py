@@ -10,6 +10,7 @@ class Report(Verdict):
     """The proof's verdict, with what was written and what that took."""
 
     scheme: str
+    format: str
     group_size: int  # -1 for one scale a row
     bits_per_weight: float  # of the quantized layers, scales included
     bytes: int  # of all tensors

@@ -74,7 +74,9 @@ def read_text(
 def choose_writer_bits(skeleton: Skeleton, device: torch.device) -> int | None:
     """The width at which the model writes its own text; None is the original. On a CPU, 8 bits are also faster."""
     in_blocks = [entry for index in range(len(skeleton.blocks)) for _, entry in skeleton.linears(index)]
-    around = weight_bytes(skeleton) - sum(skeleton.checkpoint.tensors[entry.name].nbytes for entry in in_blocks)
+    around = weight_bytes(skeleton) - sum(
+        skeleton.checkpoint.tensors[name].nbytes for e in in_blocks for name in e.tensors
+    )
     sizes: dict[int | None, float] = {} if device.type == "cpu" else {None: weight_bytes(skeleton)}
     for bits in (8, 4):
         sizes[bits] = 1.5 * around + sum(prod(entry.shape) for entry in in_blocks) * (bits + 0.5) / 8

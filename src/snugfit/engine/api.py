@@ -24,6 +24,7 @@ from snugfit.model.decoder import Decoder
 from snugfit.model.devices import choose_dtype
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
+from snugfit.model.vision import IMAGE, image_processor, open_picture, place_features
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,10 @@ def load(
         log.warning(
             "%d stored tensors are not part of the model: %s.", len(skeleton.unknown), ", ".join(skeleton.unknown[:5])
         )
+    for problem in skeleton.catalog.problems:
+        log.warning("%s snugfit goes by the zero points.", problem)
+    if any(entry.scheme and entry.scheme.activations for entry in skeleton.entries.values()):
+        log.warning("The checkpoint's activation scales are not applied: snugfit runs its weights alone.")
     loader = choose_loader(skeleton, device_that_fits(skeleton, device), chosen_dtype)
     return Model(Engine(Decoder(loader), max_model_len, max_num_seqs))
 
@@ -82,7 +87,7 @@ class Model:
         return self._engine.max_model_len
 
     def chat(self, messages: list[Message], **options: Unpack[GenerationOptions]) -> Answer:
-        """The assistant's next turn."""
+        """The assistant's next turn. Content may be a list of parts, with {"type": "image", "image": file or PIL}."""
         return self._complete([self._chat_sequence(messages, options)], continues_text=False)[0]
 
     @overload
@@ -103,12 +108,24 @@ class Model:
 
     def logits(self, input_ids: Any, pixel_values: Tensor | None = None, image_sizes: Tensor | None = None) -> Tensor:
         """Float32 [batch, tokens, vocabulary] for ids [batch, tokens]."""
-        if pixel_values is not None or image_sizes is not None:
-            raise InputError("This model runs on text only, so it takes no pixel_values or image_sizes.")
         ids, vocabulary = torch.as_tensor(input_ids, device="cpu"), self._skeleton.config.vocab_size
-        if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or ids.min() < 0 or ids.max() >= vocabulary:
-            raise InputError(f"input_ids must be [1, tokens] of integers from 0 to {vocabulary - 1}.")
-        return torch.stack([self._engine.logits(row) for row in ids.tolist()])
+        if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or (pixel_values is not None and len(ids) > 1):
+            raise InputError("input_ids must be [1, tokens] of integers.")
+        rows, images = ids.tolist(), None
+        if pixel_values is not None:
+            rows[0], images = self._with_images(rows[0], pixel_values, image_sizes)
+        if not all(0 <= token < vocabulary or (token == IMAGE and images is not None) for row in rows for token in row):
+            raise InputError(f"input_ids must be from 0 to {vocabulary - 1}.")
+        return torch.stack([self._engine.logits(row, images) for row in rows])
+
+    def _with_images(self, tokens: list[int], pixel_values: Tensor, sizes: Tensor | None) -> tuple[list[int], Tensor]:
+        self._require_vision()
+        features = self._engine.decoder.see(pixel_values, sizes)
+        return place_features(tokens, self._skeleton.model.config.image_token_id, features)
+
+    def _require_vision(self) -> None:
+        if not self._skeleton.family.sees_images:
+            raise InputError(f"snugfit runs {self._skeleton.checkpoint.folder} on text only. LLaVA models take images.")
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -127,7 +144,15 @@ class Model:
     def _chat_sequence(self, messages: list[Message], options: GenerationOptions) -> Sequence:
         if not messages or not all(isinstance(m, dict) and "role" in m for m in messages):
             raise InputError('A chat is a list of messages such as {"role": "user", "content": "Hi"}.')
-        return self._sequence(self._tokenizer.encode_chat(messages, awaiting_answer=True), options)
+        parts = (part for m in messages if isinstance(m.get("content"), list) for part in m["content"])
+        pictures = [open_picture(part.get("image")) for part in parts if part.get("type") == "image"]
+        if not pictures:
+            return self._sequence(self._tokenizer.encode_chat(messages, awaiting_answer=True), options)
+        self._require_vision()
+        tokens = self._tokenizer.encode_chat(messages, awaiting_answer=True, images=len(pictures))
+        inputs = image_processor(self._skeleton)(pictures, return_tensors="pt")
+        tokens, images = self._with_images(tokens, inputs["pixel_values"], inputs.get("image_sizes"))
+        return replace(self._sequence(tokens, options), images=images)
 
     def _sequence(self, tokens: list[int], options: GenerationOptions) -> Sequence:
         if unknown := options.keys() - GenerationOptions.__annotations__.keys():

@@ -77,7 +77,7 @@ class Engine:
         step = self.scheduler.schedule()
         work, keep, ready, offset = [], [], [], 0
         for sequence, end in step:
-            work.append(Work(sequence.tokens, Span(sequence.cached, end, sequence.pages)))
+            work.append(Work(sequence.tokens, Span(sequence.cached, end, sequence.pages), sequence.images))
             offset += end - sequence.cached
             if end == len(sequence.tokens):
                 keep.append(offset - 1)
@@ -98,7 +98,7 @@ class Engine:
             elif sequence.cached == self.decoder.rope_switch:
                 sequence.cached = 0
 
-    def logits(self, tokens: list[int]) -> Tensor:
+    def logits(self, tokens: list[int], images: Tensor | None = None) -> Tensor:
         """[tokens, vocabulary], on the CPU."""
         self._check_length(len(tokens), room_to_answer=0)
         pages: list[int] = []
@@ -109,7 +109,9 @@ class Engine:
                 parts = []
                 for start in range(0, len(tokens), STEP_TOKENS):
                     span = Span(start, min(start + STEP_TOKENS, len(tokens)), pages)
-                    parts.append(self.decoder.forward([Work(tokens, span)], list(range(span.end - start))).cpu())
+                    parts.append(
+                        self.decoder.forward([Work(tokens, span, images)], list(range(span.end - start))).cpu()
+                    )
                 return torch.cat(parts)
             finally:
                 self.scheduler.pool.release(pages)

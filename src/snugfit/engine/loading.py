@@ -9,6 +9,7 @@ import torch
 from snugfit.errors import DoesNotFitError
 from snugfit.kernels.cpu import RUN, CpuKernels, is_packable
 from snugfit.kernels.reference import ReferenceKernels
+from snugfit.layouts import Scheme
 from snugfit.machine import format_size
 from snugfit.model.devices import choose_device, free_memory
 from snugfit.model.loader import Loader, unchanged
@@ -28,10 +29,10 @@ def choose_loader(
     if dtype is not None or device.type != "cpu":
         dtype = dtype or skeleton.dtype
         return Loader(skeleton, ReferenceKernels(dtype), device, dtype, prepare)
-    slow = [e.stem for e in skeleton.entries.values() if e.scheme and not is_packable(e.scheme.group_size)]
-    if slow:
+    if slow := [entry.scheme for entry in skeleton.entries.values() if entry.scheme and not _is_fast(entry.scheme)]:
         log.warning(
-            "%d layers, such as %s, run slowly: fast kernels need groups of a multiple of %d.", len(slow), slow[0], RUN
+            "%d layers (%s) take the slow general path. Fast kernels need symmetric int4 or int8 in groups of %d.",
+            *(len(slow), slow[0], RUN),
         )
     head = partial(_rounded, bits=8) if round_to or skeleton.is_quantized else unchanged
     return Loader(skeleton, CpuKernels(), device, torch.float32, prepare, head)
@@ -51,6 +52,11 @@ def device_that_fits(skeleton: Skeleton, name: str) -> torch.device:
         raise DoesNotFitError(shortage)
     log.warning("%s Trying the CPU.", shortage)
     return device_that_fits(skeleton, "cpu")
+
+
+def _is_fast(scheme: Scheme) -> bool:
+    plain = scheme.kind == "int" and scheme.bits in (4, 8) and scheme.symmetric and not scheme.shuffled
+    return plain and is_packable(scheme.group_size)
 
 
 def _rounded(weight: Weight, bits: int) -> Weight:

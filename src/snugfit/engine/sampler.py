@@ -32,7 +32,7 @@ class Sampling:
 
 def sample(logits: Tensor, seen: list[int], sampling: Sampling, chance: random.Random) -> int:
     if (penalty := sampling.repetition_penalty) != 1:
-        tokens = torch.tensor(list(set(seen)), device=logits.device)
+        tokens = torch.tensor([token for token in set(seen) if token >= 0], device=logits.device)
         repeated = logits[tokens]
         logits = logits.index_put((tokens,), torch.where(repeated > 0, repeated / penalty, repeated * penalty))
     if sampling.temperature < 1e-5:

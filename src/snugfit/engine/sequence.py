@@ -4,6 +4,8 @@ import random
 import time
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from snugfit.engine.sampler import Sampling
 
 
@@ -14,6 +16,7 @@ class Sequence:
     sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: frozenset[int] = frozenset()
     chance: random.Random = field(default_factory=random.Random)
+    images: Tensor | None = None  # a row for each IMAGE in the prompt
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)

@@ -50,7 +50,7 @@ def measure(
                 batch.advance(block)
         if source_loader:
             source_block = source_loader.block(index)
-            layers = [layer for layer, _ in model.linears(index)]
+            layers = [] if _has_folded_scales(block, source_block) else [layer for layer, _ in model.linears(index)]
             with _comparing_layers(block, source_block, layers, name, result.layer_errors):
                 originals[0].advance(source_block)
             for original in originals[1:]:
@@ -59,6 +59,12 @@ def measure(
     update("logits", 1 - 1 / steps)
     _score(result, loader, source_loader, batches, originals)
     return result
+
+
+def _has_folded_scales(block: nn.Module, source_block: nn.Module) -> bool:
+    """AWQ and SmoothQuant move scales from layers into norms. Such layers are right only together."""
+    ours, theirs = ([p for name, p in b.named_parameters() if "norm" in name] for b in (block, source_block))
+    return not all(torch.allclose(a, b, rtol=0.02, atol=1e-4) for a, b in zip(ours, theirs, strict=True))
 
 
 @contextmanager

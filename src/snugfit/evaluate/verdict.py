@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from snugfit.evaluate.measure import Measurements
+from snugfit.layouts import Scheme
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.watch import FLOAT16_MAX
 
@@ -18,7 +19,13 @@ class Limits:
     layer_error: float
 
 
-LIMITS = {4: Limits(kl=1.0, block_error=0.7, layer_error=0.7), 8: Limits(kl=0.03, block_error=0.15, layer_error=0.3)}
+LIMITS = {  # by the precision that a scheme has, in bits
+    2: Limits(kl=4.0, block_error=1.0, layer_error=0.95),
+    3: Limits(kl=2.0, block_error=0.85, layer_error=0.8),
+    4: Limits(kl=1.0, block_error=0.7, layer_error=0.7),
+    6: Limits(kl=0.2, block_error=0.35, layer_error=0.4),
+    8: Limits(kl=0.03, block_error=0.15, layer_error=0.3),
+}
 # With no source to compare with: the share of a blind guess's loss, ln(vocabulary), that a model may reach.
 CHANCE_LIMIT = 0.6
 _TOY_WEIGHTS = 20_000_000  # in blocks; smaller models are test fixtures, and not expected to know language
@@ -47,7 +54,9 @@ class Verdict:
 def judge(model: Skeleton, measured: Measurements, compared: bool, problems: list[str]) -> Verdict:
     """`problems` are those found already, without running the model."""
     problems = list(problems)
-    warnings: list[str] = []
+    warnings = model.catalog.warnings
+    if model.unknown:
+        warnings.append(f"{len(model.unknown)} stored tensors are not used: {', '.join(model.unknown[:5])}.")
     peak_layer, peak = max(measured.peaks.by_layer.items(), key=lambda item: item[1])
     if layer := measured.peaks.first_non_finite():
         problems.append(f"{layer} gives NaN or infinity.")
@@ -83,10 +92,10 @@ def _distance_problems(model: Skeleton, measured: Measurements) -> list[str]:
     problems = []
     for name, error in measured.layer_errors.items():
         entry = model.entries[f"{name}.weight"]
-        limit = LIMITS[entry.scheme.bits if entry.scheme else 8].layer_error
+        limit = LIMITS[_precision(entry.scheme)].layer_error
         if not error <= limit:
             problems.append(f"{entry.stem} is off by {error:.2f} times the source's output; the limit is {limit}.")
-    bits = min((entry.scheme.bits for entry in model.entries.values() if entry.scheme), default=8)
+    bits = min(_precision(entry.scheme) for entry in model.entries.values())
     limits, where = LIMITS[bits], f"The error grows most in {_where_error_grows(model, measured)}."
     if not measured.kl <= limits.kl:
         problems.append(f"KL to the source is {measured.kl:.3g}; the limit at {bits} bits is {limits.kl}. {where}")
@@ -95,6 +104,12 @@ def _distance_problems(model: Skeleton, measured: Measurements) -> list[str]:
             f"A block's output has an error of {error:.2f}; the limit at {bits} bits is {limits.block_error}. {where}"
         )
     return problems
+
+
+def _precision(scheme: Scheme | None) -> int:
+    """FP8 errs like 6-bit integers, and pruning half the weights like 2-bit ones."""
+    bits = 8 if scheme is None else 2 if scheme.sparse else 6 if scheme.kind == "fp8" else scheme.bits
+    return max(known for known in LIMITS if known <= bits)
 
 
 def _where_error_grows(model: Skeleton, measured: Measurements) -> str:

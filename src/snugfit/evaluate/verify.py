@@ -48,8 +48,8 @@ def prove(
 
 def _stored_problems(model: Skeleton, compared: bool) -> list[str]:
     checkpoint = model.checkpoint
-    used = dict.fromkeys(name for entry in model.entries.values() for name in entry.tensors)
-    problems = [f"{name} holds NaN or infinity." for name in non_finite_tensors(checkpoint, used)]
+    problems = [f"{name} holds NaN or infinity." for name in non_finite_tensors(checkpoint, model.entries.values())]
+    problems += model.catalog.problems
     if record := read_record(checkpoint.folder):
         problems += [
             f"{name} has changed or gone since compress proved it." for name in changed_tensors(checkpoint, record)
@@ -60,7 +60,9 @@ def _stored_problems(model: Skeleton, compared: bool) -> list[str]:
 
 
 def _check_same_shape(model: Skeleton, source: Skeleton) -> None:
-    ours, theirs = ({name: entry.shape for name, entry in skeleton.entries.items()} for skeleton in (model, source))
+    ours, theirs = (
+        {name: parameter.shape for name, parameter in skeleton.model.named_parameters()} for skeleton in (model, source)
+    )
     for name in ours | theirs:
         if ours.get(name) != theirs.get(name):
             raise InputError(

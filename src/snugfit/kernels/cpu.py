@@ -70,9 +70,7 @@ class CpuKernels(Kernels):
         self.cpu = _native.Cpu(supported[self.name], torch.get_num_threads())
 
     def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
-        if isinstance(weight, IntegerWeight) and (
-            is_packable(weight.group_size) or weight.group_size == weight.columns
-        ):
+        if isinstance(weight, IntegerWeight) and _is_plain(weight):
             return PackedLinear(weight, bias, self.cpu)
         if isinstance(weight, DenseWeight) and weight.values.dtype == torch.bfloat16:
             return Bfloat16Linear(weight, None if bias is None else bias.bfloat16())
@@ -112,6 +110,11 @@ class PackedBlock:
             self.cpu, _attention(settings, cache), _step(step), cos.data_ptr(), sin.data_ptr(), dim, hidden.data_ptr()
         )
         return hidden
+
+
+def _is_plain(weight: IntegerWeight) -> bool:
+    regular = weight.bits in (4, 8) and weight.zeros is None and weight.group_of is None
+    return regular and (is_packable(weight.group_size) or weight.group_size == weight.columns)
 
 
 def _floats(x: Tensor, width: int) -> Tensor:

@@ -2,14 +2,43 @@
 
 from dataclasses import dataclass
 
+from snugfit.checkpoint.header import TensorSpec
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.errors import InputError
+
 
 @dataclass(frozen=True)
 class Scheme:
     bits: int
-    group_size: int | None  # None gives a whole row one scale
+    group_size: int | None  # columns that share a scale; None is a whole row
+    kind: str = "int"  # or fp8, nf4, fp4, nvfp4, mxfp4
+    scale_dtype: str = "F16"
+    symmetric: bool = True
+    shuffled: bool = False  # a group's columns are not adjacent
+    block_rows: int | None = 1  # rows that share a scale; None is all
+    sparse: bool = False  # stored as 2 of every 4
+    activations: str | None = None  # static or dynamic, where engines quantize them too
+    activation_config: str | None = None  # compressed-tensors' own description of that, as JSON
 
     def groups(self, columns: int) -> int:
-        return columns // self.group_size if self.group_size else 1
+        return ceil_div(columns, self.group_size or columns)
+
+    def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return ceil_div(rows, self.block_rows or rows), self.groups(columns)
+
+    def __str__(self) -> str:
+        if self.block_rows == 1:
+            scales = f"groups of {self.group_size}" if self.group_size else "one scale a row"
+        else:
+            scales = f"blocks of {self.block_rows} by {self.group_size}" if self.block_rows else "one scale a tensor"
+        notes = {
+            "zero points": not self.symmetric,
+            "shuffled groups": self.shuffled,
+            "2:4 sparse": self.sparse,
+            f"{self.activations} activation scales": self.activations,
+        }
+        name = f"int{self.bits}" if self.kind == "int" else self.kind
+        return ", ".join([name, scales, *(note for note, applies in notes.items() if applies)])
 
 
 @dataclass(frozen=True)
@@ -18,7 +47,57 @@ class Entry:
     shape: tuple[int, ...]  # the real one, never the packed one
     tensors: tuple[str, ...]
     scheme: Scheme | None = None
+    layout: str = "dense"  # which reader takes it
+    parts: tuple["Entry", ...] = ()  # where a fused layer is stored split
+    first_row: int = 0  # where one tensor holds many experts
 
     @property
     def stem(self) -> str:
         return self.name.removesuffix(".weight")
+
+    def has(self, part: str) -> bool:
+        return f"{self.stem}.{part}" in self.tensors
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+class Layer:
+    """The tensors of one quantized layer, checked as a layout asks for them."""
+
+    def __init__(self, checkpoint: Checkpoint, stem: str) -> None:
+        self.checkpoint, self.stem = checkpoint, stem
+        self.claimed: dict[str, None] = {}
+
+    def has(self, part: str) -> bool:
+        return f"{self.stem}.{part}" in self.checkpoint.tensors
+
+    def take(self, part: str, dtypes: tuple[str, ...] = (), shape: tuple[int | None, ...] | None = None) -> TensorSpec:
+        """None in `shape` is any size above zero."""
+        name = f"{self.stem}.{part}"
+        if not self.has(part):
+            raise InputError(f"{self.checkpoint.folder}: {name} is missing.")
+        tensor = self.checkpoint.tensors[name]
+        if dtypes and tensor.dtype not in dtypes:
+            raise self.error(f"{part} is {tensor.dtype}, not {' or '.join(dtypes)}")
+        if shape is not None and not (
+            len(shape) == len(tensor.shape)
+            and all(0 < real == (size or real) for size, real in zip(shape, tensor.shape, strict=True))
+        ):
+            raise self.error(f"{part} has shape {list(tensor.shape)}, not {[size or 'any' for size in shape]}")
+        self.claimed[name] = None
+        return tensor
+
+    def take_any(self, *parts: str) -> None:
+        for part in filter(self.has, parts):
+            self.take(part)
+
+    def peek(self, part: str, size: int) -> bytes | None:
+        return self.checkpoint.peek(f"{self.stem}.{part}", size)
+
+    def entry(self, shape: tuple[int, ...], scheme: Scheme, layout: str) -> Entry:
+        return Entry(f"{self.stem}.weight", shape, tuple(self.claimed), scheme, layout)
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self.checkpoint.folder}: {self.stem}: {cause}.")

@@ -57,7 +57,10 @@ def _attention(
     settings = AttentionSettings(query.shape[1], scaling, sliding_window, softcap)
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
     layer: Any = module.layer_idx
-    return sequences.attend(layer, query, key, value, settings)[None], None
+    narrow = value.shape[-1]  # DeepSeek's values are narrower than its keys
+    if narrow < key.shape[-1]:
+        value = nn.functional.pad(value, (0, key.shape[-1] - narrow))
+    return sequences.attend(layer, query, key, value, settings)[None, ..., :narrow], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -12,6 +12,7 @@ from snugfit.model.attention import PagedSequences
 from snugfit.model.fused import fuse
 from snugfit.model.loader import Loader
 from snugfit.model.rotary import RotaryBySequence, switch_length
+from snugfit.model.vision import IMAGE, image_features
 from snugfit.model.watch import FLOAT16_MAX, Peaks
 
 
@@ -21,6 +22,7 @@ class Work:
 
     tokens: list[int]  # the whole sequence so far
     span: Span
+    images: Tensor | None = None  # a row for each IMAGE in the tokens
 
 
 class Decoder:
@@ -28,7 +30,7 @@ class Decoder:
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
         skeleton, kernels = loader.skeleton, loader.kernels
-        self.model = loader.shell()
+        self.model = loader.shell(vision=skeleton.family.sees_images)
         decoder = self.model.get_decoder()
         self.blocks = nn.ModuleList(loader.block(index) for index in range(len(skeleton.blocks)))
         self.fused_blocks = self.blocks
@@ -64,6 +66,10 @@ class Decoder:
             raise NumericalError(self._explain_non_finite(work, places))
         return logits[: len(keep)]
 
+    @torch.inference_mode()
+    def see(self, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
+        return image_features(self.model, pixel_values.to(self.loader.device, self.loader.dtype), image_sizes)
+
     def _run(self, work: list[Work], keep: list[int]) -> Tensor:
         device = self.loader.device
         step = Step([item.span for item in work], device)
@@ -71,13 +77,24 @@ class Decoder:
             self.rotary.sequences = [(item.span.end - item.span.start, len(item.tokens)) for item in work]
         ids = [token for item in work for token in item.tokens[item.span.start : item.span.end]]
         output = self.model(
-            input_ids=torch.tensor([ids], device=device),
+            inputs_embeds=self._embed(torch.tensor([ids], device=device), work),
             position_ids=step.positions[None],
             sequences=PagedSequences(self.loader.kernels, self.caches, step),
             logits_to_keep=torch.tensor(keep, dtype=torch.long, device=device),
             use_cache=False,
         )
         return output.logits[0].float()
+
+    def _embed(self, ids: Tensor, work: list[Work]) -> Tensor:
+        embedded = self.model.get_input_embeddings()(ids.clamp(min=0))
+        features = [
+            item.images[item.tokens[: item.span.start].count(IMAGE) : item.tokens[: item.span.end].count(IMAGE)]
+            for item in work
+            if item.images is not None
+        ]
+        if features:
+            embedded[ids == IMAGE] = torch.cat(features)
+        return embedded
 
     def _explain_non_finite(self, work: list[Work], keep: list[int]) -> str:
         decoder, peaks = self.model.get_decoder(), Peaks()
@@ -94,5 +111,5 @@ class Decoder:
 
     def _layer_cache(self, pages: int) -> LayerCache:
         skeleton, loader = self.loader.skeleton, self.loader
-        heads, dim = skeleton.config.num_key_value_heads, skeleton.blocks[0].self_attn.head_dim
+        heads, dim = skeleton.config.num_key_value_heads, skeleton.head_dim
         return LayerCache.empty(heads, pages, dim, loader.kernels.cache_dtype, loader.device)

@@ -1,6 +1,6 @@
 """How the supported architectures differ, as data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.errors import InputError
@@ -30,7 +30,9 @@ class Family:
     mlp: Sublayer = _MLP
     # Attention and MLP each read through one RMS norm and add straight to the residual stream.
     plain_block: bool = True
-    vision_parts: tuple[str, ...] = ()
+    has_experts: bool = False
+    has_tower: bool = False
+    sees_images: bool = False
 
     @property
     def stages(self) -> tuple[tuple[str, ...], ...]:
@@ -47,15 +49,21 @@ FAMILIES = {
     "phi3": Family(_sublayer("self_attn", "qkv_proj", "o_proj"), _sublayer("mlp", "gate_up_proj", "down_proj")),
     "gemma2": Family(plain_block=False),
     "gemma3_text": Family(plain_block=False),
-    "gemma3": Family(plain_block=False, vision_parts=("vision_tower", "multi_modal_projector")),
+    "mixtral": Family(plain_block=False, has_experts=True),
+    "deepseek_v2": Family(plain_block=False, has_experts=True),
 }
+# Models with a vision tower, and the language model that each has unless its config names another.
+WRAPPERS = {"gemma3": "gemma3_text", "llava": "llama", "llava_next": "llama"}
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
-    model_type = checkpoint.config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    outer = model_type = str(checkpoint.config.get("model_type"))
+    if outer in WRAPPERS:
+        model_type = str((checkpoint.config.get("text_config") or {}).get("model_type", WRAPPERS[outer]))
+    if model_type not in FAMILIES:
         raise InputError(
             f"{checkpoint.folder / CONFIG}: the architecture {model_type!r} is not supported. "
-            f"These are: {', '.join(FAMILIES)}."
+            f"These are: {', '.join([*FAMILIES, *WRAPPERS])}."
         )
-    return FAMILIES[model_type]
+    # Gemma 3's image tokens attend in both directions, which the engine does not do.
+    return replace(FAMILIES[model_type], has_tower=outer in WRAPPERS, sees_images=outer.startswith("llava"))

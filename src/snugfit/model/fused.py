@@ -44,10 +44,11 @@ def fuse(
     block: nn.Module, index: int, skeleton: Skeleton, kernels: CpuKernels, rotary: nn.Module, cache: LayerCache
 ) -> nn.Module:
     """The fused block, or `block` itself where it has another shape."""
+    if not skeleton.family.plain_block or skeleton.config.hidden_act != "silu":
+        return block
     modules: dict[str, Any] = dict(block.named_modules())
     stages = [[modules[name] for name in stage] for stage in skeleton.family.stages]
-    packed = all(isinstance(layer, PackedLinear) for stage in stages for layer in stage)
-    if not (packed and skeleton.family.plain_block and skeleton.config.hidden_act == "silu"):
+    if not all(isinstance(layer, PackedLinear) for stage in stages for layer in stage):
         return block
 
     hidden = torch.randn(1, _PROBE_TOKENS, skeleton.config.hidden_size, generator=torch.Generator().manual_seed(index))

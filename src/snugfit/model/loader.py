@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.formats import read_weight
-from snugfit.formats.tensors import read_tensor
 from snugfit.kernels.interface import Kernels
 from snugfit.kernels.reference import ReferenceKernels
-from snugfit.model.skeleton import Skeleton
+from snugfit.layouts import Entry
+from snugfit.layouts.names import is_vision
+from snugfit.model.skeleton import Skeleton, linear_names
 from snugfit.weights import DenseWeight, Weight
 
 Prepare = Callable[[Weight], Weight]
@@ -32,6 +33,15 @@ class Embedding(nn.Module):
         return self.stored.rows(ids.flatten()).dequantize(self.scale.dtype).unflatten(0, ids.shape) * self.scale
 
 
+class Joined(nn.ModuleList):
+    """A fused layer whose parts are stored apart, each perhaps on its own grid."""
+
+    bias = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self], -1)
+
+
 @dataclass(frozen=True)
 class Loader:
     skeleton: Skeleton
@@ -48,14 +58,11 @@ class Loader:
         return cls(skeleton, kernels, device, torch.float32, lambda weight: DenseWeight(weight.dequantize()))
 
     def block(self, index: int) -> nn.Module:
-        block, prefix = self.twin(self.skeleton.blocks[index]), self.skeleton.block_names[index]
-        for name, _ in self.skeleton.linears(index):
-            weight = self.prepare(self._weight(f"{prefix}.{name}"))
-            block.set_submodule(name, self.kernels.linear(weight, self._tensor(f"{prefix}.{name}.bias")))
-        self._fill_parameters(block, f"{prefix}.")
+        block = self.twin(self.skeleton.blocks[index])
+        self._fill(block, f"{self.skeleton.block_names[index]}.")
         return block
 
-    def shell(self, head: bool = True) -> Any:
+    def shell(self, head: bool = True, vision: bool = False) -> Any:
         """The model without its blocks. The caller puts in its own."""
         skeleton = self.skeleton
         model = copy.deepcopy(skeleton.model, {id(skeleton.blocks): nn.ModuleList()}).eval()
@@ -69,7 +76,7 @@ class Loader:
             weight = self.prepare_head(embedding if tied else self._weight(skeleton.head_name))
             output = self.kernels.linear(weight, self._tensor(f"{skeleton.head_name}.bias"))
         model.set_output_embeddings(output)
-        self._fill_parameters(model, "")
+        self._fill(model, "", vision)
         return model
 
     def twin(self, block: nn.Module) -> nn.Module:
@@ -77,24 +84,36 @@ class Loader:
         return copy.deepcopy(block, {id(self.skeleton.config): self.skeleton.config}).eval()
 
     def _weight(self, module: str) -> Weight:
-        return read_weight(self.skeleton.checkpoint, self.skeleton.entries[f"{module}.weight"]).to(self.device)
+        return self._read(self.skeleton.entries[f"{module}.weight"])
+
+    def _read(self, entry: Entry) -> Weight:
+        return read_weight(self.skeleton.checkpoint, entry).to(self.device)
 
     def _tensor(self, name: str) -> Tensor | None:
         entry = self.skeleton.entries.get(name)
-        return None if entry is None else read_tensor(self.skeleton.checkpoint, entry.name).to(self.device, self.dtype)
+        return None if entry is None else self._read(entry).dequantize(self.dtype)
 
-    def _fill_parameters(self, root: nn.Module, prefix: str) -> None:
+    def _linear(self, module: str) -> nn.Module:
+        entry = self.skeleton.entries[f"{module}.weight"]
+        if entry.parts:
+            return Joined(self.kernels.linear(self.prepare(self._read(part)), None) for part in entry.parts)
+        return self.kernels.linear(self.prepare(self._read(entry)), self._tensor(f"{module}.bias"))
+
+    def _fill(self, root: nn.Module, prefix: str, vision: bool = False) -> None:
+        for name in linear_names(root):
+            if vision or not is_vision(name):
+                root.set_submodule(name, self._linear(prefix + name))
         for name, _ in list(root.named_parameters()):
-            if (tensor := self._tensor(prefix + name)) is not None:
+            if vision or not is_vision(name):
                 owner, _, leaf = name.rpartition(".")
-                setattr(root.get_submodule(owner), leaf, nn.Parameter(tensor, requires_grad=False))
+                values = self._read(self.skeleton.entries[prefix + name]).dequantize(self.dtype)
+                setattr(root.get_submodule(owner), leaf, nn.Parameter(values, requires_grad=False))
 
     def _compute_buffers(self, model: Any) -> None:
-        """Rotary frequencies are not stored. transformers computes them when it initialises their module."""
-        decoder = model.get_decoder()
-        for module in decoder.modules():
-            if buffers := dict(module.named_buffers(recurse=False)):
-                for name, buffer in buffers.items():
-                    setattr(module, name, torch.empty_like(buffer, device=self.device))
-                with torch.device("cpu"):
-                    decoder._init_weights(module)
+        """Rotary frequencies and the like are not stored. transformers computes them as it initialises a model."""
+        for module in model.modules():
+            for name, buffer in dict(module.named_buffers(recurse=False)).items():
+                setattr(module, name, torch.empty_like(buffer, device=self.device))
+            module._is_hf_initialized = False
+        with torch.device("cpu"):
+            model.initialize_weights()

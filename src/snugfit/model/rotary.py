@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.model.skeleton import Skeleton
+
 
 def switch_length(config: Any) -> int | None:
     rope = config.rope_parameters
@@ -27,3 +29,10 @@ class RotaryBySequence(nn.Module):
         ]
         cos, sin = (torch.cat([part[:, :-1] for part in parts], 1) for parts in zip(*angles, strict=True))
         return cos, sin
+
+
+def frequency_divisors(skeleton: Skeleton) -> Tensor:
+    """How much slower than plain rope each pair of a head turns."""
+    scaled = type(skeleton.model.get_decoder().rotary_emb)(skeleton.config).inv_freq
+    exponents = torch.arange(0, skeleton.head_dim, 2) / skeleton.head_dim
+    return skeleton.config.rope_parameters["rope_theta"] ** -exponents / scaled

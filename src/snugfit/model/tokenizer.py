@@ -6,9 +6,12 @@ import jinja2
 from transformers import AutoTokenizer
 
 from snugfit.checkpoint.jsonfile import read_json
+from snugfit.checkpoint.llava import IMAGE_MARK
 from snugfit.data import Message, Record
 from snugfit.errors import InputError
+from snugfit.model.conversations import conversation_name, conversation_template
 from snugfit.model.skeleton import Skeleton
+from snugfit.model.vision import IMAGE
 
 log = logging.getLogger(__name__)
 
@@ -26,31 +29,53 @@ class Tokenizer:
         if not has_tokenizer(skeleton):
             raise InputError(f"{self.folder} has no tokenizer.json or tokenizer.model, so it cannot read text.")
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(
+            self.backend = AutoTokenizer.from_pretrained(
                 self.folder, config=skeleton.model.config, trust_remote_code=False
             )
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise InputError(f"The tokenizer in {self.folder} cannot be read: {error}") from error
-        if self._tokenizer.chat_template is None and (self.folder / "chat_template.json").is_file():
-            self._tokenizer.chat_template = read_json(self.folder / "chat_template.json").get("chat_template")
-        bos = self._tokenizer.bos_token_id
-        self.start: list[int] = [bos] if self._tokenizer("a").input_ids[:1] == [bos] else []
+        if self.backend.chat_template is None and (self.folder / "chat_template.json").is_file():
+            self.backend.chat_template = read_json(self.folder / "chat_template.json").get("chat_template")
+        if self.backend.chat_template is None and skeleton.checkpoint.tower_folder:
+            log.warning(
+                "Using LLaVA's %s conversation. A chat_template.jinja in the folder overrides it.",
+                conversation_name(skeleton.checkpoint),
+            )
+            self.backend.chat_template = conversation_template(skeleton.checkpoint)
+        self.takes_parts = skeleton.family.sees_images  # such templates may skip content that is a plain string
+        bos = self.backend.bos_token_id
+        self.start: list[int] = [bos] if self.backend("a").input_ids[:1] == [bos] else []
         self._noted: set[str] = set()
-        self.end_token: int | None = self._tokenizer.eos_token_id
+        self.end_token: int | None = self.backend.eos_token_id
 
     @property
     def has_template(self) -> bool:
-        return self._tokenizer.chat_template is not None
+        return self.backend.chat_template is not None
 
     def encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # a lone surrogate is not text to the tokenizer
-        ids = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        ids = self.backend(text, add_special_tokens=False, verbose=False).input_ids
         if ids and max(ids) >= self.vocabulary_size:
             raise InputError(f"The tokenizer in {self.folder} gave token {max(ids)}, which the model does not have.")
         return ids if ids[: len(self.start)] == self.start else self.start + ids
 
-    def encode_chat(self, messages: list[Message], *, awaiting_answer: bool) -> list[int]:
-        return self.encode(self._render(messages, awaiting_answer))
+    def encode_chat(self, messages: list[Message], *, awaiting_answer: bool, images: int = 0) -> list[int]:
+        """Each image gets one IMAGE."""
+        text = self._render(messages, awaiting_answer)
+        if not images:
+            return self.encode(text)
+        if text.count(IMAGE_MARK) != images:
+            raise InputError(
+                f"The prompt marks {text.count(IMAGE_MARK)} places with {IMAGE_MARK}, for {images} images."
+            )
+        if (mark := self.backend.get_added_vocab().get(IMAGE_MARK)) is not None and mark < self.vocabulary_size:
+            return [IMAGE if token == mark else token for token in self.encode(text)]
+        first, *others = map(self.encode, text.split(IMAGE_MARK))
+        return first + [token for other in others for token in [IMAGE, *other[len(self.start) :]]]
+
+    def add_image_token(self) -> int:
+        self.backend.add_tokens([IMAGE_MARK], special_tokens=True)
+        return self.backend.convert_tokens_to_ids(IMAGE_MARK)
 
     def encode_record(self, record: Record) -> list[int]:
         """Nothing for a chat that the template refuses, as data sets have a few whose turns do not alternate."""
@@ -69,12 +94,15 @@ class Tokenizer:
         return self.encode(self._render([{"role": "user", "content": mark}], False).partition(mark)[0])
 
     def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self.backend.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _render(self, messages: list[Message], awaiting_answer: bool) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, chat_template=self._choose_template(), tokenize=False, add_generation_prompt=awaiting_answer
+            return self.backend.apply_chat_template(
+                [_in_parts(message) for message in messages] if self.takes_parts and self.has_template else messages,
+                chat_template=self._choose_template(),
+                tokenize=False,
+                add_generation_prompt=awaiting_answer,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             match messages:
@@ -95,3 +123,8 @@ class Tokenizer:
         if kind not in self._noted:
             self._noted.add(kind)
             log.warning("%s", note)
+
+
+def _in_parts(message: Message) -> Message:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message

@@ -1,6 +1,8 @@
 """The one description of a weight matrix that formats, quantizers and kernels share."""
 
 from snugfit.weights.base import DenseWeight, Weight
+from snugfit.weights.codebook import CodebookWeight
+from snugfit.weights.floating import Float8Weight
 from snugfit.weights.integer import IntegerWeight
 
-__all__ = ["DenseWeight", "IntegerWeight", "Weight"]
+__all__ = ["CodebookWeight", "DenseWeight", "Float8Weight", "IntegerWeight", "Weight"]

@@ -1,9 +1,9 @@
 """What every weight can do, and the weight that is not quantized."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from torch import Tensor
 @dataclass(frozen=True, eq=False)
 class Weight(ABC):
     """A matrix of [outputs, inputs], in whatever form it is stored."""
+
+    shared_by_rows: ClassVar[tuple[str, ...]] = ()  # every other tensor has one row for each of the matrix's
 
     @property
     @abstractmethod
@@ -26,7 +28,14 @@ class Weight(ABC):
         return sum(tensor.nbytes for tensor in self._tensors().values())
 
     def rows(self, index: slice | Tensor) -> Self:
-        return self._map(lambda tensor: tensor[index])
+        return replace(self, **{name: tensor[index] for name, tensor in self._row_tensors().items()})
+
+    def joined(self, others: Sequence[Self]) -> Self:
+        """With the rows of others below its own. They must agree in all that rows share."""
+        parts = [self, *others]
+        return replace(
+            self, **{name: torch.cat([getattr(part, name) for part in parts]) for name in self._row_tensors()}
+        )
 
     def row_chunks(self, elements: int) -> Iterator[Self]:
         """Bounds the memory of work on a large matrix."""
@@ -34,7 +43,7 @@ class Weight(ABC):
         return (self.rows(slice(start, start + step)) for start in range(0, self.shape[0], step))
 
     def to(self, device: torch.device) -> Self:
-        return self._map(lambda tensor: tensor.to(device))
+        return replace(self, **{name: tensor.to(device) for name, tensor in self._tensors().items()})
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # weights never change, so copies of a module share them
@@ -42,8 +51,8 @@ class Weight(ABC):
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, **{name: change(tensor) for name, tensor in self._tensors().items()})
+    def _row_tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self._tensors().items() if name not in self.shared_by_rows}
 
 
 @dataclass(frozen=True, eq=False)

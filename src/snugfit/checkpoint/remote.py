@@ -1,0 +1,58 @@
+"""A checkpoint on the Hugging Face hub, opened from its headers without fetching weights."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+from snugfit.checkpoint.header import MAX_HEADER_BYTES, StoredTensor, parse_header
+from snugfit.checkpoint.locate import hub_errors, is_hub_name, locate
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.errors import InputError
+
+_FIRST_BYTES = 2**17  # most headers are smaller, and so take one request
+
+
+def open_headers(model: str | os.PathLike[str]) -> Checkpoint:
+    return (RemoteCheckpoint if is_hub_name(model) else Checkpoint)(model, separate_tower=False)
+
+
+class RemoteCheckpoint(Checkpoint):
+    def peek(self, name: str, size: int) -> None:
+        return None
+
+    def _open(self, model: str | os.PathLike[str]) -> tuple[Path, set[str]]:
+        from huggingface_hub import model_info
+
+        self.name = str(model)
+        with hub_errors(self.name):
+            files = {sibling.rfilename for sibling in model_info(self.name).siblings or []}
+        return locate(model, weights=False), {file for file in files if "/" not in file}
+
+    def _read_tensors(self, file: str) -> dict[str, StoredTensor]:
+        if file not in self.files:
+            raise InputError(f"{self.name} lacks {file}, though its index lists it.")
+        if file not in self._headers:
+            raise InputError(f"{self.name}: {file} has no header to fetch. Download the model, and inspect the folder.")
+        return parse_header(self._headers[file], Path(self.name, file))
+
+    @cached_property
+    def _headers(self) -> dict[str, bytes]:
+        files = [file for file in self.files if file.endswith(".safetensors")]
+        with hub_errors(self.name), ThreadPoolExecutor(8) as pool:
+            return dict(zip(files, pool.map(self._fetch_header, files), strict=True))
+
+    def _fetch_header(self, file: str) -> bytes:
+        start = self._fetch(file, _FIRST_BYTES)
+        end = 8 + min(int.from_bytes(start[:8], "little"), MAX_HEADER_BYTES)
+        return (start if end <= len(start) else self._fetch(file, end))[8:end]
+
+    def _fetch(self, file: str, size: int) -> bytes:
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        headers = build_hf_headers() | {"range": f"bytes=0-{size - 1}"}
+        # Streamed, so that a mirror that ignores the range does not send the weights.
+        with get_session().stream("GET", hf_hub_url(self.name, file), headers=headers, timeout=60) as response:
+            response.raise_for_status()
+            return next(response.iter_bytes(size))

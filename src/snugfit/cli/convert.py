@@ -1,0 +1,27 @@
+"""Repack a checkpoint into another format, exactly where that can be done."""
+
+from argparse import ArgumentParser
+from typing import Any
+
+import snugfit
+from snugfit.cli.terminal import print_json, show
+from snugfit.machine import format_size
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("out", metavar="OUT", help="the folder to write, or a file whose name ends in .gguf")
+    add("--format", help="compressed-tensors, gptq, awq, fp8, bf16 or gguf")
+    add("--for", dest="engine", metavar="ENGINE", help="whatever it loads: vllm, lmdeploy, transformers or llama.cpp")
+    add("--allow-lossy", action="store_true", help="go on even if the weights must change")
+    add("--bits", type=int, help="4 or 8, for layers that must be rounded again (default: as they are)")
+    add("--overwrite", action="store_true", help="replace OUT if it exists")
+
+
+def execute(options: dict[str, Any], as_json: bool) -> int:
+    done = snugfit.convert(**options)
+    if as_json:
+        print_json(done.to_dict())
+    else:
+        show(f"{options['out']}: {done.format}, {format_size(done.bytes)}, {'exact' if done.lossless else 'lossy'}")
+    return 0

@@ -1,0 +1,167 @@
+"""Where each stored tensor goes in a conversion, and what is lost on the way."""
+
+from dataclasses import dataclass, field, replace
+
+from snugfit.checkpoint.header import FLOAT_DTYPES
+from snugfit.compatibility.facts import checkpoint_facts, weight_facts
+from snugfit.compatibility.rules import broken_rules
+from snugfit.compatibility.targets import FORMATS, Target, engine_targets, exact_scheme, rounded_scheme
+from snugfit.errors import InputError
+from snugfit.layouts import Catalog, Entry, Scheme
+from snugfit.layouts.names import is_block_linear, is_router, is_vision, published
+from snugfit.layouts.writing import planned_entry
+
+_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
+_UNREAD_SCALES = (".output_scale", ".output_zero_point", ".input_scale_ub")
+
+
+@dataclass(frozen=True)
+class Move:
+    source: Entry
+    target: Entry
+    dtype: str | None = None  # of a target that is not quantized
+    loss: str | None = None
+    rounds_again: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    format: str
+    moves: list[Move]
+    dropped: list[str] = field(default_factory=list)  # tensors that mean nothing in the target
+
+    @property
+    def losses(self) -> dict[str, list[str]]:
+        """Each cause, with its layers."""
+        losses: dict[str, list[str]] = {}
+        for move in self.moves:
+            if move.loss:
+                losses.setdefault(move.loss, []).append(move.source.stem)
+        return losses
+
+    @property
+    def looks_lossy(self) -> bool:
+        """From headers alone. Float32 scales all but never fit float16."""
+        changes = {
+            (m.source.scheme.scale_dtype, m.target.scheme.scale_dtype)
+            for m in self.moves
+            if m.source.scheme and m.target.scheme
+        }
+        return bool(self.losses) or ("F32", "F16") in changes
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        return {move.target.name: move.target for move in self.moves}
+
+
+def plan_for_engine(catalog: Catalog, engine: str, format: str | None = None, bits: int | None = None) -> Plan:
+    """An exact plan if the engine takes one, and else the first that it takes."""
+    if final := [rule["reason"] for rule in broken_rules(engine, checkpoint_facts(catalog)) if rule.get("final")]:
+        raise InputError(f"No conversion makes this load in {engine}. {final[0]}")
+    targets = engine_targets(engine, format)
+    if format is None and engine != "llama.cpp":
+        own = FORMATS.get(catalog.format) if catalog.quantized else Target(catalog.format)
+        targets = [*([own] if own else []), *targets]
+    plans, refusal = [], ""
+    for target in targets:
+        try:
+            plan = plan_conversion(catalog, target, bits, for_engine=True)
+        except InputError as error:
+            refusal = refusal or str(error)
+            continue
+        if broken := broken_rules(engine, weight_facts(_model_type(catalog), plan.format, plan.entries)):
+            refusal = broken[0]["reason"]
+        else:
+            plans.append(plan)
+    if not plans:
+        raise InputError(f"No conversion{f' to {format}' if format else ''} makes this load in {engine}. {refusal}")
+    return min(
+        plans, key=lambda plan: (any(move.rounds_again for move in plan.moves), bool(plan.losses), _widest(plan))
+    )
+
+
+def plan_conversion(catalog: Catalog, target: Target, bits: int | None = None, for_engine: bool = False) -> Plan:
+    """`bits` is the width for layers that must be rounded again."""
+    if not catalog.quantized and target.bits and target.format != "gguf":
+        raise InputError(
+            f"{catalog.checkpoint.folder} is not quantized. Use `snugfit compress --format {target.format}`."
+        )
+    entries = published(catalog.entries, _model_type(catalog))
+    dropped = [name for name, entry in entries.items() if _is_dropped(catalog, entry, target)]
+    for name in dropped:
+        del entries[name]
+    moves = [_move(catalog, name, entry, target, bits, for_engine) for name, entry in entries.items()]
+    return Plan(target.format, _agreeing(moves, target), dropped)
+
+
+def _move(catalog: Catalog, name: str, source: Entry, target: Target, bits: int | None, for_engine: bool) -> Move:
+    def to_float(loss: str | None) -> Move:
+        stored = catalog.checkpoint.tensors[source.tensors[0]].dtype
+        dtype = catalog.model_dtype if source.scheme and source.scheme.kind != "float" else stored
+        if source.scheme and source.scheme.kind == "float":
+            dtype, loss = source.scheme.scale_dtype, None
+        if target.format == "bf16" and dtype in FLOAT_DTYPES and dtype != "BF16":
+            dtype, loss = "BF16", loss or f"bf16 has fewer digits than {dtype}"
+        return Move(source, Entry(name, source.shape, (name,)), dtype, loss)
+
+    def rounded(loss: str) -> Move:
+        width = bits or (source.scheme.bits if source.scheme else 8)
+        scheme = rounded_scheme(width, source.shape[1], target, catalog.model_dtype) if is_block_linear(name) else None
+        if scheme is None:
+            return to_float(f"{loss}, so weights are rounded to float" if source.scheme else None)
+        entry = planned_entry(target.format, name, source.shape, scheme)
+        return Move(source, entry, loss=f"{loss}, so weights are rounded again", rounds_again=True)
+
+    if source.scheme is None or source.scheme.kind == "float":
+        return rounded("the source is not fp8") if target.format == "fp8" and not catalog.quantized else to_float(None)
+    keeps_float = is_router(name) or is_vision(name) or name.endswith("embed_tokens.weight")
+    if keeps_float and target.format != "gguf" and (for_engine or target.format != "compressed-tensors"):
+        return to_float("routers, towers and embeddings are rounded to float, as engines expect")
+    schemes = {part.scheme and exact_scheme(part.scheme, source.shape[1], target) for part in source.parts or [source]}
+    scheme = schemes.pop()
+    if isinstance(scheme, str):
+        return rounded(scheme)
+    if (
+        scheme is None
+        or schemes
+        or (source.parts and scheme.kind != "int" and (scheme.block_rows != 1 or scheme.kind == "nvfp4"))
+    ):
+        return rounded("the parts of a fused layer do not share their scales")
+    if source.parts and scheme.activations == "static":  # each part had its own scale
+        scheme = replace(scheme, activations="dynamic", activation_config=None)
+    return Move(source, planned_entry(target.format, name, source.shape, scheme, source))
+
+
+def _agreeing(moves: list[Move], target: Target) -> list[Move]:
+    """One config describes all layers, so zero points and group indices are stored for all or none."""
+    schemes = [move.target.scheme for move in moves if move.target.scheme]
+    if target.format in ("gptq", "awq", "fp8") and len({(s.bits, s.group_size, s.block_rows) for s in schemes}) > 1:
+        raise InputError(
+            f"{target.format} needs one scheme for all layers, and these have several. Use compressed-tensors."
+        )
+    zero_points = {scheme.bits for scheme in schemes if not scheme.symmetric}
+    shuffled = any(scheme.shuffled for scheme in schemes)
+
+    def agreed(move: Move, scheme: Scheme) -> Move:
+        scheme = replace(scheme, symmetric=scheme.bits not in zero_points, shuffled=shuffled)
+        return replace(
+            move, target=planned_entry(target.format, move.target.name, move.target.shape, scheme, move.source)
+        )
+
+    return [agreed(m, m.target.scheme) if m.target.scheme and m.target.scheme.kind == "int" else m for m in moves]
+
+
+def _is_dropped(catalog: Catalog, entry: Entry, target: Target) -> bool:
+    meaningless = _UNREAD_SCALES if target.activations else _UNREAD_SCALES + _CACHE_SCALES
+    return entry.name.endswith(meaningless) or catalog.is_padding_bias(entry)
+
+
+def _widest(plan: Plan) -> int:
+    """Among equals, a plan that does not widen the weights."""
+    return max(
+        (move.target.scheme.bits for move in plan.moves if move.target.scheme and not move.rounds_again), default=0
+    )
+
+
+def _model_type(catalog: Catalog) -> str:
+    return str(catalog.checkpoint.config.get("model_type"))

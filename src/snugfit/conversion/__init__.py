@@ -1,0 +1,1 @@
+"""`convert`, and the output checkpoint that `compress` shares with it."""

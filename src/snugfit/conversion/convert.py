@@ -1,0 +1,161 @@
+"""`snugfit.convert`."""
+
+import logging
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugfit.checkpoint.output import check_disk, check_output, staged
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.compatibility.facts import weight_facts
+from snugfit.compatibility.plan import Plan, plan_conversion, plan_for_engine
+from snugfit.compatibility.rules import engine_named
+from snugfit.compatibility.targets import FORMATS, format_named
+from snugfit.conversion.destination import Destination
+from snugfit.conversion.regrid import checked_against_data, converted_weight
+from snugfit.errors import InputError
+from snugfit.export.gguf import GgufFile
+from snugfit.formats import read_weight
+from snugfit.formats.tensors import non_finite_tensors
+from snugfit.model.skeleton import Skeleton
+from snugfit.model.tokenizer import Tokenizer
+from snugfit.model.vision import save_processor
+from snugfit.progress import Update, progress_bar
+from snugfit.weights import Weight
+
+log = logging.getLogger(__name__)
+
+_ADDED_TOKENS = 64  # room for an image token, keeping the vocabulary a multiple that kernels like
+
+
+@dataclass(frozen=True)
+class Conversion:
+    format: str
+    lossless: bool
+    losses: list[str]
+    bytes: int  # of all tensors, or of the GGUF file
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@torch.inference_mode()
+def convert(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    engine: str | None = None,
+    allow_lossy: bool = False,
+    bits: int | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Conversion:
+    """Repacks a checkpoint into a format, or into what an engine loads (`--for`), one tensor at a time."""
+    out, format, engine = Path(out).expanduser(), format and format_named(format), engine and engine_named(engine)
+    if not format and not engine:
+        raise InputError("Say what to convert to, with --format or --for.")
+    if bits not in (None, 4, 8):
+        raise InputError(f"--bits {bits}: weights that are rounded again get 4 or 8.")
+    checkpoint = Checkpoint(model)
+    check_output(out, checkpoint.folder, overwrite, is_file=format == "gguf" or engine == "llama.cpp")
+    source = Skeleton(checkpoint)
+    if engine:
+        plan = plan_for_engine(source.catalog, engine, format, bits)
+    else:
+        plan = plan_conversion(source.catalog, FORMATS[str(format)], bits)
+    for name in non_finite_tensors(checkpoint, source.entries.values()):
+        raise InputError(f"{checkpoint.tensors[name].path}: {name} holds NaN or infinity.")
+    plan = checked_against_data(checkpoint, plan)
+    losses = _announce(source, plan, allow_lossy, bits)
+
+    gguf = GgufFile(source, plan) if plan.format == "gguf" else None
+    check_disk(out, gguf.nbytes if gguf else Destination(checkpoint, plan).tensor_bytes)
+    with staged(out, overwrite) as folder, progress_bar("Converting", progress) as update:
+        size = write_gguf(source, gguf, folder, update) if gguf else _write_checkpoint(source, plan, folder, update)
+    return Conversion(plan.format, not losses, losses, size)
+
+
+def write_gguf(source: Skeleton, gguf: GgufFile, folder: Path, update: Update) -> int:
+    def weight_of(index: int) -> Weight:
+        move = gguf.moves[index]
+        update(move.target.stem, index / len(gguf.moves))
+        if scheme := move.target.scheme:
+            return converted_weight(source.checkpoint, move, scheme)
+        return read_weight(source.checkpoint, move.source)
+
+    return gguf.write(folder, map(weight_of, range(len(gguf.moves))))
+
+
+def _announce(source: Skeleton, plan: Plan, allow_lossy: bool, bits: int | None) -> list[str]:
+    losses = [f"{cause} ({len(layers)} tensors, such as {layers[0]})" for cause, layers in plan.losses.items()]
+    if losses and not allow_lossy:
+        raise InputError(
+            f"Converting to {plan.format} would change the weights: {'; '.join(losses)}.\n"
+            "Pass --allow-lossy to go on. Compressing the original model loses less."
+        )
+    for loss in losses:
+        log.warning("Lossy: %s.", loss)
+    grids = [(m.source.scheme.bits, m.target.scheme.bits) for m in plan.moves if m.source.scheme and m.target.scheme]
+    if widened := [pair for pair in grids if pair[0] < pair[1]]:
+        log.warning("%d layers grow from %d to %d bits.", len(widened), *widened[0])
+    if bits and not any(move.rounds_again for move in plan.moves):
+        log.warning("--bits is not needed: no layer is rounded again.")
+    if any(
+        m.source.scheme and m.source.scheme.activations and not (m.target.scheme and m.target.scheme.activations)
+        for m in plan.moves
+    ):
+        log.warning(
+            "Engines will no longer quantize the activations, so outputs will be a little nearer the original's."
+        )
+    if plan.dropped:
+        log.warning(
+            "Leaving out %d tensors that mean nothing in %s, such as %s.",
+            len(plan.dropped),
+            plan.format,
+            plan.dropped[0],
+        )
+    if plan.format == "gguf" and source.unknown:
+        log.warning("GGUF has no place for these tensors: %s.", ", ".join(source.unknown[:5]))
+    if "mixed-siblings" in weight_facts("", plan.format, plan.entries)["faults"] and plan.format != "gguf":
+        log.warning("vLLM will not load this: it fuses q/k/v and gate/up, and their schemes differ.")
+    return losses
+
+
+def _write_checkpoint(source: Skeleton, plan: Plan, folder: Path, update: Update) -> int:
+    checkpoint = source.checkpoint
+    changes: dict[str, Any] = {}
+    tokenizer = Tokenizer(source) if checkpoint.tower_folder else None
+    if tokenizer:
+        plan, changes = _with_image_token(source, plan, tokenizer.add_image_token())
+    destination = Destination(checkpoint, plan)
+    writer = destination.begin(folder)
+    for index, move in enumerate(plan.moves):
+        if scheme := move.target.scheme:
+            update(move.target.stem, index / len(plan.moves))
+            destination.write(writer, move, converted_weight(checkpoint, move, scheme))
+    if tokenizer:
+        save_processor(source, tokenizer.backend, folder)
+    destination.finish(writer, **changes)
+    return destination.tensor_bytes
+
+
+def _with_image_token(source: Skeleton, plan: Plan, token: int) -> tuple[Plan, dict[str, Any]]:
+    """transformers looks the image token up in the embedding, so it needs a row there."""
+    changes: dict[str, Any] = {"image_token_index": token}
+    if token < (size := source.config.vocab_size):
+        return plan, changes
+    size += (token - size) // _ADDED_TOKENS * _ADDED_TOKENS + _ADDED_TOKENS
+    log.warning("The vocabulary grows to %d, to hold an image token. The new rows repeat the first.", size)
+    moves = [
+        replace(move, target=replace(move.target, shape=(size, move.target.shape[1])))
+        if move.target.name.endswith(("embed_tokens.weight", "lm_head.weight"))
+        else move
+        for move in plan.moves
+    ]
+    return replace(plan, moves=moves), changes | {
+        "text_config": source.checkpoint.config["text_config"] | {"vocab_size": size}
+    }

@@ -1,0 +1,132 @@
+"""`snugfit.inspect`: what a checkpoint is and which engines load it, from its headers."""
+
+import copy
+import os
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from math import prod
+from typing import Any
+
+from snugfit.checkpoint.remote import open_headers
+from snugfit.compatibility.facts import Facts, checkpoint_facts
+from snugfit.compatibility.plan import plan_for_engine
+from snugfit.compatibility.rules import ENGINES, broken_rules
+from snugfit.errors import InputError
+from snugfit.layouts import Catalog, Entry
+from snugfit.layouts.names import is_vision, published
+
+_NOT_PARAMETERS = ("_scale", "_zero_point", "inv_freq", "position_ids")
+
+
+@dataclass(frozen=True)
+class Inspection:
+    architecture: str
+    model_type: str
+    format: str
+    schemes: dict[str, int]  # each, with its number of layers
+    parameters: int
+    bits_per_weight: float  # of the quantized layers, scales included; of all, if none is quantized
+    bytes: int
+    problems: list[str]
+    warnings: list[str]
+    engines: dict[str, dict[str, Any]]  # ok, reason, fix and version
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def inspect(model: str | os.PathLike[str]) -> Inspection:
+    """For a Hugging Face name, only configs and headers are fetched."""
+    checkpoint = open_headers(model)
+    catalog, config = Catalog(checkpoint), checkpoint.stored_config
+    parameters = _parameters(catalog)
+    counted = catalog.quantized or parameters
+    size = sum(checkpoint.tensors[name].nbytes for entry in counted for name in entry.tensors)
+    problems, facts = [*catalog.problems, *_contradictions(catalog)], checkpoint_facts(catalog)
+    return Inspection(
+        architecture=str((config.get("architectures") or [config.get("model_type")])[0]),
+        model_type=str(config.get("model_type")),
+        format=catalog.format,
+        schemes=dict(Counter(str(entry.scheme) for entry in catalog.quantized)),
+        parameters=sum(prod(entry.shape) for entry in parameters),
+        bits_per_weight=8 * size / max(1, sum(prod(entry.shape) for entry in counted)),
+        bytes=checkpoint.nbytes,
+        problems=problems,
+        warnings=catalog.warnings,
+        engines={
+            engine: _verdict(engine, _with_one_expert(catalog), facts, problems, str(model)) for engine in ENGINES
+        },
+    )
+
+
+def _parameters(catalog: Catalog) -> list[Entry]:
+    tied = catalog.checkpoint.config.get("tie_word_embeddings")
+    return [
+        entry
+        for name, entry in catalog.entries.items()
+        if not (
+            name.endswith(_NOT_PARAMETERS)
+            or catalog.is_padding_bias(entry)
+            or (tied and name.endswith("lm_head.weight"))
+        )
+    ]
+
+
+def _with_one_expert(catalog: Catalog) -> Catalog:
+    """Enough to plan a conversion on, where there are tens of thousands."""
+    sample = copy.copy(catalog)
+    sample.entries = {
+        name: entry for name, entry in catalog.entries.items() if ".experts." not in name or ".experts.0." in name
+    }
+    return sample
+
+
+def _verdict(engine: str, catalog: Catalog, facts: Facts, problems: list[str], model: str) -> dict[str, Any]:
+    reasons = [*problems[:1], *(rule["reason"] for rule in broken_rules(engine, facts))]
+    verdict = {"ok": not reasons, "reason": " ".join(reasons), "fix": None, "version": ENGINES[engine]["version"]}
+    if not reasons:
+        package = ENGINES[engine].get("needs", {}).get(catalog.format)
+        return verdict | {"reason": f"It loads, with the {package} package." if package else "It loads."}
+    if problems != catalog.problems:
+        return verdict
+    try:
+        lossy = plan_for_engine(catalog, engine).looks_lossy
+    except InputError:
+        return verdict
+    return verdict | {"fix": f"snugfit convert {shlex.quote(model)} OUT --for {engine}{' --allow-lossy' * lossy}"}
+
+
+def _contradictions(catalog: Catalog) -> Iterator[str]:
+    """The commonest ones. `verify` checks every tensor against the model's own definition."""
+    config = catalog.checkpoint.config
+    text = config.get("text_config") or config
+    entries = {n: e for n, e in published(catalog.entries, str(config.get("model_type"))).items() if not is_vision(n)}
+    sizes = {
+        "embed_tokens.weight": ("vocab_size", "hidden_size"),
+        "lm_head.weight": ("vocab_size", "hidden_size"),
+        "mlp.down_proj.weight": ("hidden_size", "intermediate_size"),
+        "mlp.up_proj.weight": ("intermediate_size", "hidden_size"),
+    }
+    for ending, keys in sizes.items():
+        for name, entry in entries.items():
+            if (
+                name.endswith(ending)
+                and entry.shape[-1] != 1
+                and any(text.get(key, size) != size for key, size in zip(keys, entry.shape, strict=False))
+            ):
+                yield f"{entry.name} is {list(entry.shape)}, which contradicts {' and '.join(keys)} in config.json."
+                break
+    blocks: dict[int, set[str]] = {}
+    for name, entry in entries.items():
+        if (match := re.fullmatch(r"(.*layers\.)(\d+)\.(.*\.weight)", name)) and not catalog.is_padding_bias(entry):
+            blocks.setdefault(int(match[2]), set()).add(match[3])
+    if blocks and isinstance(count := text.get("num_hidden_layers"), int) and count > len(blocks):
+        yield f"config.json says num_hidden_layers is {count}, but {len(blocks)} are stored."
+    # Blocks may differ in kind, so only one that is another's less some weights counts.
+    kinds = {frozenset(names) for names in blocks.values()}
+    for index, names in blocks.items():
+        if fuller := next((other for other in kinds if names < other), None):
+            yield f"Block {index} lacks {min(fuller - names)}, which other blocks have."

@@ -1,0 +1,50 @@
+"""AWQ's GEMM layout: 4-bit codes and zero points, both packed along the outputs."""
+
+from typing import Any
+
+from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
+from snugfit.layouts.entry import Entry, Layer, Scheme
+from snugfit.layouts.gptq import checked_group_size
+
+LAYOUT = "awq"
+
+
+def describe(layer: Layer, config: dict[str, Any]) -> Entry:
+    version = str(config.get("version") or config.get("format") or "gemm").lower()
+    if version != "gemm":
+        raise layer.error(f"AWQ's {version} layout cannot be read, only gemm")
+    scales = layer.take("scales", FLOAT_DTYPES, (None, None))
+    groups, rows = scales.shape
+    columns = layer.take("qweight", ("I32",), (None, rows // 8)).shape[0]
+    layer.take("qzeros", ("I32",), (groups, rows // 8))
+    stated = {
+        "bits": config.get("bits", config.get("w_bit", 4)),
+        "group_size": config.get("group_size", config.get("q_group_size")),
+    }
+    group_size = checked_group_size(layer, stated, 4, columns, groups)
+    # The config cannot say that a grid is symmetric. Its zero points can: all are 8.
+    symmetric = all(set(layer.peek("qzeros", size) or b"") == {0x88} for size in (8, groups * rows // 2))
+    return layer.entry((rows, columns), Scheme(4, group_size, scale_dtype=scales.dtype, symmetric=symmetric), LAYOUT)
+
+
+def specs(entry: Entry, scheme: Scheme) -> dict[str, TensorSpec]:
+    rows, columns = entry.shape
+    return {
+        "qweight": TensorSpec("I32", (columns, rows // 8)),
+        "qzeros": TensorSpec("I32", (scheme.groups(columns), rows // 8)),
+        "scales": TensorSpec(scheme.scale_dtype, (scheme.groups(columns), rows)),
+    }
+
+
+def config(layers: dict[Scheme, list[Entry]], in_float: list[str]) -> dict[str, Any]:
+    # Engines match these as substrings, so a router's name would also skip gate_proj. They leave routers alone anyway.
+    skipped = [name.removeprefix("re:.*").removesuffix(".*") for name in in_float if not name.endswith(".gate")]
+    return {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": next(iter(layers)).group_size or -1,
+        "zero_point": True,
+        "version": "gemm",
+        "lm_head": any(entry.stem.endswith("lm_head") for entries in layers.values() for entry in entries),
+        "modules_to_not_convert": list(dict.fromkeys(skipped)),
+    }

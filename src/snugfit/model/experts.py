@@ -1,0 +1,35 @@
+"""Experts as separate layers. transformers stacks them in one 3-D tensor, which cannot hold packed weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Expert(nn.Module):
+    def __init__(self, hidden: int, inner: int, activation: nn.Module) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden, inner, bias=False)
+        self.up_proj = nn.Linear(hidden, inner, bias=False)
+        self.down_proj = nn.Linear(inner, hidden, bias=False)
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Experts(nn.ModuleList):
+    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """`chosen` and `weights` are the router's, [tokens, top k]."""
+        out = torch.zeros_like(hidden)
+        for index in chosen.unique().tolist():
+            tokens, places = torch.where(chosen == index)
+            out.index_add_(0, tokens, (self[index](hidden[tokens]) * weights[tokens, places, None]).to(out.dtype))
+        return out
+
+
+def separate_experts(model: nn.Module) -> None:
+    stacked: dict[str, Any] = {name: module for name, module in model.named_modules() if name.endswith(".experts")}
+    for name, module in stacked.items():
+        count, hidden, inner = module.down_proj.shape
+        model.set_submodule(name, Experts(Expert(hidden, inner, module.act_fn) for _ in range(count)))

@@ -1,0 +1,57 @@
+"""Checkpoints from the formats' own writers, with the logits that those writers' code gives."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+import snugfit
+from foreign import assert_same_weights, weights_of
+from tiny import relative_error, stock
+
+MANIFEST = Path(__file__).parents[2] / "shared/checkpoints/manifest.json"
+CASES = json.loads(MANIFEST.read_text()) if MANIFEST.exists() else [{"name": "absent"}]
+
+
+@pytest.fixture(params=CASES, ids=lambda case: case["name"])
+def case(request, shared):
+    folder = shared / "checkpoints" / request.param["name"]
+    inputs = load_file(f"{folder}.expected.safetensors")
+    original = folder.with_name(request.param.get("original") or folder.name)
+    return request.param | {"folder": folder, "logits": inputs.pop("logits"), "inputs": inputs, "original": original}
+
+
+def test_it_gives_its_expected_logits_and_passes(case):
+    exact, fast = (
+        relative_error(snugfit.load(case["folder"], dtype=dtype).logits(**case["inputs"])[0], case["logits"])
+        for dtype in ("float32", "auto")
+    )
+    assert exact < min(0.005, case["rel_l2_vs_original"] / 3 or 1) and fast < 0.03
+    assert snugfit.verify(case["folder"], against=case["original"], progress=False).problems == []
+
+
+def test_inspect_counts_it_and_each_command_that_it_offers_works(case, cli, tmp_path):
+    found = snugfit.inspect(case["folder"])
+    assert (found.problems, found.parameters) == ([], snugfit.inspect(case["original"]).parameters)
+    for engine, verdict in found.engines.items():
+        if not verdict["fix"]:
+            continue
+        out = tmp_path / engine
+        result = cli(*[out if word == "OUT" else word for word in shlex.split(verdict["fix"])[1:]], "--json")
+        assert result.status == 0, result.err
+        if engine == "llama.cpp":
+            continue
+        assert snugfit.inspect(out).engines[engine]["ok"]
+        logits = snugfit.load(out, dtype="float32").logits(**case["inputs"])
+        if json.loads(result.out)["lossless"]:
+            assert_same_weights(weights_of(out), {n: w for n, w in weights_of(case["folder"]).items() if w.any()})
+        assert relative_error(logits[0], case["logits"]) < 0.25
+        converted = snugfit.inspect(out)
+        if (
+            engine == "transformers"
+            and converted.format == "compressed-tensors"
+            and "activation" not in str(converted.schemes)
+        ):
+            assert relative_error(logits, stock(out)(**case["inputs"]).logits) < 0.005
