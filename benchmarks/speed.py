@@ -13,7 +13,7 @@ import snugfit
 from common import describe_machine, print_table
 from snugfit.engine.sequence import Sequence
 
-PROMPT_TOKENS, DECODE_TOKENS = 512, 128
+PROMPT_TOKENS, DECODE_TOKENS = 512, 64
 MEASURES = (f"prompt of {PROMPT_TOKENS}", f"decode of {DECODE_TOKENS}", f"decode after {PROMPT_TOKENS}")
 
 
