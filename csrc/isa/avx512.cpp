@@ -1,6 +1,14 @@
 #ifdef SNUGFIT_EMULATE_AVX512
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
+// Older SIMDe lacks the two widening conversions. Each is its AVX2 form on both halves.
+#define BY_HALVES(widen, x)                                                       \
+  _mm512_inserti64x4(_mm512_castsi256_si512((__m256i)widen(_mm256_castsi256_si128(x))), \
+                     (__m256i)widen(_mm256_extracti128_si256(x, 1)), 1)
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtepu16_epi32
+#define _mm512_cvtph_ps(x) BY_HALVES(_mm256_cvtph_ps, x)
+#define _mm512_cvtepu16_epi32(x) BY_HALVES(_mm256_cvtepu16_epi32, x)
 #else
 #include <immintrin.h>
 #endif
