@@ -4,12 +4,14 @@ import copy
 import os
 import re
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from math import prod
 from typing import Any
 
+from snugfit.checkpoint.header import StoredTensor
+from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.remote import open_headers
 from snugfit.compatibility.facts import Facts, checkpoint_facts
 from snugfit.compatibility.plan import plan_for_engine
@@ -41,24 +43,27 @@ class Inspection:
 def inspect(model: str | os.PathLike[str]) -> Inspection:
     """For a Hugging Face name, only configs and headers are fetched."""
     checkpoint = open_headers(model)
-    catalog, config = Catalog(checkpoint), checkpoint.stored_config
+    sample, twins = _without_twin_experts(checkpoint)
+    catalog, config = Catalog(sample), checkpoint.stored_config
+
+    def count(entry: Entry) -> int:
+        return 1 + twins[_expert_of(entry.name)]
+
     parameters = _parameters(catalog)
     counted = catalog.quantized or parameters
-    size = sum(checkpoint.tensors[name].nbytes for entry in counted for name in entry.tensors)
-    problems, facts = [*catalog.problems, *_contradictions(catalog)], checkpoint_facts(catalog)
+    size = sum(checkpoint.tensors[name].nbytes * count(entry) for entry in counted for name in entry.tensors)
+    problems, facts = [*catalog.problems, *_contradictions(catalog, twins)], checkpoint_facts(catalog)
     return Inspection(
         architecture=str((config.get("architectures") or [config.get("model_type")])[0]),
         model_type=str(config.get("model_type")),
         format=catalog.format,
-        schemes=dict(Counter(str(entry.scheme) for entry in catalog.quantized)),
-        parameters=sum(prod(entry.shape) for entry in parameters),
-        bits_per_weight=8 * size / max(1, sum(prod(entry.shape) for entry in counted)),
+        schemes=dict(Counter(name for entry in catalog.quantized for name in [str(entry.scheme)] * count(entry))),
+        parameters=sum(prod(entry.shape) * count(entry) for entry in parameters),
+        bits_per_weight=8 * size / max(1, sum(prod(entry.shape) * count(entry) for entry in counted)),
         bytes=checkpoint.nbytes,
         problems=problems,
         warnings=catalog.warnings,
-        engines={
-            engine: _verdict(engine, _with_one_expert(catalog), facts, problems, str(model)) for engine in ENGINES
-        },
+        engines={engine: _verdict(engine, catalog, facts, problems, str(model)) for engine in ENGINES},
     )
 
 
@@ -75,13 +80,25 @@ def _parameters(catalog: Catalog) -> list[Entry]:
     ]
 
 
-def _with_one_expert(catalog: Catalog) -> Catalog:
-    """Enough to plan a conversion on, where there are tens of thousands."""
-    sample = copy.copy(catalog)
-    sample.entries = {
-        name: entry for name, entry in catalog.entries.items() if ".experts." not in name or ".experts.0." in name
-    }
-    return sample
+def _expert_of(name: str) -> str:
+    block, mark, rest = name.partition(".experts.")
+    return f"{block}{mark}{rest.partition('.')[0]}" if mark else ""
+
+
+def _without_twin_experts(checkpoint: Checkpoint) -> tuple[Checkpoint, Counter[str]]:
+    """Of a block's experts that are stored alike, one stands for all. There may be tens of thousands."""
+    experts: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    for name, tensor in checkpoint.tensors.items():
+        experts[_expert_of(name)][name] = tensor
+    sample, twins, first_alike = copy.copy(checkpoint), Counter[str](), dict[object, str]()
+    sample.tensors = experts.pop("", {})
+    for expert, tensors in experts.items():
+        form = frozenset((name.removeprefix(expert), tensor.dtype, tensor.shape) for name, tensor in tensors.items())
+        if (first := first_alike.setdefault((expert.rpartition(".")[0], form), expert)) == expert:
+            sample.tensors |= tensors
+        else:
+            twins[first] += 1
+    return sample, twins
 
 
 def _verdict(engine: str, catalog: Catalog, facts: Facts, problems: list[str], model: str) -> dict[str, Any]:
@@ -99,7 +116,7 @@ def _verdict(engine: str, catalog: Catalog, facts: Facts, problems: list[str], m
     return verdict | {"fix": f"snugfit convert {shlex.quote(model)} OUT --for {engine}{' --allow-lossy' * lossy}"}
 
 
-def _contradictions(catalog: Catalog) -> Iterator[str]:
+def _contradictions(catalog: Catalog, twins: Counter[str]) -> Iterator[str]:
     """The commonest ones. `verify` checks every tensor against the model's own definition."""
     config = catalog.checkpoint.config
     text = config.get("text_config") or config
@@ -119,14 +136,13 @@ def _contradictions(catalog: Catalog) -> Iterator[str]:
             ):
                 yield f"{entry.name} is {list(entry.shape)}, which contradicts {' and '.join(keys)} in config.json."
                 break
-    blocks: dict[int, set[str]] = {}
+    blocks: dict[int, Counter[str]] = defaultdict(Counter)
     for name, entry in entries.items():
         if (match := re.fullmatch(r"(.*layers\.)(\d+)\.(.*\.weight)", name)) and not catalog.is_padding_bias(entry):
-            blocks.setdefault(int(match[2]), set()).add(match[3])
+            blocks[int(match[2])][re.sub(r"experts\.\d+", "experts.*", match[3])] += 1 + twins[_expert_of(entry.name)]
     if blocks and isinstance(count := text.get("num_hidden_layers"), int) and count > len(blocks):
         yield f"config.json says num_hidden_layers is {count}, but {len(blocks)} are stored."
     # Blocks may differ in kind, so only one that is another's less some weights counts.
-    kinds = {frozenset(names) for names in blocks.values()}
     for index, names in blocks.items():
-        if fuller := next((other for other in kinds if names < other), None):
+        if fuller := next((other for other in blocks.values() if names < other), None):
             yield f"Block {index} lacks {min(fuller - names)}, which other blocks have."

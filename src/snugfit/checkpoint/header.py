@@ -2,8 +2,10 @@
 
 import json
 import math
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +34,7 @@ class TensorSpec:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+        return _size(self.dtype, *self.shape)
 
 
 @dataclass(frozen=True)
@@ -85,24 +87,29 @@ def parse_header(header: bytes, path: Path) -> dict[str, StoredTensor]:
 
 
 def _parse_entry(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
-    match entry:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if (
-            dtype in DTYPE_BITS and all(isinstance(size, int) and size >= 0 for size in shape)
-        ):
-            tensor = StoredTensor(dtype, tuple(shape), path, data_start + begin)
-            if end - begin == tensor.nbytes:
-                return tensor
-            raise InputError(
-                f"{path}: the header gives {name} {end - begin:,} bytes, but {dtype} {shape} takes {tensor.nbytes:,}."
-            )
-    raise InputError(f"{path}: the header's entry for {name} has no valid dtype, shape and offsets.")
+    try:
+        dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+        size, offset = _size(dtype, *shape), data_start + operator.index(begin)
+        stated = operator.index(end) - begin
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{path}: the header's entry for {name} has no valid dtype, shape and offsets.") from None
+    if stated != size:
+        raise InputError(f"{path}: the header gives {name} {stated:,} bytes, but {dtype} {list(shape)} takes {size:,}.")
+    return StoredTensor(dtype, shape, path, offset)
+
+
+@lru_cache(maxsize=1024, typed=True)  # a hundred thousand tensors have a few dozen shapes
+def _size(dtype: str, *shape: int) -> int:
+    if min(map(operator.index, shape), default=0) < 0:
+        raise ValueError(shape)
+    return math.prod(shape) * DTYPE_BITS[dtype] // 8
 
 
 def _check_extents(tensors: Mapping[str, StoredTensor], path: Path, position: int, size: int) -> None:
-    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
-        if tensor.offset < position:
+    for offset, nbytes, name in sorted((tensor.offset, tensor.nbytes, name) for name, tensor in tensors.items()):
+        if offset < position:
             raise InputError(f"{path}: the header places {name} over other data. Download the file again.")
-        position = tensor.offset + tensor.nbytes
+        position = offset + nbytes
         if position > size:
             raise InputError(f"{path} is cut short: it ends at byte {size:,}, inside {name}. Download it again.")
 

@@ -24,7 +24,7 @@ from snugfit.errors import InputError, require_at_least
 from snugfit.evaluate.proof_text import built_in_windows
 from snugfit.evaluate.verify import prove
 from snugfit.export.gguf import GgufFile
-from snugfit.formats.tensors import non_finite_tensors
+from snugfit.formats.tensors import require_finite
 from snugfit.machine import peak_memory
 from snugfit.model.devices import choose_device
 from snugfit.model.skeleton import Skeleton
@@ -84,7 +84,7 @@ def compress(
     writes_own_text = algorithm != "rtn" and not data
     writer_bits = text.choose_writer_bits(source, compute) if writes_own_text else None
     proof_windows = built_in_windows(source) + held_out
-    _check_finite(source)
+    require_finite(checkpoint, source.entries.values())
 
     with staged(out, overwrite) as folder:
         if writes_own_text:
@@ -137,12 +137,6 @@ def _open_source(checkpoint: Checkpoint) -> Skeleton:
             f"{checkpoint.folder} has the original LLaVA layout. First `snugfit convert --for transformers`."
         )
     return source
-
-
-def _check_finite(source: Skeleton) -> None:
-    checkpoint = source.checkpoint
-    for name in non_finite_tensors(checkpoint, source.entries.values()):
-        raise InputError(f"{checkpoint.tensors[name].path}: {name} holds NaN or infinity. The source model is damaged.")
 
 
 def _repack_as_gguf(folder: Path) -> int:

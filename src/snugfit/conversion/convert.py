@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,14 @@ from snugfit.checkpoint.output import check_disk, check_output, staged
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compatibility.facts import weight_facts
 from snugfit.compatibility.plan import Plan, plan_conversion, plan_for_engine
-from snugfit.compatibility.rules import engine_named
+from snugfit.compatibility.rules import broken_rules, engine_named
 from snugfit.compatibility.targets import FORMATS, format_named
 from snugfit.conversion.destination import Destination
 from snugfit.conversion.regrid import checked_against_data, converted_weight
 from snugfit.errors import InputError
 from snugfit.export.gguf import GgufFile
 from snugfit.formats import read_weight
-from snugfit.formats.tensors import non_finite_tensors
+from snugfit.formats.tensors import require_finite
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.model.vision import save_processor
@@ -67,15 +68,21 @@ def convert(
         plan = plan_for_engine(source.catalog, engine, format, bits)
     else:
         plan = plan_conversion(source.catalog, FORMATS[str(format)], bits)
-    for name in non_finite_tensors(checkpoint, source.entries.values()):
-        raise InputError(f"{checkpoint.tensors[name].path}: {name} holds NaN or infinity.")
+    require_finite(checkpoint, source.entries.values())
     plan = checked_against_data(checkpoint, plan)
     losses = _announce(source, plan, allow_lossy, bits)
 
-    gguf = GgufFile(source, plan) if plan.format == "gguf" else None
-    check_disk(out, gguf.nbytes if gguf else Destination(checkpoint, plan).tensor_bytes)
+    if plan.format == "gguf":
+        gguf = GgufFile(source, plan)
+        disk_bytes, write = gguf.nbytes, partial(write_gguf, source, gguf)
+    else:
+        tokenizer = Tokenizer(source) if checkpoint.tower_folder else None
+        plan, changes = _with_image_token(source, plan, tokenizer.add_image_token()) if tokenizer else (plan, {})
+        destination = Destination(checkpoint, plan)
+        disk_bytes, write = destination.disk_bytes, partial(_write_checkpoint, source, destination, tokenizer, changes)
+    check_disk(out, disk_bytes)
     with staged(out, overwrite) as folder, progress_bar("Converting", progress) as update:
-        size = write_gguf(source, gguf, folder, update) if gguf else _write_checkpoint(source, plan, folder, update)
+        size = write(folder, update)
     return Conversion(plan.format, not losses, losses, size)
 
 
@@ -120,18 +127,21 @@ def _announce(source: Skeleton, plan: Plan, allow_lossy: bool, bits: int | None)
         )
     if plan.format == "gguf" and source.unknown:
         log.warning("GGUF has no place for these tensors: %s.", ", ".join(source.unknown[:5]))
-    if "mixed-siblings" in weight_facts("", plan.format, plan.entries)["faults"] and plan.format != "gguf":
-        log.warning("vLLM will not load this: it fuses q/k/v and gate/up, and their schemes differ.")
+    if plan.format != "gguf":
+        for rule in broken_rules("vllm", weight_facts(source.model.config.model_type, plan.format, plan.entries)):
+            log.warning("vLLM will not load this. %s", rule["reason"])
     return losses
 
 
-def _write_checkpoint(source: Skeleton, plan: Plan, folder: Path, update: Update) -> int:
-    checkpoint = source.checkpoint
-    changes: dict[str, Any] = {}
-    tokenizer = Tokenizer(source) if checkpoint.tower_folder else None
-    if tokenizer:
-        plan, changes = _with_image_token(source, plan, tokenizer.add_image_token())
-    destination = Destination(checkpoint, plan)
+def _write_checkpoint(
+    source: Skeleton,
+    destination: Destination,
+    tokenizer: Tokenizer | None,
+    changes: dict[str, Any],
+    folder: Path,
+    update: Update,
+) -> int:
+    checkpoint, plan = source.checkpoint, destination.plan
     writer = destination.begin(folder)
     for index, move in enumerate(plan.moves):
         if scheme := move.target.scheme:

@@ -67,5 +67,10 @@ def non_finite_tensors(checkpoint: Checkpoint, entries: Iterable[Entry]) -> list
     return [name for name in names if checkpoint.tensors[name].dtype in FLOAT_DTYPES and not is_finite(name)]
 
 
+def require_finite(checkpoint: Checkpoint, entries: Iterable[Entry]) -> None:
+    for name in non_finite_tensors(checkpoint, entries):
+        raise InputError(f"{checkpoint.tensors[name].path}: {name} holds NaN or infinity. The source model is damaged.")
+
+
 def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data

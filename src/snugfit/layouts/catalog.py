@@ -94,15 +94,16 @@ class Catalog:
 
     @property
     def warnings(self) -> list[str]:
-        stale = self._skipping()[0]
+        stale = self._skipping[0]
         return [f"The config skips layers that do not exist: {', '.join(stale[:5])}."] if stale else []
 
     @property
     def unlisted_floats(self) -> list[str]:
         """Float layers that a compressed-tensors config claims, which engines then fail to fill."""
         groups = (self.config.get("config_groups") or {}).values()
-        return self._skipping()[1] if any("Linear" in group.get("targets", []) for group in groups) else []
+        return self._skipping[1] if any("Linear" in group.get("targets", []) for group in groups) else []
 
+    @cached_property
     def _skipping(self) -> tuple[list[str], list[str]]:
         """Patterns that match no layer, and float linear layers that no pattern matches."""
         patterns = [str(pattern) for pattern in self.config.get("ignore") or [] if "lm_head" not in str(pattern)]
