@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from common import describe_machine, measured, print_table
-from judge import evaluation_sets, mean_kl
+from judge import all_samples, evaluation_sets, log_probabilities, mean_kl
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.text import Amount, read_text
 from snugfit.model.devices import has_fast_bfloat16
@@ -42,13 +42,15 @@ def main() -> None:
         name = f"llm-compressor-{dtype}"
         peer = [args.peer_python, Path(__file__).with_name("peer_llm_compressor.py"), source.folder, args.work / name]
         runs[name] = measured(
-            [*peer, args.work / "windows.json", args.group_size, dtype], args.work / f"{name}.log", fastest
+            [*peer, args.work / "windows.json", dtype, "--group-size", args.group_size],
+            args.work / f"{name}.log",
+            fastest,
         )
         fastest = min(fastest, runs[name].seconds)
 
     finished = [name for name, run in runs.items() if run.finished]
     sets = evaluation_sets(str(source.folder), args.wiki, args.gsm8k)
-    kl = dict(zip(finished, mean_kl(str(source.folder), [args.work / name for name in finished], sets), strict=True))
+    kl = {n: mean_kl(log_probabilities(source.folder, all_samples(sets)), args.work / n, sets) for n in finished}
     ask_version = "from importlib.metadata import version; print(version('llmcompressor'))"
     version = subprocess.check_output([args.peer_python, "-c", ask_version], text=True).strip()
 

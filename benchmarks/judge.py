@@ -1,10 +1,12 @@
 """KL to the original, with every model read and run by stock transformers in float32."""
 
 import json
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
 
 WIKI_WINDOWS_AN_ARTICLE, WINDOW_TOKENS, CHATS = 2, 512, 64
 
@@ -25,15 +27,24 @@ def evaluation_sets(model: str, wiki: Path, gsm8k: Path) -> dict[str, list[list[
 
 
 @torch.no_grad()
-def mean_kl(original: str, folders: list[Path], sets: dict[str, list[list[int]]]) -> list[dict[str, float]]:
-    reference, *models = (AutoModelForCausalLM.from_pretrained(m, dtype=torch.float32) for m in (original, *folders))
-    results = [dict.fromkeys(sets, 0.0) for _ in models]
-    for name, samples in sets.items():
-        tokens = sum(map(len, samples))
-        for sample in samples:
-            ids = torch.tensor([sample])
-            expected = reference(ids).logits.log_softmax(-1)
-            for model, result in zip(models, results, strict=True):
-                actual = model(ids).logits.log_softmax(-1)
-                result[name] += (expected.exp() * (expected - actual)).sum().item() / tokens
-    return results
+def log_probabilities(model: str | Path, samples: list[list[int]]) -> Iterator[torch.Tensor]:
+    # .float(), because compressed-tensors unpacks FP4 to bfloat16 whatever dtype is asked for.
+    unpacked = {"quantization_config": CompressedTensorsConfig(run_compressed=False)} if is_packed(model) else {}
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **unpacked).float()
+    for sample in samples:
+        yield loaded(torch.tensor([sample])).logits[0].log_softmax(-1)
+
+
+def is_packed(model: str | Path) -> bool:
+    return hasattr(AutoConfig.from_pretrained(model), "quantization_config")
+
+
+def mean_kl(expected: Iterable[torch.Tensor], folder: Path, sets: dict[str, list[list[int]]]) -> dict[str, float]:
+    """`expected` is the original's log-probabilities for each sample of each set."""
+    pairs = zip(expected, log_probabilities(folder, all_samples(sets)), strict=True)
+    totals = ((theirs.exp() * (theirs - ours)).sum().item() for theirs, ours in pairs)
+    return {name: sum(islice(totals, len(samples))) / sum(map(len, samples)) for name, samples in sets.items()}
+
+
+def all_samples(sets: dict[str, list[list[int]]]) -> list[list[int]]:
+    return [sample for samples in sets.values() for sample in samples]

@@ -11,6 +11,7 @@ constexpr int kPanel = 64;  // weight rows that are interleaved in memory
 constexpr int kRun = 32;    // activations that share one int8 scale
 constexpr int kPage = 32;   // tokens in a page of the cache
 constexpr int kMaxQueries = 6;
+constexpr int kSearchRows = 128;  // weight rows in one call of the scale search
 
 struct Run {
   int8_t values[kRun];
@@ -39,6 +40,16 @@ struct Queries {
   float* out;     // [count][padded_dim]
 };
 
+// One group of the quantizer's scale search. quant/search.py has the same in torch, and explains it.
+struct Search {
+  int columns, rows, candidates;
+  const float *aims, *keep;         // [columns][rows]; keep may be null
+  const float *lower, *importance;  // [columns][columns] and [columns]
+  const float *scales, *zeros;      // [candidates][rows]; zeros may be null
+  float low, high, spacing, least_normal;
+  float *levels, *best;  // results: [columns][rows] and [rows]
+};
+
 struct Kernels {
   const char* name;
   void (*normalize)(const float* x, const float* weight, float epsilon, int size, float* out);
@@ -47,6 +58,7 @@ struct Kernels {
   // sums[row][kPanel] = activations[run][row] times the panel
   void (*multiply)(const Panel&, const Run* activations, int rows, float* sums);
   void (*attend)(const Queries&);
+  void (*search)(const Search&, int first_row, float* scratch);  // scratch: [columns][kSearchRows]
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

@@ -35,11 +35,20 @@ std::vector<const Kernels*> supported_kernels() {
   return found;
 }
 
+void search(const Cpu& cpu, const Search& group) {
+#pragma omp parallel for num_threads(cpu.threads) schedule(dynamic)
+  for (int first = 0; first < group.rows; first += kSearchRows) {
+    thread_local std::vector<float> scratch;
+    cpu.kernels->search(group, first, at_least(scratch, (size_t)group.columns * kSearchRows));
+  }
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, m) {
   m.attr("RUN") = kRun;
   m.attr("PAGE") = kPage;
+  m.attr("SEARCH_ROWS") = kSearchRows;
 #ifdef _OPENMP
   m.attr("THREADED") = true;
 #else
@@ -85,6 +94,16 @@ PYBIND11_MODULE(_native, m) {
       "project",
       [](const Cpu& cpu, const Matrices& matrices, Address x, int tokens, Address out) {
         project(cpu, matrices, {at<float>(x)}, tokens, at<float>(out), Output::kSet);
+      },
+      WithoutGil());
+
+  m.def(
+      "search",
+      [](const Cpu& cpu, int columns, int rows, int candidates, std::array<Address, 8> tensors,
+         std::array<float, 4> grid) {
+        const auto floats = [&](int index) { return at<float>(tensors[index]); };
+        search(cpu, {columns, rows, candidates, floats(0), floats(1), floats(2), floats(3), floats(4), floats(5),
+                     grid[0], grid[1], grid[2], grid[3], floats(6), floats(7)});
       },
       WithoutGil());
 

@@ -42,7 +42,7 @@ def out(tmp_path):
 @pytest.fixture
 def no_work(monkeypatch):
     """Fails a test whose run gets as far as making its output folder."""
-    monkeypatch.setattr("snugfit.compression.pipeline.staged", lambda *_: pytest.fail("work began"))
+    monkeypatch.setattr("snugfit.compression.execution.claimed", lambda *_: pytest.fail("work began"))
 
 
 @pytest.fixture

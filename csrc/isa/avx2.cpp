@@ -43,9 +43,10 @@ struct Dot8 {
 #include "../loops/activations.h"
 #include "../loops/attend.h"
 #include "../loops/matmul.h"
+#include "../loops/search.h"
 
 }  // namespace
 
-const Kernels avx2_kernels = {"avx2", normalize, gate, quantize, multiply, attend<>};
+const Kernels avx2_kernels = {"avx2", normalize, gate, quantize, multiply, attend<>, search};
 
 }  // namespace snugfit

@@ -41,9 +41,10 @@ using Dot8 = Dot<8>;
 #include "../loops/activations.h"
 #include "../loops/attend.h"
 #include "../loops/matmul.h"
+#include "../loops/search.h"
 
 }  // namespace
 
-const Kernels avx512_kernels = {"avx512", normalize, gate, quantize, multiply, attend<>};
+const Kernels avx512_kernels = {"avx512", normalize, gate, quantize, multiply, attend<>, search};
 
 }  // namespace snugfit

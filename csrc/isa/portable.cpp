@@ -48,9 +48,10 @@ struct Dot8 {
 #include "../loops/activations.h"
 #include "../loops/attend.h"
 #include "../loops/matmul.h"
+#include "../loops/search.h"
 
 }  // namespace
 
-const Kernels portable_kernels = {"portable", normalize, gate, quantize, multiply, attend<>};
+const Kernels portable_kernels = {"portable", normalize, gate, quantize, multiply, attend<>, search};
 
 }  // namespace snugfit

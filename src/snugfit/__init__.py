@@ -10,7 +10,7 @@ from snugfit.errors import DoesNotFitError, InputError, NumericalError, SnugfitE
 
 if TYPE_CHECKING:
     from snugfit.compression.pipeline import compress
-    from snugfit.compression.report import Report
+    from snugfit.compression.report import Estimate, Report
     from snugfit.conversion.convert import Conversion, convert
     from snugfit.engine.api import Model, load
     from snugfit.engine.text import Answer
@@ -22,6 +22,7 @@ __all__ = [
     "Answer",
     "Conversion",
     "DoesNotFitError",
+    "Estimate",
     "InputError",
     "Inspection",
     "Model",
@@ -40,6 +41,7 @@ __all__ = [
 _LAZY = {
     "Answer": "engine.text",
     "Conversion": "conversion.convert",
+    "Estimate": "compression.report",
     "Inspection": "inspection",
     "Model": "engine.api",
     "Report": "compression.report",

@@ -3,15 +3,17 @@
 import json
 import math
 import operator
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any
 
 from snugfit.errors import InputError
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+PIECE_BYTES = 4 * 2**20
 DTYPE_BITS = {
     **dict.fromkeys(["F64", "I64", "U64", "C64"], 64),
     **dict.fromkeys(["F32", "I32", "U32"], 32),
@@ -47,6 +49,15 @@ class StoredTensor(TensorSpec):
             file.seek(self.offset + start)
             if file.readinto(buffer) != buffer.nbytes:
                 raise InputError(f"{self.path} was cut short while it was being read.")
+
+    def pieces(self) -> Iterator[memoryview]:
+        for start in range(0, self.nbytes, PIECE_BYTES):
+            piece = memoryview(bytearray(min(PIECE_BYTES, self.nbytes - start)))
+            self.read_into(piece, start)
+            yield piece
+
+    def checksum(self) -> int:
+        return reduce(lambda so_far, piece: zlib.crc32(piece, so_far), self.pieces(), 0)
 
 
 @dataclass(frozen=True)

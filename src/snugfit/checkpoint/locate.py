@@ -11,6 +11,7 @@ from snugfit.errors import InputError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NOT_NEEDED = [*WEIGHT_COPIES, "runs/*"]
+WEIGHT_FILES = ["*.safetensors", "*.bin", "*.pt", "*.pth"]
 _CONFIGS = ["*config.json", "*.index.json"]
 
 
@@ -27,6 +28,16 @@ def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
     if not path.is_dir():
         raise InputError(f"{path} is a file. Give the folder that holds config.json.")
     return path
+
+
+def locate_without_weights(model: str | os.PathLike[str]) -> Path:
+    """With the tokenizer and the other small files."""
+    if not is_hub_name(model):
+        return locate(model)
+    from huggingface_hub import snapshot_download
+
+    with hub_errors(str(model)):
+        return Path(snapshot_download(str(model), ignore_patterns=[*_NOT_NEEDED, *WEIGHT_FILES]))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import fcntl
 import itertools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from snugfit.errors import DoesNotFitError, InputError
 from snugfit.machine import format_size
 
 GGUF_FILE = "model.gguf"  # inside the output folder, unless the output is itself named .gguf
+_REPLACED = "old"
 _SPARE_BYTES = 16 * 2**20  # headers, config and report
 
 
@@ -48,61 +49,88 @@ def set_aside(folder: Path, out: Path, reason: str) -> Path:
 
 
 def check_disk(out: Path, size: int) -> None:
-    free = shutil.disk_usage(next(parent for parent in out.resolve().parents if parent.exists())).free
+    """What an unfinished run has written counts as free."""
+    written = sum(path.stat().st_blocks * 512 for path in work_folder(out).rglob("*"))
+    free = shutil.disk_usage(next(parent for parent in out.resolve().parents if parent.exists())).free + written
     if free < size + _SPARE_BYTES:
         raise DoesNotFitError(
             f"{out} needs {format_size(size + _SPARE_BYTES)} of disk, and {format_size(free)} is free."
         )
 
 
-@contextmanager
-def staged(out: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yields a hidden folder beside `out`, which takes its place if the body succeeds and has not set it aside."""
+def work_folder(out: Path) -> Path:
     out = out.resolve()
-    work = out.with_name(f".{out.name}.partial")
-    with _locked(work, out):
-        new, old = work / "new", work / "old"
-        try:
-            if old.exists() and not out.exists():  # a run was killed between the two renames below
-                old.rename(out)
-            for leftover in work.iterdir():
-                shutil.rmtree(leftover)
-            new.mkdir()
-            yield new
-            if not new.exists():
-                return
-            _flush(new)
-            if is_occupied(out) and not overwrite:
-                raise InputError(
-                    f"Files appeared in {out} during the run. The model is in {set_aside(new, out, 'new')}."
-                )
-            if out.suffix == ".gguf" and not out.is_dir() and (new / GGUF_FILE).exists():
-                (new / GGUF_FILE).replace(out)
-                return
-            if out.exists():
-                out.rename(old)
-            new.rename(out)
-        finally:
-            if out.exists() or not old.exists():
-                shutil.rmtree(work)
+    return out.with_name(f".{out.name}.partial")
 
 
 @contextmanager
-def _locked(work: Path, out: Path) -> Iterator[None]:
+def claimed(out: Path) -> Iterator[Path]:
+    """Yields the hidden work folder beside `out`, which no other run can claim. It stays unless it is empty."""
+    out, work = out.resolve(), work_folder(out)
     work.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(work, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            if not os.path.samestat(os.fstat(descriptor), work.stat()):  # its last owner removed it just now
+                raise BlockingIOError
+        except (BlockingIOError, FileNotFoundError):
             raise InputError(f"Another snugfit run is writing {out}.") from None
-        yield
+        try:
+            _put_back(out)
+            yield work
+        finally:
+            _put_back(out)
+            if not any(work.iterdir()):
+                work.rmdir()
     finally:
         os.close(descriptor)
 
 
-def _flush(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+def publish(folder: Path, out: Path, overwrite: bool) -> None:
+    """Puts a finished folder in the place of `out`, which the caller has claimed."""
+    out = out.resolve()
+    sync(path for path in folder.rglob("*") if path.is_file())
+    if is_occupied(out) and not overwrite:
+        raise InputError(f"Files appeared in {out} during the run. The model is in {set_aside(folder, out, 'new')}.")
+    if out.suffix == ".gguf" and not out.is_dir() and (folder / GGUF_FILE).exists():
+        (folder / GGUF_FILE).replace(out)
+        return
+    if out.exists():
+        out.rename(work_folder(out) / _REPLACED)
+    folder.rename(out)
+
+
+@contextmanager
+def staged(out: Path, overwrite: bool = False) -> Iterator[Path]:
+    """Yields an empty folder, which takes the place of `out` if the body succeeds."""
+    with claimed(out) as work:
+        folder = emptied(work / "new")
+        try:
+            yield folder
+            publish(folder, out, overwrite)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def emptied(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def sync(paths: Iterable[Path]) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _put_back(out: Path) -> None:
+    """A run may have been stopped between the two renames of `publish`."""
+    replaced = work_folder(out) / _REPLACED
+    if replaced.exists() and not out.exists():
+        replaced.rename(out)
+    shutil.rmtree(replaced, ignore_errors=True)

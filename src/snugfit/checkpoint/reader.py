@@ -19,11 +19,12 @@ SINGLE_SHARD = "model.safetensors"
 STANDARD_WEIGHTS = (SINGLE_SHARD, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _OTHER_WEIGHTS = ("*.safetensors.index.json", "*.safetensors", "*.pt", "*.bin")
 _NOT_WEIGHTS = ("training_args.bin", "optimizer.pt", "scheduler.pt", "adapter_model.*", llava.PROJECTOR_FILE)
-PIECE_BYTES = 16 * 2**20
 
 
 class Checkpoint:
     """The original LLaVA layout is presented under transformers' names and config, so nothing else need know of it."""
+
+    is_described = False  # by its config alone, so that its tensors cannot be read
 
     def __init__(self, model: str | os.PathLike[str], *, separate_tower: bool = True) -> None:
         self.folder, self.files = self._open(model)
@@ -31,7 +32,7 @@ class Checkpoint:
         self.config = self.stored_config = read_json(self.folder / CONFIG)
         self.tensors: dict[str, StoredTensor] = {}
         self.weight_files: list[str] = []
-        self._add_weights(self._choose_weights())
+        self._add_chosen_weights()
         self.tower_folder: Path | None = None  # of the original LLaVA layout
         if llava.is_original(self.config):
             self._present_llava(separate_tower)
@@ -41,11 +42,7 @@ class Checkpoint:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def pieces(self, name: str) -> Iterator[memoryview]:
-        tensor = self.tensors[name]
-        for start in range(0, tensor.nbytes, PIECE_BYTES):
-            piece = memoryview(bytearray(min(PIECE_BYTES, tensor.nbytes - start)))
-            tensor.read_into(piece, start)
-            yield piece
+        return self.tensors[name].pieces()
 
     def peek(self, name: str, size: int) -> bytes | None:
         """A tensor's first bytes, or None where only the headers are at hand."""
@@ -95,7 +92,8 @@ class Checkpoint:
                     "Download the index, or keep one file."
                 )
 
-    def _add_weights(self, file: str) -> None:
+    def _add_chosen_weights(self) -> None:
+        file = self._choose_weights()
         listed = self._read_index(self.folder / file) if file.endswith(".json") else {}
         shards = sorted(set(listed.values())) or [file]
         self.weight_files += [file, *shards]

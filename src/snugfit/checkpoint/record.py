@@ -1,6 +1,5 @@
 """snugfit.json: how a checkpoint was made, what its proof found, and which bytes were proved."""
 
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +31,5 @@ def changed_tensors(checkpoint: Checkpoint, record: dict[str, Any]) -> list[str]
     return [
         name
         for name, recorded in record["crc32"].items()
-        if name not in checkpoint.tensors or _checksum(checkpoint, name) != recorded
+        if name not in checkpoint.tensors or checkpoint.tensors[name].checksum() != recorded
     ]
-
-
-def _checksum(checkpoint: Checkpoint, name: str) -> int:
-    checksum = 0
-    for piece in checkpoint.pieces(name):
-        checksum = zlib.crc32(piece, checksum)
-    return checksum

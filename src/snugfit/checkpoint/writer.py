@@ -6,6 +6,7 @@ from pathlib import Path
 
 from snugfit.checkpoint.header import DTYPE_BITS, StoredTensor, TensorSpec, encode_header, parse_header
 from snugfit.checkpoint.jsonfile import write_json
+from snugfit.checkpoint.output import sync
 from snugfit.checkpoint.reader import INDEX, SINGLE_SHARD
 
 SHARD_BYTES = 5 * 10**9
@@ -24,16 +25,26 @@ def split_into_shards(specs: Mapping[str, TensorSpec], limit: int) -> list[dict[
 
 
 class ShardWriter:
-    def __init__(self, folder: Path, specs: Mapping[str, TensorSpec], shard_bytes: int = SHARD_BYTES) -> None:
+    """With `checksums`, it goes on with shards that hold those tensors already."""
+
+    def __init__(
+        self,
+        folder: Path,
+        specs: Mapping[str, TensorSpec],
+        shard_bytes: int = SHARD_BYTES,
+        checksums: Mapping[str, int] | None = None,
+    ) -> None:
         self.folder = folder
-        self.checksums: dict[str, int] = {}
+        self.checksums = dict(checksums or {})
+        self._unflushed: dict[str, int] = {}
         self.tensors: dict[str, StoredTensor] = {}
         shards = split_into_shards(specs, shard_bytes)
         for number, shard in enumerate(shards, 1):
             path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE_SHARD)
             # Widest dtypes first keeps every tensor aligned for readers that map the file.
             header = encode_header(dict(sorted(shard.items(), key=lambda item: -DTYPE_BITS[item[1].dtype])))
-            path.write_bytes(header)
+            if checksums is None:
+                path.write_bytes(header)
             self.tensors |= parse_header(header[8:], path)
 
     def write(self, name: str, pieces: Iterable[memoryview]) -> None:
@@ -46,7 +57,13 @@ class ShardWriter:
                 checksum = zlib.crc32(piece, checksum)
             if file.tell() != tensor.offset + tensor.nbytes:
                 raise RuntimeError(f"{name} was planned as {tensor.nbytes} bytes, not {file.tell() - tensor.offset}")
-        self.checksums[name] = checksum
+        self.checksums[name] = self._unflushed[name] = checksum
+
+    def flush(self) -> dict[str, int]:
+        """Makes the tensors written since the last call safe from a power cut, and returns their checksums."""
+        flushed, self._unflushed = self._unflushed, {}
+        sync({self.tensors[name].path for name in flushed})
+        return flushed
 
     def finish(self) -> None:
         if unwritten := self.tensors.keys() - self.checksums.keys():

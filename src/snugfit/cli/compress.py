@@ -1,6 +1,8 @@
 """Quantize a model, write it, and prove that it still works."""
 
+import os
 from argparse import ArgumentParser
+from datetime import timedelta
 from typing import Any
 
 import snugfit
@@ -12,35 +14,68 @@ from snugfit.machine import format_size
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("out", metavar="OUT", help="the folder to write")
-    add("--scheme", help="W4A16 (default) or W8A16")
     add(
-        "--group-size", type=int, metavar="N", help="weights that share a scale: 128 (default), 64, 32, or -1 for a row"
+        "--scheme",
+        help="W4A16 (default), W4A16_ASYM, W2A16 to W8A16, W8A8, FP8, FP8_DYNAMIC, FP8_BLOCK, NVFP4, NVFP4A16, MXFP4, "
+        "MXFP4A16 or UNQUANTIZED",
     )
-    add("--format", help="compressed-tensors (default), gptq, awq or gguf")
+    add("--group-size", type=int, metavar="N", help="weights that share a scale: 128 (default), 64, 32, -1 for a row")
+    add("--bits", type=float, help="mean bits a weight, scales included; each layer gets the width that it needs")
+    add("--sparsity", metavar="2:4", help="prune two of every four weights; alone, with --scheme UNQUANTIZED")
+    add("--smoothing", type=float, metavar="STRENGTH", help="0 to 1 (default: 0.8 where activations need it)")
+    add("--kv-cache-dtype", metavar="fp8", help="also write the scales of an FP8 cache")
+    add("--recipe", metavar="FILE", help="llm-compressor's YAML, in place of the flags above")
+    add("--format", help="compressed-tensors (default), gptq, awq, fp8 or gguf")
     add("--for", dest="engine", metavar="ENGINE", help="whatever it loads: vllm, lmdeploy, transformers or llama.cpp")
     add("--algorithm", help="auto (default) calibrates; rtn rounds to nearest, which is quick and less exact")
     add("--ignore", action="extend", nargs="+", metavar="PATTERN", help="layers to leave in float: a name, glob or re:")
     add("--quantize-embedding", action="store_true", help="quantize the embedding too, for use in snugfit alone")
+    add("--quantize-vision", action="store_true", help="quantize the vision tower and projector too")
     add("--positive-scales", action="store_true", help="needed for vLLM's int8-activation Marlin mode")
     add("--data", help="calibration text: a file or a Hugging Face data set; by default the model writes its own")
     add("--samples", type=int, metavar="N", help="calibration windows (default: 64, more for wide models)")
     add("--seq-len", type=int, metavar="N", help="tokens in a window (default: 512, or 256 with no --data)")
     add("--seed", type=int, metavar="N", help="chooses the windows (default: 0)")
-    add("--overwrite", action="store_true", help="replace OUT if it exists")
+    add("--max-memory", metavar="SIZE", help="cap on the process's memory, such as 1.5GiB (default: what is free)")
+    add("--gpu-memory", nargs="+", metavar="SIZE", help="cap on its GPU memory; one size, or one a GPU")
+    add("--dry-run", action="store_true", help="only print the memory, disk and time; config.json is enough")
+    add("--overwrite", action="store_true", help="replace OUT, or an unfinished run with other settings")
 
 
 def execute(options: dict[str, Any], as_json: bool) -> int:
-    report = snugfit.compress(**options)
-    if as_json:
-        print_json(report.to_dict())
-    else:
-        groups = f"groups of {report.group_size}" if report.group_size > 0 else "one scale a row"
-        calibration = (
-            f"{report.calibration_tokens:,} calibration tokens" if report.calibration_tokens else "no calibration"
-        )
-        show(f"{options['out']}: {report.format} {report.scheme}, {groups}, {report.bits_per_weight:.2f} bits a weight")
-        show(f"  size             {format_size(report.bytes)}, from {format_size(report.source_bytes)}")
-        memory = format_size(report.peak_memory_bytes)
-        show(f"  took             {report.seconds:.0f} s, {memory} of memory, {calibration}")
-        show_verdict(report)
-    return 0 if report.passed else 1
+    result: Any = snugfit.compress(**options)
+    if os.environ.get("RANK", "0") == "0":  # under torchrun, every rank has the same result
+        if as_json:
+            print_json(result.to_dict())
+        elif options.get("dry_run"):
+            _show_estimate(result)
+        else:
+            _show_report(result, options["out"])
+    return 0 if (result.fits if options.get("dry_run") else result.passed) else 1
+
+
+def _show_estimate(estimate: "snugfit.Estimate") -> None:
+    gpu = f", and {format_size(estimate.gpu_memory_bytes)} on the GPU" if estimate.gpu_memory_bytes else ""
+    show(f"memory  {format_size(estimate.peak_memory_bytes)} at most{gpu}")
+    show(f"disk    {format_size(estimate.disk_bytes)}, of which the model keeps {format_size(estimate.bytes)}")
+    show(f"time    roughly {timedelta(seconds=round(estimate.seconds))}, with {_calibration(estimate)}")
+    if estimate.problem:
+        show(estimate.problem)
+
+
+def _show_report(report: "snugfit.Report", out: str) -> None:
+    sparse = f", {report.sparsity} sparse" if report.sparsity else ""
+    show(f"{out}: {report.format} {report.scheme}{sparse}, {report.bits_per_weight:.2f} bits a weight")
+    for scheme, layers in report.schemes.items():
+        show(f"  {f'{layers} layers':<16} {scheme}")
+    show(f"  size             {format_size(report.bytes)}, from {format_size(report.source_bytes)}")
+    memory = format_size(report.peak_memory_bytes)
+    show(f"  took             {report.seconds:.0f} s, {memory} of memory, {_calibration(report)}")
+    if routed := sorted(tokens["routed"] for tokens in report.expert_tokens.values()):
+        short = sum(tokens["borrowed"] > 0 for tokens in report.expert_tokens.values())
+        show(f"  experts          {len(routed)}, sent {routed[0]:,} to {routed[-1]:,} tokens; {short} borrowed more")
+    show_verdict(report)
+
+
+def _calibration(result: "snugfit.Report | snugfit.Estimate") -> str:
+    return f"{result.calibration_tokens:,} calibration tokens" if result.calibration_tokens else "no calibration"

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, debug, as_json = _COMMANDS[options.pop("command")], options.pop("debug", False), options.pop("json", False)
     logging.getLogger("snugfit").handlers = [NoticeHandler()]
     logging.getLogger("snugfit").propagate = False
+    if command is compress and os.environ.get("RANK", "0") != "0":  # under torchrun, the first rank speaks for all
+        logging.getLogger("snugfit").handlers = [logging.NullHandler()]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped run cleans up after itself
     try:
         return command.execute(options, as_json)
@@ -57,6 +60,8 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
         command.add_arguments(subparser)
         if command in (compress, verify, run):
             subparser.add_argument("--device", help="auto (default), cpu, cuda or cuda:N")
+        if command in (compress, verify):
+            subparser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
         subparser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
         subparser.add_argument("--debug", action="store_true", help="show the traceback of an error")
     argv = [_with_dashes(word) for word in argv]

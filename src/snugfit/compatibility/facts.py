@@ -1,6 +1,5 @@
 """What the engines' rules ask about a checkpoint."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 from snugfit.checkpoint.reader import CONFIG, STANDARD_WEIGHTS
 from snugfit.layouts import Catalog, Entry
 from snugfit.layouts.gptq import label
-from snugfit.layouts.names import is_router, is_vision, published
+from snugfit.layouts.names import fused_set, is_router, is_vision, published
 
 Facts = dict[str, set[Any]]
 
-_FUSED_BY_ENGINES = re.compile(r"(.*)\.(?:([qkv]_proj|q_a_proj|kv_a_proj_with_mqa)|gate_proj|up_proj|w[123])\.weight")
-_LAST_OF_FUSED = ("v_proj", "up_proj", "w3", "w2", "with_mqa")
+_LAST_OF_FUSED = ("v_proj", "up_proj", "w3", "with_mqa")
 
 
 def weight_facts(model_type: str, format: str, entries: Mapping[str, Entry]) -> Facts:
@@ -69,11 +67,14 @@ def _misnamed(name: str, stored: str) -> bool:
 
 
 def _layer_faults(entries: Mapping[str, Entry]) -> Iterator[str]:
-    siblings = defaultdict(set)
+    siblings, experts = defaultdict(set), defaultdict(set)
     for name, entry in entries.items():
         scheme = entry.scheme
-        if (fused := _FUSED_BY_ENGINES.fullmatch(name)) and not is_vision(name):
-            siblings[fused[1], bool(fused[2])].add(scheme and (scheme.kind, scheme.bits, scheme.group_size))
+        stem = name.removesuffix(".weight")
+        if (fused := fused_set(stem) != stem) and not is_vision(name):
+            siblings[fused_set(stem)].add(scheme and (scheme.kind, scheme.bits, scheme.group_size))
+        if ".experts." in name:
+            experts[name.partition(".experts.")[0]].add(scheme and (scheme.kind, scheme.bits, scheme.group_size))
         if scheme is None:
             continue
         rows, columns = entry.shape
@@ -90,5 +91,7 @@ def _layer_faults(entries: Mapping[str, Entry]) -> Iterator[str]:
             "quantized-experts": ".experts." in name,
         }
         yield from (fault for fault, found in faults.items() if found)
-    if any(len(schemes) > 1 for schemes in siblings.values()):
+    if any(len(schemes) > 1 for schemes in [*siblings.values(), *experts.values()]):
         yield "mixed-siblings"
+    if len(set().union(*experts.values())) > 1:
+        yield "mixed-experts"

@@ -1,17 +1,17 @@
 """Where each stored tensor goes in a conversion, and what is lost on the way."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from snugfit.checkpoint.header import FLOAT_DTYPES
+from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
 from snugfit.compatibility.facts import checkpoint_facts, weight_facts
 from snugfit.compatibility.rules import broken_rules
 from snugfit.compatibility.targets import FORMATS, Target, engine_targets, exact_scheme, rounded_scheme
 from snugfit.errors import InputError
 from snugfit.layouts import Catalog, Entry, Scheme
-from snugfit.layouts.names import is_block_linear, is_router, is_vision, published
+from snugfit.layouts.names import CACHE_SCALES, is_block_linear, is_router, is_vision, published
 from snugfit.layouts.writing import planned_entry
 
-_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 _UNREAD_SCALES = (".output_scale", ".output_zero_point", ".input_scale_ub")
 
 
@@ -29,6 +29,7 @@ class Plan:
     format: str
     moves: list[Move]
     dropped: list[str] = field(default_factory=list)  # tensors that mean nothing in the target
+    added: dict[str, TensorSpec] = field(default_factory=dict)  # scales that calibration will measure
 
     @property
     def losses(self) -> dict[str, list[str]]:
@@ -49,7 +50,7 @@ class Plan:
         }
         return bool(self.losses) or ("F32", "F16") in changes
 
-    @property
+    @cached_property
     def entries(self) -> dict[str, Entry]:
         return {move.target.name: move.target for move in self.moves}
 
@@ -87,7 +88,7 @@ def plan_conversion(catalog: Catalog, target: Target, bits: int | None = None, f
             f"{catalog.checkpoint.folder} is not quantized. Use `snugfit compress --format {target.format}`."
         )
     entries = published(catalog.entries, _model_type(catalog))
-    dropped = [name for name, entry in entries.items() if _is_dropped(catalog, entry, target)]
+    dropped = [name for name, entry in entries.items() if is_dropped(catalog, entry, target)]
     for name in dropped:
         del entries[name]
     moves = [_move(catalog, name, entry, target, bits, for_engine) for name, entry in entries.items()]
@@ -151,8 +152,8 @@ def _agreeing(moves: list[Move], target: Target) -> list[Move]:
     return [agreed(m, m.target.scheme) if m.target.scheme and m.target.scheme.kind == "int" else m for m in moves]
 
 
-def _is_dropped(catalog: Catalog, entry: Entry, target: Target) -> bool:
-    meaningless = _UNREAD_SCALES if target.activations else _UNREAD_SCALES + _CACHE_SCALES
+def is_dropped(catalog: Catalog, entry: Entry, target: Target) -> bool:
+    meaningless = _UNREAD_SCALES if target.activations else _UNREAD_SCALES + CACHE_SCALES
     return entry.name.endswith(meaningless) or catalog.is_padding_bias(entry)
 
 

@@ -8,6 +8,8 @@ from snugfit.errors import InputError
 from snugfit.layouts import Scheme
 
 _WIDTHS = (2, 3, 4, 8)
+_ANY_WIDTH = (2, 3, 4, 5, 6, 7, 8)
+_FLOATS = ("fp8", "nvfp4", "mxfp4")
 _USUAL_GROUPS = (32, 64, 128, -1)
 
 
@@ -26,9 +28,7 @@ class Target:
 FORMATS = {
     target.format: target
     for target in (
-        Target(
-            "compressed-tensors", _WIDTHS, _WIDTHS, shuffled=True, kinds=("fp8", "nvfp4", "mxfp4"), activations=True
-        ),
+        Target("compressed-tensors", _ANY_WIDTH, _ANY_WIDTH, shuffled=True, kinds=_FLOATS, activations=True),
         Target("gptq", _WIDTHS, _WIDTHS, shuffled=True, scale_dtype="F16"),
         Target("awq", (4,), (4,), scale_dtype="F16"),
         Target("fp8", kinds=("fp8",), activations=True),

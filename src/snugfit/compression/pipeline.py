@@ -2,150 +2,133 @@
 
 import logging
 import os
-import shutil
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, Literal, overload
 
 import torch
 
-from snugfit.checkpoint.output import check_disk, check_output, is_occupied, set_aside, staged
+from snugfit.calibration.ranks import joined
+from snugfit.checkpoint.output import check_disk, check_output
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.checkpoint.record import write_record
-from snugfit.compatibility.plan import plan_conversion
-from snugfit.compatibility.targets import FORMATS
-from snugfit.compression import text
-from snugfit.compression.quantize import Quantizer
-from snugfit.compression.report import Report
-from snugfit.compression.targets import Request, choose_layers
-from snugfit.conversion.convert import write_gguf
-from snugfit.conversion.destination import Destination
+from snugfit.compression.budget import Budget
+from snugfit.compression.execution import Execution
+from snugfit.compression.job import Job
+from snugfit.compression.layers import choose_layers
+from snugfit.compression.recipe import Recipe, recipe_from_flags
+from snugfit.compression.report import Estimate, Report
+from snugfit.compression.request import Request, request_for
+from snugfit.compression.widths import Widths
 from snugfit.errors import InputError, require_at_least
-from snugfit.evaluate.proof_text import built_in_windows
-from snugfit.evaluate.verify import prove
-from snugfit.export.gguf import GgufFile
-from snugfit.formats.tensors import require_finite
-from snugfit.machine import peak_memory
-from snugfit.model.devices import choose_device
+from snugfit.model.described import skeleton_without_download
 from snugfit.model.skeleton import Skeleton
-from snugfit.progress import progress_bar, silent
 
 log = logging.getLogger(__name__)
 
-ALGORITHMS = ("auto", "rtn")
+PathLike = str | os.PathLike[str]
+ALGORITHMS = {"auto": True, "gptq": True, "rtn": False}  # whether each solves
 
 
-@torch.inference_mode()
-def compress(
-    model: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+@overload
+def compress(model: PathLike, out: PathLike, *, dry_run: Literal[True], **options: Any) -> Estimate: ...
+@overload
+def compress(model: PathLike, out: PathLike, **options: Any) -> Report: ...
+@torch.no_grad()
+def compress(  # type: ignore[misc]
+    model: PathLike,
+    out: PathLike,
     *,
-    scheme: str = "W4A16",
+    scheme: str | None = None,
     group_size: int | None = None,
+    bits: float | None = None,
+    sparsity: str | None = None,
+    smoothing: float | None = None,
+    kv_cache_dtype: str | None = None,
+    recipe: PathLike | None = None,
     format: str | None = None,
     engine: str | None = None,
     algorithm: str = "auto",
     ignore: str | Sequence[str] = (),
     quantize_embedding: bool = False,
+    quantize_vision: bool = False,
     positive_scales: bool = False,
-    data: str | os.PathLike[str] | None = None,
+    data: PathLike | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
     seed: int = 0,
     device: str = "auto",
+    max_memory: str | float | None = None,
+    gpu_memory: str | float | Sequence[str | float] | None = None,
+    trust_remote_code: bool = False,
+    dry_run: bool = False,
     overwrite: bool = False,
     progress: bool = True,
-) -> Report:
+) -> Report | Estimate:
     """Quantizes a model into the folder `out`, reads it back and compares it with the source.
 
     A model that fails the comparison is still written, but never over another. Check `passed` on the report.
     """
-    started, out, algorithm = time.perf_counter(), Path(out).expanduser(), algorithm.lower()
-    request, compute = Request.parse(scheme, group_size, format, engine), choose_device(device)
-    to_gguf = request.target.format == "gguf"
-    if algorithm not in ALGORITHMS:
-        raise InputError(f"--algorithm {algorithm} is not known. Choose {' or '.join(ALGORITHMS)}.")
+    started, out = time.perf_counter(), Path(out).expanduser()
     require_at_least(1, samples=samples)
     require_at_least(3, seq_len=seq_len)
+    flags = {"sparsity": sparsity, "kv_cache_dtype": kv_cache_dtype, "smoothing": smoothing}
+    if recipe:
+        steps = _recipe_in(Path(recipe).expanduser(), scheme=scheme, group_size=group_size, bits=bits, **flags)
+    else:
+        usual = "FP8" if str(format).lower() == "fp8" else "W4A16"
+        steps = recipe_from_flags(scheme or usual, group_size, sparsity, kv_cache_dtype, smoothing)
+    steps = _with_method(steps, algorithm, positive_scales, has_data=bool(data))
+    request = replace(
+        request_for(steps, format, engine, groups_are_stated=bool(recipe or group_size)),
+        ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore),
+        embedding=quantize_embedding,
+        vision=quantize_vision,
+    )
+    request = request if bits is None else _with_bits(request, bits)
 
-    checkpoint = Checkpoint(model)
-    check_output(out, checkpoint.folder, overwrite, *([Path(data)] if data else []), is_file=to_gguf)
-    source = _open_source(checkpoint)
-    layers = choose_layers(source, request, [ignore] if isinstance(ignore, str) else ignore, quantize_embedding)
-    destination = Destination(checkpoint, layers.plan)
-    check_disk(out, destination.disk_bytes + (GgufFile(source, layers.plan).nbytes if to_gguf else 0))
-
-    amount = text.Amount.choose(source, samples, seq_len, text.DATA_SEQ_LEN if data else text.OWN_SEQ_LEN)
-    windows, held_out = text.read_text(source, data, amount, seed) if data else ([], [])
-    if algorithm == "rtn":
-        if data or samples or seq_len:
-            log.warning("--algorithm rtn does not calibrate. --data, --samples and --seq-len shape only the proof.")
-        windows, held_out = [], held_out or windows[:2]
-    writes_own_text = algorithm != "rtn" and not data
-    writer_bits = text.choose_writer_bits(source, compute) if writes_own_text else None
-    proof_windows = built_in_windows(source) + held_out
-    require_finite(checkpoint, source.entries.values())
-
-    with staged(out, overwrite) as folder:
-        if writes_own_text:
-            with progress_bar("Writing calibration text", progress) as update:
-                windows = text.write_text(source, amount, seed, compute, writer_bits, update)
-        writer = destination.begin(folder)
-        with progress_bar("Quantizing", progress) as update:
-            quantizer = Quantizer(source, layers.moves, windows, positive_scales, compute)
-            fallbacks = quantizer.write(destination, writer, update)
-        destination.finish(writer)
-        try:
-            with progress_bar("Proving", progress) as update:
-                verdict = prove(Skeleton(Checkpoint(folder)), source, proof_windows, compute, update)
-        except BaseException:
-            kept = set_aside(folder, out, "unproved")
-            log.warning("The proof did not finish. The model is complete in %s, ready for `snugfit verify`.", kept)
-            raise
-        size = _repack_as_gguf(folder) if to_gguf else destination.tensor_bytes
-        report = Report(
-            **vars(verdict),
-            scheme=scheme.upper(),
-            group_size=layers.group_size,
-            format=request.target.format,
-            bits_per_weight=destination.bits_per_weight,
-            bytes=size,
-            source_bytes=checkpoint.nbytes,
-            seconds=time.perf_counter() - started,
-            peak_memory_bytes=peak_memory(),
-            calibration_tokens=sum(map(len, windows)),
-            resumed_layers=0,
-            fallbacks=fallbacks,
-        )
-        settings = {"algorithm": algorithm, "positive_scales": positive_scales, "seed": seed, "samples": len(windows)}
-        write_record(folder, {} if to_gguf else writer.checksums, settings=settings, report=report.to_dict())
-        if not report.passed and is_occupied(out):
-            log.warning("%s is left as it was. The model that failed is in %s.", out, set_aside(folder, out, "failed"))
-    return report
+    with joined(device) as ranks:
+        budget = Budget.of(max_memory, gpu_memory, ranks)
+        source = skeleton_without_download(model, trust_remote_code) if dry_run else None
+        source = source or Skeleton(Checkpoint(model), trust_remote_code)
+        if source.checkpoint.tower_folder:
+            raise InputError(f"{model} has the original LLaVA layout. First `snugfit convert --for transformers`.")
+        if not dry_run:
+            inputs = [Path(path) for path in (data, recipe) if path]
+            check_output(out, source.checkpoint.folder, overwrite, *inputs, is_file=request.is_gguf)
+        layers = choose_layers(source, request)
+        widths = None if bits is None else Widths.allowed(layers, bits, groups_are_stated=bool(group_size))
+        (layers.with_schemes(widths.smallest) if widths else layers).check_engine()
+        job = Job.with_text(layers, widths, out, overwrite, seed, data=data, samples=samples, seq_len=seq_len)
+        estimate, author = budget.estimate(job, timed=dry_run)
+        if dry_run:
+            return estimate
+        with budget.kept(estimate):
+            if ranks.is_first:
+                check_disk(out, estimate.disk_bytes)
+            return Execution(job, ranks, author, started, progress and ranks.is_first).run()
 
 
-def _open_source(checkpoint: Checkpoint) -> Skeleton:
-    source = Skeleton(checkpoint)
-    if source.is_quantized:
-        raise InputError(f"{checkpoint.folder} is already quantized. Compress its original, or use `snugfit convert`.")
-    if source.family.has_experts:
-        raise InputError(
-            f"{checkpoint.folder} is a mixture of experts, which snugfit runs and converts but cannot compress."
-        )
-    if checkpoint.tower_folder:
-        raise InputError(
-            f"{checkpoint.folder} has the original LLaVA layout. First `snugfit convert --for transformers`."
-        )
-    return source
+def _recipe_in(path: Path, **flags: object) -> Recipe:
+    from snugfit.compression.recipe_file import read_recipe  # pydantic's memory is not spent on other runs
+
+    for name, value in flags.items():
+        if value is not None:
+            raise InputError(f"--{name.replace('_', '-')} cannot go with --recipe, which says what is done.")
+    return read_recipe(path)
 
 
-def _repack_as_gguf(folder: Path) -> int:
-    """The proof reads compressed-tensors, which was written on GGUF's grid. So this step is exact."""
-    files, proved = list(folder.iterdir()), Skeleton(Checkpoint(folder))
-    size = write_gguf(proved, GgufFile(proved, plan_conversion(proved.catalog, FORMATS["gguf"])), folder, silent)
-    for path in files:
-        if path.is_dir():
-            shutil.rmtree(path)
-        elif not path.name.upper().startswith(("LICENSE", "NOTICE", "README")):
-            path.unlink()
-    return size
+def _with_method(recipe: Recipe, algorithm: str, positive_scales: bool, has_data: bool) -> Recipe:
+    if algorithm.lower() not in ALGORITHMS:
+        raise InputError(f"--algorithm {algorithm} is not known. Choose {', '.join(ALGORITHMS)}.")
+    solves = ALGORITHMS[algorithm.lower()] and (recipe.method.solves or has_data or algorithm.lower() != "auto")
+    return replace(recipe, method=replace(recipe.method, solves=solves, positive_scales=positive_scales))
+
+
+def _with_bits(request: Request, bits: float) -> Request:
+    if not 2 <= bits <= 9:
+        raise InputError(f"--bits {bits}: give the mean bits a weight, scales included, from 2.2 to 8.5.")
+    if not request.recipe.schemes or any(s.kind != "int" or s.activations for _, s in request.recipe.schemes):
+        raise InputError(f"--bits chooses widths of integer weights, and cannot go with {request.recipe.name}.")
+    return replace(request, bits=bits, recipe=replace(request.recipe, name="mixed"))

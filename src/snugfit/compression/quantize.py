@@ -1,71 +1,170 @@
-"""Walks the model, and writes each layer as soon as it is solved."""
+"""Walks the model, writes each layer as soon as it is solved, and notes each finished block in the journal."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from itertools import count, takewhile
 
-import torch
+from torch import Tensor, nn
 
+from snugfit.calibration.block import BlockCalibration
+from snugfit.calibration.layers import LayerSolver
+from snugfit.calibration.spill import FLOAT_BYTES, Scratch, Table
+from snugfit.calibration.streams import Stream
+from snugfit.checkpoint.output import emptied
 from snugfit.checkpoint.writer import ShardWriter
-from snugfit.compatibility.plan import Move
-from snugfit.compression.calibrate import BlockCalibration, start_pairs
+from snugfit.compression.journal import Journal
+from snugfit.compression.layers import Layers
 from snugfit.conversion.destination import Destination
 from snugfit.data.windows import Window
-from snugfit.formats import read_weight
-from snugfit.formats.tensors import DTYPES
+from snugfit.errors import InputError
+from snugfit.formats.tensors import write_tensors
+from snugfit.machine import return_freed_memory
 from snugfit.model.devices import matmul_precision
-from snugfit.model.loader import Loader
-from snugfit.model.skeleton import Skeleton
+from snugfit.model.loader import LazyLoader
+from snugfit.model.walk import Walk
 from snugfit.progress import Update
-from snugfit.quant.grid import Grid
-from snugfit.quant.nearest import round_to_nearest
-from snugfit.quant.solver import Solution
+from snugfit.weights import Weight
 
 log = logging.getLogger(__name__)
 
+_STREAMS = ("original", "quantized")
 
-@dataclass(frozen=True)
+
+@dataclass
+class Progress:
+    """What one block added to the output, or all so far. Step 0 is everything around the blocks."""
+
+    checksums: dict[str, int] = field(default_factory=dict)
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    expert_tokens: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    def add(self, other: "Progress") -> None:
+        for name, values in vars(other).items():
+            getattr(self, name).update(values)
+
+
 class Quantizer:
-    source: Skeleton
-    moves: dict[str, Move]  # by module name
-    windows: list[Window]  # with none, layers are rounded to nearest
-    positive_scales: bool
-    device: torch.device
+    def __init__(self, layers: Layers, destination: Destination, windows: list[Window], journal: Journal) -> None:
+        self.layers, self.destination, self.journal = layers, destination, journal
+        self.source, self.ranks = layers.skeleton, journal.ranks
+        self.loader = LazyLoader.of(self.source, self.ranks.device)
+        self.walk = Walk(self.loader, self.ranks.share(windows)) if windows else None
+        self.writer: ShardWriter | None = None  # only the first rank writes
+        self.total, self._step = Progress(), Progress()
+        self.resumed_layers = 0
 
-    def write(self, destination: Destination, writer: ShardWriter, update: Update) -> dict[str, str]:
-        """Returns the layers that the solver treated specially, and how."""
-        fallbacks = {}
-        with matmul_precision(self.device, fast=True):
-            for name, solution in self._solutions(update):
-                destination.write(writer, self.moves[name], solution.weight)
-                if solution.fallback:
-                    fallbacks[self.moves[name].source.stem] = solution.fallback
-        if fallbacks:
-            example = ": ".join(next(iter(fallbacks.items())))
-            log.warning(
-                "%d layers had too little to calibrate on (%s). The report lists them.", len(fallbacks), example
+    def run(self, update: Update) -> None:
+        blocks = len(self.source.blocks)
+        if not (steps := self._resume()):
+            self._begin()
+        self.resumed_layers = first = max(0, steps - 1)
+        if first:
+            log.warning("Resuming after layer %d of %d.", first, blocks)
+        with matmul_precision(self.ranks.device, fast=True):
+            for index in range(first, blocks):
+                update(f"layer {index + 1}/{blocks}", (index - first) / (blocks - first))
+                self._quantize_block(index)
+                self._commit(index + 1)
+        if self.writer:
+            self.destination.finish(self.writer)
+
+    def weight(self, parameter: str, weight: Weight) -> None:
+        if self.writer:
+            self.destination.write(self.writer, self.layers.move_of(parameter), weight)
+
+    def scale(self, name: str, scale: Tensor) -> None:
+        if self.writer:
+            stored = self.layers.stored_name_of_scale(name)
+            write_tensors(self.writer, {stored: scale.view(self.writer.tensors[stored].shape)})
+
+    def fallback(self, layer: str, what: str) -> None:
+        self._step.fallbacks[self._stored_name(layer)] = what
+
+    def expert(self, layer: str, routed: int, borrowed: int) -> None:
+        self._step.expert_tokens[self._stored_name(layer).rpartition(".")[0]] = {"routed": routed, "borrowed": borrowed}
+
+    def _stored_name(self, layer: str) -> str:
+        return self.layers.move_of(f"{layer}.weight").target.stem
+
+    def _resume(self) -> int:
+        """The number of steps that an earlier run finished, if all that they left is whole."""
+        found = takewhile(bool, (self.journal.read(f"block-{step}") for step in count()))
+        steps = [Progress(**step) for step in found if step]
+        if not steps:
+            return 0
+        for step in steps:
+            self.total.add(step)
+        if self.ranks.is_first:
+            self.writer = self.destination.reopen(self.journal.model, self.total.checksums)
+        if all(self.ranks.gathered(self._streams_are_whole(len(steps) - 1) and self._tensors_are_whole(steps[1:]))):
+            return len(steps)
+        log.warning("Files of the unfinished run are missing or damaged, so its layers are done again.")
+        self.total = Progress()
+        return 0
+
+    def _streams_are_whole(self, step: int) -> bool:
+        if not self.walk or step == len(self.source.blocks):
+            return True
+        paths = [self.journal.streams / f"{name}-{step}" for name in _STREAMS]
+        return all(p.is_file() and p.stat().st_size == self.walk.tokens * self.walk.width * FLOAT_BYTES for p in paths)
+
+    def _tensors_are_whole(self, steps: list[Progress]) -> bool:
+        """The proof checks the rest. An unfinished block may have changed them, and will again."""
+        if not self.writer:
+            return True
+        tensors = self.writer.tensors
+        try:
+            return all(tensor.path.is_file() for tensor in tensors.values()) and all(
+                tensors[name].checksum() == checksum for step in steps for name, checksum in step.checksums.items()
             )
-        return fallbacks
+        except InputError:  # a shard was cut short
+            return False
 
-    def _solutions(self, update: Update) -> Iterator[tuple[str, Solution]]:
-        source, loader = self.source, Loader.exact(self.source, self.device)
-        yield from (self._nearest(name) for name in (source.embedding_name, source.head_name) if name in self.moves)
-        pairs = start_pairs(loader, self.windows) if self.windows else []
-        for index, block in enumerate(source.block_names):
-            update(f"layer {index + 1}/{len(source.blocks)}", index / len(source.blocks))
-            grids = {n: self._grid(f"{block}.{n}") for n, _ in source.linears(index) if f"{block}.{n}" in self.moves}
-            if pairs:
-                for name, solution in BlockCalibration(loader, index, grids, pairs).solutions():
-                    yield f"{block}.{name}", solution
-            else:
-                yield from (self._nearest(f"{block}.{name}") for name in grids)
+    def _begin(self) -> None:
+        self.journal.forget_blocks()
+        if self.ranks.is_first:
+            self.writer = self.destination.begin(emptied(self.journal.model))
+            around = {name: t for name, t in self.layers.tasks.items() if not name.startswith(self.source.blocks_name)}
+            self._solver(self.loader.layers(around), "").round_the_rest()
+        if walk := self.walk:
+            with Scratch(self.journal.streams, walk.tokens) as scratch:
+                original, quantized = self._tables(scratch, walk, 0)
+                walk.embed(original)
+                for batch in walk.batches:
+                    quantized[batch.rows] = original[batch.rows]
+                original.sync()
+                quantized.sync()
+        self._commit(0)
 
-    def _nearest(self, name: str) -> tuple[str, Solution]:
-        weight = read_weight(self.source.checkpoint, self.moves[name].source).to(self.device)
-        return name, Solution(round_to_nearest(weight, self._grid(name)))
+    def _quantize_block(self, index: int) -> None:
+        block = self.loader.block(index)
+        solver = self._solver(block, f"{self.source.block_names[index]}.")
+        if not (walk := self.walk):
+            if self.ranks.is_first:
+                solver.round_the_rest()
+            return
+        with Scratch(self.journal.streams, walk.tokens) as scratch:
+            original, quantized = (Stream(walk, index, block, table) for table in self._tables(scratch, walk, index))
+            following = self._tables(scratch, walk, index + 1)
+            BlockCalibration(original, quantized, solver, scratch).run(*following)
+            for table in following:
+                table.sync()
 
-    def _grid(self, name: str) -> Grid:
-        entry = self.moves[name].target
-        assert entry.scheme
-        group_size = entry.scheme.group_size or entry.shape[1]
-        return Grid(entry.scheme.bits, group_size, DTYPES[entry.scheme.scale_dtype], self.positive_scales)
+    def _commit(self, step: int) -> None:
+        """The streams of the step before go only once this one is on disk."""
+        self._step.checksums = self.writer.flush() if self.writer else {}
+        self.journal.write(f"block-{step}", asdict(self._step))
+        self.total.add(self._step)
+        self._step = Progress()
+        for path in self.journal.streams.iterdir():
+            if step == len(self.source.blocks) or not path.name.endswith(f"-{step}"):
+                path.unlink()
+        return_freed_memory()
+
+    def _solver(self, root: nn.Module, prefix: str) -> LayerSolver:
+        names = (name for name, _ in root.named_modules())
+        tasks = {name: task for name in names if (task := self.layers.tasks.get(prefix + name))}
+        return LayerSolver(root, prefix, tasks, self.layers.request.recipe.method, self.ranks, self, self.source.dtype)
+
+    def _tables(self, scratch: Scratch, walk: Walk, step: int) -> list[Table]:
+        return [scratch.kept(f"{name}-{step}", walk.width) for name in _STREAMS]

@@ -1,6 +1,7 @@
 """What `compress` returns."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from snugfit.evaluate.verdict import Verdict
 
@@ -10,6 +11,8 @@ class Report(Verdict):
     """The proof's verdict, with what was written and what that took."""
 
     scheme: str
+    schemes: dict[str, int]  # each grid, with its number of layers
+    sparsity: str | None
     format: str
     group_size: int  # -1 for one scale a row
     bits_per_weight: float  # of the quantized layers, scales included
@@ -20,3 +23,22 @@ class Report(Verdict):
     calibration_tokens: int
     resumed_layers: int
     fallbacks: dict[str, str]  # layers that the solver treated specially, and how
+    expert_tokens: dict[str, dict[str, int]]  # for each expert: routed to it, and borrowed from others
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a run would take. Memory is an upper bound for one process, and time is rough."""
+
+    fits: bool
+    problem: str | None  # why not
+    peak_memory_bytes: int
+    gpu_memory_bytes: int
+    disk_bytes: int  # the output, and the activations that wait beside it
+    seconds: float
+    bytes: int  # of all tensors
+    bits_per_weight: float
+    calibration_tokens: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)

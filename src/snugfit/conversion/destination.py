@@ -36,7 +36,7 @@ class Destination:
                 specs |= tensor_specs(self.plan.format, move.target, move.target.scheme)
             elif move.dtype:
                 specs[move.target.name] = TensorSpec(move.dtype, move.target.shape)
-        return specs
+        return specs | self.plan.added
 
     @cached_property
     def side_files(self) -> list[Path]:
@@ -57,6 +57,8 @@ class Destination:
     def bits_per_weight(self) -> float:
         """Of the quantized layers, scales included."""
         layers = {entry: entry.scheme for entry in self.plan.entries.values() if entry.scheme}
+        if not layers:
+            return 8 * self.tensor_bytes / sum(prod(spec.shape) for spec in self.specs.values())
         size = sum(
             spec.nbytes for e, scheme in layers.items() for spec in tensor_specs(self.plan.format, e, scheme).values()
         )
@@ -75,13 +77,17 @@ class Destination:
                 write_tensors(writer, {move.target.name: _grown(weight, move).dequantize(DTYPES[move.dtype])})
         return writer
 
+    def reopen(self, folder: Path, checksums: dict[str, int]) -> ShardWriter:
+        return ShardWriter(folder, self.specs, checksums=checksums)
+
     def write(self, writer: ShardWriter, move: Move, weight: Weight) -> None:
-        write_tensors(writer, encode_weight(move.target, _grown(weight, move)))
+        target, weight = move.target, _grown(weight, move)
+        write_tensors(writer, encode_weight(target, weight) if target.scheme else {target.name: weight.dequantize()})
 
     def finish(self, writer: ShardWriter, **changes: Any) -> None:
         writer.finish()
         config = _without_quantization(self.source.config | changes, self.plan.format == "bf16")
-        if quantization := quantization_config(self.plan.format, self.plan.entries.values()):
+        if quantization := quantization_config(self.plan.format, self.plan.entries.values(), self.plan.added):
             config["quantization_config"] = quantization
             if self.plan.format == "gptq":  # where its own libraries look
                 write_json(writer.folder / OLD_CONFIGS[0], quantization)

@@ -11,8 +11,8 @@ from snugfit.formats import read_weight
 from snugfit.formats.tensors import DTYPES
 from snugfit.layouts import Scheme
 from snugfit.layouts.gptq import V1, V2
-from snugfit.quant.grid import Grid
-from snugfit.quant.nearest import round_to_float8, round_to_nearest
+from snugfit.quant.nearest import largest_magnitude, round_to_nearest
+from snugfit.quant.schemes import grid_of, needs_peak
 from snugfit.weights import IntegerWeight, Weight
 from snugfit.weights.packing import pack
 
@@ -20,11 +20,8 @@ from snugfit.weights.packing import pack
 def converted_weight(source: Checkpoint, move: Move, scheme: Scheme) -> Weight:
     if move.rounds_again:
         weight = read_weight(source, move.source)
-        if scheme.kind == "fp8":
-            return round_to_float8(weight)
-        return round_to_nearest(
-            weight, Grid(scheme.bits, scheme.group_size or weight.shape[1], DTYPES[scheme.scale_dtype])
-        )
+        peak = largest_magnitude(weight) if needs_peak(scheme) else 0.0
+        return round_to_nearest(weight, grid_of(scheme, weight.shape[1], peak))
     parts = (read_weight(source, part) for part in move.source.parts or [move.source])
     first, *others = (_regridded(part, scheme, move) if isinstance(part, IntegerWeight) else part for part in parts)
     return first.joined(others) if others else first

@@ -45,20 +45,28 @@ def _to_message(item: dict[str, Any]) -> Message:
     if {"content", "value", "tool_calls"}.isdisjoint(map(fold, item)):
         raise InputError(f"a message has only the fields {list(item)!r:.200}. Put its text in 'content'.")
     content = fields.pop("content" if "content" in fields else "value", None)
-    text = "".join(map(_part_text, content)) if isinstance(content, list) else to_text(content, "content")
-    return {"role": ROLES[fold(role)], "content": text, **fields}
+    parts = [_to_part(part) for part in (content if isinstance(content, list) else [content])]
+    has_pictures = any(part["type"] == "image" for part in parts)
+    return {"role": ROLES[fold(role)], "content": parts if has_pictures else text_of(parts), **fields}
 
 
-def _part_text(part: Any) -> str:
+def text_of(content: str | list[dict[str, Any]]) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _to_part(part: Any) -> dict[str, Any]:
     if isinstance(part, dict):
         fields = {fold(name): value for name, value in part.items()}
+        if fields.get("type") in ("image", "image_url"):
+            given = (fields.get(key) for key in ("image", "image_url", "url", "path"))
+            return {"type": "image", "image": next(filter(None, given), None)}
         if fields.get("type") != "text" or "text" not in fields:
             raise InputError(
-                f"a message has a part of type {fields.get('type')!r:.40}, and only text is supported. "
+                f"a message has a part of type {fields.get('type')!r:.40}, and only text and images are supported. "
                 'Keep just the parts like {"type": "text", "text": "Hello"}.'
             )
         part = fields["text"]
-    return to_text(part, "content")
+    return {"type": "text", "text": to_text(part, "content")}
 
 
 def to_text(value: Any, field: str) -> str:

@@ -47,7 +47,10 @@ def _open_split(name: str, config: str, split: str) -> Any:
         raise InputError(f"{name}: its splits are {', '.join(splits)}. Name one of them as {name}:{config}:SPLIT.")
     if not split:
         log.warning("%s: reading the split %r.", name, chosen[0])
-    return splits[chosen[0]]
+    rows = splits[chosen[0]]
+    if isinstance(rows, datasets.Dataset):
+        rows = rows.to_iterable_dataset()
+    return rows.decode(False) if rows.features else rows  # most images will not be drawn
 
 
 def _default_splits(names: list[str]) -> list[str]:

@@ -21,7 +21,8 @@ def read_records(source: str | os.PathLike[str]) -> Iterator[Record]:
     Nothing is opened until the first record is asked for, so an `InputError` comes during iteration.
     """
     source = os.fspath(source)
-    shapes = ShapeReader(source)
+    path = Path(source)
+    shapes = ShapeReader(source, path if path.is_dir() else path.parent if path.exists() else None)
     found = False
     try:
         for place, value in _rows(source):

@@ -4,9 +4,11 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from snugfit.data.chats import Message, fold, is_blank, is_chat, to_chat, to_text
+from snugfit.data.pictures import with_pictures
 from snugfit.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -16,7 +18,8 @@ Record = str | list[Message]
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "input")
 REPLIES = ("output", "response", "completion", "answer")
-TEXTS = ("text", "content", "document")
+TEXTS = ("text", "content", "document", "caption")
+PICTURES = ("image", "images")
 CONTEXTS = ("input", "context")
 SYSTEMS = ("system", "system_prompt")
 # Chats come first: data sets often add a text column that is the chat in some other model's template.
@@ -43,8 +46,9 @@ def refuse_repeats(names: Iterable[str], prefix: str = "") -> None:
 class ShapeReader:
     """Reads the values of one source, and says once which fields it guessed or left out."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, folder: Path | None) -> None:
         self.source = source
+        self.folder = folder  # that the paths of images start from
         self.saw_known_shape = False
         self.guessed_field: str | None = None
         self.ignored: set[str] = set()
@@ -58,18 +62,19 @@ class ShapeReader:
         elif isinstance(value, list):
             if not is_chat(value):
                 raise InputError("this list is not a chat of role and content. Put a list of records in a .json file.")
-            record = to_chat(value)
+            record = with_pictures(to_chat(value), [], self.folder)
         elif isinstance(value, str):
             record = to_text(value, "text")
         else:
             raise InputError(f"{value!r:.40} is not a record. Use a string, an object or a list of messages.")
         if isinstance(record, str):
             return record if record.strip() else None
-        return record if any(turn["content"].strip() or "tool_calls" in turn for turn in record) else None
+        return record if any(not is_blank(turn["content"]) or "tool_calls" in turn for turn in record) else None
 
     def _read_fields(self, row: dict[str, Any]) -> Record:
         refuse_repeats(row)
         fields = {fold(name): value for name, value in row.items()}
+        pictures = [one for name in PICTURES for one in _as_list(fields.pop(name, None)) if not is_blank(one)]
         filled = {name: value for name, value in fields.items() if not is_blank(value)}
         if not filled:
             return ""
@@ -81,7 +86,9 @@ class ShapeReader:
         if unused := sorted(filled.keys() - self.ignored):
             log.warning("%s: reading %s and ignoring %s.", self.source, _listed(shape), _listed(unused))
             self.ignored.update(unused)
-        return record
+        if isinstance(record, str) and pictures:  # a caption
+            record = [{"role": "user", "content": ""}, {"role": "assistant", "content": record}]
+        return record if isinstance(record, str) else with_pictures(record, pictures, self.folder)
 
     def _only_string_field(self, fields: dict[str, Any]) -> str:
         # Every CSV cell is a string, so those that spell a number do not count.
@@ -126,6 +133,10 @@ def _take_record(shape: tuple[str, ...], fields: dict[str, Any]) -> Record:
     if any(turn["content"] for turn in chat) and chat[0]["role"] != "system" and (system := take(*SYSTEMS)):
         chat.insert(0, {"role": "system", "content": system})
     return chat
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -13,6 +13,13 @@ from snugfit.data import Record
 Window = list[int]
 
 
+class Illustrated(list[int]):
+    """A window with a place for each feature of its pictures."""
+
+    pictures: list[str | bytes]
+    last_feature: int
+
+
 class Encoder(Protocol):
     start: list[int]
 
@@ -29,7 +36,12 @@ def shuffled_windows(
 
     others, tails = [], []
     for record in heapq.nsmallest(most, records, key=rank):
-        windows = cut(encoder.encode_record(record), encoder.start, length)
+        tokens = encoder.encode_record(record)
+        if isinstance(tokens, Illustrated):  # never cut through a picture
+            del tokens[tokens.last_feature + length :]
+            yield tokens
+            continue
+        windows = cut(tokens, encoder.start, length)
         is_text = isinstance(record, str)  # a chat is used from its beginning, however short it is
         if windows and len(windows[-1]) < length and (is_text or len(windows) > 1):
             tails.append(windows.pop())

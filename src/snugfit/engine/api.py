@@ -22,9 +22,10 @@ from snugfit.engine.text import Answer, pieces
 from snugfit.errors import InputError, require_at_least
 from snugfit.model.decoder import Decoder
 from snugfit.model.devices import choose_dtype
+from snugfit.model.families import require_known
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
-from snugfit.model.vision import IMAGE, image_processor, open_picture, place_features
+from snugfit.model.vision import IMAGE, Eyes, open_picture, place_features
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,9 @@ def load(
     """Opens a folder or a Hugging Face model. With dtype="float32" nothing is rounded: that is the reference path."""
     chosen_dtype = choose_dtype(dtype)
     require_at_least(1, max_model_len=max_model_len, max_num_seqs=max_num_seqs)
-    skeleton = Skeleton(Checkpoint(model))
+    checkpoint = Checkpoint(model)
+    require_known(checkpoint)
+    skeleton = Skeleton(checkpoint)
     if max_model_len and max_model_len > (limit := skeleton.config.max_position_embeddings):
         raise InputError(
             f"--max-model-len {max_model_len} is more than the {limit} tokens that the model was made for."
@@ -125,7 +128,9 @@ class Model:
 
     def _require_vision(self) -> None:
         if not self._skeleton.family.sees_images:
-            raise InputError(f"snugfit runs {self._skeleton.checkpoint.folder} on text only. LLaVA models take images.")
+            raise InputError(
+                f"snugfit runs {self._skeleton.checkpoint.folder} on text only. LLaVA and SmolVLM take images."
+            )
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -150,9 +155,11 @@ class Model:
             return self._sequence(self._tokenizer.encode_chat(messages, awaiting_answer=True), options)
         self._require_vision()
         tokens = self._tokenizer.encode_chat(messages, awaiting_answer=True, images=len(pictures))
-        inputs = image_processor(self._skeleton)(pictures, return_tensors="pt")
-        tokens, images = self._with_images(tokens, inputs["pixel_values"], inputs.get("image_sizes"))
-        return replace(self._sequence(tokens, options), images=images)
+        eyes, decoder = Eyes(self._skeleton), self._engine.decoder
+        prepared = [eyes.prepare(picture) for picture in pictures]
+        sequence = self._sequence(eyes.place(tokens, prepared, self._tokenizer.encode_piece), options)
+        features = [part for one in prepared for part in decoder.see(one["pixel_values"], one.get("image_sizes"))]
+        return replace(sequence, images=torch.cat(features))
 
     def _sequence(self, tokens: list[int], options: GenerationOptions) -> Sequence:
         if unknown := options.keys() - GenerationOptions.__annotations__.keys():

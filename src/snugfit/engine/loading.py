@@ -14,7 +14,7 @@ from snugfit.machine import format_size
 from snugfit.model.devices import choose_device, free_memory
 from snugfit.model.loader import Loader, unchanged
 from snugfit.model.skeleton import Skeleton
-from snugfit.quant.grid import Grid
+from snugfit.quant.grid import IntegerGrid
 from snugfit.quant.nearest import round_to_nearest
 from snugfit.weights import DenseWeight, Weight
 
@@ -64,4 +64,4 @@ def _rounded(weight: Weight, bits: int) -> Weight:
         return weight
     columns = weight.shape[1]
     group = math.gcd(columns, 128 if bits == 8 else RUN)
-    return round_to_nearest(weight, Grid(bits, group if is_packable(group) else columns, torch.bfloat16))
+    return round_to_nearest(weight, IntegerGrid(bits, group if is_packable(group) else columns, torch.bfloat16))

@@ -4,20 +4,25 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from snugfit.data.windows import Window
-from snugfit.kernels.reference import Linear
-from snugfit.model.loader import Loader
+from snugfit.machine import return_freed_memory
+from snugfit.model.lazy import LazyLinear, release
+from snugfit.model.loader import LazyLoader
 from snugfit.model.skeleton import Skeleton
-from snugfit.model.walk import Batch, enter, logits_of
+from snugfit.model.vision import IMAGE
+from snugfit.model.walk import Walk
 from snugfit.model.watch import Peaks
 from snugfit.progress import Update
+from snugfit.quant.pruning import is_pruned
 
-_LOGIT_ELEMENTS = 2**23  # logits made at a time
-_LEAST_LOGIT_ROWS = 64
+_LOGIT_ELEMENTS = 2**22  # logits made at a time
+_LEAST_LOGIT_ROWS = 128
+_PRUNED_ROWS = 64  # enough to tell 2:4 sparsity from chance
 
 
 @dataclass
@@ -31,39 +36,71 @@ class Measurements:
     top1: float = 0.0
     layer_errors: dict[str, float] = field(default_factory=dict)  # of each layer alone, on the source's inputs
     block_errors: list[float] = field(default_factory=list)  # of the residual stream after each block
+    pruned: set[str] = field(default_factory=set)  # layers that are 2:4 sparse, however they are stored
+
+
+def logit_rows(vocabulary: int) -> int:
+    return max(_LEAST_LOGIT_ROWS, _LOGIT_ELEMENTS // vocabulary)
+
+
+class _Pass:
+    """One model's way through the text."""
+
+    def __init__(self, loader: LazyLoader, windows: list[Window]) -> None:
+        self.loader, self.walk = loader, Walk(loader, windows)
+        self.hidden = torch.empty(self.walk.tokens, self.walk.width, device="cpu")
+        self.walk.embed(self.hidden)
+
+    def advance(self, block: nn.Module, index: int, batches: slice = slice(None)) -> None:
+        round_cache = self.loader.cache_rounding(index)
+        for batch in self.walk.batches[batches]:
+            self.hidden[batch.rows] = self.walk.run(block, index, batch, self.hidden[batch.rows], round_cache).cpu()
+
+    def log_probabilities(self, rows: Tensor, peaks: Peaks) -> Tensor:
+        name = self.loader.skeleton.head_name
+        with peaks.watching(self.walk.shell.get_submodule(name), name):
+            return self.walk.logits(self.hidden[rows]).log_softmax(-1)
 
 
 def measure(
     model: Skeleton, source: Skeleton | None, windows: list[Window], device: torch.device, update: Update
 ) -> Measurements:
-    result = Measurements(sum(map(len, windows)))
-    loader = Loader.exact(model, device)
-    source_loader = Loader.exact(source, device) if source else None
-    batches = enter(loader, windows)
-    originals = enter(source_loader, windows) if source_loader else []
+    result = Measurements(sum(token != IMAGE for window in windows for token in window))
+    ours = _Pass(LazyLoader.of(model, device, simulates=True), windows)
+    theirs = _Pass(LazyLoader.of(source, device), windows) if source else None
     steps = len(model.blocks) + 1
     for index, name in enumerate(model.block_names):
         update(f"layer {index + 1}/{len(model.blocks)}", index / steps)
-        block = loader.block(index)
-        with result.peaks.watching(block, name):
-            for batch in batches:
-                batch.advance(block)
-        if source_loader:
-            source_block = source_loader.block(index)
-            layers = [] if _has_folded_scales(block, source_block) else [layer for layer, _ in model.linears(index)]
-            with _comparing_layers(block, source_block, layers, name, result.layer_errors):
-                originals[0].advance(source_block)
-            for original in originals[1:]:
-                original.advance(source_block)
-            result.block_errors.append(_stream_error(batches, originals))
+        _measure_block(result, ours, theirs, index, name)
+        return_freed_memory()
     update("logits", 1 - 1 / steps)
-    _score(result, loader, source_loader, batches, originals)
+    _score(result, ours, theirs, windows)
     return result
+
+
+def _measure_block(result: Measurements, ours: _Pass, theirs: _Pass | None, index: int, name: str) -> None:
+    block = ours.loader.block(index)
+    with result.peaks.watching(block, name):
+        ours.advance(block, index)
+    if not theirs:
+        return
+    source_block = theirs.loader.block(index)
+    layers: dict[str, Any] = {layer: block.get_submodule(layer) for layer, _ in ours.loader.skeleton.linears(index)}
+    for layer, module in layers.items():
+        if is_pruned((module.held or module.read()).rows(slice(_PRUNED_ROWS)).dequantize()):
+            result.pruned.add(f"{name}.{layer}")
+    compared = [] if _has_folded_scales(block, source_block) else list(layers)
+    with _comparing_layers(block, source_block, compared, name, result.layer_errors):
+        theirs.advance(source_block, index, slice(1))
+    release(block)
+    theirs.advance(source_block, index, slice(1, None))
+    release(source_block)
+    result.block_errors.append(_relative_error(ours.hidden, theirs.hidden))
 
 
 def _has_folded_scales(block: nn.Module, source_block: nn.Module) -> bool:
     """AWQ and SmoothQuant move scales from layers into norms. Such layers are right only together."""
-    ours, theirs = ([p for name, p in b.named_parameters() if "norm" in name] for b in (block, source_block))
+    ours, theirs = ([p for p in b.parameters() if p.ndim == 1] for b in (block, source_block))
     return not all(torch.allclose(a, b, rtol=0.02, atol=1e-4) for a, b in zip(ours, theirs, strict=True))
 
 
@@ -71,7 +108,7 @@ def _has_folded_scales(block: nn.Module, source_block: nn.Module) -> bool:
 def _comparing_layers(
     block: nn.Module, source_block: nn.Module, layers: list[str], prefix: str, errors: dict[str, float]
 ) -> Iterator[None]:
-    def compare(name: str, module: Linear, inputs: tuple[Tensor], expected: Tensor) -> None:
+    def compare(name: str, module: LazyLinear, inputs: tuple[Tensor], expected: Tensor) -> None:
         bias = 0 if module.bias is None else module.bias  # a large bias would hide a wrong weight
         errors[f"{prefix}.{name}"] = _relative_error(block.get_submodule(name)(*inputs) - bias, expected - bias)
 
@@ -81,40 +118,30 @@ def _comparing_layers(
         yield
 
 
-def _stream_error(batches: list[Batch], originals: list[Batch]) -> float:
-    return _relative_error(*(torch.cat([batch.hidden for batch in stream], 1) for stream in (batches, originals)))
-
-
 def _relative_error(actual: Tensor, expected: Tensor) -> float:
     """The median over tokens. A mean would speak only of the few tokens with massive activations."""
     errors, sizes = (actual - expected).norm(dim=-1), expected.norm(dim=-1)
     return (errors / sizes.clamp(min=1e-20)).median().item()
 
 
-def _score(
-    result: Measurements, loader: Loader, source_loader: Loader | None, batches: list[Batch], originals: list[Batch]
-) -> None:
-    following = [token for batch in batches for window in batch.windows for token in [*window[1:], -1]]
-    rows = max(_LEAST_LOGIT_ROWS, _LOGIT_ELEMENTS // loader.skeleton.config.vocab_size)
-    scored = sum(token >= 0 for token in following)
-    source_rows = source_loader and _log_probabilities(source_loader, originals, rows, Peaks())
+def _score(result: Measurements, ours: _Pass, theirs: _Pass | None, windows: list[Window]) -> None:
+    """What a model predicts in the middle of an image is never used, so it is not judged."""
+    tokens = torch.tensor([token for window in windows for token in window], device="cpu")
+    following = torch.tensor([token for window in windows for token in [*window[1:], -1]], device="cpu").clamp(min=-1)
+    places = (tokens != IMAGE).nonzero()[:, 0]
+    scored = max(1, int((following[places] >= 0).sum()))
 
-    def loss(log_probabilities: Tensor, targets: Tensor) -> float:
+    def loss(log_probabilities: Tensor, rows: Tensor) -> float:
+        targets = following[rows].to(log_probabilities.device)
         return nn.functional.nll_loss(log_probabilities, targets, ignore_index=-1, reduction="sum").item() / scored
 
-    chunks = torch.tensor(following, device=loader.device).split(rows)
-    for targets, ours in zip(chunks, _log_probabilities(loader, batches, rows, result.peaks), strict=True):
-        result.loss += loss(ours, targets)
-        if source_rows:
-            theirs = next(source_rows)
-            result.source_loss += loss(theirs, targets)
-            result.top1 += (ours.max(-1).indices == theirs.max(-1).indices).sum().item() / result.tokens
-            result.kl += (theirs - ours).mul_(theirs.exp_()).sum().item() / result.tokens
-
-
-def _log_probabilities(loader: Loader, batches: list[Batch], rows: int, peaks: Peaks) -> Iterator[Tensor]:
-    shell = loader.shell()
-    for hidden in torch.cat([batch.hidden for batch in batches], 1).split(rows, 1):
-        with peaks.watching(shell.get_output_embeddings(), loader.skeleton.head_name):
-            logits = logits_of(shell, hidden.to(loader.device))
-        yield logits.log_softmax(-1)
+    for rows in places.split(logit_rows(ours.loader.skeleton.config.vocab_size)):
+        actual = ours.log_probabilities(rows, result.peaks)
+        result.loss += loss(actual, rows)
+        if theirs:
+            expected = theirs.log_probabilities(rows, Peaks())
+            result.source_loss += loss(expected, rows)
+            result.top1 += (actual.max(-1).indices == expected.max(-1).indices).sum().item() / result.tokens
+            result.kl -= actual.sub_(expected).mul_(expected.exp_()).sum().item() / result.tokens
+            del expected
+        del actual

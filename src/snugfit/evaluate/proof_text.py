@@ -1,11 +1,14 @@
 """The text that a proof runs on."""
 
+import io
 import logging
 import os
 import random
 from pathlib import Path
 
-from snugfit.data import read_records
+from PIL import Image, ImageDraw
+
+from snugfit.data import Message, read_records
 from snugfit.data.windows import Window, shuffled_windows, take_tokens
 from snugfit.errors import InputError
 from snugfit.model.skeleton import Skeleton
@@ -18,23 +21,37 @@ _WINDOW_TOKENS = 512
 _BUILT_IN_TOKENS, _DATA_TOKENS = 2048, 8192
 
 
-def built_in_windows(skeleton: Skeleton) -> list[Window]:
+def built_in_windows(skeleton: Skeleton, picture: bool = False) -> list[Window]:
+    """`picture` adds a chat about a drawn one, for a model whose vision tower is quantized."""
     if not has_tokenizer(skeleton):
-        log.warning("%s has no tokenizer, so the proof runs on random tokens.", skeleton.checkpoint.folder)
-        chance, length = random.Random(0), min(128, skeleton.config.max_position_embeddings)
+        if not skeleton.checkpoint.is_described:
+            log.warning("%s has no tokenizer, so the proof runs on random tokens.", skeleton.checkpoint.folder)
+        chance, length = random.Random(0), min(128, skeleton.context)
         return [chance.choices(range(skeleton.config.vocab_size), k=length) for _ in range(8)]
-    return _windows(skeleton, _PASSAGES, _BUILT_IN_TOKENS)
+    tokenizer = Tokenizer(skeleton)
+    windows = _windows(skeleton, tokenizer, _PASSAGES, _BUILT_IN_TOKENS)
+    return [*windows, tokenizer.encode_record(_picture_chat())] if picture else windows
 
 
 def data_windows(skeleton: Skeleton, data: str | os.PathLike[str]) -> list[Window]:
-    return _windows(skeleton, data, _DATA_TOKENS)
+    return _windows(skeleton, Tokenizer(skeleton), data, _DATA_TOKENS)
 
 
-def _windows(skeleton: Skeleton, data: str | os.PathLike[str], tokens: int) -> list[Window]:
-    tokenizer, records = Tokenizer(skeleton), read_records(data)
+def _picture_chat() -> list[Message]:
+    image, file = Image.new("RGB", (512, 256), "white"), io.BytesIO()
+    ImageDraw.Draw(image).ellipse((32, 48, 192, 208), "red")
+    ImageDraw.Draw(image).rectangle((304, 48, 464, 208), "blue")
+    image.save(file, "PNG")
+    question = [{"type": "image", "image": file.getvalue()}, {"type": "text", "text": "Describe this image."}]
+    answer = "There is a red circle on the left and a blue square on the right, on a white background."
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def _windows(skeleton: Skeleton, tokenizer: Tokenizer, data: str | os.PathLike[str], tokens: int) -> list[Window]:
+    records = read_records(data)
     if data == _PASSAGES and not tokenizer.has_template:
         records = (record for record in records if isinstance(record, str))
-    length = min(_WINDOW_TOKENS, skeleton.config.max_position_embeddings)
+    length = min(_WINDOW_TOKENS, skeleton.context)
     windows = take_tokens(shuffled_windows(records, tokenizer, length, seed=0, most=tokens // 8), tokens)
     if not any(len(window) > 1 for window in windows):
         raise InputError(f"{data} holds no sample of two tokens or more.")

@@ -92,10 +92,10 @@ def _distance_problems(model: Skeleton, measured: Measurements) -> list[str]:
     problems = []
     for name, error in measured.layer_errors.items():
         entry = model.entries[f"{name}.weight"]
-        limit = LIMITS[_precision(entry.scheme)].layer_error
+        limit = LIMITS[_precision(entry.scheme, name in measured.pruned)].layer_error
         if not error <= limit:
             problems.append(f"{entry.stem} is off by {error:.2f} times the source's output; the limit is {limit}.")
-    bits = min(_precision(entry.scheme) for entry in model.entries.values())
+    bits = min(_precision(entry.scheme, bool(measured.pruned)) for entry in model.entries.values())
     limits, where = LIMITS[bits], f"The error grows most in {_where_error_grows(model, measured)}."
     if not measured.kl <= limits.kl:
         problems.append(f"KL to the source is {measured.kl:.3g}; the limit at {bits} bits is {limits.kl}. {where}")
@@ -106,9 +106,11 @@ def _distance_problems(model: Skeleton, measured: Measurements) -> list[str]:
     return problems
 
 
-def _precision(scheme: Scheme | None) -> int:
-    """FP8 errs like 6-bit integers, and pruning half the weights like 2-bit ones."""
-    bits = 8 if scheme is None else 2 if scheme.sparse else 6 if scheme.kind == "fp8" else scheme.bits
+def _precision(scheme: Scheme | None, pruned: bool) -> int:
+    """FP8 errs like 6-bit integers, and pruning half the weights like 2-bit ones. Rounded inputs cost a step."""
+    bits = 2 if pruned else 8 if scheme is None else 6 if scheme.kind == "fp8" else scheme.bits
+    if scheme and scheme.activations:
+        bits = min(bits, 3 if scheme.kind.endswith("fp4") else 4 if scheme.activations == "static" else 6)
     return max(known for known in LIMITS if known <= bits)
 
 

@@ -12,6 +12,7 @@ from snugfit.evaluate.measure import measure
 from snugfit.evaluate.proof_text import built_in_windows, data_windows
 from snugfit.evaluate.verdict import Verdict, judge
 from snugfit.formats.tensors import non_finite_tensors
+from snugfit.layouts.names import is_vision
 from snugfit.model.devices import choose_device, matmul_precision
 from snugfit.model.skeleton import Skeleton
 from snugfit.progress import Update, progress_bar
@@ -24,15 +25,17 @@ def verify(
     against: str | os.PathLike[str] | None = None,
     data: str | os.PathLike[str] | None = None,
     device: str = "auto",
+    trust_remote_code: bool = False,
     progress: bool = True,
 ) -> Verdict:
     """Is this checkpoint sound, and how far is it from the model that it was made from?"""
     compute = choose_device(device)
-    skeleton = Skeleton(Checkpoint(model))
-    source = Skeleton(Checkpoint(against)) if against else None
+    skeleton = Skeleton(Checkpoint(model), trust_remote_code)
+    source = Skeleton(Checkpoint(against), trust_remote_code) if against else None
     if source:
         _check_same_shape(skeleton, source)
-    windows = data_windows(skeleton, data) if data else built_in_windows(skeleton)
+    quantized_tower = any(entry.scheme and is_vision(name) for name, entry in skeleton.entries.items())
+    windows = data_windows(skeleton, data) if data else built_in_windows(skeleton, picture=quantized_tower)
     with progress_bar("Proving", progress) as update:
         return prove(skeleton, source, windows, compute, update)
 

@@ -9,9 +9,8 @@ from snugfit.formats.tensors import Parts
 from snugfit.layouts import Entry, Scheme
 from snugfit.layouts.compressed_tensors import LOOSE
 from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight, Weight
+from snugfit.weights.codebook import float4_codebook
 from snugfit.weights.packing import pack, unpack
-
-_E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 
 
 def read_packed(parts: Parts, scheme: Scheme) -> IntegerWeight:
@@ -67,7 +66,7 @@ def encode_plain(weight: IntegerWeight | Float8Weight, entry: Entry) -> dict[str
 
 
 def read_fp4(parts: Parts, scheme: Scheme) -> CodebookWeight:
-    codebook = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device="cpu")
+    codebook = float4_codebook(torch.device("cpu"))
     if scheme.kind == "mxfp4":
         return CodebookWeight(
             parts["weight_packed"], parts["weight_scale"].view(torch.float8_e8m0fnu), codebook, parts.columns

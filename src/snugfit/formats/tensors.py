@@ -1,7 +1,9 @@
 """Single tensors, read and written as they are."""
 
 import math
-from collections.abc import Iterable
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -22,8 +24,13 @@ def read_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
 def read_dense(checkpoint: Checkpoint, entry: Entry) -> Tensor:
     stored = checkpoint.tensors[entry.tensors[0]]
     tensor = torch.empty(entry.shape, dtype=DTYPES[stored.dtype], device="cpu")
-    stored.read_into(_bytes_of(tensor), entry.first_row * math.prod(entry.shape[1:]) * tensor.itemsize)
+    stored.read_into(bytes_of(tensor), entry.first_row * math.prod(entry.shape[1:]) * tensor.itemsize)
     return tensor
+
+
+def read_rows(checkpoint: Checkpoint, entry: Entry, start: int, count: int) -> Tensor:
+    shape = min(count, entry.shape[0] - start), *entry.shape[1:]
+    return read_dense(checkpoint, replace(entry, shape=shape, first_row=entry.first_row + start))
 
 
 class Parts:
@@ -53,24 +60,39 @@ class Parts:
 def write_tensors(writer: ShardWriter, tensors: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         stored = torch.empty(tensor.shape, dtype=DTYPES[writer.tensors[name].dtype], device="cpu").copy_(tensor)
-        writer.write(name, [_bytes_of(stored)])
+        writer.write(name, [bytes_of(stored)])
 
 
-def non_finite_tensors(checkpoint: Checkpoint, entries: Iterable[Entry]) -> list[str]:
-    def is_finite(name: str) -> bool:
-        dtype = DTYPES[checkpoint.tensors[name].dtype]
-        extremes = (torch.frombuffer(piece, dtype=dtype).aminmax() for piece in checkpoint.pieces(name))
-        return all(low.isfinite() and high.isfinite() for low, high in extremes)
-
+def non_finite_tensors(
+    checkpoint: Checkpoint, entries: Iterable[Entry], also: Callable[[memoryview], object] | None = None
+) -> list[str]:
+    """`also` is shown every byte, which spares a second reading."""
     # bitsandbytes may label its packed codes as floats.
-    names = dict.fromkeys(name for e in entries for name in e.tensors if not (e.scheme and name == e.name))
-    return [name for name in names if checkpoint.tensors[name].dtype in FLOAT_DTYPES and not is_finite(name)]
+    are_values = {name: not (entry.scheme and name == entry.name) for entry in entries for name in entry.tensors}
+    found = {}
+    for name, is_values in are_values.items():
+        dtype = checkpoint.tensors[name].dtype
+        is_float = is_values and dtype in FLOAT_DTYPES
+        for piece in checkpoint.pieces(name) if is_float or also else ():
+            if also:
+                also(piece)
+            if is_float and not all(end.isfinite() for end in torch.frombuffer(piece, dtype=DTYPES[dtype]).aminmax()):
+                found[name] = True
+    return list(found)
 
 
-def require_finite(checkpoint: Checkpoint, entries: Iterable[Entry]) -> None:
-    for name in non_finite_tensors(checkpoint, entries):
+def require_finite(checkpoint: Checkpoint, entries: Iterable[Entry]) -> int:
+    """Returns a checksum of all their bytes."""
+    checksum = 0
+
+    def add(piece: memoryview) -> None:
+        nonlocal checksum
+        checksum = zlib.crc32(piece, checksum)
+
+    for name in non_finite_tensors(checkpoint, entries, add):
         raise InputError(f"{checkpoint.tensors[name].path}: {name} holds NaN or infinity. The source model is damaged.")
+    return checksum
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
+def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data

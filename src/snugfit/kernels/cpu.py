@@ -24,6 +24,14 @@ def instruction_sets() -> list[str]:
     return [kernels.name for kernels in _native.supported_kernels()]
 
 
+def native_cpu(instruction_set: str | None = None) -> tuple[str, _native.Cpu]:
+    supported = {kernels.name: kernels for kernels in _native.supported_kernels()}
+    name = (instruction_set or os.environ.get(ISA_VARIABLE) or next(iter(supported))).lower()
+    if name not in supported:
+        raise InputError(f"{ISA_VARIABLE}={name}: this CPU has {', '.join(supported)}.")
+    return name, _native.Cpu(supported[name], torch.get_num_threads())
+
+
 def is_packable(group_size: int | None) -> bool:
     """None is a whole row, of any length."""
     return group_size is None or group_size % RUN == 0
@@ -61,16 +69,12 @@ class CpuKernels(Kernels):
     cache_dtype = torch.bfloat16
 
     def __init__(self, instruction_set: str | None = None) -> None:
-        supported = {kernels.name: kernels for kernels in _native.supported_kernels()}
-        self.name = (instruction_set or os.environ.get(ISA_VARIABLE) or next(iter(supported))).lower()
-        if self.name not in supported:
-            raise InputError(f"{ISA_VARIABLE}={self.name}: this CPU has {', '.join(supported)}.")
+        self.name, self.cpu = native_cpu(instruction_set)
         if not _native.THREADED:
             log.warning("snugfit was built without OpenMP, so its kernels use one thread.")
-        self.cpu = _native.Cpu(supported[self.name], torch.get_num_threads())
 
     def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
-        if isinstance(weight, IntegerWeight) and _is_plain(weight):
+        if isinstance(weight, IntegerWeight) and is_plain(weight):
             return PackedLinear(weight, bias, self.cpu)
         if isinstance(weight, DenseWeight) and weight.values.dtype == torch.bfloat16:
             return Bfloat16Linear(weight, None if bias is None else bias.bfloat16())
@@ -112,7 +116,7 @@ class PackedBlock:
         return hidden
 
 
-def _is_plain(weight: IntegerWeight) -> bool:
+def is_plain(weight: IntegerWeight) -> bool:
     regular = weight.bits in (4, 8) and weight.zeros is None and weight.group_of is None
     return regular and (is_packable(weight.group_size) or weight.group_size == weight.columns)
 

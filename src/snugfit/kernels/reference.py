@@ -63,7 +63,7 @@ def _masked_attention(
     shared = query.float().unflatten(1, (key.shape[1], -1))
     scores = torch.einsum("shgqd,shkd->shgqk", shared, key.float()).mul_(settings.scale)
     if settings.softcap is not None:
-        scores = scores.div_(settings.softcap).tanh_().mul_(settings.softcap)
+        scores = scores.div_(settings.softcap).tanh_() * settings.softcap
     weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1).to(value.dtype)
     return torch.einsum("shgqk,shkd->shgqd", weights, value).flatten(1, 2)
 

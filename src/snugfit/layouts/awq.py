@@ -5,6 +5,7 @@ from typing import Any
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
 from snugfit.layouts.entry import Entry, Layer, Scheme
 from snugfit.layouts.gptq import checked_group_size
+from snugfit.layouts.names import is_router
 
 LAYOUT = "awq"
 
@@ -38,7 +39,7 @@ def specs(entry: Entry, scheme: Scheme) -> dict[str, TensorSpec]:
 
 def config(layers: dict[Scheme, list[Entry]], in_float: list[str]) -> dict[str, Any]:
     # Engines match these as substrings, so a router's name would also skip gate_proj. They leave routers alone anyway.
-    skipped = [name.removeprefix("re:.*").removesuffix(".*") for name in in_float if not name.endswith(".gate")]
+    skipped = [name.removeprefix("re:.*").removesuffix(".*") for name in in_float if not is_router(f"{name}.weight")]
     return {
         "quant_method": "awq",
         "bits": 4,

@@ -9,11 +9,13 @@ from typing import Any
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
 from snugfit.errors import InputError
 from snugfit.layouts.entry import Entry, Layer, Scheme, ceil_div
+from snugfit.layouts.names import with_module_names
 
 METHOD = "compressed-tensors"
 PACKED, PLAIN, FP4, BITMASK, MARLIN_24 = "ct-packed", "ct-plain", "ct-fp4", "ct-bitmask", "ct-marlin-24"
 LOOSE = "ct-loose"  # as early versions packed widths that do not divide 32: none straddles two words
 _SCALE_DTYPES = {"nvfp4": ("F8_E4M3", *FLOAT_DTYPES), "mxfp4": ("U8", "F8_E8M0")}
+_STATED_SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8"}
 ACTIVATION_PARTS = ("input_scale", "input_zero_point", "input_global_scale")
 _FORMATS = {"fp8": "float-quantized", "nvfp4": "nvfp4-pack-quantized", "mxfp4": "mxfp4-pack-quantized"}
 
@@ -42,26 +44,25 @@ def _schemes(config: dict[str, Any], stem: str) -> list[Scheme]:
 
     def rank(group: dict[str, Any]) -> tuple[bool, bool]:
         targets = group.get("targets") or []
-        return not any(matches(target, stem) for target in targets), "Linear" not in targets
+        named = stem in targets or any(matches(target, stem) for target in targets if target.startswith("re:"))
+        return not named, "Linear" not in targets
 
-    schemes = []
-    for group in sorted((config.get("config_groups") or {}).values(), key=rank):
-        if not (weights := group.get("weights")):
-            continue
-        strategy, bits, inputs = weights.get("strategy"), weights["num_bits"], group.get("input_activations")
-        block_rows: int | None = 1
-        size = weights.get("group_size") if strategy in ("group", "tensor_group") else None
-        if strategy in ("tensor", "block"):
-            block = weights.get("block_structure") or (None, None)
-            block_rows, size = map(int, block.split("x")) if isinstance(block, str) else block
-        kind = (
-            "int" if weights.get("type", "int") == "int" else "fp8" if bits == 8 else "nvfp4" if size == 16 else "mxfp4"
-        )
-        activations = inputs and ("dynamic" if inputs.get("dynamic") is True else "static")
-        symmetric = weights.get("symmetric", True)
-        scheme = Scheme(bits, size, kind, symmetric=symmetric, block_rows=block_rows, activations=activations)
-        schemes.append(replace(scheme, activation_config=inputs and json.dumps(inputs)))
-    return schemes
+    groups = sorted((config.get("config_groups") or {}).values(), key=rank)
+    return [scheme_of(group) for group in groups if group.get("weights")]
+
+
+def scheme_of(group: dict[str, Any]) -> Scheme:
+    weights, inputs = group["weights"], group.get("input_activations")
+    strategy, bits = weights.get("strategy"), weights["num_bits"]
+    block_rows: int | None = 1
+    size = weights.get("group_size") if strategy in ("group", "tensor_group") else None
+    if strategy in ("tensor", "block"):
+        block = weights.get("block_structure") or (None, None)
+        block_rows, size = map(int, block.split("x")) if isinstance(block, str) else block
+    kind = "int" if weights.get("type", "int") == "int" else "fp8" if bits == 8 else "nvfp4" if size == 16 else "mxfp4"
+    activations = inputs and ("dynamic" if inputs.get("dynamic") is True else "static")
+    scheme = Scheme(bits, size, kind, symmetric=weights.get("symmetric", True), block_rows=block_rows)
+    return replace(scheme, activations=activations, activation_config=inputs and json.dumps(inputs))
 
 
 def _describe_as(layer: Layer, scheme: Scheme) -> Entry:
@@ -169,20 +170,27 @@ def config(layers: dict[Scheme, list[Entry]], in_float: list[str]) -> dict[str, 
         groups[f"group_{index}"] = {
             "format": _FORMATS.get(scheme.kind)
             or ("int-quantized" if entries[0].layout == PLAIN else "pack-quantized"),
-            "targets": stems if index else [*classes, *heads],  # a name takes precedence over a class
+            "targets": _by_name(stems) if index else [*classes, *heads],  # a name takes precedence over a class
             "weights": _weight_arguments(scheme),
-            "input_activations": _activation_arguments(scheme, entries[0]),
+            "input_activations": activation_arguments(scheme, entries[0]),
             "output_activations": None,
         }
     formats = {group["format"] for group in groups.values()}
     return {
         "quant_method": METHOD,
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "format": "mixed-precision" if len(formats) > 1 else next(iter(formats), "dense"),
         "quantization_status": "compressed",
         "config_groups": groups,
         "ignore": in_float,
         "kv_cache_scheme": None,
     }
+
+
+def _by_name(stems: list[str]) -> list[str]:
+    """Engines have their own names for an expert's layers. A block's experts share one scheme."""
+    blocks = [match[1] for stem in stems if (match := re.search(r"(layers\.\d+)\..*\.experts\.", stem))]
+    patterns = [rf"re:.*{re.escape(block)}\..*\.experts\..*" for block in dict.fromkeys(blocks)]
+    return with_module_names([stem for stem in stems if ".experts." not in stem]) + patterns
 
 
 def _weight_arguments(scheme: Scheme) -> dict[str, Any]:
@@ -198,11 +206,11 @@ def _weight_arguments(scheme: Scheme) -> dict[str, Any]:
         **grouping,
         "dynamic": False,
         **({"actorder": "group"} if scheme.shuffled else {}),
-        **({"scale_dtype": "torch.uint8"} if scheme.kind == "mxfp4" else {}),
+        **({"scale_dtype": _STATED_SCALE_DTYPES[scheme.kind]} if scheme.kind in _STATED_SCALE_DTYPES else {}),
     }
 
 
-def _activation_arguments(scheme: Scheme, example: Entry) -> dict[str, Any] | None:
+def activation_arguments(scheme: Scheme, example: Entry) -> dict[str, Any] | None:
     if not scheme.activations:
         return None
     if scheme.activation_config:

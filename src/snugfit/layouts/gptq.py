@@ -46,7 +46,11 @@ def checked_group_size(layer: Layer, config: dict[str, Any], bits: int, columns:
     """The tensors decide, but a config that says otherwise would mislead every engine."""
     own = None if groups == 1 else ceil_div(columns, groups)
     stated_bits, stated = config.get("bits", bits), config.get("group_size") or own or -1
-    fits = isinstance(stated, int) and ceil_div(columns, stated if stated > 0 else columns) == groups
+    if not isinstance(stated_bits, int) or not isinstance(stated, int):
+        raise layer.error(
+            f"bits and group_size in the config must be whole numbers, not {stated_bits!r} and {stated!r}"
+        )
+    fits = ceil_div(columns, stated if stated > 0 else columns) == groups
     if (stated_bits != bits or not fits) and not (config.get("dynamic") or config.get("extra_config")):
         raise layer.error(
             f"the config says {stated_bits} bits in groups of {stated}, but the tensors hold {bits} bits "

@@ -18,10 +18,14 @@ _MIXTRAL = [
     (r"(experts\.\d+)\.up_proj", r"\1.w3"),
 ]
 _RENAMES = {"llava": _LLAVA, "llava_next": _LLAVA, "gemma3": _LLAVA, "mixtral": _MIXTRAL}
+_GRANITE_EXPERTS = {"input_linear.weight": "gate_up_proj", "output_linear.weight": "down_proj"}
 _FUSED = {"phi3": {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}}
-VISION_PARTS = ("vision_tower", "multi_modal_projector", "image_newline")
+VISION_PARTS = ("vision_tower", "multi_modal_projector", "model.vision_model", "model.connector")
+CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
+_ROUTERS = (".gate.weight", ".router.weight", ".router.layer.weight", ".shared_expert_gate.weight")
+_FUSED_BY_ENGINES = re.compile(r"\.(?:([qkv]_proj|q_a_proj|kv_a_proj_with_mqa)|gate_proj|up_proj|w[13])$")
 _BLOCK_LINEAR = re.compile(r".*\.layers\.\d+\..*(_proj|_proj_with_mqa|\.w[123])\.weight")
-_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+_STACKED_EXPERTS = re.compile(r"(.*)\.(?:experts\.(gate_up_proj|down_proj)|((?:in|out)put_linear\.weight))")
 
 
 def published(entries: dict[str, Entry], model_type: str) -> dict[str, Entry]:
@@ -52,6 +56,11 @@ def aliases(name: str, model_type: str) -> set[str]:
     return {name, usual, module, module.replace("vision_model.", ""), usual.replace("block_sparse_moe", "mlp")}
 
 
+def with_module_names(stems: list[str]) -> list[str]:
+    """A config's names must match transformers' modules, and other engines' stored names."""
+    return list(dict.fromkeys(stems + [re.sub(r"^language_model\.model\.", "model.language_model.", s) for s in stems]))
+
+
 def _published_name(name: str, model_type: str) -> str:
     for old, new in _RENAMES.get(model_type, []):
         name = re.sub(old, new, name)
@@ -72,20 +81,26 @@ def _unstacked(entries: dict[str, Entry]) -> dict[str, Entry]:
         if not (match := _STACKED_EXPERTS.fullmatch(name)) or len(entry.shape) != 3:
             result[name] = entry
             continue
-        pieces = ("gate_proj", "up_proj") if match[2] == "gate_up_proj" else ("down_proj",)
+        stacked = match[2] or _GRANITE_EXPERTS[match[3]]
+        pieces = ("gate_proj", "up_proj") if stacked == "gate_up_proj" else ("down_proj",)
         rows = entry.shape[1] // len(pieces)
         for index in range(entry.shape[0] * len(pieces)):
-            own = f"{match[1]}.{index // len(pieces)}.{pieces[index % len(pieces)]}.weight"
+            own = f"{match[1]}.experts.{index // len(pieces)}.{pieces[index % len(pieces)]}.weight"
             result[own] = replace(entry, name=own, shape=(rows, entry.shape[2]), first_row=index * rows)
     return result
 
 
+def fused_set(layer: str) -> str:
+    """The same for the layers that engines fuse into one."""
+    return _FUSED_BY_ENGINES.sub(lambda match: ".qkv" if match[1] else ".gate_up", layer)
+
+
 def is_vision(name: str) -> bool:
-    return any(part in name for part in VISION_PARTS)
+    return "image_newline" in name or any(part in name for part in VISION_PARTS)
 
 
 def is_router(name: str) -> bool:
-    return name.endswith(".gate.weight")
+    return name.endswith(_ROUTERS)
 
 
 def is_block_linear(name: str) -> bool:

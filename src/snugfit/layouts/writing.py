@@ -1,6 +1,5 @@
 """The tensors and config of the formats that snugfit writes."""
 
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -8,7 +7,7 @@ from snugfit.checkpoint.header import TensorSpec
 from snugfit.errors import InputError
 from snugfit.layouts import awq, compressed_tensors, fp8, gptq
 from snugfit.layouts.entry import Entry, Scheme
-from snugfit.layouts.names import VISION_PARTS
+from snugfit.layouts.names import CACHE_SCALES, VISION_PARTS, with_module_names
 
 _MODULES = {"compressed-tensors": compressed_tensors, "gptq": gptq, "awq": awq, "fp8": fp8}
 _LAYOUTS = {"gptq": gptq.V1, "awq": awq.LAYOUT, "fp8": fp8.LAYOUT, "gguf": "gguf"}
@@ -30,16 +29,17 @@ def tensor_specs(format: str, entry: Entry, scheme: Scheme) -> dict[str, TensorS
     return {f"{entry.stem}.{part}": spec for part, spec in _MODULES[format].specs(entry, scheme).items()}
 
 
-def quantization_config(format: str, entries: Collection[Entry]) -> dict[str, Any] | None:
+def quantization_config(format: str, entries: Collection[Entry], added: Collection[str] = ()) -> dict[str, Any] | None:
     layers: dict[Scheme, list[Entry]] = {}
     for entry in entries:
         if entry.scheme:
             layers.setdefault(entry.scheme, []).append(entry)
-    if not layers:
+    cache_scales = any(name.endswith(CACHE_SCALES) for name in [*added, *(entry.name for entry in entries)])
+    if not layers and not (cache_scales and format == compressed_tensors.METHOD):
         return None
     layers = dict(sorted(layers.items(), key=lambda item: -len(item[1])))
-    config = _MODULES[format].config(layers, _in_float(entries, patterns=format != "fp8"))
-    if any(entry.name.endswith((".k_scale", ".kv_scale")) for entry in entries):
+    config = _MODULES[format].config(layers, _in_float(entries, patterns=format != "fp8") if layers else [])
+    if cache_scales:
         static_fp8 = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
         config["kv_cache_scheme"] = "static" if format == "fp8" else static_fp8
     return config
@@ -50,12 +50,9 @@ def _in_float(entries: Collection[Entry], patterns: bool) -> list[str]:
     matrices = [e for e in entries if len(e.shape) == 2 and e.name.endswith(".weight") and "embed" not in e.name]
     quantized = [entry.stem for entry in matrices if entry.scheme]
     whole_parts = [
-        p
-        for p in VISION_PARTS[:2]
-        if patterns and any(p in e.name for e in entries) and not any(p in s for s in quantized)
+        p for p in VISION_PARTS if patterns and any(p in e.name for e in entries) and not any(p in s for s in quantized)
     ]
     stems = [e.stem for e in matrices if not e.scheme and not any(part in e.name for part in whole_parts)]
     if not any(stem.endswith("lm_head") for stem in quantized):
         stems = ["lm_head", *stems]  # a tied one is not stored
-    aliases = [re.sub(r"^language_model\.model\.", "model.language_model.", stem) for stem in stems]
-    return [*dict.fromkeys(stems + aliases), *(f"re:.*{part}.*" for part in whole_parts)]
+    return [*with_module_names(stems), *(f"re:.*{part}.*" for part in whole_parts)]

@@ -3,6 +3,7 @@
 A forward pass is given `sequences=`, which says where each sequence lies and where its keys are kept.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, St
 from snugfit.kernels.reference import causal_attention
 
 IMPLEMENTATION = "snugfit"
+RoundCache = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Sequences(Protocol):
@@ -25,8 +27,11 @@ class WholeSequences:
     """Each is computed in one pass, so nothing is cached."""
 
     lengths: list[int]
+    round_cache: RoundCache | None = None
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+        if self.round_cache:
+            key, value = self.round_cache(key, value)
         parts = zip(*(x.split(self.lengths) for x in (query, key, value)), strict=True)
         return torch.cat([causal_attention(q, k, v, settings) for q, k, v in parts])
 

@@ -15,7 +15,10 @@ class Expert(nn.Module):
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.inner(x))
+
+    def inner(self, x: Tensor) -> Tensor:
+        return self.activation(self.gate_proj(x)) * self.up_proj(x)
 
 
 class Experts(nn.ModuleList):
@@ -31,5 +34,11 @@ class Experts(nn.ModuleList):
 def separate_experts(model: nn.Module) -> None:
     stacked: dict[str, Any] = {name: module for name, module in model.named_modules() if name.endswith(".experts")}
     for name, module in stacked.items():
-        count, hidden, inner = module.down_proj.shape
+        shapes = {part: tuple(parameter.shape) for part, parameter in module.named_parameters()}
+        if "down_proj" not in shapes:  # they are layers already
+            continue
+        count, hidden, inner = shapes["down_proj"]
+        is_plain = not hasattr(module, "_apply_gate") or module._apply_gate.__name__ == "_default_apply_gate"
+        if not is_plain or shapes != {"gate_up_proj": (count, 2 * inner, hidden), "down_proj": (count, hidden, inner)}:
+            raise ValueError(f"{name} are not the usual gated experts")
         model.set_submodule(name, Experts(Expert(hidden, inner, module.act_fn) for _ in range(count)))

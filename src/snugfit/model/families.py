@@ -30,9 +30,10 @@ class Family:
     mlp: Sublayer = _MLP
     # Attention and MLP each read through one RMS norm and add straight to the residual stream.
     plain_block: bool = True
-    has_experts: bool = False
     has_tower: bool = False
     sees_images: bool = False
+    # Others run their own attention, one sequence at a time. They are compressed and proved, and not served.
+    is_known: bool = True
 
     @property
     def stages(self) -> tuple[tuple[str, ...], ...]:
@@ -49,11 +50,11 @@ FAMILIES = {
     "phi3": Family(_sublayer("self_attn", "qkv_proj", "o_proj"), _sublayer("mlp", "gate_up_proj", "down_proj")),
     "gemma2": Family(plain_block=False),
     "gemma3_text": Family(plain_block=False),
-    "mixtral": Family(plain_block=False, has_experts=True),
-    "deepseek_v2": Family(plain_block=False, has_experts=True),
+    "granite": Family(plain_block=False),
+    **dict.fromkeys(["mixtral", "deepseek_v2", "deepseek_v3", "granitemoe", "qwen3_moe"], Family(plain_block=False)),
 }
 # Models with a vision tower, and the language model that each has unless its config names another.
-WRAPPERS = {"gemma3": "gemma3_text", "llava": "llama", "llava_next": "llama"}
+WRAPPERS = {"gemma3": "gemma3_text", "llava": "llama", "llava_next": "llama", "idefics3": "llama", "smolvlm": "llama"}
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
@@ -61,9 +62,15 @@ def family_of(checkpoint: Checkpoint) -> Family:
     if outer in WRAPPERS:
         model_type = str((checkpoint.config.get("text_config") or {}).get("model_type", WRAPPERS[outer]))
     if model_type not in FAMILIES:
-        raise InputError(
-            f"{checkpoint.folder / CONFIG}: the architecture {model_type!r} is not supported. "
-            f"These are: {', '.join([*FAMILIES, *WRAPPERS])}."
-        )
+        return Family(plain_block=False, has_tower=outer in WRAPPERS, is_known=False)
     # Gemma 3's image tokens attend in both directions, which the engine does not do.
-    return replace(FAMILIES[model_type], has_tower=outer in WRAPPERS, sees_images=outer.startswith("llava"))
+    sees_images = outer in WRAPPERS and outer != "gemma3"
+    return replace(FAMILIES[model_type], has_tower=outer in WRAPPERS, sees_images=sees_images)
+
+
+def require_known(checkpoint: Checkpoint) -> None:
+    if not family_of(checkpoint).is_known:
+        raise InputError(
+            f"{checkpoint.folder / CONFIG}: the architecture {checkpoint.config.get('model_type')!r} is not supported "
+            f"by snugfit's engine. These are: {', '.join([*FAMILIES, *WRAPPERS])}."
+        )

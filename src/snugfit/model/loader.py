@@ -1,20 +1,25 @@
 """Fills parts of a skeleton: one block, or everything around the blocks."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from snugfit.formats import read_weight
+from snugfit.formats.tensors import read_tensor
 from snugfit.kernels.interface import Kernels
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.layouts import Entry
+from snugfit.layouts.compressed_tensors import ACTIVATION_PARTS, activation_arguments
 from snugfit.layouts.names import is_vision
+from snugfit.model.lazy import LazyLinear, StoredEmbedding, StoredHead
 from snugfit.model.skeleton import Skeleton, linear_names
-from snugfit.weights import DenseWeight, Weight
+from snugfit.quant.activations import CacheRounding, Rounding
+from snugfit.weights import Weight
 
 Prepare = Callable[[Weight], Weight]
 
@@ -51,40 +56,42 @@ class Loader:
     prepare: Prepare = unchanged  # applied to the blocks' linear weights
     prepare_head: Prepare = unchanged
 
-    @classmethod
-    def exact(cls, skeleton: Skeleton, device: torch.device) -> "Loader":
-        """Float32 throughout, with each block dequantized once as it is read."""
-        kernels = ReferenceKernels(torch.float32)
-        return cls(skeleton, kernels, device, torch.float32, lambda weight: DenseWeight(weight.dequantize()))
-
     def block(self, index: int) -> nn.Module:
-        block = self.twin(self.skeleton.blocks[index])
+        block = copy.deepcopy(self.skeleton.blocks[index], {id(self.skeleton.config): self.skeleton.config}).eval()
         self._fill(block, f"{self.skeleton.block_names[index]}.")
         return block
 
-    def shell(self, head: bool = True, vision: bool = False) -> Any:
+    def shell(self, vision: bool = False) -> Any:
         """The model without its blocks. The caller puts in its own."""
         skeleton = self.skeleton
         model = copy.deepcopy(skeleton.model, {id(skeleton.blocks): nn.ModuleList()}).eval()
-        self._compute_buffers(model)
-        embedding = self._weight(skeleton.embedding_name)
-        scale = getattr(model.get_input_embeddings(), "scalar_embed_scale", 1.0)
-        model.set_input_embeddings(Embedding(embedding, scale, self.dtype))
-        output: nn.Module = nn.Identity()
-        if head:
-            tied = len({skeleton.entries[f"{n}.weight"] for n in (skeleton.head_name, skeleton.embedding_name)}) == 1
-            weight = self.prepare_head(embedding if tied else self._weight(skeleton.head_name))
-            output = self.kernels.linear(weight, self._tensor(f"{skeleton.head_name}.bias"))
-        model.set_output_embeddings(output)
+        if skeleton.family.is_known:
+            self._compute_buffers(model)
+        stock = model.get_submodule(skeleton.embedding_name)
+        embedding = self._embedding(getattr(stock, "scalar_embed_scale", 1.0))
+        if skeleton.family.is_known or type(stock) is nn.Embedding:
+            model.set_submodule(skeleton.embedding_name, embedding)
+        model.set_submodule(skeleton.head_name, self._head(embedding))
         self._fill(model, "", vision)
         return model
 
-    def twin(self, block: nn.Module) -> nn.Module:
-        """A copy that shares the block's weights and config."""
-        return copy.deepcopy(block, {id(self.skeleton.config): self.skeleton.config}).eval()
+    def _embedding(self, scale: float) -> nn.Module:
+        return Embedding(self._read(self._entry(self.skeleton.embedding_name)), scale, self.dtype)
 
-    def _weight(self, module: str) -> Weight:
-        return self._read(self.skeleton.entries[f"{module}.weight"])
+    def _head(self, embedding: nn.Module) -> nn.Module:
+        name = self.skeleton.head_name
+        shared = isinstance(embedding, Embedding) and self._entry(name) == self._entry(self.skeleton.embedding_name)
+        weight: Any = embedding.stored if shared else self._read(self._entry(name))
+        return self.kernels.linear(self.prepare_head(weight), self._tensor(f"{name}.bias"))
+
+    def _linear(self, module: str) -> nn.Module:
+        entry = self._entry(module)
+        if entry.parts:
+            return Joined(self.kernels.linear(self.prepare(self._read(part)), None) for part in entry.parts)
+        return self.kernels.linear(self.prepare(self._read(entry)), self._tensor(f"{module}.bias"))
+
+    def _entry(self, module: str) -> Entry:
+        return self.skeleton.entries[f"{module}.weight"]
 
     def _read(self, entry: Entry) -> Weight:
         return read_weight(self.skeleton.checkpoint, entry).to(self.device)
@@ -92,12 +99,6 @@ class Loader:
     def _tensor(self, name: str) -> Tensor | None:
         entry = self.skeleton.entries.get(name)
         return None if entry is None else self._read(entry).dequantize(self.dtype)
-
-    def _linear(self, module: str) -> nn.Module:
-        entry = self.skeleton.entries[f"{module}.weight"]
-        if entry.parts:
-            return Joined(self.kernels.linear(self.prepare(self._read(part)), None) for part in entry.parts)
-        return self.kernels.linear(self.prepare(self._read(entry)), self._tensor(f"{module}.bias"))
 
     def _fill(self, root: nn.Module, prefix: str, vision: bool = False) -> None:
         for name in linear_names(root):
@@ -108,6 +109,12 @@ class Loader:
                 owner, _, leaf = name.rpartition(".")
                 values = self._read(self.skeleton.entries[prefix + name]).dequantize(self.dtype)
                 setattr(root.get_submodule(owner), leaf, nn.Parameter(values, requires_grad=False))
+        for name, buffer in list(root.named_buffers()):
+            if entry := self.skeleton.entries.get(prefix + name):
+                buffer = read_tensor(self.skeleton.checkpoint, entry.name)
+            owner, _, leaf = name.rpartition(".")
+            dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+            setattr(root.get_submodule(owner), leaf, buffer.to(self.device, dtype))
 
     def _compute_buffers(self, model: Any) -> None:
         """Rotary frequencies and the like are not stored. transformers computes them as it initialises a model."""
@@ -117,3 +124,55 @@ class Loader:
             module._is_hf_initialized = False
         with torch.device("cpu"):
             model.initialize_weights()
+
+
+@dataclass(frozen=True)
+class LazyLoader(Loader):
+    """Float32 throughout, with each matrix read when it is used."""
+
+    simulates: bool = False  # rounds activations and the cache, where the checkpoint tells engines to
+
+    @classmethod
+    def of(cls, skeleton: Skeleton, device: torch.device, simulates: bool = False) -> "LazyLoader":
+        return cls(skeleton, ReferenceKernels(torch.float32), device, torch.float32, simulates=simulates)
+
+    def layers(self, names: Collection[str]) -> nn.Module:
+        """Only these, each under its name."""
+        root = nn.Module()
+        for name in names:
+            parent = root
+            for step in name.split(".")[:-1]:
+                parent = parent._modules.setdefault(step, nn.Module())  # type: ignore[assignment]
+            root.set_submodule(name, self._linear(name))
+        return root
+
+    def cache_rounding(self, index: int) -> CacheRounding | None:
+        stem = f"{self.skeleton.block_names[index]}.self_attn"
+        keys, values, both = (self._tensor(f"{stem}.{part}_scale") for part in ("k", "v", "kv"))
+        keys, values = (both if scale is None else scale for scale in (keys, values))
+        return CacheRounding((keys, values)) if self.simulates and keys is not None and values is not None else None
+
+    def _embedding(self, scale: float) -> nn.Module:
+        entry = self._entry(self.skeleton.embedding_name)
+        if entry.scheme:
+            return super()._embedding(scale)
+        embedding = StoredEmbedding(self.skeleton.checkpoint, entry, self.device)
+        embedding.scale = scale
+        return embedding
+
+    def _head(self, embedding: nn.Module) -> nn.Module:
+        name = self.skeleton.head_name
+        if self._entry(name).scheme or self.device.type != "cpu":  # a GPU would wait on the disk
+            return self._linear(name)
+        head = StoredHead(self.skeleton.checkpoint, self._entry(name), self.device)
+        head.bias = self._tensor(f"{name}.bias")
+        return head
+
+    def _linear(self, module: str) -> nn.Module:
+        entry = self._entry(module)
+        layer = LazyLinear(partial(self._read, entry), self._tensor(f"{module}.bias"), ".experts." not in module)
+        if self.simulates and entry.scheme and (arguments := activation_arguments(entry.scheme, entry)):
+            parts = {part: f"{entry.stem}.{part}" for part in ACTIVATION_PARTS if entry.has(part)}
+            stored = {p: read_tensor(self.skeleton.checkpoint, n).float().to(self.device) for p, n in parts.items()}
+            layer.round_inputs = replace(Rounding.described_by(arguments), stored=stored)
+        return layer

@@ -1,13 +1,10 @@
 """A model with no weights, and the stored tensor that belongs in each of its parameters."""
 
-import copy
 import re
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
@@ -16,44 +13,48 @@ from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.errors import InputError
 from snugfit.formats.tensors import DTYPES
 from snugfit.layouts import Catalog, Entry
-from snugfit.layouts.names import is_router, is_vision, published
-from snugfit.model.attention import IMPLEMENTATION
-from snugfit.model.experts import separate_experts
+from snugfit.layouts.names import CACHE_SCALES, is_router, is_vision, published
+from snugfit.model.building import build_model, main_parts
 from snugfit.model.families import family_of
 
+_USUAL_CONTEXT = 2048
 _EXPERT_LAYERS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 class Skeleton:
     """Building one checks the config against the headers. It reads no weights."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False, built: Any = None) -> None:
+        self.checkpoint, self.trust_remote_code = checkpoint, trust_remote_code
         self.family = family_of(checkpoint)
         self.catalog = Catalog(checkpoint)
         self.dtype = DTYPES[self.catalog.model_dtype]  # that engines will run the model in
-        self.model = self._build()
+        self.model = built or build_model(checkpoint, self.family, self.dtype, trust_remote_code)
         self.config = self.model.config.get_text_config()
-        names = {module: name for name, module in self.model.named_modules()}
-        self.blocks = self.model.get_decoder().layers
-        self.block_names: list[str] = [names[block] for block in self.blocks]
-        self.embedding_name: str = names[self.model.get_input_embeddings()]
-        self.head_name: str = names[self.model.get_output_embeddings()]
+        self.blocks_name, self.embedding_name, self.head_name = main_parts(self.model, checkpoint)
+        self.blocks = self.model.get_submodule(self.blocks_name)
+        self.block_names = [f"{self.blocks_name}.{index}" for index in range(len(self.blocks))]
 
-        stored = self._entries_by_parameter()
-        if self.model.config.tie_word_embeddings and f"{self.embedding_name}.weight" in stored:
+        parameters = self.model.state_dict()
+        stored = self._entries_by_parameter(parameters)
+        if getattr(self.model.config, "tie_word_embeddings", False) and f"{self.embedding_name}.weight" in stored:
             stored.setdefault(f"{self.head_name}.weight", stored[f"{self.embedding_name}.weight"])
-        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        optional = {name for name, buffer in self.model.named_buffers() if not buffer.is_meta}
         self.entries = {
             name: self._checked(name, parameter, stored.get(name))
             for name, parameter in parameters.items()
-            if self.family.sees_images or not is_vision(name)
+            if (self.family.sees_images or not is_vision(name)) and (name in stored or name not in optional)
         }
         for name, entry in stored.items():  # a quantizer may give a layer a bias that the architecture lacks
             layer = self.entries.get(name.removesuffix("bias") + "weight")
-            if name not in parameters and layer and layer.scheme and entry.shape == layer.shape[:1]:
+            is_bias = layer and layer.scheme and entry.shape == layer.shape[:1]
+            if name not in parameters and (is_bias or name.endswith(CACHE_SCALES)):
                 self.entries[name] = entry
         self.unknown = [e.name for name, e in stored.items() if name not in parameters and name not in self.entries]
+
+    @property
+    def context(self) -> int:
+        return getattr(self.config, "max_position_embeddings", None) or _USUAL_CONTEXT
 
     @property
     def head_dim(self) -> int:
@@ -70,37 +71,17 @@ class Skeleton:
         for name in linear_names(self.blocks[index]):
             yield name, self.entries[f"{self.block_names[index]}.{name}.weight"]
 
-    def _build(self) -> Any:
-        settings = copy.deepcopy(self.checkpoint.config)
-        for holder in (settings, settings.get("text_config") or {}):
-            holder.pop("quantization_config", None)
-        auto = transformers.AutoModelForImageTextToText if self.family.has_tower else transformers.AutoModelForCausalLM
-        attention = {"text_config": IMPLEMENTATION} if self.family.has_tower else IMPLEMENTATION
-        try:
-            layers = settings.get("text_config", settings).get("num_hidden_layers", 1)
-            if not 0 < layers <= len(self.checkpoint.tensors):
-                raise ValueError(f"{layers} layers cannot be made from {len(self.checkpoint.tensors)} tensors")
-            if settings["model_type"] == "mistral" and "layer_types" in settings:  # as AutoConfig reads it
-                settings["model_type"] = "ministral"
-            config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-            if getattr(config.get_text_config(), "use_bidirectional_attention", False):
-                raise ValueError("it sets use_bidirectional_attention, which makes the model an encoder")
-            with torch.device("meta"):
-                model = auto.from_config(config, attn_implementation=attention, dtype=self.dtype)
-                separate_experts(model)
-                return model
-        except Exception as error:  # transformers raises many types for a config that it cannot use
-            raise InputError(f"{self.checkpoint.folder / CONFIG} does not describe a usable model: {error}") from error
-
-    def _entries_by_parameter(self) -> dict[str, Entry]:
+    def _entries_by_parameter(self, state: dict[str, Tensor]) -> dict[str, Entry]:
         renamings = [step for step in get_model_conversion_mapping(self.model) if isinstance(step, WeightRenaming)]
-        state, entries = self.model.state_dict(), {}
+        entries = {}
         for name, entry in published(self.catalog.entries, self.model.config.model_type).items():
-            name = re.sub(r"(?<=\d\.)w[123](?=\.)", lambda match: _EXPERT_LAYERS[match[0]], name)
-            entries[rename_source_key(name, renamings, [], self.model.base_model_prefix, state)[0]] = entry
+            if name not in state:
+                name = re.sub(r"(?<=\d\.)w[123](?=\.)", lambda match: _EXPERT_LAYERS[match[0]], name)
+                name = rename_source_key(name, renamings, [], self.model.base_model_prefix, state)[0]
+            entries[name] = entry
         return entries
 
-    def _checked(self, name: str, parameter: nn.Parameter, entry: Entry | None) -> Entry:
+    def _checked(self, name: str, parameter: Tensor, entry: Entry | None) -> Entry:
         folder = self.checkpoint.folder
         if entry is None:
             raise InputError(f"{folder}: the tensor {name} is missing, and {CONFIG} calls for it.")
@@ -108,7 +89,8 @@ class Skeleton:
             raise InputError(
                 f"{folder}: {entry.name} has shape {list(entry.shape)}, but {CONFIG} calls for {list(parameter.shape)}."
             )
-        if entry.scheme is None and (dtype := self.checkpoint.tensors[entry.tensors[0]].dtype) not in FLOAT_DTYPES:
+        dtype = self.checkpoint.tensors[entry.tensors[0]].dtype
+        if entry.scheme is None and parameter.is_floating_point() and dtype not in FLOAT_DTYPES:
             raise InputError(f"{folder}: {entry.name} is stored as {dtype}, and {CONFIG} does not say how to read it.")
         return entry
 

@@ -1,6 +1,7 @@
 """Text and chats to tokens and back. Every path gives exactly one start token, if the model has one."""
 
 import logging
+from functools import cached_property
 
 import jinja2
 from transformers import AutoTokenizer
@@ -8,10 +9,12 @@ from transformers import AutoTokenizer
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.llava import IMAGE_MARK
 from snugfit.data import Message, Record
+from snugfit.data.pictures import pictures_in, without_pictures
+from snugfit.data.windows import Illustrated
 from snugfit.errors import InputError
 from snugfit.model.conversations import conversation_name, conversation_template
 from snugfit.model.skeleton import Skeleton
-from snugfit.model.vision import IMAGE
+from snugfit.model.vision import IMAGE, Eyes
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +27,13 @@ def has_tokenizer(skeleton: Skeleton) -> bool:
 
 class Tokenizer:
     def __init__(self, skeleton: Skeleton) -> None:
-        self.folder = skeleton.checkpoint.folder
+        self._skeleton, self.folder = skeleton, skeleton.checkpoint.folder
         self.vocabulary_size: int = skeleton.config.vocab_size
         if not has_tokenizer(skeleton):
             raise InputError(f"{self.folder} has no tokenizer.json or tokenizer.model, so it cannot read text.")
         try:
             self.backend = AutoTokenizer.from_pretrained(
-                self.folder, config=skeleton.model.config, trust_remote_code=False
+                self.folder, config=skeleton.model.config, trust_remote_code=skeleton.trust_remote_code
             )
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise InputError(f"The tokenizer in {self.folder} cannot be read: {error}") from error
@@ -53,11 +56,16 @@ class Tokenizer:
         return self.backend.chat_template is not None
 
     def encode(self, text: str) -> list[int]:
+        ids = self.encode_piece(text)
+        return ids if ids[: len(self.start)] == self.start else self.start + ids
+
+    def encode_piece(self, text: str) -> list[int]:
+        """With no start token."""
         text = text.encode(errors="replace").decode()  # a lone surrogate is not text to the tokenizer
         ids = self.backend(text, add_special_tokens=False, verbose=False).input_ids
         if ids and max(ids) >= self.vocabulary_size:
             raise InputError(f"The tokenizer in {self.folder} gave token {max(ids)}, which the model does not have.")
-        return ids if ids[: len(self.start)] == self.start else self.start + ids
+        return ids
 
     def encode_chat(self, messages: list[Message], *, awaiting_answer: bool, images: int = 0) -> list[int]:
         """Each image gets one IMAGE."""
@@ -81,12 +89,28 @@ class Tokenizer:
         """Nothing for a chat that the template refuses, as data sets have a few whose turns do not alternate."""
         if isinstance(record, str):
             return self.encode(record)
+        pictures = pictures_in(record)
+        if pictures and not self.takes_parts:
+            self._note_once("images", f"{self.folder} is run on text only, so the data's images are left out.")
+            record, pictures = without_pictures(record), []
         try:
-            text = self._render(record, awaiting_answer=False)
+            tokens = self.encode_chat(record, awaiting_answer=False, images=len(pictures))
         except InputError as error:
             self._note_once("refused", f"{error} Such chats are skipped.")
             return []
-        return self.encode(text)
+        if not pictures:
+            return tokens
+        window = Illustrated(self._eyes.place(tokens, list(map(self._eyes.prepare, pictures)), self.encode_piece))
+        window.pictures, window.last_feature = pictures, len(window) - 1 - window[::-1].index(IMAGE)
+        if window.last_feature >= self._skeleton.context:
+            self._note_once("long", "Samples whose images alone pass the model's context are skipped.")
+            return []
+        del window[self._skeleton.context :]
+        return window
+
+    @cached_property
+    def _eyes(self) -> Eyes:
+        return Eyes(self._skeleton)
 
     def open_user_turn(self) -> list[int]:
         """The tokens that come before a user's first word."""

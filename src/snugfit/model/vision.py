@@ -1,6 +1,8 @@
 """From pictures to the features that stand in a prompt in place of tokens."""
 
+import io
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +12,30 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from snugfit.checkpoint.jsonfile import read_json
+from snugfit.checkpoint.llava import IMAGE_MARK
+from snugfit.data.pictures import Elsewhere
 from snugfit.errors import InputError
 from snugfit.model.skeleton import Skeleton
 
 IMAGE = -200  # in a list of tokens, the place of one image feature
 MAX_PIXELS = 100_000_000
-Picture = Image.Image | str | os.PathLike[str]
+Picture = Image.Image | str | os.PathLike[str] | bytes
+_TILED = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
 
 
 def open_picture(picture: Picture) -> Image.Image:
     if isinstance(picture, Image.Image):
         return picture.convert("RGB")
+    if isinstance(picture, Elsewhere):
+        raise InputError(f"The image {picture:.200} is not fetched. Save it beside the data, and give its path.")
     try:
-        with Image.open(picture) as image:
+        with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             return ImageOps.exif_transpose(image).convert("RGB")
     except (OSError, ValueError, AttributeError, Image.DecompressionBombError) as error:
-        raise InputError(f"The image {picture} cannot be read: {error}.") from None
+        name = f"of {len(picture):,} bytes" if isinstance(picture, bytes) else picture
+        raise InputError(f"The image {name} cannot be read: {error}.") from None
 
 
 def image_processor(skeleton: Skeleton) -> Any:
@@ -40,6 +48,8 @@ def image_processor(skeleton: Skeleton) -> Any:
     if not settings:
         raise InputError(f"{folder} has no preprocessor_config.json, which says how to prepare an image.")
     settings = {key: value for key, value in settings.items() if not key.endswith(("_type", "_class"))}
+    if config.model_type in _TILED:
+        return getattr(transformers, _TILED[config.model_type])(**settings)
     if config.model_type == "llava_next":
         return transformers.LlavaNextImageProcessorPil(
             **settings | {"image_grid_pinpoints": config.image_grid_pinpoints}
@@ -49,13 +59,50 @@ def image_processor(skeleton: Skeleton) -> Any:
     return transformers.LlavaImageProcessorPil(**settings)
 
 
+class Eyes:
+    def __init__(self, skeleton: Skeleton) -> None:
+        self.skeleton, self.processor = skeleton, image_processor(skeleton)
+        self.is_tiled = skeleton.model.config.model_type in _TILED
+
+    def prepare(self, picture: Picture) -> Mapping[str, Any]:
+        tiling = {"return_row_col_info": True} if self.is_tiled else {}
+        return self.processor([open_picture(picture)], return_tensors="pt", **tiling)
+
+    def features(self, model: Any, prepared: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> Tensor:
+        return torch.cat(image_features(model, prepared["pixel_values"].to(device, dtype), prepared.get("image_sizes")))
+
+    def place(
+        self, tokens: list[int], pictures: list[Mapping[str, Any]], encode: Callable[[str], list[int]]
+    ) -> list[int]:
+        """`tokens` has one IMAGE for each prepared picture. The result has one for each feature."""
+        layouts = (self._layout(prepared, encode) for prepared in pictures)
+        return [new for token in tokens for new in (next(layouts) if token == IMAGE else [token])]
+
+    def _layout(self, prepared: Mapping[str, Any], encode: Callable[[str], list[int]]) -> list[int]:
+        model = self.skeleton.model
+        if not self.is_tiled:  # the tower without its weights gives the count at no cost
+            return [IMAGE] * len(self.features(model, prepared, torch.device("meta"), self.skeleton.dtype))
+        rows, columns = int(prepared["rows"][0][0]), int(prepared["cols"][0][0])
+        fence, tile = "<fake_token_around_image>", IMAGE_MARK * model.base_model.image_seq_len
+        lines = ["".join(f"{fence}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)) for r in range(rows)]
+        text = "".join(f"{line}\n" for line in lines) + "\n" * bool(lines) + f"{fence}<global-img>{tile}{fence}"
+        return [IMAGE if token == model.config.image_token_id else token for token in encode(text)]
+
+
 def image_features(model: Any, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
-    """[features, hidden size] for each image."""
+    """[features, hidden size] for each image, or for each tile where the prompt names the tiles."""
+
+    def features(*inputs: Tensor) -> list[Tensor]:
+        return list(model.base_model.get_image_features(*inputs, return_dict=True).pooler_output)
+
+    if model.config.model_type in _TILED:  # one at a time: seventeen tiles' activations would not be small
+        tiles = pixel_values.flatten(0, 1)
+        return [features(tile[None, None])[0].flatten(0, -2) for tile in tiles if tile.any()]
     if model.config.model_type != "llava_next":
-        return list(model.base_model.get_image_features(pixel_values, return_dict=True).pooler_output)
+        return features(pixel_values)
     if image_sizes is None:
         raise InputError("LLaVA-NeXT needs image_sizes with pixel_values.")
-    return list(model.base_model.get_image_features(pixel_values, image_sizes, return_dict=True).pooler_output)
+    return features(pixel_values, image_sizes)
 
 
 def place_features(tokens: list[int], mark: int, features: list[Tensor]) -> tuple[list[int], Tensor]:

@@ -1,117 +1,174 @@
 """Carries text through a model one block at a time, so that only one block need be in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from snugfit.data.windows import Window
-from snugfit.model.attention import WholeSequences
-from snugfit.model.loader import Loader
+from snugfit.data.windows import Illustrated, Window
+from snugfit.model.attention import RoundCache, WholeSequences
+from snugfit.model.lazy import release
+from snugfit.model.loader import LazyLoader
+from snugfit.model.vision import IMAGE, Eyes
 
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 8192
 
 
-class _Stub(nn.Module):
-    def __init__(self, forward: Callable[..., Any]) -> None:
+class Rows(Protocol):
+    """A row for each token: a tensor, or a table on disk."""
+
+    def __getitem__(self, index: slice | Tensor, /) -> Tensor: ...
+    def __setitem__(self, index: slice | Tensor, values: Tensor, /) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    windows: list[Window]
+    rows: slice
+
+    @property
+    def tokens(self) -> int:
+        return self.rows.stop - self.rows.start
+
+
+class Stub(nn.Module):
+    """Stands in for a module. The code around it may still read the real one's attributes."""
+
+    def __init__(self, forward: Callable[..., Any], real: nn.Module | None = None) -> None:
         super().__init__()
-        self.forward = forward
+        vars(self).update(forward=forward, real=real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["real"], name)
 
 
-class _Reached(Exception):  # ends a forward pass early
+class _Reached(BaseException):  # ends a forward pass early
     pass
 
 
-@dataclass
-class Batch:
-    """Some windows between two blocks. Activations wait in host memory, where there is most room."""
-
-    windows: list[Window]
-    device: torch.device
-    hidden: Tensor
-    arguments: list[tuple[tuple[Any, ...], dict[str, Any]]]  # what the model passed to each block still to come
-    # Outputs of the current block's modules that are final, and so are replayed instead of computed.
-    settled: dict[str, Tensor] = field(default_factory=dict)
-
-    def input_of(self, block: nn.Module, name: str) -> Tensor:
-        """[tokens, features]. The block runs only as far as that layer."""
-
-        def stop(module: nn.Module, arguments: tuple[Tensor]) -> None:
-            raise _Reached(arguments[0])
-
-        with block.get_submodule(name).register_forward_pre_hook(stop):
-            try:
-                self._run(block)
-            except _Reached as reached:
-                return reached.args[0].flatten(0, -2)
-        raise RuntimeError(f"the block never called {name}")
-
-    def advance(self, block: nn.Module) -> None:
-        self.hidden = self._run(block).cpu()
-        self.arguments, self.settled = self.arguments[1:], {}
-
-    def _run(self, block: nn.Module) -> Tensor:
-        positional, keywords = self.arguments[0]
-        with self._replaying(block):
-            return block(self.hidden.to(self.device), *positional, **keywords)
-
-    @contextmanager
-    def _replaying(self, block: nn.Module) -> Iterator[None]:
-        real = {name: block.get_submodule(name) for name in self.settled}
-        for name, module in real.items():
-            output = self.settled[name].to(self.device)[None]
-            result = (output, None) if hasattr(module, "head_dim") else output  # attention also returns its weights
-            block.set_submodule(name, _Stub(lambda *_, result=result, **__: result))
-        try:
-            yield
-        finally:
-            for name, module in real.items():
-                block.set_submodule(name, module)
+def batch_tokens(device: torch.device) -> int:
+    return _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
 
 
-def enter(loader: Loader, windows: list[Window]) -> list[Batch]:
-    """The windows as they reach the first block."""
-    shell = loader.shell(head=False)
-    limit = _CPU_BATCH_TOKENS if loader.device.type == "cpu" else _GPU_BATCH_TOKENS
-    return [_record(shell, loader, group) for group in _group(windows, limit)]
-
-
-def logits_of(shell: Any, hidden: Tensor) -> Tensor:
-    """What the model makes of its last block's output [1, tokens, features]."""
-    shell.get_decoder().layers = nn.ModuleList([_Stub(lambda *_, **__: hidden)])
-    ids = hidden.new_zeros(hidden.shape[:2], dtype=torch.long)
-    return shell(input_ids=ids, use_cache=False).logits[0]
-
-
-def _record(shell: Any, loader: Loader, windows: list[Window]) -> Batch:
-    batch = Batch(windows, loader.device, torch.empty(0), [])
-
-    def record(hidden: Tensor, *positional: Any, **keywords: Any) -> Tensor:
-        if not batch.arguments:
-            batch.hidden = hidden.cpu()
-        batch.arguments.append((positional, keywords))
-        return hidden
-
-    shell.get_decoder().layers = nn.ModuleList([_Stub(record)] * len(loader.skeleton.blocks))
-    shell(
-        input_ids=torch.tensor([[token for window in windows for token in window]], device=loader.device),
-        position_ids=torch.cat([torch.arange(len(window), device=loader.device) for window in windows])[None],
-        sequences=WholeSequences([len(window) for window in windows]),
-        use_cache=False,
-    )
-    return batch
-
-
-def _group(windows: list[Window], limit: int) -> list[list[Window]]:
-    groups: list[list[Window]] = []
-    room = 0
+def batches_of(windows: list[Window], limit: int) -> list[Batch]:
+    batches: list[Batch] = []
+    end = 0
     for window in windows:
-        if len(window) > room:
-            groups.append([])
-            room = limit
-        groups[-1].append(window)
-        room -= len(window)
-    return groups
+        last = batches.pop() if batches and batches[-1].tokens + len(window) <= limit else Batch([], slice(end, end))
+        end += len(window)
+        batches.append(Batch([*last.windows, window], slice(last.rows.start, end)))
+    return batches
+
+
+@contextmanager
+def replacing(root: nn.Module, modules: Mapping[str, nn.Module]) -> Iterator[None]:
+    real: dict[str, nn.Module] = {}
+    try:
+        for name, module in modules.items():
+            real[name] = root.get_submodule(name)
+            root.set_submodule(name, module)
+        yield
+    finally:
+        for name, module in reversed(real.items()):
+            root.set_submodule(name, module)
+
+
+def arguments_of(root: nn.Module, name: str, run: Callable[[], object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """What a module would be called with. `run` goes only that far."""
+
+    def stop(*positional: Any, **keywords: Any) -> None:
+        raise _Reached(positional, keywords)
+
+    with replacing(root, {name: Stub(stop, root.get_submodule(name))}):
+        try:
+            run()
+        except _Reached as reached:
+            return reached.args[0], reached.args[1]
+    raise RuntimeError(f"the model never called {name}")
+
+
+def first_of(output: Any) -> Tensor:
+    """Attention also returns its weights, and older blocks a tuple of one."""
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+class Walk:
+    """The model's own code makes each block's arguments, with stubs in place of the blocks. Nothing is traced."""
+
+    def __init__(self, loader: LazyLoader, windows: list[Window]) -> None:
+        self.loader, self.skeleton, self.device = loader, loader.skeleton, loader.device
+        self.batches = batches_of(windows, batch_tokens(self.device) if self.skeleton.family.is_known else 0)
+        self.tokens = sum(map(len, windows))
+        self.shell = loader.shell(vision=any(isinstance(window, Illustrated) for window in windows))
+        self._stream: Tensor | None = None  # what the stubs return; None passes their input on
+        self._in_tuples = False
+        self.shell.set_submodule(
+            self.skeleton.blocks_name, nn.ModuleList(Stub(self._pass, block) for block in self.skeleton.blocks)
+        )
+        if not self.skeleton.family.is_known:
+            probe = Batch([[0, 0]], slice(0, 2))
+            self._in_tuples = not isinstance(self._call(loader.block(0), 0, probe, self.entry(probe)), Tensor)
+
+    @cached_property
+    def width(self) -> int:
+        return self.entry(Batch([[0]], slice(0, 1))).shape[-1]
+
+    def embed(self, into: Rows) -> None:
+        for batch in self.batches:
+            into[batch.rows] = self.entry(batch).cpu()
+        release(self.shell)
+
+    def entry(self, batch: Batch) -> Tensor:
+        """[tokens, features], as they reach the first block."""
+        ids = torch.tensor([[token for window in batch.windows for token in window]], device=self.device)
+        inputs = {"input_ids": ids}
+        if pictures := [p for window in batch.windows if isinstance(window, Illustrated) for p in window.pictures]:
+            eyes, embedded = Eyes(self.skeleton), self.shell.get_input_embeddings()(ids.clamp(min=0))
+            seen = (
+                eyes.features(self.shell, eyes.prepare(picture), self.device, torch.float32) for picture in pictures
+            )
+            embedded[ids == IMAGE] = torch.cat(list(seen))
+            inputs = {"inputs_embeds": embedded}
+        positional, keywords = self._arguments(0, batch, None, **inputs)
+        return (positional[0] if positional else keywords["hidden_states"])[0]
+
+    def run(
+        self, block: nn.Module, index: int, batch: Batch, hidden: Tensor, round_cache: RoundCache | None = None
+    ) -> Tensor:
+        return first_of(self._call(block, index, batch, hidden, round_cache))[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """What the model makes of its last block's output [tokens, features]."""
+        self._stream = hidden.to(self.device)[None]
+        try:
+            ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
+            output = self.shell(input_ids=ids, use_cache=False)
+            return (output.logits if hasattr(output, "logits") else first_of(output))[0]
+        finally:
+            self._stream = None
+
+    def _call(
+        self, block: nn.Module, index: int, batch: Batch, hidden: Tensor, round_cache: RoundCache | None = None
+    ) -> Any:
+        ids = torch.zeros(1, batch.tokens, dtype=torch.long, device=self.device)
+        with torch.no_grad():
+            positional, keywords = self._arguments(index, batch, round_cache, input_ids=ids)
+        keywords.pop("hidden_states", None)
+        return block(hidden.to(self.device)[None], *positional[1:], **keywords)
+
+    def _arguments(
+        self, index: int, batch: Batch, round_cache: RoundCache | None, **inputs: Any
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self.skeleton.family.is_known:
+            lengths = [len(window) for window in batch.windows]
+            positions = torch.cat([torch.arange(length, device=self.device) for length in lengths])[None]
+            inputs |= {"position_ids": positions, "sequences": WholeSequences(lengths, round_cache)}
+        return arguments_of(self.shell, self.skeleton.block_names[index], lambda: self.shell(**inputs, use_cache=False))
+
+    def _pass(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+        hidden = hidden_states if self._stream is None else self._stream
+        return (hidden, None, None) if self._in_tuples else hidden

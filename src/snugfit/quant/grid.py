@@ -1,50 +1,115 @@
-"""A symmetric integer grid, and the scales worth trying on it."""
+"""A grid: its levels, the scales worth trying on it, and the Weight that holds the result."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from snugfit.quant.levels import Levels
+from snugfit.weights import IntegerWeight, Weight
+
 # A group of zeros still needs a scale to divide by. This is the least that float16 holds.
-_LEAST_SCALE = 2.0**-24
+LEAST_SCALE = 2.0**-24
+
+
+class Scales(NamedTuple):
+    """Each is exactly as it would be stored."""
+
+    steps: Tensor
+    zeros: Tensor | None = None  # signed, as the levels are
+
+
+class Grid(ABC):
+    group_size: int
+
+    @property
+    @abstractmethod
+    def levels(self) -> Levels: ...
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether the solver tries candidates. Otherwise it takes `covering` before it starts."""
+        return True
+
+    @property
+    def rows_together(self) -> int:
+        return 1
+
+    @abstractmethod
+    def covering(self, smallest: Tensor, largest: Tensor) -> Scales:
+        """For groups [rows, groups] with these extremes."""
+
+    def candidates(self, smallest: Tensor, largest: Tensor) -> Scales:
+        """[candidates, rows] for one group of each row."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def weight(self, levels: Tensor, scales: Scales) -> Weight: ...
 
 
 @dataclass(frozen=True)
-class Grid:
+class IntegerGrid(Grid):
     bits: int
     group_size: int
     scale_dtype: torch.dtype
     positive_scales: bool = False
+    symmetric: bool = True
 
     @property
-    def levels(self) -> tuple[int, int]:
-        return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+    def levels(self) -> Levels:
+        return Levels.integers(self.bits)
 
-    def covering_scales(self, smallest: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+    @property
+    def is_searched(self) -> bool:
+        return self.bits < 8 or self.group_size <= 256  # in long groups a search costs much, and at 8 bits gains little
+
+    def covering(self, smallest: Tensor, largest: Tensor) -> Scales:
+        if not self.symmetric:
+            return self._shifted(smallest, largest, 2**self.bits - 1)
+        return Scales(as_stored(self._signed(smallest, largest)[0], self.scale_dtype))
+
+    def candidates(self, smallest: Tensor, largest: Tensor) -> Scales:
+        # The fewer the levels and the longer the group, the more outliers are worth clipping.
+        lowest = {2: 0.55, 3: 0.70, 4: 0.80}.get(self.bits, 0.90) - (0.30 if self.group_size > 256 else 0)
+        if not self.symmetric:
+            lows, highs = (multiples(end, lowest, 1.05, 6) for end in (smallest, largest))
+            return self._shifted(lows.repeat(6, 1), highs.repeat_interleave(6, 0), 2**self.bits - 0.5)
+        finer, other = self._signed(smallest, largest)
+        if self.bits == 8:  # clipping costs more than a finer step gains
+            return Scales(as_stored(multiples(finer, 0.99, 1.06, 6), self.scale_dtype))
+        steps = torch.cat([multiples(finer, lowest, 1.15, 24), multiples(other, lowest + 0.03, 1.05, 8)])
+        return Scales(as_stored(steps, self.scale_dtype))
+
+    def weight(self, levels: Tensor, scales: Scales) -> IntegerWeight:
+        return IntegerWeight.from_levels(levels, scales.steps.to(self.scale_dtype), self.bits, scales.zeros)
+
+    def _signed(self, smallest: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
         """The scale of each sign that just covers a group, the finer one first.
 
         The grid has one more level below zero than above. A negative scale turns that side to where it is needed.
         """
-        below, above = 0.5 - self.levels[0], 0.5 + self.levels[1]
-        positive = torch.maximum(largest / above, -smallest / below).clamp(min=_LEAST_SCALE)
+        below, above = 0.5 - self.levels.low, 0.5 + self.levels.high
+        positive = torch.maximum(largest / above, -smallest / below).clamp(min=LEAST_SCALE)
         if self.positive_scales:
             return positive, positive
-        negative = -torch.maximum(largest / below, -smallest / above).clamp(min=_LEAST_SCALE)
+        negative = -torch.maximum(largest / below, -smallest / above).clamp(min=LEAST_SCALE)
         flip = -negative < positive
         return torch.where(flip, negative, positive), torch.where(flip, positive, negative)
 
-    def candidate_scales(self, smallest: Tensor, largest: Tensor) -> Tensor:
-        """[candidates, rows], each exactly as it would be stored."""
-        finer, other = self.covering_scales(smallest, largest)
+    def _shifted(self, smallest: Tensor, largest: Tensor, span: float) -> Scales:
+        """The lowest zero point is never used: GPTQ's readers disagree on what it means."""
+        largest = largest.clamp(min=0)
+        smallest = torch.minimum(smallest, -largest / (span - 1))
+        steps = as_stored((largest - smallest) / span, self.scale_dtype)
+        zeros = (-0.5 - (smallest + largest) / (2 * steps)).round_()
+        return Scales(steps, zeros.clamp_(self.levels.low + 1, self.levels.high))
 
-        def multiples(scale: Tensor, low: float, high: float, count: int) -> Tensor:
-            return torch.linspace(low, high, count, device=scale.device)[:, None] * scale
 
-        if self.bits == 8:  # clipping costs more than a finer step gains
-            return self.as_stored(multiples(finer, 0.99, 1.06, 6))
-        lowest = 0.80 if self.group_size <= 256 else 0.50  # long groups have outliers that are worth clipping
-        return self.as_stored(torch.cat([multiples(finer, lowest, 1.15, 24), multiples(other, 0.83, 1.05, 8)]))
+def multiples(scale: Tensor, low: float, high: float, count: int) -> Tensor:
+    return torch.linspace(low, high, count, device=scale.device)[:, None] * scale
 
-    def as_stored(self, scales: Tensor) -> Tensor:
-        magnitudes = scales.abs().clamp(_LEAST_SCALE, torch.finfo(self.scale_dtype).max)
-        return magnitudes.copysign(scales).to(self.scale_dtype).float()
+
+def as_stored(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return scales.abs().clamp(LEAST_SCALE, torch.finfo(dtype).max).copysign(scales).to(dtype).float()

@@ -1,80 +1,63 @@
 """Rounding with error feedback, aimed at the original model's outputs."""
 
-from dataclasses import dataclass
+import math
 
 import torch
 from torch import Tensor
 
-from snugfit.quant.grid import Grid
-from snugfit.quant.nearest import round_to_nearest
-from snugfit.quant.search import round_group
-from snugfit.weights import DenseWeight, IntegerWeight
+from snugfit.quant.factor import Factor
+from snugfit.quant.grid import Grid, Scales
+from snugfit.quant.nearest import covering_scales
+from snugfit.quant.pruning import prune_in_order
+from snugfit.quant.search import Search
+from snugfit.weights import DenseWeight, Weight
 
-DAMPING = 0.01
-_DIAGONAL_RAISE = 1.02
-
-
-@dataclass(frozen=True)
-class Solution:
-    weight: IntegerWeight
-    fallback: str | None = None  # what was done in place of the usual
+CPU_ELEMENTS, GPU_ELEMENTS = 2**22, 2**27  # weights solved at a time
+_BAND = 128  # columns between matrix products, where scales are not searched
 
 
-def solve(weight: Tensor, gram: Tensor, cross: Tensor, tokens: int, grid: Grid) -> Solution:
-    """Finds Q on the grid with the least |X Q^T - T|, given gram = X^T X and cross = T^T X."""
-    order = _column_order(gram.diagonal(), grid.group_size)
-    # Fewer tokens than columns leave directions that the data says nothing about.
-    damping = DAMPING * max(1.0, len(gram) / max(tokens, 1))
-    for attempt in (damping, damping * 10, damping * 100):
-        factor = _factor(gram, order, attempt)
-        if factor is None:
-            continue
-        target = weight[:, order].T + _solve_with(factor, (cross - weight @ gram)[:, order].T)
-        if target.isfinite().all():
-            fallback = None if attempt == DAMPING else f"damping raised to {attempt:.3g}"
-            return Solution(_round_in_order(target.contiguous(), factor, order, grid), fallback)
-    return Solution(round_to_nearest(DenseWeight(weight), grid), "rounded to nearest: its inputs gave nothing to solve")
+def row_slices(shape: tuple[int, int], grid: Grid | None, device: torch.device, parts: int = 1) -> list[slice]:
+    """Rows are solved apart from one another. Pieces bound the memory, and ranks can share them."""
+    rows, columns = shape
+    together = math.lcm(_BAND, grid.rows_together if grid else 1)
+    most = min((CPU_ELEMENTS if device.type == "cpu" else GPU_ELEMENTS) // columns, -(-rows // parts))
+    step = max(1, -(-most // together)) * together
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def _column_order(energy: Tensor, group_size: int) -> Tensor:
-    """The strongest columns first, while others remain to absorb their error. Groups stay whole: no g_idx is needed."""
-    groups = energy.view(-1, group_size)
-    starts = torch.arange(0, len(energy), group_size, device=energy.device)
-    inside = groups.argsort(dim=1, descending=True, stable=True) + starts[:, None]
-    return inside[groups.mean(1).argsort(descending=True, stable=True)].flatten()
+def solve(weight: Tensor, cross: Tensor, factor: Factor, grid: Grid | None, sparse: bool = False) -> Weight:
+    """Finds Q near `weight` with the least |X Q^T - T|, given cross = T^T X. With no grid, Q stays in float."""
+    order = factor.order
+    target = factor.divide(cross[:, order].addcmul_(weight[:, order], factor.added).T).contiguous()
+    if sparse:
+        target = prune_in_order(target, factor.feedback, factor.importance)
+    if grid is None:
+        return DenseWeight(target[order.argsort()].T.contiguous())
+    return _round_in_order(target, factor, grid, sparse)
 
 
-def _factor(gram: Tensor, order: Tensor, damping: float) -> Tensor | None:
-    """Upper triangular U with U U^T = the damped and ordered Gram matrix."""
-    backwards = order.flip(0)
-    damped = gram.index_select(0, backwards).index_select(1, backwards)
-    damped.diagonal().add_(damping * gram.diagonal().mean()).mul_(_DIAGONAL_RAISE)
-    lower, failed = torch.linalg.cholesky_ex(damped)
-    del damped  # each of these is 3 GB for a 70B model
-    return None if failed else lower.flip(0, 1)
-
-
-def _solve_with(factor: Tensor, right: Tensor) -> Tensor:
-    half = torch.linalg.solve_triangular(factor, right, upper=True)
-    return torch.linalg.solve_triangular(factor.T, half, upper=False)
-
-
-def _round_in_order(target: Tensor, factor: Tensor, order: Tensor, grid: Grid) -> IntegerWeight:
-    """`target` is [ordered columns, rows]. It and `factor` are used up."""
-    pivots = factor.diagonal().clone()
-    feedback, importance = factor.div_(pivots), (pivots / pivots.max()).square()
-    columns, rows = target.shape
-    levels = torch.empty_like(target)
-    scales = target.new_empty(columns // grid.group_size, rows)
-    errors = target  # a group's rows turn into its errors once it is rounded
-    for index, start in enumerate(range(0, columns, grid.group_size)):
-        group = slice(start, start + grid.group_size)
-        carried = feedback[:start, group].T @ errors[:start]
-        levels[group], scales[index] = round_group(
-            target[group], carried, feedback[group, group], importance[group], grid
-        )
-        errors[group] -= levels[group] * scales[index]
-    group_order = order[:: grid.group_size] // grid.group_size
-    return IntegerWeight.from_levels(
-        levels[order.argsort()].T, scales[group_order.argsort()].T.to(grid.scale_dtype), grid.bits
-    )
+def _round_in_order(target: Tensor, factor: Factor, grid: Grid, sparse: bool) -> Weight:
+    """`target` is [ordered columns, rows], and is used up."""
+    unorder, importance = factor.order.argsort(), factor.importance
+    fixed = None if grid.is_searched else covering_scales(target[unorder].T, grid)
+    levels, errors = torch.empty_like(target), target  # a column turns into its errors once it is rounded
+    chosen: dict[int, Scales] = {}
+    for index, group in factor.groups:
+        step = _BAND if fixed else grid.group_size
+        for start in range(group.start, group.stop, step):
+            band = slice(start, min(start + step, group.stop))
+            lower = factor.feedback[band, band].T.contiguous()
+            aims = torch.addmm(factor.feedback[:start, band].T @ errors[:start], lower, target[band])
+            if fixed:
+                steps, zeros = fixed
+                candidates = Scales(steps[None, :, index], None if zeros is None else zeros[None, :, index])
+            else:
+                unrounded = torch.linalg.solve_triangular(lower, aims, upper=False, unitriangular=True)
+                candidates = grid.candidates(unrounded.amin(0), unrounded.amax(0))
+            keep = (target[band] != 0).float() if sparse else None
+            levels[band], chosen[index] = Search(aims, lower, importance[band], grid.levels, keep).best(candidates)
+            errors[band] -= levels[band] * chosen[index].steps
+    by_group = [chosen[index] for index in sorted(chosen)]
+    zero_points = [scales.zeros for scales in by_group if scales.zeros is not None]
+    steps = torch.stack([scales.steps for scales in by_group], 1)
+    return grid.weight(levels[unorder].T, Scales(steps, torch.stack(zero_points, 1) if zero_points else None))

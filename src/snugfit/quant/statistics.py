@@ -14,6 +14,11 @@ class Statistics:
         self.cross = torch.zeros(targets, inputs, device=device)
         self.tokens = 0
 
+    @property
+    def totals(self) -> tuple[Tensor, Tensor]:
+        """What ranks add up."""
+        return self._gram, self.cross
+
     def add(self, inputs: Tensor, targets: Tensor) -> None:
         # The Gram matrix is symmetric, so bands of its upper triangle do about half the work.
         for start in range(0, inputs.shape[1], _BAND):
@@ -29,4 +34,4 @@ class Statistics:
         return self._gram
 
     def is_finite(self) -> bool:
-        return bool(self._gram.isfinite().all() and self.cross.isfinite().all())
+        return all(end.isfinite() for total in self.totals for end in total.aminmax())

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from snugfit.weights.base import Weight
-from snugfit.weights.packing import unpack
+from snugfit.weights.packing import pack, unpack
+
+_E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+
+
+def float4_codebook(device: torch.device) -> Tensor:
+    return torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +27,13 @@ class CodebookWeight(Weight):
     divisor: float = 1.0
 
     shared_by_rows: ClassVar = ("codebook",)
+
+    @classmethod
+    def from_float4(cls, values: Tensor, scales: Tensor, divisor: float = 1.0) -> "CodebookWeight":
+        codebook = float4_codebook(values.device)
+        codes = torch.bucketize(values.abs().contiguous(), codebook[:8], out_int32=True).to(torch.uint8)
+        words = pack(codes.add_(values < 0, alpha=8), 4).view(torch.uint8)
+        return cls(words, scales.contiguous(), codebook, values.shape[1], divisor)
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -24,9 +24,13 @@ class IntegerWeight(Weight):
     shared_by_rows: ClassVar = ("group_of",)
 
     @classmethod
-    def from_levels(cls, levels: Tensor, scales: Tensor, bits: int) -> "IntegerWeight":
-        """From signed levels, -2^(bits-1) to 2^(bits-1) - 1."""
-        return cls(pack(levels + 2 ** (bits - 1), bits), scales.contiguous(), bits, levels.shape[1])
+    def from_levels(cls, levels: Tensor, scales: Tensor, bits: int, zeros: Tensor | None = None) -> "IntegerWeight":
+        """From signed levels, each less its zero point. Zero points are signed too."""
+        codes = levels.to(torch.int16) + 2 ** (bits - 1)
+        if zeros is not None:
+            codes += zeros.to(torch.int16).repeat_interleave(levels.shape[1] // zeros.shape[1], 1)
+            zeros = (zeros + 2 ** (bits - 1)).to(torch.uint8)
+        return cls(pack(codes, bits), scales.contiguous(), bits, levels.shape[1], zeros)
 
     @classmethod
     def simplest(

@@ -1,0 +1,90 @@
+"""Calibrates a block's experts one at a time, each on the tokens that the router sends it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.calibration.layers import Example, LayerSolver
+from snugfit.calibration.spill import Scratch
+from snugfit.calibration.streams import Stream
+from snugfit.model.lazy import holding
+from snugfit.model.parts import Part
+from snugfit.model.walk import batch_tokens, replacing
+
+TOKENS_PER_COLUMN = 2  # an expert with fewer borrows other tokens
+_BORROWED_EMPHASIS = 0.3  # of a typical routing weight
+
+
+class _Routing:
+    """What one stream gives the experts, and the sum of what they give back."""
+
+    def __init__(self, stream: Stream, part: Part, scratch: Scratch) -> None:
+        self.device, self.inputs = stream.walk.device, scratch.table(stream.walk.width)
+        self.outputs = scratch.table(stream.walk.width)
+        choices = []
+        for batch in stream.walk.batches:
+            self.inputs[batch.rows], chosen, weights = stream.arguments_of(batch, part.name)
+            choices.append((chosen.to("cpu", torch.int16), weights.cpu()))
+        self.chosen, self.weights = (torch.cat(column) for column in zip(*choices, strict=True))
+
+    def weights_of(self, expert: int) -> tuple[Tensor, Tensor]:
+        """Whether each token goes to the expert, and with what weight."""
+        hits = self.chosen == expert
+        return hits.any(1), (self.weights * hits).sum(1, keepdim=True)
+
+    def chunks(self, wanted: Tensor) -> Iterator[Tensor]:
+        return iter(wanted.nonzero()[:, 0].split(batch_tokens(self.device)) if wanted.any() else ())
+
+    def read(self, rows: Tensor) -> Tensor:
+        return self.inputs[rows].to(self.device)
+
+    def add_outputs(self, index: int, expert: nn.Module) -> None:
+        routed, weights = self.weights_of(index)
+        for rows in self.chunks(routed):
+            self.outputs[rows] = self.outputs[rows].addcmul_(expert(self.read(rows)).cpu(), weights[rows])
+
+
+def calibrate_experts(part: Part, original: Stream, quantized: Stream, solver: LayerSolver, scratch: Scratch) -> None:
+    theirs, ours = _Routing(original, part, scratch), _Routing(quantized, part, scratch)
+    experts: Any = original.block.get_submodule(part.name)
+    for index, expert in enumerate(experts):
+        with holding(expert):
+            _calibrate(index, expert, f"{part.name}.{index}.", theirs, ours, solver)
+    for stream, routing in ((original, theirs), (quantized, ours)):
+        routing.inputs.close()
+        stream.settle(part, routing.outputs)
+
+
+def _calibrate(index: int, expert: Any, prefix: str, theirs: _Routing, ours: _Routing, solver: LayerSolver) -> None:
+    routed, weights = ours.weights_of(index)
+    widest = max([ours.inputs.width, *(t.shape[1] for name, t in solver.tasks.items() if name.startswith(prefix))])
+    borrowed = _spread(~routed, TOKENS_PER_COLUMN * widest // solver.ranks.count - int(routed.sum()))
+    # An expert's error reaches the model times its routing weight.
+    emphasis = weights.abs() / ours.weights.abs().mean() + _BORROWED_EMPHASIS * borrowed[:, None]
+    counts = solver.ranks.gathered((int(routed.sum()), int(borrowed.sum())))
+    solver.results.expert(f"{solver.prefix}{prefix}down_proj", *map(sum, zip(*counts, strict=True)))
+
+    def examples() -> Iterator[Example]:
+        for rows in ours.chunks(routed | borrowed):
+            yield Example(ours.read(rows), theirs.read(rows), emphasis[rows].to(ours.device))
+
+    def through_readers(example: Example) -> Example:
+        targets = expert(example.targets)
+        with replacing(solver.root, layers):
+            return Example(expert.inner(example.inputs), targets, example.emphasis)
+
+    layers = solver.fit([f"{prefix}gate_proj", f"{prefix}up_proj"], examples(), to_outputs=False)
+    layers |= solver.fit([f"{prefix}down_proj"], map(through_readers, examples()), to_outputs=True)
+    theirs.add_outputs(index, expert)
+    with replacing(solver.root, layers):
+        ours.add_outputs(index, expert)
+
+
+def _spread(allowed: Tensor, count: int) -> Tensor:
+    """A mask of up to `count` of the allowed places, evenly spaced."""
+    places, mask = allowed.nonzero()[:, 0], torch.zeros_like(allowed)
+    if (count := min(count, len(places))) > 0:
+        mask[places[torch.arange(count, device=places.device) * len(places) // count]] = True
+    return mask

@@ -1,0 +1,75 @@
+"""The processes that torchrun started, or this one alone. Each calibrates on its share of the text."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from snugfit.errors import InputError
+from snugfit.model.devices import choose_device
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PATIENCE = timedelta(hours=24)  # others wait while the first proves. torchrun ends them if it dies.
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    index: int = 0
+    count: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    def share(self, items: Sequence[T]) -> list[T]:
+        return list(items[self.index :: self.count])
+
+    def add_up(self, *tensors: Tensor) -> None:
+        for tensor in tensors if self.count > 1 else ():
+            dist.all_reduce(tensor)
+
+    def largest(self, tensor: Tensor) -> Tensor:
+        if self.count > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor
+
+    def gathered(self, value: T) -> list[T]:
+        values: list[Any] = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_first(self, compute: Callable[[], T]) -> T:
+        return self.gathered(compute() if self.is_first else None)[0]  # type: ignore[return-value]
+
+    def shared_out(self, work: Callable[[list[T]], list[R]], items: Sequence[T]) -> list[R]:
+        """Each works on its share, and all get every result, in order."""
+        shares = self.gathered(work(self.share(items)))
+        return [shares[place % self.count][place // self.count] for place in range(len(items))]
+
+
+@contextmanager
+def joined(device_name: str) -> Iterator[Ranks]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
+        yield Ranks(choose_device(device_name))
+        return
+    device = choose_device(device_name)
+    if device.type == "cuda":
+        if ":" in str(device_name):
+            raise InputError(f"--device {device_name}: under torchrun each rank takes its own GPU. Use --device cuda.")
+        device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+        torch.cuda.set_device(device)
+    if ours := not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    yield Ranks(device, dist.get_rank(), dist.get_world_size())
+    if ours:  # not after an error: that would wait for ranks that are waiting for this one
+        dist.destroy_process_group()

@@ -1,0 +1,270 @@
+"""What a job will take in memory, disk and time, from the shapes of its layers. docs/memory.md has the reasoning."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+from snugfit.calibration.experts import TOKENS_PER_COLUMN
+from snugfit.calibration.ranks import Ranks
+from snugfit.calibration.sensitivity import LOGIT_ROWS
+from snugfit.checkpoint.header import HeldTensor
+from snugfit.compression.job import Job
+from snugfit.compression.text import Author
+from snugfit.compression.widths import SENSITIVITY_TOKENS
+from snugfit.conversion.destination import Destination
+from snugfit.data.windows import Illustrated
+from snugfit.engine.core import STEP_TOKENS
+from snugfit.engine.pages import pages_for
+from snugfit.evaluate.measure import logit_rows
+from snugfit.kernels.interface import PAGE
+from snugfit.layouts import Entry
+from snugfit.layouts.names import is_vision
+from snugfit.machine import resident_memory
+from snugfit.model.devices import matmul_precision
+from snugfit.model.walk import batch_tokens
+from snugfit.quant.solver import CPU_ELEMENTS, GPU_ELEMENTS
+
+MIB = 2**20
+FLOAT = 4
+CUDA_CONTEXT, _CUDA_ON_HOST = 640 * MIB, 1536 * MIB
+_CODE_AND_HEAP = 72 * MIB  # library code that the work touches, and freed memory that the allocator keeps
+_PER_THREAD = 4 * MIB
+_PER_TENSOR = 4096  # the Python objects that describe each, in the output and in the proof
+_PICTURES = 160 * MIB  # decoding and resizing one
+_GPU_SLACK = 1.15  # torch's allocator rounds blocks up and keeps them
+
+
+class Memory(NamedTuple):
+    host: int
+    gpu: int
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Attention, an MLP or one expert, in elements."""
+
+    stored: int  # in bytes, as the source holds it
+    weights: int
+    largest: int  # matrix
+    read: int  # the width of its input
+    outputs: int  # of all layers but the last
+    inner: int  # the width that its last layer reads
+    is_attention: bool
+    is_expert: bool
+
+
+class Cost:
+    def __init__(self, job: Job, ranks: Ranks) -> None:
+        self.job, self.ranks, self.source = job, ranks, job.source
+        self.config, self.method = job.source.config, job.layers.request.recipe.method
+        self.on_cpu = ranks.device.type == "cpu"
+        self.destination = Destination(self.source.checkpoint, job.layers.plan)
+        self.tokens = sum(job.lengths[:: ranks.count])
+        self.proof_tokens = sum(map(len, job.proof_windows))
+        self.vocabulary, self.hidden = self.source.entries[f"{self.source.embedding_name}.weight"].shape
+        self.top_k = getattr(self.config, "num_experts_per_tok", None) or 0
+        self.blocks = [self._parts(index) for index in range(len(self.source.blocks))]
+        self.parts = {part for parts in self.blocks for part in parts}
+        schemes = {task.scheme for task in job.layers.tasks.values()}
+        self.result_bytes = 1.1 if job.widths else max((s.bits / 8 + 0.1 if s else 2 for s in schemes), default=2)
+        self.rounds_inputs = any(scheme and scheme.activations for scheme in schemes)
+        self.smooths = any(task.smoothed for task in job.layers.tasks.values())
+
+    @cached_property
+    def output_bytes(self) -> int:
+        """With --bits, the plan still has one width for all."""
+        weights = sum(prod(task.shape) for task in self.job.layers.tasks.values() if task.scheme)
+        extra = (self.job.layers.request.bits or 0) and self.job.layers.request.bits - self.destination.bits_per_weight
+        return self.destination.tensor_bytes + int(weights * extra / 8)
+
+    @property
+    def disk_bytes(self) -> int:
+        files = self.destination.disk_bytes - self.destination.tensor_bytes
+        output = files + self.output_bytes * (2 if self.job.layers.request.is_gguf else 1)
+        # Both streams before the block, after it, and after each of its parts.
+        tables = 4 + max(2 * sum(not p.is_expert for p in set(parts)) + 4 * bool(self.top_k) for parts in self.blocks)
+        kept = max(part.inner for part in self.parts if not part.is_expert) * self.on_cpu
+        streams = sum(self.job.lengths) * (tables * self.hidden + kept) * FLOAT
+        measured = (
+            min(self.tokens, SENSITIVITY_TOKENS) * self.ranks.count * self.hidden * (len(self.blocks) + 1) * FLOAT
+        )
+        return output + max(streams, measured * bool(self.job.widths))
+
+    def memory(self, author: Author | None) -> Memory:
+        working = max(
+            *(self._calibrating(part) for part in self.parts),
+            self._rounding(),
+            self._measuring() if self.job.widths else 0,
+            self._proving(),
+            self._seeing(),
+            self._writing(author) if author else 0,
+        )
+        streams = 3 * self.proof_tokens * self.hidden * FLOAT + self.tokens * self.top_k * 24
+        host = self._resident + streams + _CODE_AND_HEAP + _PER_THREAD * torch.get_num_threads()
+        if self.on_cpu:
+            return Memory(int(host + working), 0)
+        in_transit = 3 * max(self.vocabulary * self.hidden * 2, *(FLOAT * part.largest for part in self.parts))
+        return Memory(int(host + _CUDA_ON_HOST + in_transit), int(CUDA_CONTEXT + _GPU_SLACK * working))
+
+    def seconds(self, author: Author | None) -> float:
+        products = per_weight = 0.0
+        for parts in self.blocks:
+            experts = sum(part.is_expert for part in parts)
+            for part in parts:
+                share = self.top_k / experts if part.is_expert else 1.0
+                seen = tokens = self.tokens * share
+                if part.is_expert:
+                    seen = min(
+                        self.tokens, max(tokens, TOKENS_PER_COLUMN * max(part.read, part.inner) / self.ranks.count)
+                    )
+                products += (
+                    2 * part.weights * (2 * tokens + 2 * seen * part.is_expert + 2.5 * self.proof_tokens * share)
+                )
+                products += 2 * part.weights * SENSITIVITY_TOKENS * share * 3 * bool(self.job.widths)
+                if part.is_attention:
+                    products += 4 * part.inner * max(self.job.lengths, default=0) * (tokens + self.proof_tokens)
+                if self.method.solves:
+                    products += seen * (3 * part.read**2 + part.inner**2 + 2 * part.inner * self.hidden)
+                    solving = 5 * part.outputs * part.read**2 + 3 * self.hidden * part.inner**2
+                    products += (part.read**3 + part.inner**3) / 3 + solving / self.ranks.count
+                per_weight += part.weights
+        products += 4 * self.vocabulary * self.hidden * self.proof_tokens
+        if author:
+            active = sum(
+                p.weights * (self.top_k / len(parts) if p.is_expert else 1) for parts in self.blocks for p in parts
+            )
+            products += 2 * (active + self.vocabulary * self.hidden) * self.tokens * max(1, 16 / author.streams)
+        # Reading, the scale search and packing cost as much as this many operations a weight.
+        overhead = (9000 if self.method.solves else 4000) * (1 if self.on_cpu else 30)
+        return 5 + (products + overhead * per_weight) / (0.75 * self._operations_a_second())
+
+    @cached_property
+    def _resident(self) -> int:
+        """Pickled weights are mapped, and count once they have been read."""
+        mapped = sum(
+            tensor.nbytes for tensor in self.source.checkpoint.tensors.values() if isinstance(tensor, HeldTensor)
+        )
+        return resident_memory() + mapped + _PER_TENSOR * len(self.destination.specs)
+
+    def _calibrating(self, part: _Part) -> float:
+        if not self.job.needs_text:
+            return 0
+        solves, held = self.method.solves, FLOAT * part.weights if self.smooths else part.stored
+        readers = FLOAT * 3 * part.read**2 * solves
+        writer = (
+            FLOAT * part.inner * (part.inner + (self.hidden if self.source.family.is_known else part.inner)) * solves
+        )
+        made = part.weights * self.result_bytes
+        summing = held + made + self._activations(part, self.job.lengths[:: self.ranks.count])
+        piece = min(part.largest, CPU_ELEMENTS if self.on_cpu else GPU_ELEMENTS)
+        solving = 2 * made + held * part.largest / part.weights * (1 + self.smooths) + 7 * FLOAT * piece
+        probing = max(sum(FLOAT * p.weights if self.smooths else p.stored for p in set(parts)) for parts in self.blocks)
+        return max(
+            writer + summing, max(readers, writer) + solving, probing + self._activations(part, self.job.lengths)
+        )
+
+    def _activations(self, part: _Part, lengths: list[int]) -> float:
+        """Of one batch passing through a part."""
+        longest = max(lengths, default=0)
+        batch = max(longest, min(sum(lengths), batch_tokens(self.ranks.device) * self.source.family.is_known))
+        if part.is_attention:  # queries, keys and values are copied as they are rotated, widened and shared out
+            widths = 2 * part.outputs + 6 * part.inner
+            has_scores = getattr(self.config, "attn_logit_softcapping", None) or not self.source.family.is_known
+            window = getattr(self.config, "sliding_window", None) or longest
+            rows = longest if not self.source.family.is_known else min(longest, 512)
+            scores = 3 * self.config.num_attention_heads * rows * longest * bool(has_scores or longest > window)
+        else:
+            widths, scores = part.outputs + (2 + 2 * self.rounds_inputs) * part.inner, 0
+        dequantizing = 4 * min(part.largest, 2**21 if self.on_cpu else 2**26)
+        return FLOAT * (batch * (widths + 7 * self.hidden) + scores + dequantizing)
+
+    def _rounding(self) -> float:
+        """One layer whole, with its result twice as it is joined and written."""
+        entries = (self.source.entries[f"{name}.weight"] for name in self.job.layers.tasks)
+        sizes = [
+            self._stored(e) + prod(e.shape) * (3 * self.result_bytes + 4 * self.job.layers.request.is_gguf)
+            for e in entries
+        ]
+        changed = [m.source for m in self.job.layers.plan.moves if m.dtype and m.source.scheme]
+        return max([0, *sizes, *(12 * prod(entry.shape) for entry in changed)]) + 6 * FLOAT * 2**21
+
+    def _measuring(self) -> float:
+        """Autograd keeps a whole block's activations."""
+        lengths = self.job.lengths[:: self.ranks.count]
+        blocks = (
+            sum(p.stored + self._activations(p, lengths) * (self.top_k if p.is_expert else 1.5) for p in set(parts))
+            for parts in self.blocks
+        )
+        return max(*blocks, 3 * FLOAT * max(p.largest for p in self.parts), self._logits(LOGIT_ROWS))
+
+    def _proving(self) -> float:
+        lengths = [len(window) for window in self.job.proof_windows]
+        held = max(sum(p.stored + p.weights * self.result_bytes for p in set(parts)) for parts in self.blocks)
+        passing = max(self._activations(part, lengths) for part in self.parts)
+        return max(held + 1.5 * passing, self._logits(min(self.proof_tokens, logit_rows(self.vocabulary))))
+
+    def _logits(self, rows: int) -> float:
+        names = {self.source.embedding_name, self.source.head_name}
+        is_held = not self.on_cpu or not names.isdisjoint(self.job.layers.tasks)
+        return 6 * FLOAT * rows * self.vocabulary + 2 * FLOAT * 2**21 + 4 * self.vocabulary * self.hidden * is_held
+
+    def _seeing(self) -> float:
+        if not any(isinstance(window, Illustrated) for window in self.job.windows + self.job.proof_windows):
+            return 0
+        tower = self.source.model.config.vision_config
+        tiles = 5 if self.source.model.config.model_type == "llava_next" else 1
+        states = 3 * tower.intermediate_size + (8 + tower.num_hidden_layers) * tower.hidden_size
+        weights = sum(self._stored(entry) for name, entry in self.source.entries.items() if is_vision(name))
+        return weights + _PICTURES + FLOAT * tiles * (tower.image_size // tower.patch_size) ** 2 * states
+
+    def _writing(self, author: Author) -> float:
+        weights, stored = (
+            sum(getattr(p, key) for parts in self.blocks for p in parts) for key in ("weights", "stored")
+        )
+        around = sum(map(self._stored, set(self.source.entries.values()))) - stored
+        rounded = stored if author.bits is None or self.source.is_quantized else weights * (author.bits + 0.6) / 8
+        per_token = 4 * self.config.num_key_value_heads * (self.source.head_dim + -self.source.head_dim % PAGE)
+        cache = author.streams * pages_for(self.job.amount.seq_len) * PAGE * len(self.blocks) * per_token
+        step = max(self._activations(part, [1] * STEP_TOKENS) for part in self.parts)
+        head = self.vocabulary * self.hidden
+        loading = max(4 * max(p.largest for p in self.parts), 3 * head) + 6 * FLOAT * 2**21
+        towers = sum(self._stored(entry) for name, entry in self.source.entries.items() if is_vision(name))
+        logits = 4 * FLOAT * author.streams * self.vocabulary
+        return around + towers + head + max(rounded + cache + step + logits, rounded + loading - 3 * head, loading)
+
+    def _parts(self, index: int) -> list[_Part]:
+        owners: dict[str, list[Entry]] = defaultdict(list)
+        for name, entry in self.source.linears(index):
+            owners[name.rpartition(".")[0]].append(entry)
+        parts = []
+        for owner, entries in owners.items():
+            writer = next((e for e in reversed(entries) if e.stem.endswith(("o_proj", "down_proj", "w2"))), entries[-1])
+            readers = [entry for entry in entries if entry is not writer] or entries
+            sizes = [prod(entry.shape) for entry in entries]
+            widths = max(entry.shape[1] for entry in readers), sum(entry.shape[0] for entry in readers), writer.shape[1]
+            kind = "att" in owner, ".experts." in owner
+            parts.append(_Part(sum(map(self._stored, entries)), sum(sizes), max(sizes), *widths, *kind))
+        return parts
+
+    def _stored(self, entry: Entry) -> int:
+        tensors = [self.source.checkpoint.tensors[name] for name in entry.tensors]
+        if entry.parts:  # joined in float32
+            return 2 * FLOAT * prod(entry.shape)
+        if entry.scheme:
+            return sum(tensor.nbytes for tensor in tensors)
+        return tensors[0].nbytes * prod(entry.shape) // max(1, prod(tensors[0].shape))  # it may be one of a stack
+
+    def _operations_a_second(self) -> float:
+        side, best = 1024 if self.on_cpu else 8192, 0.0
+        matrix = torch.ones(side, side, device=self.ranks.device)
+        with matmul_precision(self.ranks.device, fast=True):
+            for _ in range(8):
+                started = time.perf_counter()
+                (matrix @ matrix)[0, 0].item()
+                best = max(best, 2 * side**3 / (time.perf_counter() - started))
+        return best

@@ -1,0 +1,169 @@
+"""Carries a job out: text, widths, layers and proof, each resumed from the journal if it was done before."""
+
+import errno
+import logging
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from snugfit.calibration.ranks import Ranks
+from snugfit.calibration.sensitivity import measure_sensitivity
+from snugfit.calibration.spill import Scratch
+from snugfit.checkpoint.output import claimed, emptied, is_occupied, publish, set_aside, work_folder
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.checkpoint.record import write_record
+from snugfit.compatibility.plan import plan_conversion
+from snugfit.compatibility.targets import FORMATS
+from snugfit.compression import text
+from snugfit.compression.job import Job
+from snugfit.compression.journal import Journal, Step
+from snugfit.compression.layers import Layers
+from snugfit.compression.quantize import Progress, Quantizer
+from snugfit.compression.report import Report
+from snugfit.compression.widths import SENSITIVITY_TOKENS, Widths
+from snugfit.conversion.convert import write_gguf
+from snugfit.conversion.destination import Destination
+from snugfit.data.windows import Window, take_tokens
+from snugfit.errors import DoesNotFitError, InputError, NumericalError
+from snugfit.evaluate.verify import prove
+from snugfit.export.gguf import GgufFile
+from snugfit.formats.tensors import require_finite
+from snugfit.machine import peak_memory, return_freed_memory
+from snugfit.model.loader import LazyLoader
+from snugfit.model.skeleton import Skeleton
+from snugfit.model.walk import Walk
+from snugfit.progress import progress_bar, silent
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Execution:
+    job: Job
+    ranks: Ranks
+    author: text.Author | None  # of the calibration text, if the model writes it
+    started: float
+    progress: bool
+
+    def run(self) -> Report:
+        job = self.job
+        if job.needs_text and len(job.lengths) < self.ranks.count:
+            raise InputError(f"{self.ranks.count} ranks need as many samples, and there are {len(job.lengths)}.")
+        checksum = require_finite(job.source.checkpoint, job.source.entries.values())
+        with self._journal(checksum) as journal:
+            windows = journal.remembered("text", self._write_text)["windows"] if self.author else job.windows
+            layers = self._with_widths(job.widths, windows, journal) if job.widths else job.layers
+            quantizer = Quantizer(layers, Destination(job.source.checkpoint, layers.plan), windows, journal)
+            with progress_bar("Quantizing", self.progress) as update:
+                quantizer.run(update)
+            if fallbacks := quantizer.total.fallbacks:
+                example = ": ".join(next(iter(fallbacks.items())))
+                log.warning("%d layers were treated specially (%s). The report lists them.", len(fallbacks), example)
+            return self.ranks.from_first(lambda: self._prove_and_publish(quantizer, windows, journal))
+
+    @contextmanager
+    def _journal(self, source_checksum: int) -> Iterator[Journal]:
+        job, ranks = self.job, self.ranks
+        with claimed(job.out) if ranks.is_first else nullcontext(work_folder(job.out)) as work:
+            journal = Journal(work, ranks)
+            journal.open(job.fingerprint(source_checksum, ranks.count), job.overwrite)
+            try:
+                yield journal
+            except BaseException as error:
+                if isinstance(error, NumericalError) or not journal.has_progress:  # it would only fail again
+                    journal.discard()
+                else:
+                    log.warning("The work so far is kept in %s. The same command goes on from there.", work)
+                if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise DoesNotFitError(
+                        f"The disk of {job.out} is full. Free some, and repeat the command."
+                    ) from error
+                raise
+            journal.discard()
+        if not ranks.is_first:
+            with suppress(OSError):  # on the first rank's machine they may be gone, or in use
+                journal.streams.rmdir()
+                work.rmdir()
+
+    def _write_text(self) -> Step:
+        assert self.author
+        with progress_bar("Writing calibration text", self.progress) as update:
+            windows = text.write_text(self.job.source, self.job.amount, self.job.seed, self.ranks, self.author, update)
+        return_freed_memory()
+        return {"windows": windows}
+
+    def _with_widths(self, widths: Widths, windows: list[Window], journal: Journal) -> Layers:
+        def choose() -> Step:
+            own = take_tokens(iter(self.ranks.share(windows)), SENSITIVITY_TOKENS)
+            walk = Walk(LazyLoader.of(self.job.source, self.ranks.device), own)
+            with Scratch(journal.streams, walk.tokens) as scratch, progress_bar("Measuring", self.progress) as update:
+                shares = self.ranks.gathered(
+                    measure_sensitivity(walk, widths.group_sizes, scratch, self.job.seed, update)
+                )
+            total = {
+                name: {size: sum(s[name][size] for s in shares) for size in sizes} for name, sizes in shares[0].items()
+            }
+            return {name: [scheme.bits, scheme.group_size] for name, scheme in widths.choose(total).items()}
+
+        chosen = journal.remembered("widths", choose)
+        return widths.layers.with_schemes(
+            {
+                name: replace(widths.options[name][0], bits=bits, group_size=size)
+                for name, (bits, size) in chosen.items()
+            }
+        )
+
+    def _prove_and_publish(self, quantizer: Quantizer, windows: list[Window], journal: Journal) -> Report:
+        job, folder, layers, done = self.job, journal.model, quantizer.layers, quantizer.total
+        quantizer.walk = None  # it may hold a vision tower
+        request, source = layers.request, job.source
+        settings = {
+            "algorithm": "auto" if request.recipe.method.solves else "rtn",
+            "positive_scales": request.recipe.method.positive_scales,
+            "seed": job.seed,
+            "samples": len(windows),
+        }
+        write_record(folder, done.checksums, settings=settings)  # the proof checks the tensors against it
+        written = Skeleton(Checkpoint(folder), source.trust_remote_code)
+        with progress_bar("Proving", self.progress) as update:
+            verdict = prove(written, source, job.proof_windows, self.ranks.device, update)
+        size = quantizer.destination.tensor_bytes
+        if request.is_gguf:
+            folder, done = emptied(journal.work / "new"), Progress(fallbacks=done.fallbacks)
+            size = _repack_as_gguf(written, folder)
+        report = Report(
+            **vars(verdict),
+            scheme=request.recipe.name,
+            schemes=dict(Counter(str(task.scheme) for task in layers.tasks.values() if task.scheme)),
+            sparsity="2:4" if request.recipe.pruned else None,
+            group_size=layers.group_size,
+            format=request.target.format,
+            bits_per_weight=quantizer.destination.bits_per_weight,
+            bytes=size,
+            source_bytes=source.checkpoint.nbytes,
+            seconds=time.perf_counter() - self.started,
+            peak_memory_bytes=peak_memory(),
+            calibration_tokens=sum(map(len, windows)),
+            resumed_layers=quantizer.resumed_layers,
+            fallbacks=done.fallbacks,
+            expert_tokens=done.expert_tokens,
+        )
+        write_record(folder, done.checksums, settings=settings, report=report.to_dict())
+        if not report.passed and is_occupied(job.out):
+            kept = set_aside(folder, job.out, "failed")
+            log.warning("%s is left as it was. The model that failed is in %s.", job.out, kept)
+        else:
+            publish(folder, job.out, job.overwrite)
+        return report
+
+
+def _repack_as_gguf(proved: Skeleton, folder: Path) -> int:
+    """The proof read compressed-tensors, which was written on GGUF's grid. So this step is exact."""
+    for path in proved.checkpoint.folder.iterdir():
+        if path.is_file() and path.name.upper().startswith(("LICENSE", "NOTICE", "README")):
+            shutil.copy(path, folder)
+    return write_gguf(proved, GgufFile(proved, plan_conversion(proved.catalog, FORMATS["gguf"])), folder, silent)

@@ -1,0 +1,104 @@
+"""Everything that `compress` settles before it works: the layers, the text and where the result goes."""
+
+import hashlib
+import logging
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from snugfit.compression import text
+from snugfit.compression.layers import Layers
+from snugfit.compression.widths import Widths
+from snugfit.data.windows import Illustrated, Window
+from snugfit.errors import InputError
+from snugfit.evaluate.proof_text import built_in_windows
+from snugfit.model.skeleton import Skeleton
+from snugfit.model.tokenizer import has_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    layers: Layers
+    widths: Widths | None
+    out: Path
+    overwrite: bool
+    seed: int
+    amount: text.Amount
+    windows: list[Window]  # from --data
+    proof_windows: list[Window]
+    needs_text: bool
+    writes_text: bool
+
+    @classmethod
+    def with_text(
+        cls,
+        layers: Layers,
+        widths: Widths | None,
+        out: Path,
+        overwrite: bool,
+        seed: int,
+        *,
+        data: str | os.PathLike[str] | None,
+        samples: int | None,
+        seq_len: int | None,
+    ) -> "Job":
+        source, method = layers.skeleton, layers.request.recipe.method
+        measured = any(task.has_static_scale or task.smoothed for task in layers.tasks.values())
+        needs_text = bool(method.solves or method.cache_scales or measured or widths)
+        amount = text.Amount.choose(source, samples, seq_len, text.DATA_SEQ_LEN if data else text.OWN_SEQ_LEN)
+        readable = data and (has_tokenizer(source) or not source.checkpoint.is_described)
+        windows, held_out = text.read_text(source, data, amount, seed) if data and readable else ([], [])
+        if not needs_text:
+            if data or samples or seq_len:
+                log.warning("--algorithm rtn does not calibrate. --data, --samples and --seq-len shape only the proof.")
+            windows, held_out = [], held_out or windows[:2]
+        elif not data and not source.family.is_known:
+            raise InputError(
+                f"snugfit's engine does not run {source.model.config.model_type}, so the model cannot write its own "
+                "calibration text. Pass --data, or --algorithm rtn."
+            )
+        has_picture = any(isinstance(window, Illustrated) for window in held_out)
+        proof = built_in_windows(source, picture=layers.request.vision and not has_picture) + held_out
+        return cls(layers, widths, out, overwrite, seed, amount, windows, proof, needs_text, needs_text and not data)
+
+    @property
+    def source(self) -> Skeleton:
+        return self.layers.skeleton
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        """Of the calibration windows, which may be yet to be written."""
+        return [len(window) for window in self.windows] or [self.amount.seq_len] * self.amount.samples * self.needs_text
+
+    def fingerprint(self, source_checksum: int, ranks: int) -> dict[str, Any]:
+        """All that shapes the tensors, under names that tell a user what changed."""
+        request, checkpoint = self.layers.request, self.source.checkpoint
+        pictures = (p for window in self.windows if isinstance(window, Illustrated) for p in window.pictures)
+        contents = [_digest(p if isinstance(p, bytes) else Path(p).read_bytes()) for p in pictures]
+        tasks = [
+            (name, task.scheme and str(task.scheme), task.sparse, task.smoothed)
+            for name, task in self.layers.tasks.items()
+        ]
+        method = request.recipe.method
+        return {
+            "the source model": _digest([source_checksum, checkpoint.config, list(checkpoint.tensors)]),
+            "the scheme or its layers": _digest([tasks, request.bits, self.widths and self.widths.group_sizes]),
+            "the format": [request.target.format, request.engine],
+            "the method": [
+                method.solves,
+                method.damping,
+                method.smoothing,
+                method.positive_scales,
+                method.cache_scales,
+            ],
+            "the calibration text": _digest([self.lengths, self.windows, contents, self.seed]),
+            "the number of ranks": ranks,
+        }
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(value if isinstance(value, bytes) else repr(value).encode(), digest_size=8).hexdigest()

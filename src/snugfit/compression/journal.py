@@ -1,0 +1,102 @@
+"""What an unfinished run has done, kept in its work folder: one small file for each finished step."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snugfit.calibration.ranks import Ranks
+from snugfit.checkpoint.jsonfile import read_json, write_json
+from snugfit.checkpoint.output import emptied, sync
+from snugfit.errors import InputError
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+Step = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Journal:
+    """Only the first rank keeps one. Every rank calls each method, and gets the first's answer."""
+
+    work: Path
+    ranks: Ranks
+
+    @property
+    def model(self) -> Path:
+        return self.work / "model"
+
+    @property
+    def streams(self) -> Path:
+        return self.work / f"rank-{self.ranks.index}"
+
+    @property
+    def has_progress(self) -> bool:
+        return any(self._path(name).exists() for name in ("text", "widths", "block-1"))
+
+    def open(self, settings: Step, overwrite: bool) -> None:
+        """Goes on from a run with the same settings. One with others is given up only if that is asked for."""
+        wanted = {"version": VERSION} | settings
+        if len(set(map(repr, self.ranks.gathered(wanted)))) > 1:
+            raise InputError("The ranks differ in their options, data or source model. Give all the same.")
+        self.ranks.from_first(lambda: self._open(wanted, overwrite))
+        self.streams.mkdir(parents=True, exist_ok=True)
+
+    def read(self, name: str) -> Step | None:
+        return self.ranks.from_first(lambda: self._read(name))
+
+    def write(self, name: str, step: Step) -> None:
+        """Returns once all ranks have come this far and the step is on disk."""
+        self.ranks.gathered(None)
+        self.ranks.from_first(lambda: self._write(name, step))
+
+    def remembered(self, name: str, compute: Callable[[], Step]) -> Step:
+        if (step := self.read(name)) is None:
+            self.write(name, step := compute())
+        return step
+
+    def forget_blocks(self) -> None:
+        if self.ranks.is_first:
+            for path in sorted(self._path("").parent.glob("block-*")):  # block-0 first, which the others follow from
+                path.unlink()
+
+    def discard(self) -> None:
+        if self.ranks.is_first:
+            for folder in (self._path("").parent, self.model, self.work / "new", *self.work.glob("rank-*")):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _open(self, wanted: Step, overwrite: bool) -> None:
+        earlier = self._read("settings")
+        if earlier == wanted:
+            return
+        if earlier and self.has_progress:
+            changed = ", ".join(key for key in wanted if earlier.get(key) != wanted[key])
+            if not overwrite:
+                raise InputError(
+                    f"An unfinished run in {self.work} differs from this one in: {changed}.\n"
+                    "Repeat its command to finish it, or pass --overwrite to start again."
+                )
+            log.warning("Starting again: the unfinished run differs in: %s.", changed)
+        self.discard()
+        emptied(self._path("").parent)
+        self._write("settings", wanted)
+
+    def _read(self, name: str) -> Step | None:
+        try:
+            return read_json(self._path(name)) if self._path(name).exists() else None
+        except InputError as error:
+            log.warning("%s That step is done again.", error)
+            return None
+
+    def _write(self, name: str, step: Step) -> None:
+        draft = self._path("draft")
+        write_json(draft, step)
+        sync([draft])
+        draft.rename(self._path(name))
+        sync([draft.parent])
+
+    def _path(self, name: str) -> Path:
+        return self.work / "journal" / f"{name}.json"

@@ -1,0 +1,196 @@
+"""Which layers are quantized, on what grid and under what names. All of it is settled from the headers."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+from snugfit.calibration.tasks import Task
+from snugfit.checkpoint.header import TensorSpec
+from snugfit.compatibility.facts import weight_facts
+from snugfit.compatibility.plan import Move, Plan, is_dropped
+from snugfit.compatibility.rules import broken_rules
+from snugfit.compatibility.targets import FORMATS
+from snugfit.compression.recipe import WHOLE_ROW, Selection, has_free_groups, regrouped
+from snugfit.compression.request import Request
+from snugfit.compression.selection import Selector
+from snugfit.errors import InputError
+from snugfit.layouts import Entry, Scheme
+from snugfit.layouts.compressed_tensors import activation_arguments
+from snugfit.layouts.names import is_vision, published
+from snugfit.layouts.writing import planned_entry
+from snugfit.model.skeleton import Skeleton, linear_names
+from snugfit.quant.activations import Rounding
+from snugfit.quant.pruning import QUAD
+
+log = logging.getLogger(__name__)
+
+ENGINE_GROUP_SIZES = (128, 64, 32)  # what vLLM's kernels take, beside a whole row
+_SCALE_DTYPES = {"nvfp4": "F8_E4M3", "mxfp4": "U8"}
+
+
+@dataclass(frozen=True)
+class Layers:
+    skeleton: Skeleton
+    request: Request
+    tasks: dict[str, Task]  # by module name
+
+    @property
+    def group_size(self) -> int:
+        """The commonest."""
+        sizes = Counter(task.scheme.group_size for task in self.tasks.values() if task.scheme)
+        return max(sizes, key=sizes.__getitem__, default=None) or WHOLE_ROW
+
+    @cached_property
+    def plan(self) -> Plan:
+        added = dict(self._scales.values())
+        return Plan(self.request.format, list(self._moves.values()), added=added)
+
+    def move_of(self, parameter: str) -> Move:
+        return self._moves[self.skeleton.entries[parameter].name]
+
+    def stored_name_of_scale(self, name: str) -> str:
+        return self._scales[name][0]
+
+    def with_schemes(self, schemes: dict[str, Scheme]) -> "Layers":
+        changed = {name: replace(self.tasks[name], scheme=scheme) for name, scheme in schemes.items()}
+        return replace(self, tasks=self.tasks | changed)
+
+    def check_engine(self) -> None:
+        request = self.request
+        engine = request.engine or ("llama.cpp" if request.is_gguf else "vllm")
+        facts = weight_facts(self.skeleton.model.config.model_type, request.target.format, self.plan.entries)
+        for rule in broken_rules(engine, facts):
+            if request.engine or request.is_gguf:
+                raise InputError(f"{engine} would not load the result. {rule['reason']}")
+            log.warning("vLLM will not load this. %s", rule["reason"])
+
+    @cached_property
+    def _moves(self) -> dict[str, Move]:
+        skeleton, catalog = self.skeleton, self.skeleton.catalog
+        schemes = {skeleton.entries[f"{name}.weight"].name: task.scheme for name, task in self.tasks.items()}
+        rename = self.request.engine or catalog.quantized  # quantizers are what change names
+        moves = {}
+        for published_name, entry in published(catalog.entries, skeleton.model.config.model_type).items():
+            name = published_name if rename else entry.name
+            if scheme := schemes.get(entry.name):
+                moves[entry.name] = Move(entry, planned_entry(self.request.format, name, entry.shape, scheme))
+            elif not is_dropped(catalog, entry, FORMATS["bf16"]):  # an earlier quantizer's scales are stale
+                dtype = catalog.model_dtype if entry.scheme else skeleton.checkpoint.tensors[entry.tensors[0]].dtype
+                moves[entry.name] = Move(entry, Entry(name, entry.shape, (name,)), dtype)
+        return moves
+
+    @cached_property
+    def _scales(self) -> dict[str, tuple[str, TensorSpec]]:
+        """Those that calibration measures, by the name that it gives them."""
+        is_fp8 = self.request.format == "fp8"
+        plain = TensorSpec("F32", ()) if is_fp8 else TensorSpec(self.skeleton.catalog.model_dtype, (1,))
+        scales = {}
+        for name, task in self.tasks.items():
+            if task.rounding and task.has_static_scale:
+                is_global = task.rounding.strategy == "tensor_group"
+                part, spec = ("input_global_scale", TensorSpec("F32", (1,))) if is_global else ("input_scale", plain)
+                scales[f"{name}.{part}"] = f"{self.move_of(f'{name}.weight').target.stem}.{part}", spec
+        for block in self.skeleton.block_names if self.request.recipe.method.cache_scales else ():
+            stem = self.move_of(f"{block}.self_attn.o_proj.weight").target.stem.removesuffix(".o_proj")
+            scales |= {f"{block}.self_attn.{part}": (f"{stem}.{part}", plain) for part in ("k_scale", "v_scale")}
+        return scales
+
+
+def choose_layers(skeleton: Skeleton, request: Request) -> Layers:
+    recipe, selector = request.recipe, Selector(skeleton)
+    ignored = selector.matching(request.ignore)
+    in_blocks = (f"{block}.{n}" for index, block in enumerate(skeleton.block_names) for n, _ in skeleton.linears(index))
+    shapes = {name: _shape(skeleton, name) for name in in_blocks if name not in ignored}
+    if recipe.method.cache_scales and (not skeleton.family.is_known or hasattr(skeleton.config, "kv_lora_rank")):
+        raise InputError(f"Cache scales are not supported for {skeleton.model.config.model_type}'s kind of attention.")
+
+    def selected(selection: Selection | None) -> set[str]:
+        return set(selector.select(selection, shapes)) if selection else set()
+
+    schemes: dict[str, Scheme] = {}
+    # As in llm-compressor, a name or a pattern takes precedence over a class.
+    for selection, scheme in sorted(recipe.schemes, key=lambda pair: any(map(selector.is_class, pair[0].targets))):
+        own = {name: shapes[name] for name in selector.select(selection, shapes) if name not in schemes}
+        scheme = _settled(_as_stored(scheme, skeleton, request), own, request.target.group_sizes or ENGINE_GROUP_SIZES)
+        around = _around_blocks(skeleton, request, selector, selection, scheme)
+        schemes = _divided(dict.fromkeys(own, scheme) | around, skeleton, ignored) | schemes
+    pruned = {name for name in selected(recipe.pruned) if shapes[name][1] % QUAD == 0}
+    smoothed = selected(recipe.smoothed)
+    if recipe.schemes:  # a layer that stays as it is cannot take a fold
+        smoothed &= schemes.keys() | pruned
+
+    tasks = {}
+    for name in dict.fromkeys([*shapes, *schemes]):
+        if name in schemes or name in pruned or name in smoothed:
+            rounding = _rounding(schemes[name]) if name in schemes else None
+            tasks[name] = Task(_shape(skeleton, name), schemes.get(name), name in pruned, name in smoothed, rounding)
+    if not tasks and not recipe.method.cache_scales:
+        raise InputError("No layer is left to quantize. Check --ignore and the targets, or try --group-size -1.")
+    return Layers(skeleton, request, tasks)
+
+
+def _around_blocks(
+    skeleton: Skeleton, request: Request, selector: Selector, selection: Selection, scheme: Scheme
+) -> dict[str, Scheme]:
+    """These stay in float unless they are asked for by a flag or by name. Their inputs are never rounded."""
+    embedding, head = skeleton.embedding_name, skeleton.head_name
+    tied = skeleton.entries[f"{embedding}.weight"] == skeleton.entries[f"{head}.weight"]
+    named = replace(selection, targets=tuple(target for target in selection.targets if target != "Linear"))
+    ends = {embedding if tied else name for name in selector.select(named, [embedding, head])}
+    if request.embedding or (embedding in ends and not request.is_gguf):
+        ends.add(embedding)
+        if not request.is_gguf:
+            log.warning("A quantized embedding runs in snugfit. transformers does not load it, nor vLLM if it is tied.")
+    tower = [name for name in linear_names(skeleton.model) if is_vision(name)] if request.vision else []
+    if request.vision and not skeleton.family.sees_images:
+        raise InputError(f"--quantize-vision: snugfit does not run a vision tower of {skeleton.checkpoint.folder}.")
+    plain = replace(scheme, activations=None, activation_config=None) if request.format != "fp8" else scheme
+    schemes = dict.fromkeys([*sorted(ends), *selector.select(selection, tower)], plain)
+    if request.is_gguf:  # llama.cpp quantizes both ends as well, and at 8 bits they cost next to nothing
+        both = [embedding] if tied else [embedding, head]
+        schemes |= dict.fromkeys(both, plain if request.embedding else replace(plain, bits=8))
+    return schemes
+
+
+def _as_stored(scheme: Scheme, skeleton: Skeleton, request: Request) -> Scheme:
+    """Engines cast scales to the model's dtype, so a finer one would not survive loading."""
+    usual = "F32" if request.format == "fp8" else skeleton.catalog.model_dtype
+    return replace(scheme, scale_dtype=_SCALE_DTYPES.get(scheme.kind) or request.target.scale_dtype or usual)
+
+
+def _settled(scheme: Scheme, shapes: dict[str, tuple[int, int]], allowed: Sequence[int]) -> Scheme:
+    if not (has_free_groups(scheme) and (asked := scheme.group_size)):
+        return scheme
+    sizes = [asked, *(size for size in allowed if 0 < size < asked)]
+    size = max(sizes, key=lambda size: sum(columns % size == 0 for _, columns in shapes.values()))
+    if size == asked:
+        return scheme
+    width = next(columns for _, columns in shapes.values() if columns % asked)
+    log.warning("Groups of %d do not divide rows of %d, so groups of %d are used.", asked, width, size)
+    return regrouped(scheme, size)
+
+
+def _divided(schemes: dict[str, Scheme], skeleton: Skeleton, ignored: set[str]) -> dict[str, Scheme]:
+    """Only FP8's last block may be partial."""
+    wanted = {name: scheme for name, scheme in schemes.items() if name not in ignored}
+    left = [name for name, s in wanted.items() if s.kind != "fp8" and _shape(skeleton, name)[1] % (s.group_size or 1)]
+    if left:
+        log.warning(
+            "%d layers, such as %s, stay in float: groups of %d do not divide rows of %d.%s",
+            *(len(left), left[0], wanted[left[0]].group_size, _shape(skeleton, left[0])[1]),
+            " --group-size -1 would." * has_free_groups(wanted[left[0]]),
+        )
+    return {name: scheme for name, scheme in wanted.items() if name not in set(left)}
+
+
+@cache
+def _rounding(scheme: Scheme) -> Rounding | None:
+    arguments = activation_arguments(scheme, Entry("", (), ()))
+    return Rounding.described_by(arguments) if arguments else None
+
+
+def _shape(skeleton: Skeleton, name: str) -> tuple[int, int]:
+    rows, columns = skeleton.entries[f"{name}.weight"].shape
+    return rows, columns

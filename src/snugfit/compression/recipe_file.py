@@ -1,0 +1,94 @@
+"""llm-compressor's YAML: stages, which hold groups, which hold modifiers. All stages run as one pass."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from snugfit.compression.modifiers import MODIFIERS, Modifier
+from snugfit.compression.recipe import Recipe
+from snugfit.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MAX_BYTES = 2**20
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        keys = [str(key.value).lower() for key, _ in node.value]
+        for place, key in enumerate(keys):  # PyYAML would keep the last in silence
+            if key in keys[:place]:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key} is given twice", problem_mark=node.value[place][0].start_mark
+                )
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+# YAML 1.1 reads 2:4 as a number in base 60.
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int", lambda loader, node: node.value if ":" in node.value else loader.construct_yaml_int(node)
+)
+
+
+def read_recipe(path: Path) -> Recipe:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a recipe.")
+        document = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise InputError(f"--recipe {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    recipe, found = Recipe(path.name), False
+    recipe = replace(recipe, method=replace(recipe.method, solves=False))
+    for where, modifier in _modifiers(document, str(path)):
+        try:
+            recipe, found = modifier.added_to(recipe), True
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        if unneeded := modifier.unneeded():
+            log.warning("%s: snugfit has no need of %s.", where, ", ".join(unneeded))
+    if not found:
+        raise InputError(f"{path} holds no modifier. A recipe is NAME_stage, then NAME_modifiers, then modifiers.")
+    return recipe
+
+
+def _modifiers(document: Any, path: str) -> Iterator[tuple[str, Modifier]]:
+    for stage, groups in _entries(document, path):
+        if stage.lower() == "version":
+            continue
+        for group, modifiers in _entries(groups, f"{path}: {stage}"):
+            if group.lower() == "run_type" and str(modifiers).lower() == "oneshot":
+                continue
+            if group.lower() == "run_type":
+                raise InputError(f"{path}: {stage} has run_type {modifiers!s:.40}, and snugfit does not train.")
+            if not group.lower().endswith("modifiers"):
+                raise InputError(
+                    f"{path}: {stage} has the unknown key {group}. A stage holds groups named *_modifiers."
+                )
+            for name, settings in _entries(modifiers, f"{path}: {group}"):
+                yield f"{path}: {name}", _modifier(name, settings, path)
+
+
+def _modifier(name: str, settings: Any, path: str) -> Modifier:
+    kinds = {known.lower(): kind for known, kind in MODIFIERS.items()}
+    if name.lower() not in kinds:
+        raise InputError(f"{path}: the modifier {name} is not known. These are: {', '.join(MODIFIERS)}.")
+    try:
+        return kinds[name.lower()].model_validate(settings or {})
+    except ValidationError as error:
+        fault = error.errors(include_input=False)[0]
+        place = ".".join(map(str, [name, *fault["loc"]]))
+        cause = "is an unknown key" if fault["type"] == "extra_forbidden" else f"is wrong. {fault['msg']}"
+        raise InputError(f"{path}: {place} {cause}.") from None
+
+
+def _entries(value: Any, where: str) -> list[tuple[str, Any]]:
+    if not isinstance(value, dict | None):
+        raise InputError(f"{where} must hold keys with values, indented below it, and holds a {type(value).__name__}.")
+    return list((value or {}).items())

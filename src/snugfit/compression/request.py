@@ -1,0 +1,60 @@
+"""A recipe, joined to a format that holds its schemes."""
+
+from dataclasses import dataclass, replace
+
+from snugfit.compatibility.rules import engine_named
+from snugfit.compatibility.targets import FORMATS, Target, engine_targets, exact_scheme, format_named
+from snugfit.compression.recipe import Recipe, has_free_groups, regrouped
+from snugfit.errors import InputError
+from snugfit.layouts import Scheme
+
+_OWN_FORMAT = "compressed-tensors"
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: Recipe
+    target: Target
+    engine: str | None
+    ignore: tuple[str, ...] = ()
+    embedding: bool = False
+    vision: bool = False
+    bits: float | None = None  # the mean that widths chosen layer by layer may reach
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.target.format == "gguf"
+
+    @property
+    def format(self) -> str:
+        """That is written and proved. GGUF is repacked from it."""
+        return _OWN_FORMAT if self.is_gguf or self.target.format == "bf16" else self.target.format
+
+
+def request_for(recipe: Recipe, format: str | None, engine: str | None, groups_are_stated: bool) -> Request:
+    format, engine = format and format_named(format), engine and engine_named(engine)
+    targets = engine_targets(engine, format) if engine else [FORMATS[format or _OWN_FORMAT]]
+    for target in sorted(targets, key=lambda target: target.format != _OWN_FORMAT):
+        schemes = tuple(
+            (selection, scheme if groups_are_stated else _in_largest_groups(scheme, target))
+            for selection, scheme in recipe.schemes
+        )
+        if _holds(target, [scheme for _, scheme in schemes]) and (target.activations or not recipe.method.cache_scales):
+            return Request(replace(recipe, schemes=schemes), target, engine)
+    what = "; ".join(str(scheme) for _, scheme in recipe.schemes) + " with cache scales" * recipe.method.cache_scales
+    way_out = "`snugfit convert` writes bf16." if format == "bf16" else f"The format {_OWN_FORMAT} holds every scheme."
+    raise InputError(f"{engine or format} does not take {recipe.name} ({what or 'floats'}). {way_out}")
+
+
+def _in_largest_groups(scheme: Scheme, target: Target) -> Scheme:
+    return regrouped(scheme, max(target.group_sizes)) if target.group_sizes and has_free_groups(scheme) else scheme
+
+
+def _holds(target: Target, schemes: list[Scheme]) -> bool:
+    def is_unchanged(scheme: Scheme) -> bool:
+        held = exact_scheme(scheme, scheme.group_size or 1, target)
+        return isinstance(held, Scheme) and replace(held, scale_dtype=scheme.scale_dtype) == scheme
+
+    if not schemes:
+        return target.format in (_OWN_FORMAT, "bf16")
+    return all(map(is_unchanged, schemes)) and (target.format == _OWN_FORMAT or len(set(schemes)) == 1)

@@ -1,0 +1,45 @@
+"""A skeleton from config.json alone, for a model whose weights are not at hand."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from snugfit.checkpoint.header import TORCH_NAMES, StoredTensor
+from snugfit.checkpoint.locate import is_hub_name, locate_without_weights
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.formats.tensors import DTYPES
+from snugfit.layouts import Catalog
+from snugfit.model.building import build_model
+from snugfit.model.families import family_of
+from snugfit.model.skeleton import Skeleton
+
+
+class DescribedCheckpoint(Checkpoint):
+    is_described = True
+
+    def _open(self, model: str | os.PathLike[str]) -> tuple[Path, set[str]]:
+        folder = locate_without_weights(model)
+        return folder, {path.name for path in folder.iterdir() if path.is_file()}
+
+    def _add_chosen_weights(self) -> None:
+        self.weight_files = self._candidates() + [file for file in self.files if file.endswith(".safetensors")]
+
+
+def skeleton_without_download(model: str | os.PathLike[str], trust_remote_code: bool) -> Skeleton | None:
+    """None for a folder that has its weights. A quantized model is taken for its original."""
+    checkpoint = DescribedCheckpoint(model, separate_tower=False)
+    if checkpoint.weight_files and not is_hub_name(model):
+        return None
+    for holder in (checkpoint.config, checkpoint.config.get("text_config") or {}):
+        holder.pop("quantization_config", None)
+    dtype = DTYPES[Catalog(checkpoint).model_dtype]
+    built = build_model(checkpoint, family_of(checkpoint), dtype, trust_remote_code)
+    names: dict[torch.dtype, str] = {DTYPES[name]: name for name in TORCH_NAMES}
+    tied = getattr(built.config, "tie_word_embeddings", False)
+    checkpoint.tensors = {
+        name: StoredTensor(names[tensor.dtype], tuple(tensor.shape), checkpoint.folder, 0)
+        for name, tensor in built.state_dict().items()
+        if not (tied and name == "lm_head.weight")
+    }
+    return Skeleton(checkpoint, trust_remote_code, built)
