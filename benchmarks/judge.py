@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 WIKI_WINDOWS_AN_ARTICLE, WINDOW_TOKENS, CHATS = 2, 512, 64
 
@@ -28,15 +28,13 @@ def evaluation_sets(model: str, wiki: Path, gsm8k: Path) -> dict[str, list[list[
 
 @torch.no_grad()
 def log_probabilities(model: str | Path, samples: list[list[int]]) -> Iterator[torch.Tensor]:
-    # .float(), because compressed-tensors unpacks FP4 to bfloat16 whatever dtype is asked for.
-    unpacked = {"quantization_config": CompressedTensorsConfig(run_compressed=False)} if is_packed(model) else {}
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **unpacked).float()
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    # Unpacked this way, layers still round their inputs as the config says. FP4 unpacks to bfloat16, hence the cast.
+    if quantizer := getattr(loaded, "hf_quantizer", None):
+        quantizer.compressor.decompress_model(loaded)
+    torch.nn.Module.float(loaded)
     for sample in samples:
         yield loaded(torch.tensor([sample])).logits[0].log_softmax(-1)
-
-
-def is_packed(model: str | Path) -> bool:
-    return hasattr(AutoConfig.from_pretrained(model), "quantization_config")
 
 
 def mean_kl(expected: Iterable[torch.Tensor], folder: Path, sets: dict[str, list[list[int]]]) -> dict[str, float]:

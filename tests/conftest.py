@@ -10,7 +10,7 @@ from hypothesis import settings
 
 import snugfit
 from snugfit.cli.main import main
-from tiny import QUICK, make_model
+from tiny import QUICK, make_model, write_jsonl
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -27,6 +27,12 @@ def compressed(llama, tmp_path_factory):
     out = tmp_path_factory.mktemp("compressed") / "w4a16"
     assert snugfit.compress(llama, out, group_size=32, **QUICK).passed
     return out
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    texts = [{"text": f"{n} times {n} is {n * n}. " * 9} for n in range(40)]
+    return write_jsonl(tmp_path_factory.mktemp("data") / "data.jsonl", texts)
 
 
 @pytest.fixture

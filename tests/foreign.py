@@ -50,9 +50,9 @@ def to_gptq(folder, bits=4, group=32, sym=True, shuffled=False, stored="gptq", l
     return expected
 
 
-def weights_of(folder):
+def weights_of(folder, trust_remote_code=False):
     """Every weight as snugfit reads it, by its module's name."""
-    skeleton = Skeleton(Checkpoint(folder))
+    skeleton = Skeleton(Checkpoint(folder), trust_remote_code)
     return {name: read_weight(skeleton.checkpoint, entry).dequantize() for name, entry in skeleton.entries.items()}
 
 

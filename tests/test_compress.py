@@ -128,7 +128,7 @@ def test_rows_that_no_group_divides_stay_in_float_or_take_one_scale(tmp_path, ou
         ("*.1.mlp.*", 3, None),
         ("lm_head", 0, None),
         ("k_proj", 2, "vLLM will not load this"),
-        ("proj", 0, "--ignore proj matches no layer"),
+        ("proj", 0, "The pattern proj matches no layer"),
     ],
 )
 def test_ignored_layers_stay_in_float(llama, out, caplog, pattern, in_float, note):
@@ -172,6 +172,21 @@ def test_an_infinite_activation_is_named_as_the_cause(source, out, tmp_path):
         ({"scheme": "W5A5"}, "--scheme W5A5 is not known"),
         ({"algorithm": "magic"}, "--algorithm magic is not known"),
         ({"group_size": 0}, "--group-size 0"),
+        ({"scheme": "NVFP4", "group_size": 32}, "--group-size does not apply to NVFP4"),
+        ({"scheme": "none"}, "leaves nothing to do"),
+        ({"scheme": "FP8", "format": "gptq"}, "gptq does not take FP8"),
+        ({"scheme": "W3A16", "engine": "vllm"}, "vllm does not take W3A16"),
+        ({"sparsity": "4:8"}, "only 2:4"),
+        ({"smoothing": 2}, "--smoothing 2"),
+        ({"kv_cache_dtype": "int4"}, "only for fp8"),
+        ({"kv_cache_dtype": "fp8", "format": "awq"}, "with cache scales"),
+        ({"bits": 3.5, "engine": "vllm"}, "the least that vllm takes is 4.1"),
+        ({"bits": 4.5, "format": "gptq"}, "only the format compressed-tensors"),
+        ({"bits": 4.5, "scheme": "FP8"}, "cannot go with FP8"),
+        ({"bits": 4.5, "recipe": "r.yaml"}, "--bits cannot go with --recipe"),
+        ({"recipe": "absent.yaml"}, "absent.yaml: No such file"),
+        ({"max_memory": "lots"}, "--max-memory lots"),
+        ({"quantize_vision": True}, "does not run a vision tower"),
         ({"samples": 0}, "--samples must be"),
         ({"seq_len": 1}, "--seq-len must be"),
         ({"device": "cuda:99"}, "--device cuda:99"),
@@ -185,21 +200,16 @@ def test_a_bad_option_is_refused_before_any_work(llama, out, no_work, options, m
         snugfit.compress(llama, out, **options)
 
 
-def test_too_little_disk_or_memory_is_found_before_any_work(llama, out, no_work, monkeypatch):
-    monkeypatch.setattr("snugfit.compression.text.free_memory", lambda device: 1000)
-    with pytest.raises(snugfit.DoesNotFitError, match="Pass --data, or --algorithm rtn"):
-        snugfit.compress(llama, out)
+def test_too_little_disk_is_found_before_any_work(llama, out, no_work, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**20))
     with pytest.raises(snugfit.DoesNotFitError, match=r"of disk, and 1\.0 MiB is free"):
         snugfit.compress(llama, out)
 
 
-def test_the_source_is_never_the_output_and_a_quantized_source_is_refused(source, compressed, out, no_work):
+def test_the_source_is_never_the_output(source, out, no_work):
     for target in (source, source / "inner", source.parent):
         with pytest.raises(snugfit.InputError, match=r"source model's folder|would replace"):
             snugfit.compress(source, target, overwrite=True)
-    with pytest.raises(snugfit.InputError, match="already quantized"):
-        snugfit.compress(compressed, out)
 
 
 def test_nothing_is_overwritten_unless_asked(llama, out):

@@ -1,3 +1,4 @@
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 import snugfit
 from foreign import assert_same_weights, to_gptq, weights_of
-from tiny import QUICK, edit_tensors, make_model, random_ids, relative_error, stock_logits, tensors_of
+from tiny import QUICK, edit_json, edit_tensors, make_model, random_ids, relative_error, stock_logits, tensors_of
 
 IDS = random_ids(30)
 DOWN = "model.layers.0.mlp.down_proj"
@@ -173,3 +174,30 @@ def test_a_hub_model_is_inspected_without_its_weights(tmp_path, monkeypatch):
     found = snugfit.inspect("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert (found.format, found.parameters) == ("bf16", 134_515_008)
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 2**20
+
+
+def test_a_refresh_takes_the_sources_newer_files_and_keeps_the_weights(source, compressed, out, cli):
+    (source / "chat_template.jinja").unlink()
+    edit_json(source / "tokenizer_config.json", chat_template="NEW{{ messages[0].content }}")
+    edit_json(source / "generation_config.json", eos_token_id=[2, 9])
+    edit_json(source / "config.json", eos_token_id=9, rms_norm_eps=0.5)
+    assert (
+        "generation_config.json, tokenizer_config.json" in cli("convert", compressed, out, "--refresh-from", source).err
+    )
+    assert (out / "model.safetensors").read_bytes() == (compressed / "model.safetensors").read_bytes()
+    assert (out / "generation_config.json").read_bytes() == (source / "generation_config.json").read_bytes()
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template.startswith("NEW")
+    before, after = (json.loads((folder / "config.json").read_text()) for folder in (compressed, out))
+    assert after == before | {"eos_token_id": 9} and snugfit.verify(out, progress=False).passed
+
+
+def test_a_refresh_from_another_model_or_vocabulary_is_refused(source, compressed, out):
+    tokenizer = json.loads((source / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (source / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(snugfit.InputError, match="has another vocabulary"):
+        snugfit.convert(compressed, out, refresh_from=source)
+    edit_json(source / "config.json", hidden_size=64)
+    with pytest.raises(snugfit.InputError, match="is another model: its hidden_size is 64"):
+        snugfit.convert(compressed, out, refresh_from=source)

@@ -6,12 +6,8 @@ import torch
 import snugfit
 from snugfit import machine
 from snugfit.model import devices
-from tiny import QUICK, random_ids, relative_error, stock_logits, write_jsonl
-
-
-@pytest.fixture
-def data(tmp_path):
-    return write_jsonl(tmp_path / "data.jsonl", [{"text": f"{n} times {n} is {n * n}. " * 9} for n in range(20)])
+from snugfit.quant.search import Search
+from tiny import MIXTURES, QUICK, make_model, random_ids, relative_error, stock_logits
 
 
 def test_no_tensor_is_made_on_the_default_device(llama, compressed, out, data):
@@ -23,6 +19,16 @@ def test_no_tensor_is_made_on_the_default_device(llama, compressed, out, data):
         assert model.generate("Hi", max_tokens=3, temperature=1, top_k=5, ignore_eos=True).completion_tokens == 3
         logits = model.logits(ids)
     assert relative_error(logits, stock_logits(compressed, ids)) < 0.03
+
+
+@pytest.mark.parametrize(
+    "options", [{"scheme": "NVFP4", "sparsity": "2:4", "kv_cache_dtype": "fp8"}, {"bits": 4.5}, {"scheme": "W8A8"}]
+)
+def test_nor_is_one_by_any_scheme_or_by_experts(tmp_path, out, data, options, monkeypatch):
+    source = make_model(tmp_path / "source", "mixtral", **MIXTURES["mixtral"])
+    monkeypatch.setattr(Search, "native", Search.in_torch)  # as on a GPU
+    with torch.device("meta"):
+        assert snugfit.compress(source, out, device="cpu", data=data, **options, **QUICK).passed
 
 
 def test_fast_matmuls_are_for_calibration_and_are_put_back(llama, out, data, monkeypatch):
@@ -42,6 +48,10 @@ def test_a_gpu_gives_the_cpus_result(llama, tmp_path, data):
     cpu, gpu = (snugfit.compress(llama, tmp_path / name, device=name, data=data, **QUICK) for name in ("cpu", "cuda"))
     assert gpu.passed and gpu.kl == pytest.approx(cpu.kl, rel=0.2)
     assert snugfit.compress(llama, tmp_path / "own-text", device="cuda", **QUICK).passed
+    mixture = make_model(tmp_path / "mixture", "deepseek_v2", **MIXTURES["deepseek_v2"])
+    for options in ({"scheme": "NVFP4", "sparsity": "2:4"}, {"scheme": "W8A8"}, {"bits": 4.5}):
+        capped = {"device": "cuda", "gpu_memory": "2GiB", "data": data, "overwrite": True}
+        assert snugfit.compress(mixture, tmp_path / "experts", **options, **capped, **QUICK).passed
     ids = random_ids(70)
     expected = stock_logits(tmp_path / "cuda", ids)
     assert relative_error(snugfit.load(tmp_path / "cuda", device="cuda", dtype="float32").logits(ids), expected) < 1e-4

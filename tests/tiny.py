@@ -31,10 +31,29 @@ FAMILIES = {
     "mistral": {"sliding_window": 8},
     "qwen2": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
     "qwen3": {"head_dim": 64},
+    "granite": {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.5},
     "phi3": {"partial_rotary_factor": 0.75},
     "gemma2": {"head_dim": 32, "sliding_window": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
     "gemma3_text": _GEMMA3,
     "gemma3": _GEMMA3,
+}
+_LATENT = {"q_lora_rank": 64, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+_DEEPSEEK = _LATENT | {
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "n_group": 1,
+    "topk_group": 1,
+}
+MIXTURES = {
+    "mixtral": {"num_local_experts": 4, "intermediate_size": 128},
+    "granitemoe": {"num_local_experts": 4, "intermediate_size": 64, "residual_multiplier": 0.5, "logits_scaling": 2.0},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 32},
+    "deepseek_v2": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK,
 }
 QUICK = {"samples": 8, "seq_len": 48, "progress": False}
 
@@ -74,7 +93,7 @@ def save_tokenizer(folder, template=TEMPLATE, adds_bos=True):
 
 
 def stock(folder):
-    sees = transformers.AutoConfig.from_pretrained(folder).model_type.startswith("llava")
+    sees = transformers.AutoConfig.from_pretrained(folder).model_type.startswith(("llava", "idefics3"))
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 

@@ -68,7 +68,7 @@ def return_freed_memory() -> None:
 def parse_sizes(value: str | float | Sequence[str | float], flag: str, most: int | None = None) -> list[int]:
     """Commas or spaces separate them. A bare number is GiB; GB is decimal, and GiB and G are binary."""
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    sizes = []
+    sizes: list[int] = []
     for word in re.split(r"[,\s]+", re.sub(r"\s+(?=[a-z])", "", text.strip(), flags=re.IGNORECASE)):
         if not (match := _SIZE.fullmatch(word)) or (most and len(sizes) == most):
             raise InputError(f"{flag} {text}: give a size such as 7GiB, 900MiB or 1.5, which is in GiB.")

@@ -1,11 +1,12 @@
 """The processes that torchrun started, or this one alone. Each calibrates on its share of the text."""
 
+import io
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -43,10 +44,12 @@ class Ranks:
         return tensor
 
     def gathered(self, value: T) -> list[T]:
-        values: list[Any] = [value] * self.count
-        if self.count > 1:
-            dist.all_gather_object(values, value)
-        return values
+        if self.count == 1:
+            return [value]
+        buffer, packets = io.BytesIO(), [b""] * self.count
+        torch.save(value, buffer)  # plain pickle cannot carry FP8 tensors
+        dist.all_gather_object(packets, buffer.getvalue())
+        return [torch.load(io.BytesIO(packet), weights_only=False) for packet in packets]
 
     def from_first(self, compute: Callable[[], T]) -> T:
         return self.gathered(compute() if self.is_first else None)[0]  # type: ignore[return-value]

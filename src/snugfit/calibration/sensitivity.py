@@ -1,6 +1,6 @@
 """How much the model's predictions suffer from rounding each layer: one pass forward and one back, block by block."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ class _Watched(torch.autograd.Function):
         return layer(x)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         if context.observe:
             context.observe(context.saved_tensors[0].flatten(0, -2), gradient.flatten(0, -2))
         return context.layer.transposed(gradient), None, None
@@ -54,7 +54,7 @@ class _Fisher:
 
 
 def measure_sensitivity(
-    walk: Walk, sizes: dict[str, Collection[int]], scratch: Scratch, seed: int, update: Update
+    walk: Walk, sizes: dict[str, set[int]], scratch: Scratch, seed: int, update: Update
 ) -> Sensitivity:
     """`sizes` has the group sizes that each layer may take."""
     names, steps = walk.skeleton.block_names, 3 * len(walk.skeleton.blocks)

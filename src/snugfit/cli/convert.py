@@ -15,6 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--for", dest="engine", metavar="ENGINE", help="whatever it loads: vllm, lmdeploy, transformers or llama.cpp")
     add("--allow-lossy", action="store_true", help="go on even if the weights must change")
     add("--bits", type=int, help="4 or 8, for layers that must be rounded again (default: as they are)")
+    add("--refresh-from", metavar="SOURCE", help="only renew the tokenizer, template and generation config from it")
     add("--overwrite", action="store_true", help="replace OUT if it exists")
 
 

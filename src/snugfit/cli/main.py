@@ -60,7 +60,7 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
         command.add_arguments(subparser)
         if command in (compress, verify, run):
             subparser.add_argument("--device", help="auto (default), cpu, cuda or cuda:N")
-        if command in (compress, verify):
+        if command in (compress, verify, convert):
             subparser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
         subparser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
         subparser.add_argument("--debug", action="store_true", help="show the traceback of an error")

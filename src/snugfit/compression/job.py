@@ -50,7 +50,7 @@ class Job:
         measured = any(task.has_static_scale or task.smoothed for task in layers.tasks.values())
         needs_text = bool(method.solves or method.cache_scales or measured or widths)
         amount = text.Amount.choose(source, samples, seq_len, text.DATA_SEQ_LEN if data else text.OWN_SEQ_LEN)
-        readable = data and (has_tokenizer(source) or not source.checkpoint.is_described)
+        readable = data and (has_tokenizer(source.checkpoint.folder) or not source.checkpoint.is_described)
         windows, held_out = text.read_text(source, data, amount, seed) if data and readable else ([], [])
         if not needs_text:
             if data or samples or seq_len:

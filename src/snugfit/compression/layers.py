@@ -70,9 +70,10 @@ class Layers:
     def _moves(self) -> dict[str, Move]:
         skeleton, catalog = self.skeleton, self.skeleton.catalog
         schemes = {skeleton.entries[f"{name}.weight"].name: task.scheme for name, task in self.tasks.items()}
-        rename = self.request.engine or catalog.quantized  # quantizers are what change names
-        moves = {}
-        for published_name, entry in published(catalog.entries, skeleton.model.config.model_type).items():
+        entries, moves = published(catalog.entries, skeleton.model.config.model_type), {}
+        # Other quantizers change names, and so does transformers when it saves experts stacked.
+        rename = self.request.engine or catalog.quantized or any(entry.first_row for entry in entries.values())
+        for published_name, entry in entries.items():
             name = published_name if rename else entry.name
             if scheme := schemes.get(entry.name):
                 moves[entry.name] = Move(entry, planned_entry(self.request.format, name, entry.shape, scheme))

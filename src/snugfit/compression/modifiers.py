@@ -38,7 +38,7 @@ class Keys(BaseModel):
 
 
 class Arguments(Keys):
-    not_needed = (*_OBSERVERS, "actorder", "scale_dtype", "zp_dtype")
+    not_needed: ClassVar[tuple[str, ...]] = (*_OBSERVERS, "actorder", "scale_dtype", "zp_dtype")
     num_bits: int = Field(8, ge=2, le=8)
     type: Annotated[Literal["int", "float"], Lower] = "int"
     symmetric: bool = True
@@ -66,7 +66,7 @@ _FLOAT4 = ((4, 16), (4, 32))
 
 
 class Group(Keys):
-    not_needed = ("format",)
+    not_needed: ClassVar[tuple[str, ...]] = ("format",)
     targets: Names = ()
     weights: Arguments
     input_activations: Arguments | None = None
@@ -83,7 +83,7 @@ class Group(Keys):
 
 
 class Modifier(Keys):
-    not_needed = _BOOKKEEPING
+    not_needed: ClassVar[tuple[str, ...]] = _BOOKKEEPING
     targets: Names = ("Linear",)
     ignore: Names = ()
 
@@ -95,7 +95,12 @@ class Modifier(Keys):
 
 
 class Quantization(Modifier):
-    not_needed = (*_BOOKKEEPING, *_OBSERVERS, "bypass_divisibility_checks", "requires_calibration_data")
+    not_needed: ClassVar[tuple[str, ...]] = (
+        *_BOOKKEEPING,
+        *_OBSERVERS,
+        "bypass_divisibility_checks",
+        "requires_calibration_data",
+    )
     scheme: str | dict[str, Names] | None = None
     config_groups: dict[str, Group] | None = None
     kv_cache_scheme: Arguments | None = None
@@ -125,7 +130,7 @@ class Quantization(Modifier):
 
 
 class Gptq(Quantization):
-    not_needed = (*Quantization.not_needed, *_MACHINERY, "batched_quantization")
+    not_needed: ClassVar[tuple[str, ...]] = (*Quantization.not_needed, *_MACHINERY, "batched_quantization")
     dampening_frac: float | None = Field(None, gt=0, le=1)
 
     def added_to(self, recipe: Recipe) -> Recipe:
@@ -133,7 +138,7 @@ class Gptq(Quantization):
 
 
 class Awq(Quantization):
-    not_needed = (*Quantization.not_needed, *_MACHINERY, "mappings", "duo_scaling", "n_grid")
+    not_needed: ClassVar[tuple[str, ...]] = (*Quantization.not_needed, *_MACHINERY, "mappings", "duo_scaling", "n_grid")
 
     def added_to(self, recipe: Recipe) -> Recipe:
         log.warning("AWQModifier runs as snugfit's solver, which weighs the same activations and folds no scales.")
@@ -141,7 +146,7 @@ class Awq(Quantization):
 
 
 class SmoothQuant(Modifier):
-    not_needed = (
+    not_needed: ClassVar[tuple[str, ...]] = (
         *_BOOKKEEPING,
         "mappings",
         "num_calibration_steps",
@@ -157,7 +162,7 @@ class SmoothQuant(Modifier):
 
 
 class SparseGpt(Modifier):
-    not_needed = (*_BOOKKEEPING, *_MACHINERY, "preserve_sparsity_mask")
+    not_needed: ClassVar[tuple[str, ...]] = (*_BOOKKEEPING, *_MACHINERY, "preserve_sparsity_mask")
     sparsity: float = 0.5
     mask_structure: str = "0:0"
     dampening_frac: float | None = Field(None, gt=0, le=1)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, overload
 
 import torch
 
@@ -31,12 +30,8 @@ PathLike = str | os.PathLike[str]
 ALGORITHMS = {"auto": True, "gptq": True, "rtn": False}  # whether each solves
 
 
-@overload
-def compress(model: PathLike, out: PathLike, *, dry_run: Literal[True], **options: Any) -> Estimate: ...
-@overload
-def compress(model: PathLike, out: PathLike, **options: Any) -> Report: ...
 @torch.no_grad()
-def compress(  # type: ignore[misc]
+def compress(
     model: PathLike,
     out: PathLike,
     *,
@@ -69,6 +64,7 @@ def compress(  # type: ignore[misc]
     """Quantizes a model into the folder `out`, reads it back and compares it with the source.
 
     A model that fails the comparison is still written, but never over another. Check `passed` on the report.
+    With `dry_run`, nothing is done, and the result is an Estimate.
     """
     started, out = time.perf_counter(), Path(out).expanduser()
     require_at_least(1, samples=samples)

@@ -28,11 +28,12 @@ class _Loader(yaml.SafeLoader):
                 )
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
+    def construct_number(self, node: Any) -> object:
+        """YAML 1.1 reads 2:4 as a number in base 60."""
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
 
-# YAML 1.1 reads 2:4 as a number in base 60.
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int", lambda loader, node: node.value if ":" in node.value else loader.construct_yaml_int(node)
-)
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 
 
 def read_recipe(path: Path) -> Recipe:

@@ -109,7 +109,7 @@ def write_text(
 
 def _openings(skeleton: Skeleton, amount: Amount, chance: random.Random) -> list[Window]:
     """Half open a user's turn, for chat. Half are one random token, for everything else."""
-    tokenizer = Tokenizer(skeleton) if has_tokenizer(skeleton) else None
+    tokenizer = Tokenizer(skeleton) if has_tokenizer(skeleton.checkpoint.folder) else None
     start = tokenizer.start if tokenizer else []
     turn = tokenizer.open_user_turn() if tokenizer and tokenizer.has_template else []
     return [

@@ -16,6 +16,7 @@ from snugfit.compatibility.plan import Plan, plan_conversion, plan_for_engine
 from snugfit.compatibility.rules import broken_rules, engine_named
 from snugfit.compatibility.targets import FORMATS, format_named
 from snugfit.conversion.destination import Destination
+from snugfit.conversion.refresh import refresh
 from snugfit.conversion.regrid import checked_against_data, converted_weight
 from snugfit.errors import InputError
 from snugfit.export.gguf import GgufFile
@@ -52,18 +53,28 @@ def convert(
     engine: str | None = None,
     allow_lossy: bool = False,
     bits: int | None = None,
+    refresh_from: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
     overwrite: bool = False,
     progress: bool = True,
 ) -> Conversion:
-    """Repacks a checkpoint into a format, or into what an engine loads (`--for`), one tensor at a time."""
+    """Repacks a checkpoint into a format, or into what an engine loads (`--for`), one tensor at a time.
+
+    `refresh_from` takes the tokenizer, chat template and generation config from that model.
+    """
     out, format, engine = Path(out).expanduser(), format and format_named(format), engine and engine_named(engine)
-    if not format and not engine:
+    if not format and not engine and not refresh_from:
         raise InputError("Say what to convert to, with --format or --for.")
     if bits not in (None, 4, 8):
         raise InputError(f"--bits {bits}: weights that are rounded again get 4 or 8.")
+    if refresh_from and (format or engine or bits):
+        raise InputError("--refresh-from copies the weights as they are. Convert in a second step.")
     checkpoint = Checkpoint(model)
     check_output(out, checkpoint.folder, overwrite, is_file=format == "gguf" or engine == "llama.cpp")
-    source = Skeleton(checkpoint)
+    source = Skeleton(checkpoint, trust_remote_code)
+    if refresh_from:
+        refresh(source, refresh_from, out, overwrite)
+        return Conversion(source.catalog.format, True, [], checkpoint.nbytes)
     if engine:
         plan = plan_for_engine(source.catalog, engine, format, bits)
     else:

@@ -23,7 +23,7 @@ _BUILT_IN_TOKENS, _DATA_TOKENS = 2048, 8192
 
 def built_in_windows(skeleton: Skeleton, picture: bool = False) -> list[Window]:
     """`picture` adds a chat about a drawn one, for a model whose vision tower is quantized."""
-    if not has_tokenizer(skeleton):
+    if not has_tokenizer(skeleton.checkpoint.folder):
         if not skeleton.checkpoint.is_described:
             log.warning("%s has no tokenizer, so the proof runs on random tokens.", skeleton.checkpoint.folder)
         chance, length = random.Random(0), min(128, skeleton.context)

@@ -85,7 +85,7 @@ def _custom_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
 def _with_real_buffers(auto: Any, config: Any, **options: Any) -> Any:
     """Code that we have not read may compute its buffers nowhere but in its constructors."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
     with torch.device("cpu"), register_module_parameter_registration_hook(to_meta):

@@ -2,6 +2,7 @@
 
 import logging
 from functools import cached_property
+from pathlib import Path
 
 import jinja2
 from transformers import AutoTokenizer
@@ -21,15 +22,15 @@ log = logging.getLogger(__name__)
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
-def has_tokenizer(skeleton: Skeleton) -> bool:
-    return any((skeleton.checkpoint.folder / name).is_file() for name in _VOCABULARY_FILES)
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
 
 
 class Tokenizer:
-    def __init__(self, skeleton: Skeleton) -> None:
-        self._skeleton, self.folder = skeleton, skeleton.checkpoint.folder
+    def __init__(self, skeleton: Skeleton, folder: Path | None = None) -> None:
+        self._skeleton, self.folder = skeleton, folder or skeleton.checkpoint.folder
         self.vocabulary_size: int = skeleton.config.vocab_size
-        if not has_tokenizer(skeleton):
+        if not has_tokenizer(self.folder):
             raise InputError(f"{self.folder} has no tokenizer.json or tokenizer.model, so it cannot read text.")
         try:
             self.backend = AutoTokenizer.from_pretrained(
