@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=16)
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--tools", nargs="+", default=["snugfit", "llm-compressor"])
-    parser.add_argument("--rows", default="", help="only rows that contain this text")
+    parser.add_argument("--rows", default="", help="only rows that match this pattern")
     args = parser.parse_args()
 
     args.work.mkdir(parents=True, exist_ok=True)
@@ -72,7 +73,7 @@ def main() -> None:
     rows = [
         [f"`{flags}`", *(cell for tool in args.tools for cell in cells(tool, flags))]
         for flags in BOTH + OURS_ALONE
-        if args.rows in flags
+        if re.search(args.rows, flags)
     ]
     print(f"{args.model}, {sum(map(len, windows)):,} calibration tokens")
     print(", ".join(f"{name}: {sum(map(len, samples)):,} tokens" for name, samples in sets.items()))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import snugfit
+from snugfit.calibration.ranks import Ranks
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.compression.text import Amount, choose_writer_bits, read_text, write_text
-from snugfit.engine.loading import weight_bytes
+from snugfit.compression.text import Amount, Author, read_text, write_text
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.progress import silent
@@ -100,13 +100,7 @@ def test_a_strict_template_gets_the_system_turn_folded_in_and_other_chats_skippe
 
 
 def test_the_model_writes_half_chat_and_half_free_text(skeleton):
-    windows = write_text(skeleton, Amount(6, 40, True), 0, CPU, 8, silent)
+    windows = write_text(skeleton, Amount(6, 40, True), 0, Ranks(CPU), Author(8, 4), silent)
     assert [len(window) for window in windows] == [40] * 6
     assert len(set(map(tuple, windows))) == 6
     assert sum(Tokenizer(skeleton).decode(window).startswith("[user]") for window in windows) == 3
-
-
-def test_the_writer_drops_to_4_bits_where_only_that_fits(skeleton, monkeypatch):
-    assert choose_writer_bits(skeleton, CPU) == 8
-    monkeypatch.setattr("snugfit.compression.text.free_memory", lambda device: 0.85 * weight_bytes(skeleton))
-    assert choose_writer_bits(skeleton, CPU) == 4

@@ -49,9 +49,15 @@ def test_a_cap_that_cannot_be_kept_is_refused_before_any_work(llama, out, no_wor
         snugfit.compress(llama, out)
 
 
-def test_a_model_too_large_to_write_its_own_text_asks_for_data(shared, out):
-    estimate = snugfit.compress(shared / "configs/Phi-3-mini-4k", out, max_memory=2.5, device="cpu", dry_run=True)
-    assert not estimate.fits and "Pass --data" in estimate.problem
+def test_a_smaller_copy_writes_the_text_where_only_that_fits_and_then_data_is_asked_for(shared, out, monkeypatch):
+    monkeypatch.setattr("snugfit.compression.budget.available_memory", lambda: 2**40)
+    monkeypatch.setattr("snugfit.compression.cost.resident_memory", lambda: 400 * MIB)
+    roomy, tight, short = (
+        snugfit.compress(shared / "configs/Phi-3-mini-4k", out, max_memory=cap, device="cpu", dry_run=True)
+        for cap in (16, 4, 2.5)
+    )
+    assert (roomy.fits, tight.fits, short.fits) == (True, True, False) and "Pass --data" in short.problem
+    assert tight.peak_memory_bytes <= 4 * 2**30 < roomy.peak_memory_bytes
 
 
 def test_a_dry_run_needs_only_the_config_and_writes_nothing(llama, compressed, out, tmp_path):
