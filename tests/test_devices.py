@@ -59,8 +59,14 @@ def test_a_gpu_gives_the_cpus_result(llama, tmp_path, data):
 
 
 @pytest.mark.parametrize(("limit", "cores"), [("max 100000", None), ("250000 100000", 2), ("50000 100000", 1)])
-def test_container_limits_are_read(tmp_path, monkeypatch, limit, cores):
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+@pytest.mark.parametrize("level", ["", "job", "job/step"])
+def test_limits_are_read_from_the_container_and_from_any_group_above_the_process(
+    tmp_path, monkeypatch, limit, cores, level
+):
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    (tmp_path / "own").write_text("0::/job/step\n")
+    (tmp_path / "job/step").mkdir(parents=True)
     for name, content in {"cpu.max": limit, "memory.max": "1000", "memory.stat": "anon 300\nfile 600"}.items():
-        (tmp_path / name).write_text(content + "\n")
+        (tmp_path / level / name).write_text(content + "\n")
     assert (machine.cpu_quota(), machine.available_memory()) == (cores, 700)

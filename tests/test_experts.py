@@ -72,11 +72,20 @@ def test_an_expert_that_gets_no_token_is_calibrated_on_borrowed_ones_and_works(t
     assert sum(report.schemes.values()) == 4 + 8 * 3
     scales = [tensor for name, tensor in tensors_of(out).items() if ".input_" in name and "scale" in name]
     assert len(scales) == (scheme != "W4A16") * 28 and all(0 < scale < torch.inf for scale in scales)
+    assert "model.layers.0.mlp.experts.7.down_proj" in report.layer_errors
     (out / "snugfit.json").unlink()
     for folder in (source, out):
         edit_tensors(folder, force_seventh)
-    verdict = snugfit.verify(out, against=source, progress=False)
-    assert verdict.passed and "model.layers.0.mlp.experts.7.down_proj" in verdict.layer_errors
+    assert snugfit.verify(out, against=source, progress=False).passed
+
+
+def test_granites_experts_stay_stacked_if_they_stay_in_float(tmp_path, out, data):
+    source = make_model(tmp_path / "source", "granitemoe", **MIXTURES["granitemoe"])
+    assert snugfit.compress(source, out, ignore="experts", engine="transformers", data=data, **QUICK).passed
+    assert relative_error(snugfit.load(out, dtype="float32").logits(IDS), stock_logits(out, IDS)) < 1e-4
+    pruned = {"scheme": "none", "sparsity": "2:4", "engine": "transformers"}
+    with pytest.raises(snugfit.InputError, match="only stacked"):
+        snugfit.compress(source, tmp_path / "pruned", **pruned)
 
 
 def test_a_partial_block_of_fp8_is_handled(tmp_path, out, data):

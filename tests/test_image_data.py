@@ -12,7 +12,7 @@ from PIL import Image
 
 import snugfit
 from snugfit.data import read_records
-from tiny import QUICK, SHAPE, relative_error, save_tokenizer, stock, tensors_of, write_jsonl
+from tiny import QUICK, SHAPE, edit_tensors, relative_error, save_tokenizer, stock, tensors_of, write_jsonl
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{% for p in m.content %}"
@@ -68,6 +68,13 @@ def test_a_vlm_is_calibrated_on_images_and_answers_as_stock_transformers_does(sm
     assert relative_error(model.logits(inputs["input_ids"], inputs["pixel_values"]), expected) < 1e-4
     answer = model.chat(chat, max_tokens=1, temperature=0)
     assert (answer.prompt_tokens, answer.token_ids) == (expected.shape[1], [expected[0, -1].argmax().item()])
+
+
+def test_the_proof_fails_a_spoiled_tower(smolvlm, out):
+    assert snugfit.compress(smolvlm, out, group_size=32, quantize_vision=True, algorithm="rtn", progress=False).passed
+    (out / "snugfit.json").unlink()
+    edit_tensors(out, lambda tensors: tensors["model.connector.modality_projection.proj.weight_scale"].neg_())
+    assert "vision tower's output" in snugfit.verify(out, against=smolvlm, progress=False).problems[0]
 
 
 def test_the_images_shape_the_weights(smolvlm, out, album, tmp_path):

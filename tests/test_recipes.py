@@ -60,6 +60,18 @@ stage:
     assert relative_error(snugfit.load(out, dtype="float32").logits(ids), stock_logits(out, ids)) < 1e-4
 
 
+def test_a_name_comes_before_a_pattern_and_unquantized_leaves_float(llama, out, saved):
+    schemes = "{W8A16: [Linear, model.layers.0.mlp.down_proj], W4A16: ['re:.*down_proj'], UNQUANTIZED: ['re:.*o_proj']}"
+    recipe = saved(PLAIN.replace("GPTQ", "Quantization").replace("W4A16", schemes))
+    report = snugfit.compress(llama, out, recipe=recipe, progress=False)
+    assert report.schemes == {"int8, groups of 128": 11, "int4, groups of 128": 1}
+
+
+def test_the_recipes_that_llm_compressor_saves_are_read(shared):
+    paths = list(shared.glob("checkpoints/*/recipe.yaml"))
+    assert len(paths) > 10 and all(recipe.schemes or recipe.pruned for recipe in map(read_recipe, paths))
+
+
 def test_a_recipe_that_needs_no_data_takes_none_unless_it_is_given(llama, out, data, saved):
     recipe = saved(PLAIN.replace("GPTQ", "Quantization").replace("W4A16", "FP8_DYNAMIC"))
     plain = snugfit.compress(llama, out, recipe=recipe, progress=False)

@@ -19,6 +19,7 @@ BITS = {
     "W3A16": 3.125,
     "W4A16_ASYM": 4.156,
     "W6A16": 6.125,
+    "W4A8": 8.125,  # its format holds a weight in each byte
     "W8A8": 8.11,
     "FP8": 8.0,
     "FP8_DYNAMIC": 8.11,
@@ -159,3 +160,31 @@ def test_other_tools_checkpoints_are_sources(shared, out, name):
     source = min(path for path in (shared / "checkpoints").glob(f"{name}*") if path.is_dir())
     report = snugfit.compress(source, out, scheme="W8A16", **QUICK)
     assert report.passed and report.kl < 1e-3 and snugfit.inspect(out).engines["vllm"]["ok"]
+
+
+def test_a_spoiled_layer_is_named_though_scales_were_folded(source, out, data):
+    edit_tensors(source, with_outliers)
+    assert snugfit.compress(source, out, scheme="W8A8", data=data, **QUICK).passed
+    (out / "snugfit.json").unlink()
+    edit_tensors(out, lambda tensors: tensors["model.layers.1.mlp.gate_proj.weight_scale"].mul_(8))
+    assert snugfit.verify(out, against=source, progress=False).problems[0].startswith("model.layers.1.mlp.gate_proj")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": "fp8", "quantize_embedding": True}, "cannot go with the format fp8"),
+        ({"scheme": "none", "sparsity": "2:4", "quantize_embedding": True}, "cannot go with UNQUANTIZED"),
+        ({"bits": 4.5, "engine": "lmdeploy"}, "reads all layers in one scheme"),
+        ({"scheme": "none", "sparsity": "2:4", "format": "bf16"}, "convert` writes bf16"),
+    ],
+)
+def test_flags_that_could_have_no_effect_together_are_refused(llama, out, no_work, options, message):
+    with pytest.raises(snugfit.InputError, match=message):
+        snugfit.compress(llama, out, **options)
+
+
+def test_what_gguf_cannot_hold_is_refused_before_any_work(tmp_path, out, no_work):
+    source = make_model(tmp_path / "source", rope_parameters={"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4})
+    with pytest.raises(snugfit.InputError, match="yarn rope scaling"):
+        snugfit.compress(source, out, format="gguf")

@@ -6,7 +6,8 @@ import platform
 import re
 import resource
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -16,30 +17,37 @@ from snugfit.errors import InputError
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)(?:([kmgt])(i?b|i?)|(b))?", re.IGNORECASE)
-_CGROUP = Path("/sys/fs/cgroup")
-# (limit, statistics, the line of the statistics that cannot be reclaimed), for cgroup v2 and v1.
-_CGROUP_FILES = [
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-]
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# The limit's file, and the line of memory.stat that cannot be reclaimed, for cgroup v2 and v1.
+_MEMORY_LIMITS = {"memory.max": "anon", "memory.limit_in_bytes": "total_rss"}
 
 
 def available_memory() -> int:
     available = psutil.virtual_memory().available
-    for limit_file, statistics_file, key in _CGROUP_FILES:
-        if (_CGROUP / limit_file).exists() and (limit := (_CGROUP / limit_file).read_text().strip()).isdigit():
-            statistics = dict(line.split() for line in (_CGROUP / statistics_file).read_text().splitlines())
+    for folder, (name, key) in product(_cgroups("memory"), _MEMORY_LIMITS.items()):
+        if (folder / name).exists() and (limit := (folder / name).read_text().strip()).isdigit():
+            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
             available = min(available, int(limit) - int(statistics.get(key, 0)))
     return available
 
 
 def cpu_quota() -> int | None:
     """Cores that the container may use, if it has a limit."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        if (_CGROUP / names[0]).exists():
-            quota, period = " ".join((_CGROUP / name).read_text() for name in names).split()
-            return max(1, int(quota) // int(period)) if quota.isdigit() else None
-    return None
+    quotas = []
+    for folder, names in product(_cgroups("cpu"), (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
+        if (folder / names[0]).exists():
+            quota, period = " ".join((folder / name).read_text() for name in names).split()
+            quotas += [max(1, int(quota) // int(period))] if quota.isdigit() else []
+    return min(quotas, default=None)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's and all above it. A container's limit is on the root, and a Slurm job's further down."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own, root = Path(path.lstrip("/")), _CGROUPS / (controllers and controller)
+            yield from (root / level for level in (own, *own.parents))
 
 
 def resident_memory() -> int:

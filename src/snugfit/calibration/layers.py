@@ -1,7 +1,9 @@
 """Quantizes the layers that read one input, from examples of that input and of what they should give."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -138,11 +140,17 @@ class LayerSolver:
         task = self.tasks[name]
         if task.scheme is None:
             return None
-        peak = 0.0
-        if needs_peak(task.scheme):  # engines give fused layers one scale
-            siblings = (other for other in self.tasks if fused_set(other) == fused_set(name))
-            peak = max(largest_magnitude(self._source(other).read()) for other in siblings)
+        peak = self._fused_peaks[fused_set(name)] if needs_peak(task.scheme) else 0.0
         return grid_of(task.scheme, task.shape[1], peak, self.method.positive_scales)
+
+    @cached_property
+    def _fused_peaks(self) -> dict[str, float]:
+        """Engines give fused layers one scale."""
+        peaks: dict[str, float] = defaultdict(float)
+        for name, task in self.tasks.items():
+            if task.scheme and needs_peak(task.scheme):
+                peaks[fused_set(name)] = max(peaks[fused_set(name)], largest_magnitude(self._source(name).read()))
+        return peaks
 
     def _source(self, name: str) -> Any:
         return self.root.get_submodule(name)

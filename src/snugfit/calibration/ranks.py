@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from snugfit.errors import InputError
+from snugfit.errors import InputError, SnugfitError
 from snugfit.model.devices import choose_device
 
 T = TypeVar("T")
@@ -52,7 +52,15 @@ class Ranks:
         return [torch.load(io.BytesIO(packet), weights_only=False) for packet in packets]
 
     def from_first(self, compute: Callable[[], T]) -> T:
-        return self.gathered(compute() if self.is_first else None)[0]  # type: ignore[return-value]
+        """If it fails, all raise its error, and none is left waiting."""
+        try:
+            value = compute() if self.is_first else None
+        except Exception as error:
+            self.gathered(error if isinstance(error, SnugfitError | OSError) else SnugfitError(f"Rank 0: {error!r}"))
+            raise
+        if isinstance(value := self.gathered(value)[0], Exception):
+            raise value
+        return value  # type: ignore[return-value]
 
     def shared_out(self, work: Callable[[list[T]], list[R]], items: Sequence[T]) -> list[R]:
         """Each works on its share, and all get every result, in order."""

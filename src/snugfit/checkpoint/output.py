@@ -5,10 +5,11 @@ import itertools
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from snugfit.checkpoint.reader import CONFIG
+from snugfit.checkpoint.record import RECORD
 from snugfit.errors import DoesNotFitError, InputError
 from snugfit.machine import format_size
 
@@ -30,7 +31,8 @@ def check_output(out: Path, source: Path, overwrite: bool, *inputs: Path, is_fil
     if target.is_mount():
         raise InputError(f"{out} is a mount point and cannot be replaced whole. Name a folder inside it.")
     if is_occupied(target) and not overwrite:
-        raise InputError(f"{out} exists and is not empty. Pass --overwrite to replace it.")
+        finished = ": it holds a model that snugfit finished" * (target / RECORD).exists()
+        raise InputError(f"{out} exists and is not empty{finished}. Pass --overwrite to replace it.")
     if target.is_dir() and not (target / CONFIG).exists() and any(path.is_dir() for path in target.iterdir()):
         raise InputError(
             f"{out} holds other folders and is not a checkpoint, so it is not replaced. Name a new folder."
@@ -48,14 +50,18 @@ def set_aside(folder: Path, out: Path, reason: str) -> Path:
     return folder.rename(next(name for name in names if not name.exists()))
 
 
-def check_disk(out: Path, size: int) -> None:
+def disk_shortage(out: Path, size: int) -> str | None:
     """What an unfinished run has written counts as free."""
     written = sum(path.stat().st_blocks * 512 for path in work_folder(out).rglob("*"))
     free = shutil.disk_usage(next(parent for parent in out.resolve().parents if parent.exists())).free + written
-    if free < size + _SPARE_BYTES:
-        raise DoesNotFitError(
-            f"{out} needs {format_size(size + _SPARE_BYTES)} of disk, and {format_size(free)} is free."
-        )
+    if free >= size + _SPARE_BYTES:
+        return None
+    return f"{out} needs {format_size(size + _SPARE_BYTES)} of disk, and {format_size(free)} is free."
+
+
+def check_disk(out: Path, size: int) -> None:
+    if shortage := disk_shortage(out, size):
+        raise DoesNotFitError(shortage)
 
 
 def work_folder(out: Path) -> Path:
@@ -67,24 +73,21 @@ def work_folder(out: Path) -> Path:
 def claimed(out: Path) -> Iterator[Path]:
     """Yields the hidden work folder beside `out`, which no other run can claim. It stays unless it is empty."""
     out, work = out.resolve(), work_folder(out)
+    lock = work / "lock"  # over NFS, a lock on the folder itself would hold on one machine only
     work.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(work, os.O_RDONLY)
-    try:
+    with ExitStack() as afterwards:
+        afterwards.callback(_remove_if_empty, work)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not os.path.samestat(os.fstat(descriptor), work.stat()):  # its last owner removed it just now
+            file = afterwards.enter_context(lock.open("a"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(file.fileno()), lock.stat()):  # its last owner removed it just now
                 raise BlockingIOError
         except (BlockingIOError, FileNotFoundError):
             raise InputError(f"Another snugfit run is writing {out}.") from None
-        try:
-            _put_back(out)
-            yield work
-        finally:
-            _put_back(out)
-            if not any(work.iterdir()):
-                work.rmdir()
-    finally:
-        os.close(descriptor)
+        afterwards.callback(lock.unlink, missing_ok=True)
+        afterwards.callback(_put_back, out)
+        _put_back(out)
+        yield work
 
 
 def publish(folder: Path, out: Path, overwrite: bool) -> None:
@@ -126,6 +129,11 @@ def sync(paths: Iterable[Path]) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _put_back(out: Path) -> None:

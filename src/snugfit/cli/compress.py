@@ -16,8 +16,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("out", metavar="OUT", help="the folder to write")
     add(
         "--scheme",
-        help="W4A16 (default), W4A16_ASYM, W2A16 to W8A16, W8A8, FP8, FP8_DYNAMIC, FP8_BLOCK, NVFP4, NVFP4A16, MXFP4, "
-        "MXFP4A16 or UNQUANTIZED",
+        help="W4A16 (default), W4A16_ASYM, W2A16 to W8A16, W8A8, W4A8, FP8, FP8_DYNAMIC, FP8_BLOCK, NVFP4, "
+        "NVFP4A16, MXFP4, MXFP4A16 or UNQUANTIZED",
     )
     add("--group-size", type=int, metavar="N", help="weights that share a scale: 128 (default), 64, 32, -1 for a row")
     add("--bits", type=float, help="mean bits a weight, scales included; each layer gets the width that it needs")

@@ -22,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("snugfit").handlers = [NoticeHandler()]
     logging.getLogger("snugfit").propagate = False
     if command is compress and os.environ.get("RANK", "0") != "0":  # under torchrun, the first rank speaks for all
+        as_json = False
         logging.getLogger("snugfit").handlers = [logging.NullHandler()]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped run cleans up after itself
     try:

@@ -75,6 +75,8 @@ def _layer_faults(entries: Mapping[str, Entry]) -> Iterator[str]:
             siblings[fused_set(stem)].add(scheme and (scheme.kind, scheme.bits, scheme.group_size))
         if ".experts." in name:
             experts[name.partition(".experts.")[0]].add(scheme and (scheme.kind, scheme.bits, scheme.group_size))
+            if all(".experts." in tensor for tensor in entry.tensors):
+                yield "separate-experts"
         if scheme is None:
             continue
         rows, columns = entry.shape

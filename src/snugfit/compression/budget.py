@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from snugfit.calibration.ranks import Ranks
+from snugfit.checkpoint.output import disk_shortage
 from snugfit.compression.cost import CUDA_CONTEXT, Cost, Memory
 from snugfit.compression.job import Job
 from snugfit.compression.report import Estimate
@@ -35,6 +36,7 @@ class Budget:
     host: int
     gpu: int
     host_is_stated: bool
+    earlier_peak: int  # of the program that called us
 
     @classmethod
     def of(
@@ -53,14 +55,18 @@ class Budget:
                 raise InputError(f"--gpu-memory gives {len(gpus)} sizes, and none for {device}.")
             own = gpus[(device.index or 0) if len(gpus) > 1 else 0 :][:1]
             gpu = min([free_memory(device) + CUDA_CONTEXT, *own])
+            if len(gpus) > ranks.count:
+                log.warning("Each process uses one GPU, here %s. torchrun shares the work over several.", device)
         elif gpus:
             log.warning("--gpu-memory is not needed: this run is on the CPU.")
-        return cls(ranks, host if stated is None else min(host, stated), gpu, stated is not None and stated <= host)
+        is_stated = stated is not None and stated <= host
+        return cls(ranks, host if stated is None else min(host, stated), gpu, is_stated, peak_memory())
 
-    def estimate(self, job: Job, timed: bool) -> tuple[Estimate, Author | None]:
+    def estimate(self, job: Job, has_text: bool, dry_run: bool) -> tuple[Estimate, Author | None]:
         """With the best way for the model to write its own text that fits, or else the smallest."""
-        cost, author = Cost(job, self.ranks), None
-        if job.writes_text:
+        peak_so_far = peak_memory() if peak_memory() > self.earlier_peak else 0  # the data has been read
+        cost, author = Cost(job, self.ranks, peak_so_far), None
+        if job.writes_text and not has_text:
             choices = authors(self.ranks.device, -(-job.amount.samples // self.ranks.count))
             author = next((choice for choice in choices if self._holds(cost.memory(choice))), choices[-1])
         memory = cost.memory(author)
@@ -70,11 +76,15 @@ class Budget:
             peak_memory_bytes=memory.host,
             gpu_memory_bytes=memory.gpu,
             disk_bytes=cost.disk_bytes,
-            seconds=cost.seconds(author) if timed else 0.0,
+            seconds=cost.seconds(author) if dry_run else 0.0,
             bytes=cost.output_bytes,
-            bits_per_weight=job.layers.request.bits or cost.destination.bits_per_weight,
+            bits_per_weight=job.layers.request.bits or job.destination.bits_per_weight,
             calibration_tokens=sum(job.lengths),
         )
+        if estimate.fits and (shortage := disk_shortage(job.out, cost.disk_bytes - cost.not_on_this_disk)):
+            if not dry_run:
+                raise DoesNotFitError(shortage)
+            log.warning("%s", shortage)
         return estimate, author
 
     @contextmanager
@@ -109,7 +119,5 @@ class Budget:
         )
         if with_data != memory:
             smaller = format_size(with_data.gpu if on_gpu else with_data.host)
-            message += (
-                f"\nPass --data, or --algorithm rtn: without writing its own calibration text it needs {smaller}."
-            )
+            message += f"\nPass --data: without writing its own calibration text it needs {smaller}."
         return message

@@ -12,11 +12,11 @@ import torch
 from snugfit.calibration.experts import TOKENS_PER_COLUMN
 from snugfit.calibration.ranks import Ranks
 from snugfit.calibration.sensitivity import LOGIT_ROWS
+from snugfit.calibration.spill import FLOAT_BYTES as FLOAT
 from snugfit.checkpoint.header import HeldTensor
 from snugfit.compression.job import Job
 from snugfit.compression.text import Author
-from snugfit.compression.widths import SENSITIVITY_TOKENS
-from snugfit.conversion.destination import Destination
+from snugfit.compression.widths import SENSITIVITY_SEQ_LEN, SENSITIVITY_TOKENS
 from snugfit.data.windows import Illustrated
 from snugfit.engine.core import STEP_TOKENS
 from snugfit.engine.pages import pages_for
@@ -30,12 +30,11 @@ from snugfit.model.walk import batch_tokens
 from snugfit.quant.solver import CPU_ELEMENTS, GPU_ELEMENTS
 
 MIB = 2**20
-FLOAT = 4
 CUDA_CONTEXT, _CUDA_ON_HOST = 640 * MIB, 1536 * MIB
 _CODE_AND_HEAP = 72 * MIB  # library code that the work touches, and freed memory that the allocator keeps
 _PER_THREAD = 4 * MIB
 _PER_TENSOR = 4096  # the Python objects that describe each, in the output and in the proof
-_PICTURES = 160 * MIB  # decoding and resizing one
+_PICTURES = 160 * MIB
 _GPU_SLACK = 1.15  # torch's allocator rounds blocks up and keeps them
 
 
@@ -59,12 +58,13 @@ class _Part:
 
 
 class Cost:
-    def __init__(self, job: Job, ranks: Ranks) -> None:
-        self.job, self.ranks, self.source = job, ranks, job.source
+    def __init__(self, job: Job, ranks: Ranks, peak_so_far: int) -> None:
+        self.job, self.ranks, self.source, self.peak_so_far = job, ranks, job.source, peak_so_far
         self.config, self.method = job.source.config, job.layers.request.recipe.method
         self.on_cpu = ranks.device.type == "cpu"
-        self.destination = Destination(self.source.checkpoint, job.layers.plan)
-        self.tokens = sum(job.lengths[:: ranks.count])
+        self.destination = job.destination
+        self.lengths = ranks.share(job.lengths)
+        self.tokens = sum(self.lengths)
         self.proof_tokens = sum(map(len, job.proof_windows))
         self.vocabulary, self.hidden = self.source.entries[f"{self.source.embedding_name}.weight"].shape
         self.top_k = getattr(self.config, "num_experts_per_tok", None) or 0
@@ -77,7 +77,6 @@ class Cost:
 
     @cached_property
     def output_bytes(self) -> int:
-        """With --bits, the plan still has one width for all."""
         weights = sum(prod(task.shape) for task in self.job.layers.tasks.values() if task.scheme)
         extra = (self.job.layers.request.bits or 0) and self.job.layers.request.bits - self.destination.bits_per_weight
         return self.destination.tensor_bytes + int(weights * extra / 8)
@@ -91,9 +90,18 @@ class Cost:
         kept = max(part.inner for part in self.parts if not part.is_expert) * self.on_cpu
         streams = sum(self.job.lengths) * (tables * self.hidden + kept) * FLOAT
         measured = (
-            min(self.tokens, SENSITIVITY_TOKENS) * self.ranks.count * self.hidden * (len(self.blocks) + 1) * FLOAT
+            min(self.tokens, SENSITIVITY_TOKENS + SENSITIVITY_SEQ_LEN)
+            * self.ranks.count
+            * self.hidden
+            * (len(self.blocks) + 1)
+            * FLOAT
         )
         return output + max(streams, measured * bool(self.job.widths))
+
+    @property
+    def not_on_this_disk(self) -> int:
+        """Only the first rank writes the model."""
+        return 0 if self.ranks.is_first else self.output_bytes
 
     def memory(self, author: Author | None) -> Memory:
         working = max(
@@ -104,12 +112,18 @@ class Cost:
             self._seeing(),
             self._writing(author) if author else 0,
         )
+        if (
+            not self.source.family.is_known
+            and type(self.source.model.get_submodule(self.source.embedding_name)) is not torch.nn.Embedding
+        ):
+            working += 3 * FLOAT * self.vocabulary * self.hidden  # its own code reads it, so both models hold it whole
         streams = 3 * self.proof_tokens * self.hidden * FLOAT + self.tokens * self.top_k * 24
         host = self._resident + streams + _CODE_AND_HEAP + _PER_THREAD * torch.get_num_threads()
         if self.on_cpu:
-            return Memory(int(host + working), 0)
+            return Memory(max(self.peak_so_far, int(host + working)), 0)
         in_transit = 3 * max(self.vocabulary * self.hidden * 2, *(FLOAT * part.largest for part in self.parts))
-        return Memory(int(host + _CUDA_ON_HOST + in_transit), int(CUDA_CONTEXT + _GPU_SLACK * working))
+        host += _CUDA_ON_HOST + in_transit + self._picture
+        return Memory(max(self.peak_so_far, int(host)), int(CUDA_CONTEXT + _GPU_SLACK * working))
 
     def seconds(self, author: Author | None) -> float:
         products = per_weight = 0.0
@@ -160,7 +174,7 @@ class Cost:
             FLOAT * part.inner * (part.inner + (self.hidden if self.source.family.is_known else part.inner)) * solves
         )
         made = part.weights * self.result_bytes
-        summing = held + made + self._activations(part, self.job.lengths[:: self.ranks.count])
+        summing = held + made + self._activations(part, self.lengths)
         piece = min(part.largest, CPU_ELEMENTS if self.on_cpu else GPU_ELEMENTS)
         solving = 2 * made + held * part.largest / part.weights * (1 + self.smooths) + 7 * FLOAT * piece
         probing = max(sum(FLOAT * p.weights if self.smooths else p.stored for p in set(parts)) for parts in self.blocks)
@@ -195,7 +209,7 @@ class Cost:
 
     def _measuring(self) -> float:
         """Autograd keeps a whole block's activations."""
-        lengths = self.job.lengths[:: self.ranks.count]
+        lengths = self.lengths if self._has_pictures else [min(n, SENSITIVITY_SEQ_LEN) for n in self.lengths]
         blocks = (
             sum(p.stored + self._activations(p, lengths) * (self.top_k if p.is_expert else 1.5) for p in set(parts))
             for parts in self.blocks
@@ -211,16 +225,28 @@ class Cost:
     def _logits(self, rows: int) -> float:
         names = {self.source.embedding_name, self.source.head_name}
         is_held = not self.on_cpu or not names.isdisjoint(self.job.layers.tasks)
-        return 6 * FLOAT * rows * self.vocabulary + 2 * FLOAT * 2**21 + 4 * self.vocabulary * self.hidden * is_held
+        heads = 2 * self._stored(self.source.entries[f"{self.source.head_name}.weight"])
+        return 6 * FLOAT * rows * self.vocabulary + 2 * FLOAT * 2**21 + heads * is_held
+
+    @cached_property
+    def _has_pictures(self) -> bool:
+        return any(isinstance(window, Illustrated) for window in self.job.windows + self.job.proof_windows)
+
+    @cached_property
+    def _picture(self) -> int:
+        """Decoding and resizing the largest. Each has been through that once, as the data was read."""
+        return max(_PICTURES, self.peak_so_far - resident_memory()) * self._has_pictures
 
     def _seeing(self) -> float:
-        if not any(isinstance(window, Illustrated) for window in self.job.windows + self.job.proof_windows):
+        if not self._has_pictures:
             return 0
         tower = self.source.model.config.vision_config
         tiles = 5 if self.source.model.config.model_type == "llava_next" else 1
         states = 3 * tower.intermediate_size + (8 + tower.num_hidden_layers) * tower.hidden_size
         weights = sum(self._stored(entry) for name, entry in self.source.entries.items() if is_vision(name))
-        return weights + _PICTURES + FLOAT * tiles * (tower.image_size // tower.patch_size) ** 2 * states
+        return (
+            weights + self._picture * self.on_cpu + FLOAT * tiles * (tower.image_size // tower.patch_size) ** 2 * states
+        )
 
     def _writing(self, author: Author) -> float:
         weights, stored = (

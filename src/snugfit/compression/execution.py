@@ -24,10 +24,10 @@ from snugfit.compression.journal import Journal, Step
 from snugfit.compression.layers import Layers
 from snugfit.compression.quantize import Progress, Quantizer
 from snugfit.compression.report import Report
-from snugfit.compression.widths import SENSITIVITY_TOKENS, Widths
+from snugfit.compression.widths import Widths, sensitivity_windows
 from snugfit.conversion.convert import write_gguf
 from snugfit.conversion.destination import Destination
-from snugfit.data.windows import Window, take_tokens
+from snugfit.data.windows import Window
 from snugfit.errors import DoesNotFitError, InputError, NumericalError
 from snugfit.evaluate.verify import prove
 from snugfit.export.gguf import GgufFile
@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 class Execution:
     job: Job
     ranks: Ranks
-    author: text.Author | None  # of the calibration text, if the model writes it
+    author: text.Author | None  # of the calibration text, if the model has yet to write it
     started: float
     progress: bool
 
@@ -55,9 +55,10 @@ class Execution:
             raise InputError(f"{self.ranks.count} ranks need as many samples, and there are {len(job.lengths)}.")
         checksum = require_finite(job.source.checkpoint, job.source.entries.values())
         with self._journal(checksum) as journal:
-            windows = journal.remembered("text", self._write_text)["windows"] if self.author else job.windows
+            windows = journal.remembered("text", self._write_text)["windows"] if job.writes_text else job.windows
             layers = self._with_widths(job.widths, windows, journal) if job.widths else job.layers
-            quantizer = Quantizer(layers, Destination(job.source.checkpoint, layers.plan), windows, journal)
+            destination = Destination(job.source.checkpoint, layers.plan) if job.widths else job.destination
+            quantizer = Quantizer(layers, destination, windows, journal)
             with progress_bar("Quantizing", self.progress) as update:
                 quantizer.run(update)
             if fallbacks := quantizer.total.fallbacks:
@@ -90,7 +91,8 @@ class Execution:
                 work.rmdir()
 
     def _write_text(self) -> Step:
-        assert self.author
+        if not self.author:
+            raise InputError(f"The unfinished run in {work_folder(self.job.out)} is damaged. Pass --overwrite.")
         with progress_bar("Writing calibration text", self.progress) as update:
             windows = text.write_text(self.job.source, self.job.amount, self.job.seed, self.ranks, self.author, update)
         return_freed_memory()
@@ -98,7 +100,7 @@ class Execution:
 
     def _with_widths(self, widths: Widths, windows: list[Window], journal: Journal) -> Layers:
         def choose() -> Step:
-            own = take_tokens(iter(self.ranks.share(windows)), SENSITIVITY_TOKENS)
+            own = sensitivity_windows(self.ranks.share(windows))
             walk = Walk(LazyLoader.of(self.job.source, self.ranks.device), own)
             with Scratch(journal.streams, walk.tokens) as scratch, progress_bar("Measuring", self.progress) as update:
                 shares = self.ranks.gathered(

@@ -11,6 +11,7 @@ from typing import Any
 from snugfit.compression import text
 from snugfit.compression.layers import Layers
 from snugfit.compression.widths import Widths
+from snugfit.conversion.destination import Destination
 from snugfit.data.windows import Illustrated, Window
 from snugfit.errors import InputError
 from snugfit.evaluate.proof_text import built_in_windows
@@ -54,7 +55,7 @@ class Job:
         windows, held_out = text.read_text(source, data, amount, seed) if data and readable else ([], [])
         if not needs_text:
             if data or samples or seq_len:
-                log.warning("--algorithm rtn does not calibrate. --data, --samples and --seq-len shape only the proof.")
+                log.warning("This run does not calibrate. --data, --samples and --seq-len shape only the proof.")
             windows, held_out = [], held_out or windows[:2]
         elif not data and not source.family.is_known:
             raise InputError(
@@ -70,22 +71,27 @@ class Job:
         return self.layers.skeleton
 
     @cached_property
+    def destination(self) -> Destination:
+        """With --bits, it still has one width for all."""
+        return Destination(self.source.checkpoint, self.layers.plan)
+
+    @cached_property
     def lengths(self) -> list[int]:
         """Of the calibration windows, which may be yet to be written."""
         return [len(window) for window in self.windows] or [self.amount.seq_len] * self.amount.samples * self.needs_text
 
     def fingerprint(self, source_checksum: int, ranks: int) -> dict[str, Any]:
-        """All that shapes the tensors, under names that tell a user what changed."""
+        """All that shapes the output, under names that tell a user what changed."""
         request, checkpoint = self.layers.request, self.source.checkpoint
         pictures = (p for window in self.windows if isinstance(window, Illustrated) for p in window.pictures)
-        contents = [_digest(p if isinstance(p, bytes) else Path(p).read_bytes()) for p in pictures]
-        tasks = [
-            (name, task.scheme and str(task.scheme), task.sparse, task.smoothed)
-            for name, task in self.layers.tasks.items()
-        ]
+        contents = [_digest(p) if isinstance(p, bytes) else _file_digest(Path(p)) for p in pictures]
+        tasks = [(name, task.scheme, task.sparse, task.smoothed) for name, task in self.layers.tasks.items()]
+        used = {name for entry in self.source.entries.values() for name in entry.tensors}
+        copied = [(name, tensor.checksum()) for name, tensor in checkpoint.tensors.items() if name not in used]
+        files = [(str(file), _file_digest(checkpoint.folder / file)) for file in self.destination.side_files]
         method = request.recipe.method
         return {
-            "the source model": _digest([source_checksum, checkpoint.config, list(checkpoint.tensors)]),
+            "the source model": _digest([source_checksum, checkpoint.config, list(checkpoint.tensors), copied, files]),
             "the scheme or its layers": _digest([tasks, request.bits, self.widths and self.widths.group_sizes]),
             "the format": [request.target.format, request.engine],
             "the method": [
@@ -102,3 +108,8 @@ class Job:
 
 def _digest(value: object) -> str:
     return hashlib.blake2b(value if isinstance(value, bytes) else repr(value).encode(), digest_size=8).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -35,7 +35,11 @@ class Journal:
 
     @property
     def has_progress(self) -> bool:
-        return any(self._path(name).exists() for name in ("text", "widths", "block-1"))
+        return any(map(self.has, ("text", "widths", "block-1")))
+
+    def has(self, name: str) -> bool:
+        """On this rank's disk."""
+        return self._path(name).exists()
 
     def open(self, settings: Step, overwrite: bool) -> None:
         """Goes on from a run with the same settings. One with others is given up only if that is asked for."""
@@ -86,7 +90,7 @@ class Journal:
 
     def _read(self, name: str) -> Step | None:
         try:
-            return read_json(self._path(name)) if self._path(name).exists() else None
+            return read_json(self._path(name)) if self.has(name) else None
         except InputError as error:
             log.warning("%s That step is done again.", error)
             return None

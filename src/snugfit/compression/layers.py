@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -20,6 +20,7 @@ from snugfit.layouts import Entry, Scheme
 from snugfit.layouts.compressed_tensors import activation_arguments
 from snugfit.layouts.names import is_vision, published
 from snugfit.layouts.writing import planned_entry
+from snugfit.model.experts import Expert
 from snugfit.model.skeleton import Skeleton, linear_names
 from snugfit.quant.activations import Rounding
 from snugfit.quant.pruning import QUAD
@@ -70,7 +71,10 @@ class Layers:
     def _moves(self) -> dict[str, Move]:
         skeleton, catalog = self.skeleton, self.skeleton.catalog
         schemes = {skeleton.entries[f"{name}.weight"].name: task.scheme for name, task in self.tasks.items()}
-        entries, moves = published(catalog.entries, skeleton.model.config.model_type), {}
+        model_type, moves = skeleton.model.config.model_type, {}
+        # transformers reads Granite's experts only stacked.
+        stay_stacked = model_type == "granitemoe" and not any(".experts." in name for name in self.tasks)
+        entries = catalog.entries if stay_stacked else published(catalog.entries, model_type)
         # Other quantizers change names, and so does transformers when it saves experts stacked.
         rename = self.request.engine or catalog.quantized or any(entry.first_row for entry in entries.values())
         for published_name, entry in entries.items():
@@ -111,9 +115,10 @@ def choose_layers(skeleton: Skeleton, request: Request) -> Layers:
         return set(selector.select(selection, shapes)) if selection else set()
 
     schemes: dict[str, Scheme] = {}
-    # As in llm-compressor, a name or a pattern takes precedence over a class.
-    for selection, scheme in sorted(recipe.schemes, key=lambda pair: any(map(selector.is_class, pair[0].targets))):
-        own = {name: shapes[name] for name in selector.select(selection, shapes) if name not in schemes}
+    for (selection, scheme), names in zip(
+        recipe.schemes, selector.share_out([s for s, _ in recipe.schemes], shapes), strict=True
+    ):
+        own = {name: shapes[name] for name in names}
         scheme = _settled(_as_stored(scheme, skeleton, request), own, request.target.group_sizes or ENGINE_GROUP_SIZES)
         around = _around_blocks(skeleton, request, selector, selection, scheme)
         schemes = _divided(dict.fromkeys(own, scheme) | around, skeleton, ignored) | schemes
@@ -129,7 +134,18 @@ def choose_layers(skeleton: Skeleton, request: Request) -> Layers:
             tasks[name] = Task(_shape(skeleton, name), schemes.get(name), name in pruned, name in smoothed, rounding)
     if not tasks and not recipe.method.cache_scales:
         raise InputError("No layer is left to quantize. Check --ignore and the targets, or try --group-size -1.")
+    if not skeleton.family.is_known and (own_experts := _experts_with_own_code(skeleton, tasks)):
+        if any(tasks[name].has_static_scale for name in own_experts):
+            raise InputError(
+                f"{own_experts[0]} is run by the model's own code, so its static scale cannot be measured."
+            )
+        log.warning("Experts that the model's own code runs are not calibrated, but rounded to nearest.")
     return Layers(skeleton, request, tasks)
+
+
+def _experts_with_own_code(skeleton: Skeleton, names: Iterable[str]) -> list[str]:
+    module = skeleton.model.get_submodule
+    return [n for n in names if ".experts." in n and not isinstance(module(n.rpartition(".")[0]), Expert)]
 
 
 def _around_blocks(
@@ -144,11 +160,13 @@ def _around_blocks(
         ends.add(embedding)
         if not request.is_gguf:
             log.warning("A quantized embedding runs in snugfit. transformers does not load it, nor vLLM if it is tied.")
-    tower = [name for name in linear_names(skeleton.model) if is_vision(name)] if request.vision else []
+    tower = [name for name in linear_names(skeleton.model) if is_vision(name)]
+    if not request.vision and (aimed_at := selector.select(named, tower)):
+        log.warning("The targets include %s. The vision tower stays in float without --quantize-vision.", aimed_at[0])
     if request.vision and not skeleton.family.sees_images:
         raise InputError(f"--quantize-vision: snugfit does not run a vision tower of {skeleton.checkpoint.folder}.")
-    plain = replace(scheme, activations=None, activation_config=None) if request.format != "fp8" else scheme
-    schemes = dict.fromkeys([*sorted(ends), *selector.select(selection, tower)], plain)
+    plain = replace(scheme, activations=None, activation_config=None)
+    schemes = dict.fromkeys([*sorted(ends), *selector.select(selection, tower if request.vision else ())], plain)
     if request.is_gguf:  # llama.cpp quantizes both ends as well, and at 8 bits they cost next to nothing
         both = [embedding] if tied else [embedding, head]
         schemes |= dict.fromkeys(both, plain if request.embedding else replace(plain, bits=8))
@@ -165,8 +183,10 @@ def _settled(scheme: Scheme, shapes: dict[str, tuple[int, int]], allowed: Sequen
     if not (has_free_groups(scheme) and (asked := scheme.group_size)):
         return scheme
     sizes = [asked, *(size for size in allowed if 0 < size < asked)]
-    size = max(sizes, key=lambda size: sum(columns % size == 0 for _, columns in shapes.values()))
-    if size == asked:
+    divided = {size: sum(columns % size == 0 for _, columns in shapes.values()) for size in sizes}
+    size = max(sizes, key=divided.__getitem__)
+    # FP8's fast kernels take only the usual block, so a few odd layers are better left in float.
+    if size == asked or (scheme.kind == "fp8" and divided[asked] > 0.9 * len(shapes)):
         return scheme
     width = next(columns for _, columns in shapes.values() if columns % asked)
     log.warning("Groups of %d do not divide rows of %d, so groups of %d are used.", asked, width, size)
@@ -174,16 +194,18 @@ def _settled(scheme: Scheme, shapes: dict[str, tuple[int, int]], allowed: Sequen
 
 
 def _divided(schemes: dict[str, Scheme], skeleton: Skeleton, ignored: set[str]) -> dict[str, Scheme]:
-    """Only FP8's last block may be partial."""
+    """Only a column's last block may be partial. Engines round activations in whole groups."""
     wanted = {name: scheme for name, scheme in schemes.items() if name not in ignored}
-    left = [name for name, s in wanted.items() if s.kind != "fp8" and _shape(skeleton, name)[1] % (s.group_size or 1)]
+    left = [name for name, s in wanted.items() if _shape(skeleton, name)[1] % (s.group_size or 1)]
     if left:
         log.warning(
             "%d layers, such as %s, stay in float: groups of %d do not divide rows of %d.%s",
             *(len(left), left[0], wanted[left[0]].group_size, _shape(skeleton, left[0])[1]),
-            " --group-size -1 would." * has_free_groups(wanted[left[0]]),
+            " --group-size -1 would." * (has_free_groups(wanted[left[0]]) and wanted[left[0]].kind == "int"),
         )
-    return {name: scheme for name, scheme in wanted.items() if name not in set(left)}
+    for name in left:
+        del wanted[name]
+    return wanted
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from snugfit.compression.recipe import Recipe, Selection, scheme_named
+from snugfit.compression.recipe import Recipe, Selection, kind_of, scheme_named
 from snugfit.errors import InputError
 from snugfit.layouts import Scheme
 from snugfit.layouts.compressed_tensors import scheme_of
@@ -111,7 +111,9 @@ class Quantization(Modifier):
         named = {self.scheme: self.targets} if isinstance(self.scheme, str) else self.scheme or {}
         pairs = [(targets, scheme_named(name, "the scheme")[1]) for name, targets in named.items()]
         pairs += [(group.targets or self.targets, group.scheme()) for group in (self.config_groups or {}).values()]
-        schemes = tuple((Selection(targets, self.ignore), scheme) for targets, scheme in pairs if scheme)
+        in_float = (t for targets, scheme in pairs if not scheme for t in targets if kind_of(t) != "class")
+        ignore = (*self.ignore, *in_float)
+        schemes = tuple((Selection(targets, ignore), scheme) for targets, scheme in pairs if scheme)
         if cache := self.kv_cache_scheme:
             if (cache.type, cache.num_bits, cache.described()["strategy"], cache.dynamic) != (
                 "float",

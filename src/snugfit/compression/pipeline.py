@@ -1,6 +1,5 @@
 """`snugfit.compress`."""
 
-import logging
 import os
 import time
 from collections.abc import Sequence
@@ -10,21 +9,21 @@ from pathlib import Path
 import torch
 
 from snugfit.calibration.ranks import joined
-from snugfit.checkpoint.output import check_disk, check_output
+from snugfit.checkpoint.output import check_output, work_folder
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.budget import Budget
 from snugfit.compression.execution import Execution
 from snugfit.compression.job import Job
+from snugfit.compression.journal import Journal
 from snugfit.compression.layers import choose_layers
 from snugfit.compression.recipe import Recipe, recipe_from_flags
 from snugfit.compression.report import Estimate, Report
 from snugfit.compression.request import Request, request_for
 from snugfit.compression.widths import Widths
 from snugfit.errors import InputError, require_at_least
+from snugfit.export.gguf import GgufFile
 from snugfit.model.described import skeleton_without_download
 from snugfit.model.skeleton import Skeleton
-
-log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 ALGORITHMS = {"auto": True, "gptq": True, "rtn": False}  # whether each solves
@@ -83,6 +82,7 @@ def compress(
         vision=quantize_vision,
     )
     request = request if bits is None else _with_bits(request, bits)
+    request.check_flags()
 
     with joined(device) as ranks:
         budget = Budget.of(max_memory, gpu_memory, ranks)
@@ -96,13 +96,14 @@ def compress(
         layers = choose_layers(source, request)
         widths = None if bits is None else Widths.allowed(layers, bits, groups_are_stated=bool(group_size))
         (layers.with_schemes(widths.smallest) if widths else layers).check_engine()
+        if request.is_gguf and not source.checkpoint.is_described:
+            GgufFile(source, layers.plan)  # it refuses now what it could not write later
         job = Job.with_text(layers, widths, out, overwrite, seed, data=data, samples=samples, seq_len=seq_len)
-        estimate, author = budget.estimate(job, timed=dry_run)
+        has_text = not overwrite and ranks.from_first(lambda: Journal(work_folder(out), ranks).has("text"))
+        estimate, author = budget.estimate(job, has_text, dry_run)
         if dry_run:
             return estimate
         with budget.kept(estimate):
-            if ranks.is_first:
-                check_disk(out, estimate.disk_bytes)
             return Execution(job, ranks, author, started, progress and ranks.is_first).run()
 
 
@@ -127,4 +128,6 @@ def _with_bits(request: Request, bits: float) -> Request:
         raise InputError(f"--bits {bits}: give the mean bits a weight, scales included, from 2.2 to 8.5.")
     if not request.recipe.schemes or any(s.kind != "int" or s.activations for _, s in request.recipe.schemes):
         raise InputError(f"--bits chooses widths of integer weights, and cannot go with {request.recipe.name}.")
+    if request.engine == "lmdeploy":
+        raise InputError("--bits cannot go with --for lmdeploy, which reads all layers in one scheme.")
     return replace(request, bits=bits, recipe=replace(request.recipe, name="mixed"))

@@ -14,6 +14,7 @@ _LEAST_GROUP_SIZE = 8
 SCHEMES: dict[str, Scheme | None] = {
     **{f"W{bits}A16": Scheme(bits, USUAL_GROUP_SIZE) for bits in range(2, 9)},
     "W4A16_ASYM": Scheme(4, USUAL_GROUP_SIZE, symmetric=False),
+    "W4A8": Scheme(4, USUAL_GROUP_SIZE, activations="dynamic"),
     "W8A8": Scheme(8, None, activations="dynamic"),
     "FP8": Scheme(8, None, "fp8", block_rows=None, activations="static"),
     "FP8_DYNAMIC": Scheme(8, None, "fp8", activations="dynamic"),
@@ -42,6 +43,12 @@ class Recipe:
     pruned: Selection | None = None
     smoothed: Selection | None = None
     method: Method = field(default_factory=Method)
+
+
+def kind_of(target: str) -> str:
+    if target.startswith("re:") or "*" in target:
+        return "pattern"
+    return "class" if target.isidentifier() and target[0].isupper() else "name"
 
 
 def scheme_named(name: str, where: str = "--scheme") -> tuple[str, Scheme | None]:

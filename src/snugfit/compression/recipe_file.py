@@ -20,19 +20,24 @@ MAX_BYTES = 2**20
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        keys = [str(key.value).lower() for key, _ in node.value]
-        for place, key in enumerate(keys):  # PyYAML would keep the last in silence
-            if key in keys[:place]:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{key} is given twice", problem_mark=node.value[place][0].start_mark
-                )
+        seen = set()
+        for key, _ in node.value:  # PyYAML would keep the last in silence
+            if (name := str(key.value).lower()) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{name} is given twice", problem_mark=key.start_mark)
+            seen.add(name)
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
     def construct_number(self, node: Any) -> object:
         """YAML 1.1 reads 2:4 as a number in base 60."""
         return node.value if ":" in node.value else self.construct_yaml_int(node)
 
+    def construct_enum(self, _: str, node: Any) -> object:
+        """llm-compressor saves its enums as calls with one argument. Nothing is called here."""
+        return next(iter(self.construct_sequence(node)), None)
 
+
+_Loader.add_multi_constructor("tag:yaml.org,2002:python/object/apply:compressed_tensors.", _Loader.construct_enum)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 
 

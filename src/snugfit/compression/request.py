@@ -1,5 +1,6 @@
 """A recipe, joined to a format that holds its schemes."""
 
+import logging
 from dataclasses import dataclass, replace
 
 from snugfit.compatibility.rules import engine_named
@@ -7,6 +8,8 @@ from snugfit.compatibility.targets import FORMATS, Target, engine_targets, exact
 from snugfit.compression.recipe import Recipe, has_free_groups, regrouped
 from snugfit.errors import InputError
 from snugfit.layouts import Scheme
+
+log = logging.getLogger(__name__)
 
 _OWN_FORMAT = "compressed-tensors"
 
@@ -28,7 +31,16 @@ class Request:
     @property
     def format(self) -> str:
         """That is written and proved. GGUF is repacked from it."""
-        return _OWN_FORMAT if self.is_gguf or self.target.format == "bf16" else self.target.format
+        return _OWN_FORMAT if self.is_gguf else self.target.format
+
+    def check_flags(self) -> None:
+        """None may be without effect in silence."""
+        schemes = [scheme for _, scheme in self.recipe.schemes]
+        for flag, given in (("--quantize-embedding", self.embedding), ("--quantize-vision", self.vision)):
+            if given and (not schemes or self.format == "fp8"):
+                raise InputError(f"{flag} cannot go with {'the format fp8' if schemes else self.recipe.name}.")
+        if self.recipe.method.positive_scales and not any(scheme.kind == "int" for scheme in schemes):
+            log.warning("--positive-scales is not needed: only integer schemes have negative scales.")
 
 
 def request_for(recipe: Recipe, format: str | None, engine: str | None, groups_are_stated: bool) -> Request:
@@ -56,5 +68,5 @@ def _holds(target: Target, schemes: list[Scheme]) -> bool:
         return isinstance(held, Scheme) and replace(held, scale_dtype=scheme.scale_dtype) == scheme
 
     if not schemes:
-        return target.format in (_OWN_FORMAT, "bf16")
+        return target.format == _OWN_FORMAT
     return all(map(is_unchanged, schemes)) and (target.format == _OWN_FORMAT or len(set(schemes)) == 1)

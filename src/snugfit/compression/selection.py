@@ -2,10 +2,12 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 
-from snugfit.compression.recipe import Selection
+from snugfit.compression.recipe import Selection, kind_of
 from snugfit.errors import InputError
 from snugfit.layouts.compressed_tensors import matches
 from snugfit.layouts.names import aliases
@@ -19,7 +21,7 @@ class Selector:
 
     def __init__(self, skeleton: Skeleton) -> None:
         self.skeleton = skeleton
-        self.classes = {name: type(module).__name__ for name, module in skeleton.model.named_modules()}
+        self.modules = dict(skeleton.model.named_modules())
         self._hits: dict[str, set[str]] = {}
 
     def select(self, selection: Selection, among: Collection[str]) -> list[str]:
@@ -29,31 +31,42 @@ class Selector:
     def matching(self, patterns: Collection[str]) -> set[str]:
         return set().union(*map(self._matching, patterns))
 
-    def is_class(self, pattern: str) -> bool:
-        return pattern in self.classes.values()
+    def share_out(self, selections: Sequence[Selection], among: Collection[str]) -> list[list[str]]:
+        """Each layer goes to one. As in llm-compressor, a name comes before a pattern, and that before a class."""
+        owners: dict[str, int] = {}
+        for kind in ("name", "pattern", "class"):
+            for place, selection in enumerate(selections):
+                targets = tuple(target for target in selection.targets if kind_of(target) == kind)
+                owners = dict.fromkeys(self.select(replace(selection, targets=targets), among), place) | owners
+        return [[name for name in among if owners.get(name) == place] for place in range(len(selections))]
 
     def _matching(self, pattern: str) -> set[str]:
         if pattern not in self._hits:
-            hits = self._hits[pattern] = set()
-            for name, kind in self.classes.items():  # parents come first
-                if name.rpartition(".")[0] in hits or kind == pattern or self._names(pattern, name):
-                    hits.add(name)
-            if not hits and pattern != "lm_head":
+            self._hits[pattern] = {inner for name in self._named_by(pattern) for inner in self._inside(name)}
+            if not self._hits[pattern] and pattern != "lm_head":
                 log.warning("The pattern %s matches no layer.", pattern)
         return self._hits[pattern]
 
-    def _names(self, pattern: str, name: str) -> bool:
-        if pattern.isidentifier() and pattern[0].isupper():  # a class
-            return False
+    def _named_by(self, pattern: str) -> list[str]:
+        if kind_of(pattern) == "class":
+            return [name for name, module in self.modules.items() if type(module).__name__ == pattern]
+        if "." in pattern and pattern in self._by_alias:  # saved recipes list thousands of these
+            return [self._by_alias[pattern]]
         if not pattern.startswith("re:"):
-            return any(fnmatchcase(f".{alias}.", f"*.{pattern}.*") for alias in self._aliases(name))
+            return [name for alias, name in self._by_alias.items() if fnmatchcase(f".{alias}.", f"*.{pattern}.*")]
         try:
-            return any(matches(pattern, alias) for alias in self._aliases(name))
+            return [name for alias, name in self._by_alias.items() if matches(pattern, alias)]
         except re.error as error:
             raise InputError(f"{pattern} is not a valid pattern: {error}.") from None
 
-    def _aliases(self, name: str) -> Iterator[str]:
-        yield name
-        entry = self.skeleton.entries.get(f"{name}.weight")
-        if entry and name != self.skeleton.head_name:  # a tied one is stored as the embedding
-            yield from aliases(entry.stem, self.skeleton.model.config.model_type)
+    def _inside(self, name: str) -> Iterator[str]:
+        return (inner for inner, _ in self.modules[name].named_modules(prefix=name))
+
+    @cached_property
+    def _by_alias(self) -> dict[str, str]:
+        skeleton, names = self.skeleton, {}
+        for name in self.modules:
+            entry = skeleton.entries.get(f"{name}.weight")
+            if entry and name != skeleton.head_name:  # a tied one is stored as the embedding
+                names |= dict.fromkeys(aliases(entry.stem, skeleton.model.config.model_type), name)
+        return names | {name: name for name in self.modules}

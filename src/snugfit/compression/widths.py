@@ -9,12 +9,13 @@ from snugfit.calibration.sensitivity import Sensitivity
 from snugfit.checkpoint.header import DTYPE_BITS
 from snugfit.compatibility.targets import FORMATS, Target, engine_targets
 from snugfit.compression.layers import ENGINE_GROUP_SIZES, Layers
+from snugfit.data.windows import Illustrated, Window, take_tokens
 from snugfit.errors import InputError
 from snugfit.layouts import Scheme
 from snugfit.layouts.compressed_tensors import METHOD
 from snugfit.layouts.names import fused_set
 
-SENSITIVITY_TOKENS = 4096  # for each rank
+SENSITIVITY_TOKENS, SENSITIVITY_SEQ_LEN = 4096, 1024  # for each rank
 _HEADER_BITS = 128  # a layer's weight_shape
 
 
@@ -76,7 +77,7 @@ class Widths:
         """Starts from the smallest, and takes the step that saves most harm for each bit until none fits."""
         units: dict[str, list[str]] = defaultdict(list)  # layers that engines want alike
         for name in self.options:
-            units[name.partition(".experts.")[0] + ".experts" if ".experts." in name else fused_set(name)].append(name)
+            units[self._unit_of(name)].append(name)
         menus = {unit: self._menu(names, sensitivity) for unit, names in units.items()}
         chosen = {unit: menu[0] for unit, menu in menus.items()}
         spare = self.budget - sum(size for size, _, _ in chosen.values())
@@ -101,6 +102,13 @@ class Widths:
             offer(unit)
         return {name: chosen[unit][2] for unit, names in units.items() for name in names}
 
+    def _unit_of(self, name: str) -> str:
+        if ".experts." not in name:
+            return fused_set(name)
+        return (
+            "experts" if self.layers.request.engine == "transformers" else name.partition(".experts.")[0] + ".experts"
+        )
+
     def _menu(self, names: list[str], sensitivity: Sensitivity) -> list[tuple[int, float, Scheme]]:
         """The size and harm of each scheme that all these layers may take, smallest first."""
         tasks, menu = self.layers.tasks, []
@@ -112,6 +120,11 @@ class Widths:
 
     def _size(self, schemes: dict[str, Scheme]) -> int:
         return sum(_bits_of(self.layers.tasks[name].shape, scheme) for name, scheme in schemes.items())
+
+
+def sensitivity_windows(windows: list[Window]) -> list[Window]:
+    cut = (window if isinstance(window, Illustrated) else window[:SENSITIVITY_SEQ_LEN] for window in windows)
+    return take_tokens(cut, SENSITIVITY_TOKENS)
 
 
 def _bits_of(shape: tuple[int, int], scheme: Scheme) -> int:

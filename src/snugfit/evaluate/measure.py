@@ -1,17 +1,15 @@
 """Runs a checkpoint beside its source, in float32 and one block of each at a time."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from snugfit.data.windows import Window
+from snugfit.data.windows import Illustrated, Window
+from snugfit.evaluate.layers import LayerComparison, relative_error
 from snugfit.machine import return_freed_memory
-from snugfit.model.lazy import LazyLinear, release
+from snugfit.model.lazy import release
 from snugfit.model.loader import LazyLoader
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.vision import IMAGE
@@ -36,7 +34,8 @@ class Measurements:
     top1: float = 0.0
     layer_errors: dict[str, float] = field(default_factory=dict)  # of each layer alone, on the source's inputs
     block_errors: list[float] = field(default_factory=list)  # of the residual stream after each block
-    pruned: set[str] = field(default_factory=set)  # layers that are 2:4 sparse, however they are stored
+    pruned: set[str] = field(default_factory=set)  # layers that have become 2:4 sparse, however they are stored
+    image_error: float | None = None  # of what the tower and projector make of the pictures
 
 
 def logit_rows(vocabulary: int) -> int:
@@ -68,6 +67,9 @@ def measure(
     result = Measurements(sum(token != IMAGE for window in windows for token in window))
     ours = _Pass(LazyLoader.of(model, device, simulates=True), windows)
     theirs = _Pass(LazyLoader.of(source, device), windows) if source else None
+    if theirs and any(isinstance(window, Illustrated) for window in windows):
+        seen = torch.tensor([token == IMAGE for window in windows for token in window], device="cpu")
+        result.image_error = relative_error(ours.hidden[seen], theirs.hidden[seen])
     steps = len(model.blocks) + 1
     for index, name in enumerate(model.block_names):
         update(f"layer {index + 1}/{len(model.blocks)}", index / steps)
@@ -85,43 +87,25 @@ def _measure_block(result: Measurements, ours: _Pass, theirs: _Pass | None, inde
     if not theirs:
         return
     source_block = theirs.loader.block(index)
-    layers: dict[str, Any] = {layer: block.get_submodule(layer) for layer, _ in ours.loader.skeleton.linears(index)}
-    for layer, module in layers.items():
-        if is_pruned((module.held or module.read()).rows(slice(_PRUNED_ROWS)).dequantize()):
-            result.pruned.add(f"{name}.{layer}")
-    compared = [] if _has_folded_scales(block, source_block) else list(layers)
-    with _comparing_layers(block, source_block, compared, name, result.layer_errors):
+    layers = [layer for layer, _ in ours.loader.skeleton.linears(index)]
+    result.pruned |= {f"{name}.{n}" for n in layers if _is_sparse(block, n) and not _is_sparse(source_block, n)}
+    comparison = LayerComparison(block, source_block, layers)
+    if comparison.has_folded_scales:
+        with comparison.recording(ours.loader.skeleton.family.is_known):
+            first = theirs.walk.batches[0]
+            ours.walk.run(block, index, first, theirs.hidden[first.rows])
+    with comparison.comparing():
         theirs.advance(source_block, index, slice(1))
+    result.layer_errors |= {f"{name}.{layer}": error for layer, error in comparison.errors.items()}
     release(block)
     theirs.advance(source_block, index, slice(1, None))
     release(source_block)
-    result.block_errors.append(_relative_error(ours.hidden, theirs.hidden))
+    result.block_errors.append(relative_error(ours.hidden, theirs.hidden))
 
 
-def _has_folded_scales(block: nn.Module, source_block: nn.Module) -> bool:
-    """AWQ and SmoothQuant move scales from layers into norms. Such layers are right only together."""
-    ours, theirs = ([p for p in b.parameters() if p.ndim == 1] for b in (block, source_block))
-    return not all(torch.allclose(a, b, rtol=0.02, atol=1e-4) for a, b in zip(ours, theirs, strict=True))
-
-
-@contextmanager
-def _comparing_layers(
-    block: nn.Module, source_block: nn.Module, layers: list[str], prefix: str, errors: dict[str, float]
-) -> Iterator[None]:
-    def compare(name: str, module: LazyLinear, inputs: tuple[Tensor], expected: Tensor) -> None:
-        bias = 0 if module.bias is None else module.bias  # a large bias would hide a wrong weight
-        errors[f"{prefix}.{name}"] = _relative_error(block.get_submodule(name)(*inputs) - bias, expected - bias)
-
-    with ExitStack() as hooks:
-        for name in layers:
-            hooks.enter_context(source_block.get_submodule(name).register_forward_hook(partial(compare, name)))
-        yield
-
-
-def _relative_error(actual: Tensor, expected: Tensor) -> float:
-    """The median over tokens. A mean would speak only of the few tokens with massive activations."""
-    errors, sizes = (actual - expected).norm(dim=-1), expected.norm(dim=-1)
-    return (errors / sizes.clamp(min=1e-20)).median().item()
+def _is_sparse(block: nn.Module, layer: str) -> bool:
+    module: Any = block.get_submodule(layer)
+    return is_pruned((module.held or module.read()).rows(slice(_PRUNED_ROWS)).dequantize())
 
 
 def _score(result: Measurements, ours: _Pass, theirs: _Pass | None, windows: list[Window]) -> None:

@@ -1,6 +1,7 @@
 """From measurements to a verdict. docs/proof.md derives the limits."""
 
 import math
+from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from snugfit.evaluate.measure import Measurements
 from snugfit.layouts import Scheme
+from snugfit.layouts.names import is_vision
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.watch import FLOAT16_MAX
 
@@ -95,7 +97,13 @@ def _distance_problems(model: Skeleton, measured: Measurements) -> list[str]:
         limit = LIMITS[_precision(entry.scheme, name in measured.pruned)].layer_error
         if not error <= limit:
             problems.append(f"{entry.stem} is off by {error:.2f} times the source's output; the limit is {limit}.")
-    bits = min(_precision(entry.scheme, bool(measured.pruned)) for entry in model.entries.values())
+    if measured.image_error is not None:
+        bits = min(_precision(entry.scheme, False) for name, entry in model.entries.items() if is_vision(name))
+        if not measured.image_error <= (limit := LIMITS[bits].block_error):
+            problems.append(
+                f"The vision tower's output has an error of {measured.image_error:.2f}; the limit is {limit}."
+            )
+    bits = _model_precision(model, measured.pruned)
     limits, where = LIMITS[bits], f"The error grows most in {_where_error_grows(model, measured)}."
     if not measured.kl <= limits.kl:
         problems.append(f"KL to the source is {measured.kl:.3g}; the limit at {bits} bits is {limits.kl}. {where}")
@@ -104,6 +112,16 @@ def _distance_problems(model: Skeleton, measured: Measurements) -> list[str]:
             f"A block's output has an error of {error:.2f}; the limit at {bits} bits is {limits.block_error}. {where}"
         )
     return problems
+
+
+def _model_precision(model: Skeleton, pruned: set[str]) -> int:
+    """That with the mean squared error of the layers that were changed. One coarse layer does not excuse them all."""
+    sizes: Counter[int] = Counter()
+    for name, entry in model.entries.items():
+        if (is_pruned := name.removesuffix(".weight") in pruned) or entry.scheme:
+            sizes[_precision(entry.scheme, is_pruned)] += math.prod(entry.shape)
+    error = sum(size * 4 ** (8 - bits) for bits, size in sizes.items())
+    return max(bits for bits in LIMITS if sizes.total() * 4 ** (8 - bits) >= error)
 
 
 def _precision(scheme: Scheme | None, pruned: bool) -> int:

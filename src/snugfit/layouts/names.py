@@ -48,17 +48,21 @@ def published(entries: dict[str, Entry], model_type: str) -> dict[str, Entry]:
 def aliases(name: str, model_type: str) -> set[str]:
     """As stored, as published, and as transformers has called the module."""
     usual = _published_name(name, model_type)
-    module = re.sub(
-        r"^(?=language_model|vision_tower|multi_modal)",
-        "model.",
-        usual.replace("language_model.model.", "language_model."),
-    )
-    return {name, usual, module, module.replace("vision_model.", ""), usual.replace("block_sparse_moe", "mlp")}
+    return {name, usual, *_module_names(usual), usual.replace("block_sparse_moe", "mlp")}
 
 
 def with_module_names(stems: list[str]) -> list[str]:
     """A config's names must match transformers' modules, and other engines' stored names."""
-    return list(dict.fromkeys(stems + [re.sub(r"^language_model\.model\.", "model.language_model.", s) for s in stems]))
+    wrapped = [
+        stem for stem in stems if stem.startswith(("language_model.", "vision_tower.", "multi_modal_projector."))
+    ]
+    return list(dict.fromkeys([*stems, *(name for stem in wrapped for name in _module_names(stem))]))
+
+
+def _module_names(published_name: str) -> tuple[str, str]:
+    module = re.sub(r"^(?=language_model|vision_tower|multi_modal)", "model.", published_name)
+    module = module.replace("language_model.model.", "language_model.")
+    return module, module.replace("vision_tower.vision_model.", "vision_tower.")
 
 
 def _published_name(name: str, model_type: str) -> str:

@@ -1,5 +1,6 @@
 """A skeleton from config.json alone, for a model whose weights are not at hand."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from snugfit.model.building import build_model
 from snugfit.model.families import family_of
 from snugfit.model.skeleton import Skeleton
 
+log = logging.getLogger(__name__)
+
 
 class DescribedCheckpoint(Checkpoint):
     is_described = True
@@ -27,12 +30,13 @@ class DescribedCheckpoint(Checkpoint):
 
 
 def skeleton_without_download(model: str | os.PathLike[str], trust_remote_code: bool) -> Skeleton | None:
-    """None for a folder that has its weights. A quantized model is taken for its original."""
+    """None for a folder that has its weights."""
     checkpoint = DescribedCheckpoint(model, separate_tower=False)
     if checkpoint.weight_files and not is_hub_name(model):
         return None
     for holder in (checkpoint.config, checkpoint.config.get("text_config") or {}):
-        holder.pop("quantization_config", None)
+        if holder.pop("quantization_config", None):
+            log.warning("%s is quantized. Without its weights, the figures are those for its original.", model)
     dtype = DTYPES[Catalog(checkpoint).model_dtype]
     built = build_model(checkpoint, family_of(checkpoint), dtype, trust_remote_code)
     names: dict[torch.dtype, str] = {DTYPES[name]: name for name in TORCH_NAMES}

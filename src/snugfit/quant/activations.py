@@ -83,5 +83,6 @@ class CacheRounding:
         return cls((keys, values))
 
     def __call__(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        key, value = (FLOAT8.nearest(x / scale).mul_(scale) for x, scale in zip((key, value), self.scales, strict=True))
+        scales = (scale.view(-1, 1) for scale in self.scales)  # other tools may give each head its own
+        key, value = (FLOAT8.nearest(x / scale).mul_(scale) for x, scale in zip((key, value), scales, strict=True))
         return key, value
