@@ -58,7 +58,7 @@ def lie_about_a_shape(path):
         (lambda f: (f / "config.json").unlink(), "no config.json"),
         (lambda f: (f / "config.json").write_text("{,"), "config.json is not valid JSON"),
         (lambda f: (f / "config.json").write_text("[" * 100_000), "config.json is not valid JSON"),
-        (lambda f: edit_json(f / "config.json", model_type="mamba"), "'mamba' is not supported. These are: llama"),
+        (lambda f: edit_json(f / "config.json", model_type="yak"), "'yak' is not supported by transformers"),
         (lambda f: edit_json(f / "config.json", intermediate_size=512), r"gate_proj.weight has shape \[256, 128\]"),
         (lambda f: edit_json(f / "config.json", num_hidden_layers=3), "model.layers.2.* is missing"),
         (lambda f: edit_json(f / "config.json", num_hidden_layers=10**9), "layers cannot be made"),

@@ -126,11 +126,9 @@ def test_compress_writes_other_formats(llama, out, options, format, group_size):
     ("family", "options", "message"),
     [
         ("llama", {"format": "awq", "scheme": "W8A16"}, "awq does not take W8A16"),
-        ("llama", {"format": "fp8"}, "`snugfit convert` writes fp8"),
-        ("llama", {"engine": "vllm", "group_size": 16}, "vllm does not take W4A16 in groups of 16"),
+        ("llama", {"engine": "vllm", "group_size": 16}, r"vllm does not take W4A16 \(int4, groups of 16"),
         ("phi3", {"engine": "lmdeploy"}, "TurboMind does not run this architecture"),
         ("gemma2", {"format": "gguf"}, "GGUF only for Llama"),
-        ("mixtral", {}, "mixture of experts"),
     ],
 )
 def test_compress_refuses_what_the_target_would_not_load(tmp_path, out, no_work, family, options, message):

@@ -168,7 +168,7 @@ BAD_FILES = [
     ("a.jsonl", jsonl({"text": "\ud83d"}), "half a character"),
     ("a.jsonl", jsonl([{"role": "narrator", "content": "a"}]), "role 'narrator'"),
     ("a.json", json.dumps({"messages": [{"role": "user", "text": "a"}]}), "Put its text in 'content'"),
-    ("a.jsonl", jsonl([{"role": "user", "content": [{"type": "image_url"}]}]), "'image_url'.*only text"),
+    ("a.jsonl", jsonl([{"role": "user", "content": [{"type": "image_url"}]}]), "marks 1 places for images"),
     ("a.csv", table(["messages"], [str(CHAT)]), "line 2: the chat: not valid JSON"),
     ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4: 3 cells"),
     ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: unexpected end"),

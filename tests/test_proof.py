@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.compression import pipeline
+from snugfit.compression import execution
 from snugfit.conversion import destination
 from tiny import QUICK, edit_json, edit_tensors, make_model, write_jsonl
 
@@ -106,10 +106,12 @@ def test_an_interrupted_proof_keeps_the_model(llama, out, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(pipeline, "prove", interrupt)
-    with pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(execution, "prove", interrupt)
         snugfit.compress(llama, out, **QUICK)
-    assert not out.exists() and verify(out.with_name("out.unproved"), against=llama).passed
+    assert not out.exists()
+    report = snugfit.compress(llama, out, **QUICK)
+    assert (report.passed, report.resumed_layers) == (True, 2)
 
 
 def test_a_model_of_real_size_that_predicts_nothing_fails_on_its_own(tmp_path, monkeypatch, llama):

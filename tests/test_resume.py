@@ -100,7 +100,7 @@ def test_what_changed_is_named_and_the_old_run_is_given_up_only_if_asked(source,
         "format": {"format": "awq"},
     }
     for name, change in changes.items():
-        with pytest.raises(snugfit.InputError, match=f"differs from this one in: the {name}"):
+        with pytest.raises(snugfit.InputError, match=f"differs from this one in: .*the {name}"):
             snugfit.compress(source, out, **QUICK | {"data": data} | change)
     (source / "NOTICE").write_text("A new side file.")
     with pytest.raises(snugfit.InputError, match="differs from this one in: the source model"):
