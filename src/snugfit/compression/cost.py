@@ -1,4 +1,4 @@
-"""What a job will take in memory, disk and time, from the shapes of its layers. docs/memory.md has the reasoning."""
+"""What a job will take in memory, disk and time, from the shapes of its layers. docs/long-runs.md lists them."""
 
 import time
 from collections import defaultdict
@@ -31,7 +31,7 @@ from snugfit.quant.solver import CPU_ELEMENTS, GPU_ELEMENTS
 
 MIB = 2**20
 CUDA_CONTEXT, _CUDA_ON_HOST = 640 * MIB, 1536 * MIB
-_CODE_AND_HEAP = 72 * MIB  # library code that the work touches, and freed memory that the allocator keeps
+_CODE_AND_HEAP = 56 * MIB  # library code that the work touches, and freed memory that the allocator keeps
 _PER_THREAD = 4 * MIB
 _PER_TENSOR = 4096  # the Python objects that describe each, in the output and in the proof
 _PICTURES = 160 * MIB

@@ -64,7 +64,8 @@ class Selector:
 
     @cached_property
     def _by_alias(self) -> dict[str, str]:
-        skeleton, names = self.skeleton, {}
+        skeleton = self.skeleton
+        names: dict[str, str] = {}
         for name in self.modules:
             entry = skeleton.entries.get(f"{name}.weight")
             if entry and name != skeleton.head_name:  # a tied one is stored as the embedding
