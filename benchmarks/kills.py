@@ -46,7 +46,7 @@ def main() -> None:
         while not out.exists():
             child = start()
             try:
-                child.communicate(timeout=chance.uniform(0, duration * (1 - finished_blocks() / (DEPTH + 2))))
+                child.communicate(timeout=chance.uniform(0, duration * (0.3 if finished_blocks() < DEPTH else 1)))
             except subprocess.TimeoutExpired:
                 child.kill()
                 child.communicate()

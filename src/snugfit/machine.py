@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 import re
 import resource
@@ -62,6 +63,9 @@ def peak_memory() -> int:
 
 def keep_heap_small() -> None:
     """Left alone, glibc comes to keep blocks of up to 32 MiB on a heap that it seldom gives back."""
+    # oneDNN would keep compiled code for 1,024 shapes, and each expert's batch has its own. It reads these once.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "32")
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 8 * 2**20)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)

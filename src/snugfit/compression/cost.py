@@ -155,7 +155,7 @@ class Cost:
             products += 2 * (active + self.vocabulary * self.hidden) * self.tokens * max(1, 16 / author.streams)
         # Reading, the scale search and packing cost as much as this many operations a weight.
         overhead = (9000 if self.method.solves else 4000) * (1 if self.on_cpu else 30)
-        return 5 + (products + overhead * per_weight) / (0.75 * self._operations_a_second())
+        return 5 + (products + overhead * per_weight) / (0.45 * self._operations_a_second())
 
     @cached_property
     def _resident(self) -> int:
