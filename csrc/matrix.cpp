@@ -1,23 +1,9 @@
 #include "matrix.h"
 
-#include <sys/mman.h>
-
 #include <cstring>
-#include <new>
 
 namespace snugfit {
 namespace {
-
-// Decoding reads every weight once a token. Huge pages spare it most TLB misses.
-uint8_t* allocate(size_t size) {
-  constexpr size_t kHugePage = 2 << 20;
-  void* memory;
-  if (posix_memalign(&memory, size >= kHugePage ? kHugePage : 64, size)) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  madvise(memory, size / kHugePage * kHugePage, MADV_HUGEPAGE);
-#endif
-  return static_cast<uint8_t*>(memory);
-}
 
 // Four nibbles to the low nibbles of four bytes.
 uint32_t spread(uint32_t nibbles) {
@@ -27,22 +13,12 @@ uint32_t spread(uint32_t nibbles) {
 
 }  // namespace
 
-Matrix::Matrix(int bits, int rows, int columns, int groups, const uint32_t* words, const uint16_t* scales,
-               const float* multipliers, const float* bias, int threads)
-    : rows(rows),
-      columns(columns),
-      multipliers(multipliers, multipliers + rows),
-      bias(bias, bias + rows),
-      bits_(bits),
-      runs_(ceil_div(columns, kRun)),
-      groups_(groups),
-      panel_bytes_(size_t(kPanel) * (2 * groups + runs_ * kRun * bits / 8)),
-      bytes_(allocate(nbytes()), std::free) {
-  const int row_words = ceil_div(columns * bits, 32), group_words = runs_ / groups * bits;
-#pragma omp parallel for num_threads(threads)
+void Matrix::fill(const Cpu& cpu, const uint32_t* words, const uint16_t* scales) const {
+  const int row_words = ceil_div(columns * bits, 32), group_words = runs() / groups * bits;
+#pragma omp parallel for num_threads(cpu.threads)
   for (int panel = 0; panel < panels(); ++panel) {
-    uint8_t* out = bytes_.get() + panel * panel_bytes_;
-    std::memset(out, 0, panel_bytes_);
+    uint8_t* out = bytes + panel * panel_bytes();
+    std::memset(out, 0, panel_bytes());
     for (int group = 0; group < groups; ++group, out += kPanel * (2 + 4 * group_words)) {
       for (int lane = 0; lane < kPanel && panel * kPanel + lane < rows; ++lane) {
         const size_t row = panel * kPanel + lane;

@@ -47,6 +47,7 @@ void search(const Cpu& cpu, const Search& group) {
 
 PYBIND11_MODULE(_native, m) {
   m.attr("RUN") = kRun;
+  m.attr("PANEL") = kPanel;
   m.attr("PAGE") = kPage;
   m.attr("SEARCH_ROWS") = kSearchRows;
 #ifdef _OPENMP
@@ -60,13 +61,13 @@ PYBIND11_MODULE(_native, m) {
   py::class_<Cpu>(m, "Cpu").def(py::init<const Kernels*, int>());
   py::class_<Norm>(m, "Norm").def(py::init<std::vector<float>, float>());
 
-  py::class_<Matrix, std::shared_ptr<Matrix>>(m, "Matrix")
-      .def(py::init([](int bits, int rows, int columns, int groups, Address words, Address scales, Address multipliers,
-                       Address bias, const Cpu& cpu) {
-        return std::make_shared<Matrix>(bits, rows, columns, groups, at<uint32_t>(words), at<uint16_t>(scales),
-                                        at<float>(multipliers), at<float>(bias), cpu.threads);
+  py::class_<Matrix>(m, "Matrix")
+      .def(py::init([](int bits, int rows, int columns, int groups, Address bytes, Address multipliers, Address bias) {
+        return Matrix{bits, rows, columns, groups, at<uint8_t>(bytes), at<float>(multipliers), at<float>(bias)};
       }))
-      .def_property_readonly("nbytes", &Matrix::nbytes);
+      .def("fill", [](const Matrix& matrix, const Cpu& cpu, Address words, Address scales) {
+        matrix.fill(cpu, at<uint32_t>(words), at<uint16_t>(scales));
+      });
 
   py::class_<Step>(m, "Step").def(py::init(
       [](int tokens, int sequences, int table_width, Address starts, Address positions, Address slots, Address table) {

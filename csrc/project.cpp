@@ -30,8 +30,8 @@ void quantize_row(const Kernels& kernels, const Input& input, size_t token, int 
 
 void write_sums(const Target& target, const float* sums, int tokens, float* out, size_t stride, Output mode) {
   const int first = target.panel * kPanel, count = std::min(kPanel, target.matrix->rows - first);
-  const float* multipliers = target.matrix->multipliers.data() + first;
-  const float* bias = target.matrix->bias.data() + first;
+  const float* multipliers = target.matrix->multipliers + first;
+  const float* bias = target.matrix->bias + first;
   for (out += target.first_output + first; tokens--; sums += kPanel, out += stride)
     for (int i = 0; i < count; ++i) out[i] = sums[i] * multipliers[i] + bias[i] + (mode == Output::kAdd ? out[i] : 0.f);
 }
@@ -41,12 +41,12 @@ void write_sums(const Target& target, const float* sums, int tokens, float* out,
 void project(const Cpu& cpu, const Matrices& matrices, const Input& input, int tokens, float* out, Output mode) {
   std::vector<Target> targets;
   int outputs = 0;
-  for (const auto& matrix : matrices) {
-    for (int panel = 0; panel < matrix->panels(); ++panel) targets.push_back({matrix.get(), panel, outputs});
-    outputs += matrix->rows;
+  for (const Matrix& matrix : matrices) {
+    for (int panel = 0; panel < matrix.panels(); ++panel) targets.push_back({&matrix, panel, outputs});
+    outputs += matrix.rows;
   }
 
-  const int columns = matrices[0]->columns, chunks = ceil_div(tokens, kChunk);
+  const int columns = matrices[0].columns, chunks = ceil_div(tokens, kChunk);
   const size_t runs = ceil_div(columns, kRun);
   thread_local std::vector<Run> buffer;
   Run* activations = at_least(buffer, tokens * runs);  // [chunk][run][token]

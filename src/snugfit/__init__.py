@@ -6,7 +6,7 @@ The names in `__all__` are the public API. Everything else may change between re
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from snugfit.errors import DoesNotFitError, InputError, NumericalError, SnugfitError
+from snugfit.errors import DoesNotFitError, InputError, NumericalError, RankError, SnugfitError
 
 if TYPE_CHECKING:
     from snugfit.compression.pipeline import compress
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from snugfit.evaluate.verdict import Verdict
     from snugfit.evaluate.verify import verify
     from snugfit.inspection import Inspection, inspect
+    from snugfit.placement.report import Plan
+    from snugfit.planning import plan
 
 __all__ = [
     "Answer",
@@ -27,6 +29,8 @@ __all__ = [
     "Inspection",
     "Model",
     "NumericalError",
+    "Plan",
+    "RankError",
     "Report",
     "SnugfitError",
     "Verdict",
@@ -34,6 +38,7 @@ __all__ = [
     "convert",
     "inspect",
     "load",
+    "plan",
     "verify",
 ]
 
@@ -44,12 +49,14 @@ _LAZY = {
     "Estimate": "compression.report",
     "Inspection": "inspection",
     "Model": "engine.api",
+    "Plan": "placement.report",
     "Report": "compression.report",
     "Verdict": "evaluate.verdict",
     "compress": "compression.pipeline",
     "convert": "conversion.convert",
     "inspect": "inspection",
     "load": "engine.api",
+    "plan": "planning",
     "verify": "evaluate.verify",
 }
 

@@ -21,6 +21,10 @@ class DoesNotFitError(SnugfitError):
     """The job needs more memory or disk than there is."""
 
 
+class RankError(SnugfitError):
+    """One of the processes that run the model has died."""
+
+
 def require_at_least(least: int, **options: int | None) -> None:
     for name, value in options.items():
         if value is not None and (not isinstance(value, int) or value < least):

@@ -1,6 +1,5 @@
 """`snugfit.inspect`: what a checkpoint is and which engines load it, from its headers."""
 
-import copy
 import os
 import re
 import shlex
@@ -10,8 +9,6 @@ from dataclasses import asdict, dataclass
 from math import prod
 from typing import Any
 
-from snugfit.checkpoint.header import StoredTensor
-from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.remote import open_headers
 from snugfit.compatibility.facts import Facts, checkpoint_facts
 from snugfit.compatibility.plan import plan_for_engine
@@ -19,8 +16,7 @@ from snugfit.compatibility.rules import ENGINES, broken_rules
 from snugfit.errors import InputError
 from snugfit.layouts import Catalog, Entry
 from snugfit.layouts.names import is_vision, published
-
-_NOT_PARAMETERS = ("_scale", "_zero_point", "inv_freq", "position_ids")
+from snugfit.layouts.twins import expert_of, without_twin_experts
 
 
 @dataclass(frozen=True)
@@ -43,13 +39,13 @@ class Inspection:
 def inspect(model: str | os.PathLike[str]) -> Inspection:
     """For a Hugging Face name, only configs and headers are fetched."""
     checkpoint = open_headers(model)
-    sample, twins = _without_twin_experts(checkpoint)
+    sample, twins = without_twin_experts(checkpoint)
     catalog, config = Catalog(sample), checkpoint.stored_config
 
     def count(entry: Entry) -> int:
-        return 1 + twins[_expert_of(entry.name)]
+        return 1 + twins[expert_of(entry.name)]
 
-    parameters = _parameters(catalog)
+    parameters = catalog.parameters
     counted = catalog.quantized or parameters
     size = sum(checkpoint.tensors[name].nbytes * count(entry) for entry in counted for name in entry.tensors)
     problems, facts = [*catalog.problems, *_contradictions(catalog, twins)], checkpoint_facts(catalog)
@@ -65,40 +61,6 @@ def inspect(model: str | os.PathLike[str]) -> Inspection:
         warnings=catalog.warnings,
         engines={engine: _verdict(engine, catalog, facts, problems, str(model)) for engine in ENGINES},
     )
-
-
-def _parameters(catalog: Catalog) -> list[Entry]:
-    tied = catalog.checkpoint.config.get("tie_word_embeddings")
-    return [
-        entry
-        for name, entry in catalog.entries.items()
-        if not (
-            name.endswith(_NOT_PARAMETERS)
-            or catalog.is_padding_bias(entry)
-            or (tied and name.endswith("lm_head.weight"))
-        )
-    ]
-
-
-def _expert_of(name: str) -> str:
-    block, mark, rest = name.partition(".experts.")
-    return f"{block}{mark}{rest.partition('.')[0]}" if mark else ""
-
-
-def _without_twin_experts(checkpoint: Checkpoint) -> tuple[Checkpoint, Counter[str]]:
-    """Of a block's experts that are stored alike, one stands for all. There may be tens of thousands."""
-    experts: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-    for name, tensor in checkpoint.tensors.items():
-        experts[_expert_of(name)][name] = tensor
-    sample, twins, first_alike = copy.copy(checkpoint), Counter[str](), dict[object, str]()
-    sample.tensors = experts.pop("", {})
-    for expert, tensors in experts.items():
-        form = frozenset((name.removeprefix(expert), tensor.dtype, tensor.shape) for name, tensor in tensors.items())
-        if (first := first_alike.setdefault((expert.rpartition(".")[0], form), expert)) == expert:
-            sample.tensors |= tensors
-        else:
-            twins[first] += 1
-    return sample, twins
 
 
 def _verdict(engine: str, catalog: Catalog, facts: Facts, problems: list[str], model: str) -> dict[str, Any]:
@@ -139,7 +101,7 @@ def _contradictions(catalog: Catalog, twins: Counter[str]) -> Iterator[str]:
     blocks: dict[int, Counter[str]] = defaultdict(Counter)
     for name, entry in entries.items():
         if (match := re.fullmatch(r"(.*layers\.)(\d+)\.(.*\.weight)", name)) and not catalog.is_padding_bias(entry):
-            blocks[int(match[2])][re.sub(r"experts\.\d+", "experts.*", match[3])] += 1 + twins[_expert_of(entry.name)]
+            blocks[int(match[2])][re.sub(r"experts\.\d+", "experts.*", match[3])] += 1 + twins[expert_of(entry.name)]
     if blocks and isinstance(count := text.get("num_hidden_layers"), int) and count > len(blocks):
         yield f"config.json says num_hidden_layers is {count}, but {len(blocks)} are stored."
     # Blocks may differ in kind, so only one that is another's less some weights counts.

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import resource
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -32,6 +33,12 @@ def available_memory() -> int:
     return available
 
 
+def free_disk(path: Path) -> int:
+    """The path need not exist yet."""
+    path = path.resolve()
+    return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
+
+
 def cpu_quota() -> int | None:
     """Cores that the container may use, if it has a limit."""
     quotas = []
@@ -49,6 +56,10 @@ def _cgroups(controller: str) -> Iterator[Path]:
         if not controllers or controller in controllers.split(","):
             own, root = Path(path.lstrip("/")), _CGROUPS / (controllers and controller)
             yield from (root / level for level in (own, *own.parents))
+
+
+def torchrun_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "MASTER_ADDR" in os.environ else 1
 
 
 def resident_memory() -> int:

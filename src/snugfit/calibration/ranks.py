@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from snugfit.errors import InputError, SnugfitError
+from snugfit.machine import torchrun_size
 from snugfit.model.devices import choose_device
 
 T = TypeVar("T")
@@ -70,7 +71,7 @@ class Ranks:
 
 @contextmanager
 def joined(device_name: str) -> Iterator[Ranks]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
+    if torchrun_size() == 1:
         yield Ranks(choose_device(device_name))
         return
     device = choose_device(device_name)

@@ -3,6 +3,7 @@
 import json
 import math
 import operator
+import os
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -50,6 +51,20 @@ class StoredTensor(TensorSpec):
             if file.readinto(buffer) != buffer.nbytes:
                 raise InputError(f"{self.path} was cut short while it was being read.")
 
+    def read_strided(self, buffer: memoryview, start: int, stride: int, count: int) -> None:
+        """Fills the buffer with `count` pieces of one size, which lie `stride` bytes apart."""
+        size = buffer.nbytes // count
+        if size == stride:
+            return self.read_into(buffer, start)
+        with self.path.open("rb", buffering=0) as file:
+            for index in range(count):
+                if (
+                    os.preadv(file.fileno(), [buffer[index * size :][:size]], self.offset + start + index * stride)
+                    != size
+                ):
+                    raise InputError(f"{self.path} was cut short while it was being read.")
+        return None
+
     def pieces(self) -> Iterator[memoryview]:
         for start in range(0, self.nbytes, PIECE_BYTES):
             piece = memoryview(bytearray(min(PIECE_BYTES, self.nbytes - start)))
@@ -68,6 +83,11 @@ class HeldTensor(StoredTensor):
 
     def read_into(self, buffer: memoryview, start: int) -> None:
         buffer[:] = self.data[start : start + buffer.nbytes]
+
+    def read_strided(self, buffer: memoryview, start: int, stride: int, count: int) -> None:
+        size = buffer.nbytes // count
+        for index in range(count):
+            self.read_into(buffer[index * size :][:size], start + index * stride)
 
 
 def refuse_lfs_pointer(path: Path) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from snugfit.checkpoint.reader import CONFIG
 from snugfit.checkpoint.record import RECORD
 from snugfit.errors import DoesNotFitError, InputError
-from snugfit.machine import format_size
+from snugfit.machine import format_size, free_disk
 
 GGUF_FILE = "model.gguf"  # inside the output folder, unless the output is itself named .gguf
 _REPLACED = "old"
@@ -53,7 +53,7 @@ def set_aside(folder: Path, out: Path, reason: str) -> Path:
 def disk_shortage(out: Path, size: int) -> str | None:
     """What an unfinished run has written counts as free."""
     written = sum(path.stat().st_blocks * 512 for path in work_folder(out).rglob("*"))
-    free = shutil.disk_usage(next(parent for parent in out.resolve().parents if parent.exists())).free + written
+    free = free_disk(out.resolve().parent) + written
     if free >= size + _SPARE_BYTES:
         return None
     return f"{out} needs {format_size(size + _SPARE_BYTES)} of disk, and {format_size(free)} is free."

@@ -2,28 +2,52 @@
 
 import zipfile
 from pathlib import Path
+from typing import Any
 
 from snugfit.checkpoint.header import TORCH_NAMES, HeldTensor, StoredTensor, refuse_lfs_pointer
 from snugfit.errors import InputError
 
+_DTYPES = {f"torch.{torch_name}": name for name, torch_name in TORCH_NAMES.items()}
+
 
 def read_pickle(path: Path) -> dict[str, StoredTensor]:
+    """Where it can be, each is only located: mapped pages would count toward the process's memory."""
+    refuse_lfs_pointer(path)
+    if is_zip := zipfile.is_zipfile(path):
+        state = _load(path, map_location="meta")
+        if all(value.is_contiguous() for value in state.values()):
+            return {name: _located(path, name, value) for name, value in state.items()}
+    return {name: _held(path, name, value) for name, value in _load(path, map_location="cpu", mmap=is_zip).items()}
+
+
+def _load(path: Path, **options: Any) -> dict[str, Any]:
     import torch
 
-    refuse_lfs_pointer(path)
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        state = torch.load(path, weights_only=True, **options)
     except Exception as error:  # torch raises whatever its unpickler meets
         raise InputError(
             f"{path} is cut short, or holds objects other than tensors. Those are never loaded, as they can run code."
         ) from error
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
         raise InputError(f"{path} does not hold a table of tensors.")
-    dtypes = {f"torch.{torch_name}": name for name, torch_name in TORCH_NAMES.items()}
-    tensors: dict[str, StoredTensor] = {}
-    for name, value in state.items():
-        if str(value.dtype) not in dtypes or value.nbytes > path.stat().st_size:
-            raise InputError(f"{path}: {name} has a dtype or a size that the file cannot hold.")
-        data = value.detach().contiguous().view(-1).view(torch.uint8).numpy().data
-        tensors[str(name)] = HeldTensor(dtypes[str(value.dtype)], tuple(value.shape), path, 0, data)
-    return tensors
+    return {str(name): value for name, value in state.items()}
+
+
+def _located(path: Path, name: str, value: Any) -> StoredTensor:
+    offset = (value.untyped_storage()._checkpoint_offset or 0) + value.storage_offset() * value.itemsize
+    return StoredTensor(_dtype(path, name, value, offset), tuple(value.shape), path, offset)
+
+
+def _held(path: Path, name: str, value: Any) -> StoredTensor:
+    import torch
+
+    dtype = _dtype(path, name, value, 0)
+    data = value.detach().contiguous().view(-1).view(torch.uint8).numpy().data
+    return HeldTensor(dtype, tuple(value.shape), path, 0, data)
+
+
+def _dtype(path: Path, name: str, value: Any, offset: int) -> str:
+    if str(value.dtype) not in _DTYPES or offset + value.nbytes > path.stat().st_size:
+        raise InputError(f"{path}: {name} has a dtype or a size that the file cannot hold.")
+    return _DTYPES[str(value.dtype)]

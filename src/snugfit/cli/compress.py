@@ -1,12 +1,11 @@
 """Quantize a model, write it, and prove that it still works."""
 
-import os
-from argparse import ArgumentParser
+from argparse import SUPPRESS, ArgumentParser
 from datetime import timedelta
 from typing import Any
 
 import snugfit
-from snugfit.cli.terminal import print_json, show
+from snugfit.cli.terminal import is_first_rank, print_json, show
 from snugfit.cli.verify import show_verdict
 from snugfit.machine import format_size
 
@@ -37,14 +36,22 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--seq-len", type=int, metavar="N", help="tokens in a window (default: 512, or 256 with no --data)")
     add("--seed", type=int, metavar="N", help="chooses the windows (default: 0)")
     add("--max-memory", metavar="SIZE", help="cap on the process's memory, such as 1.5GiB (default: what is free)")
-    add("--gpu-memory", nargs="+", metavar="SIZE", help="cap on its GPU memory; one size, or one a GPU")
+    add("--gpu-memory", nargs="+", metavar="SIZE", help="cap on its GPU memory, or with --fit the GPUs to run on")
+    add("--tensor-parallel-size", "-tp", "--tp", type=int, metavar="N", help="choose groups that N ranks cut evenly")
+    add("--fit", action="store_true", help="choose the most bits that fit the machine that the memory flags describe")
+    add("--cpu-memory", metavar="SIZE", help="with --fit, as for plan; so are the next four")
+    add("--max-model-len", metavar="N", help="the context to leave room for (default: 4096)")
+    add("--max-num-seqs", type=int, metavar="N")
+    add("--pipeline-parallel-size", "-pp", type=int, metavar="N")
+    add("--gpu-memory-utilization", type=float, metavar="SHARE")
+    add("--disk", action="store_true", help=SUPPRESS)  # so that it is refused with the reason
     add("--dry-run", action="store_true", help="only print the memory, disk and time; config.json is enough")
     add("--overwrite", action="store_true", help="replace OUT, or an unfinished run with other settings")
 
 
 def execute(options: dict[str, Any], as_json: bool) -> int:
     result: Any = snugfit.compress(**options)
-    if os.environ.get("RANK", "0") == "0":  # under torchrun, every rank has the same result
+    if is_first_rank():
         if as_json:
             print_json(result.to_dict())
         elif options.get("dry_run"):

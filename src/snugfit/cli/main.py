@@ -2,17 +2,16 @@
 
 import argparse
 import logging
-import os
 import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from snugfit.cli import compress, convert, inspect, run, verify
-from snugfit.cli.terminal import NoticeHandler, print_json, say
+from snugfit.cli import compress, convert, inspect, plan, run, verify
+from snugfit.cli.terminal import NoticeHandler, is_first_rank, print_json, say
 from snugfit.errors import SnugfitError
 
-_COMMANDS = {"compress": compress, "verify": verify, "inspect": inspect, "convert": convert, "run": run}
+_COMMANDS = {"compress": compress, "verify": verify, "inspect": inspect, "convert": convert, "plan": plan, "run": run}
 _INTERRUPTED = 130
 
 
@@ -21,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, debug, as_json = _COMMANDS[options.pop("command")], options.pop("debug", False), options.pop("json", False)
     logging.getLogger("snugfit").handlers = [NoticeHandler()]
     logging.getLogger("snugfit").propagate = False
-    if command is compress and os.environ.get("RANK", "0") != "0":  # under torchrun, the first rank speaks for all
+    if not is_first_rank():
         as_json = False
         logging.getLogger("snugfit").handlers = [logging.NullHandler()]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped run cleans up after itself
@@ -59,7 +58,7 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
         )
         subparser.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face name")
         command.add_arguments(subparser)
-        if command in (compress, verify, run):
+        if command in (compress, verify):
             subparser.add_argument("--device", help="auto (default), cpu, cuda or cuda:N")
         if command in (compress, verify, convert):
             subparser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import snugfit
-from snugfit.cli.terminal import print_json, say, show
+from snugfit.cli.memory import add_memory_arguments, load_model
+from snugfit.cli.terminal import is_first_rank, print_json, say, show
 from snugfit.errors import InputError
+from snugfit.machine import peak_memory
 
-_LOAD_OPTIONS = ("model", "dtype", "device", "max_model_len", "max_num_seqs")
 _JSON_KEYS = (
     "text",
     "token_ids",
@@ -33,12 +34,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--top-k", type=int, metavar="K")
     add("--repetition-penalty", type=float, metavar="R")
     add("--seed", type=int, metavar="N")
-    add("--dtype", help="auto (default) is the fast path; float32 is exact; also bfloat16, float16")
-    add("--max-model-len", type=int, metavar="N", help="the context, prompt and answer together")
-    add("--max-num-seqs", type=int, metavar="N", help="sequences that may run at once")
+    add_memory_arguments(parser)
 
 
 def execute(options: dict[str, Any], as_json: bool) -> int:
+    if not is_first_rank():
+        load_model(options)  # it works for the first rank, and exits with it
     prompt = options.pop("prompt", None)
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.read().strip()
@@ -48,14 +49,15 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
     images = [{"type": "image", "image": file} for file in options.pop("image", [])]
     if missing := [part["image"] for part in images if not Path(part["image"]).is_file()]:
         raise InputError(f"--image {missing[0]}: no such file.")
-    model = snugfit.load(**{key: options.pop(key) for key in _LOAD_OPTIONS if key in options})
-    if prompt is None:
-        _chat(model, messages, images, options)
-    elif as_json:
-        answer = model.chat([*messages, _user(prompt, images)], **options)
-        print_json({key: getattr(answer, key) for key in _JSON_KEYS} | {"kernels": model.kernels})
-    else:
-        _answer(model, [*messages, _user(prompt, images)], options)
+    with load_model(options) as model:
+        if prompt is None:
+            _chat(model, messages, images, options)
+        elif as_json:
+            answer = model.chat([*messages, _user(prompt, images)], **options)
+            more = {"kernels": model.kernels, "peak_memory_bytes": peak_memory()}
+            print_json({key: getattr(answer, key) for key in _JSON_KEYS} | more)
+        else:
+            _answer(model, [*messages, _user(prompt, images)], options)
     return 0
 
 

@@ -2,11 +2,19 @@
 
 import json
 import logging
+import os
 import re
 import sys
 from typing import Any
 
+from snugfit.machine import torchrun_size
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def is_first_rank() -> bool:
+    """Under torchrun, it speaks for all."""
+    return os.environ.get("RANK", "0") == "0" or torchrun_size() == 1
 
 
 def printable(text: str) -> str:

@@ -10,7 +10,7 @@ import torch
 
 from snugfit.calibration.ranks import Ranks
 from snugfit.checkpoint.output import disk_shortage
-from snugfit.compression.cost import CUDA_CONTEXT, Cost, Memory
+from snugfit.compression.cost import Cost, Memory
 from snugfit.compression.job import Job
 from snugfit.compression.report import Estimate
 from snugfit.compression.text import Author, authors
@@ -24,6 +24,7 @@ from snugfit.machine import (
     resident_memory,
 )
 from snugfit.model.devices import free_memory
+from snugfit.placement.limits import CUDA_CONTEXT
 
 log = logging.getLogger(__name__)
 

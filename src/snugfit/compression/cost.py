@@ -18,19 +18,17 @@ from snugfit.compression.job import Job
 from snugfit.compression.text import Author
 from snugfit.compression.widths import SENSITIVITY_SEQ_LEN, SENSITIVITY_TOKENS
 from snugfit.data.windows import Illustrated
-from snugfit.engine.core import STEP_TOKENS
-from snugfit.engine.pages import pages_for
 from snugfit.evaluate.measure import logit_rows
-from snugfit.kernels.interface import PAGE
 from snugfit.layouts import Entry
 from snugfit.layouts.names import is_vision
 from snugfit.machine import resident_memory
 from snugfit.model.devices import matmul_precision
 from snugfit.model.walk import batch_tokens
+from snugfit.placement.inventory import Inventory, stored_inventory
+from snugfit.placement.limits import CUDA_CONTEXT, MIB, chunk_elements
 from snugfit.quant.solver import CPU_ELEMENTS, GPU_ELEMENTS
 
-MIB = 2**20
-CUDA_CONTEXT, _CUDA_ON_HOST = 640 * MIB, 1536 * MIB
+_CUDA_ON_HOST = 1536 * MIB
 _CODE_AND_HEAP = 56 * MIB  # library code that the work touches, and freed memory that the allocator keeps
 _PER_THREAD = 4 * MIB
 _PER_TENSOR = 4096  # the Python objects that describe each, in the output and in the proof
@@ -194,7 +192,7 @@ class Cost:
             scores = 3 * self.config.num_attention_heads * rows * longest * bool(has_scores or longest > window)
         else:
             widths, scores = part.outputs + (2 + 2 * self.rounds_inputs) * part.inner, 0
-        dequantizing = 4 * min(part.largest, 2**21 if self.on_cpu else 2**26)
+        dequantizing = 4 * min(part.largest, chunk_elements(not self.on_cpu))
         return FLOAT * (batch * (widths + 7 * self.hidden) + scores + dequantizing)
 
     def _rounding(self) -> float:
@@ -249,19 +247,13 @@ class Cost:
         )
 
     def _writing(self, author: Author) -> float:
-        weights, stored = (
-            sum(getattr(p, key) for parts in self.blocks for p in parts) for key in ("weights", "stored")
-        )
-        around = sum(map(self._stored, set(self.source.entries.values()))) - stored
-        rounded = stored if author.bits is None or self.source.is_quantized else weights * (author.bits + 0.6) / 8
-        per_token = 4 * self.config.num_key_value_heads * (self.source.head_dim + -self.source.head_dim % PAGE)
-        cache = author.streams * pages_for(self.job.amount.seq_len) * PAGE * len(self.blocks) * per_token
-        step = max(self._activations(part, [1] * STEP_TOKENS) for part in self.parts)
-        head = self.vocabulary * self.hidden
-        loading = max(4 * max(p.largest for p in self.parts), 3 * head) + 6 * FLOAT * 2**21
-        towers = sum(self._stored(entry) for name, entry in self.source.entries.items() if is_vision(name))
-        logits = 4 * FLOAT * author.streams * self.vocabulary
-        return around + towers + head + max(rounded + cache + step + logits, rounded + loading - 3 * head, loading)
+        placement = author.placement(self._inventory, self.job.amount.seq_len, self.ranks.device)
+        use = placement.ranks[0].uses[str(self.ranks.device)]
+        return (use.total - use.overhead) / (1 if self.on_cpu else _GPU_SLACK)  # a plan has its own slack
+
+    @cached_property
+    def _inventory(self) -> Inventory:
+        return stored_inventory(self.source.checkpoint, self.source.model.config.to_dict())
 
     def _parts(self, index: int) -> list[_Part]:
         owners: dict[str, list[Entry]] = defaultdict(list)

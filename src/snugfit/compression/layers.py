@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -12,13 +12,14 @@ from snugfit.compatibility.facts import weight_facts
 from snugfit.compatibility.plan import Move, Plan, is_dropped
 from snugfit.compatibility.rules import broken_rules
 from snugfit.compatibility.targets import FORMATS
-from snugfit.compression.recipe import WHOLE_ROW, Selection, has_free_groups, regrouped
+from snugfit.compression.recipe import Selection
 from snugfit.compression.request import Request
 from snugfit.compression.selection import Selector
 from snugfit.errors import InputError
 from snugfit.layouts import Entry, Scheme
 from snugfit.layouts.compressed_tensors import activation_arguments
 from snugfit.layouts.names import is_vision, published
+from snugfit.layouts.presets import ENGINE_GROUP_SIZES, SCALE_DTYPES, WHOLE_ROW, has_free_groups, settled
 from snugfit.layouts.writing import planned_entry
 from snugfit.model.experts import Expert
 from snugfit.model.skeleton import Skeleton, linear_names
@@ -26,9 +27,6 @@ from snugfit.quant.activations import Rounding
 from snugfit.quant.pruning import QUAD
 
 log = logging.getLogger(__name__)
-
-ENGINE_GROUP_SIZES = (128, 64, 32)  # what vLLM's kernels take, beside a whole row
-_SCALE_DTYPES = {"nvfp4": "F8_E4M3", "mxfp4": "U8"}
 
 
 @dataclass(frozen=True)
@@ -119,7 +117,7 @@ def choose_layers(skeleton: Skeleton, request: Request) -> Layers:
         recipe.schemes, selector.share_out([s for s, _ in recipe.schemes], shapes), strict=True
     ):
         own = {name: shapes[name] for name in names}
-        scheme = _settled(_as_stored(scheme, skeleton, request), own, request.target.group_sizes or ENGINE_GROUP_SIZES)
+        scheme = _settled(_as_stored(scheme, skeleton, request), own, request)
         around = _around_blocks(skeleton, request, selector, selection, scheme)
         schemes = _divided(dict.fromkeys(own, scheme) | around, skeleton, ignored) | schemes
     pruned = {name for name in selected(recipe.pruned) if shapes[name][1] % QUAD == 0}
@@ -176,21 +174,19 @@ def _around_blocks(
 def _as_stored(scheme: Scheme, skeleton: Skeleton, request: Request) -> Scheme:
     """Engines cast scales to the model's dtype, so a finer one would not survive loading."""
     usual = "F32" if request.format == "fp8" else skeleton.catalog.model_dtype
-    return replace(scheme, scale_dtype=_SCALE_DTYPES.get(scheme.kind) or request.target.scale_dtype or usual)
+    return replace(scheme, scale_dtype=SCALE_DTYPES.get(scheme.kind) or request.target.scale_dtype or usual)
 
 
-def _settled(scheme: Scheme, shapes: dict[str, tuple[int, int]], allowed: Sequence[int]) -> Scheme:
-    if not (has_free_groups(scheme) and (asked := scheme.group_size)):
-        return scheme
-    sizes = [asked, *(size for size in allowed if 0 < size < asked)]
-    divided = {size: sum(columns % size == 0 for _, columns in shapes.values()) for size in sizes}
-    size = max(sizes, key=divided.__getitem__)
-    # FP8's fast kernels take only the usual block, so a few odd layers are better left in float.
-    if size == asked or (scheme.kind == "fp8" and divided[asked] > 0.9 * len(shapes)):
-        return scheme
-    width = next(columns for _, columns in shapes.values() if columns % asked)
-    log.warning("Groups of %d do not divide rows of %d, so groups of %d are used.", asked, width, size)
-    return regrouped(scheme, size)
+def _settled(scheme: Scheme, shapes: dict[str, tuple[int, int]], request: Request) -> Scheme:
+    widths = [request.columns_on_a_rank(name, columns) for name, (_, columns) in shapes.items()]
+    result = settled(scheme, widths, request.target.group_sizes or ENGINE_GROUP_SIZES)
+    if (asked := scheme.group_size) and (size := result.group_size):
+        rows = f"rows of {next((width for width in widths if width % asked), 0)}" + " on a rank" * (request.ranks > 1)
+        if size != asked:
+            log.warning("Groups of %d do not divide %s, so groups of %d are used.", asked, rows, size)
+        if request.ranks > 1 and any(width % size for width in widths):
+            log.warning("No group size suits %s. snugfit cuts them unevenly, and vLLM will refuse.", rows)
+    return result
 
 
 def _divided(schemes: dict[str, Scheme], skeleton: Skeleton, ignored: set[str]) -> dict[str, Scheme]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from snugfit.checkpoint.output import check_output, work_folder
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.budget import Budget
 from snugfit.compression.execution import Execution
+from snugfit.compression.fitting import Fit
 from snugfit.compression.job import Job
 from snugfit.compression.journal import Journal
 from snugfit.compression.layers import choose_layers
@@ -22,8 +24,10 @@ from snugfit.compression.request import Request, request_for
 from snugfit.compression.widths import Widths
 from snugfit.errors import InputError, require_at_least
 from snugfit.export.gguf import GgufFile
+from snugfit.layouts.presets import check_mean_bits
 from snugfit.model.described import skeleton_without_download
 from snugfit.model.skeleton import Skeleton
+from snugfit.placement.settings import Settings
 
 PathLike = str | os.PathLike[str]
 ALGORITHMS = {"auto": True, "gptq": True, "rtn": False}  # whether each solves
@@ -55,19 +59,39 @@ def compress(
     device: str = "auto",
     max_memory: str | float | None = None,
     gpu_memory: str | float | Sequence[str | float] | None = None,
+    fit: bool = False,
+    tensor_parallel_size: int = 1,
     trust_remote_code: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
     progress: bool = True,
+    **memory: Any,
 ) -> Report | Estimate:
     """Quantizes a model into the folder `out`, reads it back and compares it with the source.
 
     A model that fails the comparison is still written, but never over another. Check `passed` on the report.
     With `dry_run`, nothing is done, and the result is an Estimate.
+    With `fit`, the memory options of `load` describe the machine that the result is for.
     """
     started, out = time.perf_counter(), Path(out).expanduser()
-    require_at_least(1, samples=samples)
+    require_at_least(1, samples=samples, tensor_parallel_size=tensor_parallel_size)
     require_at_least(3, seq_len=seq_len)
+    target = Settings(**memory)
+    if fit:
+        _refuse_beside(
+            "--fit",
+            "which chooses widths that fit in memory",
+            scheme=scheme,
+            bits=bits,
+            recipe=recipe,
+            **_rounding_of(target),
+        )
+        stated = {"gpu_memory": gpu_memory, "kv_cache_dtype": kv_cache_dtype or "auto"}
+        fitting = Fit(replace(target, tensor_parallel_size=tensor_parallel_size, **stated))  # type: ignore[arg-type]
+        choice = fitting.choose(model, group_size, *_widths_of(format, engine))
+        scheme, bits, gpu_memory = choice.scheme, choice.bits, None
+    elif memory:
+        raise InputError(f"--{min(memory).replace('_', '-')} goes with --fit. The cap on this run is --max-memory.")
     flags = {"sparsity": sparsity, "kv_cache_dtype": kv_cache_dtype, "smoothing": smoothing}
     if recipe:
         steps = _recipe_in(Path(recipe).expanduser(), scheme=scheme, group_size=group_size, bits=bits, **flags)
@@ -80,6 +104,7 @@ def compress(
         ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore),
         embedding=quantize_embedding,
         vision=quantize_vision,
+        ranks=tensor_parallel_size,
     )
     request = request if bits is None else _with_bits(request, bits)
     request.check_flags()
@@ -104,15 +129,32 @@ def compress(
         if dry_run:
             return estimate
         with budget.kept(estimate):
-            return Execution(job, ranks, author, started, progress and ranks.is_first).run()
+            report = Execution(job, ranks, author, started, progress and ranks.is_first).run()
+    if fit and report.passed and ranks.is_first and not request.is_gguf:
+        fitting.check(out)
+    return report
+
+
+def _widths_of(format: str | None, engine: str | None) -> tuple[tuple[int, ...], bool]:
+    """Those that the format holds, and whether each layer may have its own."""
+    target = request_for(recipe_from_flags("W4A16", None, None, None, None), format, engine, False).target
+    return tuple(target.bits), target.format == "compressed-tensors" and str(engine).lower() != "lmdeploy"
+
+
+def _rounding_of(settings: Settings) -> dict[str, object]:
+    return {f"load_in_{settings.round_to}bit": settings.round_to, "disk": settings.disk or None}
+
+
+def _refuse_beside(flag: str, reason: str, **flags: object) -> None:
+    for name, value in flags.items():
+        if value is not None:
+            raise InputError(f"--{name.replace('_', '-')} cannot go with {flag}, {reason}.")
 
 
 def _recipe_in(path: Path, **flags: object) -> Recipe:
     from snugfit.compression.recipe_file import read_recipe  # pydantic's memory is not spent on other runs
 
-    for name, value in flags.items():
-        if value is not None:
-            raise InputError(f"--{name.replace('_', '-')} cannot go with --recipe, which says what is done.")
+    _refuse_beside("--recipe", "which says what is done", **flags)
     return read_recipe(path)
 
 
@@ -124,8 +166,7 @@ def _with_method(recipe: Recipe, algorithm: str, positive_scales: bool, has_data
 
 
 def _with_bits(request: Request, bits: float) -> Request:
-    if not 2 <= bits <= 9:
-        raise InputError(f"--bits {bits}: give the mean bits a weight, scales included, from 2.2 to 8.5.")
+    check_mean_bits(bits)
     if not request.recipe.schemes or any(s.kind != "int" or s.activations for _, s in request.recipe.schemes):
         raise InputError(f"--bits chooses widths of integer weights, and cannot go with {request.recipe.name}.")
     if request.engine == "lmdeploy":

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from snugfit.compatibility.rules import engine_named
 from snugfit.compatibility.targets import FORMATS, Target, engine_targets, exact_scheme, format_named
-from snugfit.compression.recipe import Recipe, has_free_groups, regrouped
+from snugfit.compression.recipe import Recipe
 from snugfit.errors import InputError
 from snugfit.layouts import Scheme
+from snugfit.layouts.presets import has_free_groups, regrouped
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ class Request:
     embedding: bool = False
     vision: bool = False
     bits: float | None = None  # the mean that widths chosen layer by layer may reach
+    ranks: int = 1  # of tensor parallelism, that the result is meant for
 
     @property
     def is_gguf(self) -> bool:
@@ -32,6 +34,10 @@ class Request:
     def format(self) -> str:
         """That is written and proved. GGUF is repacked from it."""
         return _OWN_FORMAT if self.is_gguf else self.target.format
+
+    def columns_on_a_rank(self, layer: str, columns: int) -> int:
+        """Engines cut the inputs of the layers that write to the residual stream."""
+        return columns // self.ranks if layer.endswith(("o_proj", "down_proj")) else columns
 
     def check_flags(self) -> None:
         """None may be without effect in silence."""

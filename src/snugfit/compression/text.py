@@ -3,7 +3,9 @@
 import logging
 import os
 import random
-from dataclasses import dataclass
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
@@ -12,14 +14,18 @@ from snugfit.calibration.ranks import Ranks
 from snugfit.data import read_records
 from snugfit.data.windows import Illustrated, Window, shuffled_windows, take_tokens
 from snugfit.engine.core import Engine
-from snugfit.engine.loading import choose_loader
 from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
 from snugfit.errors import InputError
 from snugfit.model.decoder import Decoder
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
+from snugfit.placement.budgets import Budget
+from snugfit.placement.inventory import Inventory, stored_inventory
+from snugfit.placement.planner import Placement, Planner
+from snugfit.placement.settings import Settings
 from snugfit.progress import Update
+from snugfit.ranks.group import Group
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +84,14 @@ class Author:
     bits: int | None  # None is the original
     streams: int  # windows written at once
 
+    def placement(self, inventory: Inventory, seq_len: int, device: torch.device) -> Placement:
+        """All on one device, without the vision tower, whatever that takes."""
+        inventory = replace(inventory, shape=replace(inventory.shape, tower=None), tower=None)
+        bits = {"load_in_4bit": self.bits == 4, "load_in_8bit": self.bits == 8}
+        settings = Settings(max_model_len=seq_len, max_num_seqs=self.streams, **bits)  # type: ignore[arg-type]
+        budget = Budget({} if device.type == "cpu" else {str(device): sys.maxsize}, sys.maxsize, 0)
+        return Planner.of(inventory, settings, [budget]).best()
+
 
 def authors(device: torch.device, samples: int) -> list[Author]:
     """Best first. On a CPU, 8 bits are also faster than the original."""
@@ -97,11 +111,11 @@ def write_text(
     label = f"the model{f' at {author.bits} bits' if author.bits else ''}"
 
     def write(own: list[Sequence]) -> list[Window]:
-        decoder = Decoder(choose_loader(skeleton, ranks.device, None, round_to=author.bits))
-        total = len(own) * amount.seq_len
-        Engine(decoder, amount.seq_len, author.streams).complete(
-            own, lambda: update(label, sum(len(sequence.tokens) for sequence in own) / total)
-        )
+        inventory = stored_inventory(skeleton.checkpoint, skeleton.model.config.to_dict())
+        placement, total = author.placement(inventory, amount.seq_len, ranks.device), len(own) * amount.seq_len
+        with ExitStack() as afterwards:
+            engine = Engine(Decoder(skeleton, placement, Group(), afterwards))
+            engine.complete(own, lambda: update(label, sum(len(sequence.tokens) for sequence in own) / total))
         return [sequence.tokens for sequence in own]
 
     return ranks.shared_out(write, sequences)

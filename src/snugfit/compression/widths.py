@@ -8,12 +8,13 @@ from math import prod
 from snugfit.calibration.sensitivity import Sensitivity
 from snugfit.checkpoint.header import DTYPE_BITS
 from snugfit.compatibility.targets import FORMATS, Target, engine_targets
-from snugfit.compression.layers import ENGINE_GROUP_SIZES, Layers
+from snugfit.compression.layers import Layers
 from snugfit.data.windows import Illustrated, Window, take_tokens
 from snugfit.errors import InputError
 from snugfit.layouts import Scheme
 from snugfit.layouts.compressed_tensors import METHOD
 from snugfit.layouts.names import fused_set
+from snugfit.layouts.presets import ENGINE_GROUP_SIZES
 
 SENSITIVITY_TOKENS, SENSITIVITY_SEQ_LEN = 4096, 1024  # for each rank
 _HEADER_BITS = 128  # a layer's weight_shape
@@ -51,9 +52,9 @@ class Widths:
             if not name.startswith(layers.skeleton.blocks_name):
                 budget -= _bits_of(task.shape, scheme)
                 continue
-            sizes = [
-                size for size in target.group_sizes or ENGINE_GROUP_SIZES if size > 0 and task.shape[1] % size == 0
-            ]
+            whole, cut = task.shape[1], layers.request.columns_on_a_rank(name, task.shape[1])
+            sizes = [size for size in target.group_sizes or ENGINE_GROUP_SIZES if size > 0 and whole % size == 0]
+            sizes = [size for size in sizes if cut % size == 0] or sizes
             options[name] = [
                 replace(scheme, bits=width, group_size=size)
                 for width in (target.bits if scheme.symmetric else target.zero_point_bits)

@@ -1,33 +1,28 @@
 """`snugfit.load` and the model that it returns."""
 
-import logging
+import gc
 import os
 import random
 import sys
+import weakref
 from collections.abc import Generator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypedDict, Unpack, overload
+from typing import Any, Self, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
-from snugfit.checkpoint.reader import Checkpoint
 from snugfit.data import Message
 from snugfit.engine.core import Engine
 from snugfit.engine.defaults import declared_stop_tokens, default_sampling
-from snugfit.engine.loading import choose_loader, device_that_fits
+from snugfit.engine.loading import Loaded, load_engine
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import Answer, pieces
 from snugfit.errors import InputError, require_at_least
-from snugfit.model.decoder import Decoder
-from snugfit.model.devices import choose_dtype
-from snugfit.model.families import require_known
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.model.vision import IMAGE, Eyes, open_picture, place_features
-
-log = logging.getLogger(__name__)
+from snugfit.placement.settings import Settings
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -44,46 +39,47 @@ class GenerationOptions(TypedDict, total=False):
 
 def load(
     model: str | os.PathLike[str],
-    *,
-    dtype: str | torch.dtype = "auto",
-    device: str = "auto",
-    max_model_len: int | None = None,
-    max_num_seqs: int = 16,
+    **memory: Any,
 ) -> "Model":
-    """Opens a folder or a Hugging Face model. With dtype="float32" nothing is rounded: that is the reference path."""
-    chosen_dtype = choose_dtype(dtype)
-    require_at_least(1, max_model_len=max_model_len, max_num_seqs=max_num_seqs)
-    checkpoint = Checkpoint(model)
-    require_known(checkpoint)
-    skeleton = Skeleton(checkpoint)
-    if max_model_len and max_model_len > (limit := skeleton.config.max_position_embeddings):
-        raise InputError(
-            f"--max-model-len {max_model_len} is more than the {limit} tokens that the model was made for."
-        )
-    if skeleton.unknown:
-        log.warning(
-            "%d stored tensors are not part of the model: %s.", len(skeleton.unknown), ", ".join(skeleton.unknown[:5])
-        )
-    for problem in skeleton.catalog.problems:
-        log.warning("%s snugfit goes by the zero points.", problem)
-    if any(entry.scheme and entry.scheme.activations for entry in skeleton.entries.values()):
-        log.warning("The checkpoint's activation scales are not applied: snugfit runs its weights alone.")
-    loader = choose_loader(skeleton, device_that_fits(skeleton, device), chosen_dtype)
-    return Model(Engine(Decoder(loader), max_model_len, max_num_seqs))
+    """Opens a folder or a Hugging Face model, within a plan for the memory options, which are the flags as keywords.
+
+    With dtype="float32" nothing is rounded: that is the reference path.
+    """
+    return Model(load_engine(model, Settings(**memory)))
 
 
 class Model:
-    """Made by `snugfit.load`."""
+    """Made by `snugfit.load`. It may be used in a `with` statement."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._skeleton = engine.decoder.loader.skeleton
+    def __init__(self, loaded: Loaded) -> None:
+        self.plan = loaded.plan
+        self._close = weakref.finalize(self, loaded.afterwards.close)
+        self._open_engine: Engine | None = loaded.engine
+        self._skeleton = loaded.engine.decoder.skeleton
         self._sampling = default_sampling(self._skeleton)
+
+    def close(self) -> None:
+        """Stops the other ranks, and frees the memory."""
+        self._close()
+        self._open_engine = None
+        gc.collect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def kernels(self) -> str:
-        """avx512, avx2, portable or reference."""
-        return self._engine.decoder.loader.kernels.name
+        """avx512, avx2, portable or reference, on the fastest tier."""
+        return self._engine.decoder.parts.blocks[-1].loader.kernels.name
+
+    @property
+    def _engine(self) -> Engine:
+        if not self._open_engine:
+            raise InputError("The model has been closed.")
+        return self._open_engine
 
     @property
     def max_model_len(self) -> int:
@@ -123,7 +119,7 @@ class Model:
 
     def _with_images(self, tokens: list[int], pixel_values: Tensor, sizes: Tensor | None) -> tuple[list[int], Tensor]:
         self._require_vision()
-        features = self._engine.decoder.see(pixel_values, sizes)
+        features = self._engine.see(pixel_values, sizes)
         return place_features(tokens, self._skeleton.model.config.image_token_id, features)
 
     def _require_vision(self) -> None:
@@ -150,15 +146,15 @@ class Model:
         if not messages or not all(isinstance(m, dict) and "role" in m for m in messages):
             raise InputError('A chat is a list of messages such as {"role": "user", "content": "Hi"}.')
         parts = (part for m in messages if isinstance(m.get("content"), list) for part in m["content"])
-        pictures = [open_picture(part.get("image")) for part in parts if part.get("type") == "image"]
+        pictures = [part.get("image") for part in parts if part.get("type") == "image"]
         if not pictures:
             return self._sequence(self._tokenizer.encode_chat(messages, awaiting_answer=True), options)
         self._require_vision()
         tokens = self._tokenizer.encode_chat(messages, awaiting_answer=True, images=len(pictures))
-        eyes, decoder = Eyes(self._skeleton), self._engine.decoder
-        prepared = [eyes.prepare(picture) for picture in pictures]
+        eyes, most = Eyes(self._skeleton), self._engine.decoder.seating.costs.settings.max_image_pixels
+        prepared = [eyes.prepare(open_picture(picture, most)) for picture in pictures]
         sequence = self._sequence(eyes.place(tokens, prepared, self._tokenizer.encode_piece), options)
-        features = [part for one in prepared for part in decoder.see(one["pixel_values"], one.get("image_sizes"))]
+        features = [part for one in prepared for part in self._engine.see(one["pixel_values"], one.get("image_sizes"))]
         return replace(sequence, images=torch.cat(features))
 
     def _sequence(self, tokens: list[int], options: GenerationOptions) -> Sequence:

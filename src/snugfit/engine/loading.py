@@ -1,67 +1,169 @@
-"""Chooses the kernels and dtype that a model runs with."""
+"""From a model's name and the memory options to a planned, loaded and warm engine."""
 
 import logging
-import math
-from functools import partial
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from typing import TypeVar
 
 import torch
 
-from snugfit.errors import DoesNotFitError
-from snugfit.kernels.cpu import RUN, CpuKernels, is_packable
-from snugfit.kernels.reference import ReferenceKernels
-from snugfit.layouts import Scheme
-from snugfit.machine import format_size
-from snugfit.model.devices import choose_device, free_memory
-from snugfit.model.loader import Loader, unchanged
+from snugfit import errors
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.engine.core import Engine
+from snugfit.engine.team import Leader, follow
+from snugfit.errors import DoesNotFitError, SnugfitError
+from snugfit.layouts.families import require_known
+from snugfit.machine import available_memory, format_size, keep_heap_small, resident_memory, torchrun_size
+from snugfit.model.decoder import Decoder
+from snugfit.model.devices import free_memory, hold_threads_to_quota
 from snugfit.model.skeleton import Skeleton
-from snugfit.quant.grid import IntegerGrid
-from snugfit.quant.nearest import round_to_nearest
-from snugfit.weights import DenseWeight, Weight
+from snugfit.placement.budgets import CPU, DISK, Budget, Gpu, budget_of, gpus_of_ranks
+from snugfit.placement.inventory import stored_inventory
+from snugfit.placement.limits import CUDA_CONTEXT, RUN, is_native
+from snugfit.placement.planner import Placement, Planner
+from snugfit.placement.report import Plan, shortage
+from snugfit.placement.settings import Settings
+from snugfit.ranks.group import Group
+from snugfit.ranks.launch import Member, join_torchrun, spawn
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 
-def choose_loader(
-    skeleton: Skeleton, device: torch.device, dtype: torch.dtype | None, round_to: int | None = None
-) -> Loader:
-    """`dtype` None is the fast path. `round_to` quantizes float weights to that many bits as they are read."""
-    prepare = partial(_rounded, bits=round_to) if round_to else unchanged
-    if dtype is not None or device.type != "cpu":
-        dtype = dtype or skeleton.dtype
-        return Loader(skeleton, ReferenceKernels(dtype), device, dtype, prepare)
-    if slow := [entry.scheme for entry in skeleton.entries.values() if entry.scheme and not _is_fast(entry.scheme)]:
+
+@dataclass(frozen=True)
+class Loaded:
+    engine: Engine
+    plan: Plan
+    afterwards: ExitStack  # stops the other ranks, and closes files
+
+
+def load_engine(model: str | os.PathLike[str], settings: Settings) -> Loaded:
+    """Under torchrun, ranks other than the first work for it until it ends, and then exit."""
+    settings.check()
+    hold_threads_to_quota()
+    skeleton = open_skeleton(model)
+    with ExitStack() as afterwards:
+        sizes = settings.tensor_parallel_size, settings.pipeline_parallel_size
+        if settings.ranks == 1:
+            member = Member(Group())
+        elif torchrun_size() > 1:
+            member = join_torchrun(*sizes)
+        else:
+            job = {
+                "model": skeleton.checkpoint.folder,
+                "settings": asdict(settings),
+                "threads": torch.get_num_threads(),
+            }
+            gpus_of_ranks(settings, torch.cuda.device_count(), settings.ranks)  # it refuses before anything starts
+            member = spawn("snugfit.engine.worker", job, *sizes, afterwards)
+            afterwards.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(max(1, torch.get_num_threads() // settings.ranks))
+        decoder, plan = load_rank(skeleton, settings, member, afterwards)
+        if member.group.rank:
+            follow(decoder)
+            raise SystemExit(0)
+        (engine := Engine(decoder)).warm_up()
+        return Loaded(engine, plan, afterwards.pop_all())
+
+
+def open_skeleton(model: str | os.PathLike[str]) -> Skeleton:
+    require_known(checkpoint := Checkpoint(model))
+    return Skeleton(checkpoint)
+
+
+def load_rank(skeleton: Skeleton, settings: Settings, member: Member, afterwards: ExitStack) -> tuple[Decoder, Plan]:
+    """Every rank makes the same plan, from the budgets of all."""
+    group = member.group
+    afterwards.callback(group.leave)
+    keep_heap_small()
+    own = _all_or_none(group, lambda: _budget(settings, member))
+    budgets = [Budget(**budget) for budget in group.gathered(asdict(own))]
+    planner = Planner.of(stored_inventory(skeleton.checkpoint, skeleton.model.config.to_dict()), settings, budgets)
+    placement = _placement(planner)
+    plan = Plan._of(planner, placement)
+    if not placement.fits:
+        raise DoesNotFitError(shortage(plan))
+    if group.rank == 0:
+        settings.note_what_is_not_needed(bool(own.gpus), skeleton.is_quantized)
+        _note_checkpoint(skeleton)
+        _note_placement(placement, plan)
+    for name, size in own.gpus.items() if settings.gpu_memory or settings.gpu_memory_utilization else ():
+        _hold_gpu_to(torch.device(name), size, afterwards)
+    group.connect(torch.device(next(iter(own.gpus), CPU)))
+    if group.rank == 0 and settings.ranks > 1:
+        return _all_or_none(group, lambda: Leader(skeleton, placement, member, afterwards)).leading(), plan
+    return _all_or_none(group, lambda: Decoder(skeleton, placement, group, afterwards)), plan
+
+
+def _all_or_none(group: Group, work: Callable[[], T]) -> T:
+    """If it fails on any rank, all raise that error."""
+    try:
+        result = work()
+    except Exception as error:
+        group.gathered([type(error).__name__, f"Rank {group.rank}: {error}"])
+        raise
+    for name, message in filter(None, group.gathered(None)):
+        raise getattr(errors, name, SnugfitError)(message)
+    return result
+
+
+def _budget(settings: Settings, member: Member) -> Budget:
+    own = gpus_of_ranks(settings, torch.cuda.device_count(), member.local_count)[member.local_rank]
+    if own and settings.ranks > 1:
+        torch.cuda.set_device(own[0])
+    gpus = {
+        index: Gpu(torch.cuda.mem_get_info(index)[1], free_memory(torch.device("cuda", index)) + CUDA_CONTEXT)
+        for index in own
+    }
+    resident = resident_memory()
+    return budget_of(settings, gpus, available_memory() + resident * member.local_count, member.local_count, resident)
+
+
+def _placement(planner: Planner) -> Placement:
+    """A program that calls `load` may hold much else. That counts against the budget if there is room for it."""
+    if (placement := planner.best()).fits or planner.settings.cpu_memory is None:
+        return placement
+    alone = replace(planner, budgets=[replace(budget, resident=0) for budget in planner.budgets]).best()
+    if alone.fits:
+        held = format_size(planner.budgets[0].resident)
+        log.warning("This process holds %s already. Only what snugfit needs is counted against --cpu-memory.", held)
+    return alone
+
+
+def _hold_gpu_to(device: torch.device, size: int, afterwards: ExitStack) -> None:
+    """torch then frees the blocks that it has cached, rather than pass the budget."""
+    share = (size - CUDA_CONTEXT + torch.cuda.memory_reserved(device)) / torch.cuda.mem_get_info(device)[1]
+    torch.cuda.set_per_process_memory_fraction(min(max(share, 0.0), 1.0), device)
+    afterwards.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
+
+
+def _note_checkpoint(skeleton: Skeleton) -> None:
+    if unknown := skeleton.unknown:
+        log.warning("%d stored tensors are not part of the model: %s.", len(unknown), ", ".join(unknown[:5]))
+    for problem in skeleton.catalog.problems:
+        log.warning("%s snugfit goes by the zero points.", problem)
+    if any(entry.scheme and entry.scheme.activations for entry in skeleton.entries.values()):
+        log.warning("The checkpoint's activation scales are not applied: snugfit runs its weights alone.")
+
+
+def _note_placement(placement: Placement, plan: Plan) -> None:
+    costs = placement.ranks[0].costs
+    shape, settings = costs.inventory.shape, costs.settings
+    if not settings.context and plan.max_model_len < shape.context:
         log.warning(
-            "%d layers (%s) take the slow general path. Fast kernels need symmetric int4 or int8 in groups of %d.",
-            *(len(slow), slow[0], RUN),
+            "Using a context of %s tokens, which fits, of the model's %s.",
+            *map("{:,}".format, (plan.max_model_len, shape.context)),
         )
-    head = partial(_rounded, bits=8) if round_to or skeleton.is_quantized else unchanged
-    return Loader(skeleton, CpuKernels(), device, torch.float32, prepare, head)
-
-
-def weight_bytes(skeleton: Skeleton) -> int:
-    names = {name for entry in skeleton.entries.values() for name in entry.tensors}
-    return sum(skeleton.checkpoint.tensors[name].nbytes for name in names)
-
-
-def device_that_fits(skeleton: Skeleton, name: str) -> torch.device:
-    device, size = choose_device(name), weight_bytes(skeleton)
-    if size <= (free := free_memory(device)):
-        return device
-    shortage = f"The weights take {format_size(size)}, and {device} has {format_size(free)} free."
-    if device.type == "cpu" or str(name).lower() != "auto":
-        raise DoesNotFitError(shortage)
-    log.warning("%s Trying the CPU.", shortage)
-    return device_that_fits(skeleton, "cpu")
-
-
-def _is_fast(scheme: Scheme) -> bool:
-    plain = scheme.kind == "int" and scheme.bits in (4, 8) and scheme.symmetric and not scheme.shuffled
-    return plain and is_packable(scheme.group_size)
-
-
-def _rounded(weight: Weight, bits: int) -> Weight:
-    if not isinstance(weight, DenseWeight):
-        return weight
-    columns = weight.shape[1]
-    group = math.gcd(columns, 128 if bits == 8 else RUN)
-    return round_to_nearest(weight, IntegerGrid(bits, group if is_packable(group) else columns, torch.bfloat16))
+    if plan.offloaded:
+        held = (f"{len(device['blocks'])} on {device['name']}" for device in plan.devices if device["blocks"])
+        log.warning("Weights are offloaded. Of %d blocks: %s.", shape.layers, ", ".join(held))
+    on_cpu = any(tier in (CPU, DISK) for rank in placement.ranks for tier in rank.tiers.values())
+    if on_cpu and not settings.compute_dtype and (slow := [s for s in costs.inventory.schemes if not is_native(s)]):
+        log.warning(
+            "Layers of %s take the slow general path. Fast kernels need symmetric int4 or int8 in groups of %d.",
+            slow[0],
+            RUN,
+        )

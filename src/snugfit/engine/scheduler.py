@@ -12,8 +12,8 @@ class Scheduler:
     The pool must be able to hold any one sequence, so the oldest always makes progress.
     """
 
-    def __init__(self, pool: PagePool, max_sequences: int, step_tokens: int) -> None:
-        self.pool = pool
+    def __init__(self, pool: PagePool, rings: PagePool, max_sequences: int, step_tokens: int) -> None:
+        self.pool, self.rings = pool, rings  # for layers that see everything, and for sliding ones
         self.max_sequences = max_sequences
         self.step_tokens = step_tokens
         self.waiting: deque[Sequence] = deque()
@@ -27,6 +27,7 @@ class Scheduler:
             if sequence in queue:
                 queue.remove(sequence)
         self.pool.release(sequence.pages)
+        self.rings.release(sequence.ring)
         sequence.cached = 0
 
     def schedule(self) -> list[tuple[Sequence, int]]:
@@ -42,13 +43,18 @@ class Scheduler:
 
     def _make_room(self) -> None:
         for sequence in list(self.running):
-            while sequence in self.running and not self.pool.grow(sequence.pages, len(sequence.tokens)):
+            while sequence in self.running and not self._grow(sequence):
                 newest = self.running[-1]
                 self.remove(newest)
                 self.waiting.appendleft(newest)
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.max_sequences:
-            if not self.pool.grow(self.waiting[0].pages, len(self.waiting[0].tokens)):
+            if not self._grow(self.waiting[0]):
+                self.pool.release(self.waiting[0].pages)
                 return
             self.running.append(self.waiting.popleft())
+
+    def _grow(self, sequence: Sequence) -> bool:
+        tokens = len(sequence.tokens)
+        return self.pool.grow(sequence.pages, tokens) and self.rings.grow(sequence.ring, tokens)

@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -17,11 +18,15 @@ class Sequence:
     stop_tokens: frozenset[int] = frozenset()
     chance: random.Random = field(default_factory=random.Random)
     images: Tensor | None = None  # a row for each IMAGE in the prompt
+    # Is shown the logits after each token of the prompt, a few rows at a time, with the first one's position.
+    observe: Callable[[int, Tensor], None] | None = None
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
         self.prompt_tokens = len(self.tokens)
         self.pages: list[int] = []
+        self.ring: list[int] = []
+        self.observed = 0
         self.cached = 0  # tokens whose keys and values are in the pages
         self.finish_reason: str | None = None
         self.error: Exception | None = None

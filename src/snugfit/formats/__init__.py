@@ -43,7 +43,12 @@ def read_weight(checkpoint: Checkpoint, entry: Entry) -> Weight:
         return DenseWeight(torch.cat([read_weight(checkpoint, part).dequantize() for part in entry.parts]))
     if entry.scheme is None:
         return DenseWeight(read_dense(checkpoint, entry))
-    return _READERS[entry.layout](Parts(checkpoint, entry), entry.scheme)
+    return read_parts(Parts(checkpoint, entry))
+
+
+def read_parts(parts: Parts) -> Weight:
+    assert parts.entry.scheme
+    return _READERS[parts.entry.layout](parts, parts.entry.scheme)
 
 
 def encode_weight(entry: Entry, weight: Weight) -> dict[str, Tensor]:

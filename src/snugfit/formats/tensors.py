@@ -33,6 +33,14 @@ def read_rows(checkpoint: Checkpoint, entry: Entry, start: int, count: int) -> T
     return read_dense(checkpoint, replace(entry, shape=shape, first_row=entry.first_row + start))
 
 
+def read_window(checkpoint: Checkpoint, entry: Entry, rows: range, columns: range) -> Tensor:
+    stored = checkpoint.tensors[entry.tensors[0]]
+    tensor = torch.empty(len(rows), len(columns), dtype=DTYPES[stored.dtype], device="cpu")
+    start, stride = (entry.first_row + rows.start) * entry.shape[1] + columns.start, entry.shape[1]
+    stored.read_strided(bytes_of(tensor), start * tensor.itemsize, stride * tensor.itemsize, len(rows))
+    return tensor
+
+
 class Parts:
     """The tensors of one quantized layer, by the ends of their names."""
 

@@ -1,4 +1,5 @@
 RUN: int
+PANEL: int
 PAGE: int
 SEARCH_ROWS: int
 THREADED: bool
@@ -13,19 +14,10 @@ class Norm:
     def __init__(self, weight: list[float], epsilon: float) -> None: ...
 
 class Matrix:
-    nbytes: int
     def __init__(
-        self,
-        bits: int,
-        rows: int,
-        columns: int,
-        groups: int,
-        words: int,
-        scales: int,
-        multipliers: int,
-        bias: int,
-        cpu: Cpu,
+        self, bits: int, rows: int, columns: int, groups: int, bytes: int, multipliers: int, bias: int
     ) -> None: ...
+    def fill(self, cpu: Cpu, words: int, scales: int) -> None: ...
 
 class Step:
     def __init__(

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from snugfit.errors import InputError
 from snugfit.kernels import _native, reference
 from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, Step
+from snugfit.kernels.panels import PanelWeight
+from snugfit.placement.limits import RUN
 from snugfit.weights import DenseWeight, IntegerWeight, Weight
 
 log = logging.getLogger(__name__)
 
 ISA_VARIABLE = "SNUGFIT_ISA"
-RUN = _native.RUN
 
 
 def instruction_sets() -> list[str]:
@@ -32,24 +33,13 @@ def native_cpu(instruction_set: str | None = None) -> tuple[str, _native.Cpu]:
     return name, _native.Cpu(supported[name], torch.get_num_threads())
 
 
-def is_packable(group_size: int | None) -> bool:
-    """None is a whole row, of any length."""
-    return group_size is None or group_size % RUN == 0
-
-
 class PackedLinear(nn.Module):
-    def __init__(self, weight: IntegerWeight, bias: Tensor | None, cpu: _native.Cpu) -> None:
+    def __init__(self, weight: PanelWeight, bias: Tensor | None, cpu: _native.Cpu) -> None:
         super().__init__()
-        self.cpu_kernels = cpu
+        self.stored, self.cpu_kernels = weight, cpu
         self.rows, self.columns = weight.shape
-        # Panels hold float16 scales. A power of two for each row moves bfloat16's into that range exactly.
-        exponents = weight.scales.float().abs().amax(1).frexp().exponent
-        multipliers = torch.exp2((exponents - 15).clamp(min=-126).float())
-        scales = (weight.scales.float() / multipliers[:, None]).half().contiguous()
-        bias = torch.zeros_like(multipliers) if bias is None else bias.float().contiguous()
-        words = weight.words.contiguous()
-        addresses = words.data_ptr(), scales.data_ptr(), multipliers.data_ptr(), bias.data_ptr()
-        self.matrix = _native.Matrix(weight.bits, self.rows, self.columns, scales.shape[1], *addresses, cpu)
+        self.bias = torch.zeros_like(weight.multipliers) if bias is None else bias.float().contiguous()
+        self.matrix = weight.matrix(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         x = _floats(x, self.columns)
@@ -73,8 +63,11 @@ class CpuKernels(Kernels):
         if not _native.THREADED:
             log.warning("snugfit was built without OpenMP, so its kernels use one thread.")
 
+    def pack(self, weight: Weight) -> Weight:
+        return PanelWeight.of(weight, self.cpu) if isinstance(weight, IntegerWeight) and is_plain(weight) else weight
+
     def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
-        if isinstance(weight, IntegerWeight) and is_plain(weight):
+        if isinstance(weight := self.pack(weight), PanelWeight):
             return PackedLinear(weight, bias, self.cpu)
         if isinstance(weight, DenseWeight) and weight.values.dtype == torch.bfloat16:
             return Bfloat16Linear(weight, None if bias is None else bias.bfloat16())
@@ -83,6 +76,8 @@ class CpuKernels(Kernels):
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
     ) -> Tensor:
+        if cache.keys.dtype != self.cache_dtype or not cache.values.is_contiguous():  # FP8, or latent
+            return reference.paged_attention(query, key, value, settings, cache, step)
         kv_heads, _, dim, _ = cache.keys.shape
         qkv = _floats(torch.cat([query, key, value], 1).flatten(1), (settings.heads + 2 * kv_heads) * dim)
         out = qkv.new_empty(query.shape)
@@ -97,7 +92,7 @@ class PackedBlock:
         self, kernels: CpuKernels, norms: Sequence[tuple[Tensor, float] | None], stages: Sequence[list[PackedLinear]]
     ) -> None:
         """Norms: before attention, on queries, on keys, before the MLP. Stages: q/k/v, output, gate/up, down."""
-        self.cpu = kernels.cpu
+        self.cpu, self.stages = kernels.cpu, stages
         self.width = stages[0][0].columns
         self.block = _native.Block(
             *(_native.Norm(norm[0].tolist(), norm[1]) if norm else _native.Norm([], 0) for norm in norms),
@@ -118,7 +113,7 @@ class PackedBlock:
 
 def is_plain(weight: IntegerWeight) -> bool:
     regular = weight.bits in (4, 8) and weight.zeros is None and weight.group_of is None
-    return regular and (is_packable(weight.group_size) or weight.group_size == weight.columns)
+    return regular and (weight.group_size % RUN == 0 or weight.group_size == weight.columns)
 
 
 def _floats(x: Tensor, width: int) -> Tensor:
@@ -135,7 +130,7 @@ def _attention(settings: AttentionSettings, cache: LayerCache) -> _native.Attent
     )
 
 
-@lru_cache(maxsize=1)  # every layer asks for the same step
+@lru_cache(maxsize=2)  # every layer asks for the same step, or for its sliding twin
 def _step(step: Step) -> _native.Step:
     addresses = step.starts.data_ptr(), step.positions.data_ptr(), step.slots.data_ptr(), step.table.data_ptr()
     return _native.Step(len(step.positions), len(step.spans), step.table.shape[1], *addresses)

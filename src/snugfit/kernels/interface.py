@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from snugfit.placement.limits import PAGE
 from snugfit.weights import Weight
-
-PAGE = 32  # tokens
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,7 @@ class AttentionSettings:
 class LayerCache:
     keys: Tensor  # [heads, pages, dim, PAGE]: transposed, so that one vector holds many tokens' scores
     values: Tensor  # [heads, pages, PAGE, dim rounded up to PAGE]
+    scales: tuple[float, float] = (1.0, 1.0)  # of keys and values in FP8
 
     @classmethod
     def empty(cls, heads: int, pages: int, dim: int, dtype: torch.dtype, device: torch.device) -> "LayerCache":
@@ -30,6 +30,12 @@ class LayerCache:
             torch.empty(heads, pages, dim, PAGE, dtype=dtype, device=device),
             torch.empty(heads, pages, PAGE, dim + -dim % PAGE, dtype=dtype, device=device),
         )
+
+    @classmethod
+    def latent(cls, pages: int, dim: int, rank: int, dtype: torch.dtype, device: torch.device) -> "LayerCache":
+        """One head, whose values are the start of its keys."""
+        keys = torch.empty(1, pages, dim, PAGE, dtype=dtype, device=device)
+        return cls(keys, keys[:, :, :rank].mT)
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,12 @@ class Kernels(ABC):
     cache_dtype: torch.dtype
 
     @abstractmethod
-    def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module: ...
+    def pack(self, weight: Weight) -> Weight:
+        """In the form that these kernels compute from."""
+
+    @abstractmethod
+    def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
+        """It keeps the packed weight as `stored`, and copies nothing that was packed already."""
 
     @abstractmethod
     def attend(

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from snugfit.kernels.interface import PAGE, AttentionSettings, Kernels, LayerCache, Step
+from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, Step
+from snugfit.placement.limits import PAGE, chunk_elements, pages_for
 from snugfit.weights import DenseWeight, Weight
 
-_CPU_CHUNK, _GPU_CHUNK = 2**21, 2**26  # weights dequantized at a time
-_QUERY_CHUNK = 512
+_FLOAT8 = torch.float8_e4m3fn
 
 
 class Linear(nn.Module):
@@ -22,25 +22,59 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.stored, DenseWeight) and self.stored.values.dtype == x.dtype:
             return linear(x, self.stored.values, self.bias)
-        chunks = self.stored.row_chunks(_CPU_CHUNK if x.is_cpu else _GPU_CHUNK)
+        chunks = self.stored.row_chunks(chunk_elements(not x.is_cpu))
         out = torch.cat([linear(x, rows.dequantize(x.dtype)) for rows in chunks], -1)
         return out if self.bias is None else out.add_(self.bias)
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
-    """One sequence, as [tokens, heads, dim]. The queries are its last tokens."""
+    """One whole sequence, as [tokens, heads, dim]."""
+    if settings.softcap is not None or len(key) > (settings.window or len(key)):
+        return _in_chunks(query, key, value, settings)
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-    queries, keys = query.shape[2], key.shape[2]
-    if settings.softcap is None and queries in (1, keys) and keys <= (settings.window or keys):
-        sharing = query.shape[1] // key.shape[1]  # with enable_gqa, float32 on CUDA would build every score at once
-        key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
-        out = scaled_dot_product_attention(query, key, value, is_causal=queries > 1, scale=settings.scale)
-        return out[0].transpose(0, 1)
-    parts, end = [], keys - queries
-    for chunk in query.split(_QUERY_CHUNK, 2):
+    sharing = query.shape[1] // key.shape[1]  # with enable_gqa, float32 on CUDA would build every score at once
+    key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
+    return scaled_dot_product_attention(query, key, value, is_causal=True, scale=settings.scale)[0].transpose(0, 1)
+
+
+def paged_attention(
+    query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
+) -> Tensor:
+    stores = cache.keys.permute(1, 3, 0, 2), cache.values.permute(1, 2, 0, 3)[..., : value.shape[-1]]
+    for store, new, scale in zip(stores, (key, value), cache.scales, strict=True):
+        if store.dtype == _FLOAT8:
+            new = (new / scale).clamp_(-torch.finfo(_FLOAT8).max, torch.finfo(_FLOAT8).max)
+        store[step.slots // PAGE, step.slots % PAGE] = new.to(store.dtype)
+
+    def gathered(pages: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = (
+            store[pages].to(query.dtype, memory_format=torch.contiguous_format).flatten(-4, -3) for store in stores
+        )
+        return (keys, values) if cache.scales == (1, 1) else (keys.mul_(cache.scales[0]), values.mul_(cache.scales[1]))
+
+    padded = step.table.numel() * max(stores[0][0].numel(), PAGE * settings.heads)
+    if len(query) == len(step.spans) > 1 and padded <= chunk_elements(not query.is_cpu) // 2:
+        return _decode_together(query, *gathered(step.table), settings, step.positions)
+    out = []
+    for span, own, pages in zip(
+        step.spans, query.split([s.end - s.start for s in step.spans]), step.table, strict=True
+    ):
+        first = max(0, span.start + 1 - (settings.window or span.end)) // PAGE
+        keys, values = (x[: span.end - first * PAGE] for x in gathered(pages[first : pages_for(span.end)]))
+        out.append(_in_chunks(own, keys, values, settings))
+    return torch.cat(out)
+
+
+def _in_chunks(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+    """The queries are the last tokens. Only so many are taken at a time that their scores stay small."""
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    parts, end = [], key.shape[2] - query.shape[2]
+    key = key.float()
+    for chunk in query.split(max(1, chunk_elements(not query.is_cpu) // (query.shape[1] * key.shape[2])), 2):
+        first = max(0, end + 1 - (settings.window or key.shape[2]))
+        positions = torch.arange(end - first, end - first + chunk.shape[2], device=query.device)[None]
         end += chunk.shape[2]
-        positions = torch.arange(end - chunk.shape[2], end, device=query.device)[None]
-        parts.append(_masked_attention(chunk, key[:, :, :end], value[:, :, :end], positions, settings))
+        parts.append(_masked_attention(chunk, key[:, :, first:end], value[:, :, first:end], positions, settings))
     return torch.cat(parts, 2)[0].transpose(0, 1)
 
 
@@ -48,7 +82,7 @@ def _decode_together(
     query: Tensor, keys: Tensor, values: Tensor, settings: AttentionSettings, positions: Tensor
 ) -> Tensor:
     """One token of each sequence over its padded pages, so that a GPU is not launched once a sequence."""
-    keys, values = (x.flatten(1, 2).transpose(1, 2).to(query.dtype) for x in (keys, values))
+    keys, values = keys.transpose(1, 2), values.transpose(1, 2)
     unwritten = torch.arange(keys.shape[2], device=keys.device) > positions[:, None]
     values.masked_fill_(unwritten[:, None, :, None], 0)
     return _masked_attention(query[:, :, None], keys, values, positions[:, None], settings)[:, :, 0]
@@ -74,20 +108,14 @@ class ReferenceKernels(Kernels):
     def __init__(self, dtype: torch.dtype) -> None:
         self.cache_dtype = dtype
 
+    def pack(self, weight: Weight) -> Weight:
+        is_wide = isinstance(weight, DenseWeight) and weight.values.itemsize >= self.cache_dtype.itemsize
+        return DenseWeight(weight.dequantize(self.cache_dtype)) if is_wide else weight
+
     def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
         return Linear(weight, bias)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
     ) -> Tensor:
-        keys, values = cache.keys.permute(1, 3, 0, 2), cache.values.permute(1, 2, 0, 3)[..., : value.shape[-1]]
-        keys[step.slots // PAGE, step.slots % PAGE] = key.to(keys.dtype)
-        values[step.slots // PAGE, step.slots % PAGE] = value.to(values.dtype)
-        if len(query) == len(step.spans) > 1 and step.table.numel() * keys[0].numel() <= _GPU_CHUNK:
-            return _decode_together(query, keys[step.table], values[step.table], settings, step.positions)
-        queries = query.split([span.end - span.start for span in step.spans])
-        out = []
-        for span, own, pages in zip(step.spans, queries, step.table, strict=True):
-            seen = (x[pages[: len(span.pages)]].flatten(0, 1)[: span.end].to(query.dtype) for x in (keys, values))
-            out.append(causal_attention(own, next(seen), next(seen), settings))
-        return torch.cat(out)
+        return paged_attention(query, key, value, settings, cache, step)

@@ -19,6 +19,7 @@ OLD_CONFIGS = ("quantize_config.json", "quant_config.json")
 METHODS = ("gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8")
 _ALIASES = {"sparseml": "compressed-tensors", "compressed_tensors": "compressed-tensors", "fbgemm_fp8": "fp8"}
 _FLOAT_NAMES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
+_NOT_PARAMETERS = ("_scale", "_zero_point", "inv_freq", "position_ids")
 # A tensor with one of these endings shows that its layer is quantized.
 _MARK = re.compile(r"(.+)\.(qweight|SCB|weight\.absmax|weight_packed|weight_scale|weight_scale_inv|bitmask)")
 
@@ -34,6 +35,7 @@ class Catalog:
         self.quantized = [self._describe(Layer(checkpoint, stem)) for stem in stems]
         if (
             self.method
+            and checkpoint.tensors
             and not self.quantized
             and (self.method != compressed_tensors.METHOD or self.config.get("config_groups"))
         ):
@@ -64,8 +66,17 @@ class Catalog:
         ]
         stored = {tensor.dtype for tensor in self.checkpoint.tensors.values()}
         return next((d for name in stated for d in FLOAT_DTYPES if TORCH_NAMES[d] == name), None) or next(
-            (dtype for dtype in FLOAT_DTYPES if dtype in stored), "F32"
+            (dtype for dtype in FLOAT_DTYPES if dtype in stored), "F32" if stored else "BF16"
         )
+
+    @property
+    def parameters(self) -> list[Entry]:
+        tied = self.checkpoint.config.get("tie_word_embeddings")
+        return [
+            entry
+            for name, entry in self.entries.items()
+            if not name.endswith(_NOT_PARAMETERS + ("lm_head.weight",) * bool(tied)) and not self.is_padding_bias(entry)
+        ]
 
     def is_padding_bias(self, entry: Entry) -> bool:
         """auto-gptq gives a bias of zeros to layers that have none."""

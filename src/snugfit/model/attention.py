@@ -5,6 +5,7 @@ A forward pass is given `sequences=`, which says where each sequence lies and wh
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,13 +14,14 @@ from transformers import AttentionInterface
 
 from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, Step
 from snugfit.kernels.reference import causal_attention
+from snugfit.model.latent import LatentAttention
 
 IMPLEMENTATION = "snugfit"
 RoundCache = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Sequences(Protocol):
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor: ...
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class WholeSequences:
     lengths: list[int]
     round_cache: RoundCache | None = None
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
         if self.round_cache:
             key, value = self.round_cache(key, value)
         parts = zip(*(x.split(self.lengths) for x in (query, key, value)), strict=True)
@@ -39,11 +41,11 @@ class WholeSequences:
 @dataclass(frozen=True)
 class PagedSequences:
     kernels: Kernels
-    caches: list[LayerCache]
+    cache: LayerCache  # of the block that it is given to
     step: Step
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
-        return self.kernels.attend(query, key, value, settings, self.caches[layer], self.step)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+        return self.kernels.attend(query, key, value, settings, self.cache, self.step)
 
 
 def _attention(
@@ -61,11 +63,12 @@ def _attention(
 ) -> tuple[Tensor, None]:
     settings = AttentionSettings(query.shape[1], scaling, sliding_window, softcap)
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-    layer: Any = module.layer_idx
+    if isinstance(latent := module._modules.get("kv_b_proj"), LatentAttention):
+        return latent.attend(query, key, partial(sequences.attend, settings=settings))[None], None
     narrow = value.shape[-1]  # DeepSeek's values are narrower than its keys
     if narrow < key.shape[-1]:
         value = nn.functional.pad(value, (0, key.shape[-1] - narrow))
-    return sequences.attend(layer, query, key, value, settings)[None, ..., :narrow], None
+    return sequences.attend(query, key, value, settings)[None, ..., :narrow], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -1,115 +1,162 @@
-"""A whole model in memory, with its paged cache: tokens in, logits out."""
+"""One rank's share of a model in memory, with its paged cache: tokens in, logits out."""
 
+import math
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from snugfit.errors import NumericalError
-from snugfit.kernels.cpu import CpuKernels
-from snugfit.kernels.interface import LayerCache, Span, Step
+from snugfit.kernels.interface import Span, Step
 from snugfit.model.attention import PagedSequences
-from snugfit.model.fused import fuse
-from snugfit.model.loader import Loader
-from snugfit.model.rotary import RotaryBySequence, switch_length
+from snugfit.model.devices import moved
+from snugfit.model.placed import Placed, PlacedParts
+from snugfit.model.skeleton import Skeleton
 from snugfit.model.vision import IMAGE, image_features
 from snugfit.model.watch import FLOAT16_MAX, Peaks
+from snugfit.placement.limits import pages_for
+from snugfit.placement.planner import Placement
+from snugfit.ranks.group import Group
 
 
 @dataclass(frozen=True)
 class Work:
-    """One sequence's share of a step."""
+    """One sequence's share of a step. It is plain data, which passes to every rank."""
 
-    tokens: list[int]  # the whole sequence so far
-    span: Span
-    images: Tensor | None = None  # a row for each IMAGE in the tokens
+    tokens: list[int]  # from `start` on
+    start: int
+    length: int  # of the whole sequence so far
+    pages: list[int]
+    ring: list[int]  # the pages that sliding layers use in turn
+
+    def span(self, slides: bool = False) -> Span:
+        end = self.start + len(self.tokens)
+        return Span(
+            self.start, end, [self.ring[n % len(self.ring)] for n in range(pages_for(end))] if slides else self.pages
+        )
 
 
 class Decoder:
-    @torch.inference_mode()
-    def __init__(self, loader: Loader) -> None:
-        self.loader = loader
-        skeleton, kernels = loader.skeleton, loader.kernels
-        self.model = loader.shell(vision=skeleton.family.sees_images)
-        decoder = self.model.get_decoder()
-        self.blocks = nn.ModuleList(loader.block(index) for index in range(len(skeleton.blocks)))
-        self.fused_blocks = self.blocks
-        if isinstance(kernels, CpuKernels):
-            cache = self._layer_cache(1)
-            self.fused_blocks = nn.ModuleList(
-                fuse(block, index, skeleton, kernels, decoder.rotary_emb, cache)
-                for index, block in enumerate(self.blocks)
-            )
-        decoder.layers = self.fused_blocks
-        # A sequence that grows past this length must be computed again from its start.
-        self.rope_switch = switch_length(skeleton.config)
-        if self.rope_switch:
-            self.rotary = decoder.rotary_emb = RotaryBySequence(decoder.rotary_emb)
-        self.caches: list[LayerCache] = []
-
-    @property
-    def page_bytes(self) -> int:
-        cache = self._layer_cache(1)
-        return len(self.blocks) * (cache.keys.nbytes + cache.values.nbytes)
-
-    def allocate_cache(self, pages: int) -> None:
-        self.caches = [self._layer_cache(pages) for _ in self.blocks]
+    """With several ranks, each makes the same calls in the same order. Only the first has images, and gets logits."""
 
     @torch.inference_mode()
-    def forward(self, work: list[Work], keep: list[int]) -> Tensor:
-        """Float32 logits at the places `keep` among the step's tokens. They are finite."""
-        # The last token always gets logits, so that an overflow is found in the step that caused it.
-        last = sum(item.span.end - item.span.start for item in work) - 1
-        places = keep if last in keep[-1:] else [*keep, last]
-        logits = self._run(work, places)
-        if not logits.sum().isfinite():
-            raise NumericalError(self._explain_non_finite(work, places))
-        return logits[: len(keep)]
+    def __init__(self, skeleton: Skeleton, placement: Placement, group: Group, afterwards: ExitStack) -> None:
+        self.skeleton, self.group, self.seating = skeleton, group, placement.ranks[group.rank]
+        self.parts = PlacedParts(skeleton, self.seating, afterwards)
+        self.widths = [len(rank.costs.share.vocabulary) for rank in placement.ranks[: group.tensor]]
+        self.hidden = torch.empty(0, device="cpu")  # the last step's
+        for block in self.parts.blocks if group.tensor > 1 else ():
+            for sublayer in (
+                block.module.self_attn,
+                getattr(block.module, "mlp", None) or block.module.block_sparse_moe,
+            ):
+                sublayer.register_forward_hook(self._sum_output)
 
     @torch.inference_mode()
-    def see(self, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
-        return image_features(self.model, pixel_values.to(self.loader.device, self.loader.dtype), image_sizes)
+    def forward(self, work: list[Work], rows: list[int], features: Tensor | None = None) -> Tensor:
+        """Float32 logits at these rows of the step. `features` has a row for each IMAGE in it."""
+        self._advance(work, features, unfused=False)
+        return self._logits(rows)
 
-    def _run(self, work: list[Work], keep: list[int]) -> Tensor:
-        device = self.loader.device
-        step = Step([item.span for item in work], device)
-        if self.rope_switch:
-            self.rotary.sequences = [(item.span.end - item.span.start, len(item.tokens)) for item in work]
-        ids = [token for item in work for token in item.tokens[item.span.start : item.span.end]]
-        output = self.model(
-            inputs_embeds=self._embed(torch.tensor([ids], device=device), work),
-            position_ids=step.positions[None],
-            sequences=PagedSequences(self.loader.kernels, self.caches, step),
-            logits_to_keep=torch.tensor(keep, dtype=torch.long, device=device),
-            use_cache=False,
-        )
-        return output.logits[0].float()
+    @torch.inference_mode()
+    def logits(self, rows: list[int]) -> Tensor:
+        """At further rows of the last step."""
+        return self._logits(rows)
 
-    def _embed(self, ids: Tensor, work: list[Work]) -> Tensor:
-        embedded = self.model.get_input_embeddings()(ids.clamp(min=0))
-        features = [
-            item.images[item.tokens[: item.span.start].count(IMAGE) : item.tokens[: item.span.end].count(IMAGE)]
-            for item in work
-            if item.images is not None
-        ]
-        if features:
-            embedded[ids == IMAGE] = torch.cat(features)
-        return embedded
-
-    def _explain_non_finite(self, work: list[Work], keep: list[int]) -> str:
-        decoder, peaks = self.model.get_decoder(), Peaks()
-        decoder.layers = self.blocks
-        try:
-            with peaks.watching(self.model):
-                self._run(work, keep)
-        finally:
-            decoder.layers = self.fused_blocks
-        layer = peaks.first_non_finite() or "the model"
-        if self.loader.dtype == torch.float16:
+    @torch.inference_mode()
+    def explain_non_finite(self, work: list[Work], features: Tensor | None = None) -> str:
+        """Runs a step again, watching every layer."""
+        with ExitStack() as hooks:
+            peaks, places = Peaks(), {}
+            watched = [(self.skeleton.block_names[block.index], block) for block in self.parts.blocks]
+            ends = [
+                (self.skeleton.embedding_name, self.parts.embedding),
+                *watched,
+                (self.skeleton.head_name, self.parts.head),
+            ]
+            for name, part in ends:
+                if part:
+                    hooks.enter_context(peaks.watching(part.module, name))
+                    places[name] = part
+            self._advance(work, features, unfused=True)
+            self._logits([-1])
+        layer, found = peaks.first_non_finite(), None
+        if layer:
+            part = next(part for name, part in places.items() if f"{layer}.".startswith(f"{name}."))
+            depth = getattr(part, "index", -1 if part is self.parts.embedding else len(self.skeleton.blocks))
+            found = [depth, list(peaks.by_layer).index(layer), layer, part.loader.dtype == torch.float16]
+        _, _, layer, is_half = min(filter(None, self.group.gathered(found)), default=[0, 0, "the model", False])
+        if is_half:
             return f"{layer} overflows float16, whose largest value is {FLOAT16_MAX:.0f}. Use --dtype bfloat16."
         return f"{layer} gave NaN or infinity. Check the checkpoint with `snugfit verify`."
 
-    def _layer_cache(self, pages: int) -> LayerCache:
-        skeleton, loader = self.loader.skeleton, self.loader
-        heads, dim = skeleton.config.num_key_value_heads, skeleton.head_dim
-        return LayerCache.empty(heads, pages, dim, loader.kernels.cache_dtype, loader.device)
+    @torch.inference_mode()
+    def see(self, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
+        tower = self.parts.tower
+        assert tower
+        return image_features(tower.module, tower.here(pixel_values), image_sizes)
+
+    def _advance(self, work: list[Work], features: Tensor | None, unfused: bool) -> None:
+        parts, group, tokens = self.parts, self.group, [token for item in work for token in item.tokens]
+        if parts.embedding:
+            hidden = self._embed(parts.embedding, tokens, features)
+        else:
+            hidden = self._received(len(tokens))
+        hidden = self._through_blocks(hidden, work, unfused)
+        if group.pipeline > 1:  # the last stage sends to the first, which has the head
+            group.pass_on(moved(hidden, group.device, torch.float32))
+            hidden = self._received(len(tokens)) if parts.head else hidden
+        self.hidden = hidden[0]
+
+    def _through_blocks(self, hidden: Tensor, work: list[Work], unfused: bool) -> Tensor:
+        rotary, fetcher = self.parts.rotary, self.parts.fetcher
+        unfused |= hidden.shape[1] >= (fetcher.least_tokens if fetcher else math.inf)
+        step = cache(lambda device, slides: Step([item.span(slides) for item in work], device))
+        computed = cache(lambda kind: rotary.angles([(item.span(), item.length) for item in work], kind))
+        angles = cache(lambda kind, device, dtype: moved(computed(kind), device, dtype))
+        for block in self.parts.blocks:
+            loader = block.loader
+            hidden = (block.module if unfused else block.fast)(
+                block.here(hidden),
+                position_embeddings=angles(rotary.kinds[block.index], loader.device, loader.dtype),
+                attention_mask=None,
+                sequences=PagedSequences(loader.kernels, block.cache, step(loader.device, block.slides)),
+            )
+        return hidden
+
+    def _embed(self, embedding: Placed, tokens: list[int], features: Tensor | None) -> Tensor:
+        own, device = self.seating.costs.share.vocabulary, embedding.loader.device
+        ids = torch.tensor([[token - own.start if token in own else 0 for token in tokens]], device=device)
+        hidden = embedding.here(embedding.module(ids))
+        if foreign := [place for place, token in enumerate(tokens) if token not in own]:
+            hidden[0, foreign] = 0
+        if features is not None:
+            hidden[0, [place for place, token in enumerate(tokens) if token == IMAGE]] = embedding.here(features)
+        hidden = self._summed(hidden) if self.group.tensor > 1 else hidden
+        return hidden * getattr(self.skeleton.config, "embedding_multiplier", 1.0)
+
+    def _logits(self, rows: list[int]) -> Tensor:
+        norm, head, config = self.parts.norm, self.parts.head, self.skeleton.config
+        if not (norm and head):
+            return self.hidden[:0]
+        logits = head(norm(self.hidden[rows])).float()
+        if self.group.tensor > 1:
+            logits = self.group.joined(moved(logits, self.group.device, torch.float32), self.widths)
+        # transformers leaves the cap out where Gemma 3 has a tower.
+        if (cap := getattr(config, "final_logit_softcapping", None)) and not self.skeleton.family.has_tower:
+            logits = logits.div_(cap).tanh_().mul_(cap)
+        return logits.div_(scale) if (scale := getattr(config, "logits_scaling", None)) else logits
+
+    def _received(self, tokens: int) -> Tensor:
+        shape = 1, tokens, self.skeleton.config.hidden_size
+        return self.group.received(torch.empty(shape, dtype=torch.float32, device=self.group.device))
+
+    def _summed(self, x: Tensor) -> Tensor:
+        """In one dtype, since another rank may have offloaded this part."""
+        dtype = self.parts.dtype or (torch.float32 if self.group.device.type == "cpu" else self.skeleton.dtype)
+        return moved(self.group.summed(moved(x, self.group.device, dtype)), x.device, x.dtype)
+
+    def _sum_output(self, module: nn.Module, inputs: Any, output: Any) -> Any:
+        return (self._summed(output[0]), *output[1:]) if isinstance(output, tuple) else self._summed(output)

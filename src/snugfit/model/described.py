@@ -2,31 +2,19 @@
 
 import logging
 import os
-from pathlib import Path
 
 import torch
 
+from snugfit.checkpoint.described import DescribedCheckpoint
 from snugfit.checkpoint.header import TORCH_NAMES, StoredTensor
-from snugfit.checkpoint.locate import is_hub_name, locate_without_weights
-from snugfit.checkpoint.reader import Checkpoint
+from snugfit.checkpoint.locate import is_hub_name
 from snugfit.formats.tensors import DTYPES
 from snugfit.layouts import Catalog
+from snugfit.layouts.families import family_of
 from snugfit.model.building import build_model
-from snugfit.model.families import family_of
 from snugfit.model.skeleton import Skeleton
 
 log = logging.getLogger(__name__)
-
-
-class DescribedCheckpoint(Checkpoint):
-    is_described = True
-
-    def _open(self, model: str | os.PathLike[str]) -> tuple[Path, set[str]]:
-        folder = locate_without_weights(model)
-        return folder, {path.name for path in folder.iterdir() if path.is_file()}
-
-    def _add_chosen_weights(self) -> None:
-        self.weight_files = self._candidates() + [file for file in self.files if file.endswith(".safetensors")]
 
 
 def skeleton_without_download(model: str | os.PathLike[str], trust_remote_code: bool) -> Skeleton | None:

@@ -10,17 +10,9 @@ import torch
 from snugfit.errors import InputError
 from snugfit.machine import available_memory, cpu_quota
 
-_DTYPES = {
-    **dict.fromkeys(["float32", "float", "fp32"], torch.float32),
-    **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
-    **dict.fromkeys(["float16", "half", "fp16"], torch.float16),
-}
-
 
 def choose_device(name: str) -> torch.device:
-    """Also holds torch's threads to the container's quota. torch counts the host's cores."""
-    if "OMP_NUM_THREADS" not in os.environ and (quota := cpu_quota()) and quota < torch.get_num_threads():
-        torch.set_num_threads(quota)
+    hold_threads_to_quota()
     name = str(name).lower()
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name == "auto":
@@ -30,12 +22,17 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def choose_dtype(name: str | torch.dtype) -> torch.dtype | None:
-    """None for auto."""
-    name = str(name).lower().removeprefix("torch.")
-    if name != "auto" and name not in _DTYPES:
-        raise InputError(f"--dtype {name}: choose auto, float32, bfloat16 or float16.")
-    return _DTYPES.get(name)
+def hold_threads_to_quota() -> None:
+    """torch counts the host's cores, not the container's."""
+    if "OMP_NUM_THREADS" not in os.environ and (quota := cpu_quota()) and quota < torch.get_num_threads():
+        torch.set_num_threads(quota)
+
+
+def moved(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """Every activation that crosses from one device to another does so here. Floats take the new one's dtype."""
+    if isinstance(value, tuple):
+        return tuple(moved(part, device, dtype) for part in value)
+    return value.to(device, dtype if value.is_floating_point() else value.dtype)
 
 
 def free_memory(device: torch.device) -> int:

@@ -22,10 +22,14 @@ class Expert(nn.Module):
 
 
 class Experts(nn.ModuleList):
+    """Those that another rank holds are None."""
+
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`chosen` and `weights` are the router's, [tokens, top k]."""
         out = torch.zeros_like(hidden)
         for index in chosen.unique().tolist():
+            if self[index] is None:
+                continue
             tokens, places = torch.where(chosen == index)
             out.index_add_(0, tokens, (self[index](hidden[tokens]) * weights[tokens, places, None]).to(out.dtype))
         return out

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from snugfit.kernels.cpu import CpuKernels, PackedBlock, PackedLinear
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
 from snugfit.model.attention import PagedSequences
+from snugfit.model.devices import moved
+from snugfit.model.rotary import Rotary
 from snugfit.model.skeleton import Skeleton
 
 log = logging.getLogger(__name__)
@@ -20,14 +22,14 @@ _TOLERANCE = 0.03
 
 
 class FusedBlock(nn.Module):
-    def __init__(self, packed: PackedBlock, settings: AttentionSettings, index: int) -> None:
+    def __init__(self, packed: PackedBlock, settings: AttentionSettings) -> None:
         super().__init__()
-        self.packed, self.settings, self.index = packed, settings, index
+        self.packed, self.settings = packed, settings
 
     def forward(
         self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], sequences: PagedSequences, **_: Any
     ) -> Tensor:
-        return self.packed(hidden, *position_embeddings, self.settings, sequences.caches[self.index], sequences.step)
+        return self.packed(hidden, *position_embeddings, self.settings, sequences.cache, sequences.step)
 
 
 class _Probe(PagedSequences):
@@ -35,30 +37,37 @@ class _Probe(PagedSequences):
 
     settings: AttentionSettings
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
         self.settings = settings
-        return super().attend(layer, query, key, value, settings)
+        return super().attend(query, key, value, settings)
 
 
 def fuse(
-    block: nn.Module, index: int, skeleton: Skeleton, kernels: CpuKernels, rotary: nn.Module, cache: LayerCache
+    block: nn.Module, index: int, skeleton: Skeleton, kernels: CpuKernels, rotary: Rotary, cache: LayerCache
 ) -> nn.Module:
     """The fused block, or `block` itself where it has another shape."""
     if not skeleton.family.plain_block or skeleton.config.hidden_act != "silu":
         return block
     modules: dict[str, Any] = dict(block.named_modules())
-    stages = [[modules[name] for name in stage] for stage in skeleton.family.stages]
+    stages = [[modules.get(f"{name}.here", modules[name]) for name in stage] for stage in skeleton.family.stages]
     if not all(isinstance(layer, PackedLinear) for stage in stages for layer in stage):
         return block
 
-    hidden = torch.randn(1, _PROBE_TOKENS, skeleton.config.hidden_size, generator=torch.Generator().manual_seed(index))
+    hidden = torch.randn(
+        1, _PROBE_TOKENS, skeleton.config.hidden_size, generator=torch.Generator().manual_seed(index), device="cpu"
+    )
     step = Step([Span(0, _PROBE_TOKENS, [0])], hidden.device)
-    probe = _Probe(kernels, [cache] * (index + 1), step)
-    arguments = {"position_embeddings": rotary(hidden, step.positions[None]), "sequences": probe}
+    probe = _Probe(kernels, cache, step)
+    arguments = {
+        "position_embeddings": moved(
+            rotary.angles([(step.spans[0], _PROBE_TOKENS)], None), hidden.device, hidden.dtype
+        ),
+        "sequences": probe,
+    }
     expected = block(hidden, **arguments)
 
     norms = [(modules[name].weight, modules[name].variance_epsilon) if name in modules else None for name in _NORMS]
-    fused = FusedBlock(PackedBlock(kernels, norms, stages), probe.settings, index)
+    fused = FusedBlock(PackedBlock(kernels, norms, stages), probe.settings)
     if (fused(hidden.clone(), **arguments) - expected).norm() <= _TOLERANCE * (expected - hidden).norm():
         return fused
     log.warning("%s runs unfused and slower: the fused block gave another result.", skeleton.block_names[index])

@@ -76,7 +76,9 @@ class StoredRows(nn.Module):
 
 
 class StoredEmbedding(StoredRows):
-    scale = 1.0
+    def __init__(self, checkpoint: Checkpoint, entry: Entry, device: torch.device, scale: float) -> None:
+        super().__init__(checkpoint, entry, device)
+        self.scale = scale
 
     def forward(self, ids: Tensor) -> Tensor:
         tokens, places = ids.unique(return_inverse=True)

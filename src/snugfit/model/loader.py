@@ -1,6 +1,7 @@
 """Fills parts of a skeleton: one block, or everything around the blocks."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,12 +22,6 @@ from snugfit.model.skeleton import Skeleton, linear_names
 from snugfit.quant.activations import CacheRounding, Rounding
 from snugfit.weights import Weight
 
-Prepare = Callable[[Weight], Weight]
-
-
-def unchanged(weight: Weight) -> Weight:
-    return weight
-
 
 class Embedding(nn.Module):
     def __init__(self, weight: Weight, scale: float, dtype: torch.dtype) -> None:
@@ -38,57 +33,40 @@ class Embedding(nn.Module):
         return self.stored.rows(ids.flatten()).dequantize(self.scale.dtype).unflatten(0, ids.shape) * self.scale
 
 
-class Joined(nn.ModuleList):
-    """A fused layer whose parts are stored apart, each perhaps on its own grid."""
-
-    bias = None
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([part(x) for part in self], -1)
-
-
 @dataclass(frozen=True)
-class Loader:
+class Loader(ABC):
     skeleton: Skeleton
     kernels: Kernels
     device: torch.device
     dtype: torch.dtype
-    prepare: Prepare = unchanged  # applied to the blocks' linear weights
-    prepare_head: Prepare = unchanged
 
     def block(self, index: int) -> nn.Module:
-        block = copy.deepcopy(self.skeleton.blocks[index], {id(self.skeleton.config): self.skeleton.config}).eval()
+        block = self._empty_block(index)
         self._fill(block, f"{self.skeleton.block_names[index]}.")
         return block
 
-    def shell(self, vision: bool = False) -> Any:
-        """The model without its blocks. The caller puts in its own."""
-        skeleton = self.skeleton
-        model = copy.deepcopy(skeleton.model, {id(skeleton.blocks): nn.ModuleList()}).eval()
-        if skeleton.family.is_known:
+    def cache_scales(self, index: int) -> tuple[Tensor, Tensor] | None:
+        stem = f"{self.skeleton.block_names[index]}.self_attn"
+        keys, values, both = (self._tensor(f"{stem}.{part}_scale") for part in ("k", "v", "kv"))
+        keys, values = (both if scale is None else scale for scale in (keys, values))
+        return None if keys is None or values is None else (keys, values)
+
+    def _empty_block(self, index: int) -> Any:
+        return copy.deepcopy(self.skeleton.blocks[index], {id(self.skeleton.config): self.skeleton.config}).eval()
+
+    def _frame(self) -> Any:
+        """The model without its blocks, and as yet without weights."""
+        model = copy.deepcopy(self.skeleton.model, {id(self.skeleton.blocks): nn.ModuleList()}).eval()
+        if self.skeleton.family.is_known:
             self._compute_buffers(model)
-        stock = model.get_submodule(skeleton.embedding_name)
-        embedding = self._embedding(getattr(stock, "scalar_embed_scale", 1.0))
-        if skeleton.family.is_known or type(stock) is nn.Embedding:
-            model.set_submodule(skeleton.embedding_name, embedding)
-        model.set_submodule(skeleton.head_name, self._head(embedding))
-        self._fill(model, "", vision)
         return model
 
-    def _embedding(self, scale: float) -> nn.Module:
-        return Embedding(self._read(self._entry(self.skeleton.embedding_name)), scale, self.dtype)
+    @property
+    def _embedding_scale(self) -> float:
+        return getattr(self.skeleton.model.get_submodule(self.skeleton.embedding_name), "scalar_embed_scale", 1.0)
 
-    def _head(self, embedding: nn.Module) -> nn.Module:
-        name = self.skeleton.head_name
-        shared = isinstance(embedding, Embedding) and self._entry(name) == self._entry(self.skeleton.embedding_name)
-        weight: Any = embedding.stored if shared else self._read(self._entry(name))
-        return self.kernels.linear(self.prepare_head(weight), self._tensor(f"{name}.bias"))
-
-    def _linear(self, module: str) -> nn.Module:
-        entry = self._entry(module)
-        if entry.parts:
-            return Joined(self.kernels.linear(self.prepare(self._read(part)), None) for part in entry.parts)
-        return self.kernels.linear(self.prepare(self._read(entry)), self._tensor(f"{module}.bias"))
+    @abstractmethod
+    def _linear(self, module: str) -> nn.Module: ...
 
     def _entry(self, module: str) -> Entry:
         return self.skeleton.entries[f"{module}.weight"]
@@ -100,12 +78,12 @@ class Loader:
         entry = self.skeleton.entries.get(name)
         return None if entry is None else self._read(entry).dequantize(self.dtype)
 
-    def _fill(self, root: nn.Module, prefix: str, vision: bool = False) -> None:
+    def _fill(self, root: nn.Module, prefix: str, wanted: Callable[[str], bool] = lambda name: True) -> None:
         for name in linear_names(root):
-            if vision or not is_vision(name):
+            if wanted(name):
                 root.set_submodule(name, self._linear(prefix + name))
         for name, _ in list(root.named_parameters()):
-            if vision or not is_vision(name):
+            if wanted(name):
                 owner, _, leaf = name.rpartition(".")
                 values = self._read(self.skeleton.entries[prefix + name]).dequantize(self.dtype)
                 setattr(root.get_submodule(owner), leaf, nn.Parameter(values, requires_grad=False))
@@ -136,6 +114,15 @@ class LazyLoader(Loader):
     def of(cls, skeleton: Skeleton, device: torch.device, simulates: bool = False) -> "LazyLoader":
         return cls(skeleton, ReferenceKernels(torch.float32), device, torch.float32, simulates=simulates)
 
+    def shell(self, vision: bool = False) -> Any:
+        """The model without its blocks. The caller puts in its own."""
+        skeleton, model = self.skeleton, self._frame()
+        if skeleton.family.is_known or type(model.get_submodule(skeleton.embedding_name)) is nn.Embedding:
+            model.set_submodule(skeleton.embedding_name, self._embedding())
+        model.set_submodule(skeleton.head_name, self._head())
+        self._fill(model, "", lambda name: vision or not is_vision(name))
+        return model
+
     def layers(self, names: Collection[str]) -> nn.Module:
         """Only these, each under its name."""
         root = nn.Module()
@@ -147,20 +134,16 @@ class LazyLoader(Loader):
         return root
 
     def cache_rounding(self, index: int) -> CacheRounding | None:
-        stem = f"{self.skeleton.block_names[index]}.self_attn"
-        keys, values, both = (self._tensor(f"{stem}.{part}_scale") for part in ("k", "v", "kv"))
-        keys, values = (both if scale is None else scale for scale in (keys, values))
-        return CacheRounding((keys, values)) if self.simulates and keys is not None and values is not None else None
+        scales = self.cache_scales(index) if self.simulates else None
+        return CacheRounding(scales) if scales else None
 
-    def _embedding(self, scale: float) -> nn.Module:
+    def _embedding(self) -> nn.Module:
         entry = self._entry(self.skeleton.embedding_name)
         if entry.scheme:
-            return super()._embedding(scale)
-        embedding = StoredEmbedding(self.skeleton.checkpoint, entry, self.device)
-        embedding.scale = scale
-        return embedding
+            return Embedding(self._read(entry), self._embedding_scale, self.dtype)
+        return StoredEmbedding(self.skeleton.checkpoint, entry, self.device, self._embedding_scale)
 
-    def _head(self, embedding: nn.Module) -> nn.Module:
+    def _head(self) -> nn.Module:
         name = self.skeleton.head_name
         if self._entry(name).scheme or self.device.type != "cpu":  # a GPU would wait on the disk
             return self._linear(name)

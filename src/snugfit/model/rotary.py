@@ -1,34 +1,33 @@
-"""Phi-3's long rope changes every position's angles once a sequence passes a length."""
+"""The angles by which queries and keys are turned."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from snugfit.kernels.interface import Span
 from snugfit.model.skeleton import Skeleton
 
 
-def switch_length(config: Any) -> int | None:
-    rope = config.rope_parameters
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+class Rotary:
+    def __init__(self, module: nn.Module, config: Any, device: torch.device) -> None:
+        self.module, self.device, rope = module, device, config.rope_parameters
+        # Phi-3's long rope changes every angle once a sequence passes this length. It is then computed again.
+        self.switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+        # Gemma 3's sliding layers have angles of their own.
+        self.kinds = config.layer_types if "full_attention" in rope else [None] * config.num_hidden_layers
 
+    def angles(self, spans: list[tuple[Span, int]], kind: str | None) -> Any:
+        """In float32, for spans with the whole length of their sequences."""
+        if not self.switch:
+            return self._at([position for span, _ in spans for position in range(span.start, span.end)], kind)
+        # transformers would switch for the whole batch, so it is asked for each sequence, at its full length.
+        each = [self._at([*range(span.start, span.end), length - 1], kind) for span, length in spans]
+        return tuple(torch.cat([part[:, :-1] for part in parts], 1) for parts in zip(*each, strict=True))
 
-class RotaryBySequence(nn.Module):
-    """transformers switches for the whole batch. This asks it for each sequence, at that sequence's full length."""
-
-    def __init__(self, rotary: nn.Module) -> None:
-        super().__init__()
-        self.rotary = rotary
-        self.sequences: list[tuple[int, int]] = []  # for the coming step: tokens in the step, tokens in all
-
-    def forward(self, hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-        counts, lengths = zip(*self.sequences, strict=True)
-        angles = [
-            self.rotary(hidden, nn.functional.pad(positions, (0, 1), value=length - 1))
-            for positions, length in zip(position_ids.split(list(counts), 1), lengths, strict=True)
-        ]
-        cos, sin = (torch.cat([part[:, :-1] for part in parts], 1) for parts in zip(*angles, strict=True))
-        return cos, sin
+    def _at(self, positions: list[int], kind: str | None) -> Any:
+        like = torch.empty(0, dtype=torch.float32, device=self.device)
+        return self.module(like, torch.tensor([positions], device=self.device), *filter(None, [kind]))
 
 
 def frequency_divisors(skeleton: Skeleton) -> Tensor:

@@ -13,9 +13,9 @@ from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.errors import InputError
 from snugfit.formats.tensors import DTYPES
 from snugfit.layouts import Catalog, Entry
+from snugfit.layouts.families import family_of
 from snugfit.layouts.names import CACHE_SCALES, is_router, is_vision, published
 from snugfit.model.building import build_model, main_parts
-from snugfit.model.families import family_of
 
 _USUAL_CONTEXT = 2048
 _EXPERT_LAYERS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}

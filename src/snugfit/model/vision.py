@@ -1,6 +1,7 @@
 """From pictures to the features that stand in a prompt in place of tokens."""
 
 import io
+import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,11 +12,12 @@ import transformers
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.llava import IMAGE_MARK
 from snugfit.data.pictures import Elsewhere
 from snugfit.errors import InputError
 from snugfit.model.skeleton import Skeleton
+from snugfit.placement.limits import LONGEST_IMAGE_SIDE, MOST_IMAGE_ASPECT
+from snugfit.placement.shape import Tower, image_settings
 
 IMAGE = -200  # in a list of tokens, the place of one image feature
 MAX_PIXELS = 100_000_000
@@ -23,28 +25,37 @@ Picture = Image.Image | str | os.PathLike[str] | bytes
 _TILED = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
 
 
-def open_picture(picture: Picture) -> Image.Image:
-    if isinstance(picture, Image.Image):
-        return picture.convert("RGB")
+def open_picture(picture: Picture, most_pixels: int = MAX_PIXELS) -> Image.Image:
+    """No larger than any model uses, so that its processor takes little memory."""
     if isinstance(picture, Elsewhere):
         raise InputError(f"The image {picture:.200} is not fetched. Save it beside the data, and give its path.")
     try:
+        if isinstance(picture, Image.Image):
+            return _shrunk(picture)
         with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, ValueError, AttributeError, Image.DecompressionBombError) as error:
+            if (excess := image.width * image.height / most_pixels) > 1:  # a JPEG can be decoded smaller
+                factor = 2 ** math.ceil(math.log(excess, 4))
+                image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+            if image.width * image.height > most_pixels:
+                raise ValueError(f"it has more than {most_pixels:,} pixels, the limit that --max-image-pixels sets")
+            return ImageOps.exif_transpose(_shrunk(image))
+    except (OSError, ValueError, SyntaxError, AttributeError, Image.DecompressionBombError) as error:
         name = f"of {len(picture):,} bytes" if isinstance(picture, bytes) else picture
-        raise InputError(f"The image {name} cannot be read: {error}.") from None
+        cause = "its format is not known" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise InputError(f"The image {name} cannot be read: {cause}.") from None
+
+
+def _shrunk(image: Image.Image) -> Image.Image:
+    if max(image.size) > MOST_IMAGE_ASPECT * min(image.size):
+        raise ValueError(f"one side is more than {MOST_IMAGE_ASPECT} times the other")
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    return ImageOps.contain(image, (LONGEST_IMAGE_SIDE,) * 2) if max(image.size) > LONGEST_IMAGE_SIDE else image
 
 
 def image_processor(skeleton: Skeleton) -> Any:
     checkpoint, config = skeleton.checkpoint, skeleton.model.config
     folder = checkpoint.tower_folder or checkpoint.folder
-    own, shared = folder / "preprocessor_config.json", folder / "processor_config.json"
-    settings = (
-        read_json(own) if own.is_file() else read_json(shared).get("image_processor") if shared.is_file() else None
-    )
+    settings = image_settings(folder)
     if not settings:
         raise InputError(f"{folder} has no preprocessor_config.json, which says how to prepare an image.")
     settings = {key: value for key, value in settings.items() if not key.endswith(("_type", "_class"))}
@@ -103,6 +114,17 @@ def image_features(model: Any, pixel_values: Tensor, image_sizes: Tensor | None)
     if image_sizes is None:
         raise InputError("LLaVA-NeXT needs image_sizes with pixel_values.")
     return features(pixel_values, image_sizes)
+
+
+def blank_picture(tower: Tower, config: Any) -> tuple[Tensor, Tensor | None]:
+    """The pixel values and sizes of the smallest picture, for a warm-up."""
+    tiles, sizes = [1], None
+    if config.model_type == "llava_next":
+        height, width = min(config.image_grid_pinpoints, key=math.prod)
+        tiles, sizes = [1, 1 + height * width // tower.side**2], torch.tensor([[height, width]], device="cpu")
+    elif config.model_type in _TILED:
+        tiles = [1, 1]
+    return torch.ones(*tiles, 3, tower.side, tower.side, device="cpu"), sizes
 
 
 def place_features(tokens: list[int], mark: int, features: list[Tensor]) -> tuple[list[int], Tensor]:

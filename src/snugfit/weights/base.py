@@ -1,7 +1,8 @@
 """What every weight can do, and the weight that is not quantized."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -24,11 +25,19 @@ class Weight(ABC):
         """The values. In float32 they are exact."""
 
     @property
+    def tensors(self) -> list[Tensor]:
+        return list(self._tensors().values())
+
+    @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors().values())
+        return sum(tensor.nbytes for tensor in self.tensors)
 
     def rows(self, index: slice | Tensor) -> Self:
         return replace(self, **{name: tensor[index] for name, tensor in self._row_tensors().items()})
+
+    def inputs(self, columns: range) -> Self:
+        """Only these columns, with the same values."""
+        raise NotImplementedError
 
     def joined(self, others: Sequence[Self]) -> Self:
         """With the rows of others below its own. They must agree in all that rows share."""
@@ -43,7 +52,10 @@ class Weight(ABC):
         return (self.rows(slice(start, start + step)) for start in range(0, self.shape[0], step))
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, **{name: tensor.to(device) for name, tensor in self._tensors().items()})
+        return self.with_tensors(lambda tensor: tensor.to(device))
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, **{name: change(tensor) for name, tensor in self._tensors().items()})
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # weights never change, so copies of a module share them
@@ -65,3 +77,14 @@ class DenseWeight(Weight):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.values.to(dtype)
+
+    def inputs(self, columns: range) -> "DenseWeight":
+        return DenseWeight(self.values[:, columns.start : columns.stop])
+
+
+def groups_within(columns: range, size: int, width: int) -> tuple[list[int], int]:
+    """The groups that these columns of `width` fall in, and their size. One that is cut through becomes smaller ones."""
+    if columns.start // size == (columns.stop - 1) // size:
+        return [columns.start // size], len(columns)
+    smaller = math.gcd(size, columns.start, columns.stop if columns.stop < width else 0)
+    return [column // size for column in columns[::smaller]], smaller

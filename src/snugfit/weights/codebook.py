@@ -1,13 +1,13 @@
 """Weights whose 4-bit codes index a table: NF4 and the kinds of FP4."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from snugfit.weights.base import Weight
-from snugfit.weights.packing import pack, unpack
+from snugfit.weights.base import Weight, groups_within
+from snugfit.weights.packing import cut_fields, pack, unpack
 
 _E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 
@@ -42,3 +42,8 @@ class CodebookWeight(Weight):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         values = self.codebook[unpack(self.words, 4, self.columns).int()].unflatten(1, (self.scales.shape[1], -1))
         return values.mul_(self.scales.float()[..., None] / self.divisor).flatten(1).to(dtype)
+
+    def inputs(self, columns: range) -> "CodebookWeight":
+        groups, _ = groups_within(columns, self.columns // self.scales.shape[1], self.columns)
+        scales = torch.stack([self.scales[:, group] for group in groups], 1)  # torch cannot index its smallest floats
+        return replace(self, words=cut_fields(self.words, 4, columns), scales=scales, columns=len(columns))

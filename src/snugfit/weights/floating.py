@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from snugfit.weights.base import Weight
+from snugfit.weights.base import Weight, groups_within
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,3 +23,7 @@ class Float8Weight(Weight):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         scales = self.scales.repeat_interleave(self.group_size, 1)[:, : self.shape[1]]
         return self.values.float().mul_(scales).to(dtype)
+
+    def inputs(self, columns: range) -> "Float8Weight":
+        groups, size = groups_within(columns, self.group_size, self.shape[1])
+        return Float8Weight(self.values[:, columns.start : columns.stop], self.scales[:, groups], size)

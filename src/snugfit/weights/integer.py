@@ -6,8 +6,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from snugfit.weights.base import Weight
-from snugfit.weights.packing import pack, unpack
+from snugfit.weights.base import Weight, groups_within
+from snugfit.weights.packing import cut_fields, pack, unpack
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,3 +75,13 @@ class IntegerWeight(Weight):
             .flatten(1)
             .to(dtype)
         )
+
+    def inputs(self, columns: range) -> "IntegerWeight":
+        groups: Tensor | list[int]
+        if self.group_of is None:
+            groups, group_of = groups_within(columns, self.group_size, self.columns)[0], None
+        else:
+            groups, group_of = self.group_of[columns.start : columns.stop].unique(return_inverse=True)
+            group_of = group_of.int()
+        words, zeros = cut_fields(self.words, self.bits, columns), None if self.zeros is None else self.zeros[:, groups]
+        return IntegerWeight(words, self.scales[:, groups], self.bits, len(columns), zeros, group_of)

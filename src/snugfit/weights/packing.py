@@ -23,6 +23,13 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     return _split(stream, bits, 8 // bits)[..., :count]
 
 
+def cut_fields(words: Tensor, bits: int, fields: range) -> Tensor:
+    width = 8 * words.itemsize
+    if fields.start * bits % width == fields.stop * bits % width == 0:
+        return words[..., fields.start * bits // width : fields.stop * bits // width]
+    return pack(unpack(words, bits, fields.stop)[..., fields.start :], bits)
+
+
 def _join(fields: Tensor, bits: int, count: int) -> Tensor:
     fields = fields.unflatten(-1, (-1, count))
     joined = fields[..., 0].clone(memory_format=torch.contiguous_format)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.errors import InputError
 
+MAX_LAYERS = 4096
+
 
 @dataclass(frozen=True)
 class Sublayer:
@@ -57,10 +59,14 @@ FAMILIES = {
 WRAPPERS = {"gemma3": "gemma3_text", "llava": "llama", "llava_next": "llama", "idefics3": "llama", "smolvlm": "llama"}
 
 
+def text_model_type(checkpoint: Checkpoint) -> str:
+    if (outer := str(checkpoint.config.get("model_type"))) not in WRAPPERS:
+        return outer
+    return str((checkpoint.config.get("text_config") or {}).get("model_type", WRAPPERS[outer]))
+
+
 def family_of(checkpoint: Checkpoint) -> Family:
-    outer = model_type = str(checkpoint.config.get("model_type"))
-    if outer in WRAPPERS:
-        model_type = str((checkpoint.config.get("text_config") or {}).get("model_type", WRAPPERS[outer]))
+    outer, model_type = str(checkpoint.config.get("model_type")), text_model_type(checkpoint)
     if model_type not in FAMILIES:
         return Family(plain_block=False, has_tower=outer in WRAPPERS, is_known=False)
     # Gemma 3's image tokens attend in both directions, which the engine does not do.

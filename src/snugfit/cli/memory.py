@@ -1,0 +1,52 @@
+"""The memory flags, under snugfit's names and those of its peers."""
+
+from argparse import ArgumentParser
+from dataclasses import fields
+from typing import Any
+
+import snugfit
+from snugfit.machine import torchrun_size
+from snugfit.placement.settings import Settings
+
+
+def add_memory_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("memory (with none given, what the machine has)").add_argument
+    add("--gpu-memory", "--gpu-split", nargs="+", metavar="SIZE", help="one a GPU, such as 22,22; a bare number is GiB")
+    add("--cpu-memory", metavar="SIZE", help="for the whole process, or all ranks of a machine; 0 forbids offload")
+    add("--disk", action="store_true", help="offload to disk what memory does not hold")
+    add("--disk-cache-dir", metavar="FOLDER", help="for packed weights on disk (default: ~/.cache/snugfit)")
+    add("--max-model-len", "--ctx-size", "--session-len", metavar="N", help="the context (default: auto, what fits)")
+    add("--max-num-seqs", type=int, metavar="N", help="sequences at once, each with a context (default: 16 share one)")
+    add("--max-image-pixels", type=int, metavar="N", help="of the largest picture (default: 4096 by 4096)")
+    add("--tensor-parallel-size", "-tp", "--tp", type=int, metavar="N", help="ranks that share each layer")
+    add("--pipeline-parallel-size", "-pp", type=int, metavar="N", help="stages that share the blocks")
+    add("--kv-cache-dtype", metavar="fp8", help="auto (default), or fp8 for half the cache")
+    add("--load-in-4bit", "--load-4bit", action="store_true", help="round a float model to nearest as it loads")
+    add("--load-in-8bit", "--load-8bit", action="store_true")
+    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of each GPU's memory, 0 to 1")
+    add("--cpu-offload-gb", type=float, metavar="N", help="offload at least this much from each GPU")
+    add(
+        "--gpu-layers",
+        "--pre-layer",
+        "--n-gpu-layers",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="the most blocks on GPUs",
+    )
+    add("--auto-devices", action="store_true", help="accepted, and not needed")
+    add("--cache-max-entry-count", type=float, metavar="SHARE", help="accepted, and not needed")
+    add("--device", help="auto (default), cpu, cuda or cuda:N")
+    add("--dtype", help="auto (default) is the fast path; float32 is exact; also bfloat16, float16")
+
+
+def take_memory_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: options.pop(field.name) for field in fields(Settings) if field.name in options}
+
+
+def load_model(options: dict[str, Any]) -> "snugfit.Model":
+    """Takes the model and its memory flags out of `options`. Under torchrun, -tp is by default all that -pp leaves."""
+    memory = take_memory_options(options)
+    if (ranks := torchrun_size()) > 1:
+        memory.setdefault("tensor_parallel_size", max(1, ranks // max(1, memory.get("pipeline_parallel_size", 1))))
+    return snugfit.load(options.pop("model"), **memory)

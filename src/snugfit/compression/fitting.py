@@ -1,0 +1,73 @@
+"""`--fit`: the most bits with which a model runs on a given machine, with nothing offloaded."""
+
+import logging
+import os
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+
+from snugfit.errors import DoesNotFitError
+from snugfit.layouts.presets import chosen_scheme
+from snugfit.placement.budgets import imagined_budgets
+from snugfit.placement.costs import Room
+from snugfit.placement.inventory import Inventory, inventory_of
+from snugfit.placement.planner import Placement, Planner
+from snugfit.placement.report import Plan, shortage
+from snugfit.placement.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_USUAL_CONTEXT = 4096
+_MARGIN = 0.05  # bits: mixed widths make some blocks larger than the mean
+
+
+@dataclass(frozen=True)
+class Choice:
+    scheme: str
+    bits: float | None = None
+
+    def __str__(self) -> str:
+        return f"mixed widths of {self.bits} bits a weight" if self.bits else self.scheme
+
+
+class Fit:
+    def __init__(self, settings: Settings) -> None:
+        settings.check()
+        self.settings, self.budgets = settings, imagined_budgets(settings)
+        if settings.gpu_memory and settings.cpu_memory is None and self.budgets[0].gpus:  # perhaps another machine's
+            self.budgets = [replace(budget, cpu=0, disk=0) for budget in self.budgets]
+
+    def choose(
+        self, model: str | os.PathLike[str], group_size: int | None, widths: tuple[int, ...], mixes: bool
+    ) -> Choice:
+        """`widths` are those that the format holds, and `mixes` whether each layer may have its own."""
+        inventory = inventory_of(model)
+
+        def planned(choice: Choice) -> tuple[Planner, Placement]:
+            return self._planned(
+                inventory.in_scheme(chosen_scheme(choice.scheme, group_size)[1], choice.bits and choice.bits + _MARGIN)
+            )
+
+        choices = {bits + 0.25: Choice(f"W{bits}A16") for bits in widths if bits in (4, 8) or not mixes}
+        if mixes:  # above 4 bits, a mix is worth its while once it can afford finer groups
+            means = (twentieths / 20 for twentieths in range(20 * min(widths) + 6, 161))
+            choices |= {bits: Choice("W4A16", bits) for bits in means if not 4.05 < bits < 4.35}
+        ordered = [choices[bits] for bits in sorted(choices)]
+        if count := bisect_left(ordered, True, key=lambda choice: not planned(choice)[1].fits):
+            context = planned(best := ordered[count - 1])[1].room.context
+            log.warning(
+                "--fit chose %s, the most that runs with a context of %s and nothing offloaded.", best, f"{context:,}"
+            )
+            return best
+        plan = Plan._of(*planned(ordered[0]))
+        raise DoesNotFitError(f"No width fits without offload, not even {ordered[0]}.\n{shortage(plan)}")
+
+    def check(self, written: str | os.PathLike[str]) -> None:
+        planner, placement = self._planned(inventory_of(written))
+        if not placement.fits:
+            log.warning("The widths came out unevenly. %s", shortage(Plan._of(planner, placement)))
+
+    def _planned(self, inventory: Inventory) -> tuple[Planner, Placement]:
+        shape, settings = inventory.shape, self.settings
+        context = settings.context or min(shape.context, max(_USUAL_CONTEXT, 2 * shape.image_tokens))
+        planner = Planner.of(inventory, settings, self.budgets)
+        return planner, planner.at(Room(context, settings.max_num_seqs or 1), may_offload=False)

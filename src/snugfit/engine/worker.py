@@ -1,0 +1,33 @@
+"""The process of a rank that -tp or -pp started."""
+
+import logging
+import os
+import traceback
+from contextlib import ExitStack
+
+import torch
+
+from snugfit.engine.loading import load_rank, open_skeleton
+from snugfit.engine.team import follow
+from snugfit.errors import SnugfitError
+from snugfit.placement.settings import Settings
+from snugfit.ranks.launch import join_parent
+
+
+def main() -> int:
+    logging.getLogger("snugfit").addHandler(logging.NullHandler())  # the first rank speaks for all
+    member, job = join_parent()
+    torch.set_num_threads(max(1, job["threads"] // member.local_count))
+    try:
+        with ExitStack() as afterwards:
+            follow(load_rank(open_skeleton(job["model"]), Settings(**job["settings"]), member, afterwards)[0])
+    except SnugfitError:
+        return 1
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    os._exit(main())  # threads may still be waiting on a rank that has gone

@@ -1,0 +1,72 @@
+"""Offloaded matrices are computed where they lie for a few tokens, and brought to a GPU for many."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.kernels.interface import Kernels
+from snugfit.model.devices import moved
+from snugfit.weights import Weight
+
+_TIMED_TOKENS = 32
+
+
+class Fetcher:
+    def __init__(self, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
+        self.kernels, self.device, self.dtype = kernels, device, dtype
+        self.least_tokens = math.inf  # for which fetching is faster
+        self.layers: list[Fetched] = []
+        self.courier, self.stream = ThreadPoolExecutor(1, "snugfit-fetch"), torch.cuda.Stream(device)
+        self.coming: tuple[Fetched, Future[Weight]] | None = None
+
+    def wrap(self, layer: nn.Module, is_expert: bool) -> "Fetched":
+        """Layers must come in order of use. Which experts come next is not known, so they are not sent ahead."""
+        wrapped = Fetched(layer, self)
+        if not is_expert:
+            if self.layers:
+                self.layers[-1].following = [wrapped]
+            self.layers.append(wrapped)
+        return wrapped
+
+    def time_both_ways(self, dtype: torch.dtype) -> None:
+        layer = max(self.layers, key=lambda layer: layer.stored.nbytes)
+        x = torch.ones(_TIMED_TOKENS, layer.stored.shape[1], dtype=dtype, device="cpu")
+        self.least_tokens = max(
+            2, _TIMED_TOKENS * _seconds(lambda: self.compute(layer, x)) / _seconds(lambda: layer.here(x))
+        )
+
+    def compute(self, layer: "Fetched", x: Tensor) -> Tensor:
+        coming, self.coming = self.coming, None
+        weight = coming[1].result() if coming and coming[0] is layer else self._brought(layer.stored)
+        for following in layer.following:
+            self.coming = following, self.courier.submit(self._brought, following.stored)
+        bias = None if layer.here.bias is None else moved(layer.here.bias, self.device, self.dtype)
+        return moved(self.kernels.linear(weight, bias)(moved(x, self.device, self.dtype)), x.device, x.dtype)
+
+    def _brought(self, weight: Weight) -> Weight:
+        with torch.cuda.stream(self.stream):  # beside the computation. It returns once the copy has ended.
+            return weight.to(self.device)
+
+
+class Fetched(nn.Module):
+    def __init__(self, here: Any, fetcher: Fetcher) -> None:
+        super().__init__()
+        self.here, self.fetcher, self.stored = here, fetcher, here.stored
+        self.following: list[Fetched] = []  # a list, so that it is not taken for a submodule
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fetcher.compute(self, x) if x.numel() >= self.fetcher.least_tokens * x.shape[-1] else self.here(x)
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - started)
+    return min(times)

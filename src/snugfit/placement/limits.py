@@ -1,0 +1,40 @@
+"""The sizes that the engine works in, and that a plan therefore counts."""
+
+import math
+
+from snugfit.layouts import Scheme
+
+MIB = 2**20
+PAGE = 32  # tokens of the cache
+STEP_TOKENS = 512
+RUN = 32  # activations that share a scale in the native kernels
+PANEL = 64  # weight rows that they interleave
+CUDA_CONTEXT = 640 * MIB
+HEAD_PIECE = 2**22  # weights of the output layer that a CPU reads, rounds and packs at a time
+
+USUAL_IMAGE_PIXELS = 4096**2
+LONGEST_IMAGE_SIDE = 2048  # larger pictures are shrunk before the model's own processor sees them
+MOST_IMAGE_ASPECT = 50
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+def chunk_elements(on_gpu: bool) -> int:
+    """Of weights dequantized, or attention scores or logits made, at a time."""
+    return 2**24 if on_gpu else 2**21
+
+
+def logit_rows(vocabulary: int, on_gpu: bool) -> int:
+    return max(1, min(STEP_TOKENS, chunk_elements(on_gpu) // vocabulary))
+
+
+def is_native(scheme: Scheme) -> bool:
+    plain = scheme.kind == "int" and scheme.bits in (4, 8) and scheme.symmetric and not scheme.shuffled
+    return plain and (scheme.group_size or RUN) % RUN == 0
+
+
+def scheme_on_loading(bits: int, columns: int) -> Scheme:
+    group = math.gcd(columns, 128 if bits == 8 else RUN)
+    return Scheme(bits, None if group % RUN else group, scale_dtype="BF16")

@@ -1,0 +1,159 @@
+"""The search for a placement: the context, the shares of the ranks, and the stages of a pipeline."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from snugfit.errors import InputError
+from snugfit.placement.budgets import Budget
+from snugfit.placement.costs import Costs, Room
+from snugfit.placement.inventory import Inventory
+from snugfit.placement.seating import Seating, seat
+from snugfit.placement.settings import Settings
+from snugfit.placement.shares import Share, share_out
+
+_CONTEXT_STEP = 256
+_USEFUL_CONTEXT = 2048  # rather than go below this, weights are offloaded
+_REBALANCINGS = 4
+
+
+@dataclass(frozen=True)
+class Placement:
+    ranks: list[Seating]  # stage after stage
+
+    @property
+    def fits(self) -> bool:
+        return all(rank.fits for rank in self.ranks)
+
+    @property
+    def offloaded(self) -> bool:
+        return any(rank.offloaded for rank in self.ranks)
+
+    @property
+    def room(self) -> Room:
+        return self.ranks[0].costs.room
+
+
+@dataclass(frozen=True)
+class Planner:
+    inventory: Inventory
+    settings: Settings
+    budgets: list[Budget]  # for each rank
+
+    @classmethod
+    def of(cls, inventory: Inventory, settings: Settings, budgets: list[Budget]) -> "Planner":
+        shape = inventory.shape
+        if settings.context and settings.context > shape.context:
+            raise InputError(
+                f"--max-model-len {settings.context} is more than the {shape.context} tokens that the model was made for."
+            )
+        if settings.pipeline_parallel_size > shape.layers:
+            raise InputError(
+                f"--pipeline-parallel-size {settings.pipeline_parallel_size}: there are {shape.layers} blocks."
+            )
+        if settings.round_to and not inventory.schemes:
+            inventory = inventory.rounded_on_loading(settings.round_to)
+        return cls(inventory, settings, budgets)
+
+    def best(self) -> Placement:
+        """An unstated context gives way: first the number of them, then its length, and only then are weights offloaded."""
+        shape, wanted = self.inventory.shape, self.settings.max_num_seqs or 1
+        if context := self.settings.context:
+            return self.at(Room(context, wanted), may_offload=True)
+        useful = min(shape.context, max(_USEFUL_CONTEXT, shape.image_tokens + 2 * _CONTEXT_STEP))
+        least = min(useful, shape.image_tokens + _CONTEXT_STEP)
+        rooms = [Room(length, 1) for length in context_lengths(useful, shape.context)]
+        rooms += [Room(shape.context, count) for count in range(2, wanted + 1)]
+        if found := self.largest(rooms, may_offload=False):
+            return found
+        shorter = [Room(length, 1) for length in context_lengths(least, useful)]
+        return self.largest(shorter, may_offload=True) or self.at(Room(useful, 1), may_offload=True)
+
+    def largest(self, rooms: Sequence[Room], may_offload: bool) -> Placement | None:
+        """The last of these that fits."""
+
+        def placed(room: Room) -> Placement:
+            return self.at(room, may_offload)
+
+        if (whole := placed(rooms[-1])).fits:
+            return whole
+        if len(rooms) == 1 or not placed(rooms[0]).fits:
+            return None
+        return placed(rooms[bisect_left(rooms, True, 1, key=lambda room: not placed(room).fits) - 1])
+
+    def at(self, room: Room, may_offload: bool) -> Placement:
+        attempts = []
+        for shares in self._ways_to_share(room):
+            attempts.append(placement := self._seated(room, shares, may_offload=False))
+            if placement.fits or not (may_offload or self._could_fit(placement)):
+                break
+        best = max(attempts, key=lambda attempt: (attempt.fits, min(map(_slack, attempt.ranks))))
+        if best.fits or not may_offload:
+            return best
+        shares = [rank.costs.share for rank in best.ranks[: self.settings.tensor_parallel_size]]
+        return self._seated(room, shares, may_offload=True)
+
+    def _ways_to_share(self, room: Room) -> Iterator[list[Share]]:
+        """Evenly, which is fastest; then by budget; then with what is easily cut making up for the heads."""
+        count = self.settings.tensor_parallel_size
+        yield share_out(self.inventory, [1] * count, [1] * count)
+        if count == 1:
+            return
+        for_heads = for_the_rest = [min(map(_top_budget, self.budgets[index::count])) for index in range(count)]
+        for _ in range(_REBALANCINGS):
+            yield (shares := share_out(self.inventory, for_heads, for_the_rest))
+            ranks = self._seated(room, shares, may_offload=False).ranks
+            slack = [min(map(_slack, ranks[index::count])) for index in range(count)]
+            weights = sum(use.weights for rank in ranks for use in rank.uses.values()) * count / len(ranks)
+            parts = (
+                w / sum(for_the_rest) + (s - sum(slack) / count) / weights
+                for w, s in zip(for_the_rest, slack, strict=True)
+            )
+            for_the_rest = [max(part, 1e-3) for part in parts]
+
+    def _could_fit(self, placement: Placement) -> bool:
+        """Sharing differently moves bytes between ranks. It saves a few only where copies of heads fall away."""
+        return sum(map(_slack, placement.ranks)) > -0.02 * sum(map(_top_budget, self.budgets))
+
+    def _seated(self, room: Room, shares: list[Share], may_offload: bool) -> Placement:
+        def stage(index: int, blocks: range, offload: bool = False) -> list[Seating]:
+            budgets = self.budgets[index * len(shares) :]
+            return [
+                seat(
+                    Costs(self.inventory, self.settings, room, share, blocks, not index, not index + n),
+                    budgets[n],
+                    offload,
+                )
+                for n, share in enumerate(shares)
+            ]
+
+        stages = self._stages(stage)
+        return Placement([rank for index, blocks in enumerate(stages) for rank in stage(index, blocks, may_offload)])
+
+    def _stages(self, stage: Callable[[int, range], list[Seating]]) -> list[range]:
+        """Each further block goes to the stage with the most room left."""
+        count, layers = self.settings.pipeline_parallel_size, self.inventory.shape.layers
+        if count == 1:
+            return [range(layers)]
+        slack = [float(min(map(_slack, stage(index, range(layers - 1, layers))))) for index in range(count)]
+        each = (slack[-1] - min(map(_slack, stage(count - 1, range(layers))))) / (layers - 1)
+        is_roomy = min(slack) > each * layers / count  # then equal stages fit, and keep the ranks' memory alike
+        counts = [1] * count
+        for _ in range(layers - count):
+            counts[max(range(count), key=lambda n: -counts[n] if is_roomy else slack[n] - each * counts[n])] += 1
+        return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
+
+
+def context_lengths(least: int, most: int) -> list[int]:
+    step = _CONTEXT_STEP * max(1, most // 2**18)
+    return sorted({least, *range(least + -least % step, most, step), most})
+
+
+def _top_budget(budget: Budget) -> float:
+    return sum(budget.gpus.values()) or budget.cpu
+
+
+def _slack(rank: Seating) -> float:
+    """On its fastest tier."""
+    return _top_budget(rank.budget) - sum(rank.uses[name].total for name in rank.budget.gpus or ["cpu"])

@@ -1,0 +1,213 @@
+"""One rank's parts, each on a tier, and the bytes that this comes to."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, combinations
+
+from snugfit.placement.budgets import CPU, DISK, Budget
+from snugfit.placement.costs import Costs, PartName
+from snugfit.placement.inventory import TOWER
+from snugfit.placement.limits import CUDA_CONTEXT
+
+_GPU_SLACK = 1.15  # torch's allocator rounds blocks up and keeps them
+_LOOSE_PAGES = 4 * 2**20  # the kernel maps more of a file than was touched
+
+
+@dataclass
+class Use:
+    weights: int = 0
+    vision: int = 0
+    cache: int = 0
+    scratch: int = 0
+    overhead: int = 0  # counted in scratch
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.vision + self.cache + self.scratch
+
+
+@dataclass(frozen=True)
+class Seating:
+    """A part on disk is computed on the CPU, and a block's cache lies where it is computed."""
+
+    costs: Costs
+    budget: Budget
+    tiers: dict[PartName, str]
+
+    @cached_property
+    def uses(self) -> dict[str, Use]:
+        uses = {name: self._gpu_use(name) for name in self.budget.gpus} | {CPU: self._host_use(), DISK: Use()}
+        for part in self._on(DISK):
+            size = self.costs.size(part, False)
+            _add(uses[DISK], part, size.movable + size.derived)
+        return {name: uses[name] for name in self.budget.tiers}
+
+    @property
+    def fits(self) -> bool:
+        return all(use.total <= self.budget.tiers[name] for name, use in self.uses.items())
+
+    @property
+    def offloaded(self) -> bool:
+        lower = (CPU, DISK) if self.budget.gpus else (DISK,)
+        return any(part != TOWER for part in self._on(*lower))
+
+    @property
+    def fetching_gpu(self) -> str | None:
+        """The one that offloaded matrices are brought to, for long steps."""
+        has_offloaded_blocks = any(isinstance(part, int) for part in self._on(CPU, DISK))
+        return max(self.budget.gpus, key=self.budget.gpus.__getitem__, default=None) if has_offloaded_blocks else None
+
+    def _on(self, *tiers: str) -> list[PartName]:
+        return [part for part, tier in self.tiers.items() if tier in tiers]
+
+    def _gpu_use(self, name: str) -> Use:
+        costs, parts, use = self.costs, self._on(name), Use()
+        if parts or name == self.fetching_gpu:
+            use = Use(scratch=_working(costs), overhead=CUDA_CONTEXT)
+            use.scratch += _fetching(costs, self._on(CPU, DISK)) * (name == self.fetching_gpu)
+        for part in parts:
+            _add_to_gpu(use, costs, part)
+        return use
+
+    def _host_use(self) -> Use:
+        costs, use = self.costs, Use(overhead=self.costs.overhead(bool(self.budget.gpus)))
+        use.overhead = max(use.overhead, costs.overhead_from(self.budget.resident))
+        here = {part: costs.size(part, False) for part in self._on(CPU, DISK)}
+        for part, size in here.items():
+            in_memory = self.tiers[part] == CPU
+            _add(use, part, size.pinned + size.movable * in_memory)
+            use.cache += costs.cache(part, False)
+            use.scratch += size.derived * in_memory
+        # A fused block reads all its matrices in one call.
+        fused = costs.is_fused(False)
+        mapped = (
+            s.movable if fused and isinstance(p, int) else s.largest for p, s in here.items() if self.tiers[p] == DISK
+        )
+        use.scratch += max((size + _LOOSE_PAGES for size in mapped), default=0)
+
+        step = costs.step(False) * bool(here)
+        working = step + max((costs.beyond_step(part, False) for part in here if part != TOWER), default=0)
+        seeing = max(costs.picture() + step * fused, step + costs.beyond_step(TOWER, False) if TOWER in here else 0)
+        loading = max(costs.size(part, part not in here).loading for part in self.tiers) - use.cache
+        use.scratch += use.overhead + max(working, loading)
+        use.vision += max(0, seeing - max(working, loading)) + costs.features(False) * (TOWER in here)
+        return use
+
+
+def seat(costs: Costs, budget: Budget, may_offload: bool) -> Seating:
+    """With as little offloaded as can be. Where nothing fits, the result shows by how much."""
+    parts = costs.parts
+    down, on_gpus = len(parts), {}
+    if budget.gpus:
+        choices = range(
+            least := _forced_down(costs, len(budget.gpus)), len(parts) + 1 if may_offload and budget.cpu else least + 1
+        )
+        down = _first(choices, lambda count: _Gpus(costs, budget, count).packed(1.0) is not None)
+        on_gpus = _Gpus(costs, budget, down).balanced()
+
+    def with_on_disk(count: int) -> Seating:
+        return Seating(
+            costs, budget, dict.fromkeys(parts[:count], DISK) | dict.fromkeys(parts[count:down], CPU) | on_gpus
+        )
+
+    def host_holds(count: int) -> bool:
+        return with_on_disk(count).uses[CPU].total <= budget.cpu
+
+    return with_on_disk(_first(range(down + 1), host_holds) if budget.disk and may_offload else 0)
+
+
+class _Gpus:
+    """Blocks fill the GPUs in order. The few other parts may go to any, and every way of that is tried."""
+
+    def __init__(self, costs: Costs, budget: Budget, down: int) -> None:
+        self.budgets, parts = budget.gpus, costs.parts[down:]
+        self.blocks = [part for part in parts if isinstance(part, int)]
+        self.ends = list(accumulate((_on_gpu(costs, block) for block in self.blocks), initial=0))
+        self.others = {part: _on_gpu(costs, part) for part in parts if isinstance(part, str)}
+        self.fixed = dict.fromkeys(self.budgets, _working(costs))
+        if fetching := _fetching(costs, costs.parts[:down]):
+            self.fixed[max(self.budgets, key=self.budgets.__getitem__)] += fetching
+
+    def balanced(self) -> dict[PartName, str]:
+        """On one GPU if it holds everything, and else with each filled to the same share."""
+        need = self.ends[-1] + sum(self.others.values())
+        for name, size in self.budgets.items():
+            if self.fixed[name] + need <= size:
+                return dict.fromkeys([*self.blocks, *self.others], name)
+        low, high = 0.0, 1.0
+        while (best := self.packed(high)) is None:
+            low, high = high, 2 * high
+        for _ in range(10):
+            if (tiers := self.packed(middle := (low + high) / 2)) is None:
+                low = middle
+            else:
+                high, best = middle, tiers
+        return best
+
+    def packed(self, share: float) -> dict[PartName, str] | None:
+        # For each set of the other parts: the most blocks that the GPUs so far hold beside it, and how.
+        reached: dict[frozenset[str], tuple[int, list[tuple[str, tuple[str, ...], int]]]] = {frozenset(): (0, [])}
+        for name, size in self.budgets.items():
+            for placed, (start, steps) in list(reached.items()):
+                left = [part for part in self.others if part not in placed]
+                for own in (some for count in range(len(left) + 1) for some in combinations(left, count)):
+                    if (room := size * share - self.fixed[name] - sum(self.others[part] for part in own)) >= 0:
+                        stop = bisect_right(self.ends, self.ends[start] + room) - 1
+                        if stop > reached.get(key := placed.union(own), (-1,))[0]:
+                            reached[key] = stop, [*steps, (name, own, stop)]
+        stop, steps = reached.get(frozenset(self.others), (-1, []))
+        if stop < len(self.blocks):
+            return None
+        tiers: dict[PartName, str] = {}
+        for name, own, stop in reversed(steps):
+            tiers |= dict.fromkeys([*own, *self.blocks[:stop]], name)
+        return tiers
+
+
+def _first(choices: Sequence[int], is_enough: Callable[[int], bool]) -> int:
+    """Or else the last. The first two are tried apart, since offloading at all has a cost of its own."""
+    early = next(filter(is_enough, choices[:2]), None) if len(choices) > 1 else choices[0]
+    return choices[min(bisect_left(choices, True, 2, key=is_enough), len(choices) - 1)] if early is None else early
+
+
+def _forced_down(costs: Costs, gpus: int) -> int:
+    """The parts that --gpu-layers and --cpu-offload-gb send to the host, whatever would fit."""
+    settings, layers = costs.settings, costs.inventory.shape.layers
+    most = layers if settings.most_gpu_blocks is None else settings.most_gpu_blocks
+    by_count = -(-max(0, layers - most) * len(costs.blocks) // layers)
+    sizes = list(accumulate((costs.size(block, True).movable for block in costs.blocks), initial=0))
+    blocks = min(len(costs.blocks), max(by_count, bisect_left(sizes, settings.cpu_offload_gb * gpus * 2**30)))
+    return blocks and costs.parts.index(costs.blocks[blocks - 1]) + 1
+
+
+def _working(costs: Costs) -> int:
+    return CUDA_CONTEXT + int(_GPU_SLACK * costs.step(True))
+
+
+def _fetching(costs: Costs, offloaded: list[PartName]) -> int:
+    """One matrix in use and the next on its way."""
+    return 2 * max((costs.size(part, False).largest for part in offloaded if isinstance(part, int)), default=0)
+
+
+def _on_gpu(costs: Costs, part: PartName) -> int:
+    _add_to_gpu(use := Use(), costs, part)
+    return use.total
+
+
+def _add_to_gpu(use: Use, costs: Costs, part: PartName) -> None:
+    size, scratch = costs.size(part, True), int(_GPU_SLACK * costs.beyond_step(part, True))
+    _add(use, part, size.movable + size.pinned)
+    use.cache += costs.cache(part, True)
+    if part == TOWER:
+        use.vision += scratch + costs.features(True)
+    else:
+        use.scratch += scratch
+
+
+def _add(use: Use, part: PartName, size: int) -> None:
+    if part == TOWER:
+        use.vision += size
+    else:
+        use.weights += size

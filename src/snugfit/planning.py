@@ -1,0 +1,54 @@
+"""`snugfit.plan`: whether a model fits, and where each part goes."""
+
+import logging
+import os
+from dataclasses import replace
+from typing import Any
+
+from snugfit.errors import InputError
+from snugfit.layouts.presets import check_mean_bits, chosen_scheme
+from snugfit.placement.advice import vllm_command
+from snugfit.placement.budgets import imagined_budgets
+from snugfit.placement.inventory import inventory_of
+from snugfit.placement.planner import Planner
+from snugfit.placement.report import Plan
+from snugfit.placement.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def plan(
+    model: str | os.PathLike[str],
+    *,
+    scheme: str | None = None,
+    group_size: int | None = None,
+    bits: float | None = None,
+    engine: str | None = None,
+    **memory: Any,
+) -> Plan:
+    """For the model as it is, or as `compress` would leave it. It takes the memory options of `load`."""
+    (settings := Settings(**memory)).check()
+    if engine is not None and engine.lower() != "vllm":
+        raise InputError(f"--for {engine}: plan writes a command only for vllm.")
+    inventory = inventory_of(model)
+    if bits is not None:
+        check_mean_bits(bits)
+    if is_changed := bool(scheme or group_size is not None or bits):
+        inventory = inventory.in_scheme(chosen_scheme(scheme or "W4A16", group_size)[1], bits)
+    budgets = imagined_budgets(settings)
+    settings.note_what_is_not_needed(bool(budgets[0].gpus), bool(inventory.schemes))
+    planner = Planner.of(inventory, settings, budgets)
+    placement = planner.best()
+    if not placement.fits and budgets[0].gpus and settings.gpu_memory and settings.cpu_memory is None:
+        # The GPUs may be another machine's, so this one's memory must not count against them.
+        elsewhere = replace(planner, budgets=[replace(budget, cpu=0, disk=0) for budget in budgets]).best()
+        if elsewhere.fits:
+            log.warning("The host is left out: this machine has too little memory for it. --cpu-memory counts it.")
+            placement = elsewhere
+    result = Plan._of(planner, placement)
+    if not (engine and placement.fits):
+        return result
+    command, notes = vllm_command("OUT" if is_changed and inventory.schemes else str(model), placement)
+    for note in [*notes, *["OUT stands for the folder that `snugfit compress` writes."] * ("OUT" in command.split())]:
+        log.warning("%s", note)
+    return replace(result, vllm_command=command)
