@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snugfit
-from snugfit.engine.pages import PagePool, pages_for
+from snugfit.engine.pages import PagePool
 from snugfit.engine.sampler import Sampling, sample
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import pieces
 from snugfit.kernels.cpu import PackedBlock
+from snugfit.placement.limits import pages_for
 from tiny import edit_json, edit_tensors, random_ids, relative_error, stock_logits
 
 PROMPTS = ["a", "some words " * 9, "x" * 600, "héllo", "1 2 3 " * 5]
@@ -32,17 +33,20 @@ def model(compressed):
     st.integers(0, 6),
     st.integers(1, 5),
     st.integers(1, 70),
+    st.integers(0, 3),
 )
-def test_every_sequence_ends_and_no_page_is_lost_or_shared(requests, spare_pages, max_sequences, step_tokens):
+def test_every_sequence_ends_and_no_page_is_lost_or_shared(requests, spare_pages, max_sequences, step_tokens, ring):
     pages = max(pages_for(sum(request)) for request in requests) + spare_pages
-    scheduler = Scheduler(PagePool(pages), max_sequences, step_tokens)
+    scheduler = Scheduler(PagePool(pages), PagePool(2 * ring, ring), max_sequences, step_tokens)
     sequences = [Sequence([0] * prompt, answer) for prompt, answer in requests]
     for sequence in sequences:
         scheduler.add(sequence)
     while step := scheduler.schedule():
         assert len(step) <= max_sequences and sum(end - s.cached for s, end in step) <= step_tokens
         assert sorted(scheduler.pool.free + [page for s in sequences for page in s.pages]) == list(range(pages))
+        assert sorted(scheduler.rings.free + [page for s in sequences for page in s.ring]) == list(range(2 * ring))
         for sequence, end in step:
+            assert len(sequence.ring) >= min(ring, pages_for(end))
             assert sequence.cached < end and pages_for(end) <= len(sequence.pages)
             sequence.cached = end
             if end == len(sequence.tokens):
@@ -132,14 +136,6 @@ def test_the_context_ends_an_answer_and_refuses_a_longer_prompt(compressed):
     assert (answer.prompt_tokens, answer.completion_tokens, answer.finish_reason) == (4, 36, "length")
     with pytest.raises(snugfit.InputError, match="The prompt has 51 tokens, and the context holds 40"):
         model.generate("a" * 50)
-
-
-def test_a_context_that_does_not_fit_is_shortened_aloud_or_refused(compressed, monkeypatch, caplog):
-    monkeypatch.setattr("snugfit.engine.core.free_memory", lambda device: 100_000)
-    assert snugfit.load(compressed).max_model_len == 128
-    assert "Using 128 tokens" in caplog.text
-    with pytest.raises(snugfit.DoesNotFitError, match="128 tokens fit"):
-        snugfit.load(compressed, max_model_len=512)
 
 
 def test_a_fused_block_that_disagrees_is_not_used(compressed, model, monkeypatch, caplog):

@@ -36,7 +36,7 @@ def test_the_fast_path_is_near_the_reference_and_fused_where_it_can_be(case, isa
     monkeypatch.setenv("SNUGFIT_ISA", isa)
     model = snugfit.load(case.out, device="cpu")
     assert relative_error(model.logits(IDS), snugfit.load(case.out, dtype="float32").logits(IDS)) < 0.03
-    fused = [isinstance(block, FusedBlock) for block in model._engine.decoder.fused_blocks]
+    fused = [isinstance(block.fast, FusedBlock) for block in model._engine.decoder.parts.blocks]
     assert fused == [not case.family.startswith(("gemma", "granite"))] * 2
 
 

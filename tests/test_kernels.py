@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 import snugfit
 from snugfit.kernels import _native
 from snugfit.kernels.cpu import CpuKernels, PackedLinear, instruction_sets
-from snugfit.kernels.interface import PAGE, AttentionSettings, LayerCache, Span, Step
+from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
 from snugfit.kernels.reference import ReferenceKernels
+from snugfit.placement.limits import PAGE, PANEL, RUN
 from snugfit.weights import IntegerWeight
 from tiny import relative_error
 
@@ -32,6 +33,8 @@ def on_the_int8_grid(tokens, columns):
 def both(isa, weight, bias, x):
     layer = CpuKernels(isa).linear(weight, bias)
     assert isinstance(layer, PackedLinear)
+    unpacked = torch.cat([chunk.dequantize() for chunk in layer.stored.row_chunks(1)])
+    torch.testing.assert_close(unpacked, weight.dequantize(), rtol=1e-3, atol=weight.scales.abs().max().item() * 1e-6)
     return layer(x), ReferenceKernels(torch.float32).linear(weight, bias)(x)
 
 
@@ -103,8 +106,8 @@ def test_paged_attention_equals_the_reference_on_odd_shapes(isa, kv_heads, shari
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_python_and_native_code_agree_on_the_page_size():
-    assert PAGE == _native.PAGE
+def test_python_and_native_code_agree_on_their_sizes():
+    assert (PAGE, PANEL, RUN) == (_native.PAGE, _native.PANEL, _native.RUN)
 
 
 def test_the_instruction_set_can_be_chosen_and_a_wrong_one_is_refused(compressed, monkeypatch):
@@ -118,4 +121,4 @@ def test_the_instruction_set_can_be_chosen_and_a_wrong_one_is_refused(compressed
 
 def test_a_packed_layer_is_no_larger_than_its_stored_weight():
     weight = random_weight(4, 128, 4, 64)
-    assert CpuKernels().linear(weight, None).matrix.nbytes == weight.nbytes == 128 * 256 * 4.25 / 8
+    assert CpuKernels().pack(weight).panels.nbytes == weight.nbytes == 128 * 256 * 4.25 / 8

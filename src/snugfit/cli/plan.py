@@ -50,9 +50,8 @@ def _show_device(device: dict[str, Any]) -> None:
     total, budget = device["total_bytes"], device["budget_bytes"]
     borders = (round(_WIDTH * end / max(total, budget)) for end in accumulate(sizes.values(), initial=0))
     bar = "".join(mark * (stop - start) for mark, (start, stop) in zip(_MARKS.values(), pairwise(borders), strict=True))
-    show(
-        f"{device['name']:<7} {bar:·<{_WIDTH}} {format_size(total)} of {format_size(budget)}{'  TOO MUCH' * (total > budget)}"
-    )
+    verdict = "  TOO MUCH" * (total > budget)
+    show(f"{device['name']:<7} {bar:·<{_WIDTH}} {format_size(total)} of {format_size(budget)}{verdict}")
     if total:
         show(" " * 8 + "  ".join(f"{_MARKS[name]} {name} {format_size(size)}" for name, size in sizes.items() if size))
     if held := [f"{len(device['blocks'])} blocks"] * bool(device["blocks"]) + device["parts"]:

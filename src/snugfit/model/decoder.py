@@ -100,10 +100,7 @@ class Decoder:
 
     def _advance(self, work: list[Work], features: Tensor | None, unfused: bool) -> None:
         parts, group, tokens = self.parts, self.group, [token for item in work for token in item.tokens]
-        if parts.embedding:
-            hidden = self._embed(parts.embedding, tokens, features)
-        else:
-            hidden = self._received(len(tokens))
+        hidden = self._embed(parts.embedding, tokens, features) if parts.embedding else self._received(len(tokens))
         hidden = self._through_blocks(hidden, work, unfused)
         if group.pipeline > 1:  # the last stage sends to the first, which has the head
             group.pass_on(moved(hidden, group.device, torch.float32))

@@ -46,7 +46,8 @@ class Planner:
         shape = inventory.shape
         if settings.context and settings.context > shape.context:
             raise InputError(
-                f"--max-model-len {settings.context} is more than the {shape.context} tokens that the model was made for."
+                f"--max-model-len {settings.context} is more than the {shape.context} tokens "
+                "that the model was made for."
             )
         if settings.pipeline_parallel_size > shape.layers:
             raise InputError(
@@ -57,7 +58,7 @@ class Planner:
         return cls(inventory, settings, budgets)
 
     def best(self) -> Placement:
-        """An unstated context gives way: first the number of them, then its length, and only then are weights offloaded."""
+        """An unstated context gives way, first in number and then in length, before any weight is offloaded."""
         shape, wanted = self.inventory.shape, self.settings.max_num_seqs or 1
         if context := self.settings.context:
             return self.at(Room(context, wanted), may_offload=True)

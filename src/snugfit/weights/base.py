@@ -83,7 +83,7 @@ class DenseWeight(Weight):
 
 
 def groups_within(columns: range, size: int, width: int) -> tuple[list[int], int]:
-    """The groups that these columns of `width` fall in, and their size. One that is cut through becomes smaller ones."""
+    """The groups that these columns of `width` fall in, and their size. A cut through one makes all smaller."""
     if columns.start // size == (columns.stop - 1) // size:
         return [columns.start // size], len(columns)
     smaller = math.gcd(size, columns.start, columns.stop if columns.stop < width else 0)

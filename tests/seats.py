@@ -1,0 +1,19 @@
+"""Putting the parts of a tiny model where a test wants them. Its weights are too small for a budget to do that."""
+
+from dataclasses import replace
+
+from snugfit.placement import planner
+
+
+def seat_on(monkeypatch, blocks, others):
+    """`blocks` has a tier for each. `others` is one tier, or one for each name."""
+    real = planner.seat
+
+    def seat(costs, budget, may_offload):
+        tiers = {
+            part: blocks[part] if isinstance(part, int) else others if isinstance(others, str) else others[part]
+            for part in costs.parts
+        }
+        return replace(real(costs, budget, may_offload), tiers=tiers)
+
+    monkeypatch.setattr(planner, "seat", seat)
