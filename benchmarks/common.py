@@ -4,6 +4,7 @@ import platform
 import subprocess
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,15 +30,20 @@ class Run:
     finished: bool
 
 
+def peak_of(pid: int) -> int:
+    """Resident memory, as the kernel counts it. 0 once the process has ended."""
+    with suppress(OSError, IndexError):
+        return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return 0
+
+
 def measured(command: Sequence[object], log: Path, limit: float = float("inf")) -> Run:
     """Wall time from start to exit, and peak resident memory. A run that passes `limit` seconds is stopped."""
     started, peak = time.perf_counter(), 0
     with log.open("w") as output:
         child = psutil.Popen([str(word) for word in command], stdout=output, stderr=subprocess.STDOUT)
         while child.poll() is None:
-            for line in Path(f"/proc/{child.pid}/status").read_text().splitlines():
-                if line.startswith("VmHWM:"):
-                    peak = int(line.split()[1]) * 1024
+            peak = peak_of(child.pid) or peak
             if time.perf_counter() - started > limit:
                 child.kill()
                 child.wait()

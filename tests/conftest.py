@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -14,6 +15,11 @@ from tiny import QUICK, make_model, write_jsonl
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _imports_are_not_garbage():
+    gc.freeze()  # closing a model collects, and would walk them each time
 
 
 @pytest.fixture(scope="session")

@@ -235,7 +235,7 @@ def test_a_config_that_makes_no_model_is_refused(tmp_path, config):
 
 
 @pytest.mark.parametrize(
-    ("size", "choice"), [(24, "W8A16"), (8, r"mixed widths of [56]\."), (5.6, r"mixed widths of 3\.")]
+    ("size", "choice"), [(24, "W8A16"), (7, r"mixed widths of [56]\."), (5.2, r"mixed widths of 3\.")]
 )
 def test_fit_chooses_the_most_bits_that_fit(tmp_path, out, caplog, size, choice):
     model, machine = described(tmp_path / "model"), {"gpu_memory": size, "max_model_len": 2048}

@@ -56,8 +56,7 @@ class Seating:
     @property
     def fetching_gpu(self) -> str | None:
         """The one that offloaded matrices are brought to, for long steps."""
-        has_offloaded_blocks = any(isinstance(part, int) for part in self._on(CPU, DISK))
-        return max(self.budget.gpus, key=self.budget.gpus.__getitem__, default=None) if has_offloaded_blocks else None
+        return _largest_gpu(self.budget) if _fetching(self.costs, self.budget, self._on(CPU, DISK)) else None
 
     def _on(self, *tiers: str) -> list[PartName]:
         return [part for part, tier in self.tiers.items() if tier in tiers]
@@ -66,7 +65,7 @@ class Seating:
         costs, parts, use = self.costs, self._on(name), Use()
         if parts or name == self.fetching_gpu:
             use = Use(scratch=_working(costs), overhead=CUDA_CONTEXT)
-            use.scratch += _fetching(costs, self._on(CPU, DISK)) * (name == self.fetching_gpu)
+            use.scratch += _fetching(costs, self.budget, self._on(CPU, DISK)) * (name == self.fetching_gpu)
         for part in parts:
             _add_to_gpu(use, costs, part)
         return use
@@ -127,8 +126,8 @@ class _Gpus:
         self.ends = list(accumulate((_on_gpu(costs, block) for block in self.blocks), initial=0))
         self.others = {part: _on_gpu(costs, part) for part in parts if isinstance(part, str)}
         self.fixed = dict.fromkeys(self.budgets, _working(costs))
-        if fetching := _fetching(costs, costs.parts[:down]):
-            self.fixed[max(self.budgets, key=self.budgets.__getitem__)] += fetching
+        if fetching := _fetching(costs, budget, costs.parts[:down]):
+            self.fixed[_largest_gpu(budget)] += fetching
 
     def balanced(self) -> dict[PartName, str]:
         """On one GPU if it holds everything, and else with each filled to the same share."""
@@ -186,9 +185,14 @@ def _working(costs: Costs) -> int:
     return CUDA_CONTEXT + int(_GPU_SLACK * costs.step(True))
 
 
-def _fetching(costs: Costs, offloaded: list[PartName]) -> int:
-    """One matrix in use and the next on its way."""
-    return 2 * max((costs.size(part, False).largest for part in offloaded if isinstance(part, int)), default=0)
+def _fetching(costs: Costs, budget: Budget, offloaded: list[PartName]) -> int:
+    """One matrix in use and the next on its way. Nothing is fetched if no GPU has room for that."""
+    size = 2 * max((costs.size(part, False).largest for part in offloaded if isinstance(part, int)), default=0)
+    return size if size + _working(costs) <= max(budget.gpus.values(), default=0) else 0
+
+
+def _largest_gpu(budget: Budget) -> str:
+    return max(budget.gpus, key=budget.gpus.__getitem__)
 
 
 def _on_gpu(costs: Costs, part: PartName) -> int:
