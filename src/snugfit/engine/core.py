@@ -13,6 +13,7 @@ from snugfit.engine.sampler import sample
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
 from snugfit.errors import InputError, NumericalError
+from snugfit.machine import return_freed_memory
 from snugfit.model.decoder import Decoder, Work
 from snugfit.model.vision import IMAGE, blank_picture
 from snugfit.placement.limits import logit_rows
@@ -40,7 +41,9 @@ class Engine:
 
     def see(self, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
         with self._lock:  # the plan has room for a picture or a step, not for both
-            return self.decoder.see(pixel_values, image_sizes)
+            features = self.decoder.see(pixel_values, image_sizes)
+            return_freed_memory()
+            return features
 
     def complete(self, sequences: list[Sequence], after_step: Callable[[], None] = lambda: None) -> None:
         with self.submitted(sequences), self._lock:

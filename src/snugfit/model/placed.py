@@ -103,6 +103,7 @@ class PlacedParts:
         if self.disk and loader.store is self.disk:
             self.disk.release_all()
             self.disk.release_after(fast, _weights_of(block) if fast is not block else [])
+        return_freed_memory()
         slides = bool(costs.ring) and costs.inventory.shape.slides[index]
         pages = costs.ring * costs.room.contexts if slides else costs.room.pages
         return PlacedBlock(block, loader, index, fast, self._cache(index, pages), slides)

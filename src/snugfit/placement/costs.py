@@ -23,11 +23,12 @@ from snugfit.placement.sizes import FLOAT, Path, Size, embedding_size, head_size
 PartName = int | str  # a block's index, or one of the parts around the blocks
 
 # Measured by benchmarks/plan.py, but for those of CUDA.
-_IMPORTED = 360 * MIB  # Python, torch and transformers
-_TOUCHED_LATER = 40 * MIB  # their code that a run reaches, and freed memory that the allocator keeps
+_IMPORTED = 352 * MIB  # Python, torch and transformers
+_TOUCHED_LATER = 34 * MIB  # their code that a run reaches, and freed memory that the allocator keeps
 _CUDA_LIBRARIES, _CUDA_ON_HOST = 400 * MIB, 640 * MIB
 _PER_LAYER = 6 * 2**10  # the Python objects of one layer, in the skeleton and again in the model
-_PER_TOKENIZER_BYTE = 18
+_PICTURE_CODE = 40 * MIB
+_PER_TOKENIZER_BYTE = 19
 _PER_PIXEL = 8  # a decoded picture, and one copy
 
 
@@ -132,7 +133,7 @@ class Costs:
         if not (self.is_first and (tower := self.inventory.shape.tower)):
             return 0
         shrunk = min(self.settings.max_image_pixels, LONGEST_IMAGE_SIDE**2)
-        tiling = 3 * tower.tiles * tower.side**2 * 3 * FLOAT + 12 * shrunk
+        tiling = 3 * tower.tiles * tower.side**2 * 3 * FLOAT + 16 * shrunk
         return max(_PER_PIXEL * self.settings.max_image_pixels, tiling)
 
     def overhead(self, has_gpu: bool) -> int:
@@ -142,8 +143,12 @@ class Costs:
 
     def overhead_from(self, resident: int) -> int:
         """Of a process that holds this much as it starts to load."""
-        tokenizer = _PER_TOKENIZER_BYTE * self.inventory.tokenizer_bytes * self.is_first
-        return resident + _TOUCHED_LATER + _PER_LAYER * self._layers + tokenizer
+        for_pictures = _PICTURE_CODE * (TOWER in self.parts)
+        return resident + _TOUCHED_LATER + for_pictures + _PER_LAYER * self._layers + self.tokenizer
+
+    @property
+    def tokenizer(self) -> int:
+        return _PER_TOKENIZER_BYTE * self.inventory.tokenizer_bytes * self.is_first
 
     @cached_property
     def _layers(self) -> int:

@@ -89,7 +89,8 @@ class Seating:
         step = costs.step(False) * bool(here)
         working = step + max((costs.beyond_step(part, False) for part in here if part != TOWER), default=0)
         seeing = max(costs.picture() + step * fused, step + costs.beyond_step(TOWER, False) if TOWER in here else 0)
-        loading = max(costs.size(part, part not in here).loading for part in self.tiers) - use.cache
+        loading = max(costs.size(part, part not in here).loading for part in self.tiers)
+        loading -= use.cache + costs.tokenizer  # they come later
         use.scratch += use.overhead + max(working, loading)
         use.vision += max(0, seeing - max(working, loading)) + costs.features(False) * (TOWER in here)
         return use
