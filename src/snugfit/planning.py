@@ -27,9 +27,9 @@ def plan(
     **memory: Any,
 ) -> Plan:
     """For the model as it is, or as `compress` would leave it. It takes the memory options of `load`."""
-    (settings := Settings(**memory)).check()
-    if engine is not None and engine.lower() != "vllm":
-        raise InputError(f"--for {engine}: plan writes a command only for vllm.")
+    if (engine := engine and engine.lower()) not in (None, "vllm", "serve"):
+        raise InputError(f"--for {engine}: choose vllm, or serve for snugfit's own server.")
+    (settings := Settings(**memory, serving=engine == "serve")).check()
     inventory = inventory_of(model)
     if bits is not None:
         check_mean_bits(bits)
@@ -46,7 +46,7 @@ def plan(
             log.warning("The host is left out: this machine has too little memory for it. --cpu-memory counts it.")
             placement = elsewhere
     result = Plan._of(planner, placement)
-    if not (engine and placement.fits):
+    if engine != "vllm" or not placement.fits:
         return result
     command, notes = vllm_command("OUT" if is_changed and inventory.schemes else str(model), placement)
     for note in [*notes, *["OUT stands for the folder that `snugfit compress` writes."] * ("OUT" in command.split())]:

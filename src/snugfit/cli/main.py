@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from snugfit.cli import compress, convert, inspect, plan, run, verify
+from snugfit.cli import compress, convert, inspect, plan, run, serve, verify
 from snugfit.cli.terminal import NoticeHandler, is_first_rank, print_json, say
 from snugfit.errors import SnugfitError
 
@@ -56,7 +56,13 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
-        subparser.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face name")
+        subparser.add_argument(
+            "model",
+            metavar="MODEL",
+            nargs="?" if command is serve else None,
+            default=None,
+            help="a folder or a Hugging Face name",
+        )
         command.add_arguments(subparser)
         if command in (compress, verify):
             subparser.add_argument("--device", help="auto (default), cpu, cuda or cuda:N")

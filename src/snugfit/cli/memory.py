@@ -41,12 +41,13 @@ def add_memory_arguments(parser: ArgumentParser) -> None:
 
 
 def take_memory_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: options.pop(field.name) for field in fields(Settings) if field.name in options}
+    """Under torchrun, -tp is by default all that -pp leaves."""
+    memory = {field.name: options.pop(field.name) for field in fields(Settings) if field.name in options}
+    if (ranks := torchrun_size()) > 1:
+        memory.setdefault("tensor_parallel_size", max(1, ranks // max(1, memory.get("pipeline_parallel_size", 1))))
+    return memory
 
 
 def load_model(options: dict[str, Any]) -> "snugfit.Model":
-    """Takes the model and its memory flags out of `options`. Under torchrun, -tp is by default all that -pp leaves."""
-    memory = take_memory_options(options)
-    if (ranks := torchrun_size()) > 1:
-        memory.setdefault("tensor_parallel_size", max(1, ranks // max(1, memory.get("pipeline_parallel_size", 1))))
-    return snugfit.load(options.pop("model"), **memory)
+    """Takes the model and its memory flags out of `options`."""
+    return snugfit.load(options.pop("model"), **take_memory_options(options))

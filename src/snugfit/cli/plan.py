@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--scheme", help="plan for the model as compress would leave it, such as W4A16")
     add("--group-size", type=int, metavar="N")
     add("--bits", type=float, help="the same for mixed widths with this mean")
-    add("--for", dest="engine", metavar="vllm", help="also print the `vllm serve` line")
+    add("--for", dest="engine", metavar="ENGINE", help="vllm prints the `vllm serve` line; serve counts our server")
     add_memory_arguments(parser)
 
 

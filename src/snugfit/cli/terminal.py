@@ -31,7 +31,7 @@ def show(result: str, end: str = "\n") -> None:
 
 
 def print_json(result: dict[str, Any]) -> None:
-    print(json.dumps(result, allow_nan=False))
+    print(json.dumps(result, allow_nan=False), flush=True)
 
 
 class NoticeHandler(logging.Handler):

@@ -7,7 +7,6 @@ import sys
 import weakref
 from collections.abc import Generator
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self, TypedDict, Unpack, overload
 
 import torch
@@ -15,13 +14,12 @@ from torch import Tensor
 
 from snugfit.data import Message
 from snugfit.engine.core import Engine
-from snugfit.engine.defaults import declared_stop_tokens, default_sampling
+from snugfit.engine.defaults import default_sampling
 from snugfit.engine.loading import Loaded, load_engine
+from snugfit.engine.prompts import Prompt, Prompts
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import Answer, pieces
 from snugfit.errors import InputError, require_at_least
-from snugfit.model.tokenizer import Tokenizer
-from snugfit.model.vision import IMAGE, Eyes, open_picture, place_features
 from snugfit.placement.settings import Settings
 
 
@@ -54,14 +52,13 @@ class Model:
     def __init__(self, loaded: Loaded) -> None:
         self.plan = loaded.plan
         self._close = weakref.finalize(self, loaded.afterwards.close)
-        self._open_engine: Engine | None = loaded.engine
-        self._skeleton = loaded.engine.decoder.skeleton
-        self._sampling = default_sampling(self._skeleton)
+        self._open_prompts: Prompts | None = Prompts(loaded.engine)
+        self._sampling = default_sampling(loaded.engine.decoder.skeleton)
 
     def close(self) -> None:
         """Stops the other ranks, and frees the memory."""
         self._close()
-        self._open_engine = None
+        self._open_prompts = None
         gc.collect()
 
     def __enter__(self) -> Self:
@@ -77,9 +74,13 @@ class Model:
 
     @property
     def _engine(self) -> Engine:
-        if not self._open_engine:
+        return self._prompts.engine
+
+    @property
+    def _prompts(self) -> Prompts:
+        if not self._open_prompts:
             raise InputError("The model has been closed.")
-        return self._open_engine
+        return self._open_prompts
 
     @property
     def max_model_len(self) -> int:
@@ -107,57 +108,23 @@ class Model:
 
     def logits(self, input_ids: Any, pixel_values: Tensor | None = None, image_sizes: Tensor | None = None) -> Tensor:
         """Float32 [batch, tokens, vocabulary] for ids [batch, tokens]."""
-        ids, vocabulary = torch.as_tensor(input_ids, device="cpu"), self._skeleton.config.vocab_size
+        ids = torch.as_tensor(input_ids, device="cpu")
         if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or (pixel_values is not None and len(ids) > 1):
             raise InputError("input_ids must be [1, tokens] of integers.")
-        rows, images = ids.tolist(), None
-        if pixel_values is not None:
-            rows[0], images = self._with_images(rows[0], pixel_values, image_sizes)
-        if not all(0 <= token < vocabulary or (token == IMAGE and images is not None) for row in rows for token in row):
-            raise InputError(f"input_ids must be from 0 to {vocabulary - 1}.")
-        return torch.stack([self._engine.logits(row, images) for row in rows])
-
-    def _with_images(self, tokens: list[int], pixel_values: Tensor, sizes: Tensor | None) -> tuple[list[int], Tensor]:
-        self._require_vision()
-        features = self._engine.see(pixel_values, sizes)
-        return place_features(tokens, self._skeleton.model.config.image_token_id, features)
-
-    def _require_vision(self) -> None:
-        if not self._skeleton.family.sees_images:
-            raise InputError(
-                f"snugfit runs {self._skeleton.checkpoint.folder} on text only. LLaVA and SmolVLM take images."
-            )
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._skeleton)
-
-    @cached_property
-    def _stop_tokens(self) -> frozenset[int]:
-        end = self._tokenizer.end_token
-        return frozenset(declared_stop_tokens(self._skeleton) | (set() if end is None else {end}))
+        prompts = (self._prompts.ids(row, pixel_values, image_sizes) for row in ids.tolist())
+        return torch.stack([self._engine.logits(prompt.tokens, prompt.sights) for prompt in prompts])
 
     def _text_sequence(self, text: str, options: GenerationOptions) -> Sequence:
         if not isinstance(text, str):
             raise InputError("generate takes a string or a list of strings. For messages, use chat.")
-        return self._sequence(self._tokenizer.encode(text), options)
+        return self._sequence(self._prompts.text(text), options)
 
     def _chat_sequence(self, messages: list[Message], options: GenerationOptions) -> Sequence:
         if not messages or not all(isinstance(m, dict) and "role" in m for m in messages):
             raise InputError('A chat is a list of messages such as {"role": "user", "content": "Hi"}.')
-        parts = (part for m in messages if isinstance(m.get("content"), list) for part in m["content"])
-        pictures = [part.get("image") for part in parts if part.get("type") == "image"]
-        if not pictures:
-            return self._sequence(self._tokenizer.encode_chat(messages, awaiting_answer=True), options)
-        self._require_vision()
-        tokens = self._tokenizer.encode_chat(messages, awaiting_answer=True, images=len(pictures))
-        eyes, most = Eyes(self._skeleton), self._engine.decoder.seating.costs.settings.max_image_pixels
-        prepared = [eyes.prepare(open_picture(picture, most)) for picture in pictures]
-        sequence = self._sequence(eyes.place(tokens, prepared, self._tokenizer.encode_piece), options)
-        features = [part for one in prepared for part in self._engine.see(one["pixel_values"], one.get("image_sizes"))]
-        return replace(sequence, images=torch.cat(features))
+        return self._sequence(self._prompts.chat(messages), options)
 
-    def _sequence(self, tokens: list[int], options: GenerationOptions) -> Sequence:
+    def _sequence(self, prompt: Prompt, options: GenerationOptions) -> Sequence:
         if unknown := options.keys() - GenerationOptions.__annotations__.keys():
             raise TypeError(
                 f"unknown option {min(unknown)!r}; there are {', '.join(GenerationOptions.__annotations__)}"
@@ -165,8 +132,9 @@ class Model:
         given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
         max_tokens, seed = given.pop("max_tokens", sys.maxsize), given.pop("seed", None)
         require_at_least(1, max_tokens=max_tokens)
-        stop_tokens = frozenset() if given.pop("ignore_eos", False) else self._stop_tokens
-        return Sequence(tokens, max_tokens, replace(self._sampling, **given), stop_tokens, random.Random(seed))
+        stop_tokens = frozenset() if given.pop("ignore_eos", False) else self._prompts.stop_tokens
+        sampling = replace(self._sampling, **given)
+        return Sequence(prompt.tokens, max_tokens, sampling, stop_tokens, random.Random(seed), prompt.sights)
 
     def _complete(self, sequences: list[Sequence], continues_text: bool) -> list[Answer]:
         with self._engine.submitted(sequences):
@@ -183,4 +151,4 @@ class Model:
     def _pieces(self, sequence: Sequence, continues_text: bool) -> Generator[str, None, None]:
         before = sequence.tokens[: sequence.prompt_tokens] if continues_text else []
         tokens = (token for token in self._engine.tokens_of(sequence) if token not in sequence.stop_tokens)
-        yield from pieces(self._tokenizer.decode, before, tokens)
+        yield from pieces(self._prompts.tokenizer.decode, before, tokens)

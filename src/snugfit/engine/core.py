@@ -1,5 +1,6 @@
 """The loop that turns scheduled sequences into tokens."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,9 +10,9 @@ import torch
 from torch import Tensor
 
 from snugfit.engine.pages import PagePool
-from snugfit.engine.sampler import sample
+from snugfit.engine.sampler import sample, scores_of
 from snugfit.engine.scheduler import Scheduler
-from snugfit.engine.sequence import Sequence
+from snugfit.engine.sequence import Sequence, Sight
 from snugfit.errors import InputError, NumericalError
 from snugfit.machine import return_freed_memory
 from snugfit.model.decoder import Decoder, Work
@@ -29,6 +30,8 @@ class Engine:
         self.decoder, self.max_model_len = decoder, costs.room.context
         rings = PagePool(costs.ring * costs.room.contexts, costs.ring)
         self.scheduler = Scheduler(PagePool(costs.room.pages), rings, costs.settings.sequences, costs.step_tokens)
+        if (switch := decoder.parts.rotary.switch) and switch < self.max_model_len:
+            self.scheduler.shares_prefixes = False  # a page's keys depend on how long its sequence grows
         self._lock = threading.RLock()
 
     def warm_up(self) -> None:
@@ -40,7 +43,7 @@ class Engine:
         self.decoder.forward([Work(tokens, 0, len(tokens), [0], [0])], [-1], features)
 
     def see(self, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
-        with self._lock:  # the plan has room for a picture or a step, not for both
+        with self._lock:
             features = self.decoder.see(pixel_values, image_sizes)
             return_freed_memory()
             return features
@@ -58,8 +61,7 @@ class Engine:
     def submitted(self, sequences: list[Sequence]) -> Iterator[None]:
         """Leaving early frees the sequences' slots and pages."""
         for sequence in sequences:
-            self._check_length(sequence.prompt_tokens, room_to_answer=min(1, sequence.max_tokens))
-            sequence.max_tokens = min(sequence.max_tokens, self.max_model_len - sequence.prompt_tokens)
+            self.fit(sequence)
         with self._lock:
             for sequence in sequences:
                 self.scheduler.add(sequence)
@@ -83,43 +85,71 @@ class Engine:
         if sequence.error:
             raise sequence.error
 
-    def step(self) -> None:
-        step = self.scheduler.schedule()
-        ends = list(accumulate(end - sequence.cached for sequence, end in step))
-        # Every span's last token gets logits, so that an overflow is found in the step that caused it.
-        logits = self.decoder.forward(*self._arguments(step, [end - 1 for end in ends]))
-        finite = logits.sum(1).isfinite().tolist()
-        for (sequence, end), row, last, is_finite in zip(step, logits, ends, finite, strict=True):
-            if is_finite:
-                self._show_prompt(sequence, end, last - end)
-                self._advance(sequence, end, row)
-        for sequence, end in (item for item, is_finite in zip(step, finite, strict=True) if not is_finite):
-            work, _, features = self._arguments([(sequence, end)], [])
-            sequence.finish_reason = "error"
-            sequence.error = NumericalError(self.decoder.explain_non_finite(work, features))
-            self.scheduler.remove(sequence)
+    def fit(self, sequence: Sequence) -> None:
+        """Refuses a prompt that the context does not hold, and cuts the answer to what is left."""
+        if not (tokens := sequence.prompt_tokens):
+            raise InputError("The prompt is empty.")
+        if tokens + min(1, sequence.max_tokens) > self.max_model_len:
+            raise InputError(f"The prompt has {tokens:,} tokens, and the context holds {self.max_model_len:,} in all.")
+        sequence.max_tokens = min(sequence.max_tokens, self.max_model_len - tokens)
 
-    def logits(self, tokens: list[int], images: Tensor | None = None) -> Tensor:
+    def step(self) -> list[Sequence]:
+        """Returns those that took part. One that fails does so alone."""
+        scheduled = self.scheduler.schedule()
+        work = {}
+        for sequence, end in scheduled:
+            with self._failing(sequence):
+                work[sequence] = self._work(sequence, end)
+        if work:
+            self._compute(work)
+        return [sequence for sequence, _ in scheduled]
+
+    def logits(self, tokens: list[int], sights: tuple[Sight, ...] = ()) -> Tensor:
         """[tokens, vocabulary], on the CPU."""
-        self._check_length(len(tokens), room_to_answer=0)
-        result = torch.empty(len(tokens), self.decoder.skeleton.config.vocab_size, device="cpu")
 
         def keep(start: int, rows: Tensor) -> None:
             result[start : start + len(rows)].copy_(rows)
 
-        self.complete([Sequence(tokens, 0, images=images, observe=keep)])
+        self.fit(sequence := Sequence(tokens, 0, sights=sights, observe=keep))
+        result = torch.empty(len(tokens), self.decoder.skeleton.config.vocab_size, device="cpu")
+        self.complete([sequence])
         return result
 
-    def _arguments(
-        self, step: list[tuple[Sequence, int]], rows: list[int]
-    ) -> tuple[list[Work], list[int], Tensor | None]:
-        work = [Work(s.tokens[s.cached : end], s.cached, len(s.tokens), s.pages, s.ring) for s, end in step]
-        features = [
-            sequence.images[sequence.tokens[: item.start].count(IMAGE) :][:count]
-            for (sequence, _), item in zip(step, work, strict=True)
-            if sequence.images is not None and (count := item.tokens.count(IMAGE))
-        ]
-        return work, rows, torch.cat(features) if features else None
+    def _compute(self, work: dict[Sequence, tuple[Work, list[Tensor]]]) -> None:
+        items, features = [item for item, _ in work.values()], [rows for _, some in work.values() for rows in some]
+        # Every span's last token gets logits, so that an overflow is found in the step that caused it.
+        lasts = [end - 1 for end in accumulate(len(item.tokens) for item in items)]
+        logits = self.decoder.forward(items, lasts, torch.cat(features) if features else None)
+        is_finite = dict(zip(work, logits.sum(1).isfinite().tolist(), strict=True))
+        for sequence, item, row, last in zip(work, items, logits, lasts, strict=True):
+            if is_finite[sequence]:
+                with self._failing(sequence):
+                    end = item.start + len(item.tokens)
+                    self._show_prompt(sequence, end, last + 1 - end)
+                    self._advance(sequence, end, row)
+        for sequence, (item, own) in work.items():
+            if not is_finite[sequence]:
+                with self._failing(sequence):
+                    raise NumericalError(self.decoder.explain_non_finite([item], torch.cat(own) if own else None))
+
+    @contextmanager
+    def _failing(self, sequence: Sequence) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, NumericalError) as error:
+            sequence.finish_reason, sequence.error = "error", error.with_traceback(None)
+            self.scheduler.remove(sequence)
+
+    def _work(self, sequence: Sequence, end: int) -> tuple[Work, list[Tensor]]:
+        """With the features of the pictures that it reaches."""
+        start, tokens, features, held = sequence.cached, sequence.tokens, [], sequence.features
+        sequence.features = {}
+        for sight in (sight for sight in sequence.sights if sight.places.start < end and start < sight.places.stop):
+            rows, first = held[sight] if sight in held else sight.features(), sight.places.start
+            features.append(rows[tokens[first:start].count(IMAGE) : tokens[first:end].count(IMAGE)])
+            if end < sight.places.stop:
+                sequence.features[sight] = rows
+        return Work(tokens[start:end], start, len(tokens), sequence.pages, sequence.ring), features
 
     def _show_prompt(self, sequence: Sequence, end: int, offset: int) -> None:
         """`offset` turns a position into a row of the step."""
@@ -132,11 +162,11 @@ class Engine:
             sequence.observed = max(sequence.observed, end)
 
     def _advance(self, sequence: Sequence, end: int, logits: Tensor) -> None:
-        sequence.cached = end
+        self.scheduler.computed(sequence, end)
         if end < len(sequence.tokens):
             return
         if sequence.max_tokens:
-            sequence.append(sample(logits, sequence.tokens, sequence.sampling, sequence.chance))
+            sequence.append(_choose(sequence, logits))
         else:
             sequence.finish_reason = "length"
         if sequence.finish_reason:
@@ -144,8 +174,17 @@ class Engine:
         elif sequence.cached == self.decoder.parts.rotary.switch:
             sequence.cached = 0
 
-    def _check_length(self, tokens: int, room_to_answer: int) -> None:
-        if tokens == 0:
-            raise InputError("The prompt is empty.")
-        if tokens + room_to_answer > self.max_model_len:
-            raise InputError(f"The prompt has {tokens:,} tokens, and the context holds {self.max_model_len:,} in all.")
+
+def _choose(sequence: Sequence, logits: Tensor) -> int:
+    allowed = logits
+    if sequence.grammar:
+        allowed = logits.masked_fill(sequence.grammar.forbidden(logits), -math.inf)
+    elif len(sequence.tokens) < sequence.prompt_tokens + sequence.min_tokens:
+        stops = [token for token in sequence.stop_tokens if token < len(logits)]
+        allowed = logits.index_fill(0, torch.tensor(stops, dtype=torch.long, device=logits.device), -math.inf)
+    if allowed is not logits and not allowed.max().isfinite():
+        raise InputError("No token is left that may come next.")
+    token = sample(allowed, sequence.tokens, sequence.sampling, sequence.chance, sequence.prompt_tokens)
+    if sequence.alternatives is not None:
+        sequence.scores += scores_of(logits[None], [token], sequence.alternatives)
+    return token

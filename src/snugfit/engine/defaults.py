@@ -6,24 +6,35 @@ from snugfit.checkpoint.jsonfile import read_json
 from snugfit.engine.sampler import Sampling
 from snugfit.errors import InputError
 from snugfit.model.skeleton import Skeleton
+from snugfit.model.tokenizer import Tokenizer
 
 _FILE = "generation_config.json"
+_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
 
-def default_sampling(skeleton: Skeleton) -> Sampling:
+def default_sampling(skeleton: Skeleton, usual_temperature: float = 0.0) -> Sampling:
     config = _generation_config(skeleton)
     filters = {key: config[key] for key in ("top_p", "top_k", "repetition_penalty") if config.get(key) is not None}
-    temperature = config.get("temperature", 1.0) if config.get("do_sample") else 0.0
+    temperature = config.get("temperature", 1.0) if config.get("do_sample") else usual_temperature
     try:
         return Sampling(1.0 if temperature is None else temperature, **filters)
     except (InputError, TypeError) as error:
         raise InputError(f"{skeleton.checkpoint.folder / _FILE} has a bad sampling value: {error}") from None
 
 
-def declared_stop_tokens(skeleton: Skeleton) -> set[int]:
-    declared = [source.get("eos_token_id") for source in (skeleton.checkpoint.config, _generation_config(skeleton))]
-    tokens = (token for value in declared for token in (value if isinstance(value, list) else [value]))
-    return {token for token in tokens if isinstance(token, int)}
+def declared_stop_tokens(skeleton: Skeleton, tokenizer: Tokenizer) -> frozenset[int]:
+    """Models name them in any of five places, and seldom the same in all."""
+    config, folder = skeleton.checkpoint.config, skeleton.checkpoint.folder
+    declared = [
+        source.get("eos_token_id") for source in (config, config.get("text_config") or {}, _generation_config(skeleton))
+    ]
+    for path in (path for name in _TOKENIZER_FILES if (path := folder / name).is_file()):
+        name = named["content"] if isinstance(named := read_json(path).get("eos_token"), dict) else named
+        declared.append(tokenizer.backend.get_added_vocab().get(str(name)))
+    tokens = (
+        token for value in [*declared, tokenizer.end_token] for token in (value if isinstance(value, list) else [value])
+    )
+    return frozenset(token for token in tokens if isinstance(token, int) and token >= 0)
 
 
 def _generation_config(skeleton: Skeleton) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 import math
 import random
+from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +20,10 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
     repetition_penalty: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    bias: tuple[tuple[int, float], ...] = ()  # tokens, each with what is added to its logit
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -26,21 +32,56 @@ class Sampling:
             raise InputError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
         if self.top_k < 0:
             raise InputError(f"--top-k must be 0 or more, not {self.top_k}.")
-        if not 0 < self.repetition_penalty < math.inf:
-            raise InputError(f"--repetition-penalty must be above 0, not {self.repetition_penalty}.")
+        if not 1e-3 <= self.repetition_penalty <= 1e3:
+            raise InputError(f"--repetition-penalty must be from 0.001 to 1000, not {self.repetition_penalty}.")
 
 
-def sample(logits: Tensor, seen: list[int], sampling: Sampling, chance: random.Random) -> int:
+class Score(NamedTuple):
+    """Of the model's own distribution, before any penalty or temperature."""
+
+    logprob: float
+    rank: int
+    likeliest: list[tuple[int, float]]
+
+
+def scores_of(logits: Tensor, tokens: list[int], alternatives: int) -> list[Score]:
+    """A row of logits for each token."""
+    scores = []
+    for row, token in zip(logits, tokens, strict=True):
+        row = row.log_softmax(0)
+        values, likeliest = row.topk(min(alternatives, len(row)))
+        pairs = list(zip(likeliest.tolist(), values.tolist(), strict=True))
+        scores.append(Score(float(row[token]), int((row > row[token]).sum()) + 1, pairs))
+    return scores
+
+
+def sample(logits: Tensor, seen: list[int], sampling: Sampling, chance: random.Random, prompt_tokens: int = 0) -> int:
+    logits = _penalised(logits, seen, sampling, prompt_tokens)
+    if sampling.temperature < 1e-5:
+        return int(logits.max(0).indices)
+    probabilities = ((logits - logits.max()) / sampling.temperature).softmax(0)
+    if sampling.min_p:
+        probabilities = probabilities.masked_fill_(probabilities < sampling.min_p * probabilities.max(), 0)
+        probabilities /= probabilities.sum()
+    weights, candidates = _candidates(probabilities, sampling)
+    cumulative = weights.cumsum(0, dtype=torch.float64)
+    index = torch.searchsorted(cumulative, cumulative[-1] * (1 - chance.random()))
+    return int(index if candidates is None else candidates[index])
+
+
+def _penalised(logits: Tensor, seen: list[int], sampling: Sampling, prompt_tokens: int) -> Tensor:
     if (penalty := sampling.repetition_penalty) != 1:
         tokens = torch.tensor([token for token in set(seen) if token >= 0], device=logits.device)
         repeated = logits[tokens]
         logits = logits.index_put((tokens,), torch.where(repeated > 0, repeated / penalty, repeated * penalty))
-    if sampling.temperature < 1e-5:
-        return int(logits.max(0).indices)
-    weights, candidates = _candidates((logits / sampling.temperature).softmax(0), sampling)
-    cumulative = weights.cumsum(0, dtype=torch.float64)
-    index = torch.searchsorted(cumulative, cumulative[-1] * (1 - chance.random()))
-    return int(index if candidates is None else candidates[index])
+    changes = list(sampling.bias)
+    if sampling.presence_penalty or sampling.frequency_penalty:  # as in OpenAI's API, these count only the answer
+        counts = Counter(seen[prompt_tokens:])
+        changes += [(token, -sampling.presence_penalty - sampling.frequency_penalty * n) for token, n in counts.items()]
+    if not changes:
+        return logits
+    places, amounts = zip(*changes, strict=True)
+    return logits.index_add(0, torch.tensor(places, device=logits.device), logits.new_tensor(amounts))
 
 
 def _candidates(probabilities: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | None]:

@@ -4,6 +4,7 @@ from collections import deque
 
 from snugfit.engine.pages import PagePool
 from snugfit.engine.sequence import Sequence
+from snugfit.placement.limits import PAGE
 
 
 class Scheduler:
@@ -16,8 +17,10 @@ class Scheduler:
         self.pool, self.rings = pool, rings  # for layers that see everything, and for sliding ones
         self.max_sequences = max_sequences
         self.step_tokens = step_tokens
+        self.shares_prefixes = not rings.most_held  # a ring has forgotten how its sequence began
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -26,9 +29,7 @@ class Scheduler:
         for queue in (self.running, self.waiting):
             if sequence in queue:
                 queue.remove(sequence)
-        self.pool.release(sequence.pages)
-        self.rings.release(sequence.ring)
-        sequence.cached = 0
+        self._release(sequence)
 
     def schedule(self) -> list[tuple[Sequence, int]]:
         """Sequences, each with the position that this step takes it to."""
@@ -41,20 +42,39 @@ class Scheduler:
                 room -= count
         return step
 
+    def computed(self, sequence: Sequence, end: int) -> None:
+        for index in range(sequence.cached // PAGE, end // PAGE) if self.shares_prefixes else ():
+            self.pool.remember(sequence.pages[index], sequence.page_key(index))
+        sequence.cached = end
+
     def _make_room(self) -> None:
         for sequence in list(self.running):
             while sequence in self.running and not self._grow(sequence):
-                newest = self.running[-1]
-                self.remove(newest)
+                self.remove(newest := self.running[-1])
                 self.waiting.appendleft(newest)
+                self.preemptions += 1
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self.max_sequences:
-            if not self._grow(self.waiting[0]):
-                self.pool.release(self.waiting[0].pages)
+        """Only while the step has room, so that a later sequence can reuse what an earlier one computes."""
+        room = self.step_tokens - sum(len(sequence.tokens) - sequence.cached for sequence in self.running)
+        while room > 0 and self.waiting and len(self.running) < self.max_sequences:
+            sequence = self.waiting[0]
+            if self.shares_prefixes:
+                self.pool.reuse(sequence.pages, map(sequence.page_key, range(sequence.skippable // PAGE)))
+            sequence.cached = len(sequence.pages) * PAGE
+            if not self._grow(sequence):
+                self._release(sequence)
                 return
+            if not sequence.answer:
+                sequence.reused = sequence.cached
+            room -= len(sequence.tokens) - sequence.cached
             self.running.append(self.waiting.popleft())
 
     def _grow(self, sequence: Sequence) -> bool:
         tokens = len(sequence.tokens)
         return self.pool.grow(sequence.pages, tokens) and self.rings.grow(sequence.ring, tokens)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        self.rings.release(sequence.ring)
+        sequence.cached, sequence.features = 0, {}

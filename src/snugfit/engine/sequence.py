@@ -1,13 +1,26 @@
 """One request as it passes through the engine."""
 
+import hashlib
 import random
 import time
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from snugfit.engine.sampler import Sampling
+from snugfit.engine.grammar import Grammar
+from snugfit.engine.sampler import Sampling, Score
+from snugfit.placement.limits import PAGE
+
+
+@dataclass(frozen=True, eq=False)
+class Sight:
+    """A picture in a prompt. Its features are computed when a step reaches it, so a waiting prompt holds none."""
+
+    digest: bytes
+    places: range  # from its first IMAGE to its last
+    features: Callable[[], Tensor]
 
 
 @dataclass(eq=False)
@@ -17,24 +30,45 @@ class Sequence:
     sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: frozenset[int] = frozenset()
     chance: random.Random = field(default_factory=random.Random)
-    images: Tensor | None = None  # a row for each IMAGE in the prompt
+    sights: tuple[Sight, ...] = ()
+    min_tokens: int = 0
+    grammar: Grammar | None = None
+    alternatives: int | None = None  # the likeliest tokens that each score lists; None keeps no scores
     # Is shown the logits after each token of the prompt, a few rows at a time, with the first one's position.
     observe: Callable[[int, Tensor], None] | None = None
+    salt: bytes = b""  # only sequences with the same salt share pages
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
         self.prompt_tokens = len(self.tokens)
         self.pages: list[int] = []
         self.ring: list[int] = []
-        self.observed = 0
         self.cached = 0  # tokens whose keys and values are in the pages
+        self.reused = self.observed = 0
+        self.features: dict[Sight, Tensor] = {}
+        self.scores: list[Score] = []
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.created_at = self.first_token_at = self.last_token_at = time.perf_counter()
+        self._keys = [hashlib.sha256(self.salt).digest()]
 
     @property
     def answer(self) -> list[int]:
         return self.tokens[self.prompt_tokens :]
+
+    @property
+    def skippable(self) -> int:
+        """The first tokens, whose logits no one waits for."""
+        is_watched = self.observe and self.observed < self.prompt_tokens
+        return self.observed if is_watched else len(self.tokens) - 1
+
+    def page_key(self, index: int) -> bytes:
+        """Stands for every token and picture up to the end of that page."""
+        for page in range(len(self._keys) - 1, index + 1):
+            pictures = b"".join(sight.digest for sight in self.sights if sight.places.start // PAGE == page)
+            tokens = array("q", self.tokens[page * PAGE : (page + 1) * PAGE]).tobytes()
+            self._keys.append(hashlib.sha256(self._keys[-1] + tokens + pictures).digest())
+        return self._keys[index + 1]
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
@@ -42,7 +76,7 @@ class Sequence:
         self.last_token_at = time.perf_counter()
         if generated == 1:
             self.first_token_at = self.last_token_at
-        if token in self.stop_tokens:
+        if token in self.stop_tokens or (self.grammar and self.grammar.ends_with(token)):
             self.finish_reason = "stop"
         elif generated == self.max_tokens:
             self.finish_reason = "length"

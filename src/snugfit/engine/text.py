@@ -5,19 +5,48 @@ from collections.abc import Callable, Iterable, Iterator
 from snugfit.engine.sequence import Sequence
 
 _CONTEXT = 4  # tokens of the prompt that decide the first token's leading space
+_MOST_PENDING = 32  # tokens that make no text, or no whole character
+
+
+class Detokenizer:
+    """A token's text depends on those before it, and one character can span several tokens."""
+
+    def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
+        self.decode, self.shown = decode, [token for token in prompt[-_CONTEXT:] if token >= 0]
+        self.pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        self.pending.append(token)
+        piece = self.rest()
+        if len(self.pending) < _MOST_PENDING and (not piece or piece.endswith("\ufffd")):
+            return ""
+        self.shown, self.pending = self.pending if piece else self.shown, []
+        return piece
+
+    def rest(self) -> str:
+        return self.decode(self.shown + self.pending)[len(self.decode(self.shown)) :] if self.pending else ""
 
 
 def pieces(decode: Callable[[list[int]], str], prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-    """A token's text depends on those before it, and one character can span several tokens."""
-    shown, pending = prompt[-_CONTEXT:], []
-    for token in tokens:
-        pending.append(token)
-        piece = decode(shown + pending)[len(decode(shown)) :]
-        if piece and not piece.endswith("\ufffd"):
-            yield piece
-            shown, pending = pending, []
-    if piece := decode(shown + pending)[len(decode(shown)) :]:
-        yield piece
+    detokenizer = Detokenizer(decode, prompt)
+    yield from filter(None, map(detokenizer.add, tokens))
+    yield from filter(None, [detokenizer.rest()])
+
+
+class StopStrings:
+    """Holds back what may be the start of one."""
+
+    def __init__(self, stops: list[str]) -> None:
+        self.stops, self.held, self.has_stopped = [stop for stop in stops if stop], "", False
+
+    def add(self, piece: str) -> str:
+        text = self.held + piece
+        if found := [(place + len(stop), place) for stop in self.stops if (place := text.find(stop)) >= 0]:
+            self.held, self.has_stopped = text[min(found)[1] :], True
+            return text[: min(found)[1]]
+        start = next((n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in self.stops)), len(text))
+        self.held = text[start:]
+        return text[:start]
 
 
 class Answer(str):

@@ -2,9 +2,10 @@
 
 import logging
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
-import jinja2
 from transformers import AutoTokenizer
 
 from snugfit.checkpoint.jsonfile import read_json
@@ -14,12 +15,14 @@ from snugfit.data.pictures import pictures_in, without_pictures
 from snugfit.data.windows import Illustrated
 from snugfit.errors import InputError
 from snugfit.model.conversations import conversation_name, conversation_template
+from snugfit.model.pictures import open_picture
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.vision import IMAGE, Eyes
 
 log = logging.getLogger(__name__)
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_PIECE, _LONGEST_TOKENS = 2**16, 16  # in characters; the second is a mean
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -27,7 +30,8 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 class Tokenizer:
-    def __init__(self, skeleton: Skeleton, folder: Path | None = None) -> None:
+    def __init__(self, skeleton: Skeleton, folder: Path | None = None, most_tokens: int | None = None) -> None:
+        self.most_tokens = most_tokens  # a text far beyond it is refused before it takes memory
         self._skeleton, self.folder = skeleton, folder or skeleton.checkpoint.folder
         self.vocabulary_size: int = skeleton.config.vocab_size
         if not has_tokenizer(self.folder):
@@ -63,14 +67,24 @@ class Tokenizer:
     def encode_piece(self, text: str) -> list[int]:
         """With no start token."""
         text = text.encode(errors="replace").decode()  # a lone surrogate is not text to the tokenizer
-        ids = self.backend(text, add_special_tokens=False, verbose=False).input_ids
+        if self.most_tokens and len(text) > _PIECE:
+            counts = accumulate(len(self._ids(text[start : start + _PIECE])) for start in range(0, len(text), _PIECE))
+            if len(text) > _PIECE + _LONGEST_TOKENS * self.most_tokens or any(
+                n > 1.1 * self.most_tokens for n in counts
+            ):
+                raise InputError(
+                    f"The prompt has {len(text):,} characters, and the context holds {self.most_tokens:,} tokens."
+                )
+        ids = self._ids(text)
         if ids and max(ids) >= self.vocabulary_size:
             raise InputError(f"The tokenizer in {self.folder} gave token {max(ids)}, which the model does not have.")
         return ids
 
     def encode_chat(self, messages: list[Message], *, awaiting_answer: bool, images: int = 0) -> list[int]:
+        return self.encode_marked(self.render(messages, awaiting_answer), images)
+
+    def encode_marked(self, text: str, images: int) -> list[int]:
         """Each image gets one IMAGE."""
-        text = self._render(messages, awaiting_answer)
         if not images:
             return self.encode(text)
         if text.count(IMAGE_MARK) != images:
@@ -101,7 +115,10 @@ class Tokenizer:
             return []
         if not pictures:
             return tokens
-        window = Illustrated(self._eyes.place(tokens, list(map(self._eyes.prepare, pictures)), self.encode_piece))
+        # Each is prepared now, so that a damaged one is found, and its memory known, before any work.
+        sizes = (image.size for image in map(open_picture, pictures) if self._eyes.prepare(image))
+        layouts = (self._eyes.layout(size, self.encode_piece) for size in sizes)
+        window = Illustrated(new for token in tokens for new in (next(layouts) if token == IMAGE else [token]))
         window.pictures, window.last_feature = pictures, len(window) - 1 - window[::-1].index(IMAGE)
         if window.last_feature >= self._skeleton.context:
             self._note_once("long", "Samples whose images alone pass the model's context are skipped.")
@@ -116,27 +133,33 @@ class Tokenizer:
     def open_user_turn(self) -> list[int]:
         """The tokens that come before a user's first word."""
         mark = "SNUGFIT"
-        return self.encode(self._render([{"role": "user", "content": mark}], False).partition(mark)[0])
+        return self.encode(self.render([{"role": "user", "content": mark}], False).partition(mark)[0])
 
-    def decode(self, ids: list[int]) -> str:
-        return self.backend.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def decode(self, ids: list[int], skip_special: bool = True) -> str:
+        return self.backend.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
 
-    def _render(self, messages: list[Message], awaiting_answer: bool) -> str:
+    def render(self, messages: list[Message], awaiting_answer: bool, **variables: Any) -> str:
         try:
             return self.backend.apply_chat_template(
-                [_in_parts(message) for message in messages] if self.takes_parts and self.has_template else messages,
+                list(map(_in_parts if self.takes_parts and self.has_template else _as_text, messages)),
                 chat_template=self._choose_template(),
                 tokenize=False,
                 add_generation_prompt=awaiting_answer,
+                **variables,
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # a template may raise anything
             match messages:
                 case [{"role": "system", "content": str(system)}, {"role": "user", "content": str(user)}, *rest]:
-                    text = self._render([{"role": "user", "content": f"{system}\n\n{user}"}, *rest], awaiting_answer)
+                    text = self.render(
+                        [{"role": "user", "content": f"{system}\n\n{user}"}, *rest], awaiting_answer, **variables
+                    )
                     self._note_once("system", "The chat template takes no system turn, so that opens the user's.")
                     return text
             roles = ", ".join(str(message.get("role")) for message in messages[:8])
             raise InputError(f"The chat template refused a chat with turns {roles}: {error}.") from error
+
+    def _ids(self, text: str) -> list[int]:
+        return self.backend(text, add_special_tokens=False, verbose=False).input_ids
 
     def _choose_template(self) -> str | None:
         if self.has_template:
@@ -153,3 +176,9 @@ class Tokenizer:
 def _in_parts(message: Message) -> Message:
     content = message.get("content")
     return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _as_text(message: Message) -> Message:
+    if not isinstance(content := message.get("content"), list):
+        return message
+    return message | {"content": "\n".join(part.get("text", IMAGE_MARK) for part in content)}

@@ -1,55 +1,22 @@
 """From pictures to the features that stand in a prompt in place of tokens."""
 
-import io
 import math
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from PIL import Image, ImageOps
 from torch import Tensor
 
 from snugfit.checkpoint.llava import IMAGE_MARK
-from snugfit.data.pictures import Elsewhere
 from snugfit.errors import InputError
+from snugfit.model.pictures import Picture, open_picture
 from snugfit.model.skeleton import Skeleton
-from snugfit.placement.limits import LONGEST_IMAGE_SIDE, MOST_IMAGE_ASPECT
 from snugfit.placement.shape import Tower, image_settings
 
 IMAGE = -200  # in a list of tokens, the place of one image feature
-MAX_PIXELS = 100_000_000
-Picture = Image.Image | str | os.PathLike[str] | bytes
 _TILED = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
-
-
-def open_picture(picture: Picture, most_pixels: int = MAX_PIXELS) -> Image.Image:
-    """No larger than any model uses, so that its processor takes little memory."""
-    if isinstance(picture, Elsewhere):
-        raise InputError(f"The image {picture:.200} is not fetched. Save it beside the data, and give its path.")
-    try:
-        if isinstance(picture, Image.Image):
-            return _shrunk(picture)
-        with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture) as image:
-            if (excess := image.width * image.height / most_pixels) > 1:  # a JPEG can be decoded smaller
-                factor = 2 ** math.ceil(math.log(excess, 4))
-                image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
-            if image.width * image.height > most_pixels:
-                raise ValueError(f"it has more than {most_pixels:,} pixels, the limit that --max-image-pixels sets")
-            return ImageOps.exif_transpose(_shrunk(image))
-    except (OSError, ValueError, SyntaxError, AttributeError, Image.DecompressionBombError) as error:
-        name = f"of {len(picture):,} bytes" if isinstance(picture, bytes) else picture
-        cause = "its format is not known" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise InputError(f"The image {name} cannot be read: {cause}.") from None
-
-
-def _shrunk(image: Image.Image) -> Image.Image:
-    if max(image.size) > MOST_IMAGE_ASPECT * min(image.size):
-        raise ValueError(f"one side is more than {MOST_IMAGE_ASPECT} times the other")
-    image = image if image.mode == "RGB" else image.convert("RGB")
-    return ImageOps.contain(image, (LONGEST_IMAGE_SIDE,) * 2) if max(image.size) > LONGEST_IMAGE_SIDE else image
 
 
 def image_processor(skeleton: Skeleton) -> Any:
@@ -76,24 +43,21 @@ class Eyes:
         self.is_tiled = skeleton.model.config.model_type in _TILED
 
     def prepare(self, picture: Picture) -> Mapping[str, Any]:
-        tiling = {"return_row_col_info": True} if self.is_tiled else {}
-        return self.processor([open_picture(picture)], return_tensors="pt", **tiling)
+        return self.processor([open_picture(picture)], return_tensors="pt")
 
     def features(self, model: Any, prepared: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> Tensor:
         return torch.cat(image_features(model, prepared["pixel_values"].to(device, dtype), prepared.get("image_sizes")))
 
-    def place(
-        self, tokens: list[int], pictures: list[Mapping[str, Any]], encode: Callable[[str], list[int]]
-    ) -> list[int]:
-        """`tokens` has one IMAGE for each prepared picture. The result has one for each feature."""
-        layouts = (self._layout(prepared, encode) for prepared in pictures)
-        return [new for token in tokens for new in (next(layouts) if token == IMAGE else [token])]
-
-    def _layout(self, prepared: Mapping[str, Any], encode: Callable[[str], list[int]]) -> list[int]:
-        model = self.skeleton.model
+    def layout(self, size: tuple[int, int], encode: Callable[[str], list[int]]) -> list[int]:
+        """The tokens of a picture of this width and height, with an IMAGE for each feature."""
+        model, (width, height) = self.skeleton.model, size
         if not self.is_tiled:  # the tower without its weights gives the count at no cost
-            return [IMAGE] * len(self.features(model, prepared, torch.device("meta"), self.skeleton.dtype))
-        rows, columns = int(prepared["rows"][0][0]), int(prepared["cols"][0][0])
+            grids, side = getattr(model.config, "image_grid_pinpoints", None), model.config.vision_config.image_size
+            tiles = [1, 1 + max(map(math.prod, grids)) // side**2] if model.config.model_type == "llava_next" else [1]
+            pixels = torch.empty(*tiles, 3, side, side, dtype=self.skeleton.dtype, device="meta")
+            sizes = torch.tensor([[height, width]], device="cpu") if len(tiles) > 1 else None
+            return [IMAGE] * len(image_features(model, pixels, sizes)[0])
+        _, rows, columns = self.processor.get_number_of_image_patches(height, width, {})
         fence, tile = "<fake_token_around_image>", IMAGE_MARK * model.base_model.image_seq_len
         lines = ["".join(f"{fence}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)) for r in range(rows)]
         text = "".join(f"{line}\n" for line in lines) + "\n" * bool(lines) + f"{fence}<global-img>{tile}{fence}"

@@ -11,6 +11,7 @@ from snugfit.placement.limits import (
     LONGEST_IMAGE_SIDE,
     MIB,
     PAGE,
+    REQUEST_BYTES,
     STEP_TOKENS,
     chunk_elements,
     logit_rows,
@@ -28,6 +29,7 @@ _TOUCHED_LATER = 34 * MIB  # their code that a run reaches, and freed memory tha
 _CUDA_LIBRARIES, _CUDA_ON_HOST = 400 * MIB, 640 * MIB
 _PER_LAYER = 6 * 2**10  # the Python objects of one layer, in the skeleton and again in the model
 _PICTURE_CODE = 40 * MIB
+_SERVER = 40 * MIB  # its libraries. Its grammars hold the vocabulary again.
 _PER_TOKENIZER_BYTE = 19
 _PER_PIXEL = 8  # a decoded picture, and one copy
 
@@ -125,8 +127,9 @@ class Costs:
         return own if self.is_fused(on_gpu) else max(0, own - self.step(on_gpu))  # native buffers are never freed
 
     def features(self, on_gpu: bool) -> int:
-        """Of the pictures in all running prompts."""
-        return self.room.pages * PAGE * self.inventory.shape.hidden * self.path(on_gpu).number
+        """Of the pictures that one step reaches."""
+        tokens = min(self.room.pages * PAGE, 2 * (self.inventory.shape.image_tokens + self.step_tokens))
+        return tokens * self.inventory.shape.hidden * self.path(on_gpu).number
 
     def picture(self) -> int:
         """Decoding the largest, or cutting it into tiles."""
@@ -144,7 +147,8 @@ class Costs:
     def overhead_from(self, resident: int) -> int:
         """Of a process that holds this much as it starts to load."""
         for_pictures = _PICTURE_CODE * (TOWER in self.parts)
-        return resident + _TOUCHED_LATER + for_pictures + _PER_LAYER * self._layers + self.tokenizer
+        serving = (_SERVER + REQUEST_BYTES + self.tokenizer) * (self.is_first and self.settings.serving)
+        return resident + serving + _TOUCHED_LATER + for_pictures + _PER_LAYER * self._layers + self.tokenizer
 
     @property
     def tokenizer(self) -> int:

@@ -11,6 +11,7 @@ RUN = 32  # activations that share a scale in the native kernels
 PANEL = 64  # weight rows that they interleave
 CUDA_CONTEXT = 640 * MIB
 HEAD_PIECE = 2**22  # weights of the output layer that a CPU reads, rounds and packs at a time
+REQUEST_BYTES = 160 * MIB  # that all a server's open requests may hold
 
 USUAL_IMAGE_PIXELS = 4096**2
 LONGEST_IMAGE_SIDE = 2048  # larger pictures are shrunk before the model's own processor sees them

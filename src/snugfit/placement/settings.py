@@ -49,6 +49,7 @@ class Settings:
     cache_max_entry_count: float | None = None
     device: str = "auto"
     dtype: object = "auto"
+    serving: bool = False  # `serve` and `plan --for serve` set it
 
     def check(self) -> None:
         counts = ("max_num_seqs", "max_image_pixels", "tensor_parallel_size", "pipeline_parallel_size")

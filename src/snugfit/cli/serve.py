@@ -1,0 +1,108 @@
+"""Serve a model with OpenAI's API, a chat page and the LLaVA worker protocol."""
+
+import logging
+import os
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from snugfit.cli.memory import add_memory_arguments, take_memory_options
+from snugfit.cli.terminal import is_first_rank, print_json, show
+from snugfit.errors import InputError, require_at_least
+from snugfit.placement.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_NOT_NEEDED = {
+    "trust_remote_code": "the engine runs only architectures that it knows",
+    "enforce_eager": "nothing is compiled or captured",
+    "enable_auto_tool_choice": "tool calls are always read",
+    "tool_call_parser": "the form of a call is found from its text",
+    "multi_modal": "the checkpoint says whether it takes images",
+    "use_flash_attn": "snugfit has its own attention",
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", "--model-path", dest="named_model", metavar="MODEL", help="in place of the first argument")
+    add("--host", "--server-name", help="default: 127.0.0.1")
+    add("--port", "--server-port", type=int, help="default: 8000; 0 takes a free one")
+    add("--api-key", dest="api_keys", action="append", metavar="KEY", help="or SNUGFIT_API_KEY; may be repeated")
+    add("--served-model-name", "--model-name", dest="names", action="extend", nargs="+", metavar="NAME")
+    add("--chat-template", metavar="FILE", help="or the template itself")
+    add("--quantization", "-q", "--model-format", metavar="FORMAT", help="checked against the checkpoint")
+    add("--seed", type=int, metavar="N", help="for requests that give none")
+    add("--allowed-media-domains", action="extend", nargs="+", metavar="HOST", help="that images may be fetched from")
+    add("--allowed-origins", action="extend", nargs="+", metavar="ORIGIN", help="other sites whose pages may call this")
+    add("--max-images", type=int, metavar="N", help="in one request (default: 16)")
+    add("--max-queue", type=int, metavar="N", help="sequences that may wait (default: 1024)")
+    add("--enable-prefix-caching", action=BooleanOptionalAction, help="on by default")
+    add("--shutdown-timeout", type=int, metavar="SECONDS", help="for open answers after SIGTERM (default: 60)")
+    add("--controller", "--controller-address", metavar="URL", help="LLaVA's controller, to register with")
+    add("--worker", "--worker-address", metavar="URL", help="at which the controller reaches this server")
+    add("--no-register", action="store_true", help="answer as a LLaVA worker without a controller")
+    add("--limit-model-concurrency", dest="max_num_seqs", type=int, help=SUPPRESS)
+    for name in _NOT_NEEDED:
+        add(
+            f"--{name.replace('_', '-')}",
+            help=SUPPRESS,
+            **{} if name == "tool_call_parser" else {"action": "store_true"},
+        )  # type: ignore[arg-type]
+    add_memory_arguments(parser)
+
+
+def execute(options: dict[str, Any], as_json: bool) -> int:
+    from snugfit.engine.loading import load_engine
+    from snugfit.server.service import Options, Service
+    from snugfit.server.starting import Setup, serve, settings_for
+
+    model, settings = _model_in(options), Settings(**take_memory_options(options))
+    for name in (name for name in _NOT_NEEDED if options.pop(name, None)):
+        log.warning("--%s is not needed: %s.", name.replace("_", "-"), _NOT_NEEDED[name])
+    require_at_least(0, **{name: options.get(name) for name in ("max_images", "max_queue", "shutdown_timeout")})
+    if key := os.environ.get("SNUGFIT_API_KEY") or os.environ.get("VLLM_API_KEY"):
+        options.setdefault("api_keys", [key])
+    if "" in options.get("api_keys", ()):
+        raise InputError("--api-key is empty.")
+    is_worker = _settle_worker(options)
+    # LLaVA's page chooses the conversation by this name.
+    options.setdefault("names", [Path(model).absolute().name if is_worker else model])
+    setup = Setup(**{field.name: options.pop(field.name) for field in fields(Setup) if field.name in options})
+    if not is_first_rank():
+        load_engine(model, settings_for(model, settings, setup))  # it works for the first rank, and exits with it
+
+    def announce(url: str, service: Service) -> None:
+        if as_json:
+            print_json({"url": url, "model": service.name, "max_model_len": service.plan.max_model_len})
+        else:
+            show(f"Serving {service.name} at {url}, with a context of {service.plan.max_model_len:,} tokens.")
+
+    return 0 if serve(model, settings, Options(**options), setup, announce) else 1
+
+
+def _model_in(options: dict[str, Any]) -> str:
+    if len(given := {options.pop(key, None) for key in ("model", "named_model")} - {None}) != 1:
+        raise InputError("Give one MODEL, as the first argument or with --model.")
+    return given.pop()
+
+
+def _settle_worker(options: dict[str, Any]) -> bool:
+    is_worker = not options.keys().isdisjoint({"controller", "worker", "no_register"})
+    for flag in options.keys() & {"controller", "worker"}:
+        try:
+            if (url := urlsplit(options[flag])).scheme not in ("http", "https") or not url.hostname:
+                raise ValueError
+            if flag == "worker" and url.port:
+                options.setdefault("port", url.port)
+        except ValueError:
+            raise InputError(f"--{flag} {options[flag]}: give a URL such as http://localhost:21001.") from None
+    if options.pop("no_register", False):
+        options.pop("controller", None)
+    elif is_worker and "controller" not in options:
+        raise InputError("--worker needs --controller, or --no-register.")
+    if "controller" in options and "api_keys" in options:
+        raise InputError("--api-key cannot go with --controller: LLaVA's controller and page send no key.")
+    return is_worker

@@ -1,0 +1,86 @@
+"""The application: its routes, and those that only describe the server."""
+
+import time
+from importlib.metadata import version
+from importlib.resources import files
+
+from fastapi import APIRouter, FastAPI, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from snugfit.errors import SnugfitError
+from snugfit.server import chat, completions, llava
+from snugfit.server.errors import handle_error, json_response
+from snugfit.server.guards import Guards
+from snugfit.server.requests import Body
+from snugfit.server.service import Served, Service
+
+router = APIRouter()
+
+_STARTED = int(time.time())
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/chat.js": ("chat.js", "text/javascript"),
+    "/chat.css": ("chat.css", "text/css"),
+}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+}
+
+
+def make_app(service: Service) -> FastAPI:
+    # FastAPI's own pages load their scripts from other hosts.
+    app = FastAPI(title="snugfit", version=version("snugfit"), docs_url=None, redoc_url=None)
+    app.state.service = service
+    for routes in (chat.router, completions.router, llava.router, router):
+        app.include_router(routes)
+    for path, (name, kind) in _PAGE.items():
+        app.router.add_route(
+            path, Response(files(__package__).joinpath("page", name).read_bytes(), 200, _PAGE_HEADERS, kind), ["GET"]
+        )  # type: ignore[arg-type]
+    for error in (SnugfitError, RequestValidationError, HTTPException):
+        app.add_exception_handler(error, handle_error)
+    app.add_middleware(Guards, keys=service.options.api_keys, allowance=service.allowance)
+    if origins := service.options.allowed_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    return app
+
+
+@router.get("/v1/models")
+async def models(service: Served) -> Response:
+    return json_response({"object": "list", "data": [_card(service, name) for name in service.options.names]})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, service: Served) -> Response:
+    service.check(Body(model=name))
+    return json_response(_card(service, name or service.name))
+
+
+@router.get("/health")
+async def health(service: Served) -> Response:
+    service.check(Body())
+    return Response()
+
+
+@router.get("/metrics")
+async def metrics(service: Served) -> Response:
+    return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/plan")
+async def plan(service: Served) -> Response:
+    return json_response({"model": service.name} | service.plan.to_dict())
+
+
+def _card(service: Service, name: str) -> dict[str, object]:
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "snugfit",
+        "max_model_len": service.plan.max_model_len,
+    }

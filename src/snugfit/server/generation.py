@@ -1,0 +1,75 @@
+"""One choice of one request: its sequence, and the text that has been made of it so far."""
+
+import asyncio
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import Tensor
+
+from snugfit.engine.sampler import Score, scores_of
+from snugfit.engine.sequence import Sequence
+from snugfit.engine.text import Detokenizer, StopStrings
+from snugfit.model.tokenizer import Tokenizer
+
+
+@dataclass
+class Delta:
+    index: int
+    text: str = ""
+    scored: list[tuple[int, Score]] = field(default_factory=list)  # tokens, if scores were asked for
+    finish_reason: str | None = None
+
+    def extend(self, later: "Delta") -> None:
+        self.text, self.finish_reason = self.text + later.text, later.finish_reason
+        self.scored += later.scored
+
+
+Outbox = asyncio.Queue[Delta | Exception]
+
+
+class Generation:
+    def __init__(
+        self,
+        index: int,
+        sequence: Sequence,
+        tokenizer: Tokenizer,
+        stops: list[str],
+        continues_text: bool,
+        skip_special: bool,
+    ) -> None:
+        self.index, self.sequence, self.read = index, sequence, sequence.prompt_tokens
+        decode = partial(tokenizer.decode, skip_special=skip_special)
+        self.detokenizer = Detokenizer(decode, sequence.tokens if continues_text else [])
+        self.stops = StopStrings(stops)
+        self.prompt_scores: list[Score | None] = [None]  # nothing predicts the first token
+
+    def score_prompt(self, alternatives: int) -> None:
+        tokens, scores, length = self.sequence.tokens, self.prompt_scores, self.sequence.prompt_tokens
+
+        def observe(start: int, logits: Tensor) -> None:
+            following = tokens[start + 1 : min(length, start + 1 + len(logits))]
+            found = scores_of(logits[: len(following)], [max(0, token) for token in following], alternatives)
+            scores.extend(score if token >= 0 else None for token, score in zip(following, found, strict=True))
+
+        self.sequence.observe = observe
+
+    def news(self) -> Delta | Exception | None:
+        """Since it was last asked. A stop string ends the sequence."""
+        sequence, delta = self.sequence, Delta(self.index)
+        if sequence.error:
+            return sequence.error
+        new, first = sequence.tokens[self.read :], self.read - sequence.prompt_tokens
+        self.read = len(sequence.tokens)
+        piece = "".join(self.detokenizer.add(token) for token in new if token not in sequence.stop_tokens)
+        piece += self.detokenizer.rest() if sequence.finish_reason else ""
+        is_early = self.read < sequence.prompt_tokens + sequence.min_tokens
+        delta.text = piece if is_early else self.stops.add(piece)
+        if self.stops.has_stopped:
+            sequence.finish_reason = "stop"
+        elif sequence.finish_reason:
+            delta.text += self.stops.held
+        delta.scored, delta.finish_reason = (
+            list(zip(new, sequence.scores[first:], strict=False)),
+            sequence.finish_reason,
+        )
+        return delta if new or delta.finish_reason else None

@@ -1,0 +1,60 @@
+"""The bytes of a request's images."""
+
+import base64
+import time
+import urllib.request
+from http.client import HTTPException
+from typing import Any
+from urllib.parse import urlsplit
+
+from snugfit.errors import InputError
+from snugfit.machine import format_size
+from snugfit.server.guards import MOST_BODY_BYTES, Ticket
+from snugfit.server.service import Service
+
+_FETCH_SECONDS = 15
+_CHUNK = 2**18
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        """It could lead to a host that is not allowed."""
+
+
+def check_images(service: Service, count: int) -> None:
+    if count:
+        service.prompts.require_vision()
+    if count > service.options.max_images:
+        raise InputError(f"The request has {count} images, and --max-images is {service.options.max_images}.")
+
+
+def decoded(text: str) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except ValueError:
+        raise InputError("An image is not valid base64.") from None
+
+
+def image_at(url: str, allowed_hosts: list[str], ticket: Ticket) -> bytes:
+    if url[:5].lower() == "data:":
+        return decoded(url.partition(",")[2])
+    try:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or "@" in parts.netloc:
+            raise ValueError("give a data URL, or a plain http or https one")
+        if not {parts.hostname, parts.netloc.lower()} & {host.lower() for host in allowed_hosts}:
+            raise ValueError("its host is not in --allowed-media-domains. Send it as a data URL")
+        return _fetch(parts.geturl(), ticket)
+    except (OSError, ValueError, HTTPException) as error:
+        raise InputError(f"The image at {url!a:.200} is not fetched: {error}.") from None
+
+
+def _fetch(url: str, ticket: Ticket) -> bytes:
+    data, deadline = bytearray(), time.monotonic() + _FETCH_SECONDS
+    with urllib.request.build_opener(_NoRedirects).open(url, timeout=_FETCH_SECONDS) as response:
+        while chunk := response.read1(_CHUNK):
+            ticket.take(2 * len(chunk), "Its images")
+            data += chunk
+            if len(data) > MOST_BODY_BYTES or time.monotonic() > deadline:
+                raise ValueError(f"it takes more than {format_size(MOST_BODY_BYTES)} or {_FETCH_SECONDS} seconds")
+    return bytes(data)

@@ -1,0 +1,93 @@
+"""From the flags of `serve` to a running server."""
+
+import ipaddress
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.engine.loading import load_engine
+from snugfit.errors import InputError
+from snugfit.layouts import Catalog
+from snugfit.placement.settings import Settings
+from snugfit.server.listening import Server, bind
+from snugfit.server.llava import Heartbeat
+from snugfit.server.service import Options, Service
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    chat_template: str | None = None
+    quantization: str | None = None
+    enable_prefix_caching: bool = True
+    shutdown_timeout: int = 60
+    controller: str | None = None
+    worker: str | None = None
+
+
+def serve(
+    model: str, settings: Settings, options: Options, setup: Setup, announce: Callable[[str, Service], None]
+) -> bool:
+    """Returns once it has been stopped, with whether the engine was still alive."""
+    template = setup.chat_template and _template(setup.chat_template)
+    with ExitStack() as afterwards:
+        listener = afterwards.enter_context(bind(setup.host, setup.port))
+        address, port = listener.getsockname()[:2]
+        if not (ipaddress.ip_address(address).is_loopback or options.api_keys):
+            log.warning("Anyone who can reach %s can use this server. --api-key limits that.", address)
+        loaded = load_engine(model, settings_for(model, settings, setup))
+        afterwards.enter_context(loaded.afterwards)
+        service = Service(loaded, options)
+        loaded.engine.scheduler.shares_prefixes &= setup.enable_prefix_caching
+        tokenizer = service.prompts.tokenizer
+        if template:
+            tokenizer.backend.chat_template = template
+            tokenizer.render([{"role": "user", "content": "Hi"}], awaiting_answer=True)  # a broken one is refused now
+        own = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+        url = f"http://{f'[{own}]' if ':' in own else own}:{port}"
+
+        def when_ready() -> None:
+            if setup.controller:
+                (heartbeat := Heartbeat(service, setup.controller, setup.worker or url)).start()
+                afterwards.callback(heartbeat.stopping.set)
+            announce(url, service)
+
+        with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has drained
+            Server(service, setup.shutdown_timeout, when_ready).run([listener])
+        return not service.runner.death
+
+
+def settings_for(model: str, settings: Settings, setup: Setup) -> Settings:
+    """--quantization and --model-format must agree with the checkpoint, which says for itself what it is."""
+    settings, stated = (
+        replace(settings, serving=True),
+        str(setup.quantization).lower().replace("_marlin", "").replace("_", "-"),
+    )
+    if stated in ("none", "hf", "auto"):
+        return settings
+    catalog = Catalog(Checkpoint(model))
+    if stated == "bitsandbytes" and not catalog.quantized:
+        log.warning("--quantization bitsandbytes runs as --load-in-4bit.")
+        return replace(settings, load_in_4bit=True)
+    if stated != catalog.format:
+        raise InputError(
+            f"--quantization {setup.quantization}: the checkpoint is {catalog.format}. Leave the flag out."
+        )
+    log.warning("--quantization is not needed: the checkpoint says what it is.")
+    return settings
+
+
+def _template(given: str) -> str:
+    if "{" in given and not os.path.isfile(given):  # noqa: PTH113 (Path fails on a text too long for a name)
+        return given
+    try:
+        return Path(given).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"--chat-template {given}: {getattr(error, 'strerror', error)}.") from None
