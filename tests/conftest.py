@@ -7,7 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import settings
+from PIL import Image
 
 import snugfit
 from snugfit.cli.main import main
@@ -49,6 +51,13 @@ def source(llama, tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def picture(tmp_path):
+    noise = torch.randint(256, (24, 40, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    Image.fromarray(noise.numpy()).save(tmp_path / "picture.png")
+    return tmp_path / "picture.png"
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import pieces
 from snugfit.kernels.cpu import PackedBlock
-from snugfit.placement.limits import pages_for
+from snugfit.placement.limits import PAGE, pages_for
 from tiny import edit_json, edit_tensors, random_ids, relative_error, stock_logits
 
 PROMPTS = ["a", "some words " * 9, "x" * 600, "héllo", "1 2 3 " * 5]
@@ -29,32 +29,35 @@ def model(compressed):
 
 
 @given(
-    st.lists(st.tuples(st.integers(1, 100), st.integers(1, 60)), min_size=1, max_size=8),
+    st.lists(st.tuples(st.integers(1, 100), st.integers(1, 60), st.integers(0, 2)), min_size=1, max_size=8),
     st.integers(0, 6),
     st.integers(1, 5),
     st.integers(1, 70),
     st.integers(0, 3),
 )
-def test_every_sequence_ends_and_no_page_is_lost_or_shared(requests, spare_pages, max_sequences, step_tokens, ring):
-    pages = max(pages_for(sum(request)) for request in requests) + spare_pages
-    scheduler = Scheduler(PagePool(pages), PagePool(2 * ring, ring), max_sequences, step_tokens)
-    sequences = [Sequence([0] * prompt, answer) for prompt, answer in requests]
+def test_every_sequence_ends_reads_its_own_tokens_and_loses_no_page(requests, spare_pages, most, step_tokens, ring):
+    pages = max(pages_for(prompt + answer) for prompt, answer, _ in requests) + spare_pages
+    scheduler = Scheduler(pool := PagePool(pages), PagePool(2 * ring, ring), most, step_tokens)
+    sequences = [Sequence(([7] * 40 + [own] * 60)[:prompt], answer) for prompt, answer, own in requests]
+    cache = {}
     for sequence in sequences:
         scheduler.add(sequence)
     while step := scheduler.schedule():
-        assert len(step) <= max_sequences and sum(end - s.cached for s, end in step) <= step_tokens
-        assert sorted(scheduler.pool.free + [page for s in sequences for page in s.pages]) == list(range(pages))
+        assert len(step) <= most and sum(end - s.cached for s, end in step) <= step_tokens
+        assert sorted([*pool.free, *pool.idle, *{page for s in sequences for page in s.pages}]) == list(range(pages))
         assert sorted(scheduler.rings.free + [page for s in sequences for page in s.ring]) == list(range(2 * ring))
         for sequence, end in step:
-            assert len(sequence.ring) >= min(ring, pages_for(end))
-            assert sequence.cached < end and pages_for(end) <= len(sequence.pages)
-            sequence.cached = end
+            assert sequence.cached < end and len(sequence.ring) >= min(ring, pages_for(end))
+            slots = [(sequence.pages[place // PAGE], place % PAGE) for place in range(end)]
+            cache |= {slots[place]: sequence.tokens[: place + 1] for place in range(sequence.cached, end)}
+            assert all(cache[slot] == sequence.tokens[: place + 1] for place, slot in enumerate(slots))
+            scheduler.computed(sequence, end)
             if end == len(sequence.tokens):
-                sequence.append(0)
+                sequence.append(sequences.index(sequence))
             if sequence.finish_reason:
                 scheduler.remove(sequence)
-    assert [len(sequence.answer) for sequence in sequences] == [answer for _, answer in requests]
-    assert len(scheduler.pool.free) == pages
+    assert [len(sequence.answer) for sequence in sequences] == [answer for _, answer, _ in requests]
+    assert pool.available == pages
 
 
 @pytest.mark.parametrize("dtype", ["float32", "auto"])
@@ -82,12 +85,12 @@ def test_streams_interleave_and_threads_share_a_model(model):
 
 def test_a_stream_closed_early_frees_its_pages(model):
     scheduler = model._engine.scheduler
-    free = len(scheduler.pool.free)
+    free = scheduler.pool.available
     stream = model.stream(HI, **LONG)
     next(stream)
-    assert len(scheduler.pool.free) < free
+    assert scheduler.pool.available < free
     stream.close()
-    assert (len(scheduler.pool.free), scheduler.running) == (free, [])
+    assert (scheduler.pool.available, scheduler.running) == (free, [])
 
 
 def test_streamed_text_never_splits_a_character():
@@ -114,7 +117,11 @@ def test_the_models_own_stop_tokens_and_sampling_apply(compressed, tmp_path, mod
         (Sampling(1.0, top_k=2), [0, 2 / 3, 1 / 3]),
         (Sampling(1.0, top_p=0.7), [0, 2 / 3, 1 / 3]),
         (Sampling(1.0, top_p=0.5), [0, 1, 0]),
+        (Sampling(1.0, min_p=0.2), [0, 2 / 3, 1 / 3]),
         (Sampling(0.0), [0, 1, 0]),
+        (Sampling(0.0, bias=((0, 2.0),)), [1, 0, 0]),
+        (Sampling(0.0, presence_penalty=0.5), [0, 1, 0]),
+        (Sampling(0.0, frequency_penalty=0.5), [0, 0, 1]),
         (Sampling(0.0, repetition_penalty=3.0), [0, 0, 1]),
     ],
 )

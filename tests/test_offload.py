@@ -12,9 +12,9 @@ from seats import seat_on
 from snugfit.engine.sequence import Sequence
 from snugfit.model import decoder, devices, fetching, placed
 from snugfit.weights import DenseWeight
-from test_images import TILES, ask, original_llava, picture  # noqa: F401
 from test_reference_checkpoints import case  # noqa: F401
 from tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error, stock, stock_logits
+from vision import TILES, ask, original_llava
 
 IDS = random_ids(40)
 SPREAD = {"embed_tokens": "cpu", "tower": "cuda:1", "lm_head": "cuda:0"}
@@ -30,7 +30,7 @@ def held_weights(model):
     return [weight for block in parts.blocks for weight in placed._weights_of(block.module)]
 
 
-def test_every_format_gives_the_same_logits_on_every_tier_and_stays_packed(case, monkeypatch):  # noqa: F811
+def test_every_format_gives_the_same_logits_on_every_tier_and_stays_packed(case, monkeypatch):
     def run(**options):
         with snugfit.load(case["folder"], **options) as model:
             return model.logits(**case["inputs"]), held_weights(model), model.plan
@@ -47,7 +47,7 @@ def test_every_format_gives_the_same_logits_on_every_tier_and_stays_packed(case,
             assert relative_error(run(dtype="float32", disk=True)[0], exact) < 1e-5
 
 
-def test_the_plan_counts_the_bytes_that_the_blocks_hold(case):  # noqa: F811
+def test_the_plan_counts_the_bytes_that_the_blocks_hold(case):
     model = snugfit.load(case["folder"], device="cpu")
     costs = model._engine.decoder.seating.costs
     planned = sum(costs.size(block, False).movable for block in costs.blocks)
@@ -77,7 +77,7 @@ def test_offloaded_layers_give_one_answer_whether_fetched_or_computed_where_they
 
 
 @pytest.mark.parametrize("settings", [{}, TILES])
-def test_an_image_gets_the_same_answer_on_the_second_gpu_and_across_two(tmp_path, picture, monkeypatch, settings):  # noqa: F811
+def test_an_image_gets_the_same_answer_on_the_second_gpu_and_across_two(tmp_path, picture, monkeypatch, settings):
     source = original_llava(tmp_path / "llava", **settings)
     expected = snugfit.load(source, dtype="float32", device="cpu").chat(ask(picture), max_tokens=6).token_ids
     with fake_gpus(monkeypatch) as gpus:

@@ -24,9 +24,9 @@ from snugfit.formats.slices import read_slice
 from snugfit.layouts import Catalog
 from snugfit.ranks import group
 from snugfit.ranks.launch import Member
-from test_images import ask, original_llava, picture  # noqa: F401
 from test_reference_checkpoints import case  # noqa: F401
 from tiny import FAMILIES, MIXTURES, edit_tensors, make_model, random_ids, relative_error, stock_logits
+from vision import ask, original_llava
 
 IDS = random_ids(40)
 
@@ -60,7 +60,7 @@ def logits_on(folder, tensor=1, pipeline=1, dtype="float32", **inputs):
         return model.logits(**inputs or {"input_ids": IDS})
 
 
-def test_every_format_gives_the_same_logits_on_one_two_and_three_ranks(case, in_threads):  # noqa: F811
+def test_every_format_gives_the_same_logits_on_one_two_and_three_ranks(case, in_threads):
     one, two, three = (logits_on(case["folder"], ranks, **case["inputs"]) for ranks in (1, 2, 3))
     assert relative_error(two, one) < 1e-5 and relative_error(three, one) < 1e-5
 
@@ -83,7 +83,7 @@ def test_three_groups_are_cut_two_and_one_on_the_fast_path_too(tmp_path, in_thre
         assert model._engine.decoder.seating.costs.share.inner == range(256)
 
 
-def test_any_slice_of_any_format_has_the_values_of_the_whole(case):  # noqa: F811
+def test_any_slice_of_any_format_has_the_values_of_the_whole(case):
     checkpoint = Checkpoint(case["folder"])
     entry = next(e for name, e in Catalog(checkpoint).entries.items() if "o_proj.weight" in name)
     whole = read_weight(checkpoint, entry).dequantize()
@@ -114,7 +114,7 @@ def test_a_rank_reads_only_its_own_slice(tmp_path, quantized):
         assert 0.25 * size <= process.io_counters().read_chars - before < 0.4 * size
 
 
-def test_images_and_overflows_cross_ranks(tmp_path, picture, in_threads):  # noqa: F811
+def test_images_and_overflows_cross_ranks(tmp_path, picture, in_threads):
     source = original_llava(tmp_path / "llava")
     expected = snugfit.load(source, dtype="float32").chat(ask(picture), max_tokens=6).token_ids
     sizes = {"dtype": "float32", "device": "cpu", "tensor_parallel_size": 2, "pipeline_parallel_size": 2}

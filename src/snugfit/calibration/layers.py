@@ -91,7 +91,7 @@ class LayerSolver:
         peak = torch.zeros((), device=device)
         for inputs, targets, emphasis in examples:
             peak = torch.maximum(peak, torch.stack(inputs.aminmax()).abs().max().nan_to_num(torch.inf, torch.inf))
-            inputs = task.rounding(inputs) if task.rounding else inputs
+            inputs = task.rounding(inputs) if task.rounding and task.rounding.is_coarse else inputs
             if statistics:
                 statistics.add(*((inputs, targets) if emphasis is None else (inputs * emphasis, targets * emphasis)))
             del inputs, targets  # before the next are made
@@ -134,6 +134,7 @@ class LayerSolver:
         )
         for part, scale in rounding.stored.items() if rounding else ():
             self.results.scale(f"{self.prefix}{name}.{part}", scale)
+        rounding = rounding if rounding and rounding.is_coarse else None
         return _runnable(weight, self._source(name).bias, rounding, self.ranks.device)
 
     def _grid(self, name: str) -> Grid | None:

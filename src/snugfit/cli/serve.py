@@ -46,11 +46,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--no-register", action="store_true", help="answer as a LLaVA worker without a controller")
     add("--limit-model-concurrency", dest="max_num_seqs", type=int, help=SUPPRESS)
     for name in _NOT_NEEDED:
-        add(
-            f"--{name.replace('_', '-')}",
-            help=SUPPRESS,
-            **{} if name == "tool_call_parser" else {"action": "store_true"},
-        )  # type: ignore[arg-type]
+        add(f"--{name.replace('_', '-')}", help=SUPPRESS, action="store" if name.endswith("parser") else "store_true")
     add_memory_arguments(parser)
 
 

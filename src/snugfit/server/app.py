@@ -3,6 +3,7 @@
 import time
 from importlib.metadata import version
 from importlib.resources import files
+from typing import Any
 
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.exceptions import RequestValidationError
@@ -38,9 +39,8 @@ def make_app(service: Service) -> FastAPI:
     for routes in (chat.router, completions.router, llava.router, router):
         app.include_router(routes)
     for path, (name, kind) in _PAGE.items():
-        app.router.add_route(
-            path, Response(files(__package__).joinpath("page", name).read_bytes(), 200, _PAGE_HEADERS, kind), ["GET"]
-        )  # type: ignore[arg-type]
+        page: Any = Response(files(__package__).joinpath("page", name).read_bytes(), 200, _PAGE_HEADERS, kind)
+        app.router.add_route(path, page, ["GET"])
     for error in (SnugfitError, RequestValidationError, HTTPException):
         app.add_exception_handler(error, handle_error)
     app.add_middleware(Guards, keys=service.options.api_keys, allowance=service.allowance)

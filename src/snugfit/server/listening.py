@@ -11,7 +11,7 @@ from snugfit.server.service import Service
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a taken port is found at once. It refuses connections until the model is ready."""
+    """Before the model loads, so that a taken port is found at once. Connections are refused until it is ready."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
