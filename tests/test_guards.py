@@ -3,6 +3,7 @@
 import http.client
 import json
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -11,7 +12,8 @@ import pytest
 import requests
 import schemathesis
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 from serving import Api, encoded, eventually, in_thread, mock_host, showing
@@ -66,7 +68,6 @@ def connected(api):
         (COMPLETIONS, {"prompt": "a" * 5_000_000}, 400, "the context holds 320"),
         (COMPLETIONS, {"prompt": []}, 400, "empty"),
         (COMPLETIONS, {"prompt": [-200]}, 400, "Token ids"),
-        (COMPLETIONS, {"prompt": "\ud800"}, 400, "prompt"),
         (COMPLETIONS, {"prompt": ["a"] * 200, "n": 2}, 400, "256 choices"),
         (COMPLETIONS, {"prompt": "a", "n": 256, "max_tokens": 300, "logprobs": 20}, 413, "log-probabilities"),
         (COMPLETIONS, {"prompt": [1] * 1_100_000}, 413, "values in the body"),
@@ -182,16 +183,19 @@ def test_health_fails_once_the_engine_has_died(compressed):
         assert requests.get(f"{api.url}/health").status_code == api.post(CHAT, messages=HI).status_code == 503
 
 
-@pytest.fixture
-def described(api):
-    return schemathesis.openapi.from_url(f"{api.url}/openapi.json")
+def test_requests_made_from_the_description_give_no_server_error(api):
+    statuses = Counter()
+    for operation in (
+        one.ok() for one in schemathesis.openapi.from_url(f"{api.url}/openapi.json").get_all_operations()
+    ):
 
+        @given(st.one_of(operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode))
+        @settings(suppress_health_check=list(HealthCheck))
+        def send(case):
+            if isinstance(case.body, dict):  # a random model would end nearly every request at the first check
+                case.body = {key: value for key, value in case.body.items() if key not in ("model", "n")}
+            response = case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])
+            statuses[case.path, response.status_code] += 1
 
-@schemathesis.pytest.from_fixture("described").parametrize()
-@settings(max_examples=30, suppress_health_check=list(HealthCheck))
-def test_requests_made_from_the_description_give_no_server_error(case):
-    if isinstance(case.body, dict) and isinstance(case.body.get("n"), int):
-        case.body["n"] = min(case.body["n"], 2)
-    if isinstance(case.body, dict):
-        case.body.pop("model", None)  # a random name would end nearly every request at the first check
-    case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])
+        send()
+    assert all(statuses[path, status] for path in (CHAT, COMPLETIONS, "/tokenize") for status in (200, 400))

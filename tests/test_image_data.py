@@ -70,6 +70,10 @@ def test_a_vlm_is_calibrated_on_images_and_answers_as_stock_transformers_does(sm
     assert (answer.prompt_tokens, answer.token_ids) == (expected.shape[1], [expected[0, -1].argmax().item()])
 
 
+def test_a_vlm_is_compressed_on_text_alone(smolvlm, out, data):
+    assert snugfit.compress(smolvlm, out, data=data, **QUICK).passed
+
+
 def test_the_proof_fails_a_spoiled_tower(smolvlm, out):
     assert snugfit.compress(smolvlm, out, group_size=32, quantize_vision=True, algorithm="rtn", progress=False).passed
     (out / "snugfit.json").unlink()

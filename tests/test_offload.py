@@ -30,7 +30,7 @@ def held_weights(model):
     return [weight for block in parts.blocks for weight in placed._weights_of(block.module)]
 
 
-def test_every_format_gives_the_same_logits_on_every_tier_and_stays_packed(case, monkeypatch):
+def test_every_format_gives_the_same_logits_on_every_tier_and_stays_packed(case, monkeypatch):  # noqa: F811
     def run(**options):
         with snugfit.load(case["folder"], **options) as model:
             return model.logits(**case["inputs"]), held_weights(model), model.plan
@@ -47,7 +47,7 @@ def test_every_format_gives_the_same_logits_on_every_tier_and_stays_packed(case,
             assert relative_error(run(dtype="float32", disk=True)[0], exact) < 1e-5
 
 
-def test_the_plan_counts_the_bytes_that_the_blocks_hold(case):
+def test_the_plan_counts_the_bytes_that_the_blocks_hold(case):  # noqa: F811
     model = snugfit.load(case["folder"], device="cpu")
     costs = model._engine.decoder.seating.costs
     planned = sum(costs.size(block, False).movable for block in costs.blocks)

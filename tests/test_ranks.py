@@ -60,7 +60,7 @@ def logits_on(folder, tensor=1, pipeline=1, dtype="float32", **inputs):
         return model.logits(**inputs or {"input_ids": IDS})
 
 
-def test_every_format_gives_the_same_logits_on_one_two_and_three_ranks(case, in_threads):
+def test_every_format_gives_the_same_logits_on_one_two_and_three_ranks(case, in_threads):  # noqa: F811
     one, two, three = (logits_on(case["folder"], ranks, **case["inputs"]) for ranks in (1, 2, 3))
     assert relative_error(two, one) < 1e-5 and relative_error(three, one) < 1e-5
 
@@ -83,7 +83,7 @@ def test_three_groups_are_cut_two_and_one_on_the_fast_path_too(tmp_path, in_thre
         assert model._engine.decoder.seating.costs.share.inner == range(256)
 
 
-def test_any_slice_of_any_format_has_the_values_of_the_whole(case):
+def test_any_slice_of_any_format_has_the_values_of_the_whole(case):  # noqa: F811
     checkpoint = Checkpoint(case["folder"])
     entry = next(e for name, e in Catalog(checkpoint).entries.items() if "o_proj.weight" in name)
     whole = read_weight(checkpoint, entry).dequantize()

@@ -3,18 +3,20 @@
 import json
 import signal
 import socket
+from pathlib import Path
 
 import psutil
 import pydantic
 import pytest
 import requests
 import transformers
+from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw
 
 import snugfit
 from serving import as_process, eventually, showing
 
-SMOL_LM, SMOL_VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 ON_ANY_PORT = ("--port", 0, "--served-model-name", "m")
 
 
@@ -22,8 +24,13 @@ class Capital(pydantic.BaseModel):
     city: str = pydantic.Field(max_length=20)
 
 
+def compress_from_hub(name, out, *more):
+    (source,) = {Path(hf_hub_download(name, file)).parent for file in [*FILES, *more]}
+    assert snugfit.compress(source, out, scheme="W8A16", group_size=64, algorithm="rtn", progress=False).passed
+
+
 def test_the_official_client_talks_to_a_compressed_smollm2(out):
-    assert snugfit.compress(SMOL_LM, out, scheme="W8A16", group_size=64, algorithm="rtn", progress=False).passed
+    compress_from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", out)
     flags = ["--api-key", "key", "--max-model-len", 1024, "--enforce-eager", "--quantization", "compressed-tensors"]
     with as_process("--model", out, *ON_ANY_PORT, *flags, key="key") as api:
         assert api.url.startswith("http://127.0.0.1:")
@@ -40,7 +47,8 @@ def test_the_official_client_talks_to_a_compressed_smollm2(out):
 
 
 def test_the_official_client_shows_a_compressed_smolvlm_pictures(out):
-    assert snugfit.compress(SMOL_VLM, out, scheme="W8A16", group_size=64, algorithm="rtn", progress=False).passed
+    more = ["preprocessor_config.json", "processor_config.json", "chat_template.json"]
+    compress_from_hub("HuggingFaceTB/SmolVLM-256M-Instruct", out, *more)
     processor = transformers.AutoProcessor.from_pretrained(out)
     strip = Image.new("RGB", (800, 190), "white")  # few tiles
     ImageDraw.Draw(strip).ellipse((320, 15, 480, 175), "red")

@@ -121,6 +121,10 @@ class LazyLoader(Loader):
             model.set_submodule(skeleton.embedding_name, self._embedding())
         model.set_submodule(skeleton.head_name, self._head())
         self._fill(model, "", lambda name: vision or not is_vision(name))
+        # The model's code takes its own device from its first parameter, which may be an unloaded tower's.
+        for name in [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, None)
         return model
 
     def layers(self, names: Collection[str]) -> nn.Module:
