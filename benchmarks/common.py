@@ -1,10 +1,13 @@
 """What the benchmarks share: the machine's name, measured child processes and Markdown tables."""
 
+import json
 import platform
+import statistics
 import subprocess
+import sys
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +55,21 @@ def measured(command: Sequence[object], log: Path, limit: float = float("inf")) 
     if child.returncode:
         raise SystemExit(f"{command[0]} exited with {child.returncode}:\n{log.read_text()[-3000:]}")
     return Run(time.perf_counter() - started, peak, finished=True)
+
+
+@contextmanager
+def serving(model: object, *flags: str) -> Iterator[tuple[str, int]]:
+    """The URL and process id of `snugfit serve`, on a free loopback port."""
+    command = [sys.executable, "-m", "snugfit", "serve", str(model), "--port", "0", "--json", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield json.loads(server.stdout.readline())["url"], server.pid
+        finally:
+            server.terminate()
+
+
+def with_range(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

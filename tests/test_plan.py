@@ -257,3 +257,9 @@ def test_compress_chooses_groups_that_the_ranks_cut_evenly(tmp_path, out):
     source = make_model(tmp_path / "source", intermediate_size=384, hidden_size=256)
     report = snugfit.compress(source, out, algorithm="rtn", tensor_parallel_size=2, progress=False)
     assert report.group_size == 64
+
+
+def test_a_list_of_amounts_ends_before_the_model(cli, llama):
+    plan = json.loads(cli("plan", "--gpu-memory", "7", "900MiB", llama, "--gpu-layers", "-1", "--json").out)
+    assert [device["budget_bytes"] for device in plan["devices"][:2]] == [7 * 2**30, 900 * 2**20]
+    assert cli("run", llama, "--gpu-layers", "1", "2", "Hi", "--max-tokens", "1").status == 0

@@ -37,7 +37,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/object/apply:compressed_tensors.", _Loader.construct_enum)
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequence)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequence)  # type: ignore[type-var]
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 
 

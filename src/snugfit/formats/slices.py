@@ -41,7 +41,7 @@ class _Window(Parts):
         rows, columns = self.wanted
         if part not in _CODES and (self.entry.has("g_idx") or self.entry.has("weight_g_idx")):
             columns = range(self.columns)  # any group may hold any column
-        rows, columns = map(_stored_span, (rows, columns)[order], self.entry.shape[order], shape)
+        rows, columns = map(_stored_span, [rows, columns][order], self.entry.shape[order], shape)
         window = read_window(self.checkpoint, Entry(name, shape, (name,)), rows, columns)
         whole = torch.zeros(shape[0], shape[1] * window.itemsize, dtype=torch.uint8, device="cpu").view(window.dtype)
         whole[rows.start : rows.stop, columns.start : columns.stop] = window

@@ -87,7 +87,8 @@ class Decoder:
             part = next(part for name, part in places.items() if f"{layer}.".startswith(f"{name}."))
             depth = getattr(part, "index", -1 if part is self.parts.embedding else len(self.skeleton.blocks))
             found = [depth, list(peaks.by_layer).index(layer), layer, part.loader.dtype == torch.float16]
-        _, _, layer, is_half = min(filter(None, self.group.gathered(found)), default=[0, 0, "the model", False])
+        findings: list[Any] = [one for one in self.group.gathered(found) if one]
+        _, _, layer, is_half = min(findings or [[0, 0, "the model", False]])
         if is_half:
             return f"{layer} overflows float16, whose largest value is {FLOAT16_MAX:.0f}. Use --dtype bfloat16."
         return f"{layer} gave NaN or infinity. Check the checkpoint with `snugfit verify`."

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from snugfit.data.pictures import Elsewhere
 from snugfit.errors import InputError
@@ -71,7 +71,7 @@ def _named(picture: Picture) -> Iterator[None]:
         raise
     except Exception as error:  # a damaged file raises whatever its decoder meets
         name = f"of {len(picture):,} bytes" if isinstance(picture, bytes) else picture
-        cause = f"it is not {', '.join(_FORMATS)}" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = f"it is not {', '.join(_FORMATS)}" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"The image {name} cannot be read: {cause}.") from None
 
 

@@ -62,7 +62,8 @@ class PlacedParts:
             self.fetcher = Fetcher(gpu.kernels, gpu.device, gpu.dtype)
             afterwards.enter_context(self.fetcher.courier)
 
-        self.embedding, self.norm, self.head = self._ends() if self.costs.has_ends else (None, None, None)
+        ends: tuple[Placed | None, ...] = self._ends() if self.costs.has_ends else (None, None, None)
+        self.embedding, self.norm, self.head = ends
         self.rotary = self._loader_of(self.costs.blocks[-1]).rotary()
         self.blocks = [self._block(index) for index in self.costs.blocks]
         self.tower = Placed(self._loader_of(TOWER).tower(), self._loader_of(TOWER)) if TOWER in seating.tiers else None

@@ -45,7 +45,8 @@ class ResidentLoader(Loader):
     def block(self, index: int) -> nn.Module:
         block, share = self._empty_block(index), self.costs.share
         for experts in (module for module in block.modules() if isinstance(module, Experts)):
-            experts._modules.update({str(n): None for n in range(len(experts)) if n not in share.experts})  # type: ignore[attr-defined]
+            for foreign in set(range(len(experts))) - set(share.experts):
+                experts.register_module(str(foreign), None)
         if hasattr(attention := block.self_attn, "qkv_proj"):  # Phi-3 splits its output by these
             attention.config, attention.num_key_value_heads = copy.copy(attention.config), len(share.kv_heads)
             attention.config.num_attention_heads = len(share.heads)

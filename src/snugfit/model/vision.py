@@ -52,7 +52,7 @@ class Eyes:
         """The tokens of a picture of this width and height, with an IMAGE for each feature."""
         model, (width, height) = self.skeleton.model, size
         if not self.is_tiled:  # the tower without its weights gives the count at no cost
-            grids, side = getattr(model.config, "image_grid_pinpoints", None), model.config.vision_config.image_size
+            grids, side = getattr(model.config, "image_grid_pinpoints", ()), model.config.vision_config.image_size
             tiles = [1, 1 + max(map(math.prod, grids)) // side**2] if model.config.model_type == "llava_next" else [1]
             pixels = torch.empty(*tiles, 3, side, side, dtype=self.skeleton.dtype, device="meta")
             sizes = torch.tensor([[height, width]], device="cpu") if len(tiles) > 1 else None

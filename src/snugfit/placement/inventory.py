@@ -126,7 +126,7 @@ def stored_inventory(checkpoint: Checkpoint, resolved_config: dict[str, Any] | N
     alike: dict[object, Part] = {}
     blocks = tuple(alike.setdefault(frozenset(parts[i].items()), Part(parts[i])) for i in range(shape.layers))
     embedding, head = (next((item for item in parts[key] if item.is_linear), None) for key in (EMBEDDING, HEAD))
-    tower = shape.tower and Part(parts[TOWER])
+    tower = Part(parts[TOWER]) if shape.tower else None
     if shape.tower and not any(TOWER in item.name or "vision" in item.name for item in parts[TOWER]):
         tower = _listed(tower_parameters(shape.tower, shape.hidden), "F32")  # it lies in a repository of its own
     embedding = embedding or Item(EMBEDDING, (shape.vocabulary, shape.hidden), catalog.model_dtype)
@@ -143,7 +143,7 @@ def described_inventory(checkpoint: Checkpoint) -> Inventory:
         blocks=tuple(kinds[routes] for routes in shape.routes),
         embedding=Item(EMBEDDING, ends, dtype),
         head=None if shape.tied else Item(HEAD, ends, dtype),
-        tower=shape.tower and _listed(tower_parameters(shape.tower, shape.hidden), dtype),
+        tower=_listed(tower_parameters(shape.tower, shape.hidden), dtype) if shape.tower else None,
         tokenizer_bytes=_tokenizer_bytes(checkpoint, shape),
     )
     try:

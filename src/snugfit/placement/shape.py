@@ -173,7 +173,7 @@ def _biased(text: Config, model_type: str) -> frozenset[str]:
 
 def _tower(outer: dict[str, Any], folder: Path) -> Tower:
     is_llava = outer["model_type"].startswith("llava")
-    stated = outer.get("vision_config") or (_LLAVA_TOWER | {"patch_size": 14} if is_llava else {})
+    stated: Any = outer.get("vision_config") or (_LLAVA_TOWER | {"patch_size": 14} if is_llava else {})
     own = Config.of(stated, stated.get("model_type", "clip_vision_model") if is_llava else "idefics3_vision")
     side, patch = own.size("image_size"), own.size("patch_size")
     across, pooling = side // patch, 0

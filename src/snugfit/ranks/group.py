@@ -81,8 +81,8 @@ class Group:
     def _link(self, name: str, rank: int, size: int, device: torch.device | None = None) -> Any:
         store = dist.PrefixStore(name, self.store)
         if device and device.type == "cuda":
-            return dist.ProcessGroupNCCL(store, rank, size, _IDLING)  # type: ignore[attr-defined]
-        link = dist.ProcessGroupGloo(store, rank, size, _CONNECTING)  # type: ignore[attr-defined]
+            return dist.ProcessGroupNCCL(store, rank, size, _IDLING)  # type: ignore[arg-type]
+        link = dist.ProcessGroupGloo(store, rank, size, _CONNECTING)
         link.set_timeout(SILENCE if name == "pulse" else _IDLING)
         return link
 

@@ -79,7 +79,7 @@ async def chat_prompt(
     def read() -> Prompt:
         messages = [_plain(message, pictures) for message in given]
         messages, variables = tools.for_template(service.prompts.tokenizer, messages, offered)
-        return service.prompts.chat(messages, body.add_generation_prompt, **variables, **body.chat_template_kwargs)  # type: ignore[misc]
+        return service.prompts.chat(messages, body.add_generation_prompt, **variables, **body.chat_template_kwargs)
 
     return await service.read(read)
 

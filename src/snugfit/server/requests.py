@@ -59,7 +59,7 @@ class Body(Part):
 
 
 class JsonSchema(Part):
-    definition: Schema = Field({}, alias="schema")
+    definition: Schema = Field(default={}, alias="schema")
 
 
 class ResponseFormat(Part):
@@ -74,24 +74,24 @@ class StreamOptions(Part):
 class Generating(Body):
     max_tokens: Count | None = None
     min_tokens: Count = 0
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, gt=0, le=1)
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    n: int = Field(default=1, ge=1, le=MOST_CHOICES)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    temperature: float | None = Field(default=None, ge=0, le=100)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, ge=1e-3, le=1e3)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, max_length=1024)
     stop: Stops = []
-    stop_token_ids: list[Count] = Field([], max_length=1024)
+    stop_token_ids: list[Count] = Field(default=[], max_length=1024)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: Alternatives | None = None
     response_format: ResponseFormat | None = None
     guided_json: Schema | None = None
-    cache_salt: str = Field("", max_length=1024)
+    cache_salt: str = Field(default="", max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -154,7 +154,7 @@ class Tool(Part):
 
 
 class Conversation(Part):
-    tools: list[Tool] = Field([], max_length=128)
+    tools: list[Tool] = Field(default=[], max_length=128)
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[Literal["enable_thinking", "thinking", "documents", "date_string"], Any] = {}
 
@@ -183,7 +183,7 @@ class WorkerBody(Body):
 
     prompt: str
     images: list[str] = []
-    temperature: float = Field(1.0, ge=0, le=100)
-    top_p: float = Field(1.0, ge=0, le=1)
+    temperature: float = Field(default=1.0, ge=0, le=100)
+    top_p: float = Field(default=1.0, ge=0, le=1)
     max_new_tokens: Count = 256
     stop: Stop = ""
