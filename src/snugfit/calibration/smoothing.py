@@ -45,29 +45,39 @@ class Smoother:
         parts = [part for part in parts if part.norms and not part.name.startswith(mixtures)]
         if not parts:
             return
-        peaks = self._activation_peaks([stage for part in parts for stage in part.stages])
+        sizes = self._channel_sizes([stage for part in parts for stage in part.stages])
         with matmul_precision(self.stream.walk.device, fast=False):
             expected = self.stream.output(self.probe)
             for part in parts:
                 stages = [stage for stage in part.norms if self._all_wanted(stage)]
                 folded = [
-                    self._try(stage, self._into_norm(stage, part.norms[stage], peaks[stage]), expected)
+                    self._try(stage, self._into_norm(stage, part.norms[stage], sizes[stage]), expected)
                     for stage in stages
                 ]
                 if any(folded) and part.writes and len(part.stages) == 2:
                     (*_, reader), stage = part.stages
                     if self._all_wanted((reader, *stage)):
-                        self._try(stage, self._into_rows(stage, part, reader, peaks[stage]), expected)
+                        self._try(stage, self._into_rows(stage, part, reader, sizes[stage]), expected)
 
     def _all_wanted(self, names: Stage) -> bool:
         return all(name in self.solver.tasks and self.solver.tasks[name].smoothed for name in names)
 
-    def _activation_peaks(self, stages: list[Stage]) -> dict[Stage, Tensor]:
-        peaks: dict[Stage, Tensor] = {}
+    def _channel_sizes(self, stages: list[Stage]) -> dict[Stage, Tensor]:
+        """One scale for all tokens must cover the peaks. Where each token has its own, all tokens count alike."""
+        seen: dict[Stage, list[Tensor]] = {stage: [] for stage in stages}
 
         def record(stage: Stage, x: Tensor) -> None:
-            own = x.flatten(0, -2).abs().amax(0)
-            peaks[stage] = torch.maximum(peaks.get(stage, own), own)
+            x = x.flatten(0, -2).abs()
+            if self._has_one_scale(stage):
+                seen[stage].append(x.amax(0))
+            else:
+                seen[stage].append(x.div_(x.amax(1, keepdim=True).clamp_(min=1e-30)).square_().sum(0))
+
+        def combined(stage: Stage) -> Tensor:
+            if self._has_one_scale(stage):
+                return self.solver.ranks.largest(torch.stack(seen[stage]).amax(0))
+            self.solver.ranks.add_up(squares := torch.stack(seen[stage]).sum(0))
+            return squares.sqrt()
 
         with ExitStack() as hooks:
             for stage in stages[:-1]:
@@ -75,14 +85,19 @@ class Smoother:
                 hooks.enter_context(self._module(stage[0]).register_forward_pre_hook(hook))
             for batch in self.stream.walk.batches[:_BATCHES]:
                 record(stages[-1], self.stream.input_of(batch, stages[-1][0]))
-        return {stage: self.solver.ranks.largest(peaks[stage]) for stage in stages}
+        return {stage: combined(stage) for stage in stages}
 
-    def _divisors(self, stage: Stage, peaks: Tensor, shared: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
-        weights = torch.stack([self._module(name).weight.abs().amax(0) for name in stage]).amax(0)
-        return smoothing_divisors(shared(peaks), shared(weights), self.solver.method.smoothing)
+    def _has_one_scale(self, stage: Stage) -> bool:
+        task = self.solver.tasks.get(stage[0])
+        return bool(task and task.rounding and task.rounding.strategy == "tensor")
 
-    def _into_norm(self, stage: Stage, name: str, peaks: Tensor) -> Iterator[_Fold]:
-        norm, wanted = self._module(name), self._divisors(stage, peaks)
+    def _divisors(self, stage: Stage, sizes: Tensor, shared: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        norm = partial(torch.linalg.vector_norm, ord=torch.inf if self._has_one_scale(stage) else 2, dim=0)
+        weights = norm(torch.stack([norm(self._module(name).weight) for name in stage]))
+        return smoothing_divisors(shared(sizes), shared(weights), self.solver.method.smoothing)
+
+    def _into_norm(self, stage: Stage, name: str, sizes: Tensor) -> Iterator[_Fold]:
+        norm, wanted = self._module(name), self._divisors(stage, sizes)
         for offset in (0, 1):  # Gemma's norms multiply by 1 + weight
             # The divisors are those that the weight gives once it is stored, so that storing it changes nothing.
             weight = self._as_stored(f"{name}.weight", (offset + norm.weight) / wanted - offset)
@@ -90,13 +105,13 @@ class Smoother:
             divisors = ((offset + norm.weight) / (offset + weight)).nan_to_num(1.0)
             yield _Fold(stage, {f"{name}.weight": weight} | self._divided_bias(name, divisors), divisors)
 
-    def _into_rows(self, stage: Stage, part: Part, reader: str, peaks: Tensor) -> Iterator[_Fold]:
+    def _into_rows(self, stage: Stage, part: Part, reader: str, sizes: Tensor) -> Iterator[_Fold]:
         """Values make attention's output, and `up` the MLP's product. Each is the last rows of the last reader."""
         module = self._module(part.name)
         sharing, head = getattr(module, "num_key_value_groups", 1), getattr(module, "head_dim", 1)
-        if len(peaks) % (sharing * head) or (others := self.solver.tasks[reader].shape[0] - len(peaks) // sharing) < 0:
+        if len(sizes) % (sharing * head) or (others := self.solver.tasks[reader].shape[0] - len(sizes) // sharing) < 0:
             return
-        own = self._divisors(stage, peaks, lambda x: x.view(-1, sharing, head).amax(1).flatten())
+        own = self._divisors(stage, sizes, lambda x: x.view(-1, sharing, head).amax(1).flatten())
         own = own.log2().round().exp2()  # a bias is then stored exactly
         rows = nn.functional.pad(own, (others, 0), value=1.0)
         divisors = own.view(-1, 1, head).expand(-1, sharing, -1).flatten()

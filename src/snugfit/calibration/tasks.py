@@ -32,7 +32,7 @@ class Method:
 
     solves: bool = True  # otherwise weights are rounded to nearest
     damping: float = DAMPING
-    smoothing: float = 0.8  # its strength, for the layers that are smoothed
+    smoothing: float = 0.5  # its strength, for the layers that are smoothed
     positive_scales: bool = False
     cache_scales: bool = False
 

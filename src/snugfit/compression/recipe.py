@@ -42,7 +42,7 @@ def recipe_from_flags(
     if smoothing is not None and not 0 <= smoothing <= 1:
         raise InputError(f"--smoothing {smoothing}: give a strength from 0, for none, to 1.")
     if smoothing is None:
-        smoothing = Method.smoothing if (scheme and scheme.activations and scheme.kind != "fp8") or name == "FP8" else 0
+        smoothing = Method.smoothing if scheme and scheme.activations and scheme.kind != "fp8" else 0
     method = Method(smoothing=smoothing, cache_scales=str(kv_cache_dtype).lower().startswith("fp8"))
     if not (scheme or sparsity or smoothing or method.cache_scales):
         raise InputError(f"--scheme {name} leaves nothing to do. Add --sparsity 2:4, or choose another scheme.")

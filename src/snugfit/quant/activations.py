@@ -12,8 +12,7 @@ from snugfit.quant.floats import mxfp4_steps, nvfp4_steps
 from snugfit.quant.grid import LEAST_SCALE, as_stored
 from snugfit.quant.levels import FLOAT4, FLOAT8, Levels
 
-# Other text will have larger activations than the calibration's, and longer text larger keys.
-_HEADROOM, _CACHE_HEADROOM = 1.25, 2.0
+_HEADROOM = 2.0  # other text will have larger activations than the calibration's, and floats lose little by it
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class CacheRounding:
 
     @classmethod
     def calibrated(cls, peaks: Tensor, dtype: torch.dtype) -> "CacheRounding":
-        keys, values = as_stored(peaks * _CACHE_HEADROOM / FLOAT8.high, dtype)
+        keys, values = as_stored(peaks * _HEADROOM / FLOAT8.high, dtype)
         return cls((keys, values))
 
     def __call__(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

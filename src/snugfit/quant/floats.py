@@ -27,7 +27,7 @@ class Float8Grid(Grid):
 
     @property
     def is_searched(self) -> bool:
-        return False  # floats err alike under any scale
+        return False  # floats gain nothing by clipping
 
     @property
     def rows_together(self) -> int:
@@ -40,6 +40,9 @@ class Float8Grid(Grid):
         elif self.block_rows > 1:
             peaks = torch.cat([block.amax(0).expand_as(block) for block in peaks.split(self.block_rows)])
         return Scales(as_stored(peaks / FLOAT8.high, self.scale_dtype))
+
+    def variations(self, steps: Tensor) -> Tensor:
+        return as_stored(multiples(steps, 1, 2, 48), self.scale_dtype) if self.block_rows == 1 else steps[None]
 
     def weight(self, levels: Tensor, scales: Scales) -> Float8Weight:
         values = levels.to(torch.float8_e4m3fn).contiguous()

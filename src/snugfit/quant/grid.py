@@ -30,7 +30,7 @@ class Grid(ABC):
 
     @property
     def is_searched(self) -> bool:
-        """Whether the solver tries candidates. Otherwise it takes `covering` before it starts."""
+        """Whether the solver tries candidates. Otherwise it chooses among `variations` at a group's start."""
         return True
 
     @property
@@ -44,6 +44,10 @@ class Grid(ABC):
     def candidates(self, smallest: Tensor, largest: Tensor) -> Scales:
         """[candidates, rows] for one group of each row."""
         raise NotImplementedError
+
+    def variations(self, steps: Tensor) -> Tensor:
+        """[candidates, rows] that cover as `steps` does. Under one of them, the strongest columns land near levels."""
+        return steps[None]
 
     @abstractmethod
     def weight(self, levels: Tensor, scales: Scales) -> Weight: ...
@@ -81,6 +85,9 @@ class IntegerGrid(Grid):
             return Scales(as_stored(multiples(finer, 0.99, 1.06, 6), self.scale_dtype))
         steps = torch.cat([multiples(finer, lowest, 1.15, 24), multiples(other, lowest + 0.03, 1.05, 8)])
         return Scales(as_stored(steps, self.scale_dtype))
+
+    def variations(self, steps: Tensor) -> Tensor:
+        return as_stored(multiples(steps, 1, 1.06, 12), self.scale_dtype)
 
     def weight(self, levels: Tensor, scales: Scales) -> IntegerWeight:
         return IntegerWeight.from_levels(levels, scales.steps.to(self.scale_dtype), self.bits, scales.zeros)
