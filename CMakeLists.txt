@@ -11,7 +11,8 @@ find_package(OpenMP)
 
 # Link-time optimisation is off (NO_EXTRAS): it could carry wide instructions into code that every CPU runs.
 pybind11_add_module(_native NO_EXTRAS
-  csrc/module.cpp csrc/matrix.cpp csrc/project.cpp csrc/attention.cpp csrc/block.cpp csrc/isa/portable.cpp)
+  csrc/module.cpp csrc/matrix.cpp csrc/project.cpp csrc/attention.cpp csrc/mixture.cpp csrc/block.cpp
+  csrc/isa/portable.cpp)
 target_compile_options(_native PRIVATE -O3 -Wall -ffp-contract=fast)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
@@ -28,6 +29,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_native PRIVATE SNUGFIT_X86)
   set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2}")
   set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(_native PRIVATE csrc/isa/neon.cpp)
+  target_compile_definitions(_native PRIVATE SNUGFIT_ARM)
+  set_source_files_properties(csrc/isa/neon.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native DESTINATION snugfit/kernels)

@@ -19,10 +19,10 @@ void rotate(float* __restrict head, const float* cos, const float* sin, int dim)
 void Block::forward(const Cpu& cpu, const Attention& a, const Step& step, const Rotary& rotary, float* hidden) const {
   const size_t tokens = step.tokens;
   thread_local std::vector<float> wide_buffer, context_buffer;
-  float* wide = at_least(wide_buffer, tokens * std::max(total_rows(qkv), total_rows(gate_up)));
+  float* wide = at_least(wide_buffer, tokens * std::max(total_rows(qkv), total_rows(mlp.experts[0].gate_up)));
   float* context = at_least(context_buffer, tokens * a.heads * a.dim);
 
-  project(cpu, qkv, {hidden, &attention_norm}, tokens, wide, Output::kSet);
+  project(cpu, qkv, {hidden, &attention_norm}, tokens, {wide});
 #pragma omp parallel for num_threads(cpu.threads) if (tokens > 4)
   for (size_t token = 0; token < tokens; ++token) {
     for (int index = 0; index < a.heads + a.kv_heads; ++index) {
@@ -33,10 +33,20 @@ void Block::forward(const Cpu& cpu, const Attention& a, const Step& step, const 
     }
   }
   attend(cpu, a, step, wide, context);
-  project(cpu, out, {context}, tokens, hidden, Output::kAdd);
+  project(cpu, out, {context}, tokens, {hidden, residual});
+  if (!router.top_k) return mlp.experts[0].forward(cpu, {hidden, &mlp_norm}, tokens, wide, {hidden, residual});
 
-  project(cpu, gate_up, {hidden, &mlp_norm}, tokens, wide, Output::kSet);
-  project(cpu, down, {wide, nullptr, true}, tokens, hidden, Output::kAdd);
+  const int size = total_rows(out);
+  float* normed = at_least(context_buffer, tokens * size);
+  std::vector<int64_t> chosen(tokens * router.top_k);
+  std::vector<float> weights(chosen.size());
+#pragma omp parallel for num_threads(cpu.threads) if (tokens > 1)
+  for (size_t token = 0; token < tokens; ++token) {
+    float* x = normed + token * size;
+    cpu.kernels->normalize(hidden + token * size, mlp_norm.weight.data(), mlp_norm.epsilon, size, x);
+    router.route(x, size, mlp.experts.size(), &chosen[token * router.top_k], &weights[token * router.top_k]);
+  }
+  mlp.forward(cpu, normed, tokens, {router.top_k, chosen.data(), weights.data()}, {hidden, residual});
 }
 
 }  // namespace snugfit

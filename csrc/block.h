@@ -1,7 +1,7 @@
-// The common decoder block in one call: RMS norm, rotary attention, RMS norm, SiLU-gated MLP.
+// The common decoder block in one call: RMS norm, rotary attention, RMS norm, SiLU-gated MLP or experts.
 #pragma once
 #include "attention.h"
-#include "project.h"
+#include "mixture.h"
 
 namespace snugfit {
 
@@ -13,7 +13,10 @@ struct Rotary {
 
 struct Block {
   Norm attention_norm, query_norm, key_norm, mlp_norm;
-  Matrices qkv, out, gate_up, down;
+  Matrices qkv, out;
+  Mixture mlp;  // of one expert and no router, where the block is dense
+  Router router;
+  float residual;  // multiplies what each half adds
 
   // Updates hidden [tokens][hidden size] in place.
   void forward(const Cpu& cpu, const Attention& attention, const Step& step, const Rotary& rotary, float* hidden) const;

@@ -16,14 +16,23 @@ constexpr int kSearchRows = 128;  // weight rows in one call of the scale search
 struct Run {
   int8_t values[kRun];
   float scale;
-  int32_t offset;  // cancels the +8 in 4-bit codes; its form is the instruction set's own
+  int32_t offset;      // cancels the +8 in 4-bit codes; its form is the instruction set's own
+  int32_t first_half;  // that part of the offset, as a plain sum
+  float sum;           // of the rounded activations, for zero points
 };
 
-// For each group: 64 fp16 scales, then for each run the codes as [word][row][4 bytes].
-// An 8-bit word holds four columns. A 4-bit word holds four in its low nibbles and the next four in its high ones.
+// What follows a group's scales: nothing, how far each row's zero point lies below the middle code, or the scales of the
+// run's second half.
+enum class Extra { kNone, kZeros, kHalves };
+
+// For each group: 64 fp16 scales, 64 fp16 extras if there are any, then for each run the codes as [word][row][4 bytes].
+// A code is cut into planes of 8, 4, 2 and 1 bits, from its low end. A plane of n bits takes n words. The low bits of a
+// word's bytes hold four columns, and the bits above them the next four.
 struct Panel {
   const uint8_t* bytes;
   int bits, runs, runs_per_group;
+  Extra extra;
+  const uint8_t* table;  // the value of each 4-bit code, plus 128; null for integers
 };
 
 // Up to kMaxQueries query vectors of one sequence that read one key/value head.
@@ -61,6 +70,6 @@ struct Kernels {
   void (*search)(const Search&, int first_row, float* scratch);  // scratch: [columns][kSearchRows]
 };
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
 
 }  // namespace snugfit

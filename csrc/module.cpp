@@ -2,6 +2,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#if defined(SNUGFIT_ARM) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "block.h"
 
 namespace py = pybind11;
@@ -17,6 +21,12 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
+#if defined(SNUGFIT_ARM) && defined(__linux__)
+bool has_dot_products() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(SNUGFIT_ARM)
+bool has_dot_products() { return true; }  // as every Mac with an Arm CPU does
+#endif
+
 // Fastest first.
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
@@ -30,6 +40,9 @@ std::vector<const Kernels*> supported_kernels() {
 #endif
   if (avx512) found.push_back(&avx512_kernels);
   if (avx2) found.push_back(&avx2_kernels);
+#endif
+#ifdef SNUGFIT_ARM
+  if (has_dot_products()) found.push_back(&neon_kernels);
 #endif
   found.push_back(&portable_kernels);
   return found;
@@ -62,12 +75,28 @@ PYBIND11_MODULE(_native, m) {
   py::class_<Norm>(m, "Norm").def(py::init<std::vector<float>, float>());
 
   py::class_<Matrix>(m, "Matrix")
-      .def(py::init([](int bits, int rows, int columns, int groups, Address bytes, Address multipliers, Address bias) {
-        return Matrix{bits, rows, columns, groups, at<uint8_t>(bytes), at<float>(multipliers), at<float>(bias)};
+      .def(py::init([](int bits, int rows, int columns, int groups, int runs_per_group, int extra, Address bytes,
+                       Address table, Address order, Address multipliers, Address bias) {
+        return Matrix{bits, rows, columns, groups, runs_per_group, Extra(extra), at<uint8_t>(bytes), at<uint8_t>(table),
+                      at<int32_t>(order), at<float>(multipliers), at<float>(bias)};
       }))
-      .def("fill", [](const Matrix& matrix, const Cpu& cpu, Address words, Address scales) {
-        matrix.fill(cpu, at<uint32_t>(words), at<uint16_t>(scales));
+      .def("fill", [](const Matrix& matrix, const Cpu& cpu, Address codes, size_t row_bytes, Address scales) {
+        matrix.fill(cpu, at<uint8_t>(codes), row_bytes, at<uint16_t>(scales));
       });
+
+  py::class_<Expert>(m, "Expert").def(py::init<Matrices, Matrices>());
+  py::class_<Router>(m, "Router").def(py::init([](Address weight, int top_k, bool renormalizes) {
+    return Router{at<float>(weight), top_k, renormalizes};
+  }));
+  py::class_<Mixture>(m, "Mixture")
+      .def(py::init<std::vector<Expert>>())
+      .def(
+          "forward",
+          [](const Mixture& mixture, const Cpu& cpu, Address x, int tokens, int top_k, Address chosen, Address weights,
+             Address out) {
+            mixture.forward(cpu, at<float>(x), tokens, {top_k, at<int64_t>(chosen), at<float>(weights)}, {at<float>(out), 1});
+          },
+          WithoutGil());
 
   py::class_<Step>(m, "Step").def(py::init(
       [](int tokens, int sequences, int table_width, Address starts, Address positions, Address slots, Address table) {
@@ -82,7 +111,7 @@ PYBIND11_MODULE(_native, m) {
       }));
 
   py::class_<Block>(m, "Block")
-      .def(py::init<Norm, Norm, Norm, Norm, Matrices, Matrices, Matrices, Matrices>())
+      .def(py::init<Norm, Norm, Norm, Norm, Matrices, Matrices, Mixture, Router, float>())
       .def(
           "forward",
           [](const Block& block, const Cpu& cpu, const Attention& attention, const Step& step, Address cos, Address sin,
@@ -94,7 +123,7 @@ PYBIND11_MODULE(_native, m) {
   m.def(
       "project",
       [](const Cpu& cpu, const Matrices& matrices, Address x, int tokens, Address out) {
-        project(cpu, matrices, {at<float>(x)}, tokens, at<float>(out), Output::kSet);
+        project(cpu, matrices, {at<float>(x)}, tokens, {at<float>(out)});
       },
       WithoutGil());
 

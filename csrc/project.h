@@ -15,8 +15,11 @@ struct Input {
   bool gated = false;          // each row is [gate, up]: use silu(gate) * up
 };
 
-enum class Output { kSet, kAdd };
+struct Output {
+  float* rows;
+  float residual = 0;  // unless it is 0, the result times this is added to what is there
+};
 
-void project(const Cpu& cpu, const Matrices& matrices, const Input& input, int tokens, float* out, Output mode);
+void project(const Cpu& cpu, const Matrices& matrices, const Input& input, int tokens, const Output& output);
 
 }  // namespace snugfit

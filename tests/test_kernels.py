@@ -3,24 +3,21 @@
 import pytest
 import torch
 from hypothesis import given
+from hypothesis import settings as tries
 from hypothesis import strategies as st
 
 import snugfit
+from matrices import KINDS, of_kind, random_weight
 from snugfit.kernels import _native
 from snugfit.kernels.cpu import CpuKernels, PackedLinear, instruction_sets
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.placement.limits import PAGE, PANEL, RUN
 from snugfit.weights import IntegerWeight
-from tiny import relative_error
+from tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error
 
 CPU = torch.device("cpu")
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
-
-
-def random_weight(bits, rows, groups, group_size, scale=0.01):
-    levels = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, groups * group_size))
-    return IntegerWeight.from_levels(levels, (torch.randn(rows, groups) * scale).bfloat16(), bits)
 
 
 def on_the_int8_grid(tokens, columns):
@@ -39,24 +36,53 @@ def both(isa, weight, bias, x):
 
 
 @every_isa
-@pytest.mark.parametrize("bits", [4, 8])
 @given(
+    bits=st.integers(2, 8),
+    zeros=st.booleans(),
     rows=st.integers(1, 200),
     grouping=st.tuples(st.integers(1, 5), st.sampled_from([32, 64, 96, 128]))
     | st.tuples(st.just(1), st.integers(1, 300)),
     tokens=st.integers(1, 14) | st.sampled_from([71, 72, 73, 150]),
     scale=st.sampled_from([1e-9, 0.01, 1e6]),
 )
-def test_linear_equals_the_reference_on_odd_shapes(isa, bits, rows, grouping, tokens, scale):
+@tries(max_examples=120)
+def test_linear_equals_the_reference_on_odd_shapes(isa, bits, zeros, rows, grouping, tokens, scale):
     torch.manual_seed(rows)
-    weight = random_weight(bits, rows, *grouping, scale)
+    weight = random_weight(bits, rows, *grouping, scale, zeros)
     bias = torch.randn(rows) * scale if rows % 2 else None
     actual, expected = both(isa, weight, bias, on_the_int8_grid(tokens, weight.shape[1]))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=scale * 2**bits * 0.01)
 
 
 @every_isa
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("tokens", [1, 5, 75])
+def test_every_kind_of_weight_runs_natively_on_its_own_values(isa, kind, tokens):
+    torch.manual_seed(0)
+    weight, bias = of_kind(kind, 150, 384), torch.randn(150) / 9
+    layer, x = CpuKernels(isa).linear(weight, bias), torch.randn(tokens, weight.shape[1]).sign()
+    held = torch.cat([chunk.dequantize() for chunk in layer.stored.row_chunks(1)])
+    assert isinstance(layer, PackedLinear) and relative_error(layer(x), x @ held.T + bias) < 1e-5
+    assert relative_error(held, weight.dequantize()) < (0.007 if kind.startswith(("nf4", "fp8")) else 1e-6)
+
+
+@every_isa
+@pytest.mark.parametrize("family", [*MIXTURES, "granite"])
+def test_native_experts_give_what_they_give_one_by_one(isa, family, tmp_path, monkeypatch):
+    monkeypatch.setenv("SNUGFIT_ISA", isa)
+    source = make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
+    model = snugfit.load(source, device="cpu", load_in_4bit=True)
+    assert all(block.fast is not block.module for block in model._engine.decoder.parts.blocks) != ("deepseek" in family)
+    for name in ("fuse_experts", "fuse"):
+        monkeypatch.setattr(f"snugfit.model.placed.{name}", lambda block, *_: block)
+    actual, expected = (
+        one.logits(random_ids(90)) for one in (model, snugfit.load(source, device="cpu", load_in_4bit=True))
+    )
+    assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.9) < 0.02
+
+
+@every_isa
+@pytest.mark.parametrize("bits", range(2, 9))
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_extreme_codes_and_activations_do_not_saturate(isa, bits, tokens):
     levels = torch.tensor([[-(2 ** (bits - 1))], [2 ** (bits - 1) - 1]]).expand(2, 256)

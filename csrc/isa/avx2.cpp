@@ -10,6 +10,9 @@ constexpr int kLanes = 8, kTileRows = 4;
 
 INLINE Floats from_fp16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 INLINE Floats from_bf16(const void* from) { return (Floats)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16); }
+INLINE Ints look_up(const uint8_t* table, Ints codes) {
+  return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)codes);
+}
 INLINE int32_t run_offset(int low, int high) { return paired(low, high); }
 INLINE Ints widen(__m256i pairs) { return (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 

@@ -23,6 +23,9 @@ constexpr int kLanes = 16, kTileRows = 6;
 
 INLINE Floats from_fp16(const void* from) { return (Floats)_mm512_cvtph_ps(load<__m256i>(from)); }
 INLINE Floats from_bf16(const void* from) { return (Floats)((Words)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16); }
+INLINE Ints look_up(const uint8_t* table, Ints codes) {
+  return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)codes);
+}
 INLINE int32_t run_offset(int low, int high) { return low + high; }
 
 // A tile is 6 rows by a whole panel: 24 of the 32 registers hold sums.

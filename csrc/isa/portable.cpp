@@ -20,6 +20,13 @@ INLINE Floats from_fp16(const void* from) {
   return (Floats)((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
 }
 
+INLINE Ints look_up(const uint8_t* table, Ints codes) {
+  uint8_t bytes[sizeof codes];
+  store(bytes, codes);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Ints>(bytes);
+}
+
 INLINE int32_t run_offset(int low, int high) { return paired(low, high); }
 INLINE Ints widen(Shorts pairs) { return ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16); }
 

@@ -36,9 +36,11 @@ void quantize(const float* __restrict x, int runs, Run* __restrict out, int stri
     }
     int low = 0, high = 0;
     for (int i = 0; i < kRun; i += 4) {
+      if (i == kRun / 2) out->first_half = -8 * (low + high);
       low += out->values[i] + out->values[i + 1];
       high += out->values[i + 2] + out->values[i + 3];
     }
     out->offset = run_offset(-8 * low, -8 * high);
+    out->sum = out->scale * (low + high);
   }
 }

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from snugfit.calibration.ranks import Ranks
 from snugfit.calibration.tasks import Method, Results, Task
 from snugfit.errors import InputError, NumericalError
-from snugfit.kernels.cpu import CpuKernels, is_plain
+from snugfit.kernels.cpu import CpuKernels
 from snugfit.layouts.names import fused_set
 from snugfit.machine import return_freed_memory
 from snugfit.model.devices import matmul_precision
@@ -158,14 +158,8 @@ class LayerSolver:
 
 
 def _runnable(weight: Weight, bias: Tensor | None, rounding: Rounding | None, device: torch.device) -> nn.Module:
-    # The packed kernels are faster than float32, and their int8 activations are lost in the error of 4 bits.
-    if (
-        device.type == "cpu"
-        and not rounding
-        and isinstance(weight, IntegerWeight)
-        and weight.bits == 4
-        and is_plain(weight)
-    ):
+    # The packed kernels are faster than float32, and their int8 activations are lost in the error of 4 bits or fewer.
+    if device.type == "cpu" and not rounding and isinstance(weight, IntegerWeight) and weight.bits <= 4:
         return CpuKernels().linear(weight, bias)
     layer = LazyLinear(lambda: weight, bias, holds=False)
     layer.round_inputs = rounding

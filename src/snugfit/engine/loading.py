@@ -163,7 +163,7 @@ def _note_placement(placement: Placement, plan: Plan) -> None:
     on_cpu = any(tier in (CPU, DISK) for rank in placement.ranks for tier in rank.tiers.values())
     if on_cpu and not settings.compute_dtype and (slow := [s for s in costs.inventory.schemes if not is_native(s)]):
         log.warning(
-            "Layers of %s take the slow general path. Fast kernels need symmetric int4 or int8 in groups of %d.",
+            "Layers of %s take the slow general path. Fast kernels need groups of a multiple of %d.",
             slow[0],
             RUN,
         )

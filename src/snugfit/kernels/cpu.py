@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch  # before _native, so that both use torch's OpenMP runtime
 from torch import Tensor, nn
@@ -11,9 +12,9 @@ from torch import Tensor, nn
 from snugfit.errors import InputError
 from snugfit.kernels import _native, reference
 from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, Step
+from snugfit.kernels.packing import in_panels
 from snugfit.kernels.panels import PanelWeight
-from snugfit.placement.limits import RUN
-from snugfit.weights import DenseWeight, IntegerWeight, Weight
+from snugfit.weights import DenseWeight, Weight
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class CpuKernels(Kernels):
             log.warning("snugfit was built without OpenMP, so its kernels use one thread.")
 
     def pack(self, weight: Weight) -> Weight:
-        return PanelWeight.of(weight, self.cpu) if isinstance(weight, IntegerWeight) and is_plain(weight) else weight
+        return in_panels(weight, self.cpu)
 
     def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
         if isinstance(weight := self.pack(weight), PanelWeight):
@@ -85,18 +86,52 @@ class CpuKernels(Kernels):
         return out
 
 
+Stages = Sequence[Sequence[PackedLinear]]
+
+
+class PackedExperts:
+    """Gated MLPs in one native call. It shares the matrices of their layers: gate and up, then down."""
+
+    def __init__(self, kernels: CpuKernels, experts: Sequence[Stages]) -> None:
+        self.cpu, self.experts = kernels.cpu, experts
+        self.mixture = _native.Mixture([_native.Expert(*_matrices(stages)) for stages in experts])
+
+    def __call__(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        hidden, chosen = _floats(hidden, hidden.shape[-1]), chosen.long().contiguous()
+        weights, out = _floats(weights, chosen.shape[1]), torch.zeros_like(hidden)
+        routing = *chosen.shape, chosen.data_ptr(), weights.data_ptr()
+        self.mixture.forward(self.cpu, hidden.data_ptr(), *routing, out.data_ptr())
+        return out
+
+
+class Router(NamedTuple):
+    weight: Tensor
+    top_k: int
+    renormalizes: bool
+
+
 class PackedBlock:
-    """A whole decoder block in one native call. It shares the matrices of the layers that it is made from."""
+    """A whole decoder block in one native call. A dense one has one expert, and no router."""
 
     def __init__(
-        self, kernels: CpuKernels, norms: Sequence[tuple[Tensor, float] | None], stages: Sequence[list[PackedLinear]]
+        self,
+        kernels: CpuKernels,
+        norms: Sequence[tuple[Tensor, float] | None],
+        attention: Stages,
+        mlp: PackedExperts,
+        router: Router | None,
+        residual: float,
     ) -> None:
-        """Norms: before attention, on queries, on keys, before the MLP. Stages: q/k/v, output, gate/up, down."""
-        self.cpu, self.stages = kernels.cpu, stages
-        self.width = stages[0][0].columns
+        """Norms: before attention, on queries, on keys, before the MLP. Attention: q/k/v, then the output."""
+        self.cpu, self.width = kernels.cpu, attention[0][0].columns
+        router = router and router._replace(weight=_floats(router.weight, self.width))
+        self.kept_alive = attention, mlp, router
         self.block = _native.Block(
             *(_native.Norm(norm[0].tolist(), norm[1]) if norm else _native.Norm([], 0) for norm in norms),
-            *([layer.matrix for layer in stage] for stage in stages),
+            *_matrices(attention),
+            mlp.mixture,
+            _native.Router(router.weight.data_ptr(), *router[1:]) if router else _native.Router(0, 0, False),
+            residual,
         )
 
     def __call__(
@@ -111,9 +146,8 @@ class PackedBlock:
         return hidden
 
 
-def is_plain(weight: IntegerWeight) -> bool:
-    regular = weight.bits in (4, 8) and weight.zeros is None and weight.group_of is None
-    return regular and (weight.group_size % RUN == 0 or weight.group_size == weight.columns)
+def _matrices(stages: Stages) -> list[list[_native.Matrix]]:
+    return [[layer.matrix for layer in stage] for stage in stages]
 
 
 def _floats(x: Tensor, width: int) -> Tensor:

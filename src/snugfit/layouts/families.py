@@ -52,8 +52,8 @@ FAMILIES = {
     "phi3": Family(_sublayer("self_attn", "qkv_proj", "o_proj"), _sublayer("mlp", "gate_up_proj", "down_proj")),
     "gemma2": Family(plain_block=False),
     "gemma3_text": Family(plain_block=False),
-    "granite": Family(plain_block=False),
-    **dict.fromkeys(["mixtral", "deepseek_v2", "deepseek_v3", "granitemoe", "qwen3_moe"], Family(plain_block=False)),
+    **dict.fromkeys(["granite", "granitemoe", "mixtral", "qwen3_moe"], Family()),
+    **dict.fromkeys(["deepseek_v2", "deepseek_v3"], Family(plain_block=False)),
 }
 # Models with a vision tower, and the language model that each has unless its config names another.
 WRAPPERS = {"gemma3": "gemma3_text", "llava": "llama", "llava_next": "llama", "idefics3": "llama", "smolvlm": "llama"}

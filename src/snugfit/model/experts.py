@@ -1,5 +1,6 @@
 """Experts as separate layers. transformers stacks them in one 3-D tensor, which cannot hold packed weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,8 +25,12 @@ class Expert(nn.Module):
 class Experts(nn.ModuleList):
     """Those that another rank holds are None."""
 
+    together: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # a kernel that runs them all
+
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`chosen` and `weights` are the router's, [tokens, top k]."""
+        if self.together:
+            return self.together(hidden, chosen, weights)
         out = torch.zeros_like(hidden)
         for index in chosen.unique().tolist():
             if self[index] is None:

@@ -17,7 +17,7 @@ from snugfit.kernels.reference import ReferenceKernels
 from snugfit.machine import return_freed_memory
 from snugfit.model.devices import moved
 from snugfit.model.fetching import Fetcher
-from snugfit.model.fused import fuse
+from snugfit.model.fused import fuse, fuse_experts
 from snugfit.model.resident import ResidentLoader
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tiers import Disk, Memory
@@ -99,8 +99,11 @@ class PlacedParts:
         costs, loader = self.costs, self._loader_of(index)
         block = fast = loader.block(index)
         is_whole = costs.settings.tensor_parallel_size == 1 and not costs.settings.cache_dtype
-        if isinstance(loader.kernels, CpuKernels) and is_whole:
-            fast = fuse(block, index, self.skeleton, loader.kernels, self.rotary, self._cache(index, 1))
+        if isinstance(loader.kernels, CpuKernels):
+            if loader.store is not self.disk and not self.fetcher:  # those give back, or send, one expert at a time
+                fuse_experts(block, self.skeleton, loader.kernels)
+            if is_whole:
+                fast = fuse(block, index, self.skeleton, loader.kernels, self.rotary, self._cache(index, 1))
         if self.disk and loader.store is self.disk:
             self.disk.release_all()
             self.disk.release_after(fast, _weights_of(block) if fast is not block else [])

@@ -101,6 +101,7 @@ class Costs:
         inventory, settings = self.inventory, self.settings
         is_whole = settings.tensor_parallel_size == 1 and not settings.cache_dtype
         is_packed = inventory.schemes and not self.size(self.blocks[-1], on_gpu).dequantizing
+        is_whole &= not (any(inventory.shape.routes) and (settings.disk or settings.gpu_memory))
         return bool(self.path(on_gpu).is_native and inventory.shape.family.plain_block and is_whole and is_packed)
 
     def step(self, on_gpu: bool) -> int:
@@ -114,7 +115,8 @@ class Costs:
             len(share.inner) * (not all(shape.routes)), len(share.shared_inner), shape.expert_inner * any(shape.routes)
         )
         if self.is_fused(on_gpu):
-            return int(tokens * FLOAT * (max(2 * inner, qkv) + 0.4 * inner + qkv + 4 * shape.hidden))
+            routed = (2 * inner + 2 * shape.hidden) * any(shape.routes)
+            return int(tokens * FLOAT * (max(2 * inner, qkv) + 0.4 * inner + qkv + 4 * shape.hidden + routed))
         widest = max(4 * qkv * number, 4 * inner * number, 4 * shape.hidden * FLOAT)
         dequantizing = max(self.size(part, on_gpu).dequantizing for part in {self.blocks[0], self.blocks[-1]})
         return tokens * (widest + 5 * shape.hidden * number) + max(dequantizing, self._attending(on_gpu))

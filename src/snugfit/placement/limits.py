@@ -9,6 +9,7 @@ PAGE = 32  # tokens of the cache
 STEP_TOKENS = 512
 RUN = 32  # activations that share a scale in the native kernels
 PANEL = 64  # weight rows that they interleave
+FLOAT8_GROUP = RUN  # of the int8 that they run FP8 as
 CUDA_CONTEXT = 640 * MIB
 HEAD_PIECE = 2**22  # weights of the output layer that a CPU reads, rounds and packs at a time
 REQUEST_BYTES = 160 * MIB  # that all a server's open requests may hold
@@ -32,8 +33,9 @@ def logit_rows(vocabulary: int, on_gpu: bool) -> int:
 
 
 def is_native(scheme: Scheme) -> bool:
-    plain = scheme.kind == "int" and scheme.bits in (4, 8) and scheme.symmetric and not scheme.shuffled
-    return plain and (scheme.group_size or RUN) % RUN == 0
+    if scheme.kind in ("fp8", "float") or scheme.shuffled:
+        return scheme.kind != "float"
+    return (scheme.group_size or RUN) % (RUN // 2 if scheme.bits == 4 and scheme.symmetric else RUN) == 0
 
 
 def scheme_on_loading(bits: int, columns: int) -> Scheme:

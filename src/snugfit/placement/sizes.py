@@ -6,9 +6,9 @@ from functools import lru_cache
 from math import prod
 
 from snugfit.checkpoint.header import DTYPE_BITS
-from snugfit.layouts.entry import ceil_div
+from snugfit.layouts.entry import Scheme, ceil_div
 from snugfit.placement.inventory import EMBEDDING, HEAD, Inventory, Item, Part
-from snugfit.placement.limits import HEAD_PIECE, PANEL, RUN, chunk_elements, is_native, scheme_on_loading
+from snugfit.placement.limits import FLOAT8_GROUP, HEAD_PIECE, PANEL, RUN, chunk_elements, is_native, scheme_on_loading
 from snugfit.placement.shares import Share
 
 FLOAT = 4
@@ -106,8 +106,17 @@ def _held(item: Item, rows: int, columns: int, path: Path) -> int:
     if scheme.group_size and columns % scheme.group_size and columns < item.shape[1]:
         groups = max(groups, ceil_div(columns, min(RUN, scheme.group_size)))
     if path.is_native and is_native(scheme):
-        return (rows + -rows % PANEL) * (
-            ceil_div(columns, RUN) * RUN * scheme.bits // 8 + 2 * groups
-        ) + 2 * FLOAT * rows
+        return _in_panels(scheme, rows, columns, groups)
     beside = DTYPE_BITS[scheme.scale_dtype] // 8 + (not scheme.symmetric)
     return rows * (4 * ceil_div(columns * scheme.bits, 32) + groups * beside) + 4 * columns * scheme.shuffled
+
+
+def _in_panels(scheme: Scheme, rows: int, columns: int, groups: int) -> int:
+    if scheme.kind == "fp8":
+        groups = ceil_div(columns, FLOAT8_GROUP)
+    width = ceil_div(columns, RUN) * RUN
+    if scheme.shuffled:  # each group is padded to the longest, and a cut leaves them unequal
+        longest = min(scheme.group_size or columns, int(columns / groups + 4 * (columns / groups) ** 0.5))
+        width = groups * ceil_div(longest, RUN) * RUN
+    row = width * scheme.bits // 8 + 2 * groups * (1 if scheme.symmetric else 2)
+    return (rows + -rows % PANEL) * row + 2 * FLOAT * rows + 4 * width * scheme.shuffled
