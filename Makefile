@@ -12,7 +12,7 @@ demo: .venv/.installed
 	$(BIN)/snugfit run demo-output "Why is the sky blue? Answer briefly." --max-tokens 100
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -48,7 +48,7 @@ def in_thread(model, options=None, **memory):
     loaded = load_engine(model, Settings(serving=True, **memory))
     service, ready = Service(loaded, Options(["m"], **options or {})), threading.Event()
     with loaded.afterwards, bind("127.0.0.1", 0) as listener:
-        server = Server(service, 5, ready.set)
+        server = Server(service, 1, ready.set)
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             assert ready.wait(60)

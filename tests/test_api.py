@@ -74,6 +74,14 @@ def test_an_answers_scores_spell_it(api):
     assert all(len(entry.top_logprobs) == 3 and entry.logprob <= entry.top_logprobs[0].logprob for entry in entries)
 
 
+def test_offsets_point_into_the_echoed_text(api):
+    for extra, offsets in (({}, [0, 0, 1, 2]), ({"add_special_tokens": False}, [0, 1, 2])):
+        assert (
+            api.complete("ab", max_tokens=1, echo=True, logprobs=0, extra_body=extra).choices[0].logprobs.text_offset
+            == offsets
+        )
+
+
 def test_a_seed_repeats_and_choices_differ(api):
     def texts(seed):
         return [c.text for c in api.complete(["a", "b"], n=3, seed=seed, temperature=1, **ENDLESS).choices]
@@ -121,7 +129,7 @@ def test_answers_keep_to_a_schema(api):
     schema = CITY | {"additionalProperties": False}
     schema["properties"] = schema["properties"] | {"days": {"type": "integer", "minimum": 3, "maximum": 40}}
     wanted = {"type": "json_schema", "json_schema": {"name": "trip", "schema": schema}}
-    for choice in api.chat("Hi", response_format=wanted, n=6, temperature=1, seed=0).choices:
+    for choice in api.chat("Hi", response_format=wanted, n=48, temperature=1, seed=0).choices:
         jsonschema.validate(json.loads(choice.message.content), schema)
         assert choice.finish_reason == "stop"
     with pytest.raises(openai.BadRequestError, match="schema"):
@@ -153,6 +161,7 @@ CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
     [
         (f"Let me see. <tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", "Let me see. ", 2),
         (f"[TOOL_CALLS] [{CALL}, {CALL}]", "", 2),
+        (f"<tool_call>{CALL}</tool_call> And <tool_call>{CALL}</tool_call><tool_call>{{", "And <tool_call>{", 2),
         (CALL.replace("arguments", "parameters"), "", 1),
         *((other, other, 0) for other in ['{"name": "Ann"}', "[1] is a <tool", f"<tool_call>{CALL[:-3]}", "[]"]),
     ],

@@ -99,6 +99,16 @@ def test_streamed_text_never_splits_a_character():
     assert streamed == list(text)
 
 
+def test_a_prompt_cut_inside_a_character_does_not_spoil_the_answer():
+    def decode(ids):  # as SentencePiece's byte tokens: one bad byte spoils their whole run
+        try:
+            return bytes(ids).decode()
+        except UnicodeError:
+            return "\ufffd" * len(ids)
+
+    assert "".join(pieces(decode, list("🙂\n".encode()), "\n🙂 Hi".encode())) == "\n🙂 Hi"
+
+
 def test_the_models_own_stop_tokens_and_sampling_apply(compressed, tmp_path, model):
     tokens = model.chat(HI, **LONG).token_ids
     copy = shutil.copytree(compressed, tmp_path / "copy")

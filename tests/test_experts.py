@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import snugfit
 from foreign import weights_of
@@ -97,3 +98,27 @@ def test_a_partial_block_of_fp8_is_handled(tmp_path, out, data):
     assert (values.shape, scales.shape) == ((72, 128), (5, 8))
     edge = values[64:] * scales[4].repeat_interleave(16)
     assert relative_error(edge, tensors_of(source)[f"{stem}.weight"][64:].float()) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("mixtral", {"scheme": "NVFP4A16"}),
+        ("mixtral", {"scheme": "W8A8", "smoothing": 0}),
+        ("qwen3_moe", {"scheme": "FP8_BLOCK", "group_size": 32}),
+        ("qwen3_moe", {"ignore": "re:.*experts.*"}),
+        ("granitemoe", {"ignore": "re:.*experts.*"}),
+        ("qwen3_moe", {"scheme": "MXFP4A16"}),
+    ],
+)
+def test_inspect_says_whether_transformers_reads_a_mixture_rightly(tmp_path, out, data, family, options):
+    assert snugfit.compress(
+        make_model(tmp_path / "source", family, **MIXTURES[family]), out, data=data, **options, **QUICK
+    ).passed
+    ids = random_ids(30)
+    try:
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(out)(ids).logits.float()
+        is_right = relative_error(theirs, snugfit.load(out, dtype="float32").logits(ids)) < 0.3
+    except RuntimeError:
+        is_right = False
+    assert snugfit.inspect(out).engines["transformers"]["ok"] == is_right

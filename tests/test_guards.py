@@ -3,6 +3,7 @@
 import http.client
 import json
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -58,6 +59,7 @@ def connected(api):
         (CHAT, {"messages": HI, "logit_bias": {"9999": 1}}, 400, "Token ids"),
         (CHAT, {"messages": HI, "guided_json": nested(70)}, 400, "64 levels"),
         (CHAT, {"messages": HI, "guided_regex": "a"}, 400, "guided_regex is not supported"),
+        (CHAT, {"messages": HI, "continue_final_message": True}, 400, "continue_final_message is not"),
         (CHAT, {"messages": HI, "tool_choice": "required"}, 400, "no tools"),
         (CHAT, asking(DOT, DOT, DOT), 400, "--max-images is 2"),
         (CHAT, asking(Image.new("1", (400, 400))), 400, "--max-image-pixels"),
@@ -172,7 +174,16 @@ def test_a_nan_fails_its_own_request_and_spoils_no_other(tmp_path, dtype):
             with pytest.raises(openai.InternalServerError, match="NaN"):
                 api.complete([9] * 70)
         assert beside.result().choices[0].text == api.complete([5, 6, 7], **options).choices[0].text == alone
-        assert requests.get(f"{api.url}/health").ok
+        assert requests.head(f"{api.url}/health").ok
+
+
+def test_an_answer_that_outlasts_the_shutdown_ends_with_an_error_in_openais_shape(compressed):
+    with in_thread(compressed) as api:
+        step = api.service.engine.step
+        api.service.engine.step = lambda: time.sleep(0.05) or step()
+        stream = api.complete("a", max_tokens=900, stream=True, extra_body={"ignore_eos": True})
+    with pytest.raises(openai.APIError, match="shutting down"):
+        list(stream)
 
 
 def test_health_fails_once_the_engine_has_died(compressed):

@@ -12,6 +12,7 @@ from PIL import Image
 
 import snugfit
 from snugfit.data import read_records
+from snugfit.model.pictures import open_picture
 from tiny import QUICK, SHAPE, edit_tensors, relative_error, save_tokenizer, stock, tensors_of, write_jsonl
 
 TEMPLATE = (
@@ -68,6 +69,30 @@ def test_a_vlm_is_calibrated_on_images_and_answers_as_stock_transformers_does(sm
     assert relative_error(model.logits(inputs["input_ids"], inputs["pixel_values"]), expected) < 1e-4
     answer = model.chat(chat, max_tokens=1, temperature=0)
     assert (answer.prompt_tokens, answer.token_ids) == (expected.shape[1], [expected[0, -1].argmax().item()])
+
+
+def test_a_step_sees_one_tile_and_cached_tiles_are_not_seen_again(smolvlm):
+    model, seen = snugfit.load(smolvlm), []
+    engine, picture = model._engine, Image.effect_noise((60, 60), 50)
+    step, see = engine.step, engine.see
+    engine.step = lambda: seen.append(0) or step()
+    engine.see = lambda pixels, sizes: seen.append(seen.pop() + pixels.shape[1]) or see(pixels, sizes)
+    for question in ("What is this? " * 4, "What is this? " * 4 + "Why?"):
+        model.chat(
+            [{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": question}]}],
+            max_tokens=1,
+        )
+        assert (sum(seen), max(seen)) == (5, 1)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "I;16"])
+def test_a_picture_is_seen_as_a_page_shows_it(tmp_path, mode):
+    image = Image.new(mode, (2, 1))
+    image.putpixel((1, 0), {"RGBA": (100, 100, 100, 255), "LA": (100, 255), "P": (100, 100, 100), "I;16": 25700}[mode])
+    if mode == "I;16":
+        image.putpixel((0, 0), 65535)
+    image.save(tmp_path / "a.png", **{"transparency": 0} if mode == "P" else {})
+    assert open_picture(tmp_path / "a.png").tobytes() == bytes([255] * 3 + [100] * 3)
 
 
 def test_a_vlm_is_compressed_on_text_alone(smolvlm, out, data):

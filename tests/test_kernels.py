@@ -18,6 +18,14 @@ CPU = torch.device("cpu")
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
 
 
+@pytest.fixture(autouse=True, scope="module")
+def several_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 def random_weight(bits, rows, groups, group_size, scale=0.01):
     levels = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, groups * group_size))
     return IntegerWeight.from_levels(levels, (torch.randn(rows, groups) * scale).bfloat16(), bits)

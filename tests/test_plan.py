@@ -263,3 +263,23 @@ def test_a_list_of_amounts_ends_before_the_model(cli, llama):
     plan = json.loads(cli("plan", "--gpu-memory", "7", "900MiB", llama, "--gpu-layers", "-1", "--json").out)
     assert [device["budget_bytes"] for device in plan["devices"][:2]] == [7 * 2**30, 900 * 2**20]
     assert cli("run", llama, "--gpu-layers", "1", "2", "Hi", "--max-tokens", "1").status == 0
+
+
+def test_the_vllm_line_asks_for_what_was_planned(shared):
+    options = {"scheme": "W4A16", "gpu_memory": "0,24,24", "tensor_parallel_size": 2, "dtype": "half"}
+    line = snugfit.plan(shared / "configs/Llama-3.1-70B", engine="vllm", **options).vllm_command
+    context = snugfit.plan(shared / "configs/Llama-3.1-70B", gpu_memory_utilization=0.95, **options).max_model_len
+    assert line.startswith("CUDA_VISIBLE_DEVICES=1,2 vllm") and f"-len {context} " in line and "--dtype float16" in line
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "plan --gpu-memory 24 --gpu-layers 1 --cpu-memory 0",
+        "plan --scheme FP8 --bits 3",
+        "compress out --fit --gpu-memory 4 --ignore down_proj --dry-run",
+    ],
+)
+def test_flags_that_contradict_each_other_are_refused(cli, llama, flags):
+    command, *others = flags.split()
+    assert "cannot go with" in cli(command, llama, *others).err

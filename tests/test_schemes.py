@@ -11,6 +11,7 @@ from foreign import to_gptq, weights_of
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.evaluate.proof_text import built_in_windows
 from snugfit.model.skeleton import Skeleton
+from snugfit.quant.pruning import is_pruned
 from tiny import FAMILIES, QUICK, edit_tensors, make_model, random_ids, relative_error, stock_logits, tensors_of
 
 IDS = random_ids(40)
@@ -188,3 +189,14 @@ def test_what_gguf_cannot_hold_is_refused_before_any_work(tmp_path, out, no_work
     source = make_model(tmp_path / "source", rope_parameters={"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4})
     with pytest.raises(snugfit.InputError, match="yarn rope scaling"):
         snugfit.compress(source, out, format="gguf")
+
+
+def test_a_sparse_source_stays_sparse(llama, out, tmp_path, data):
+    snugfit.compress(
+        llama, tmp_path / "sparse", scheme="UNQUANTIZED", sparsity="2:4", ignore="o_proj", data=data, **QUICK
+    )
+    assert snugfit.compress(tmp_path / "sparse", out, scheme="W8A16", data=data, **QUICK).passed
+    layers = {name: weight for name, weight in weights_of(out).items() if "_proj.weight" in name}
+    assert {name for name, weight in layers.items() if is_pruned(weight)} == {
+        name for name in layers if "o_proj" not in name
+    }

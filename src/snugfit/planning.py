@@ -7,7 +7,7 @@ from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.layouts.presets import check_mean_bits, chosen_scheme
-from snugfit.placement.advice import vllm_command
+from snugfit.placement.advice import VLLM_SHARE, vllm_command
 from snugfit.placement.budgets import imagined_budgets
 from snugfit.placement.inventory import inventory_of
 from snugfit.placement.planner import Planner
@@ -33,10 +33,15 @@ def plan(
     inventory = inventory_of(model)
     if bits is not None:
         check_mean_bits(bits)
+        if not (own := chosen_scheme(scheme or "W4A16", None)[1]) or own.kind != "int" or own.activations:
+            raise InputError(f"--bits chooses widths of integer weights, and cannot go with {scheme}.")
     if is_changed := bool(scheme or group_size is not None or bits):
         inventory = inventory.in_scheme(chosen_scheme(scheme or "W4A16", group_size)[1], bits)
     budgets = imagined_budgets(settings)
     settings.note_what_is_not_needed(bool(budgets[0].gpus), bool(inventory.schemes))
+    if engine == "vllm" and budgets[0].gpus and not settings.gpu_memory_utilization:
+        settings = replace(settings, gpu_memory_utilization=VLLM_SHARE)
+        budgets = [replace(b, gpus={name: int(size * VLLM_SHARE) for name, size in b.gpus.items()}) for b in budgets]
     planner = Planner.of(inventory, settings, budgets)
     placement = planner.best()
     if not placement.fits and budgets[0].gpus and settings.gpu_memory and settings.cpu_memory is None:

@@ -64,7 +64,8 @@ def _calibrate(index: int, expert: Any, prefix: str, theirs: _Routing, ours: _Ro
     # An expert's error reaches the model times its routing weight.
     emphasis = weights.abs() / ours.weights.abs().mean() + _BORROWED_EMPHASIS * borrowed[:, None]
     counts = solver.ranks.gathered((int(routed.sum()), int(borrowed.sum())))
-    solver.results.expert(f"{solver.prefix}{prefix}down_proj", *map(sum, zip(*counts, strict=True)))
+    if own := next((name for name in solver.tasks if name.startswith(prefix)), None):
+        solver.results.expert(solver.prefix + own, *map(sum, zip(*counts, strict=True)))
 
     def examples() -> Iterator[Example]:
         for rows in ours.chunks(routed | borrowed):

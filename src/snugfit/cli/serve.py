@@ -22,7 +22,15 @@ _NOT_NEEDED = {
     "tool_call_parser": "the form of a call is found from its text",
     "multi_modal": "the checkpoint says whether it takes images",
     "use_flash_attn": "snugfit has its own attention",
+    "disable_log_requests": "requests are never logged",
+    "max_num_batched_tokens": "a step takes 512 tokens",
 }
+_REFUSED = {
+    "limit_mm_per_prompt": "Use --max-images.",
+    "generation_config": "Requests may give their own sampling options.",
+    "model_base": "Merge the LoRA into its base first.",
+}
+_WITH_VALUES = ("tool_call_parser", "max_num_batched_tokens", *_REFUSED)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,7 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--model", "--model-path", dest="named_model", metavar="MODEL", help="in place of the first argument")
     add("--host", "--server-name", help="default: 127.0.0.1")
     add("--port", "--server-port", type=int, help="default: 8000; 0 takes a free one")
-    add("--api-key", dest="api_keys", action="append", metavar="KEY", help="or SNUGFIT_API_KEY; may be repeated")
+    add("--api-key", "--api-keys", dest="api_keys", action="append", metavar="KEY", help="or SNUGFIT_API_KEY")
     add("--served-model-name", "--model-name", dest="names", action="extend", nargs="+", metavar="NAME")
     add("--chat-template", metavar="FILE", help="or the template itself")
     add("--quantization", "-q", "--model-format", metavar="FORMAT", help="checked against the checkpoint")
@@ -45,8 +53,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--worker", "--worker-address", metavar="URL", help="at which the controller reaches this server")
     add("--no-register", action="store_true", help="answer as a LLaVA worker without a controller")
     add("--limit-model-concurrency", dest="max_num_seqs", type=int, help=SUPPRESS)
-    for name in _NOT_NEEDED:
-        add(f"--{name.replace('_', '-')}", help=SUPPRESS, action="store" if name.endswith("parser") else "store_true")
+    for name in _NOT_NEEDED | _REFUSED:
+        add(f"--{name.replace('_', '-')}", help=SUPPRESS, action="store" if name in _WITH_VALUES else "store_true")
     add_memory_arguments(parser)
 
 
@@ -58,6 +66,8 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
     model, settings = _model_in(options), Settings(**take_memory_options(options))
     for name in (name for name in _NOT_NEEDED if options.pop(name, None)):
         log.warning("--%s is not needed: %s.", name.replace("_", "-"), _NOT_NEEDED[name])
+    for name in options.keys() & _REFUSED:
+        raise InputError(f"--{name.replace('_', '-')} is not supported. {_REFUSED[name]}")
     require_at_least(0, **{name: options.get(name) for name in ("max_images", "max_queue", "shutdown_timeout")})
     if key := os.environ.get("SNUGFIT_API_KEY") or os.environ.get("VLLM_API_KEY"):
         options.setdefault("api_keys", [key])

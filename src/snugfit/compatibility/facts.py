@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from snugfit.checkpoint.reader import CONFIG, STANDARD_WEIGHTS
-from snugfit.layouts import Catalog, Entry
+from snugfit.layouts import Catalog, Entry, Scheme
 from snugfit.layouts.gptq import label
 from snugfit.layouts.names import fused_set, is_router, is_vision, published
 
@@ -66,6 +66,11 @@ def _misnamed(name: str, stored: str) -> bool:
     return any(level in name and level not in stored for level in ("vision_model.", "block_sparse_moe."))
 
 
+def _is_odd_for_an_expert(scheme: Scheme) -> bool:
+    is_in_blocks = scheme.kind == "fp8" and scheme.block_rows not in (1, None)
+    return scheme.kind == "nvfp4" or is_in_blocks or bool(scheme.kind == "int" and scheme.activations)
+
+
 def _layer_faults(entries: Mapping[str, Entry]) -> Iterator[str]:
     siblings, experts = defaultdict(set), defaultdict(set)
     for name, entry in entries.items():
@@ -76,7 +81,7 @@ def _layer_faults(entries: Mapping[str, Entry]) -> Iterator[str]:
         if ".experts." in name:
             experts[name.partition(".experts.")[0]].add(scheme and (scheme.kind, scheme.bits, scheme.group_size))
             if all(".experts." in tensor for tensor in entry.tensors):
-                yield "separate-experts"
+                yield "separate-experts" if scheme else "separate-float-experts"
         if scheme is None:
             continue
         rows, columns = entry.shape
@@ -91,6 +96,7 @@ def _layer_faults(entries: Mapping[str, Entry]) -> Iterator[str]:
             "quantized-router": is_router(name),
             "quantized-embedding": name.endswith("embed_tokens.weight"),
             "quantized-experts": ".experts." in name,
+            "odd-experts": ".experts." in name and _is_odd_for_an_expert(scheme),
         }
         yield from (fault for fault, found in faults.items() if found)
     if any(len(schemes) > 1 for schemes in [*siblings.values(), *experts.values()]):

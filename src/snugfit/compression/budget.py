@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -83,9 +83,7 @@ class Budget:
             calibration_tokens=sum(job.lengths),
         )
         if estimate.fits and (shortage := disk_shortage(job.out, cost.disk_bytes - cost.not_on_this_disk)):
-            if not dry_run:
-                raise DoesNotFitError(shortage)
-            log.warning("%s", shortage)
+            estimate = replace(estimate, fits=False, problem=shortage)
         return estimate, author
 
     @contextmanager

@@ -49,7 +49,8 @@ class Fit:
 
         choices = {bits + 0.25: Choice(f"W{bits}A16") for bits in widths if bits in (4, 8) or not mixes}
         if mixes:  # above 4 bits, a mix is worth its while once it can afford finer groups
-            means = (twentieths / 20 for twentieths in range(20 * min(widths) + 6, 161))
+            least = 20 * min(widths) + 1 + max(5, 320 // group_size if group_size and group_size > 0 else 0)
+            means = (twentieths / 20 for twentieths in range(least, 161))
             choices |= {bits: Choice("W4A16", bits) for bits in means if not 4.05 < bits < 4.35}
         ordered = [choices[bits] for bits in sorted(choices)]
         if count := bisect_left(ordered, True, key=lambda choice: not planned(choice)[1].fits):

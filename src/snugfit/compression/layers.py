@@ -1,4 +1,4 @@
-"""Which layers are quantized, on what grid and under what names. All of it is settled from the headers."""
+"""Which layers are quantized, on what grid and under what names. It is settled before any work."""
 
 import logging
 from collections import Counter
@@ -16,6 +16,7 @@ from snugfit.compression.recipe import Selection
 from snugfit.compression.request import Request
 from snugfit.compression.selection import Selector
 from snugfit.errors import InputError
+from snugfit.formats.slices import read_slice
 from snugfit.layouts import Entry, Scheme
 from snugfit.layouts.compressed_tensors import activation_arguments
 from snugfit.layouts.names import is_vision, published
@@ -24,9 +25,11 @@ from snugfit.layouts.writing import planned_entry
 from snugfit.model.experts import Expert
 from snugfit.model.skeleton import Skeleton, linear_names
 from snugfit.quant.activations import Rounding
-from snugfit.quant.pruning import QUAD
+from snugfit.quant.pruning import QUAD, is_pruned
 
 log = logging.getLogger(__name__)
+
+_SAMPLED_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,9 @@ def choose_layers(skeleton: Skeleton, request: Request) -> Layers:
         around = _around_blocks(skeleton, request, selector, selection, scheme)
         schemes = _divided(dict.fromkeys(own, scheme) | around, skeleton, ignored) | schemes
     pruned = {name for name in selected(recipe.pruned) if shapes[name][1] % QUAD == 0}
+    if kept := _pruned_already(skeleton, [name for name in shapes if name in schemes and name not in pruned]):
+        log.warning("%d layers of the source are 2:4 sparse, and stay so.", len(kept))
+    pruned |= kept
     smoothed = selected(recipe.smoothed)
     if recipe.schemes:  # a layer that stays as it is cannot take a fold
         smoothed &= schemes.keys() | pruned
@@ -131,7 +137,7 @@ def choose_layers(skeleton: Skeleton, request: Request) -> Layers:
             rounding = _rounding(schemes[name]) if name in schemes else None
             tasks[name] = Task(_shape(skeleton, name), schemes.get(name), name in pruned, name in smoothed, rounding)
     if not tasks and not recipe.method.cache_scales:
-        raise InputError("No layer is left to quantize. Check --ignore and the targets, or try --group-size -1.")
+        raise InputError("No layer is left to quantize. Check the targets, what is ignored, and the group size.")
     if not skeleton.family.is_known and (own_experts := _experts_with_own_code(skeleton, tasks)):
         if any(tasks[name].has_static_scale for name in own_experts):
             raise InputError(
@@ -139,6 +145,19 @@ def choose_layers(skeleton: Skeleton, request: Request) -> Layers:
             )
         log.warning("Experts that the model's own code runs are not calibrated, but rounded to nearest.")
     return Layers(skeleton, request, tasks)
+
+
+def _pruned_already(skeleton: Skeleton, names: list[str]) -> set[str]:
+    def is_sparse(name: str) -> bool:
+        whole = skeleton.entries[f"{name}.weight"]
+        entry = whole.parts[0] if whole.parts else whole
+        rows, columns = range(min(_SAMPLED_ROWS, entry.shape[0])), range(entry.shape[1])
+        return is_pruned(read_slice(skeleton.checkpoint, entry, rows, columns).dequantize())
+
+    kinds = {name.rpartition(".")[2]: name for name in names}  # one of each spares a dense model the rest
+    if skeleton.checkpoint.is_described or not any(map(is_sparse, kinds.values())):
+        return set()
+    return set(filter(is_sparse, names))
 
 
 def _experts_with_own_code(skeleton: Skeleton, names: Iterable[str]) -> list[str]:

@@ -94,6 +94,11 @@ class Modifier(Keys):
     def unneeded(self) -> list[str]:
         return [key for key in self.set_aside if key not in _BOOKKEEPING]
 
+    def _only(self, earlier: Selection | None) -> Selection:
+        if earlier not in (None, own := Selection(self.targets, self.ignore)):
+            raise InputError("an earlier one has other targets. Give all of them in one modifier.")
+        return own
+
 
 class Quantization(Modifier):
     not_needed: ClassVar[tuple[str, ...]] = (
@@ -161,7 +166,7 @@ class SmoothQuant(Modifier):
 
     def added_to(self, recipe: Recipe) -> Recipe:
         method = replace(recipe.method, smoothing=self.smoothing_strength)
-        return replace(recipe, smoothed=Selection(self.targets, self.ignore), method=method)
+        return replace(recipe, smoothed=self._only(recipe.smoothed), method=method)
 
 
 class SparseGpt(Modifier):
@@ -176,7 +181,7 @@ class SparseGpt(Modifier):
     def added_to(self, recipe: Recipe) -> Recipe:
         if (self.sparsity, self.mask_structure) != (0.5, "2:4"):
             raise InputError('only sparsity 0.5 with mask_structure "2:4" is supported.')
-        return _solving(replace(recipe, pruned=Selection(self.targets, self.ignore)), self.dampening_frac)
+        return _solving(replace(recipe, pruned=self._only(recipe.pruned)), self.dampening_frac)
 
 
 MODIFIERS: dict[str, type[Modifier]] = {

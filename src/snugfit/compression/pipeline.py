@@ -80,16 +80,18 @@ def compress(
     if fit:
         _refuse_beside(
             "--fit",
-            "which chooses widths that fit in memory",
+            "which chooses integer widths for all the blocks' layers",
             scheme=scheme,
             bits=bits,
             recipe=recipe,
+            ignore=ignore or None,
+            format=format if str(format).lower() == "fp8" else None,
             **_rounding_of(target),
         )
         stated = {"gpu_memory": gpu_memory, "kv_cache_dtype": kv_cache_dtype or "auto"}
         fitting = Fit(replace(target, tensor_parallel_size=tensor_parallel_size, **stated))  # type: ignore[arg-type]
         choice = fitting.choose(model, group_size, *_widths_of(format, engine))
-        scheme, bits, gpu_memory = choice.scheme, choice.bits, None
+        scheme, bits, gpu_memory, kv_cache_dtype = choice.scheme, choice.bits, None, None
     elif memory:
         raise InputError(f"--{min(memory).replace('_', '-')} goes with --fit. The cap on this run is --max-memory.")
     flags = {"sparsity": sparsity, "kv_cache_dtype": kv_cache_dtype, "smoothing": smoothing}
@@ -106,6 +108,8 @@ def compress(
         vision=quantize_vision,
         ranks=tensor_parallel_size,
     )
+    if bits and scheme and not fit:
+        log.warning("--bits chooses the widths. --scheme says only whether there are zero points.")
     request = request if bits is None else _with_bits(request, bits)
     request.check_flags()
 

@@ -72,7 +72,7 @@ def _modifiers(document: Any, path: str) -> Iterator[tuple[str, Modifier]]:
             if group.lower() == "run_type" and str(modifiers).lower() == "oneshot":
                 continue
             if group.lower() == "run_type":
-                raise InputError(f"{path}: {stage} has run_type {modifiers!s:.40}, and snugfit does not train.")
+                raise InputError(f"{path}: {stage} has run_type {modifiers!s:.40}. snugfit runs only oneshot.")
             if not group.lower().endswith("modifiers"):
                 raise InputError(
                     f"{path}: {stage} has the unknown key {group}. A stage holds groups named *_modifiers."

@@ -9,13 +9,14 @@ from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 
 _FILE = "generation_config.json"
+_FILTERS = ("top_p", "top_k", "min_p", "repetition_penalty")
 _TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
 
-def default_sampling(skeleton: Skeleton, usual_temperature: float = 0.0) -> Sampling:
+def default_sampling(skeleton: Skeleton, always_samples: bool = False) -> Sampling:
     config = _generation_config(skeleton)
-    filters = {key: config[key] for key in ("top_p", "top_k", "repetition_penalty") if config.get(key) is not None}
-    temperature = config.get("temperature", 1.0) if config.get("do_sample") else usual_temperature
+    filters = {key: config[key] for key in _FILTERS if config.get(key) is not None}
+    temperature = config.get("temperature", 1.0) if config.get("do_sample") or always_samples else 0.0
     try:
         return Sampling(1.0 if temperature is None else temperature, **filters)
     except (InputError, TypeError) as error:

@@ -1,5 +1,6 @@
 """Answers that keep to a JSON schema. llguidance says which tokens may come next."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,11 +17,16 @@ _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separ
 class Grammar:
     """The state of one answer."""
 
-    def __init__(self, matcher: Any) -> None:
-        self.matcher = matcher
+    def __init__(self, start: Any) -> None:
+        self.start = start
+
+    @cached_property
+    def matcher(self) -> Any:
+        """Made on first use, so that a sequence in the queue holds none."""
+        return self.start.deep_copy()
 
     def copy(self) -> "Grammar":
-        return Grammar(self.matcher.deep_copy())
+        return Grammar(self.start)
 
     def forbidden(self, like: Tensor) -> Tensor:
         allowed = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8)
@@ -58,4 +64,4 @@ class Grammars:
         except ValueError as error:
             raise InputError(f"The JSON schema is not valid: {error}") from None
         (grammar := Grammar(self.library.LLMatcher(self.vocabulary, source, log_level=0, limits=limits))).check()
-        return grammar
+        return grammar.copy()

@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ class Prompts:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.skeleton = engine, engine.decoder.skeleton
         self.most_pixels = engine.decoder.seating.costs.settings.max_image_pixels
+        self._prepared: tuple[Picture, Mapping[str, Any]] | None = None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -52,12 +55,12 @@ class Prompts:
         layouts = [self._eyes.layout(picture_size(one, self.most_pixels), self.tokenizer.encode_piece) for one in held]
         tokens: list[int] = []
         sights: list[Sight] = []
+        unplaced = zip(held, layouts, strict=True)
         for token in self.tokenizer.encode_marked(text, len(held)):
             if token == IMAGE:
-                picture, layout = held[len(sights)], layouts[len(sights)]
-                places = [len(tokens) + place for place, own in enumerate(layout) if own == IMAGE]
-                features = partial(self._features, picture, len(places))
-                sights.append(Sight(_digest(picture), range(places[0], places[-1] + 1), features))
+                picture, layout = next(unplaced)
+                digest, tiles = _digest(picture), _image_runs(layout, len(tokens))
+                sights += [Sight(digest, own, partial(self._features, picture, tiles, own)) for own in tiles]
             tokens += layout if token == IMAGE else [token]
         return Prompt(tokens, tuple(sights))
 
@@ -87,12 +90,25 @@ class Prompts:
     def _eyes(self) -> Eyes:
         return Eyes(self.skeleton)
 
-    def _features(self, picture: Picture, expected: int) -> Tensor:
-        prepared = self._eyes.prepare(open_picture(picture, self.most_pixels))
-        features = torch.cat(self.engine.see(prepared["pixel_values"], prepared.get("image_sizes")))
-        if len(features) != expected:
+    def _features(self, picture: Picture, tiles: list[range], own: range) -> Tensor:
+        """Where the prompt names the tiles, each is seen alone: others then wait less, and cached ones are skipped."""
+        if not self._prepared or self._prepared[0] is not picture:
+            self._prepared = None
+            self._prepared = picture, self._eyes.prepare(open_picture(picture, self.most_pixels))
+        pixels, sizes = self._prepared[1]["pixel_values"], self._prepared[1].get("image_sizes")
+        if own == tiles[-1]:
+            self._prepared = None
+        if self._eyes.is_tiled and pixels.shape[1] == len(tiles):
+            pixels = pixels[:, tiles.index(own), None]
+        features = torch.cat(self.engine.see(pixels, sizes))
+        if len(features) != len(own):
             raise InputError("An image's pixels do not have the size or turn that its header states. Save it again.")
         return features
+
+
+def _image_runs(layout: list[int], start: int) -> list[range]:
+    runs = (list(run) for is_image, run in groupby(enumerate(layout, start), lambda at: at[1] == IMAGE) if is_image)
+    return [range(run[0][0], run[-1][0] + 1) for run in runs]
 
 
 def _digest(picture: Any) -> bytes:

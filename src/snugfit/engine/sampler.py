@@ -30,6 +30,8 @@ class Sampling:
             raise InputError(f"--temperature must be 0 or more, not {self.temperature}.")
         if not 0 < self.top_p <= 1:
             raise InputError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+        if not 0 <= self.min_p <= 1:
+            raise InputError(f"min_p must be from 0 to 1, not {self.min_p}.")
         if self.top_k < 0:
             raise InputError(f"--top-k must be 0 or more, not {self.top_k}.")
         if not 1e-3 <= self.repetition_penalty <= 1e3:

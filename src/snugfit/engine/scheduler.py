@@ -35,11 +35,12 @@ class Scheduler:
         """Sequences, each with the position that this step takes it to."""
         self._make_room()
         self._admit()
-        step, room = [], self.step_tokens
+        step, room, sights = [], self.step_tokens, 1  # all wait while the tower works
         for sequence in self.running:
-            if count := min(len(sequence.tokens) - sequence.cached, room):
-                step.append((sequence, sequence.cached + count))
-                room -= count
+            unseen = sequence.unseen
+            if (end := min(len(sequence.tokens), sequence.cached + room, *unseen[sights:])) > sequence.cached:
+                step.append((sequence, end))
+                room, sights = room - end + sequence.cached, sights - sum(start < end for start in unseen)
         return step
 
     def computed(self, sequence: Sequence, end: int) -> None:

@@ -16,7 +16,7 @@ from snugfit.placement.limits import PAGE
 
 @dataclass(frozen=True, eq=False)
 class Sight:
-    """A picture in a prompt. Its features are computed when a step reaches it, so a waiting prompt holds none."""
+    """A picture or tile in a prompt. Its features are computed when a step reaches it, so a waiting prompt holds none."""
 
     digest: bytes
     places: range  # from its first IMAGE to its last
@@ -61,6 +61,12 @@ class Sequence:
         """The first tokens, whose logits no one waits for."""
         is_watched = self.observe and self.observed < self.prompt_tokens
         return self.observed if is_watched else len(self.tokens) - 1
+
+    @property
+    def unseen(self) -> list[int]:
+        """Where each sight begins that has yet to pass through the tower."""
+        ahead = (sight for sight in self.sights if sight.places.stop > self.cached and sight not in self.features)
+        return [max(self.cached, sight.places.start) for sight in ahead]
 
     def page_key(self, index: int) -> bytes:
         """Stands for every token and picture up to the end of that page."""

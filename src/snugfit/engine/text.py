@@ -13,6 +13,8 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
         self.decode, self.shown = decode, [token for token in prompt[-_CONTEXT:] if token >= 0]
+        while self.shown and decode(self.shown).startswith("\ufffd"):  # it would spoil the bytes that follow
+            del self.shown[0]
         self.pending: list[int] = []
 
     def add(self, token: int) -> str:

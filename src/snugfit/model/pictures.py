@@ -31,7 +31,7 @@ def read_picture(picture: Picture) -> Picture:
 def open_picture(picture: Picture, most_pixels: int = MAX_PIXELS) -> Image.Image:
     """No larger than any model uses."""
     with _opened(picture, most_pixels) as image:
-        size, colours = _shrunk(image.size), image if image.mode == "RGB" else image.convert("RGB")
+        size, colours = _shrunk(image.size), _in_colour(image)
         small = colours if size == image.size else colours.resize(size, Image.Resampling.BICUBIC)
         return small if image is picture else ImageOps.exif_transpose(small)
 
@@ -43,6 +43,21 @@ def picture_size(picture: Picture, most_pixels: int) -> tuple[int, int]:
         is_turned = image is not picture and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         width, height = _shrunk(image.size)
         return (height, width) if is_turned and image.format != "TIFF" else (width, height)
+
+
+def _in_colour(image: Image.Image) -> Image.Image:
+    """As a page shows it. PIL alone would make what is transparent black, and 16-bit greys white."""
+    if image.mode.startswith("I;16"):
+        return image.convert("I").point(lambda level: level / 257).convert("RGB")
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    layer, white = (
+        image if image.mode in ("RGBA", "LA") else image.convert("RGBA"),
+        Image.new("RGB", image.size, "white"),
+    )
+    white.paste(layer, mask=layer)
+    white.info = {key: value for key, value in image.info.items() if key != "transparency"}
+    return white
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from snugfit.placement.seating import Seating
 # Bytes a second that decoding is assumed to read.
 _GPU_SPEED, _CORE_SPEED, _MOST_CPU_SPEED, _DISK_SPEED = 600e9, 15e9, 60e9, 2e9
 _LEAST_CONTEXT = 256
-_VLLM_SHARE = 0.95  # it refuses to start if less than its share is free
+VLLM_SHARE = 0.95  # it refuses to start if less than its share is free
 
 
 def ways_to_fit(planner: Planner, failed: Placement) -> Iterator[str]:
@@ -84,6 +84,8 @@ def vllm_command(model: str, placement: Placement) -> tuple[str, list[str]]:
         tensor, pipeline = 1, tensor * pipeline
     if min(gpus.values(), default=0) < 0.9 * max(gpus.values(), default=0):
         notes.append("vLLM gives each GPU an equal part, so the smallest decides whether it fits.")
+    if odd := [scheme for scheme in first.inventory.schemes if scheme.bits not in (4, 8)]:
+        notes.append(f"vLLM does not load {odd[0]}.")
     if settings.round_to:
         notes.append(f"vLLM has no --load-in-{settings.round_to}bit. Compress the model first.")
     if any(tier == DISK for rank in placement.ranks for tier in rank.tiers.values()):
@@ -96,9 +98,12 @@ def vllm_command(model: str, placement: Placement) -> tuple[str, list[str]]:
         "--max-num-seqs": settings.sequences,
         "--tensor-parallel-size": tensor > 1 and tensor,
         "--pipeline-parallel-size": pipeline > 1 and pipeline,
-        "--gpu-memory-utilization": gpus and (settings.gpu_memory_utilization or _VLLM_SHARE),
+        "--gpu-memory-utilization": gpus and settings.gpu_memory_utilization,
         "--cpu-offload-gb": gpus and math.ceil(offloaded / len(gpus) / (1024 * MIB)),
         "--kv-cache-dtype": settings.cache_dtype and "fp8",
+        "--dtype": {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}.get(settings.compute_dtype or ""),
     }
     words = ["vllm", "serve", model, *(str(word) for flag, value in flags.items() if value for word in (flag, value))]
-    return shlex.join(words), notes
+    indices = [name.removeprefix("cuda:") for name in gpus]
+    skips_some = indices != list(map(str, range(len(indices))))
+    return f"CUDA_VISIBLE_DEVICES={','.join(indices)} " * skips_some + shlex.join(words), notes

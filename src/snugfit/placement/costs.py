@@ -29,7 +29,7 @@ _TOUCHED_LATER = 34 * MIB  # their code that a run reaches, and freed memory tha
 _CUDA_LIBRARIES, _CUDA_ON_HOST = 400 * MIB, 640 * MIB
 _PER_LAYER = 6 * 2**10  # the Python objects of one layer, in the skeleton and again in the model
 _PICTURE_CODE = 40 * MIB
-_SERVER = 40 * MIB  # its libraries. Its grammars hold the vocabulary again.
+_SERVER, _PER_GRAMMAR = 40 * MIB, 4 * MIB  # its libraries, and the state of an answer under a schema
 _PER_TOKENIZER_BYTE = 19
 _PER_PIXEL = 8  # a decoded picture, and one copy
 
@@ -147,7 +147,8 @@ class Costs:
     def overhead_from(self, resident: int) -> int:
         """Of a process that holds this much as it starts to load."""
         for_pictures = _PICTURE_CODE * (TOWER in self.parts)
-        serving = (_SERVER + REQUEST_BYTES + self.tokenizer) * (self.is_first and self.settings.serving)
+        grammars = _PER_GRAMMAR * self.settings.sequences + self.tokenizer  # they hold the vocabulary again
+        serving = (_SERVER + REQUEST_BYTES + grammars) * (self.is_first and self.settings.serving)
         return resident + serving + _TOUCHED_LATER + for_pictures + _PER_LAYER * self._layers + self.tokenizer
 
     @property

@@ -67,6 +67,8 @@ class Settings:
             raise InputError(f"--cpu-offload-gb {self.cpu_offload_gb}: give a number of GiB, 0 or more.")
         if self.device_name == "cpu" and any(self.gpu_bytes or ()):
             raise InputError("--gpu-memory cannot go with --device cpu.")
+        if self.cpu_bytes == 0 and (self.cpu_offload_gb or self.most_gpu_blocks is not None):
+            raise InputError("--cpu-memory 0 forbids offload, so it cannot go with --gpu-layers or --cpu-offload-gb.")
         if self.disk_cache_dir and not self.disk:
             raise InputError("--disk-cache-dir needs --disk.")
 

@@ -60,6 +60,7 @@ async def model(name: str, service: Served) -> Response:
     return json_response(_card(service, name or service.name))
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(service: Served) -> Response:
     service.check(Body())

@@ -1,6 +1,5 @@
 """/v1/chat/completions."""
 
-import asyncio
 from collections.abc import Iterator
 from typing import Any
 
@@ -73,8 +72,7 @@ async def chat_prompt(
     parts = (part for message in given if isinstance(message.content, list) for part in message.content)
     urls = [part.image_url.url for part in parts if isinstance(part, ImagePart)]
     check_images(service, len(urls))
-    hosts, ticket = service.options.allowed_media_domains, request.state.ticket
-    pictures = iter([await asyncio.to_thread(image_at, url, hosts, ticket) for url in urls])
+    pictures = iter([await image_at(url, service, request.state.ticket) for url in urls])
 
     def read() -> Prompt:
         messages = [_plain(message, pictures) for message in given]

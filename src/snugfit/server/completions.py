@@ -23,9 +23,12 @@ async def complete(body: CompletionBody, request: Request, service: Served) -> R
     service.check(body, len(given) * body.n)
     if body.best_of not in (None, body.n):
         raise InputError("best_of is not supported. Ask for n choices with logprobs.")
+    tokenizer = service.prompts.tokenizer
 
     def read(one: Any) -> Prompt:
-        return service.prompts.text(one) if isinstance(one, str) else service.prompts.ids(one)
+        if not isinstance(one, str):
+            return service.prompts.ids(one)
+        return service.prompts.text(one) if body.add_special_tokens else Prompt(tokenizer.encode_piece(one))
 
     counts = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
     wishes = Wishes(body.max_tokens, body.logprobs, max(counts, default=None), body.answer_schema, continues_text=True)
@@ -38,8 +41,10 @@ async def complete(body: CompletionBody, request: Request, service: Served) -> R
         if delta.index not in offsets:
             offsets[delta.index] = 0
             if body.echo:
-                text = (own if isinstance(own, str) else service.prompts.tokenizer.decode(own, False)) + text
+                text = (own if isinstance(own, str) else tokenizer.decode(own, False)) + text
                 scored = scored_prompt(generation) + scored
+                if body.logprobs is not None and not text.startswith(first := service.spelling.text(scored[0][0])):
+                    offsets[delta.index] = -len(first)  # a start token that the text does not have
             if body.prompt_logprobs is not None:
                 more = {"prompt_logprobs": service.spelling.for_prompt(scored_prompt(generation))}
         logprobs = None if body.logprobs is None else service.spelling.for_completion(scored, offsets[delta.index])

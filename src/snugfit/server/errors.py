@@ -52,6 +52,8 @@ async def handle_error(request: Request, error: Exception) -> Response:
 
 def _invalid(error: RequestValidationError) -> Refusal:
     fault = max(error.errors(), key=lambda fault: len(fault["loc"]))  # of a union's branches, the one that got furthest
+    if fault["type"] == "value_error" and len(fault["loc"]) == 1:
+        return Refusal(400, f"{fault['msg'].removeprefix('Value error, ')}.")
     if fault["type"] == "json_invalid" or len(fault["loc"]) == 1:
         return Refusal(400, f"The body must be a JSON object, sent as application/json. {fault['msg']}.")
     place = ".".join(str(step) for step in fault["loc"][1:] if "[" not in str(step))

@@ -34,7 +34,8 @@ class Ticket:
 
     def take(self, size: int, what: str) -> None:
         if self.taken + size > REQUEST_BYTES:
-            raise Refusal(413, f"{what} would take more than the {format_size(REQUEST_BYTES)} that requests may hold.")
+            most = format_size(REQUEST_BYTES)
+            raise Refusal(413, f"{what} would take more than the {most} that requests may hold. Ask for less at once.")
         with self.allowance.lock:
             if size > self.allowance.left:
                 raise Refusal(429, "Other requests hold the server's memory. Try again shortly.")
@@ -50,7 +51,7 @@ class Guards:
         self.app, self.keys, self.allowance = app, [key.encode() for key in keys], allowance
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or (scope["path"] in _OPEN and scope["method"] == "GET"):
+        if scope["type"] != "http" or (scope["path"] in _OPEN and scope["method"] in ("GET", "HEAD")):
             return await self.app(scope, receive, send)
         ticket = scope.setdefault("state", {})["ticket"] = Ticket(self.allowance)
         try:

@@ -1,5 +1,6 @@
 """The socket, and the server's life from its first request to its last."""
 
+import asyncio
 import socket
 from collections.abc import Callable
 
@@ -7,7 +8,10 @@ import uvicorn
 
 from snugfit.errors import InputError
 from snugfit.server.app import make_app
+from snugfit.server.errors import Refusal
 from snugfit.server.service import Service
+
+_LAST_STEP_SECONDS = 20
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -26,15 +30,28 @@ class Server(uvicorn.Server):
     """On SIGTERM or Ctrl-C it takes no more connections, and finishes the answers that it has begun."""
 
     def __init__(self, service: Service, drain_seconds: int, when_ready: Callable[[], None]) -> None:
-        quiet = {"log_level": "warning", "access_log": False, "server_header": False, "lifespan": "off", "ws": "none"}
-        app = make_app(service)
-        super().__init__(uvicorn.Config(app, timeout_graceful_shutdown=drain_seconds, timeout_keep_alive=75, **quiet))  # type: ignore[arg-type]
-        self.service, self.when_ready = service, when_ready
+        config = uvicorn.Config(
+            make_app(service),
+            timeout_graceful_shutdown=drain_seconds + _LAST_STEP_SECONDS,
+            timeout_keep_alive=75,
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            lifespan="off",
+            ws="none",
+        )
+        super().__init__(config)
+        self.service, self.drain_seconds, self.when_ready = service, drain_seconds, when_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self.service.runner.start()
         await super().startup(sockets)
         self.when_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        why = Refusal(503, "The server is shutting down.")
+        asyncio.get_running_loop().call_later(self.drain_seconds, self.service.runner.give_up, why)
+        await super().shutdown(sockets)
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         try:

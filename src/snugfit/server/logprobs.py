@@ -40,7 +40,7 @@ class Spelling:
             "tokens": texts,
             "token_logprobs": [score and score.logprob for _, score in scored],
             "top_logprobs": [score and table(token, score) for token, score in scored],
-            "text_offset": list(accumulate(map(len, texts), initial=offset))[:-1],
+            "text_offset": [max(0, start) for start in accumulate(map(len, texts), initial=offset)][:-1],
         }
 
     def for_prompt(self, scored: Scored) -> list[dict[int, Any] | None]:

@@ -1,5 +1,6 @@
 """The bytes of a request's images."""
 
+import asyncio
 import base64
 import time
 import urllib.request
@@ -35,16 +36,18 @@ def decoded(text: str) -> bytes:
         raise InputError("An image is not valid base64.") from None
 
 
-def image_at(url: str, allowed_hosts: list[str], ticket: Ticket) -> bytes:
+async def image_at(url: str, service: Service, ticket: Ticket) -> bytes:
     if url[:5].lower() == "data:":
-        return decoded(url.partition(",")[2])
+        return await service.read(lambda: decoded(url.partition(",")[2]))
     try:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or "@" in parts.netloc:
             raise ValueError("give a data URL, or a plain http or https one")
-        if not {parts.hostname, parts.netloc.lower()} & {host.lower() for host in allowed_hosts}:
+        if not {parts.hostname, parts.netloc.lower()} & {
+            host.lower() for host in service.options.allowed_media_domains
+        }:
             raise ValueError("its host is not in --allowed-media-domains. Send it as a data URL")
-        return _fetch(parts.geturl(), ticket)
+        return await asyncio.to_thread(_fetch, parts.geturl(), ticket)
     except (OSError, ValueError, HTTPException) as error:
         raise InputError(f"The image at {url!a:.200} is not fetched: {error}.") from None
 

@@ -10,7 +10,19 @@ log = logging.getLogger(__name__)
 
 MOST_CHOICES, MOST_ALTERNATIVES = 256, 20
 MOST_SCHEMA_DEPTH, MOST_SCHEMA_BYTES = 64, 2**18
-_NOT_SUPPORTED = ("suffix", "audio", "functions", "use_beam_search", "guided_regex", "guided_choice", "guided_grammar")
+_NOT_SUPPORTED = {
+    *(
+        "suffix",
+        "audio",
+        "functions",
+        "use_beam_search",
+        "allowed_token_ids",
+        "bad_words",
+        "include_stop_str_in_output",
+    ),
+    *("guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
+    *("continue_final_message", "truncate_prompt_tokens", "chat_template", "prompt_embeds"),
+}
 _HARMLESS = {"user", "metadata", "store", "service_tier"}
 _noted: set[str] = set()
 
@@ -50,7 +62,7 @@ class Body(Part):
     @classmethod
     def _note_unknown(cls, values: Any) -> Any:
         for key in values.keys() - cls.model_fields.keys() - _HARMLESS if isinstance(values, dict) else ():
-            if values[key] and (key in _NOT_SUPPORTED or key == "structured_outputs"):
+            if values[key] and key in _NOT_SUPPORTED:
                 raise ValueError(f"{key} is not supported")
             if key not in _noted and len(key) < 64 and len(_noted) < 64:
                 _noted.add(key)
@@ -108,6 +120,7 @@ class CompletionBody(Generating):
     echo: bool = False
     logprobs: Alternatives | None = None
     best_of: int | None = None
+    add_special_tokens: bool = True
 
 
 class ImageUrl(Part):

@@ -45,6 +45,9 @@ class Runner:
     def cancel(self, generations: list[Generation]) -> None:
         self._jobs.put(partial(self._drop, generations))
 
+    def give_up(self, why: Refusal) -> None:
+        self._jobs.put(partial(self._fail_all, why))
+
     def _run(self) -> None:
         while self._do_jobs():
             try:
@@ -56,12 +59,15 @@ class Runner:
                 cause = str(error) if isinstance(error, SnugfitError) else f"{type(error).__name__}: {error}"
                 self.death = Refusal(503, f"The engine has stopped: {cause}")
                 log.error("%s", self.death)
-                self._news += [(outbox, self.death) for _, outbox in self._active.values()]
-                self._active.clear()
+                self._fail_all(self.death)
             news, self._news = self._news, []
             if news:
                 with suppress(RuntimeError):  # the loop has closed
                     self._loop.call_soon_threadsafe(_deliver, news)
+
+    def _fail_all(self, why: Refusal) -> None:
+        self._news += [(outbox, why) for _, outbox in self._active.values()]
+        self._active.clear()
 
     def _do_jobs(self) -> bool:
         with suppress(queue.Empty):
@@ -93,6 +99,7 @@ class Runner:
             self.engine.scheduler.remove(sequence)
             self.metrics.finish(sequence)
             if sequence.sights or sequence.observe or sequence.grammar:  # these leave much on the heap
+                sequence.grammar = None
                 return_freed_memory()
 
 

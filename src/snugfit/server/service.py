@@ -28,7 +28,7 @@ from snugfit.server.runner import Runner
 T = TypeVar("T")
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_PER_TOKEN, _PER_SCORE, _PER_GRAMMAR = 48, 800, 4 * MIB  # bytes, until the response has been sent
+_PER_TOKEN, _PER_SCORE, _PER_SCHEMA, _PER_SCHEMA_CHARACTER = 48, 800, MIB // 4, 200  # bytes
 _USUAL_SCORED_TOKENS = 2048
 
 
@@ -58,7 +58,7 @@ class Service:
     def __init__(self, loaded: Loaded, options: Options) -> None:
         self.engine, self.plan, self.options, self.name = loaded.engine, loaded.plan, options, options.names[0]
         self.prompts, self.allowance = Prompts(self.engine), Allowance()
-        self.sampling = default_sampling(self.prompts.skeleton, usual_temperature=1.0)
+        self.sampling = default_sampling(self.prompts.skeleton, always_samples=True)
         self.metrics = Metrics(self.name, self.engine.scheduler)
         self.runner = Runner(self.engine, self.metrics)
         self.unfinished = 0  # sequences
@@ -115,7 +115,7 @@ class Service:
         usual = sys.maxsize if wishes.alternatives is None else _USUAL_SCORED_TOKENS
         grammar = None
         if wishes.schema is not None:
-            ticket.take(_PER_GRAMMAR * len(prompts) * body.n, "Its grammars")
+            ticket.take(_PER_SCHEMA + _PER_SCHEMA_CHARACTER * len(str(wishes.schema)), "Its schema")
             grammar = self.prompts.grammars.for_schema(wishes.schema)
         generations = []
         for index, prompt in enumerate(prompt for prompt in prompts for _ in range(body.n)):

@@ -15,6 +15,7 @@ from snugfit.server.requests import ChatBody, Tool, ToolCall
 # Qwen's and Hermes's, Mistral's, Granite's and Llama's. Those that are special tokens leave no text.
 _OPENINGS = ["<tool_call>", "[TOOL_CALLS]", "<|tool_call|>", "<|python_tag|>"]
 _BETWEEN_CALLS = re.compile("(?:" + "|".join([*map(re.escape, _OPENINGS), "</tool_call>", r"[\s;,]"]) + ")*")
+_BEFORE_OPENING = re.compile(f"(?={'|'.join(map(re.escape, _OPENINGS))})")
 _INSTRUCTION = (
     "You may call these functions:\n{tools}\n"
     'To call one, answer with <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>.'
@@ -99,20 +100,24 @@ class CallReader:
             self.held, self.is_holding = self.openings.held, self.openings.has_stopped
         if not is_last:
             return text, []
-        calls = self._calls(self.held)
-        return (text, calls[: self.most]) if calls else (text + self.held, [])
+        calls: list[dict[str, Any]] = []
+        for part in _BEFORE_OPENING.split(self.held):
+            found, rest = self._calls(part)
+            calls, text = calls + found, text + rest
+        return text, calls[: self.most]
 
-    def _calls(self, text: str) -> list[dict[str, Any]]:
-        found: list[Any] = []
-        try:
-            while text := _BETWEEN_CALLS.sub("", text, count=1):
-                value, end = json.JSONDecoder().raw_decode(text)
-                found, text = found + (value if isinstance(value, list) else [value]), text[end:]
-        except (ValueError, RecursionError):
-            return []
-        if not all(isinstance(call, dict) and str(call.get("name")) in self.names for call in found):
-            return []
-        return [_call(call["name"], call.get("arguments", call.get("parameters", {}))) for call in found]
+    def _calls(self, text: str) -> tuple[list[dict[str, Any]], str]:
+        """Those that it begins with, and the text after them."""
+        calls = []
+        with suppress(ValueError, RecursionError):
+            while True:
+                value, end = json.JSONDecoder().raw_decode(rest := _BETWEEN_CALLS.sub("", text, count=1))
+                found = value if isinstance(value, list) and value else [value]
+                if not all(isinstance(call, dict) and str(call.get("name")) in self.names for call in found):
+                    break
+                calls += [_call(call["name"], call.get("arguments", call.get("parameters", {}))) for call in found]
+                text = _BETWEEN_CALLS.sub("", rest[end:], count=1)
+        return calls, text
 
 
 def _call(name: str, arguments: Any) -> dict[str, Any]:

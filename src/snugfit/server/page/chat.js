@@ -13,6 +13,11 @@ function addImage(parent, src) {
   return Object.assign(add(parent, "img"), { src, alt: "Attached image" });
 }
 
+function showText(parent, text) {
+  parent.replaceChildren();
+  text.split(/^ *```.*\n?/m).forEach((part, place) => add(parent, place % 2 ? "code" : "span", "", part));
+}
+
 function size(bytes) {
   return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(2)} GiB` : `${(bytes / 2 ** 20).toFixed(1)} MiB`;
 }
@@ -38,7 +43,7 @@ async function showPlan() {
       const bar = add(row, "div", "bar");
       for (const part of PARTS.filter((part) => device[`${part}_bytes`])) {
         add(bar, "i", part).style.width = `${(100 * device[`${part}_bytes`]) / device.budget_bytes}%`;
-        add(row, "span", `legend ${part}`, `${part} ${size(device[`${part}_bytes`])}`);
+        add(row, "span", `legend ${part}`, `${part === "scratch" ? "process and scratch" : part} ${size(device[`${part}_bytes`])}`);
         row.append(" ");
       }
     }
@@ -63,7 +68,7 @@ async function answer(asked, turn, signal) {
   const [text, speed] = [add(turn, "p"), add(turn, "div", "speed", "Reading…")];
   const temperature = Number(byId("temperature").value);
   const body = JSON.stringify({ messages: asked, temperature, stream: true, stream_options: { include_usage: true } });
-  let [tokens, first, ending] = [0, 0, ""];
+  let [tokens, first, ending, written] = [0, 0, "", ""];
   const showSpeed = () => {
     const rate = tokens > 1 ? ` at ${((1000 * (tokens - 1)) / (performance.now() - first)).toFixed(1)} a second` : "";
     speed.textContent = `${tokens} tokens${rate}${ending}`;
@@ -75,7 +80,7 @@ async function answer(asked, turn, signal) {
       const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
       first ||= performance.now();
       tokens = event.usage?.completion_tokens ?? tokens + 1;
-      text.append(event.choices[0]?.delta.content ?? "");
+      showText(text, (written += event.choices[0]?.delta.content ?? ""));
       if (event.choices[0]?.finish_reason === "length") ending = ", cut at the end of the context";
       showSpeed();
       if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
@@ -85,7 +90,7 @@ async function answer(asked, turn, signal) {
     ending = ", stopped";
     showSpeed();
   }
-  return text.textContent;
+  return written;
 }
 
 async function send(event) {
@@ -155,4 +160,5 @@ byId("clear").onclick = () => {
   byId("turns").replaceChildren();
   byId("problem").textContent = "";
 };
+byId("more").open = matchMedia("(min-width: 45rem)").matches;
 showPlan();
