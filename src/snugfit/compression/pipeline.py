@@ -1,5 +1,6 @@
 """`snugfit.compress`."""
 
+import logging
 import os
 import time
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ from snugfit.model.skeleton import Skeleton
 from snugfit.placement.settings import Settings
 
 PathLike = str | os.PathLike[str]
+log = logging.getLogger(__name__)
+
 ALGORITHMS = {"auto": True, "gptq": True, "rtn": False}  # whether each solves
 
 

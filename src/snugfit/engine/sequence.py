@@ -16,7 +16,7 @@ from snugfit.placement.limits import PAGE
 
 @dataclass(frozen=True, eq=False)
 class Sight:
-    """A picture or tile in a prompt. Its features are computed when a step reaches it, so a waiting prompt holds none."""
+    """A picture or tile in a prompt. Its features are computed when a step reaches it, so one that waits has none."""
 
     digest: bytes
     places: range  # from its first IMAGE to its last
