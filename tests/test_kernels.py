@@ -20,6 +20,14 @@ CPU = torch.device("cpu")
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
 
 
+@pytest.fixture(autouse=True, scope="module")
+def several_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 def on_the_int8_grid(tokens, columns):
     """Activations that int8 holds exactly, so that any difference from the reference is a fault."""
     runs = torch.randint(-127, 128, (tokens, -(-columns // 32), 32)).float()
