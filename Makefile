@@ -3,7 +3,7 @@ BIN := .venv/bin
 NATIVE := pyproject.toml CMakeLists.txt constraints.txt $(wildcard csrc/*.* csrc/*/*.*)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install demo test lint test-avx512-emulated
+.PHONY: install demo test lint gpu-check test-avx512-emulated
 
 install: .venv/.installed
 
@@ -19,6 +19,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# With the snugfit, torch and triton that $(PYTHON) has. It needs no network.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py
 
 # For machines with only AVX2. Needs SIMDe's headers. The next make target builds the real kernels again.
 test-avx512-emulated: .venv/.installed-dev

@@ -1,72 +1,86 @@
-"""Prompt and decode speed beside llama.cpp's Q4_0, in alternating rounds with the same threads."""
+"""snugfit's server beside llama.cpp's, in alternating rounds with the same threads."""
 
 import argparse
-import json
-import random
+import socket
 import statistics
 import subprocess
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 
-import snugfit
-from common import describe_machine, print_table
-from snugfit.engine.sequence import Sequence
+from client import stream, streams
+from common import describe_machine, print_table, serving, with_range
 
-PROMPT_TOKENS, DECODE_TOKENS = 512, 64
-MEASURES = (f"prompt of {PROMPT_TOKENS}", f"decode of {DECODE_TOKENS}", f"decode after {PROMPT_TOKENS}")
+STREAMS, SHORT_PROMPT, ANSWER_TOKENS = 16, 4, 33
 
 
-def time_snugfit(model: snugfit.Model) -> list[float]:
-    """Through the whole engine, with scheduling and sampling, which llama-bench leaves out."""
+@contextmanager
+def llama_server(program: Path, gguf: Path, context: int, flags: str) -> Iterator[tuple[str, int]]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [program, "-m", gguf, "--host", "127.0.0.1", "--port", port, "-t", torch.get_num_threads(), "-c", context]
+    command += ["-np", STREAMS, "--kv-unified", "--cache-ram", 0, *flags.split()]
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}", server.pid
+        finally:
+            server.terminate()
 
-    def run(prompt_tokens: int) -> tuple[float, float]:
-        sequence = Sequence(random.choices(range(100, 10_000), k=prompt_tokens), DECODE_TOKENS + 1)
-        model._engine.complete([sequence])
-        return (
-            prompt_tokens / (sequence.first_token_at - sequence.created_at),
-            DECODE_TOKENS / (sequence.last_token_at - sequence.first_token_at),
-        )
 
-    (prompt, deep), (_, shallow) = run(PROMPT_TOKENS), run(1)
-    return [prompt, shallow, deep]
-
-
-def time_llama_cpp(bench: Path, gguf: Path, flash_attention: str) -> list[float]:
-    def run(*options: object) -> list[float]:
-        command = [bench, "-m", gguf, "-t", torch.get_num_threads(), "-r", 1, "-fa", flash_attention, "-o", "json"]
-        output = subprocess.check_output([str(word) for word in (*command, *options)], stderr=subprocess.DEVNULL)
-        return [test["avg_ts"] for test in json.loads(output)]
-
-    return run("-p", PROMPT_TOKENS, "-n", DECODE_TOKENS) + run("-p", 0, "-n", DECODE_TOKENS, "-d", PROMPT_TOKENS)
+def speeds(url: str, prompt_tokens: int, only_long: bool) -> dict[str, float]:
+    found = {}
+    if not only_long:  # first, so that neither has a long prompt in its cache
+        _, first, last = stream(url, SHORT_PROMPT, ANSWER_TOKENS)
+        found = {
+            "decode": (ANSWER_TOKENS - 1) / (last - first),
+            f"{STREAMS} streams": streams(url, STREAMS, SHORT_PROMPT, ANSWER_TOKENS),
+        }
+    sent, first, last = stream(url, prompt_tokens, ANSWER_TOKENS)
+    return {
+        f"prompt of {prompt_tokens}": prompt_tokens / (first - sent),
+        "decode after it": (ANSWER_TOKENS - 1) / (last - first),
+    } | found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a W4A16 checkpoint with groups of 32")
     parser.add_argument("--gguf", type=Path, required=True, help="the same model as Q4_0")
-    parser.add_argument("--llama-bench", type=Path, required=True, help="built for this CPU")
+    parser.add_argument("--llama-server", type=Path, required=True, help="built for this CPU")
+    parser.add_argument("--settings", nargs="+", default=["-fa on", "-fa off"], help="of llama.cpp, each timed")
+    parser.add_argument("--prompt-tokens", type=int, default=512)
+    parser.add_argument("--only-long", action="store_true", help="only the prompt, and decoding after it")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    model = snugfit.load(args.model, device="cpu")
-    model.generate("Warm up.", max_tokens=4)
-    engines = {
-        f"snugfit, {model.kernels}": lambda: time_snugfit(model),
-        "llama.cpp Q4_0, flash attention": lambda: time_llama_cpp(args.llama_bench, args.gguf, "on"),
-        "llama.cpp Q4_0, plain attention": lambda: time_llama_cpp(args.llama_bench, args.gguf, "off"),
-    }
-    rounds = [{name: run() for name, run in engines.items()} for _ in range(args.rounds)]
-    speeds = {name: list(zip(*(one[name] for one in rounds), strict=True)) for name in engines}
+    context = max(1024, args.prompt_tokens + 128)
+    rounds: dict[str, list[dict[str, float]]] = {}
+    for _ in range(args.rounds):
+        servers = {"snugfit": serving(args.model, "--max-model-len", str(context))}
+        servers |= {
+            f"llama.cpp `{flags}`": llama_server(args.llama_server, args.gguf, context, flags)
+            for flags in args.settings
+        }
+        for name, server in servers.items():
+            with server as (url, _):
+                stream(url, SHORT_PROMPT, 2)
+                rounds.setdefault(name, []).append(speeds(url, args.prompt_tokens, args.only_long))
 
-    print(f"{describe_machine()}. Tokens a second: the median of {args.rounds} rounds, and their range.")
-    rows = [
-        [name, *(f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})" for values in measures)]
-        for name, measures in speeds.items()
-    ]
-    ours, *peers = ([statistics.median(values) for values in measures] for measures in speeds.values())
+    measures = list(rounds["snugfit"][0])
+    columns = {name: [[one[measure] for one in own] for measure in measures] for name, own in rounds.items()}
+    ours, *peers = (list(map(statistics.median, own)) for own in columns.values())
     ratios = [f"{own / max(theirs):.2f}" for own, *theirs in zip(ours, *peers, strict=True)]
-    print_table(["", *MEASURES], [*rows, ["ratio to the faster llama.cpp", *ratios]])
+    print(f"{describe_machine()}. Tokens a second: the median of {args.rounds} rounds, and their range.")
+    rows = [[name, *map(with_range, own)] for name, own in columns.items()]
+    print_table(["", *measures], [*rows, ["ratio to the faster llama.cpp", *ratios]])
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import snugfit
 from snugfit.cli.main import main
 from tiny import QUICK, make_model, write_jsonl
 
+os.environ["TRITON_INTERPRET"] = "1"  # tests/gpu_check.py is for real GPUs
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

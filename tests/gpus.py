@@ -83,6 +83,7 @@ def fake_gpus(monkeypatch, count=2, size=2**34):
     with monkeypatch.context() as patch:
         for name in ("empty_cache", "set_per_process_memory_fraction", "Stream", "_lazy_init"):
             patch.setattr(torch.cuda, name, lambda *_: None)
+        patch.setenv("SNUGFIT_NO_TRITON", "1")
         patch.setattr(torch.cuda, "device_count", lambda: count)
         patch.setattr(torch.cuda, "mem_get_info", lambda _: (size, size))
         patch.setattr(torch.cuda, "memory_reserved", lambda _: 0)

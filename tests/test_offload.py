@@ -90,7 +90,7 @@ def test_an_image_gets_the_same_answer_on_the_second_gpu_and_across_two(tmp_path
         assert snugfit.load(source, dtype="float32").chat(ask(picture), max_tokens=6).token_ids == expected
 
 
-@pytest.mark.parametrize("caller", ["_through_blocks", "<lambda>", "_embed", "see", "__call__", "compute"])
+@pytest.mark.parametrize("caller", ["<lambda>", "_embed", "see", "__call__", "compute"])
 def test_loading_fails_when_any_one_move_is_taken_out(tmp_path, monkeypatch, caller):
     """Blocks, angles, image features, pixels, the head, and fetched layers. So the warm-up also tries an image."""
 

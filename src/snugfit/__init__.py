@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from snugfit.errors import DoesNotFitError, InputError, NumericalError, RankError, SnugfitError
 
 if TYPE_CHECKING:
+    from snugfit.benchmarking import Speed, bench
     from snugfit.compression.pipeline import compress
     from snugfit.compression.report import Estimate, Report
     from snugfit.conversion.convert import Conversion, convert
@@ -33,7 +34,9 @@ __all__ = [
     "RankError",
     "Report",
     "SnugfitError",
+    "Speed",
     "Verdict",
+    "bench",
     "compress",
     "convert",
     "inspect",
@@ -51,7 +54,9 @@ _LAZY = {
     "Model": "engine.api",
     "Plan": "placement.report",
     "Report": "compression.report",
+    "Speed": "benchmarking",
     "Verdict": "evaluate.verdict",
+    "bench": "benchmarking",
     "compress": "compression.pipeline",
     "convert": "conversion.convert",
     "inspect": "inspection",

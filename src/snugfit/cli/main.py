@@ -7,13 +7,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from snugfit.cli import compress, convert, inspect, plan, run, serve, verify
+from snugfit.cli import bench, compress, convert, inspect, plan, run, serve, verify
 from snugfit.cli.memory import with_lists_closed
 from snugfit.cli.terminal import NoticeHandler, is_first_rank, print_json, say
 from snugfit.errors import SnugfitError
 
 _COMMANDS = {
-    module.__name__.rpartition(".")[2]: module for module in (compress, verify, inspect, convert, plan, run, serve)
+    module.__name__.rpartition(".")[2]: module
+    for module in (compress, verify, inspect, convert, plan, run, serve, bench)
 }
 _INTERRUPTED = 130
 

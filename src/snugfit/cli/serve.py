@@ -17,7 +17,6 @@ log = logging.getLogger(__name__)
 
 _NOT_NEEDED = {
     "trust_remote_code": "the engine runs only architectures that it knows",
-    "enforce_eager": "nothing is compiled or captured",
     "enable_auto_tool_choice": "tool calls are always read",
     "tool_call_parser": "the form of a call is found from its text",
     "multi_modal": "the checkpoint says whether it takes images",

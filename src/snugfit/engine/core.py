@@ -2,13 +2,15 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from snugfit.engine.guesses import Guesser
 from snugfit.engine.pages import PagePool
 from snugfit.engine.sampler import sample, scores_of
 from snugfit.engine.scheduler import Scheduler
@@ -25,13 +27,17 @@ _WARM_UP_TOKENS = 4
 class Engine:
     """Any number of threads and open streams may share one. Whoever needs a token runs the next step for all."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, draft: Decoder | None = None) -> None:
         costs = decoder.seating.costs
         self.decoder, self.max_model_len = decoder, costs.room.context
         rings = PagePool(costs.ring * costs.room.contexts, costs.ring)
         self.scheduler = Scheduler(PagePool(costs.room.pages), rings, costs.settings.sequences, costs.step_tokens)
+        vocabulary, most = decoder.skeleton.config.vocab_size, costs.settings.guesses
+        self.guesser = Guesser(most, costs.logit_rows, vocabulary, draft) if most else None
         if (switch := decoder.parts.rotary.switch) and switch < self.max_model_len:
             self.scheduler.shares_prefixes = False  # a page's keys depend on how long its sequence grows
+            if most:
+                raise InputError(f"With this model's long rope, guessing needs --max-model-len {switch} or less.")
         self._lock = threading.RLock()
 
     def warm_up(self) -> None:
@@ -96,12 +102,12 @@ class Engine:
     def step(self) -> list[Sequence]:
         """Returns those that took part. One that fails does so alone."""
         scheduled = self.scheduler.schedule()
-        work = {}
+        work, features = {}, {}
         for sequence, end in scheduled:
             with self._failing(sequence):
-                work[sequence] = self._work(sequence, end)
+                work[sequence], features[sequence] = self._work(sequence, end)
         if work:
-            self._compute(work)
+            self._compute(work, features)
         return [sequence for sequence, _ in scheduled]
 
     def logits(self, tokens: list[int], sights: tuple[Sight, ...] = ()) -> Tensor:
@@ -115,22 +121,28 @@ class Engine:
         self.complete([sequence])
         return result
 
-    def _compute(self, work: dict[Sequence, tuple[Work, list[Tensor]]]) -> None:
-        items, features = [item for item, _ in work.values()], [rows for _, some in work.values() for rows in some]
+    def _compute(self, work: dict[Sequence, Work], features: dict[Sequence, list[Tensor]]) -> None:
+        guesses = self.guesser.guesses(work, self.scheduler) if self.guesser else {}
+        items = {s: replace(item, tokens=item.tokens + guesses.get(s, [])) for s, item in work.items()}
         # Every span's last token gets logits, so that an overflow is found in the step that caused it.
-        lasts = [end - 1 for end in accumulate(len(item.tokens) for item in items)]
-        logits = self.decoder.forward(items, lasts, torch.cat(features) if features else None)
-        is_finite = dict(zip(work, logits.sum(1).isfinite().tolist(), strict=True))
-        for sequence, item, row, last in zip(work, items, logits, lasts, strict=True):
+        ends = list(accumulate(len(item.tokens) for item in items.values()))
+        counts = [1 + len(guesses.get(sequence, ())) for sequence in work]
+        rows = [row for end, count in zip(ends, counts, strict=True) for row in range(end - count, end)]
+        logits = self.decoder.forward(list(items.values()), rows, _joined(features.values()))
+        finite = (all(own.tolist()) for own in logits.sum(1).isfinite().cpu().split(counts))
+        is_finite = dict(zip(work, finite, strict=True))
+        for (sequence, item), own, end in zip(items.items(), logits.split(counts), ends, strict=True):
             if is_finite[sequence]:
                 with self._failing(sequence):
-                    end = item.start + len(item.tokens)
-                    self._show_prompt(sequence, end, last + 1 - end)
-                    self._advance(sequence, end, row)
-        for sequence, (item, own) in work.items():
-            if not is_finite[sequence]:
-                with self._failing(sequence):
-                    raise NumericalError(self.decoder.explain_non_finite([item], torch.cat(own) if own else None))
+                    self._show_prompt(sequence, work[sequence].end, end - item.end)
+                    self._advance(sequence, work[sequence].end, own[0])
+                    for place, guess in enumerate(guesses.get(sequence, ()), 1):
+                        if sequence.finish_reason or sequence.tokens[-1] != guess:
+                            break
+                        self._advance(sequence, len(sequence.tokens), own[place])
+        for sequence in (sequence for sequence in work if not is_finite[sequence]):
+            with self._failing(sequence):
+                raise NumericalError(self.decoder.explain_non_finite([items[sequence]], _joined([features[sequence]])))
 
     @contextmanager
     def _failing(self, sequence: Sequence) -> Iterator[None]:
@@ -173,6 +185,10 @@ class Engine:
             self.scheduler.remove(sequence)
         elif sequence.cached == self.decoder.parts.rotary.switch:
             sequence.cached = 0
+
+
+def _joined(features: Iterable[list[Tensor]]) -> Tensor | None:
+    return torch.cat(rows) if (rows := [own for some in features for own in some]) else None
 
 
 def _choose(sequence: Sequence, logits: Tensor) -> int:

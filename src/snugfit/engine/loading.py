@@ -20,10 +20,11 @@ from snugfit.model.decoder import Decoder
 from snugfit.model.devices import free_memory, hold_threads_to_quota
 from snugfit.model.skeleton import Skeleton
 from snugfit.placement.budgets import CPU, DISK, Budget, Gpu, budget_of, gpus_of_ranks
-from snugfit.placement.inventory import stored_inventory
+from snugfit.placement.inventory import HEAD, Inventory, stored_inventory
 from snugfit.placement.limits import CUDA_CONTEXT, RUN, is_native
 from snugfit.placement.planner import Placement, Planner
 from snugfit.placement.report import Plan, shortage
+from snugfit.placement.seating import Seating
 from snugfit.placement.settings import Settings
 from snugfit.ranks.group import Group
 from snugfit.ranks.launch import Member, join_torchrun, spawn
@@ -65,7 +66,7 @@ def load_engine(model: str | os.PathLike[str], settings: Settings) -> Loaded:
         if member.group.rank:
             follow(decoder)
             raise SystemExit(0)
-        (engine := Engine(decoder)).warm_up()
+        (engine := Engine(decoder, _load_draft(decoder.seating, afterwards))).warm_up()
         return Loaded(engine, plan, afterwards.pop_all())
 
 
@@ -81,7 +82,8 @@ def load_rank(skeleton: Skeleton, settings: Settings, member: Member, afterwards
     keep_heap_small()
     own = _all_or_none(group, lambda: _budget(settings, member))
     budgets = [Budget(**budget) for budget in group.gathered(asdict(own))]
-    planner = Planner.of(stored_inventory(skeleton.checkpoint, skeleton.model.config.to_dict()), settings, budgets)
+    draft = _inventory(open_skeleton(settings.draft_model)) if settings.draft_model else None
+    planner = Planner.of(replace(_inventory(skeleton), draft=draft), settings, budgets)
     placement = _placement(planner)
     plan = Plan._of(planner, placement)
     if not placement.fits:
@@ -96,6 +98,17 @@ def load_rank(skeleton: Skeleton, settings: Settings, member: Member, afterwards
     if group.rank == 0 and settings.ranks > 1:
         return _all_or_none(group, lambda: Leader(skeleton, placement, member, afterwards)).leading(), plan
     return _all_or_none(group, lambda: Decoder(skeleton, placement, group, afterwards)), plan
+
+
+def _inventory(skeleton: Skeleton) -> Inventory:
+    return stored_inventory(skeleton.checkpoint, skeleton.model.config.to_dict())
+
+
+def _load_draft(seating: Seating, afterwards: ExitStack) -> Decoder | None:
+    if not ((costs := seating.costs.draft) and (name := seating.costs.settings.draft_model)):
+        return None
+    tiers = dict.fromkeys(costs.parts, CPU if seating.tiers[HEAD] == DISK else seating.tiers[HEAD])
+    return Decoder(open_skeleton(name), Placement([Seating(costs, seating.budget, tiers)]), Group(), afterwards)
 
 
 def _all_or_none(group: Group, work: Callable[[], T]) -> T:

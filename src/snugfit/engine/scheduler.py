@@ -48,9 +48,13 @@ class Scheduler:
             self.pool.remember(sequence.pages[index], sequence.page_key(index))
         sequence.cached = end
 
+    def grow(self, sequence: Sequence, beyond: int = 0) -> bool:
+        tokens = len(sequence.tokens) + beyond
+        return self.pool.grow(sequence.pages, tokens) and self.rings.grow(sequence.ring, tokens)
+
     def _make_room(self) -> None:
         for sequence in list(self.running):
-            while sequence in self.running and not self._grow(sequence):
+            while sequence in self.running and not self.grow(sequence):
                 self.remove(newest := self.running[-1])
                 self.waiting.appendleft(newest)
                 self.preemptions += 1
@@ -63,17 +67,13 @@ class Scheduler:
             if self.shares_prefixes:
                 self.pool.reuse(sequence.pages, map(sequence.page_key, range(sequence.skippable // PAGE)))
             sequence.cached = len(sequence.pages) * PAGE
-            if not self._grow(sequence):
+            if not self.grow(sequence):
                 self._release(sequence)
                 return
             if not sequence.answer:
                 sequence.reused = sequence.cached
             room -= len(sequence.tokens) - sequence.cached
             self.running.append(self.waiting.popleft())
-
-    def _grow(self, sequence: Sequence) -> bool:
-        tokens = len(sequence.tokens)
-        return self.pool.grow(sequence.pages, tokens) and self.rings.grow(sequence.ring, tokens)
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)

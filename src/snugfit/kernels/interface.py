@@ -50,7 +50,7 @@ class Span:
 class Step:
     """The tokens of one forward pass, sequence after sequence, with no padding."""
 
-    def __init__(self, spans: list[Span], device: torch.device) -> None:
+    def __init__(self, spans: list[Span], device: torch.device, least_pages: int = 0) -> None:
         self.spans = spans
         starts, positions, slots = [0], [], []
         for span in spans:
@@ -58,16 +58,25 @@ class Step:
                 positions.append(position)
                 slots.append(span.pages[position // PAGE] * PAGE + position % PAGE)
             starts.append(len(positions))
-        width = max(len(span.pages) for span in spans)
+        width = max(least_pages, *(len(span.pages) for span in spans))
         table = [span.pages + [0] * (width - len(span.pages)) for span in spans]
         self.starts, self.positions, self.slots, self.table = (
             torch.tensor(values, device=device) for values in (starts, positions, slots, table)
         )
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.starts, self.positions, self.slots, self.table]
+
 
 class Kernels(ABC):
     name: str
     cache_dtype: torch.dtype
+
+    @property
+    def can_replay(self) -> bool:
+        """Whether a step's work depends on its tensors alone, as a CUDA graph needs."""
+        return False
 
     @abstractmethod
     def pack(self, weight: Weight) -> Weight:

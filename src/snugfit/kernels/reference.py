@@ -37,18 +37,24 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: Attent
     return scaled_dot_product_attention(query, key, value, is_causal=True, scale=settings.scale)[0].transpose(0, 1)
 
 
+def store(key: Tensor, value: Tensor, cache: LayerCache, step: Step) -> tuple[Tensor, Tensor]:
+    """Returns all keys and values, as [pages, PAGE, heads, dim]."""
+    stores = cache.keys.permute(1, 3, 0, 2), cache.values.permute(1, 2, 0, 3)[..., : value.shape[-1]]
+    for own, new, scale in zip(stores, (key, value), cache.scales, strict=True):
+        if own.dtype == _FLOAT8:
+            new = (new / scale).clamp_(-torch.finfo(_FLOAT8).max, torch.finfo(_FLOAT8).max)
+        own[step.slots // PAGE, step.slots % PAGE] = new.to(own.dtype)
+    return stores
+
+
 def paged_attention(
     query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
 ) -> Tensor:
-    stores = cache.keys.permute(1, 3, 0, 2), cache.values.permute(1, 2, 0, 3)[..., : value.shape[-1]]
-    for store, new, scale in zip(stores, (key, value), cache.scales, strict=True):
-        if store.dtype == _FLOAT8:
-            new = (new / scale).clamp_(-torch.finfo(_FLOAT8).max, torch.finfo(_FLOAT8).max)
-        store[step.slots // PAGE, step.slots % PAGE] = new.to(store.dtype)
+    stores = store(key, value, cache, step)
 
     def gathered(pages: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = (
-            store[pages].to(query.dtype, memory_format=torch.contiguous_format).flatten(-4, -3) for store in stores
+            own[pages].to(query.dtype, memory_format=torch.contiguous_format).flatten(-4, -3) for own in stores
         )
         return (keys, values) if cache.scales == (1, 1) else (keys.mul_(cache.scales[0]), values.mul_(cache.scales[1]))
 

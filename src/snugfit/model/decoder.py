@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from snugfit.kernels.interface import Span, Step
 from snugfit.model.attention import PagedSequences
 from snugfit.model.devices import moved
+from snugfit.model.graphs import MOST_SEQUENCES
 from snugfit.model.placed import Placed, PlacedParts
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.vision import IMAGE, image_features
@@ -31,11 +32,13 @@ class Work:
     pages: list[int]
     ring: list[int]  # the pages that sliding layers use in turn
 
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
     def span(self, slides: bool = False) -> Span:
-        end = self.start + len(self.tokens)
-        return Span(
-            self.start, end, [self.ring[n % len(self.ring)] for n in range(pages_for(end))] if slides else self.pages
-        )
+        pages = [self.ring[n % len(self.ring)] for n in range(pages_for(self.end))] if slides else self.pages
+        return Span(self.start, self.end, pages)
 
 
 class Decoder:
@@ -46,6 +49,7 @@ class Decoder:
         self.skeleton, self.group, self.seating = skeleton, group, placement.ranks[group.rank]
         self.parts = PlacedParts(skeleton, self.seating, afterwards)
         self.widths = [len(rank.costs.share.vocabulary) for rank in placement.ranks[: group.tensor]]
+        self.graphs = self.parts.graphs()
         self.hidden = torch.empty(0, device="cpu")  # the last step's
         for block in self.parts.blocks if group.tensor > 1 else ():
             for sublayer in (
@@ -111,18 +115,32 @@ class Decoder:
     def _through_blocks(self, hidden: Tensor, work: list[Work], unfused: bool) -> Tensor:
         rotary, fetcher = self.parts.rotary, self.parts.fetcher
         unfused |= hidden.shape[1] >= (fetcher.least_tokens if fetcher else math.inf)
-        step = cache(lambda device, slides: Step([item.span(slides) for item in work], device))
+        graphs = self.graphs if not unfused and hidden.shape[1] == len(work) <= MOST_SEQUENCES else None
+        pages = pages_for(self.seating.costs.room.context) if graphs else 0
+        step = cache(lambda device, slides: Step([item.span(slides) for item in work], device, pages))
         computed = cache(lambda kind: rotary.angles([(item.span(), item.length) for item in work], kind))
         angles = cache(lambda kind, device, dtype: moved(computed(kind), device, dtype))
-        for block in self.parts.blocks:
-            loader = block.loader
-            hidden = (block.module if unfused else block.fast)(
-                block.here(hidden),
-                position_embeddings=angles(rotary.kinds[block.index], loader.device, loader.dtype),
-                attention_mask=None,
-                sequences=PagedSequences(loader.kernels, block.cache, step(loader.device, block.slides)),
-            )
-        return hidden
+        given = [
+            (angles(rotary.kinds[b.index], b.loader.device, b.loader.dtype), step(b.loader.device, b.slides))
+            for b in self.parts.blocks
+        ]
+        first = self.parts.blocks[0].here(hidden)
+
+        def compute() -> Tensor:
+            hidden = first
+            for block, (own_angles, own_step) in zip(self.parts.blocks, given, strict=True):
+                hidden = (block.module if unfused else block.fast)(
+                    block.here(hidden),
+                    position_embeddings=own_angles,
+                    attention_mask=None,
+                    sequences=PagedSequences(block.loader.kernels, block.cache, own_step),
+                )
+            return hidden
+
+        if not graphs:
+            return compute()
+        tensors = (t for own, step in given for t in [*(own if isinstance(own, tuple) else [own]), *step.tensors])
+        return graphs.run(len(work), [first, *dict.fromkeys(tensors)], compute)
 
     def _embed(self, embedding: Placed, tokens: list[int], features: Tensor | None) -> Tensor:
         own, device = self.seating.costs.share.vocabulary, embedding.loader.device

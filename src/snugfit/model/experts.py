@@ -29,8 +29,9 @@ class Experts(nn.ModuleList):
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`chosen` and `weights` are the router's, [tokens, top k]."""
-        if self.together:
-            return self.together(hidden, chosen, weights)
+        return (self.together or self.one_by_one)(hidden, chosen, weights)
+
+    def one_by_one(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         out = torch.zeros_like(hidden)
         for index in chosen.unique().tolist():
             if self[index] is None:

@@ -44,11 +44,15 @@ class _Probe(PagedSequences):
         return super().attend(query, key, value, settings)
 
 
-def fuse_experts(block: nn.Module, skeleton: Skeleton, kernels: CpuKernels) -> None:
+def fuse_experts(block: nn.Module, skeleton: Skeleton, kernels: Any) -> None:
     for experts in (module for module in block.modules() if isinstance(module, Experts)):
-        stages = [[[], []] if expert is None else _packed(expert, _EXPERT_STAGES) for expert in experts]
-        if all(stages) and skeleton.config.hidden_act == "silu":
-            experts.together = PackedExperts(kernels, stages)
+        if kernels.name == "triton":
+            from snugfit.kernels.gpu.kernels import experts_together
+
+            experts.together = experts_together(kernels, list(experts), experts.one_by_one)
+        elif isinstance(kernels, CpuKernels) and skeleton.config.hidden_act == "silu":
+            stages = [[[], []] if expert is None else _packed(expert, _EXPERT_STAGES) for expert in experts]
+            experts.together = PackedExperts(kernels, stages) if all(stages) else None
 
 
 def fuse(

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.formats.tensors import DTYPES
+from snugfit.kernels.choice import kernels_for
 from snugfit.kernels.cpu import CpuKernels
 from snugfit.kernels.interface import LayerCache
-from snugfit.kernels.reference import ReferenceKernels
 from snugfit.machine import return_freed_memory
 from snugfit.model.devices import moved
+from snugfit.model.experts import Experts
 from snugfit.model.fetching import Fetcher
 from snugfit.model.fused import fuse, fuse_experts
+from snugfit.model.graphs import Graphs
 from snugfit.model.resident import ResidentLoader
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tiers import Disk, Memory
@@ -73,15 +75,29 @@ class PlacedParts:
             self._read_ahead(self.disk)
         return_freed_memory()
 
+    def graphs(self) -> Graphs | None:
+        """Where one GPU of one process holds all blocks, and nothing in them waits for the host."""
+        loader = self.blocks[0].loader
+        experts = (module for block in self.blocks for module in block.module.modules() if isinstance(module, Experts))
+        is_alone = self.costs.settings.ranks == 1 and all(block.loader is loader for block in self.blocks)
+        if (
+            is_alone
+            and loader.kernels.can_replay
+            and not self.costs.settings.enforce_eager
+            and all(e.together for e in experts)
+        ):
+            return Graphs(loader.device, lambda: loader.kernels.can_replay)
+        return None
+
     def _loader_of(self, part: int | str) -> ResidentLoader:
         return self.loader(self.seating.tiers[part])
 
     def _loader(self, tier: str) -> ResidentLoader:
         on_host = tier in (CPU, DISK)
         dtype = self.dtype or (torch.float32 if on_host else self.skeleton.dtype)
-        kernels = CpuKernels() if on_host and not self.dtype else ReferenceKernels(dtype)
         store = self.disk if tier == DISK else Memory() if on_host else None
         device = torch.device(CPU if on_host else tier)
+        kernels = kernels_for(device, dtype, is_stated=bool(self.dtype))
         return ResidentLoader(
             self.skeleton, kernels, device, dtype, self.costs, store, self.fetcher if on_host else None
         )
@@ -99,11 +115,10 @@ class PlacedParts:
         costs, loader = self.costs, self._loader_of(index)
         block = fast = loader.block(index)
         is_whole = costs.settings.tensor_parallel_size == 1 and not costs.settings.cache_dtype
-        if isinstance(loader.kernels, CpuKernels):
-            if loader.store is not self.disk and not self.fetcher:  # those give back, or send, one expert at a time
-                fuse_experts(block, self.skeleton, loader.kernels)
-            if is_whole:
-                fast = fuse(block, index, self.skeleton, loader.kernels, self.rotary, self._cache(index, 1))
+        if not (isinstance(loader.store, Disk) or loader.fetcher):  # those give back, or send, one expert at a time
+            fuse_experts(block, self.skeleton, loader.kernels)
+        if isinstance(loader.kernels, CpuKernels) and is_whole:
+            fast = fuse(block, index, self.skeleton, loader.kernels, self.rotary, self._cache(index, 1))
         if self.disk and loader.store is self.disk:
             self.disk.release_all()
             self.disk.release_after(fast, _weights_of(block) if fast is not block else [])

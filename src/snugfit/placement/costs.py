@@ -1,6 +1,6 @@
 """All that one rank needs beside its weights: the cache, scratch, pictures and the process itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib.machinery import PathFinder
 from pathlib import Path as File
@@ -18,7 +18,7 @@ from snugfit.placement.limits import (
     pages_for,
 )
 from snugfit.placement.settings import Settings
-from snugfit.placement.shares import Share
+from snugfit.placement.shares import Share, share_out
 from snugfit.placement.sizes import FLOAT, Path, Size, embedding_size, head_size, part_size
 
 PartName = int | str  # a block's index, or one of the parts around the blocks
@@ -68,6 +68,19 @@ class Costs:
         tower = [TOWER] * (self.is_first and self.inventory.tower is not None)
         return [*embedding, *self.blocks, *tower, *[HEAD] * self.has_ends]
 
+    @cached_property
+    def draft(self) -> "Costs | None":
+        if not (self.is_first and (own := self.inventory.draft)):
+            return None
+        alone = replace(self.settings, tensor_parallel_size=1, pipeline_parallel_size=1, disk=False, draft_model=None)
+        alone = replace(alone, load_in_4bit=False, load_in_8bit=False)
+        return Costs(own, alone, self.room, share_out(own, [1], [1])[0], range(own.shape.layers), True, False)
+
+    @property
+    def logit_rows(self) -> int:
+        """That a step may make."""
+        return max(self.settings.sequences, 1 + self.settings.guesses)
+
     @property
     def step_tokens(self) -> int:
         return max(STEP_TOKENS, self.settings.sequences)
@@ -88,11 +101,16 @@ class Costs:
             return part_size(inventory, inventory.blocks[part], self.share, path)
         if part == TOWER and inventory.tower:
             return part_size(inventory, inventory.tower, self.share, path)
-        return (head_size if part == HEAD else embedding_size)(inventory, self.share, path)
+        size = (head_size if part == HEAD else embedding_size)(inventory, self.share, path)
+        if part != HEAD or not self.draft:
+            return size
+        drafts = [self.draft.size(own, on_gpu) for own in self.draft.parts]
+        held, loading = sum(s.movable + s.pinned + s.derived for s in drafts), max(s.loading for s in [size, *drafts])
+        return replace(size, pinned=size.pinned + held, loading=loading)
 
     def cache(self, part: PartName, on_gpu: bool) -> int:
         if not isinstance(part, int):
-            return 0
+            return sum(self.draft.cache(own, on_gpu) for own in self.draft.blocks) if self.draft and part == HEAD else 0
         ring = self.inventory.shape.slides[part] and self.ring
         return (ring * self.room.contexts or self.room.pages) * PAGE * self._cached_width * self._cached_number(on_gpu)
 
@@ -126,6 +144,7 @@ class Costs:
         if part not in (HEAD, TOWER):
             return 0
         own = (self._logits if part == HEAD else self._seeing)(on_gpu) + self.size(part, on_gpu).dequantizing
+        own += self.draft.step(on_gpu) if self.draft and part == HEAD else 0
         return own if self.is_fused(on_gpu) else max(0, own - self.step(on_gpu))  # native buffers are never freed
 
     def features(self, on_gpu: bool) -> int:
@@ -185,7 +204,7 @@ class Costs:
 
     def _logits(self, on_gpu: bool) -> int:
         vocabulary = self.inventory.shape.vocabulary
-        rows = max(self.settings.sequences, min(logit_rows(vocabulary, on_gpu), self.room.context))
+        rows = max(self.logit_rows, min(logit_rows(vocabulary, on_gpu), self.room.context))
         return FLOAT * vocabulary * (2 * rows + 8)  # and sorting one row for top-p
 
     def _seeing(self, on_gpu: bool) -> int:

@@ -58,6 +58,7 @@ class Inventory:
     head: Item | None  # None where it is the embedding
     tower: Part | None
     tokenizer_bytes: int  # of its file
+    draft: "Inventory | None" = None  # it lies with the output layer
 
     @cached_property
     def parameters(self) -> int:

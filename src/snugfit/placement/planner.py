@@ -2,13 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from snugfit.errors import InputError
 from snugfit.placement.budgets import Budget
 from snugfit.placement.costs import Costs, Room
-from snugfit.placement.inventory import Inventory
+from snugfit.placement.inventory import Inventory, inventory_of
 from snugfit.placement.seating import Seating, seat
 from snugfit.placement.settings import Settings
 from snugfit.placement.shares import Share, share_out
@@ -55,6 +55,10 @@ class Planner:
             )
         if settings.round_to and not inventory.schemes:
             inventory = inventory.rounded_on_loading(settings.round_to)
+        if settings.draft_model:
+            inventory = replace(
+                inventory, draft=_suited(inventory.draft or inventory_of(settings.draft_model), inventory)
+            )
         return cls(inventory, settings, budgets)
 
     def best(self) -> Placement:
@@ -144,6 +148,13 @@ class Planner:
         for _ in range(layers - count):
             counts[max(range(count), key=lambda n: -counts[n] if is_roomy else slack[n] - each * counts[n])] += 1
         return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
+
+
+def _suited(draft: Inventory, target: Inventory) -> Inventory:
+    own, wanted = draft.shape.vocabulary, target.shape.vocabulary
+    if abs(own - wanted) > wanted // 100:  # one family pads its sizes differently
+        raise InputError(f"--draft-model has {own:,} tokens and the model {wanted:,}. They need the same tokenizer.")
+    return replace(draft, shape=replace(draft.shape, window=0))  # it uses the model's pages, and so no ring
 
 
 def context_lengths(least: int, most: int) -> list[int]:

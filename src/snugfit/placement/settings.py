@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 Size = str | float
 USUAL_SEQUENCES = 16
 MOST_SEQUENCES, MOST_RANKS = 4096, 1024
+_USUAL_GUESSES, _MOST_GUESSES = 3, 15
 _DTYPES = {
     "auto": None,
     **dict.fromkeys(["float32", "float", "fp32"], "F32"),
@@ -49,11 +50,16 @@ class Settings:
     cache_max_entry_count: float | None = None
     device: str = "auto"
     dtype: object = "auto"
+    enforce_eager: bool = False
+    speculate: int | None = None
+    draft_model: str | os.PathLike[str] | None = None
     serving: bool = False  # `serve` and `plan --for serve` set it
 
     def check(self) -> None:
         counts = ("max_num_seqs", "max_image_pixels", "tensor_parallel_size", "pipeline_parallel_size")
         require_at_least(1, max_model_len=self.context, **{name: getattr(self, name) for name in counts})
+        if not 0 <= self.guesses <= _MOST_GUESSES or (self.draft_model and not self.guesses):
+            raise InputError(f"--speculate {self.speculate}: give 1 to {_MOST_GUESSES} tokens.")
         if self.sequences > MOST_SEQUENCES or self.ranks > MOST_RANKS:
             raise InputError(f"The limits are {MOST_SEQUENCES:,} for --max-num-seqs, and {MOST_RANKS:,} ranks.")
         _ = self.compute_dtype, self.cache_dtype, self.cpu_bytes, self.gpu_bytes
@@ -79,6 +85,7 @@ class Settings:
             "--cache-max-entry-count": self.cache_max_entry_count is not None
             and "--max-model-len and --max-num-seqs size the cache",
             "--gpu-memory-utilization": self.gpu_memory_utilization and for_gpus,
+            "--enforce-eager": self.enforce_eager and for_gpus,
             "--cpu-offload-gb": self.cpu_offload_gb and for_gpus,
             "--gpu-layers": self.gpu_layers is not None and for_gpus,
             f"--load-in-{self.round_to}bit": self.round_to and is_quantized and "the model is quantized already",
@@ -125,6 +132,10 @@ class Settings:
     @property
     def sequences(self) -> int:
         return self.max_num_seqs or USUAL_SEQUENCES
+
+    @property
+    def guesses(self) -> int:
+        return _USUAL_GUESSES * bool(self.draft_model) if self.speculate is None else self.speculate
 
     @property
     def ranks(self) -> int:

@@ -38,12 +38,9 @@ class Metrics:
         self.finished = Counter("vllm:request_success", "Sequences that ended.", labels, registry=self.registry)
         self._preempted = 0
 
-    def count(self, sequence: Sequence) -> None:
-        """Once for each token that it gains."""
-        generated = len(sequence.tokens) - sequence.prompt_tokens
-        if not sequence.error:
-            self.generated.inc(min(1, generated))
-        if not sequence.error and generated <= 1:
+    def count(self, sequence: Sequence, gained: int) -> None:
+        self.generated.inc(gained)
+        if not sequence.error and len(sequence.tokens) - sequence.prompt_tokens == gained:
             self.prompt.inc(sequence.prompt_tokens)
             self.queries.inc(sequence.prompt_tokens * self.scheduler.shares_prefixes)
             self.hits.inc(sequence.reused)

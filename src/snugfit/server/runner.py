@@ -79,9 +79,10 @@ class Runner:
     def _step(self) -> None:
         for sequence in self.engine.step():
             generation, outbox = self._active[sequence]
+            known = generation.read
             if news := generation.news():
                 self._news.append((outbox, news))
-                self.metrics.count(sequence)
+                self.metrics.count(sequence, generation.read - known)
             if sequence.finish_reason:
                 self._drop([generation])
 

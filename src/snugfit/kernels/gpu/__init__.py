@@ -1,0 +1,1 @@
+"""Triton kernels. Only this package imports triton, which is an extra."""

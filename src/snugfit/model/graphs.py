@@ -1,0 +1,57 @@
+"""CUDA graphs: a decoding step is recorded once for each batch size, and then replayed with no Python in between."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+MOST_SEQUENCES = 32  # larger steps hide the launches themselves
+_TOLERANCE = 0.03
+
+
+class _Recording(NamedTuple):
+    graph: Any
+    inputs: list[Tensor]
+    output: Tensor
+
+
+class Graphs:
+    def __init__(self, device: torch.device, can_replay: Callable[[], bool]) -> None:
+        self.device, self.can_replay = device, can_replay
+        self.recordings: dict[int, _Recording] = {}
+        self.has_failed, self.pool = False, None
+
+    def run(self, sequences: int, inputs: list[Tensor], compute: Callable[[], Tensor]) -> Tensor:
+        """`compute` may depend on nothing that changes but `inputs`. The result lasts until the next step."""
+        if (recording := self.recordings.get(sequences)) and self.can_replay():
+            for kept, new in zip(recording.inputs, inputs, strict=True):
+                kept.copy_(new)
+            recording.graph.replay()
+            return recording.output
+        expected = compute()  # it also compiles and checks each kernel
+        if not self.has_failed and self.can_replay() and expected.isfinite().all():
+            try:
+                self.recordings[sequences] = self._record(inputs, compute, expected)
+            except RuntimeError as error:
+                log.warning("Decoding runs without CUDA graphs, and slower: %.200s", error)
+                self.has_failed = True
+                compute()  # a wrong replay has written to the cache
+        return expected
+
+    def _record(self, inputs: list[Tensor], compute: Callable[[], Tensor], expected: Tensor) -> _Recording:
+        graph, output = record(compute, self.device, self.pool)
+        graph.replay()
+        if not (output.float() - expected).norm() <= _TOLERANCE * expected.float().norm():
+            raise RuntimeError("a replay gave another result.")
+        self.pool = graph.pool()
+        return _Recording(graph, inputs, output)
+
+
+def record(compute: Callable[[], Tensor], device: torch.device, pool: Any) -> tuple[Any, Tensor]:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    with torch.cuda.device(device), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        return graph, compute()

@@ -1,0 +1,65 @@
+"""The GPU kernels in Triton's interpreter, which has no bfloat16, and compiled for an H100."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import snugfit
+from gpu_cases import ATTENTIONS, attention_error, linear_error
+from matrices import KINDS, of_kind
+from snugfit.kernels.gpu.kernels import GpuKernels
+from tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_matmul_equals_the_reference(kind):
+    assert all(linear_error(kind, 37, 640, tokens, torch.float16, CPU) < 2e-3 for tokens in (1, 19, 130))
+
+
+@pytest.mark.parametrize("case", ATTENTIONS)
+def test_attention_equals_the_reference(case, monkeypatch):
+    monkeypatch.setattr("snugfit.kernels.gpu.attention._MOST_SPLITS", 2)
+    assert attention_error(case, torch.float16, CPU) < 3e-3
+
+
+@pytest.mark.parametrize("fault", [lambda x, weight: x.new_ones(len(x), 8), lambda *_: 1 / 0])
+def test_a_kernel_that_is_wrong_is_named_once_and_not_used(monkeypatch, caplog, fault):
+    monkeypatch.setattr("snugfit.kernels.gpu.kernels.multiply", fault)
+    kernels, weight, x = GpuKernels(torch.float16), of_kind("int4", 8, 128), torch.randn(1, 128).half()
+    assert all(relative_error(kernels.linear(weight, None)(x), x.float() @ weight.dequantize().T) < 2e-3 for _ in "ab")
+    assert caplog.text.count("The GPU kernel for IntegerWeight of (8, 128)") == 1 and not kernels.can_replay
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "deepseek_v2"])
+def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkeypatch, caplog, family):
+    replays = []
+
+    def record(compute, *_):  # as a graph does, it runs the first step's work again on whatever the inputs now hold
+        output = compute()
+        return SimpleNamespace(replay=lambda: replays.append(output.copy_(compute())), pool=lambda: None), output
+
+    make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
+    judge = snugfit.load(tmp_path, dtype="float32", load_in_8bit=True)
+    monkeypatch.setattr("snugfit.model.graphs.record", record)
+    monkeypatch.setattr("snugfit.kernels.gpu.attention._MOST_SPLITS", 1)
+    monkeypatch.setattr("snugfit.model.placed.kernels_for", lambda _, dtype, is_stated: GpuKernels(dtype))
+    model = snugfit.load(tmp_path, dtype="float16", load_in_8bit=True)
+    model._engine.scheduler.step_tokens = 30  # the prompt, then single tokens across the border of a page
+    ids, step = random_ids(34), model._engine.step
+    model._engine.step = lambda: (step(), setattr(model._engine.scheduler, "step_tokens", 1))[0]
+    assert relative_error(model.logits(ids)[0, 30:], judge.logits(ids)[0, 30:]) < 0.01
+    assert len(replays) == 4 and "slow" not in caplog.text
+
+
+def test_every_kernel_compiles_for_sm_90():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compile_ahead.py")
+    compiled = subprocess.check_output([sys.executable, script], env=environment, text=True).split()
+    assert set(compiled) == {"one_token", "many_tokens", "routed_tokens", "paged"}
