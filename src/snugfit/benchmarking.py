@@ -5,14 +5,16 @@ import random
 import statistics
 import time
 from dataclasses import asdict, dataclass
+from functools import partial
 from math import prod
 from typing import Any
 
 from snugfit.engine.core import Engine
-from snugfit.engine.loading import load_engine
+from snugfit.engine.loading import Loaded, load_engine
 from snugfit.engine.sequence import Sequence
 from snugfit.errors import InputError, require_at_least
 from snugfit.kernels.peaks import matmul_peak, memory_bandwidth
+from snugfit.model.loader import Loader
 from snugfit.placement.inventory import EMBEDDING, TOWER
 from snugfit.placement.seating import Seating
 from snugfit.placement.settings import Settings
@@ -51,22 +53,9 @@ def bench(
     require_at_least(1, prompt_tokens=prompt_tokens, decode_tokens=decode_tokens, rounds=rounds)
     if (settings := Settings(**memory)).guesses:
         raise InputError("--speculate and --draft-model cannot go with bench: random tokens say nothing of them.")
-    loaded = load_engine(model, settings)
-    engine, chance = loaded.engine, random.Random(0)
-    with loaded.afterwards:
-        if (longest := max(prompt_tokens, _SHORT_PROMPT + decode_tokens)) >= engine.max_model_len:
-            raise InputError(f"This needs {longest + 1:,} tokens, and the context holds {engine.max_model_len:,}.")
-        runs = {
-            "prompt_tps": lambda: prompt_tokens / _timed(engine, chance, 1, prompt_tokens, 0)[0],
-            "decode_tps": lambda: decode_tokens / _timed(engine, chance, 1, _SHORT_PROMPT, decode_tokens)[1],
-            "batch_tps": lambda: (
-                decode_tokens / _timed(engine, chance, settings.sequences, _SHORT_PROMPT, decode_tokens)[1]
-            ),
-        }
-        speeds = {name: [run() for _ in range(rounds)] for name, run in runs.items()}
-    seating, loader = engine.decoder.seating, engine.decoder.parts.blocks[-1].loader
+    speeds, loader, seating = _measured(load_engine(model, settings), prompt_tokens, decode_tokens, rounds)
     name, device, dtype = loader.kernels.name, loader.device, loader.dtype
-    del loaded, engine, loader, runs  # the probes take the model's memory
+    del loader  # with the model gone, the probes take its memory
     bandwidth, peak = memory_bandwidth(device), matmul_peak(name, device, dtype)
     prompt, decode, batch = map(statistics.median, speeds.values())
     is_alone = settings.ranks == 1 and len({seating.tiers[part] for part in _read_parts(seating)}) == 1
@@ -81,6 +70,19 @@ def bench(
         bandwidth_share=decode * read / bandwidth if is_alone else None,
         matmul_share=prompt * 2 * _weights_a_token(seating) / peak if is_alone else None,
     )
+
+
+def _measured(loaded: Loaded, prompt: int, answer: int, rounds: int) -> tuple[dict[str, list[float]], Loader, Seating]:
+    engine, timed = loaded.engine, partial(_timed, loaded.engine, random.Random(0))
+    with loaded.afterwards:
+        if (longest := max(prompt, _SHORT_PROMPT + answer)) >= engine.max_model_len:
+            raise InputError(f"This needs {longest + 1:,} tokens, and the context holds {engine.max_model_len:,}.")
+        speeds = {
+            "prompt_tps": [prompt / timed(1, prompt, 0)[0] for _ in range(rounds)],
+            "decode_tps": [answer / timed(1, _SHORT_PROMPT, answer)[1] for _ in range(rounds)],
+            "batch_tps": [answer / timed(loaded.plan.max_num_seqs, _SHORT_PROMPT, answer)[1] for _ in range(rounds)],
+        }
+    return speeds, engine.decoder.parts.blocks[-1].loader, engine.decoder.seating
 
 
 def _timed(engine: Engine, chance: random.Random, streams: int, prompt: int, answer: int) -> tuple[float, float]:

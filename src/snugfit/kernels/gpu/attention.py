@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache, a page at a time. All that varies is read on the device, so it can be replayed."""
+"""Causal attention over the paged cache. All that varies is read on the device, so it can be replayed."""
 
 import torch
 import triton

@@ -125,7 +125,7 @@ class Stack:
         return cls(operands, torch.tensor(offsets, device=device), factors)
 
     def multiply(self, x: Tensor, order: Tensor, starts: Tensor) -> Tensor:
-        """A row for each choice of each token. `order` lists those by expert, and `starts` where each expert's begin."""
+        """A row for each choice of each token. `order` lists those by expert, and `starts` where each begins."""
         first, sizes = self.operands[0], tiling(max(2, len(order) // len(self.operands)))
         out = x.new_zeros(len(order), first.constants["N"])
         grid = len(self.operands), triton.cdiv(out.shape[1], sizes["BN"])
