@@ -65,9 +65,3 @@ def test_an_error_is_a_few_lines_unless_debug_is_given(cli, tmp_path):
 
 def test_text_cannot_command_the_terminal():
     assert printable("a\x1b[2J\x9b\r\x07b\n\tc") == "a[2Jb\n\tc"
-
-
-def test_a_real_model_is_compressed_proved_and_answers(cli, out):
-    done = cli("compress", "HuggingFaceTB/SmolLM2-135M-Instruct", out, "--algorithm", "rtn")
-    assert done.status == 0 and "PASSED" in done.out and "groups of 64 are used" in done.err
-    assert "Paris" in cli("run", out, "What is the capital of France?", "--max-tokens", 20).out

@@ -169,8 +169,8 @@ def test_compress_writes_gguf_with_8_bit_ends(llama, out):
 
 def test_a_hub_model_is_inspected_without_its_weights(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    found = snugfit.inspect("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert (found.format, found.parameters) == ("bf16", 134_515_008)
+    found = snugfit.inspect("HuggingFaceTB/SmolVLM-256M-Instruct")
+    assert (found.format, found.parameters) == ("bf16", 256_484_928)
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 2**20
 
 

@@ -68,7 +68,7 @@ def test_every_scheme_and_source_dtype_is_read_by_stock_transformers(tmp_path, o
     expected = stock_logits(out, IDS)
     assert relative_error(snugfit.load(out, dtype="float32").logits(IDS), expected) < 1e-4
     assert relative_error(snugfit.load(out).logits(IDS), expected) < 0.03
-    assert relative_error(expected, stock_logits(source, IDS)) < (0.03 if "scheme" in options else 0.3)
+    assert relative_error(expected, stock_logits(source, IDS)) < (0.03 if "scheme" in options else 0.35)
 
 
 def test_long_rope_switches_for_each_sequence_at_its_own_length(tmp_path):

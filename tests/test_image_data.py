@@ -88,7 +88,9 @@ def test_a_step_sees_one_tile_and_cached_tiles_are_not_seen_again(smolvlm):
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "I;16"])
 def test_a_picture_is_seen_as_a_page_shows_it(tmp_path, mode):
     image = Image.new(mode, (2, 1))
-    image.putpixel((1, 0), {"RGBA": (100, 100, 100, 255), "LA": (100, 255), "P": (100, 100, 100), "I;16": 25700}[mode])
+    if mode == "P":
+        image.putpalette([0, 0, 0, 100, 100, 100])
+    image.putpixel((1, 0), {"RGBA": (100, 100, 100, 255), "LA": (100, 255), "P": 1, "I;16": 25700}[mode])
     if mode == "I;16":
         image.putpixel((0, 0), 65535)
     image.save(tmp_path / "a.png", **{"transparency": 0} if mode == "P" else {})

@@ -78,7 +78,7 @@ def test_it_imports_no_torch_and_draws_a_bar_for_each_device(shared):
     command = [sys.executable, "-X", "importtime", "-m", "snugfit", "plan", shared / "configs/llava-13b"]
     result = subprocess.run([*command, "--gpu-memory", "16,16", "--for", "vllm"], capture_output=True, text=True)
     assert result.returncode == 0 and not re.search("torch|transformers", result.stderr)
-    assert len(re.findall(r"^cuda:\d +█+.* of 16.00 GiB$", result.stdout, re.MULTILINE)) == 2
+    assert len(re.findall(r"^cuda:\d +█+.* of 15.20 GiB$", result.stdout, re.MULTILINE)) == 2
     assert shlex.split(result.stdout.splitlines()[-1])[3:] == [
         *["--max-model-len", "2048", "--max-num-seqs", "16"],
         *["--tensor-parallel-size", "2", "--gpu-memory-utilization", "0.95"],

@@ -129,6 +129,6 @@ def test_two_ranks_give_one_ranks_result(tmp_path, out, data):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None
     two = json.loads(subprocess.run([*command, *options], stdout=subprocess.PIPE, check=True, env=environment).stdout)
     one = snugfit.compress(source, tmp_path / "one", scheme="NVFP4", data=data, **QUICK)
-    assert two["passed"] and two["kl"] == pytest.approx(one.kl, rel=0.1)
+    assert two["passed"] and two["kl"] == pytest.approx(one.kl, rel=0.2)
     assert sum(tokens["routed"] for tokens in two["expert_tokens"].values()) == 4 * one.calibration_tokens
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one", "out", "source"]

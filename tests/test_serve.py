@@ -24,13 +24,11 @@ class Capital(pydantic.BaseModel):
     city: str = pydantic.Field(max_length=20)
 
 
-def compress_from_hub(name, out, *more):
-    (source,) = {Path(hf_hub_download(name, file)).parent for file in [*FILES, *more]}
-    assert snugfit.compress(source, out, scheme="W8A16", group_size=64, algorithm="rtn", progress=False).passed
-
-
-def test_the_official_client_talks_to_a_compressed_smollm2(out):
-    compress_from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", out)
+def test_the_official_client_talks_to_a_compressed_smollm2(cli, out):
+    (source,) = {Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file)).parent for file in FILES}
+    done = cli("compress", source, out, "--scheme", "W8A16", "--algorithm", "rtn")
+    assert done.status == 0 and "PASSED" in done.out and "groups of 64 are used" in done.err
+    assert "Paris" in cli("run", out, "What is the capital of France?", "--max-tokens", 20).out
     flags = ["--api-key", "key", "--max-model-len", 1024, "--enforce-eager", "--quantization", "compressed-tensors"]
     with as_process("--model", out, *ON_ANY_PORT, *flags, key="key") as api:
         assert api.url.startswith("http://127.0.0.1:")
@@ -47,8 +45,7 @@ def test_the_official_client_talks_to_a_compressed_smollm2(out):
 
 
 def test_the_official_client_shows_a_compressed_smolvlm_pictures(out):
-    more = ["preprocessor_config.json", "processor_config.json", "chat_template.json"]
-    compress_from_hub("HuggingFaceTB/SmolVLM-256M-Instruct", out, *more)
+    assert snugfit.compress("HuggingFaceTB/SmolVLM-256M-Instruct", out, scheme="W8A16", algorithm="rtn").passed
     processor = transformers.AutoProcessor.from_pretrained(out)
     strip = Image.new("RGB", (800, 190), "white")  # few tiles
     ImageDraw.Draw(strip).ellipse((320, 15, 480, 175), "red")

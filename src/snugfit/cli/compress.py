@@ -5,7 +5,6 @@ from datetime import timedelta
 from typing import Any
 
 import snugfit
-from snugfit.cli.memory import LIST
 from snugfit.cli.terminal import is_first_rank, print_json, show
 from snugfit.cli.verify import show_verdict
 from snugfit.machine import format_size
@@ -37,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--seq-len", type=int, metavar="N", help="tokens in a window (default: 512, or 256 with no --data)")
     add("--seed", type=int, metavar="N", help="chooses the windows (default: 0)")
     add("--max-memory", metavar="SIZE", help="cap on the process's memory, such as 1.5GiB (default: what is free)")
-    add("--gpu-memory", **LIST, metavar="SIZE", help="cap on its GPU memory, or with --fit the GPUs to run on")
+    add("--gpu-memory", metavar="SIZE", help="cap on its GPU memory, or with --fit the GPUs to run on")
     add("--tensor-parallel-size", "-tp", "--tp", type=int, metavar="N", help="choose groups that N ranks cut evenly")
     add("--fit", action="store_true", help="choose the most bits that fit the machine that the memory flags describe")
     add("--cpu-memory", metavar="SIZE", help="with --fit, as for plan; so are the next four")

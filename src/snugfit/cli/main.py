@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from snugfit.cli import compress, convert, inspect, plan, run, serve, verify
-from snugfit.cli.memory import with_lists_closed
+from snugfit.cli.memory import with_lists_joined
 from snugfit.cli.terminal import NoticeHandler, is_first_rank, print_json, say
 from snugfit.errors import SnugfitError
 
@@ -73,7 +73,7 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
             subparser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
         subparser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
         subparser.add_argument("--debug", action="store_true", help="show the traceback of an error")
-    argv = list(with_lists_closed(map(_with_dashes, argv)))
+    argv = with_lists_joined(map(_with_dashes, argv))
     if argv and argv[0] in subparsers.choices:  # lets a prompt follow the flags
         return vars(subparsers.choices[argv[0]].parse_intermixed_args(argv[1:])) | {"command": argv[0]}
     return vars(parser.parse_args(argv))

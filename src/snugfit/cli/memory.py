@@ -2,7 +2,7 @@
 
 import re
 from argparse import ArgumentParser
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
@@ -10,14 +10,13 @@ import snugfit
 from snugfit.machine import torchrun_size
 from snugfit.placement.settings import Settings
 
-LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _GPU_MEMORY, _GPU_LAYERS = ("--gpu-memory", "--gpu-split"), ("--gpu-layers", "--pre-layer", "--n-gpu-layers")
 _AMOUNT = re.compile(r"(\d[\d.]*([kmgt]i?b?|b)?,?)+", re.IGNORECASE)
 
 
 def add_memory_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("memory (with none given, what the machine has)").add_argument
-    add(*_GPU_MEMORY, **LIST, metavar="SIZE", help="one a GPU, such as 22,22; a bare number is GiB")
+    add(*_GPU_MEMORY, metavar="SIZE", help="one a GPU, such as 22,22; a bare number is GiB")
     add("--cpu-memory", metavar="SIZE", help="for the whole process, or all ranks of a machine; 0 forbids offload")
     add("--disk", action="store_true", help="offload to disk what memory does not hold")
     add("--disk-cache-dir", metavar="FOLDER", help="for packed weights on disk (default: ~/.cache/snugfit)")
@@ -31,28 +30,26 @@ def add_memory_arguments(parser: ArgumentParser) -> None:
     add("--load-in-8bit", "--load-8bit", action="store_true")
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of each GPU's memory, 0 to 1")
     add("--cpu-offload-gb", type=float, metavar="N", help="offload at least this much from each GPU")
-    add(*_GPU_LAYERS, **LIST, type=int, metavar="N", help="the most blocks on GPUs")
+    add(*_GPU_LAYERS, type=counts, metavar="N", help="the most blocks on GPUs")
     add("--auto-devices", action="store_true", help="accepted, and not needed")
     add("--cache-max-entry-count", type=float, metavar="SHARE", help="accepted, and not needed")
     add("--device", help="auto (default), cpu, cuda or cuda:N")
     add("--dtype", help="auto (default) is the fast path; float32 is exact; also bfloat16, float16")
 
 
-def with_lists_closed(words: Iterable[str]) -> Iterator[str]:
-    """A list of amounts ends at the first other word, which argparse would swallow: a model or a prompt."""
-    flag, count = None, 0
+def with_lists_joined(words: Iterable[str]) -> list[str]:
+    """Amounts that spaces separate become one word. argparse's own lists would swallow a model or a prompt."""
+    joined: list[str] = []
     for word in words:
-        if flag and (_AMOUNT.fullmatch(word) or not (count or word.startswith("--"))):
-            count += 1
-            yield f"{flag}={word}"
-            continue
-        if flag and not count:
-            yield flag
-        flag, count = word if word in _GPU_MEMORY + _GPU_LAYERS else None, 0
-        if not flag:
-            yield word
-    if flag and not count:
-        yield flag
+        if joined[-2:-1] and joined[-2] in _GPU_MEMORY + _GPU_LAYERS and _AMOUNT.fullmatch(word):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def counts(text: str) -> list[int]:
+    return [int(count) for count in text.replace(",", " ").split()]
 
 
 def take_memory_options(options: dict[str, Any]) -> dict[str, Any]:
