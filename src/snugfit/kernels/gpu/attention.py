@@ -46,7 +46,7 @@ def paged(
             if FP8:
                 key, value = from_e4m3(key).to(query.dtype), from_e4m3(value).to(query.dtype)
             scores = tl.dot(query, key) * scale
-            if SOFTCAP:
+            if SOFTCAP > 0:
                 scores = SOFTCAP - 2 * SOFTCAP / (tl.exp(scores * (2 / SOFTCAP)) + 1)
             is_seen = seen[None, :] <= own[:, None]
             if WINDOW:
