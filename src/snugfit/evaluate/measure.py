@@ -35,6 +35,7 @@ class Measurements:
     layer_errors: dict[str, float] = field(default_factory=dict)  # of each layer alone, on the source's inputs
     block_errors: list[float] = field(default_factory=list)  # of the residual stream after each block
     pruned: set[str] = field(default_factory=set)  # layers that have become 2:4 sparse, however they are stored
+    folded: set[str] = field(default_factory=set)  # layers judged inside their block, with the errors made before them
     image_error: float | None = None  # of what the tower and projector make of the pictures
 
 
@@ -91,6 +92,7 @@ def _measure_block(result: Measurements, ours: _Pass, theirs: _Pass | None, inde
     result.pruned |= {f"{name}.{n}" for n in layers if _is_sparse(block, n) and not _is_sparse(source_block, n)}
     comparison = LayerComparison(block, source_block, layers)
     if comparison.has_folded_scales:
+        result.folded |= {f"{name}.{layer}" for layer in layers}
         with comparison.recording(ours.loader.skeleton.family.is_known):
             first = theirs.walk.batches[0]
             ours.walk.run(block, index, first, theirs.hidden[first.rows])
