@@ -59,6 +59,13 @@ struct Search {
   float *levels, *best;  // results: [columns][rows] and [rows]
 };
 
+// A block of one factor of a product: kDepth values of each of kLines lines, as pairs of int16.
+constexpr int kLines = 48, kDepth = 128;
+struct Lines {
+  float scales[kLines];
+  int32_t pairs[kDepth / 2][kLines];
+};
+
 struct Kernels {
   const char* name;
   void (*normalize)(const float* x, const float* weight, float epsilon, int size, float* out);
@@ -68,6 +75,9 @@ struct Kernels {
   void (*multiply)(const Panel&, const Run* activations, int rows, float* sums);
   void (*attend)(const Queries&);
   void (*search)(const Search&, int first_row, float* scratch);  // scratch: [columns][kSearchRows]
+  // Only where they beat torch's products.
+  void (*pack_lines)(const float* x, Lines* out) = nullptr;                 // x: [kDepth][kLines]
+  void (*add_lines)(const Lines& a, const Lines& b, float* sums) = nullptr;  // sums: [kLines][kLines]
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;

@@ -7,6 +7,7 @@
 #endif
 
 #include "block.h"
+#include "product.h"
 
 namespace py = pybind11;
 using namespace snugfit;
@@ -63,6 +64,9 @@ PYBIND11_MODULE(_native, m) {
   m.attr("PANEL") = kPanel;
   m.attr("PAGE") = kPage;
   m.attr("SEARCH_ROWS") = kSearchRows;
+  m.attr("LINES") = kLines;
+  m.attr("DEPTH") = kDepth;
+  m.attr("LINES_BYTES") = sizeof(Lines);
 #ifdef _OPENMP
   m.attr("THREADED") = true;
 #else
@@ -83,6 +87,18 @@ PYBIND11_MODULE(_native, m) {
       .def("fill", [](const Matrix& matrix, const Cpu& cpu, Address codes, size_t row_bytes, Address scales) {
         matrix.fill(cpu, at<uint8_t>(codes), row_bytes, at<uint16_t>(scales));
       });
+
+  py::class_<Factor>(m, "Factor")
+      .def(py::init([](int lines, int depth, Address packed) { return Factor{lines, depth, at<Lines>(packed)}; }))
+      .def("pack", [](const Factor& factor, const Cpu& cpu, Address x, size_t line_stride, size_t depth_stride) {
+        factor.pack(cpu, at<float>(x), line_stride, depth_stride);
+      });
+  m.def(
+      "add_product",
+      [](const Cpu& cpu, const Factor& a, const Factor& b, bool upper, Address out) {
+        add_product(cpu, a, b, upper, at<float>(out));
+      },
+      WithoutGil());
 
   py::class_<Expert>(m, "Expert").def(py::init<Matrices, Matrices>());
   py::class_<Router>(m, "Router").def(py::init([](Address weight, int top_k, bool renormalizes) {

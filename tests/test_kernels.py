@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 import snugfit
 from matrices import KINDS, of_kind, random_weight
 from snugfit.kernels import _native
-from snugfit.kernels.cpu import CpuKernels, PackedLinear, instruction_sets
+from snugfit.kernels.cpu import CpuKernels, PackedLinear, instruction_sets, native_cpu
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
+from snugfit.kernels.products import Factor
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.placement.limits import PAGE, PANEL, RUN
 from snugfit.weights import IntegerWeight
@@ -143,6 +144,19 @@ def test_paged_attention_equals_the_reference_on_odd_shapes(isa, kv_heads, shari
         qkv = [torch.randn(len(step.positions), heads, dim) for heads in (settings.heads, kv_heads, kv_heads)]
         actual, expected = (path.attend(*qkv, settings, c, step) for path, c in zip(paths, caches, strict=True))
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif("avx2" not in instruction_sets(), reason="only AVX2 has it")
+@given(rows=st.integers(1, 110), columns=st.integers(1, 110), depth=st.integers(1, 300), turned=st.booleans())
+def test_rounded_products_are_close_on_odd_shapes_and_never_overflow(rows, columns, depth, turned):
+    cpu = native_cpu("avx2")[1]
+    a, b = (torch.randn(depth, n).T if turned else torch.randn(n, depth) for n in (rows, columns))
+    a[0], b[0] = 3.0, -5.0
+    left = Factor(a, cpu)
+    assert relative_error(left.add_product(torch.ones(rows, columns), Factor(b, cpu)), 1 + a @ b.T) < 5e-4
+    assert relative_error(left.add_product(torch.zeros(rows, rows), left).triu(), (a @ a.T).triu()) < 5e-4
+    b[-1, -1] = torch.nan
+    assert left.add_product(torch.zeros(rows, columns), Factor(b, cpu))[:, -1].isnan().all()
 
 
 def test_python_and_native_code_agree_on_their_sizes():

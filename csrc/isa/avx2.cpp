@@ -22,6 +22,8 @@ INLINE Ints pinned(Ints sum) {
   return sum;
 }
 
+INLINE Ints add_pairs(Ints sum, Ints a, Ints b) { return pinned(sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b)); }
+
 // Sixteen products of a nibble and a byte fit in int16, so a whole run needs only one widening.
 struct Dot4 {
   static constexpr int vectors(int rows) { return rows <= 2 ? 4 : 2; }
@@ -46,10 +48,11 @@ struct Dot8 {
 #include "../loops/activations.h"
 #include "../loops/attend.h"
 #include "../loops/matmul.h"
+#include "../loops/product.h"
 #include "../loops/search.h"
 
 }  // namespace
 
-const Kernels avx2_kernels = {"avx2", normalize, gate, quantize, multiply, attend<>, search};
+const Kernels avx2_kernels = {"avx2", normalize, gate, quantize, multiply, attend<>, search, pack_lines, add_lines};
 
 }  // namespace snugfit

@@ -192,6 +192,7 @@ class Cost:
             scores = 3 * self.config.num_attention_heads * rows * longest * bool(has_scores or longest > window)
         else:
             widths, scores = part.outputs + (2 + 2 * self.rounds_inputs) * part.inner, 0
+        widths += part.inner // 2 * self.on_cpu  # an input again, in int16
         dequantizing = 4 * min(part.largest, chunk_elements(not self.on_cpu))
         return FLOAT * (batch * (widths + 7 * self.hidden) + scores + dequantizing)
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from snugfit.errors import InputError
+from snugfit.kernels.cpu import native_cpu
+from snugfit.kernels.products import rounding_cpu
 from snugfit.machine import available_memory, cpu_quota
 
 
@@ -52,7 +54,10 @@ def matmul_precision(device: torch.device, *, fast: bool) -> Iterator[None]:
     backend: Any = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     quick = "tf32" if device.type == "cuda" else "bf16" if has_fast_bfloat16() else "ieee"
     before, backend.fp32_precision = backend.fp32_precision, quick if fast else "ieee"
+    name, cpu = native_cpu()
+    exact = rounding_cpu.set(cpu if fast and name == "avx2" and quick == "ieee" else None)
     try:
         yield
     finally:
         backend.fp32_precision = before
+        rounding_cpu.reset(exact)

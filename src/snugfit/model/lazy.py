@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.formats.tensors import read_rows
+from snugfit.kernels.products import Factor
 from snugfit.kernels.reference import Linear
 from snugfit.layouts import Entry
 from snugfit.weights import Weight
@@ -34,7 +35,15 @@ class LazyLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.held or self.read()
         self.held = weight if self.holds else None
-        return Linear(weight, self.bias)(self.round_inputs(x) if self.round_inputs else x)
+        x = self.round_inputs(x) if self.round_inputs else x
+        if not (rounded := Factor.if_faster(x.flatten(0, -2))):
+            return Linear(weight, self.bias)(x)
+        chunks = (rows.dequantize() for rows in weight.row_chunks(_ELEMENTS))
+        first, *others = (
+            rounded.add_product(x.new_zeros(*x.shape[:-1], len(rows)), Factor(rows, rounded.cpu)) for rows in chunks
+        )
+        out = torch.cat([first, *others], -1) if others else first
+        return out if self.bias is None else out.add_(self.bias)
 
     def transposed(self, y: Tensor) -> Tensor:
         """`y` times the weight, as a gradient passes back."""

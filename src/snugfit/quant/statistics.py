@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from snugfit.kernels.products import Factor
+
 _BAND = 256
 
 
@@ -20,16 +22,21 @@ class Statistics:
         return self._gram, self.cross
 
     def add(self, inputs: Tensor, targets: Tensor) -> None:
+        self.tokens += len(inputs)
+        if rounded := Factor.if_faster(inputs.T):
+            rounded.add_product(self._gram, rounded)
+            Factor(targets.T.float(), rounded.cpu).add_product(self.cross, rounded)
+            return
         # The Gram matrix is symmetric, so bands of its upper triangle do about half the work.
         for start in range(0, inputs.shape[1], _BAND):
             band = slice(start, start + _BAND)
             self._gram[band, start:].addmm_(inputs[:, band].T, inputs[:, start:])
         self.cross.addmm_(targets.T, inputs)
-        self.tokens += len(inputs)
 
     def gram(self) -> Tensor:
         for start in range(0, len(self._gram), _BAND):
             band = slice(start, start + _BAND)
+            self._gram[band, band] = self._gram[band, band].triu() + self._gram[band, band].triu(1).T
             self._gram[band.stop :, band] = self._gram[band, band.stop :].clone().T
         return self._gram
 
