@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from argparse import ArgumentParser
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -70,6 +71,18 @@ def serving(model: object, *flags: str) -> Iterator[tuple[str, int]]:
 
 def with_range(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
+
+
+def arguments_for_quality(description: str | None, work: str) -> ArgumentParser:
+    parser = ArgumentParser(description=description)
+    parser.add_argument("model")
+    parser.add_argument("--peer-python", required=True, help="the Python of an environment with llmcompressor")
+    parser.add_argument("--calibration", type=Path, required=True, help="JSONL of WikiText articles")
+    parser.add_argument("--wiki", type=Path, required=True, help="JSONL of other articles")
+    parser.add_argument("--gsm8k", type=Path, required=True, help="JSONL of questions and answers")
+    parser.add_argument("--work", type=Path, required=True, help=work)
+    parser.add_argument("--seq-len", type=int, default=512)
+    return parser
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -1,12 +1,11 @@
 """Quality, time and memory of `snugfit compress` beside llm-compressor's default GPTQ, on the same tokens."""
 
-import argparse
 import json
 import subprocess
 import sys
 from pathlib import Path
 
-from common import describe_machine, measured, print_table
+from common import arguments_for_quality, describe_machine, measured, print_table
 from judge import all_samples, evaluation_sets, log_probabilities, mean_kl
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.text import Amount, read_text
@@ -15,16 +14,9 @@ from snugfit.model.skeleton import Skeleton
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("--peer-python", required=True, help="the Python of an environment with llmcompressor")
-    parser.add_argument("--calibration", type=Path, required=True, help="JSONL of WikiText articles")
-    parser.add_argument("--wiki", type=Path, required=True, help="JSONL of other articles")
-    parser.add_argument("--gsm8k", type=Path, required=True, help="JSONL of questions and answers")
-    parser.add_argument("--work", type=Path, required=True, help="a new folder for outputs and logs")
+    parser = arguments_for_quality(__doc__, "a new folder for outputs and logs")
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--samples", type=int, default=64)
-    parser.add_argument("--seq-len", type=int, default=512)
     likely_fastest_first = ["bfloat16", "float32"] if has_fast_bfloat16() else ["float32", "bfloat16"]
     parser.add_argument("--peer-dtypes", nargs="+", default=likely_fastest_first)
     args = parser.parse_args()

@@ -42,7 +42,8 @@ def row(case: str, text: str, picture: Path) -> list[object]:
     tokenizer = AutoTokenizer.from_pretrained(model)
     ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     prompt = tokenizer.decode(ids[: plan["max_model_len"] - plan["image_tokens"] - TEMPLATE_TOKENS])
-    image = ["--image", str(picture)] if plan["image_tokens"] else []
+    # The picture comes last, when the cache is full.
+    image, prompt = (["--system", prompt, "--image", str(picture)], "What?") if plan["image_tokens"] else ([], prompt)
     peaks, answer = peaks_of_ranks([*SNUGFIT, "run", model, *flags, *image, "--max-tokens", "8", "--json"], prompt)
     planned = [next(device["total_bytes"] for device in rank if device["name"] == "cpu") for rank in plan["ranks"]]
     sizes = (", ".join(f"{size / 2**20:.0f}" for size in some) for some in (planned, peaks))

@@ -1,6 +1,5 @@
 """KL of every scheme beside llm-compressor's GPTQ, on the same tokens. Finished results in --work are reused."""
 
-import argparse
 import json
 import re
 import sys
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from common import measured, print_table
+from common import arguments_for_quality, measured, print_table
 from judge import all_samples, evaluation_sets, log_probabilities, mean_kl
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.text import Amount, read_text
@@ -30,15 +29,8 @@ WIKI_WINDOWS, CHATS = 8, 16
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("--peer-python", required=True, help="the Python of an environment with llmcompressor")
-    parser.add_argument("--calibration", type=Path, required=True, help="JSONL of WikiText articles")
-    parser.add_argument("--wiki", type=Path, required=True, help="JSONL of other articles")
-    parser.add_argument("--gsm8k", type=Path, required=True, help="JSONL of questions and answers")
-    parser.add_argument("--work", type=Path, required=True, help="a folder for outputs and logs")
+    parser = arguments_for_quality(__doc__, "a folder for outputs and logs")
     parser.add_argument("--samples", type=int, default=16)
-    parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--tools", nargs="+", default=["snugfit", "llm-compressor"])
     parser.add_argument("--rows", default="", help="only rows that match this pattern")
     args = parser.parse_args()

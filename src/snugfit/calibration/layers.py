@@ -17,7 +17,6 @@ from snugfit.layouts.names import fused_set
 from snugfit.machine import return_freed_memory
 from snugfit.model.devices import matmul_precision
 from snugfit.model.lazy import LazyLinear, release
-from snugfit.quant.activations import Rounding
 from snugfit.quant.factor import Factor, factorize
 from snugfit.quant.grid import Grid
 from snugfit.quant.nearest import largest_magnitude, round_to_nearest
@@ -25,7 +24,7 @@ from snugfit.quant.pruning import QUAD
 from snugfit.quant.schemes import grid_of, needs_peak
 from snugfit.quant.solver import row_slices, solve
 from snugfit.quant.statistics import Statistics
-from snugfit.weights import DenseWeight, IntegerWeight, Weight
+from snugfit.weights import CodebookWeight, DenseWeight, IntegerWeight, Weight
 
 
 class Example(NamedTuple):
@@ -91,7 +90,6 @@ class LayerSolver:
         peak = torch.zeros((), device=device)
         for inputs, targets, emphasis in examples:
             peak = torch.maximum(peak, torch.stack(inputs.aminmax()).abs().max().nan_to_num(torch.inf, torch.inf))
-            inputs = task.rounding(inputs) if task.rounding and task.rounding.is_coarse else inputs
             if statistics:
                 statistics.add(*((inputs, targets) if emphasis is None else (inputs * emphasis, targets * emphasis)))
             del inputs, targets  # before the next are made
@@ -134,8 +132,7 @@ class LayerSolver:
         )
         for part, scale in rounding.stored.items() if rounding else ():
             self.results.scale(f"{self.prefix}{name}.{part}", scale)
-        rounding = rounding if rounding and rounding.is_coarse else None
-        return _runnable(weight, self._source(name).bias, rounding, self.ranks.device)
+        return _runnable(weight, self._source(name).bias, self.ranks.device)
 
     def _grid(self, name: str) -> Grid | None:
         task = self.tasks[name]
@@ -157,10 +154,10 @@ class LayerSolver:
         return self.root.get_submodule(name)
 
 
-def _runnable(weight: Weight, bias: Tensor | None, rounding: Rounding | None, device: torch.device) -> nn.Module:
+def _runnable(weight: Weight, bias: Tensor | None, device: torch.device) -> nn.Module:
     # The packed kernels are faster than float32, and their int8 activations are lost in the error of 4 bits or fewer.
-    if device.type == "cpu" and not rounding and isinstance(weight, IntegerWeight) and weight.bits <= 4:
+    if device.type == "cpu" and (
+        isinstance(weight, CodebookWeight) or (isinstance(weight, IntegerWeight) and weight.bits <= 4)
+    ):
         return CpuKernels().linear(weight, bias)
-    layer = LazyLinear(lambda: weight, bias, holds=False)
-    layer.round_inputs = rounding
-    return layer
+    return LazyLinear(lambda: weight, bias, holds=False)

@@ -28,6 +28,7 @@ _IMPORTED = 352 * MIB  # Python, torch and transformers
 _TOUCHED_LATER = 34 * MIB  # their code that a run reaches, and freed memory that the allocator keeps
 _CUDA_LIBRARIES, _CUDA_ON_HOST = 400 * MIB, 640 * MIB
 _PER_LAYER = 6 * 2**10  # the Python objects of one layer, in the skeleton and again in the model
+_LINKS = 20 * MIB  # to other ranks
 _PICTURE_CODE = 40 * MIB
 _SERVER, _PER_GRAMMAR = 40 * MIB, 4 * MIB  # its libraries, and the state of an answer under a schema
 _PER_TOKENIZER_BYTE = 19
@@ -170,7 +171,8 @@ class Costs:
         for_pictures = _PICTURE_CODE * (TOWER in self.parts)
         grammars = _PER_GRAMMAR * self.settings.sequences + self.tokenizer  # they hold the vocabulary again
         serving = (_SERVER + REQUEST_BYTES + grammars) * (self.is_first and self.settings.serving)
-        return resident + serving + _TOUCHED_LATER + for_pictures + _PER_LAYER * self._layers + self.tokenizer
+        linked = _LINKS * (self.settings.ranks > 1)
+        return resident + linked + serving + _TOUCHED_LATER + for_pictures + _PER_LAYER * self._layers + self.tokenizer
 
     @property
     def tokenizer(self) -> int:

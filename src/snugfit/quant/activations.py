@@ -48,11 +48,6 @@ class Rounding:
         return self.levels.nearest(groups / steps, zeros).mul_(steps).flatten(-2)[..., :width]
 
     @property
-    def is_coarse(self) -> bool:
-        """Enough that solving for it pays. Finer rounding is only noise, which the solver would fit."""
-        return self.levels.high - self.levels.low < 16
-
-    @property
     def _half_span(self) -> float:
         return (self.levels.high - self.levels.low) / 2
 
