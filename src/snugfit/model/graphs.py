@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ log = logging.getLogger(__name__)
 
 MOST_SEQUENCES = 32  # larger steps hide the launches themselves
 _TOLERANCE = 0.03
+_stream_of = cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each stream
 
 
 class _Recording(NamedTuple):
@@ -52,6 +54,6 @@ class Graphs:
 
 
 def record(compute: Callable[[], Tensor], device: torch.device, pool: Any) -> tuple[Any, Tensor]:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    graph, stream = torch.cuda.CUDAGraph(), _stream_of(device)
     with torch.cuda.device(device), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
         return graph, compute()

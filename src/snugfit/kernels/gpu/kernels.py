@@ -30,6 +30,9 @@ class GpuKernels(reference.ReferenceKernels):
     def can_replay(self) -> bool:
         return all(self.verdicts.values())
 
+    def pack(self, weight: Weight) -> Weight:
+        return super().pack(weight).with_tensors(lambda tensor: tensor.contiguous())
+
     def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
         operand = operand_of(weight)
         return GpuLinear(weight, bias, operand, self) if operand else super().linear(weight, bias)
