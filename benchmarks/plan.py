@@ -1,4 +1,4 @@
-"""The plan beside the measured peak of each rank, with the context full and the largest image."""
+"""The plan beside the measured peak of each rank, with the context full and the largest image, in its costliest form."""
 
 import argparse
 import json
@@ -58,7 +58,7 @@ def main() -> None:
     args = parser.parse_args()
     text = " ".join(json.loads(line)["text"] for line in args.text.read_text().splitlines())[:100_000]
     with tempfile.TemporaryDirectory() as folder:
-        Image.effect_mandelbrot((4096, 4096), (-2, -1.5, 1, 1.5), 20).convert("RGB").save(
+        Image.effect_mandelbrot((4096, 4096), (-2, -1.5, 1, 1.5), 20).convert("RGBA").save(
             picture := Path(folder, "a.png")
         )
         rows = [row(case, text, picture) for case in args.cases]

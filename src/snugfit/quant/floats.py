@@ -10,6 +10,7 @@ from snugfit.quant.levels import FLOAT4, FLOAT8, Levels, power_below
 from snugfit.weights import CodebookWeight, Float8Weight
 
 _HEADROOM = 1.125  # error feedback may carry a weight past the largest that the source had
+_TWO_LEVELS = 448 / 384  # as much room, with that weight still on a level: it may be one that the model hangs on
 _LEAST_FLOAT8 = 2.0**-9
 _LEAST_POWER = 2.0**-100
 
@@ -36,7 +37,7 @@ class Float8Grid(Grid):
     def covering(self, smallest: Tensor, largest: Tensor) -> Scales:
         peaks = torch.maximum(largest, -smallest)
         if self.block_rows is None:
-            peaks = torch.full_like(peaks, self.peak * _HEADROOM)
+            peaks = torch.full_like(peaks, self.peak * _TWO_LEVELS)
         elif self.block_rows > 1:
             peaks = torch.cat([block.amax(0).expand_as(block) for block in peaks.split(self.block_rows)])
         return Scales(as_stored(peaks / FLOAT8.high, self.scale_dtype))
@@ -59,6 +60,10 @@ class Nvfp4Grid(Grid):
     @property
     def levels(self) -> Levels:
         return FLOAT4
+
+    @property
+    def correction(self) -> float:
+        return 1.0
 
     @property
     def divisor(self) -> float:

@@ -34,6 +34,11 @@ class Grid(ABC):
         return True
 
     @property
+    def correction(self) -> float:
+        """The share of earlier layers' errors that is made up for. Where they are mostly noise, all would overfit."""
+        return 0.5
+
+    @property
     def rows_together(self) -> int:
         return 1
 
@@ -68,6 +73,10 @@ class IntegerGrid(Grid):
     @property
     def is_searched(self) -> bool:
         return self.bits < 8 or self.group_size <= 256  # in long groups a search costs much, and at 8 bits gains little
+
+    @property
+    def correction(self) -> float:
+        return 0.5 if self.bits == 8 else 1.0
 
     def covering(self, smallest: Tensor, largest: Tensor) -> Scales:
         if not self.symmetric:

@@ -14,8 +14,6 @@ from snugfit.weights import DenseWeight, Weight
 
 CPU_ELEMENTS, GPU_ELEMENTS = 2**22, 2**27  # weights solved at a time
 _BAND = 128  # columns between matrix products, where scales are not searched
-# Earlier layers on a fine grid leave only noise. Fitting all of it would be fitting the calibration text.
-_FINE_SPAN, _FINE_CORRECTION = 128, 0.5
 
 
 def row_slices(shape: tuple[int, int], grid: Grid | None, device: torch.device, parts: int = 1) -> list[slice]:
@@ -31,8 +29,8 @@ def solve(weight: Tensor, cross: Tensor, factor: Factor, grid: Grid | None, spar
     """Finds Q near `weight` with the least |X Q^T - T|, given cross = T^T X. With no grid, Q stays in float."""
     order = factor.order
     target = factor.divide(cross[:, order].addcmul_(weight[:, order], factor.added).T).contiguous()
-    if grid and not sparse and grid.levels.high - grid.levels.low > _FINE_SPAN:
-        target.lerp_(weight[:, order].T, 1 - _FINE_CORRECTION)
+    if grid and not sparse and grid.correction < 1:
+        target.lerp_(weight[:, order].T, 1 - grid.correction)
     if sparse:
         target = prune_in_order(target, factor.feedback, factor.importance)
     if grid is None:
