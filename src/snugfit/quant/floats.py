@@ -31,6 +31,10 @@ class Float8Grid(Grid):
         return False  # floats gain nothing by clipping
 
     @property
+    def correction(self) -> float:
+        return 0.0 if self.block_rows is None else 0.5
+
+    @property
     def rows_together(self) -> int:
         return self.block_rows or 1
 
