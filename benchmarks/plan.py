@@ -1,4 +1,4 @@
-"""The plan beside the measured peak of each rank, with the context full and the largest image, in its costliest form."""
+"""The plan beside the measured peak of each rank, with the context full and the costliest image."""
 
 import argparse
 import json
