@@ -19,7 +19,7 @@ class Factor:
     def __init__(self, x: Tensor, cpu: _native.Cpu) -> None:
         blocks = ceil_div(len(x), _native.LINES) * ceil_div(x.shape[1], _native.DEPTH)
         self.packed, self.cpu = x.new_empty(blocks * _native.LINES_BYTES, dtype=torch.uint8), cpu
-        self.native = _native.Factor(*x.shape, self.packed.data_ptr())
+        self.native = _native.Factor(len(x), x.shape[1], self.packed.data_ptr())
         self.native.pack(cpu, x.data_ptr(), *x.stride())
 
     @classmethod
