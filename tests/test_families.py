@@ -37,7 +37,7 @@ def test_the_fast_path_is_near_the_reference_and_fused_where_it_can_be(case, isa
     model = snugfit.load(case.out, device="cpu")
     assert relative_error(model.logits(IDS), snugfit.load(case.out, dtype="float32").logits(IDS)) < 0.03
     fused = [isinstance(block.fast, FusedBlock) for block in model._engine.decoder.parts.blocks]
-    assert fused == [not case.family.startswith(("gemma", "granite"))] * 2
+    assert fused == [not case.family.startswith("gemma")] * 2
 
 
 def test_greedy_tokens_through_the_cache_are_those_of_stock_generate(case):

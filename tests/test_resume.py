@@ -124,11 +124,11 @@ def test_damaged_work_is_done_again(llama, out, work, data, tmp_path, monkeypatc
 def test_two_ranks_give_one_ranks_result(tmp_path, out, data):
     source = make_model(tmp_path / "source", "mixtral", **MIXTURES["mixtral"])
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
-    options = ["--data", data, "--scheme", "NVFP4", *FLAGS]
+    options = ["--data", data, "--scheme", "FP8", "--smoothing", "0.5", *FLAGS]
     command = [*launch, "--master-port", str(20000 + os.getpid() % 9000), "-m", "snugfit", "compress", source, out]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None
     two = json.loads(subprocess.run([*command, *options], stdout=subprocess.PIPE, check=True, env=environment).stdout)
-    one = snugfit.compress(source, tmp_path / "one", scheme="NVFP4", data=data, **QUICK)
+    one = snugfit.compress(source, tmp_path / "one", scheme="FP8", smoothing=0.5, data=data, **QUICK)
     assert two["passed"] and two["kl"] == pytest.approx(one.kl, rel=0.2)
     assert sum(tokens["routed"] for tokens in two["expert_tokens"].values()) == 4 * one.calibration_tokens
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one", "out", "source"]

@@ -1,5 +1,6 @@
 """The C++ kernels in csrc/: packed weights, int8 activations and a bfloat16 cache."""
 
+import ctypes
 import logging
 import os
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from snugfit.weights import DenseWeight, Weight
 log = logging.getLogger(__name__)
 
 ISA_VARIABLE = "SNUGFIT_ISA"
+_SOFT_PAUSE = 1
 
 
 def instruction_sets() -> list[str]:
@@ -32,6 +34,12 @@ def native_cpu(instruction_set: str | None = None) -> tuple[str, _native.Cpu]:
     if name not in supported:
         raise InputError(f"{ISA_VARIABLE}={name}: this CPU has {', '.join(supported)}.")
     return name, _native.Cpu(supported[name], torch.get_num_threads())
+
+
+def release_threads() -> None:
+    """Those that this thread has used. With more threads than cores, OpenMP would sleep at every barrier."""
+    if pause := getattr(ctypes.CDLL(_native.__file__), "omp_pause_resource_all", None):
+        pause(_SOFT_PAUSE)
 
 
 class PackedLinear(nn.Module):

@@ -11,6 +11,7 @@ from functools import partial
 from snugfit.engine.core import Engine
 from snugfit.engine.sequence import Sequence
 from snugfit.errors import RankError, SnugfitError
+from snugfit.kernels.cpu import release_threads
 from snugfit.machine import return_freed_memory
 from snugfit.server.errors import Refusal
 from snugfit.server.generation import Delta, Generation, Outbox
@@ -32,6 +33,7 @@ class Runner:
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
+        release_threads()  # that loaded the model
         self._thread.start()
 
     def stop(self) -> None:
