@@ -4,6 +4,41 @@
 #include <cmath>
 
 namespace snugfit {
+namespace {
+
+constexpr size_t kRowsTogether = 64;  // experts with few tokens run side by side, up to about so many
+
+// The choices of some experts: each is a place in the routing.
+using Choices = std::vector<std::pair<const Expert*, const std::vector<int>*>>;
+
+void run_together(const Cpu& cpu, const Choices& choices, size_t count, const float* x, const Routing& routing,
+                  const Output& output) {
+  const size_t size = choices[0].first->gate_up[0].columns, inner = total_rows(choices[0].first->gate_up);
+  thread_local std::vector<float> buffer;
+  float* const rows = at_least(buffer, count * (size + inner));
+  std::vector<Projection> widening, narrowing;
+  float *row = rows, *wide = rows + count * size;
+  for (const auto& [expert, places] : choices) {
+    const int tokens = places->size();
+    widening.push_back({&expert->gate_up, {row}, tokens, {wide}});
+    narrowing.push_back({&expert->down, {wide, nullptr, true}, tokens, {row}});
+    for (const int place : *places) row = std::copy_n(x + place / routing.top_k * size, size, row);
+    wide += tokens * inner;
+  }
+  project(cpu, widening);
+  project(cpu, narrowing);
+  row = rows;
+  for (const auto& [expert, places] : choices) {
+    for (const int place : *places) {
+      float* out = output.rows + place / routing.top_k * size;
+      const float factor = output.residual * routing.weights[place];
+      for (size_t j = 0; j < size; ++j) out[j] += factor * row[j];
+      row += size;
+    }
+  }
+}
+
+}  // namespace
 
 void Router::route(const float* x, int size, int experts, int64_t* chosen, float* weights) const {
   thread_local std::vector<float> buffer;
@@ -27,22 +62,19 @@ void Router::route(const float* x, int size, int experts, int64_t* chosen, float
 }
 
 void Mixture::forward(const Cpu& cpu, const float* x, int tokens, const Routing& routing, const Output& output) const {
-  std::vector<std::vector<int>> choices(experts.size());  // places in the routing
-  for (int place = 0; place < tokens * routing.top_k; ++place) choices[routing.chosen[place]].push_back(place);
+  std::vector<std::vector<int>> places(experts.size());
+  for (int place = 0; place < tokens * routing.top_k; ++place) places[routing.chosen[place]].push_back(place);
 
+  Choices choices;
+  size_t count = 0;
   for (size_t index = 0; index < experts.size(); ++index) {
-    const Expert& expert = experts[index];
-    const std::vector<int>& own = choices[index];
-    if (own.empty() || expert.down.empty()) continue;
-    const size_t size = expert.gate_up[0].columns, count = own.size();
-    thread_local std::vector<float> buffer;
-    float* rows = at_least(buffer, count * (size + total_rows(expert.gate_up)));
-    for (size_t i = 0; i < count; ++i) std::copy_n(x + own[i] / routing.top_k * size, size, rows + i * size);
-    expert.forward(cpu, {rows}, count, rows + count * size, {rows});
-    for (size_t i = 0; i < count; ++i) {
-      float* out = output.rows + own[i] / routing.top_k * size;
-      const float factor = output.residual * routing.weights[own[i]];
-      for (size_t j = 0; j < size; ++j) out[j] += factor * rows[i * size + j];
+    if (!places[index].empty() && !experts[index].down.empty()) {
+      choices.push_back({&experts[index], &places[index]});
+      count += places[index].size();
+    }
+    if (count >= kRowsTogether || (count && index + 1 == experts.size())) {
+      run_together(cpu, choices, count, x, routing, output);
+      choices.clear(), count = 0;
     }
   }
 }

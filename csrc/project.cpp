@@ -8,9 +8,20 @@ namespace {
 // Tokens that meet a panel together. Their sums and one unpacked run stay in L1. Tiles of 4 and of 6 divide it.
 constexpr int kChunk = 72;
 
-struct Target {
+// A projection's input, rounded for matrices that take it in one order: [chunk][run][token] from `first_run`.
+struct Source {
+  const Projection* projection;
   const Matrix* matrix;
-  int panel, first_output;
+  size_t first_run;
+};
+
+struct Row {
+  int source, token;
+};
+
+struct Task {
+  const Matrix* matrix;
+  int source, panel, first_token, first_output;
 };
 
 void quantize_row(const Kernels& kernels, const Input& input, size_t token, const Matrix& matrix, Run* out, int stride) {
@@ -33,11 +44,11 @@ void quantize_row(const Kernels& kernels, const Input& input, size_t token, cons
   kernels.quantize(row, matrix.runs(), out, stride);
 }
 
-void write_sums(const Target& target, const float* sums, int tokens, float* out, size_t stride, float residual) {
-  const int first = target.panel * kPanel, count = std::min(kPanel, target.matrix->rows - first);
-  const float* multipliers = target.matrix->multipliers + first;
-  const float* bias = target.matrix->bias + first;
-  for (out += target.first_output + first; tokens--; sums += kPanel, out += stride) {
+void write_sums(const Task& task, const float* sums, int tokens, float* out, size_t stride, float residual) {
+  const int first = task.panel * kPanel, count = std::min(kPanel, task.matrix->rows - first);
+  const float* multipliers = task.matrix->multipliers + first;
+  const float* bias = task.matrix->bias + first;
+  for (out += task.first_output + first; tokens--; sums += kPanel, out += stride) {
     for (int i = 0; i < count; ++i) {
       const float result = sums[i] * multipliers[i] + bias[i];
       out[i] = residual ? out[i] + residual * result : result;
@@ -45,44 +56,49 @@ void write_sums(const Target& target, const float* sums, int tokens, float* out,
   }
 }
 
-// The targets' matrices take their inputs in one order. `outputs` is the width of a whole row of the result.
-void project_alike(const Cpu& cpu, const std::vector<Target>& targets, const Input& input, int tokens,
-                   const Output& output, size_t outputs) {
-  const Matrix& any = *targets[0].matrix;
-  const size_t runs = any.runs(), chunks = ceil_div(tokens, kChunk);
+}  // namespace
+
+void project(const Cpu& cpu, const std::vector<Projection>& projections) {
+  std::vector<Source> sources;
+  std::vector<Row> rows;
+  std::vector<Task> tasks;
+  size_t runs = 0;
+  for (const Projection& own : projections) {
+    int done = 0;
+    for (const Matrix& matrix : *own.matrices) {
+      if (!done || matrix.order || sources.back().matrix->order) {
+        for (int token = 0; token < own.tokens; ++token) rows.push_back({int(sources.size()), token});
+        sources.push_back({&own, &matrix, runs});
+        runs += size_t(own.tokens) * matrix.runs();
+      }
+      for (int panel = 0; panel < matrix.panels(); ++panel)
+        for (int first = 0; first < own.tokens; first += kChunk)
+          tasks.push_back({&matrix, int(sources.size()) - 1, panel, first, done});
+      done += matrix.rows;
+    }
+  }
   thread_local std::vector<Run> buffer;
-  Run* activations = at_least(buffer, tokens * runs);  // [chunk][run][token]
+  Run* activations = at_least(buffer, runs);
 
 #pragma omp parallel num_threads(cpu.threads)
   {
 #pragma omp for
-    for (int token = 0; token < tokens; ++token) {
-      const int first = token / kChunk * kChunk;
-      quantize_row(*cpu.kernels, input, token, any, activations + first * runs + (token - first),
-                   std::min(kChunk, tokens - first));
+    for (size_t index = 0; index < rows.size(); ++index) {
+      const auto [own, matrix, first_run] = sources[rows[index].source];
+      const int token = rows[index].token, first = token / kChunk * kChunk;
+      Run* out = activations + first_run + size_t(first) * matrix->runs() + (token - first);
+      quantize_row(*cpu.kernels, own->input, token, *matrix, out, std::min(kChunk, own->tokens - first));
     }
-#pragma omp for schedule(dynamic) nowait
-    for (size_t task = 0; task < targets.size() * chunks; ++task) {
-      const Target& target = targets[task / chunks];
-      const int first = task % chunks * kChunk, count = std::min(kChunk, tokens - first);
+    // Guided, so that a thread reads on through adjacent panels, which it has prefetched.
+#pragma omp for schedule(guided) nowait
+    for (size_t index = 0; index < tasks.size(); ++index) {
+      const Task& task = tasks[index];
+      const auto [own, matrix, first_run] = sources[task.source];
+      const size_t first = task.first_token, outputs = total_rows(*own->matrices);
+      const int count = std::min(kChunk, own->tokens - task.first_token);
       alignas(64) float sums[kChunk * kPanel];
-      cpu.kernels->multiply(target.matrix->panel(target.panel), activations + first * runs, count, sums);
-      write_sums(target, sums, count, output.rows + first * outputs, outputs, output.residual);
-    }
-  }
-}
-
-}  // namespace
-
-void project(const Cpu& cpu, const Matrices& matrices, const Input& input, int tokens, const Output& output) {
-  std::vector<Target> targets;
-  int done = 0;
-  for (const Matrix& matrix : matrices) {
-    for (int panel = 0; panel < matrix.panels(); ++panel) targets.push_back({&matrix, panel, done});
-    done += matrix.rows;
-    if (&matrix == &matrices.back() || matrix.order || (&matrix)[1].order) {
-      project_alike(cpu, targets, input, tokens, output, total_rows(matrices));
-      targets.clear();
+      cpu.kernels->multiply(task.matrix->panel(task.panel), activations + first_run + first * matrix->runs(), count, sums);
+      write_sums(task, sums, count, own->output.rows + first * outputs, outputs, own->output.residual);
     }
   }
 }

@@ -20,6 +20,18 @@ struct Output {
   float residual = 0;  // unless it is 0, the result times this is added to what is there
 };
 
-void project(const Cpu& cpu, const Matrices& matrices, const Input& input, int tokens, const Output& output);
+struct Projection {
+  const Matrices* matrices;
+  Input input;
+  int tokens;
+  Output output;
+};
+
+// Side by side, so that small ones share the threads' barriers.
+void project(const Cpu& cpu, const std::vector<Projection>& projections);
+
+inline void project(const Cpu& cpu, const Matrices& matrices, const Input& input, int tokens, const Output& output) {
+  project(cpu, {{&matrices, input, tokens, output}});
+}
 
 }  // namespace snugfit

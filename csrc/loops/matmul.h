@@ -99,14 +99,18 @@ INLINE void for_each_run(const Panel& panel, const Run* activations, int rows, f
   for (int first = 0; first < half; ++first) {
     for (int group = first; group < groups; group += half) {
       const uint8_t* bytes = panel.bytes + group * group_bytes;
+      // At the end of its half, the second stream runs on into the next panel. The first skips to that one's middle.
+      const uint8_t* end = panel.bytes + (group < half ? half : groups) * group_bytes;
+      const size_t skipped = group < half ? groups * group_bytes : 0;
+      const auto ahead = [&] { return bytes + kPrefetchBytes + (bytes + kPrefetchBytes >= end ? skipped : 0); };
       const Run* runs = activations + size_t(group) * panel.runs_per_group * rows;
       for (float* out = scales; out < scales + numbers; out += kPanel, bytes += 2 * kPanel) {
-        UNROLLED for (int i = 0; i < 2 * kPanel; i += 64) __builtin_prefetch(bytes + kPrefetchBytes + i);
+        UNROLLED for (int i = 0; i < 2 * kPanel; i += 64) __builtin_prefetch(ahead() + i);
         UNROLLED for (int i = 0; i < kPanel; i += kLanes) store(out + i, from_fp16(bytes + 2 * i));
       }
       if (panel.extra == Extra::kZeros) add_zero_points(scales, runs, panel.runs_per_group, rows, sums);
       for (int run = panel.runs_per_group; run--; bytes += run_bytes, runs += rows) {
-        UNROLLED for (int i = 0; i < run_bytes; i += 64) __builtin_prefetch(bytes + kPrefetchBytes + i);
+        UNROLLED for (int i = 0; i < run_bytes; i += 64) __builtin_prefetch(ahead() + i);
         add(bytes, scales, runs);
       }
     }
