@@ -65,9 +65,9 @@ class BlockCalibration:
         (name,), walk = part.stages[-1], self.original.walk
         source = self.original.layer(name)
         rows, columns = walk.skeleton.entries[f"{self.solver.prefix}{name}.weight"].shape
-        expected, actual = self.scratch.table(rows), self.scratch.table(rows)
+        expected, actual = self.scratch.borrowed(rows), self.scratch.borrowed(rows)
         # A CPU reads the inputs back faster than it computes them again. A GPU does not.
-        kept = self.scratch.table(columns) if walk.device.type == "cpu" else None
+        kept = self.scratch.borrowed(columns) if walk.device.type == "cpu" else None
 
         def example(batch: Batch) -> Example:
             expected[batch.rows] = outputs = source(self.original.input_of(batch, name))
@@ -82,8 +82,6 @@ class BlockCalibration:
             pass
         for batch in self._batches:
             actual[batch.rows] = layer(kept[batch.rows] if kept else self.quantized.input_of(batch, name))
-        if kept:
-            kept.close()
         self.original.settle(part, expected)
         self.quantized.settle(part, actual)
 

@@ -21,11 +21,12 @@ class _Routing:
     """What one stream gives the experts, and the sum of what they give back."""
 
     def __init__(self, stream: Stream, part: Part, scratch: Scratch) -> None:
-        self.device, self.inputs = stream.walk.device, scratch.table(stream.walk.width)
-        self.outputs = scratch.table(stream.walk.width)
+        self.device, self.inputs = stream.walk.device, scratch.borrowed(stream.walk.width)
+        self.outputs = scratch.borrowed(stream.walk.width)
         choices = []
         for batch in stream.walk.batches:
             self.inputs[batch.rows], chosen, weights = stream.arguments_of(batch, part.name)
+            self.outputs[batch.rows] = torch.zeros(batch.tokens, self.outputs.width, device="cpu")
             choices.append((chosen.to("cpu", torch.int16), weights.cpu()))
         self.chosen, self.weights = (torch.cat(column) for column in zip(*choices, strict=True))
 
@@ -53,7 +54,6 @@ def calibrate_experts(part: Part, original: Stream, quantized: Stream, solver: L
         with holding(expert):
             _calibrate(index, expert, f"{part.name}.{index}.", theirs, ours, solver)
     for stream, routing in ((original, theirs), (quantized, ours)):
-        routing.inputs.close()
         stream.settle(part, routing.outputs)
 
 

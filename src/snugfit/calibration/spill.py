@@ -1,8 +1,9 @@
 """Activations on disk. The system's file cache keeps them fast where there is room, and never counts against a cap."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -17,7 +18,7 @@ FLOAT_BYTES = 4
 
 
 class Table:
-    """Float32 rows, read and written by a slice or by rising indices. Rows never written are zero."""
+    """Float32 rows, read and written by a slice or by rising indices."""
 
     def __init__(self, file: IO[bytes], rows: int, width: int) -> None:
         self.file, self.width = file, width
@@ -60,10 +61,24 @@ class Scratch(ExitStack):
     def __init__(self, folder: Path, rows: int) -> None:
         super().__init__()
         self.folder, self.rows = folder, rows
+        self._spare: dict[int, list[Table]] = defaultdict(list)
+        self._lent: list[Table] = []
 
     def table(self, width: int) -> Table:
-        """One with no name, which a kill leaves no trace of."""
+        """One with no name, which a kill leaves no trace of. Its rows start at zero."""
         return self.enter_context(closing(Table(TemporaryFile(dir=self.folder), self.rows, width)))
+
+    def borrowed(self, width: int) -> Table:
+        """One that may hold anything, until `lending` ends. Writing over a file is faster than growing one."""
+        self._lent.append(self._spare[width].pop() if self._spare[width] else self.table(width))
+        return self._lent[-1]
+
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        yield
+        for table in self._lent:
+            self._spare[table.width].append(table)
+        self._lent.clear()
 
     def kept(self, name: str, width: int) -> Table:
         (self.folder / name).touch()

@@ -85,7 +85,7 @@ class Cost:
         output = files + self.output_bytes * (2 if self.job.layers.request.is_gguf else 1)
         # Both streams before the block, after it, and after each of its parts.
         tables = 4 + max(2 * sum(not p.is_expert for p in set(parts)) + 4 * bool(self.top_k) for parts in self.blocks)
-        kept = max(part.inner for part in self.parts if not part.is_expert) * self.on_cpu
+        kept = sum(part.inner for part in self.parts if not part.is_expert) * self.on_cpu
         streams = sum(self.job.lengths) * (tables * self.hidden + kept) * FLOAT
         measured = (
             min(self.tokens, SENSITIVITY_TOKENS + SENSITIVITY_SEQ_LEN)

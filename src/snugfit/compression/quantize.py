@@ -60,10 +60,11 @@ class Quantizer:
         self.resumed_layers = first = max(0, steps - 1)
         if first:
             log.warning("Resuming after layer %d of %d.", first, blocks)
-        with matmul_precision(self.ranks.device, fast=True):
+        scratch = Scratch(self.journal.streams, self.walk.tokens if self.walk else 0)
+        with scratch, matmul_precision(self.ranks.device, fast=True):
             for index in range(first, blocks):
                 update(f"layer {index + 1}/{blocks}", (index - first) / (blocks - first))
-                self._quantize_block(index)
+                self._quantize_block(index, scratch)
                 self._commit(index + 1)
         if self.writer:
             self.destination.finish(self.writer)
@@ -136,29 +137,32 @@ class Quantizer:
                 quantized.sync()
         self._commit(0)
 
-    def _quantize_block(self, index: int) -> None:
+    def _quantize_block(self, index: int, scratch: Scratch) -> None:
         block = self.loader.block(index)
         solver = self._solver(block, f"{self.source.block_names[index]}.")
         if not (walk := self.walk):
             if self.ranks.is_first:
                 solver.round_the_rest()
             return
-        with Scratch(self.journal.streams, walk.tokens) as scratch:
-            original, quantized = (Stream(walk, index, block, table) for table in self._tables(scratch, walk, index))
-            following = self._tables(scratch, walk, index + 1)
+        with Scratch(self.journal.streams, walk.tokens) as named, scratch.lending():
+            original, quantized = (Stream(walk, index, block, table) for table in self._tables(named, walk, index))
+            following = self._tables(named, walk, index + 1)
             BlockCalibration(original, quantized, solver, scratch).run(*following)
             for table in following:
                 table.sync()
 
     def _commit(self, step: int) -> None:
-        """The streams of the step before go only once this one is on disk."""
+        """The streams of the step before are given up only once this one is on disk. The next writes over them."""
         self._step.checksums = self.writer.flush() if self.writer else {}
         self.journal.write(f"block-{step}", asdict(self._step))
         self.total.add(self._step)
         self._step = Progress()
-        for path in self.journal.streams.iterdir():
-            if step == len(self.source.blocks) or not path.name.endswith(f"-{step}"):
+        for path in list(self.journal.streams.iterdir()):
+            name, _, number = path.name.rpartition("-")
+            if step == len(self.source.blocks) or number not in (str(step - 1), str(step)):
                 path.unlink()
+            elif number != str(step):
+                path.replace(path.with_name(f"{name}-{step + 1}"))
         return_freed_memory()
 
     def _solver(self, root: nn.Module, prefix: str) -> LayerSolver:

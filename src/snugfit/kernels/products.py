@@ -1,4 +1,4 @@
-"""Calibration's matrix products on a CPU with AVX2 alone, where int16 is faster than float32."""
+"""Calibration's products on a CPU with AVX2 alone, where 16 bits are faster than float32."""
 
 from contextvars import ContextVar
 
@@ -6,11 +6,24 @@ import torch
 from torch import Tensor
 
 from snugfit.kernels import _native
+from snugfit.kernels.cpu import CpuKernels
+from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
+from snugfit.kernels.reference import causal_attention
 from snugfit.layouts.entry import ceil_div
+from snugfit.placement.limits import pages_for
 
 rounding_cpu = ContextVar[_native.Cpu | None]("rounding_cpu", default=None)  # None keeps products exact
 
 _LEAST_SIDE = 2 * _native.LINES  # below it, padding and rounding cost more than they save
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+    """One whole sequence. The native kernel skips the hidden half of the scores, and rounds keys and values."""
+    if not (query.is_cpu and rounding_cpu.get()) or any(x.requires_grad for x in (query, key, value)):
+        return causal_attention(query, key, value, settings)
+    kernels, (tokens, heads, dim) = CpuKernels(), key.shape
+    cache = LayerCache.empty(heads, pages := pages_for(tokens), dim, kernels.cache_dtype, query.device)
+    return kernels.attend(query, key, value, settings, cache, Step([Span(0, tokens, list(range(pages)))], query.device))
 
 
 class Factor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, Step
-from snugfit.kernels.reference import causal_attention
+from snugfit.kernels.products import attention
 from snugfit.model.latent import LatentAttention
 
 IMPLEMENTATION = "snugfit"
@@ -35,7 +35,7 @@ class WholeSequences:
         if self.round_cache:
             key, value = self.round_cache(key, value)
         parts = zip(*(x.split(self.lengths) for x in (query, key, value)), strict=True)
-        return torch.cat([causal_attention(q, k, v, settings) for q, k, v in parts])
+        return torch.cat([attention(q, k, v, settings) for q, k, v in parts])
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,7 @@ class Walk:
         self.shell = loader.shell(vision=any(isinstance(window, Illustrated) for window in windows))
         self._stream: Tensor | None = None  # what the stubs return; None passes their input on
         self._in_tuples = False
+        self._last: tuple[object, tuple[Any, ...], dict[str, Any]] = None, (), {}  # most batches are of one shape
         self.shell.set_submodule(
             self.skeleton.blocks_name, nn.ModuleList(Stub(self._pass, block) for block in self.skeleton.blocks)
         )
@@ -154,11 +155,14 @@ class Walk:
     def _call(
         self, block: nn.Module, index: int, batch: Batch, hidden: Tensor, round_cache: RoundCache | None = None
     ) -> Any:
-        ids = torch.zeros(1, batch.tokens, dtype=torch.long, device=self.device)
-        with torch.no_grad():
-            positional, keywords = self._arguments(index, batch, round_cache, input_ids=ids)
-        keywords.pop("hidden_states", None)
-        return block(hidden.to(self.device)[None], *positional[1:], **keywords)
+        shape = index, [len(window) for window in batch.windows], id(round_cache)  # the keywords keep it alive
+        if not (self.skeleton.family.is_known and shape == self._last[0]):
+            ids = torch.zeros(1, batch.tokens, dtype=torch.long, device=self.device)
+            with torch.no_grad():
+                positional, keywords = self._arguments(index, batch, round_cache, input_ids=ids)
+            keywords.pop("hidden_states", None)
+            self._last = shape, positional[1:], keywords
+        return block(hidden.to(self.device)[None], *self._last[1], **self._last[2])
 
     def _arguments(
         self, index: int, batch: Batch, round_cache: RoundCache | None, **inputs: Any
