@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := pyproject.toml CMakeLists.txt constraints.txt $(wildcard csrc/*.* csrc/*/*.*)
+NATIVE := pyproject.toml CMakeLists.txt constraints.txt $(wildcard packaging/* csrc/*.* csrc/*/*.*)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: install demo test lint gpu-check test-avx512-emulated
@@ -20,9 +20,11 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# With the snugfit, torch and triton that $(PYTHON) has. It needs no network.
+# With the torch and triton that $(PYTHON) has. It needs no network, but scikit-build-core and pybind11 to build with.
 gpu-check:
-	$(PYTHON) tests/gpu_check.py
+	$(PYTHON) -m pip install -q --upgrade --no-index --no-deps --no-build-isolation --target build/gpu-check .
+	PYTHONPATH=build/gpu-check:$$PYTHONPATH $(PYTHON) tests/gpu_check.py
+	PYTHONPATH=build/gpu-check:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py
 
 # For machines with only AVX2. Needs SIMDe's headers. The next make target builds the real kernels again.
 test-avx512-emulated: .venv/.installed-dev

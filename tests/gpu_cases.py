@@ -7,19 +7,34 @@ import torch
 from matrices import of_kind
 from snugfit.kernels import reference
 from snugfit.kernels.gpu import attention
+from snugfit.kernels.gpu.experts import Routing, Stack
 from snugfit.kernels.gpu.matmul import multiply
-from snugfit.kernels.gpu.tiles import operand_of
+from snugfit.kernels.gpu.operands import arranged, operand_of
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
 from tiny import relative_error
 
 ATTENTIONS = ["grouped", "sliding and capped", "fp8", "latent"]
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 
 
 def linear_error(kind, rows, columns, tokens, dtype, device):
     torch.manual_seed(0)
     weight = of_kind(kind, rows, columns).to(device)
     x = torch.randn(tokens, weight.shape[1], device=device).to(dtype)
-    return relative_error(multiply(x, operand_of(weight)).float(), x.float() @ weight.dequantize().T)
+    return relative_error(multiply(x, operand_of(arranged(weight))).float(), x.float() @ weight.dequantize().T)
+
+
+def experts_error(kind, columns, dtype, device):
+    """The worse of one token and of many. Experts -1 and 3 are another rank's."""
+    torch.manual_seed(0)
+    weights = [of_kind(kind, 24, columns).to(device) for _ in range(3)]
+    stack, errors = Stack.of([operand_of(arranged(weight)) for weight in weights]), []
+    dense = torch.stack([*(weight.dequantize() for weight in weights), weights[0].dequantize() * 0])
+    for chosen in torch.tensor([[2, 3, 0, -1]]), torch.randint(-1, 4, (21, 2)).clamp(max=torch.tensor([0, 3])):
+        x, chosen = torch.randn(len(chosen), dense.shape[2], device=device).to(dtype), chosen.to(device)
+        expected = torch.einsum("tk,tcnk->tcn", x.float(), dense[chosen]).flatten(0, 1)
+        errors.append(relative_error(stack.multiply(x, Routing(chosen, 3, may_go_singly=True)).float(), expected))
+    return torch.tensor(errors).max().item()
 
 
 def attention_error(case, dtype, device):

@@ -10,17 +10,28 @@ import pytest
 import torch
 
 import snugfit
-from gpu_cases import ATTENTIONS, attention_error, linear_error
+from gpu_cases import ATTENTIONS, attention_error, experts_error, linear_error
 from matrices import KINDS, of_kind
+from snugfit.kernels.gpu import experts, matmul
 from snugfit.kernels.gpu.kernels import GpuKernels
 from tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error
 
+SIZES = [
+    (1, 1152),
+    (19, 512),
+    (130, 384),
+]  # a last tile that is partial, columns that are split, and two tiles of tokens
 CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_matmul_equals_the_reference(kind):
-    assert all(linear_error(kind, 37, 640, tokens, torch.float16, CPU) < 2e-3 for tokens in (1, 19, 130))
+    assert all(linear_error(kind, 13, columns, tokens, torch.float16, CPU) < 2e-3 for tokens, columns in SIZES)
+
+
+@pytest.mark.parametrize("kind", ["int4 zeros", "int4 shuffled", "nvfp4"])
+def test_experts_equal_the_reference(kind):
+    assert experts_error(kind, 256, torch.float16, CPU) < 2e-3
 
 
 @pytest.mark.parametrize("case", ATTENTIONS)
@@ -37,7 +48,7 @@ def test_a_kernel_that_is_wrong_is_named_once_and_not_used(monkeypatch, caplog, 
     assert caplog.text.count("The GPU kernel for IntegerWeight of (8, 128)") == 1 and not kernels.can_replay
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "deepseek_v2"])
+@pytest.mark.parametrize("family", ["gemma3_text", "deepseek_v2", "qwen3_moe", "phi3"])
 def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkeypatch, caplog, family):
     replays = []
 
@@ -49,6 +60,8 @@ def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkey
     judge = snugfit.load(tmp_path, dtype="float32", load_in_8bit=True)
     monkeypatch.setattr("snugfit.model.graphs.record", record)
     monkeypatch.setattr("snugfit.kernels.gpu.attention._MOST_SPLITS", 1)
+    for module in (matmul, experts):  # the interpreter is slow for each program, whatever its size
+        monkeypatch.setattr(module, "tiling", lambda *case, real=matmul.tiling: real(*case) | {"BN": 512})
     monkeypatch.setattr("snugfit.model.placed.kernels_for", lambda _, dtype, is_stated: GpuKernels(dtype))
     model = snugfit.load(tmp_path, dtype="float16", load_in_8bit=True)
     model._engine.scheduler.step_tokens = 30  # the prompt, then single tokens across the border of a page
@@ -62,4 +75,14 @@ def test_every_kernel_compiles_for_sm_90():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_ahead.py")
     compiled = subprocess.check_output([sys.executable, script], env=environment, text=True).split()
-    assert set(compiled) == {"one_token", "many_tokens", "routed_tokens", "paged"}
+    assert set(compiled) == {
+        "one_token",
+        "many_tokens",
+        "each_choice",
+        "each_expert",
+        "paged",
+        "join_splits",
+        "normalize",
+        "gate",
+        "rotate",
+    }

@@ -58,7 +58,7 @@ MIXTURES = {
 QUICK = {"samples": 8, "seq_len": 48, "progress": False}
 
 
-def make_model(folder, family="llama", dtype=torch.bfloat16, shard_size="1GB", **settings):
+def make_model(folder, family="llama", dtype=torch.bfloat16, shard_size="1GB", noise=1.0, **settings):
     torch.manual_seed(0)
     if family == "gemma3":
         vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -72,7 +72,7 @@ def make_model(folder, family="llama", dtype=torch.bfloat16, shard_size="1GB", *
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         # Large enough that attention is not uniform, and that a norm or bias left out would show.
-        parameter.data += torch.randn_like(parameter) * (0.04 if parameter.ndim > 1 or "bias" in name else 0.2)
+        parameter.data += torch.randn_like(parameter) * noise * (0.04 if parameter.ndim > 1 or "bias" in name else 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
     return folder

@@ -5,14 +5,24 @@ import logging
 import os
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any
 
 import torch  # before _native, so that both use torch's OpenMP runtime
 from torch import Tensor, nn
 
 from snugfit.errors import InputError
 from snugfit.kernels import _native, reference
-from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, Step
+from snugfit.kernels.interface import (
+    AttentionSettings,
+    Block,
+    Kernels,
+    LayerCache,
+    Mixture,
+    PlainBlock,
+    RunExperts,
+    Stages,
+    Step,
+)
 from snugfit.kernels.packing import in_panels
 from snugfit.kernels.panels import PanelWeight
 from snugfit.weights import DenseWeight, Weight
@@ -93,8 +103,17 @@ class CpuKernels(Kernels):
         _native.attend(self.cpu, _attention(settings, cache), _step(step), qkv.data_ptr(), out.data_ptr())
         return out
 
+    def experts(self, experts: Sequence[Stages], one_by_one: RunExperts) -> RunExperts | None:
+        return PackedExperts(self, experts) if all(map(_are_packed, experts)) else None
 
-Stages = Sequence[Sequence[PackedLinear]]
+    def block(self, plain: PlainBlock) -> Block | None:
+        if isinstance(plain.mlp, Mixture):
+            mlp = plain.mlp.experts
+        else:
+            mlp = PackedExperts(self, [plain.mlp]) if _are_packed(plain.mlp) else None
+        return (
+            PackedBlock(self, plain, mlp) if isinstance(mlp, PackedExperts) and _are_packed(plain.attention) else None
+        )
 
 
 class PackedExperts:
@@ -102,7 +121,7 @@ class PackedExperts:
 
     def __init__(self, kernels: CpuKernels, experts: Sequence[Stages]) -> None:
         self.cpu, self.experts = kernels.cpu, experts
-        self.mixture = _native.Mixture([_native.Expert(*_matrices(stages)) for stages in experts])
+        self.mixture = _native.Mixture([_native.Expert(*_matrices(stages or [[], []])) for stages in experts])
 
     def __call__(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         hidden, chosen = _floats(hidden, hidden.shape[-1]), chosen.long().contiguous()
@@ -112,35 +131,20 @@ class PackedExperts:
         return out
 
 
-class Router(NamedTuple):
-    weight: Tensor
-    top_k: int
-    renormalizes: bool
-
-
 class PackedBlock:
     """A whole decoder block in one native call. A dense one has one expert, and no router."""
 
-    def __init__(
-        self,
-        kernels: CpuKernels,
-        norms: Sequence[tuple[Tensor, float] | None],
-        attention: Stages,
-        mlp: PackedExperts,
-        router: Router | None,
-        residual: float,
-    ) -> None:
-        """Norms: before attention, on queries, on keys, before the MLP. Attention: q/k/v, then the output."""
-        self.cpu, self.width = kernels.cpu, attention[0][0].columns
-        router = router and router._replace(weight=_floats(router.weight, self.width))
-        self.kept_alive = attention, mlp, router
-        self.block = _native.Block(
-            *(_native.Norm(norm[0].tolist(), norm[1]) if norm else _native.Norm([], 0) for norm in norms),
-            *_matrices(attention),
-            mlp.mixture,
-            _native.Router(router.weight.data_ptr(), *router[1:]) if router else _native.Router(0, 0, False),
-            residual,
+    def __init__(self, kernels: CpuKernels, plain: PlainBlock, mlp: PackedExperts) -> None:
+        self.cpu, self.width = kernels.cpu, len(plain.attention_norm.weight)
+        self.kept_alive: list[object] = [plain, mlp]
+        router = _native.Router(0, 0, False)
+        if isinstance(mixture := plain.mlp, Mixture):
+            self.kept_alive.append(weight := _floats(mixture.router, self.width))
+            router = _native.Router(weight.data_ptr(), mixture.top_k, mixture.renormalizes)
+        norms = (
+            _native.Norm(norm.weight.tolist(), norm.epsilon) if norm else _native.Norm([], 0) for norm in plain[:4]
         )
+        self.block = _native.Block(*norms, *_matrices(plain.attention), mlp.mixture, router, plain.residual)
 
     def __call__(
         self, hidden: Tensor, cos: Tensor, sin: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
@@ -154,7 +158,11 @@ class PackedBlock:
         return hidden
 
 
-def _matrices(stages: Stages) -> list[list[_native.Matrix]]:
+def _are_packed(stages: Stages) -> bool:
+    return all(isinstance(layer, PackedLinear) for stage in stages for layer in stage)
+
+
+def _matrices(stages: Sequence[Sequence[Any]]) -> list[list[_native.Matrix]]:
     return [[layer.matrix for layer in stage] for stage in stages]
 
 

@@ -1,10 +1,13 @@
 """What a set of kernels provides, and the paged cache that they share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from snugfit.placement.limits import PAGE
 from snugfit.weights import Weight
@@ -51,22 +54,55 @@ class Step:
     """The tokens of one forward pass, sequence after sequence, with no padding."""
 
     def __init__(self, spans: list[Span], device: torch.device, least_pages: int = 0) -> None:
-        self.spans = spans
+        self.spans, self.furthest = spans, max(span.end for span in spans)
+        self.longest = max(span.end - span.start for span in spans)
         starts, positions, slots = [0], [], []
         for span in spans:
             for position in range(span.start, span.end):
                 positions.append(position)
                 slots.append(span.pages[position // PAGE] * PAGE + position % PAGE)
             starts.append(len(positions))
-        width = max(least_pages, *(len(span.pages) for span in spans))
+        width = max(len(span.pages) for span in spans)
         table = [span.pages + [0] * (width - len(span.pages)) for span in spans]
         self.starts, self.positions, self.slots, self.table = (
             torch.tensor(values, device=device) for values in (starts, positions, slots, table)
         )
+        if least_pages > width:
+            self.table = pad(self.table, (0, least_pages - width))
 
     @property
     def tensors(self) -> list[Tensor]:
         return [self.starts, self.positions, self.slots, self.table]
+
+
+Stages = Sequence[Sequence[nn.Module]]  # linear layers in order of use. Those of a stage read the same input.
+RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]  # given the tokens, and the router's choices and weights
+Block = Callable[[Tensor, Tensor, Tensor, AttentionSettings, LayerCache, Step], Tensor]  # given tokens, cos and sin
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    epsilon: float
+
+
+class Mixture(NamedTuple):
+    module: nn.Module  # the router and the experts
+    experts: RunExperts | None  # as these kernels run them
+    router: Tensor
+    top_k: int
+    renormalizes: bool
+
+
+class PlainBlock(NamedTuple):
+    """Attention and a SiLU-gated MLP, which each read through an RMS norm and add to the residual stream."""
+
+    attention_norm: Norm
+    query_norm: Norm | None
+    key_norm: Norm | None
+    mlp_norm: Norm
+    attention: Stages
+    mlp: Stages | Mixture
+    residual: float  # multiplies what is added
 
 
 class Kernels(ABC):
@@ -91,3 +127,11 @@ class Kernels(ABC):
         self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
     ) -> Tensor:
         """Stores the keys and values, then attends. Inputs and result are [tokens, heads, dim]."""
+
+    def experts(self, experts: Sequence[Stages], one_by_one: RunExperts) -> RunExperts | None:
+        """A faster way to run SiLU-gated experts, if there is one. Those of other ranks have no stages."""
+        return None
+
+    def block(self, plain: PlainBlock) -> Block | None:
+        """The block fused, if these kernels can do that. It may change the tokens in place."""
+        return None

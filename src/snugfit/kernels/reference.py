@@ -37,20 +37,30 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: Attent
     return scaled_dot_product_attention(query, key, value, is_causal=True, scale=settings.scale)[0].transpose(0, 1)
 
 
-def store(key: Tensor, value: Tensor, cache: LayerCache, step: Step) -> tuple[Tensor, Tensor]:
-    """Returns all keys and values, as [pages, PAGE, heads, dim]."""
-    stores = cache.keys.permute(1, 3, 0, 2), cache.values.permute(1, 2, 0, 3)[..., : value.shape[-1]]
-    for own, new, scale in zip(stores, (key, value), cache.scales, strict=True):
+def _by_page(cache: LayerCache, value_dim: int) -> tuple[Tensor, Tensor]:
+    """All keys and values, as [pages, PAGE, heads, dim]."""
+    return cache.keys.permute(1, 3, 0, 2), cache.values.permute(1, 2, 0, 3)[..., :value_dim]
+
+
+def store(key: Tensor, value: Tensor, cache: LayerCache, step: Step) -> None:
+    places = step.slots // PAGE, step.slots % PAGE
+    for own, new, scale in zip(_by_page(cache, value.shape[-1]), (key, value), cache.scales, strict=True):
         if own.dtype == _FLOAT8:
             new = (new / scale).clamp_(-torch.finfo(_FLOAT8).max, torch.finfo(_FLOAT8).max)
-        own[step.slots // PAGE, step.slots % PAGE] = new.to(own.dtype)
-    return stores
+        own[places] = new.to(own.dtype)
 
 
 def paged_attention(
     query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
 ) -> Tensor:
-    stores = store(key, value, cache, step)
+    store(key, value, cache, step)
+    return attend_to_cache(query, value.shape[-1], settings, cache, step)
+
+
+def attend_to_cache(
+    query: Tensor, value_dim: int, settings: AttentionSettings, cache: LayerCache, step: Step
+) -> Tensor:
+    stores = _by_page(cache, value_dim)
 
     def gathered(pages: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = (

@@ -1,8 +1,6 @@
 """Offloaded matrices are computed where they lie for a few tokens, and brought to a GPU for many."""
 
 import math
-import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.kernels.interface import Kernels
+from snugfit.kernels.peaks import least_seconds
 from snugfit.model.devices import moved
 from snugfit.weights import Weight
 
@@ -36,9 +35,10 @@ class Fetcher:
     def time_both_ways(self, dtype: torch.dtype) -> None:
         layer = max(self.layers, key=lambda layer: layer.stored.nbytes)
         x = torch.ones(_TIMED_TOKENS, layer.stored.shape[1], dtype=dtype, device="cpu")
-        self.least_tokens = max(
-            2, _TIMED_TOKENS * _seconds(lambda: self.compute(layer, x)) / _seconds(lambda: layer.here(x))
+        fetched, here = (
+            least_seconds(run, x.device, 0) for run in (lambda: self.compute(layer, x), lambda: layer.here(x))
         )
+        self.least_tokens = max(2, _TIMED_TOKENS * fetched / here)
 
     def compute(self, layer: "Fetched", x: Tensor) -> Tensor:
         coming, self.coming = self.coming, None
@@ -61,12 +61,3 @@ class Fetched(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fetcher.compute(self, x) if x.numel() >= self.fetcher.least_tokens * x.shape[-1] else self.here(x)
-
-
-def _seconds(run: Callable[[], object]) -> float:
-    times = []
-    for _ in range(3):
-        started = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - started)
-    return min(times)

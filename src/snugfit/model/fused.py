@@ -1,4 +1,4 @@
-"""Replaces a plain block, or its experts, by one native call, after checking that the two agree."""
+"""Replaces a plain block, or its experts, by the kernels' fused form, after checking that the two agree."""
 
 import logging
 from typing import Any
@@ -6,11 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.kernels.cpu import CpuKernels, PackedBlock, PackedExperts, PackedLinear, Router
-from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
+from snugfit.kernels.interface import (
+    AttentionSettings,
+    Block,
+    Kernels,
+    LayerCache,
+    Mixture,
+    Norm,
+    PlainBlock,
+    Span,
+    Stages,
+    Step,
+)
 from snugfit.model.attention import PagedSequences
 from snugfit.model.devices import moved
 from snugfit.model.experts import Experts
+from snugfit.model.loader import Loader
 from snugfit.model.rotary import Rotary
 from snugfit.model.skeleton import Skeleton
 
@@ -19,12 +30,13 @@ log = logging.getLogger(__name__)
 _NORMS = ("input_layernorm", "self_attn.q_norm", "self_attn.k_norm", "post_attention_layernorm")
 _EXPERT_STAGES = (("gate_proj", "up_proj"), ("down_proj",))
 _PROBE_TOKENS = 5
+_PROBE_SIZE = 2**-7  # small, so that 16 bits hold what the block adds to it
 # The two round the same activations to int8, but a last-bit difference can flip a rounding.
 _TOLERANCE = 0.03
 
 
 class FusedBlock(nn.Module):
-    def __init__(self, packed: PackedBlock, settings: AttentionSettings) -> None:
+    def __init__(self, packed: Block, settings: AttentionSettings) -> None:
         super().__init__()
         self.packed, self.settings = packed, settings
 
@@ -44,58 +56,50 @@ class _Probe(PagedSequences):
         return super().attend(query, key, value, settings)
 
 
-def fuse_experts(block: nn.Module, skeleton: Skeleton, kernels: Any) -> None:
+def fuse_experts(block: nn.Module, skeleton: Skeleton, kernels: Kernels) -> None:
     for experts in (module for module in block.modules() if isinstance(module, Experts)):
-        if kernels.name == "triton":
-            from snugfit.kernels.gpu.kernels import experts_together
-
-            experts.together = experts_together(kernels, list(experts), experts.one_by_one)
-        elif isinstance(kernels, CpuKernels) and skeleton.config.hidden_act == "silu":
-            stages = [[[], []] if expert is None else _packed(expert, _EXPERT_STAGES) for expert in experts]
-            experts.together = PackedExperts(kernels, stages) if all(stages) else None
+        if skeleton.config.hidden_act == "silu":
+            stages = [[] if expert is None else _layers(expert, _EXPERT_STAGES) for expert in experts]
+            experts.together = kernels.experts(stages, experts.one_by_one)
 
 
-def fuse(
-    block: Any, index: int, skeleton: Skeleton, kernels: CpuKernels, rotary: Rotary, cache: LayerCache
-) -> nn.Module:
+def fuse(block: Any, index: int, loader: Loader, rotary: Rotary, cache: LayerCache) -> nn.Module:
     """The fused block, or `block` itself where it has another shape."""
+    skeleton, kernels = loader.skeleton, loader.kernels
     if not skeleton.family.plain_block or skeleton.config.hidden_act != "silu":
         return block
-    attention, (mlp, router) = _packed(block, skeleton.family.stages[:2]), _mlp(block, skeleton, kernels)
-    if not (attention and isinstance(mlp, PackedExperts)):
+    if not (packed := kernels.block(plain := _plain(block, skeleton))):
         return block
 
-    hidden = torch.randn(
-        1, _PROBE_TOKENS, skeleton.config.hidden_size, generator=torch.Generator().manual_seed(index), device="cpu"
-    )
-    step = Step([Span(0, _PROBE_TOKENS, [0])], hidden.device)
-    probe = _Probe(kernels, cache, step)
-    angles = moved(rotary.angles([(step.spans[0], _PROBE_TOKENS)], None), hidden.device, hidden.dtype)
-    arguments = {"position_embeddings": angles, "sequences": probe}
-    expected = block(hidden, **arguments)
-
-    modules = dict(block.named_modules())
-    norms = [(modules[name].weight, modules[name].variance_epsilon) if name in modules else None for name in _NORMS]
-    packed = PackedBlock(kernels, norms, attention, mlp, router, getattr(block, "residual_multiplier", 1.0))
+    shape, chance = (1, _PROBE_TOKENS, skeleton.config.hidden_size), torch.Generator().manual_seed(index)
+    hidden = moved(torch.randn(shape, generator=chance, device="cpu") * _PROBE_SIZE, loader.device, loader.dtype)
+    probe = _Probe(kernels, cache, Step([span := Span(0, _PROBE_TOKENS, [0])], loader.device))
+    angles = moved(rotary.angles([(span, _PROBE_TOKENS)], None), loader.device, loader.dtype)
+    expected = block(hidden, position_embeddings=angles, sequences=probe).float()
     fused = FusedBlock(packed, probe.settings)
-    errors = (fused(hidden.clone(), **arguments) - expected).norm(dim=-1) / (expected - hidden).norm(dim=-1)
-    if errors.sort().values[0, -2 if router else -1] <= _TOLERANCE:  # one token may sit between two experts
+    actual = fused(hidden.clone(), position_embeddings=angles, sequences=probe)
+    errors = (actual - expected).norm(dim=-1) / (expected - hidden).norm(dim=-1)
+    # One token may sit between two experts.
+    if errors.sort().values[0, -2 if isinstance(plain.mlp, Mixture) else -1] <= _TOLERANCE:
         return fused
     log.warning("%s runs unfused and slower: the fused block gave another result.", skeleton.block_names[index])
     return block
 
 
-def _mlp(block: Any, skeleton: Skeleton, kernels: CpuKernels) -> tuple[object, Router | None]:
-    mlp = getattr(block, "mlp", None) or block.block_sparse_moe
-    if not hasattr(mlp, "experts"):
-        stages = _packed(block, skeleton.family.stages[2:])
-        return stages and PackedExperts(kernels, [stages]), None
-    router = getattr(mlp, "gate", None) or mlp.router
-    return mlp.experts.together, Router(router.weight, router.top_k, getattr(router, "norm_topk_prob", True))
+def _plain(block: Any, skeleton: Skeleton) -> PlainBlock:
+    modules, stages = dict(block.named_modules()), skeleton.family.stages
+    norms: list[Any] = [Norm(modules[n].weight, modules[n].variance_epsilon) if n in modules else None for n in _NORMS]
+    module = getattr(block, "mlp", None) or block.block_sparse_moe
+    mlp: Stages | Mixture
+    if hasattr(module, "experts"):
+        router = getattr(module, "gate", None) or module.router
+        renormalizes = getattr(router, "norm_topk_prob", True)
+        mlp = Mixture(module, module.experts.together, router.weight, router.top_k, renormalizes)
+    else:
+        mlp = _layers(block, stages[2:])
+    return PlainBlock._make([*norms, _layers(block, stages[:2]), mlp, getattr(block, "residual_multiplier", 1.0)])
 
 
-def _packed(root: nn.Module, stages: tuple[tuple[str, ...], ...]) -> list[list[PackedLinear]]:
-    """None of them, unless all are."""
-    layers: list[list[Any]] = [[root.get_submodule(name) for name in stage] for stage in stages]
-    layers = [[getattr(layer, "here", layer) for layer in stage] for stage in layers]
-    return layers if all(isinstance(layer, PackedLinear) for stage in layers for layer in stage) else []
+def _layers(root: nn.Module, stages: tuple[tuple[str, ...], ...]) -> Stages:
+    """One that may be fetched to a GPU is taken where it lies."""
+    return [[getattr(layer, "here", layer) for layer in map(root.get_submodule, stage)] for stage in stages]

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from snugfit.formats.tensors import DTYPES
 from snugfit.kernels.choice import kernels_for
-from snugfit.kernels.cpu import CpuKernels
 from snugfit.kernels.interface import LayerCache
 from snugfit.machine import return_freed_memory
 from snugfit.model.devices import moved
@@ -46,7 +45,7 @@ class Placed:
 @dataclass(frozen=True)
 class PlacedBlock(Placed):
     index: int
-    fast: nn.Module  # one native call, or else the module itself
+    fast: nn.Module  # fused, or else the module itself
     cache: LayerCache
     slides: bool  # and so uses a ring of pages
 
@@ -117,8 +116,8 @@ class PlacedParts:
         is_whole = costs.settings.tensor_parallel_size == 1 and not costs.settings.cache_dtype
         if not (isinstance(loader.store, Disk) or loader.fetcher):  # those give back, or send, one expert at a time
             fuse_experts(block, self.skeleton, loader.kernels)
-        if isinstance(loader.kernels, CpuKernels) and is_whole:
-            fast = fuse(block, index, self.skeleton, loader.kernels, self.rotary, self._cache(index, 1))
+        if is_whole:
+            fast = fuse(block, index, loader, self.rotary, self._cache(index, 1))
         if self.disk and loader.store is self.disk:
             self.disk.release_all()
             self.disk.release_after(fast, _weights_of(block) if fast is not block else [])

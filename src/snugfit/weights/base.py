@@ -39,8 +39,20 @@ class Weight(ABC):
         """Only these columns, with the same values."""
         raise NotImplementedError
 
+    def is_like(self, other: "Weight") -> bool:
+        """Whether the two can be joined."""
+
+        def agree(name: str, ours: object, theirs: object) -> bool:
+            if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
+                return type(ours) is type(theirs) and ours == theirs
+            if name in self.shared_by_rows:
+                return torch.equal(ours, theirs)
+            return (ours.dtype, ours.shape[1:]) == (theirs.dtype, theirs.shape[1:])
+
+        return type(self) is type(other) and all(agree(n, own, vars(other)[n]) for n, own in vars(self).items())
+
     def joined(self, others: Sequence[Self]) -> Self:
-        """With the rows of others below its own. They must agree in all that rows share."""
+        """With the rows of others below its own. They must be like it."""
         parts = [self, *others]
         return replace(
             self, **{name: torch.cat([getattr(part, name) for part in parts]) for name in self._row_tensors()}

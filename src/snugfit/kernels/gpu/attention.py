@@ -1,11 +1,13 @@
 """Causal attention over the paged cache. All that varies is read on the device, so it can be replayed."""
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels.gpu.tiles import from_e4m3
+from snugfit.kernels.gpu.tiles import from_e4m3, within
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Step
 from snugfit.placement.limits import PAGE
 
@@ -13,83 +15,112 @@ _PROGRAMS = 512  # that keep a large GPU busy
 _MOST_SPLITS = 32
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@dataclass(frozen=True)
+class _Heads:
+    count: int  # of keys and values
+    sharing: int  # queries to each
+    dim: int
+    value_dim: int
+    value_steps: tuple[int, ...]  # between pages, tokens and numbers
+    window: int
+    softcap: float
+    page: int = PAGE
+
+
+@triton.jit(do_not_specialize=["table_width", "pages", "splits"])
 def paged(
-    queries, keys, values, out, weights, starts, positions, table, table_width, pages, scale,
-    KV_HEADS: tl.constexpr, SHARING: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    VALUE_PAGE: tl.constexpr, VALUE_TOKEN: tl.constexpr, VALUE_STEP: tl.constexpr, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, FP8: tl.constexpr, SPLITS: tl.constexpr, PAGE: tl.constexpr,
-    BQ: tl.constexpr, BD: tl.constexpr, BV: tl.constexpr,
+    queries, keys, values, out, weights, starts, positions, table, table_width, pages, splits, scale,
+    HEADS: tl.constexpr, BQ: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr, BV: tl.constexpr,
 ):  # fmt: skip
-    """A key/value head's queries are numbered token * SHARING + head. Each split takes every SPLITS-th page."""
-    sequence, kv_head, split = tl.program_id(1), tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
-    first, end = tl.load(starts + sequence) * SHARING + tl.program_id(0) * BQ, tl.load(starts + sequence + 1) * SHARING
+    """A key/value head's queries are numbered token * sharing + head. The splits take BT tokens in turn."""
+    sequence, kv_head, split = tl.program_id(1), tl.program_id(2) // splits, tl.program_id(2) % splits
+    first = tl.load(starts + sequence).to(tl.int32) * HEADS.sharing + tl.program_id(0) * BQ
+    end = tl.load(starts + sequence + 1).to(tl.int32) * HEADS.sharing
     if first < end:
         numbers = tl.minimum(first + tl.arange(0, BQ), end - 1)
-        own = tl.load(positions + numbers // SHARING)
-        rows = (numbers // SHARING * KV_HEADS + kv_head) * SHARING + numbers % SHARING
-        d, v, slot = tl.arange(0, BD), tl.arange(0, BV), tl.arange(0, PAGE)
-        query = tl.load(queries + rows[:, None] * DIM + d[None, :], d[None, :] < DIM, 0.0)
+        own = tl.load(positions + numbers // HEADS.sharing).to(tl.int32)
+        rows = (numbers // HEADS.sharing * HEADS.count + kv_head) * HEADS.sharing + numbers % HEADS.sharing
+        d, v, slot = tl.arange(0, BD), tl.arange(0, BV), tl.arange(0, BT) % HEADS.page
+        is_key, is_value = within(d, HEADS.dim, BD), within(v, HEADS.value_dim, BV)
+        query = tl.load(queries + rows[:, None] * HEADS.dim + d[None, :], is_key[None, :], 0.0)
         last = tl.max(own)
-        oldest = tl.maximum(tl.min(own) + 1 - WINDOW, 0) if WINDOW else last * 0
+        oldest = tl.maximum(tl.min(own) + 1 - HEADS.window, 0) if HEADS.window else last * 0
         peak, total = tl.full((BQ,), -1e30, tl.float32), tl.zeros((BQ,), tl.float32)
         mixed = tl.zeros((BQ, BV), tl.float32)
-        index = oldest // PAGE + split
-        while index * PAGE <= last:
-            page, seen = kv_head * pages + tl.load(table + sequence * table_width + index), index * PAGE + slot
-            is_written = (seen >= oldest) & (seen <= last)
+        for index in range(oldest // BT + split, last // BT + 1, splits):
+            seen = index * BT + tl.arange(0, BT)
+            listed = table + sequence * table_width + tl.minimum(seen // HEADS.page, last // HEADS.page)
+            page = kv_head * pages + tl.load(listed)
+            # A mask along a page would make the loads narrow. Unwritten keys lose their scores instead.
             key = tl.load(
-                keys + (page * DIM + d[:, None]) * PAGE + slot[None, :], (d[:, None] < DIM) & is_written[None, :], 0
+                keys + (page[None, :] * HEADS.dim + d[:, None]) * HEADS.page + slot[None, :], is_key[:, None], 0
             )
-            at = page * VALUE_PAGE + slot[:, None] * VALUE_TOKEN + v[None, :] * VALUE_STEP
-            value = tl.load(values + at, is_written[:, None] & (v[None, :] < VALUE_DIM), 0)
-            if FP8:
+            at = (page * HEADS.value_steps[0] + slot * HEADS.value_steps[1])[:, None] + v[None, :] * HEADS.value_steps[
+                2
+            ]
+            is_written = ((seen >= oldest) & (seen <= last))[:, None]
+            if HEADS.value_steps[1] == 1:
+                value = tl.load(values + at, is_value[None, :], 0)
+                value = tl.where(is_written, value, tl.zeros_like(value))
+            else:
+                value = tl.load(values + at, is_written & is_value[None, :], 0)
+            if key.dtype == tl.uint8:
                 key, value = from_e4m3(key).to(query.dtype), from_e4m3(value).to(query.dtype)
             scores = tl.dot(query, key) * scale
-            if SOFTCAP > 0:
-                scores = SOFTCAP - 2 * SOFTCAP / (tl.exp(scores * (2 / SOFTCAP)) + 1)
+            if HEADS.softcap > 0:
+                scores = HEADS.softcap - 2 * HEADS.softcap / (tl.exp(scores * (2 / HEADS.softcap)) + 1)
             is_seen = seen[None, :] <= own[:, None]
-            if WINDOW:
-                is_seen &= seen[None, :] > own[:, None] - WINDOW
+            if HEADS.window:
+                is_seen &= seen[None, :] > own[:, None] - HEADS.window
             scores = tl.where(is_seen, scores, float("-inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             shares, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
             mixed = tl.dot(shares.to(query.dtype), value, mixed * fading[:, None])
             peak, total = higher, total * fading + tl.sum(shares, 1)
-            index += SPLITS
-        total = tl.maximum(total, 1e-30)  # a split may have had no page
-        rows = rows * SPLITS + split
-        tl.store(out + rows[:, None] * VALUE_DIM + v[None, :], mixed / total[:, None], v[None, :] < VALUE_DIM)
-        tl.store(weights + rows, peak + tl.log(total))
+        total = tl.maximum(total, 1e-30)  # a split may have had no tokens
+        rows, is_real = rows * splits + split, first + tl.arange(0, BQ) < end
+        at_out = rows[:, None] * HEADS.value_dim + v[None, :]
+        tl.store(out + at_out, mixed / total[:, None], is_real[:, None] & is_value[None, :])
+        tl.store(weights + rows, peak + tl.log(total), is_real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def join_splits(parts, weights, out, splits, DIM: tl.constexpr, BS: tl.constexpr, BV: tl.constexpr):
+    split, v = tl.arange(0, BS), tl.arange(0, BV)
+    rows, is_split = tl.program_id(0) * splits + split, split < splits
+    own = tl.load(parts + rows[:, None] * DIM + v[None, :], is_split[:, None] & (v < DIM)[None, :], 0.0)
+    logarithms = tl.load(weights + rows, is_split, float("-inf"))
+    shares = tl.exp(logarithms - tl.max(logarithms))
+    tl.store(out + tl.program_id(0) * DIM + v, tl.sum(own * shares[:, None], 0) / tl.sum(shares), v < DIM)
+
+
+def tiling(queries: int, dim: int, is_fp8: bool) -> dict[str, int]:
+    """For the most queries that a sequence has for one key/value head."""
+    if dim > 256:
+        return {"BQ": 16, "BT": 32, "num_stages": 1}
+    stages = 1 if is_fp8 else 3  # Triton 3.6 fails to compile a pipeline of bytes
+    return {"BQ": 16 if queries <= 16 else 64, "BT": 64 if dim <= 128 else 32, "num_stages": stages}
 
 
 def attend(query: Tensor, value_dim: int, settings: AttentionSettings, cache: LayerCache, step: Step) -> Tensor:
     """The step's keys and values are in the cache already."""
-    (tokens, heads, dim), (kv_heads, pages, *_), sequences = query.shape, cache.keys.shape, len(step.spans)
-    longest = max(span.end - span.start for span in step.spans) * heads // kv_heads
-    rows, is_fp8 = 64 if longest > 16 and dim <= 256 else 16, cache.keys.itemsize == 1
-    tiles = triton.cdiv(longest, rows)
-    splits = min(_MOST_SPLITS, triton.next_power_of_2(max(1, _PROGRAMS // (tiles * sequences * kv_heads))))
-    splits = splits if tokens == sequences else 1
-    out, weights = (
-        query.new_empty(tokens, heads, splits, value_dim),
-        query.new_empty(tokens, heads, splits, dtype=torch.float32),
-    )
-    keys, values = (x.view(torch.uint8) if is_fp8 else x for x in (cache.keys, cache.values))
+    (tokens, count, dim), (kv_heads, pages, *_), sequences = query.shape, cache.keys.shape, len(step.spans)
+    limits = settings.window or 0, settings.softcap or 0.0
+    heads = _Heads(kv_heads, count // kv_heads, dim, value_dim, cache.values.stride()[1:], *limits)
+    sizes = tiling(step.longest * heads.sharing, dim, cache.keys.itemsize == 1)
+    tiles = -(-step.longest * heads.sharing // sizes["BQ"])
+    splits = max(1, min(_MOST_SPLITS, _PROGRAMS // (tiles * sequences * kv_heads))) if step.longest <= 16 else 1
+    out = query.new_empty(tokens, count, value_dim)
+    parts = out if splits == 1 else query.new_empty(tokens, count, splits, value_dim)
+    weights = query.new_empty(tokens, count, splits, dtype=torch.float32)
+    keys, values = (x.view(torch.uint8) if x.itemsize == 1 else x for x in (cache.keys, cache.values))
+    places = step.starts, step.positions, step.table, step.table.shape[1], pages
+    key_width, value_width = (max(16, triton.next_power_of_2(size)) for size in (dim, value_dim))
     with torch.cuda.device_of(query):
         paged[tiles, sequences, kv_heads * splits](
-            *(query.contiguous(), keys, values, out, weights, step.starts, step.positions, step.table),
-            *(
-                step.table.shape[1],
-                pages,
-                settings.scale * cache.scales[0],
-                kv_heads,
-                heads // kv_heads,
-                dim,
-                value_dim,
-            ),
-            *(*values.stride()[1:], settings.window or 0, settings.softcap or 0, is_fp8, splits, PAGE, rows),
-            *(max(16, triton.next_power_of_2(size)) for size in (dim, value_dim)),
-        )
-    mixed = out[:, :, 0] if splits == 1 else (out * weights.softmax(-1)[..., None]).sum(2).to(out.dtype)
-    return mixed if cache.scales[1] == 1 else mixed * cache.scales[1]
+            query.contiguous(), keys, values, parts, weights, *places, splits, settings.scale * cache.scales[0],
+            HEADS=heads, BD=key_width, BV=value_width, **sizes,
+        )  # fmt: skip
+        if splits > 1:
+            join_splits[tokens * count,](parts, weights, out, splits, value_dim, _MOST_SPLITS, value_width)
+    return out if cache.scales[1] == 1 else out * cache.scales[1]

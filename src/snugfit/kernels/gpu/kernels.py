@@ -2,21 +2,37 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from snugfit.kernels import reference
 from snugfit.kernels.gpu import attention
-from snugfit.kernels.gpu.matmul import Stack, multiply, tiling
-from snugfit.kernels.gpu.tiles import Operand, operand_of
-from snugfit.kernels.interface import AttentionSettings, LayerCache, Step
+from snugfit.kernels.gpu.experts import Routing, Stack
+from snugfit.kernels.gpu.matmul import multiply, tiling
+from snugfit.kernels.gpu.operands import arranged, operand_of
+from snugfit.kernels.gpu.rows import gated, normalized, rotated_queries
+from snugfit.kernels.interface import (
+    AttentionSettings,
+    Block,
+    LayerCache,
+    Mixture,
+    PlainBlock,
+    RunExperts,
+    Stages,
+    Step,
+)
 from snugfit.weights import Weight
 
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 0.03
+
+Layer = Callable[[Tensor], Tensor]
 
 
 class GpuKernels(reference.ReferenceKernels):
@@ -31,85 +47,127 @@ class GpuKernels(reference.ReferenceKernels):
         return all(self.verdicts.values())
 
     def pack(self, weight: Weight) -> Weight:
-        return super().pack(weight).with_tensors(lambda tensor: tensor.contiguous())
+        return arranged(super().pack(weight))
 
     def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
-        operand = operand_of(weight)
-        return GpuLinear(weight, bias, operand, self) if operand else super().linear(weight, bias)
+        return GpuLinear(weight, bias, self)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
     ) -> Tensor:
-        def fast() -> Tensor:
-            reference.store(key, value, cache, step)
-            return attention.attend(query, value.shape[-1], settings, cache, step)
+        reference.store(key, value, cache, step)
+        return self.attend_to_cache(query, value.shape[-1], settings, cache, step)
 
-        def slow() -> Tensor:
-            return reference.paged_attention(query, key, value, settings, cache, step)
-
+    def attend_to_cache(
+        self, query: Tensor, value_dim: int, settings: AttentionSettings, cache: LayerCache, step: Step
+    ) -> Tensor:
+        arguments = query, value_dim, settings, cache, step
         # One page tells little, so a longer sequence is checked again.
-        is_long = max(span.end for span in step.spans) > 128
-        return self.checked(("attention", settings, len(query) == len(step.spans), is_long), fast, slow)
+        case = "attention", settings, step.longest == 1, step.longest > 16, step.furthest > 128
+        return self.checked(case, partial(attention.attend, *arguments), partial(reference.attend_to_cache, *arguments))
+
+    def experts(self, experts: Sequence[Stages], one_by_one: RunExperts) -> RunExperts | None:
+        held = [index for index, stages in enumerate(experts) if stages]
+        operands = [[getattr(layer, "operand", None) for stage in experts[i] for layer in stage] for i in held]
+        if not held or not all(map(all, operands)):
+            return None
+        gate, up, down = (Stack.of(list(layers)) for layers in zip(*operands, strict=True))
+        if not (gate and up and down):
+            return None
+        forms = [stack.operands[0].form for stack in (gate, up, down)]
+        may_go_singly = all(form.group for form in forms)
+
+        def fast(hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+            routing = Routing(chosen - held[0] if held[0] else chosen, len(held), may_go_singly)
+            outputs = down.multiply(silu(gate.multiply(hidden, routing)) * up.multiply(hidden, routing), routing)
+            return (outputs.unflatten(0, chosen.shape) * weights[..., None]).sum(1).to(hidden.dtype)
+
+        def run(*routed: Tensor) -> Tensor:
+            sizes = tiling(forms[0], Routing.tokens_an_expert(routed[1], len(held), may_go_singly))
+            return self.checked(
+                ("experts", *forms, *sizes.values()), partial(fast, *routed), partial(one_by_one, *routed)
+            )
+
+        return run
+
+    def block(self, plain: PlainBlock) -> Block:
+        return GpuBlock(self, plain)
+
+    def joined(self, layers: Sequence[Any]) -> Layer:
+        """One launch for layers that read one input, if they are alike. Each then holds a view of its own rows."""
+        first, *others = layers
+        if not others:
+            return first
+        if not all(isinstance(layer, GpuLinear) and first.can_join(layer) for layer in layers):
+            return lambda x: torch.cat([layer(x) for layer in layers], -1)
+        bias = None if first.bias is None else torch.cat([layer.bias for layer in layers])
+        whole = GpuLinear(first.stored.joined([layer.stored for layer in others]), bias, self)
+        borders = [0, *accumulate(layer.stored.shape[0] for layer in layers)]
+        for layer, (start, stop) in zip(layers, pairwise(borders), strict=True):
+            layer.hold(whole.stored.rows(slice(start, stop)))
+        return whole
 
     def checked(self, case: tuple[Any, ...], fast: Callable[[], Tensor], slow: Callable[[], Tensor]) -> Tensor:
-        if case in self.verdicts:
-            return fast() if self.verdicts[case] else slow()
+        if (verdict := self.verdicts.get(case)) is not None:
+            return fast() if verdict else slow()
         if not (expected := slow()).isfinite().all():
             return expected
         try:
-            error = float((fast().float() - expected).norm() / expected.float().norm().clamp(min=1e-20))
+            result = fast()
+            error = float((result.float() - expected).norm() / expected.float().norm().clamp(min=1e-20))
             fault = None if error <= _TOLERANCE else f"differs from the reference by {error:.3g}"
         except Exception as failure:  # it does not compile for this GPU, or needs more than it has
             fault = f"does not run here ({type(failure).__name__}: {failure!s:.200})"
         if fault:
             log.warning("The GPU kernel for %s %s. The slow reference path takes its place.", case[0], fault)
         self.verdicts[case] = not fault
-        return expected
+        return expected if fault else result
 
 
 class GpuLinear(reference.Linear):
-    def __init__(self, weight: Weight, bias: Tensor | None, operand: Operand, kernels: GpuKernels) -> None:
+    def __init__(self, weight: Weight, bias: Tensor | None, kernels: GpuKernels) -> None:
         super().__init__(weight, bias)
-        self.operand, self.kernels = operand, kernels
-        self.case = f"{type(weight).__name__} of {weight.shape}", *operand.constants.values()
+        self.kernels, self.label = kernels, f"{type(weight).__name__} of {weight.shape}"
+        self.hold(weight)
+
+    def hold(self, weight: Weight) -> None:
+        self.stored, self.operand = weight, operand_of(weight)
+
+    def can_join(self, other: "GpuLinear") -> bool:
+        return self.stored.is_like(other.stored) and (self.bias is None) == (other.bias is None)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not (operand := self.operand):
+            return super().forward(x)
+
         def fast() -> Tensor:
-            out = multiply(rows, self.operand).view(*x.shape[:-1], -1)
+            out = multiply(rows, operand).view(*x.shape[:-1], -1)
             return out if self.bias is None else out.add_(self.bias)
 
-        rows, slow = x.reshape(-1, x.shape[-1]), super().forward
-        return self.kernels.checked((*self.case, *tiling(len(rows)).values()), fast, lambda: slow(x))
+        rows = x.reshape(-1, x.shape[-1])
+        case = self.label, operand.form, operand.zeros is None, *tiling(operand.form, rows.shape[0]).values()
+        return self.kernels.checked(case, fast, partial(super().forward, x))
 
 
-Run = Callable[[Tensor, Tensor, Tensor], Tensor]
+class GpuBlock:
+    """Eleven launches, where transformers' code takes about forty."""
 
+    def __init__(self, kernels: GpuKernels, plain: PlainBlock) -> None:
+        self.kernels, self.plain = kernels, plain
+        self.qkv, self.out = map(kernels.joined, plain.attention)
+        if isinstance(mixture := plain.mlp, Mixture):
+            self.mlp: Layer = lambda x: mixture.module(x[None])[0]
+        else:
+            gate_up, down = map(kernels.joined, mixture)
+            self.mlp = lambda x: down(gated(gate_up(x)))
 
-def experts_together(kernels: GpuKernels, experts: Sequence[Any], one_by_one: Run) -> Run | None:
-    """Three launches for all experts, with no wait for the host. Those of other ranks are None."""
-    held = [index for index, expert in enumerate(experts) if expert is not None]
-    stages = [[getattr(experts[index], f"{name}_proj") for index in held] for name in ("gate", "up", "down")]
-    if not held or not all(isinstance(layer, GpuLinear) for stage in stages for layer in stage):
-        return None
-    gate, up, down = (Stack.of([layer.operand for layer in stage]) for stage in stages)
-    if not (gate and up and down):
-        return None
-    borders = torch.arange(held[0], held[-1] + 2, device=gate.factors.device)
-
-    def fast(hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        ranked, order = chosen.flatten().sort()
-        starts = torch.searchsorted(ranked, borders)
-        inner = experts[held[0]].activation(gate.multiply(hidden, order, starts)) * up.multiply(hidden, order, starts)
-        outputs = down.multiply(inner, order, starts).unflatten(0, chosen.shape)
-        return (outputs * weights[..., None]).sum(1).to(hidden.dtype)
-
-    def run(*routed: Tensor) -> Tensor:
-        case = (
-            "experts",
-            *stages[0][0].case,
-            *stages[2][0].case,
-            *tiling(max(2, routed[1].numel() // len(held))).values(),
-        )
-        return kernels.checked(case, lambda: fast(*routed), lambda: one_by_one(*routed))
-
-    return run
+    def __call__(
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
+    ) -> Tensor:
+        plain = self.plain
+        with torch.cuda.device_of(hidden):
+            x, normed = normalized(hidden[0].contiguous(), plain.attention_norm)
+            query = rotated_queries(self.qkv(normed), (plain.query_norm, plain.key_norm), cos, sin, cache, step)
+            attended = self.kernels.attend_to_cache(query, query.shape[-1], settings, cache, step)
+            x, normed = normalized(x, plain.mlp_norm, self.out(attended.flatten(1)), plain.residual)
+            return torch.add(x, self.mlp(normed), alpha=plain.residual)[None]
