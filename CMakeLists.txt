@@ -1,11 +1,26 @@
 cmake_minimum_required(VERSION 3.20)
-project(snugfit LANGUAGES CXX)
+project(snugfit LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR
+    " snugfit needs a C++17 compiler for its CPU kernels, and found none. Install one, and try again:\n"
+    "   Debian, Ubuntu:  sudo apt install g++\n"
+    "   Fedora, RHEL:    sudo dnf install gcc-c++\n"
+    "   macOS:           xcode-select --install\n"
+    "   conda:           conda install -c conda-forge cxx-compiler")
+endif()
+enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 option(SNUGFIT_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, to test them on an AVX2 machine" OFF)
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  message(FATAL_ERROR " snugfit needs Python's headers. Install python3-dev (Debian, Ubuntu) or python3-devel (Fedora).")
+endif()
 find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP)
 
@@ -39,3 +54,4 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 install(TARGETS _native DESTINATION snugfit/kernels)
+install(FILES packaging/snugfit_lm_eval.pth DESTINATION .)

@@ -26,6 +26,7 @@ class FakeGpus(TorchFunctionMode):
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         name, keywords = getattr(function, "__name__", ""), dict(keywords or {})
+        keywords.pop("pin_memory", None)
         if name == "__get__":
             attribute, device = function.__self__.__name__, device_of(arguments[0])
             facts = {"device": device, "is_cpu": device.type == "cpu", "is_cuda": device.type == "cuda"}
@@ -81,12 +82,13 @@ class _AtOnce(nullcontext):
 @contextmanager
 def fake_gpus(monkeypatch, count=2, size=2**34):
     with monkeypatch.context() as patch:
-        for name in ("empty_cache", "set_per_process_memory_fraction", "Stream", "_lazy_init"):
+        for name in ("empty_cache", "set_per_process_memory_fraction", "_lazy_init"):
             patch.setattr(torch.cuda, name, lambda *_: None)
         patch.setenv("SNUGFIT_NO_TRITON", "1")
         patch.setattr(torch.cuda, "device_count", lambda: count)
         patch.setattr(torch.cuda, "mem_get_info", lambda _: (size, size))
         patch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+        patch.setattr(torch.cuda, "Stream", nullcontext)
         patch.setattr(torch.cuda, "stream", nullcontext)
         patch.setattr("snugfit.model.fetching.ThreadPoolExecutor", lambda *_: _AtOnce())
         with FakeGpus() as mode:

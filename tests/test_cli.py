@@ -1,13 +1,19 @@
 import io
 import json
+import os
+import shlex
 import subprocess
 import sys
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
 import snugfit
+from snugfit.cli import main
 from snugfit.cli.terminal import printable
 
+ROOT = Path(__file__).parents[1]
 HI = [{"role": "user", "content": "Hi"}]
 
 
@@ -65,3 +71,28 @@ def test_an_error_is_a_few_lines_unless_debug_is_given(cli, tmp_path):
 
 def test_text_cannot_command_the_terminal():
     assert printable("a\x1b[2J\x9b\r\x07b\n\tc") == "a[2Jb\n\tc"
+
+
+@pytest.mark.parametrize("command", main._COMMANDS)
+def test_the_examples_in_each_help_parse(command, capsys):
+    with pytest.raises(SystemExit):
+        main.main([command, "--help"])
+    examples = capsys.readouterr().out.split("examples:")[1].strip().splitlines()
+    assert examples and all(main._parse(shlex.split(line)[1:])["command"] == command for line in examples)
+
+
+def test_the_version_is_the_packages_and_bash_completes_commands_and_flags(capsys):
+    for flags in ["--version"], ["--print-completion", "bash"]:
+        with pytest.raises(SystemExit):
+            main.main(flags)
+    version, _, script = capsys.readouterr().out.partition("\n")
+    assert version == f"snugfit {metadata.version('snugfit')}"
+    for words, expected in ("co", "compress convert"), ("eval MODEL --ta", "--tasks"):
+        typed = f"COMP_WORDS=(snugfit {words}); COMP_CWORD={len(words.split())}; _shtab_snugfit; echo ${{COMPREPLY[@]}}"
+        assert subprocess.check_output(["bash", "-c", f"{script}\n{typed}"], text=True).strip() == expected
+
+
+def test_installing_with_no_compiler_says_what_to_install(tmp_path):
+    command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT]
+    failed = subprocess.run(command, env=os.environ | {"CXX": "absent"}, capture_output=True, text=True)
+    assert failed.returncode and "sudo apt install g++" in failed.stdout + failed.stderr

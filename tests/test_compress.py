@@ -62,13 +62,10 @@ def test_all_that_is_not_quantized_arrives_unchanged(tmp_path, out, caplog):
 
     after = files_of(out)
     assert files_of(source) == before
-    assert after.keys() ^ before.keys() == {"pytorch_model.bin", "snugfit.json"}
+    added = {"snugfit.json", "snugfit-report.html", "README.md"}
+    assert after.keys() ^ before.keys() == {"pytorch_model.bin", *added}
     assert "Leaving out other copies of the weights: pytorch_model.bin" in caplog.text
-    assert {name for name in after if after[name] != before.get(name)} == {
-        "config.json",
-        "model.safetensors",
-        "snugfit.json",
-    }
+    assert {name for name in after if after[name] != before.get(name)} == {"config.json", "model.safetensors", *added}
     config = json.loads(after["config.json"])
     del config["quantization_config"]
     assert config == json.loads(before["config.json"])

@@ -162,7 +162,12 @@ def test_gguf_holds_the_same_weights_as_its_own_library_and_transformers_read_th
 def test_compress_writes_gguf_with_8_bit_ends(llama, out):
     report = snugfit.compress(llama, out, format="gguf", **QUICK)
     assert (report.passed, report.group_size, report.bytes) == (True, 32, (out / "model.gguf").stat().st_size)
-    assert sorted(path.name for path in out.iterdir()) == ["model.gguf", "snugfit.json"]
+    assert sorted(path.name for path in out.iterdir()) == [
+        "README.md",
+        "model.gguf",
+        "snugfit-report.html",
+        "snugfit.json",
+    ]
     types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(out / "model.gguf").tensors}
     assert [types[f"{name}.weight"] for name in ("token_embd", "output", "blk.1.attn_q")] == ["Q8_0", "Q8_0", "Q4_0"]
 

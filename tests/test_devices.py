@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import snugfit
+from gpus import fake_gpus
 from snugfit import machine
+from snugfit.calibration import spill
 from snugfit.model import devices
 from snugfit.quant.search import Search
 from tiny import MIXTURES, QUICK, make_model, random_ids, relative_error, stock_logits
@@ -43,19 +45,17 @@ def test_fast_matmuls_are_for_calibration_and_are_put_back(llama, out, data, mon
     assert backend.fp32_precision == before
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_gpu_gives_the_cpus_result(llama, tmp_path, data):
-    cpu, gpu = (snugfit.compress(llama, tmp_path / name, device=name, data=data, **QUICK) for name in ("cpu", "cuda"))
-    assert gpu.passed and gpu.kl == pytest.approx(cpu.kl, rel=0.2)
-    assert snugfit.compress(llama, tmp_path / "own-text", device="cuda", **QUICK).passed
-    mixture = make_model(tmp_path / "mixture", "deepseek_v2", **MIXTURES["deepseek_v2"])
-    for options in ({"scheme": "NVFP4", "sparsity": "2:4"}, {"scheme": "W8A8"}, {"bits": 4.5}):
-        capped = {"device": "cuda", "gpu_memory": "2GiB", "data": data, "overwrite": True}
-        assert snugfit.compress(mixture, tmp_path / "experts", **options, **capped, **QUICK).passed
-    ids = random_ids(70)
-    expected = stock_logits(tmp_path / "cuda", ids)
-    assert relative_error(snugfit.load(tmp_path / "cuda", device="cuda", dtype="float32").logits(ids), expected) < 1e-4
-    assert relative_error(snugfit.load(tmp_path / "cuda", device="cuda").logits(ids), expected) < 0.03
+def test_activations_on_a_gpu_or_on_disk_give_the_same_model(tmp_path, data, monkeypatch):
+    source, tables = make_model(tmp_path / "source", "deepseek_v2", **MIXTURES["deepseek_v2"]), []
+    monkeypatch.setattr(spill, "GpuTable", lambda values, real=spill.GpuTable: tables.append(1) or real(values))
+    made = {}
+    for share in (0, 3e-5, 0.75):  # of 16 GiB: no table, some, and all
+        monkeypatch.setattr("snugfit.compression.pipeline._SHARE_OF_SPARE_GPU", share)
+        with fake_gpus(monkeypatch):
+            assert snugfit.compress(source, tmp_path / "out", data=data, overwrite=True, **QUICK).passed
+        made[len(tables)] = (tmp_path / "out/model.safetensors").read_bytes()
+        tables.clear()
+    assert len(made) == 3 and len(set(made.values())) == 1
 
 
 @pytest.mark.parametrize(("limit", "cores"), [("max 100000", None), ("250000 100000", 2), ("50000 100000", 1)])

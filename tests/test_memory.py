@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,7 +95,7 @@ def test_what_is_not_one_size_is_refused(text):
 @given(writes=st.lists(st.sets(st.integers(0, 39), min_size=1), max_size=6), width=st.integers(1, 3000))
 def test_a_table_on_disk_behaves_as_a_tensor(tmp_path_factory, writes, width):
     expected = torch.zeros(40, width)
-    with Scratch(tmp_path_factory.getbasetemp(), 40) as scratch:
+    with Scratch(tmp_path_factory.getbasetemp(), SimpleNamespace(tokens=40, device=torch.device("cpu"))) as scratch:
         table = scratch.table(width)
         for rows in (torch.tensor(sorted(some)) for some in writes):
             assert torch.equal(table[rows], expected[rows])

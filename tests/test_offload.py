@@ -92,14 +92,14 @@ def test_an_image_gets_the_same_answer_on_the_second_gpu_and_across_two(tmp_path
         assert snugfit.load(source, dtype="float32").chat(ask(picture), max_tokens=6).token_ids == expected
 
 
-@pytest.mark.parametrize("caller", ["<lambda>", "_embed", "see", "__call__", "compute"])
+@pytest.mark.parametrize("caller", ["<locals>.compute", "<lambda>", "_embed", "see", "__call__", "Fetcher.compute"])
 def test_loading_fails_when_any_one_move_is_taken_out(tmp_path, monkeypatch, caller):
     """Blocks, angles, image features, pixels, the head, and fetched layers. So the warm-up also tries an image."""
 
     def moved_elsewhere(value, device, dtype):
         frame = sys._getframe(1)
-        name = frame.f_back.f_code.co_name if frame.f_code.co_name == "here" else frame.f_code.co_name
-        return value if name == caller else devices.moved(value, device, dtype)
+        name = (frame.f_back if frame.f_code.co_name == "here" else frame).f_code.co_qualname
+        return value if name.endswith(caller) else devices.moved(value, device, dtype)
 
     source = original_llava(tmp_path / "llava")
     seat_on(monkeypatch, ["cpu", "cuda:1"], SPREAD)

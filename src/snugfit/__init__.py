@@ -10,6 +10,7 @@ from snugfit.errors import DoesNotFitError, InputError, NumericalError, RankErro
 
 if TYPE_CHECKING:
     from snugfit.benchmarking import Speed, bench
+    from snugfit.comparison.side_by_side import Comparison, Scores, eval
     from snugfit.compression.pipeline import compress
     from snugfit.compression.report import Estimate, Report
     from snugfit.conversion.convert import Conversion, convert
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Answer",
+    "Comparison",
     "Conversion",
     "DoesNotFitError",
     "Estimate",
@@ -33,12 +35,14 @@ __all__ = [
     "Plan",
     "RankError",
     "Report",
+    "Scores",
     "SnugfitError",
     "Speed",
     "Verdict",
     "bench",
     "compress",
     "convert",
+    "eval",
     "inspect",
     "load",
     "plan",
@@ -48,17 +52,20 @@ __all__ = [
 # Most of these import torch, which takes seconds, so they load on first use.
 _LAZY = {
     "Answer": "engine.text",
+    "Comparison": "comparison.side_by_side",
     "Conversion": "conversion.convert",
     "Estimate": "compression.report",
     "Inspection": "inspection",
     "Model": "engine.api",
     "Plan": "placement.report",
     "Report": "compression.report",
+    "Scores": "comparison.side_by_side",
     "Speed": "benchmarking",
     "Verdict": "evaluate.verdict",
     "bench": "benchmarking",
     "compress": "compression.pipeline",
     "convert": "conversion.convert",
+    "eval": "comparison.side_by_side",
     "inspect": "inspection",
     "load": "engine.api",
     "plan": "planning",
@@ -67,6 +74,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("snugfit")
     if name not in _LAZY:
         raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
     return getattr(import_module(f"snugfit.{_LAZY[name]}"), name)

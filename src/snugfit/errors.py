@@ -13,6 +13,10 @@ class InputError(SnugfitError, ValueError):
     exit_status = 2
 
 
+class ContextError(InputError):
+    """A prompt is longer than the context."""
+
+
 class NumericalError(SnugfitError):
     """A computation gave NaN or infinity."""
 

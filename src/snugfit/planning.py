@@ -32,9 +32,8 @@ def plan(
     (settings := Settings(**memory, serving=engine == "serve")).check()
     inventory = inventory_of(model)
     if bits is not None:
-        check_mean_bits(bits)
-        if not (own := chosen_scheme(scheme or "W4A16", None)[1]) or own.kind != "int" or own.activations:
-            raise InputError(f"--bits chooses widths of integer weights, and cannot go with {scheme}.")
+        name, own = chosen_scheme(scheme or "W4A16", None)
+        check_mean_bits(bits, name, [own])
     if is_changed := bool(scheme or group_size is not None or bits):
         inventory = inventory.in_scheme(chosen_scheme(scheme or "W4A16", group_size)[1], bits)
     budgets = imagined_budgets(settings)

@@ -21,12 +21,12 @@ class _Routing:
     """What one stream gives the experts, and the sum of what they give back."""
 
     def __init__(self, stream: Stream, part: Part, scratch: Scratch) -> None:
-        self.device, self.inputs = stream.walk.device, scratch.borrowed(stream.walk.width)
-        self.outputs = scratch.borrowed(stream.walk.width)
+        self.device, self.width = stream.walk.device, stream.walk.width
+        self.inputs, self.outputs = scratch.borrowed(self.width), scratch.borrowed(self.width)
         choices = []
         for batch in stream.walk.batches:
             self.inputs[batch.rows], chosen, weights = stream.arguments_of(batch, part.name)
-            self.outputs[batch.rows] = torch.zeros(batch.tokens, self.outputs.width, device="cpu")
+            self.outputs[batch.rows] = torch.zeros(batch.tokens, self.width, device=self.device)
             choices.append((chosen.to("cpu", torch.int16), weights.cpu()))
         self.chosen, self.weights = (torch.cat(column) for column in zip(*choices, strict=True))
 
@@ -44,7 +44,8 @@ class _Routing:
     def add_outputs(self, index: int, expert: nn.Module) -> None:
         routed, weights = self.weights_of(index)
         for rows in self.chunks(routed):
-            self.outputs[rows] = self.outputs[rows].addcmul_(expert(self.read(rows)).cpu(), weights[rows])
+            so_far = self.outputs[rows].to(self.device)
+            self.outputs[rows] = so_far.addcmul_(expert(self.read(rows)), weights[rows].to(self.device))
 
 
 def calibrate_experts(part: Part, original: Stream, quantized: Stream, solver: LayerSolver, scratch: Scratch) -> None:
@@ -59,7 +60,7 @@ def calibrate_experts(part: Part, original: Stream, quantized: Stream, solver: L
 
 def _calibrate(index: int, expert: Any, prefix: str, theirs: _Routing, ours: _Routing, solver: LayerSolver) -> None:
     routed, weights = ours.weights_of(index)
-    widest = max([ours.inputs.width, *(t.shape[1] for name, t in solver.tasks.items() if name.startswith(prefix))])
+    widest = max([ours.width, *(t.shape[1] for name, t in solver.tasks.items() if name.startswith(prefix))])
     borrowed = _spread(~routed, TOKENS_PER_COLUMN * widest // solver.ranks.count - int(routed.sum()))
     # An expert's error reaches the model times its routing weight.
     emphasis = weights.abs() / ours.weights.abs().mean() + _BORROWED_EMPHASIS * borrowed[:, None]

@@ -1,9 +1,10 @@
-"""Activations on disk. The system's file cache keeps them fast where there is room, and never counts against a cap."""
+"""Activations on disk, where the file cache keeps them fast and counts against no cap, or on a GPU with room."""
 
 import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from snugfit.formats.tensors import bytes_of
+from snugfit.model.walk import Rows, Walk
 
 FLOAT_BYTES = 4
 
@@ -20,19 +22,21 @@ FLOAT_BYTES = 4
 class Table:
     """Float32 rows, read and written by a slice or by rising indices."""
 
-    def __init__(self, file: IO[bytes], rows: int, width: int) -> None:
+    def __init__(self, file: IO[bytes], rows: int, width: int, is_for_gpu: bool) -> None:
         self.file, self.width = file, width
+        self._buffer = partial(torch.empty, dtype=torch.float32, device="cpu", pin_memory=is_for_gpu)
         file.truncate(rows * width * FLOAT_BYTES)
 
     def __getitem__(self, index: slice | Tensor) -> Tensor:
         count = index.stop - index.start if isinstance(index, slice) else len(index)
-        values = torch.empty(count, self.width, dtype=torch.float32, device="cpu")
+        values = self._buffer(count, self.width)
         for run in self._runs(index, values):
             self.file.readinto(run)  # type: ignore[attr-defined]
         return values
 
     def __setitem__(self, index: slice | Tensor, values: Tensor) -> None:
-        for run in self._runs(index, values.detach().cpu().contiguous()):
+        values = values.detach().contiguous() if values.is_cpu else self._buffer(values.shape).copy_(values.detach())
+        for run in self._runs(index, values):
             self.file.write(run)
 
     def sync(self) -> None:
@@ -55,31 +59,62 @@ class Table:
             yield data[start * size : stop * size]
 
 
+class GpuTable:
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+
+    def __getitem__(self, index: slice | Tensor) -> Tensor:
+        return self.values[index].clone()
+
+    def __setitem__(self, index: slice | Tensor, values: Tensor) -> None:
+        self.values[index] = values.to(self.values.device)
+
+
 class Scratch(ExitStack):
     """Tables with a row for each token. All are closed with it."""
 
-    def __init__(self, folder: Path, rows: int) -> None:
+    def __init__(self, folder: Path, walk: Walk, gpu_room: int = 0) -> None:
         super().__init__()
-        self.folder, self.rows = folder, rows
-        self._spare: dict[int, list[Table]] = defaultdict(list)
-        self._lent: list[Table] = []
+        self.folder, self.walk, self.gpu_room = folder, walk, gpu_room
+        self._spare: dict[int, list[Rows]] = defaultdict(list)
+        self._lent: list[tuple[int, Rows]] = []
 
     def table(self, width: int) -> Table:
-        """One with no name, which a kill leaves no trace of. Its rows start at zero."""
-        return self.enter_context(closing(Table(TemporaryFile(dir=self.folder), self.rows, width)))
-
-    def borrowed(self, width: int) -> Table:
-        """One that may hold anything, until `lending` ends. Writing over a file is faster than growing one."""
-        self._lent.append(self._spare[width].pop() if self._spare[width] else self.table(width))
-        return self._lent[-1]
-
-    @contextmanager
-    def lending(self) -> Iterator[None]:
-        yield
-        for table in self._lent:
-            self._spare[table.width].append(table)
-        self._lent.clear()
+        """One with no name, which a kill leaves no trace of."""
+        return self._table(TemporaryFile(dir=self.folder), width)
 
     def kept(self, name: str, width: int) -> Table:
         (self.folder / name).touch()
-        return self.enter_context(closing(Table((self.folder / name).open("r+b"), self.rows, width)))
+        return self._table((self.folder / name).open("r+b"), width)
+
+    def borrowed(self, width: int) -> Rows:
+        """One that may hold anything, until `lending` ends. Writing over a file is faster than growing one."""
+        table = self._on_gpu(width) or (self._spare[width].pop() if self._spare[width] else self.table(width))
+        self._lent.append((width, table))
+        return table
+
+    def at_hand(self, table: Table) -> Rows:
+        """A copy on the GPU, if there is room, until `lending` ends."""
+        if not (copy := self._on_gpu(table.width)):
+            return table
+        for batch in self.walk.batches:
+            copy[batch.rows] = table[batch.rows]
+        self._lent.append((table.width, copy))
+        return copy
+
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        room = self.gpu_room
+        yield
+        for width, table in self._lent:
+            self._spare[width] += [table] * isinstance(table, Table)
+        self._lent, self.gpu_room = [], room
+
+    def _on_gpu(self, width: int) -> GpuTable | None:
+        if (size := self.walk.tokens * width * FLOAT_BYTES) > self.gpu_room:
+            return None
+        self.gpu_room -= size
+        return GpuTable(torch.empty(self.walk.tokens, width, dtype=torch.float32, device=self.walk.device))
+
+    def _table(self, file: IO[bytes], width: int) -> Table:
+        return self.enter_context(closing(Table(file, self.walk.tokens, width, self.walk.device.type != "cpu")))

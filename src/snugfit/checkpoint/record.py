@@ -8,6 +8,7 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.errors import InputError
 
 RECORD = "snugfit.json"
+CARD, SOURCE_CARD, REPORT_PAGE = "README.md", "SOURCE_README.md", "snugfit-report.html"
 VERSION = 1
 
 

@@ -7,6 +7,11 @@ import snugfit
 from snugfit.cli.memory import add_memory_arguments, take_memory_options
 from snugfit.cli.terminal import print_json, show
 
+EXAMPLES = """
+snugfit bench out
+snugfit bench out --prompt-tokens 4096 --max-num-seqs 32
+"""
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument

@@ -9,6 +9,13 @@ from snugfit.cli.terminal import is_first_rank, print_json, show
 from snugfit.cli.verify import show_verdict
 from snugfit.machine import format_size
 
+EXAMPLES = """
+snugfit compress HuggingFaceTB/SmolLM2-135M-Instruct out
+snugfit compress MODEL out --scheme W8A8 --data chats.jsonl --for vllm
+snugfit compress MODEL out --fit --gpu-memory 12
+snugfit compress MODEL out --max-memory 8GiB --dry-run
+"""
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
@@ -31,7 +38,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--quantize-embedding", action="store_true", help="quantize the embedding too, for use in snugfit alone")
     add("--quantize-vision", action="store_true", help="quantize the vision tower and projector too")
     add("--positive-scales", action="store_true", help="needed for vLLM's int8-activation Marlin mode")
-    add("--data", help="calibration text: a file or a Hugging Face data set; by default the model writes its own")
+    add(
+        "--data",
+        metavar="FILE",
+        help="calibration text: a file or a Hugging Face data set; by default the model writes its own",
+    )
     add("--samples", type=int, metavar="N", help="calibration windows (default: 64, more for wide models)")
     add("--seq-len", type=int, metavar="N", help="tokens in a window (default: 512, or 256 with no --data)")
     add("--seed", type=int, metavar="N", help="chooses the windows (default: 0)")

@@ -7,6 +7,11 @@ import snugfit
 from snugfit.cli.terminal import print_json, show
 from snugfit.machine import format_size
 
+EXAMPLES = """
+snugfit convert MODEL out --for vllm
+snugfit convert MODEL model.gguf --format gguf --allow-lossy
+"""
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument

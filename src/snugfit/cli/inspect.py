@@ -7,6 +7,11 @@ import snugfit
 from snugfit.cli.terminal import print_json, show
 from snugfit.machine import format_size
 
+EXAMPLES = """
+snugfit inspect out
+snugfit inspect HuggingFaceTB/SmolLM2-135M-Instruct --json
+"""
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     pass

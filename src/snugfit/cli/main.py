@@ -4,18 +4,23 @@ import argparse
 import logging
 import signal
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from snugfit.cli import bench, compress, convert, inspect, plan, run, serve, verify
+import shtab
+
+import snugfit
+from snugfit.cli import bench, compress, convert, eval, inspect, plan, run, serve, verify
 from snugfit.cli.memory import with_lists_joined
-from snugfit.cli.terminal import NoticeHandler, is_first_rank, print_json, say
+from snugfit.cli.terminal import NoticeHandler, is_first_rank, print_json, say, show
 from snugfit.errors import SnugfitError
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (compress, verify, inspect, convert, plan, run, serve, bench)
+    for module in (compress, verify, inspect, convert, plan, run, serve, eval, bench)
 }
+_PATHS = ("MODEL", "OUT", "ORIGINAL", "SOURCE", "FILE", "FOLDER")
 _INTERRUPTED = 130
 
 
@@ -47,37 +52,50 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(argv: Sequence[str]) -> dict[str, Any]:
     parser = argparse.ArgumentParser(
-        prog="snugfit", description="Make an open language model fit your hardware, and prove that it still works."
+        prog="snugfit",
+        description="Make an open language model fit your hardware, and prove that it still works.",
+        epilog="`snugfit COMMAND --help` has each one's options and examples.",
     )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="print it and exit")
+    shtab.add_argument_to(parser, help="print a script for tab completion")
     parser.add_argument("--debug", action="store_true", help=argparse.SUPPRESS)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
-        # An option that is not given is left out, so that defaults live in the Python API alone.
-        subparser = subparsers.add_parser(
-            name,
-            help=command.__doc__,
-            description=command.__doc__,
-            argument_default=argparse.SUPPRESS,
-            allow_abbrev=False,
-        )
-        subparser.add_argument(
-            "model",
-            metavar="MODEL",
-            nargs="?" if command is serve else None,
-            default=None,
-            help="a folder or a Hugging Face name",
-        )
-        command.add_arguments(subparser)
-        if command in (compress, verify):
-            subparser.add_argument("--device", help="auto (default), cpu, cuda or cuda:N")
-        if command in (compress, verify, convert):
-            subparser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
-        subparser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
-        subparser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+        _add_command(subparsers, name, command)
     argv = with_lists_joined(map(_with_dashes, argv))
     if argv and argv[0] in subparsers.choices:  # lets a prompt follow the flags
         return vars(subparsers.choices[argv[0]].parse_intermixed_args(argv[1:])) | {"command": argv[0]}
-    return vars(parser.parse_args(argv))
+    options = vars(parser.parse_args(argv))
+    return {name: value for name, value in options.items() if name not in ("version", "print_completion")}
+
+
+def _add_command(subparsers: Any, name: str, command: Any) -> None:
+    parser = subparsers.add_parser(
+        name,
+        help=command.__doc__,
+        description=command.__doc__,
+        epilog="examples:" + textwrap.indent(command.EXAMPLES, "  "),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,  # so that defaults live in the Python API alone
+        allow_abbrev=False,
+    )
+    count = {serve: "?", eval: "+"}.get(command)
+    parser.add_argument("model", metavar="MODEL", nargs=count, default=None, help="a folder or a Hugging Face name")
+    command.add_arguments(parser)
+    if command in (compress, verify):
+        parser.add_argument("--device", help="auto (default), cpu, cuda or cuda:N")
+    if command in (compress, verify, convert):
+        parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
+    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    for action in (action for action in parser._actions if action.metavar in _PATHS):
+        action.complete = shtab.FILE
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        show(f"snugfit {snugfit.__version__}")
+        parser.exit()
 
 
 def _with_dashes(word: str) -> str:

@@ -1,7 +1,7 @@
 """The memory flags, under snugfit's names and those of its peers."""
 
 import re
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
@@ -11,7 +11,7 @@ from snugfit.machine import torchrun_size
 from snugfit.placement.settings import Settings
 
 _GPU_MEMORY, _GPU_LAYERS = ("--gpu-memory", "--gpu-split"), ("--gpu-layers", "--pre-layer", "--n-gpu-layers")
-_AMOUNT = re.compile(r"(\d[\d.]*([kmgt]i?b?|b)?,?)+", re.IGNORECASE)
+_AMOUNT = re.compile(r"(\d[\d.]*+([kmgt]i?b?|b)?,?)+", re.IGNORECASE)
 
 
 def add_memory_arguments(parser: ArgumentParser) -> None:
@@ -33,6 +33,11 @@ def add_memory_arguments(parser: ArgumentParser) -> None:
     add(*_GPU_LAYERS, type=counts, metavar="N", help="the most blocks on GPUs")
     add("--speculate", type=int, metavar="N", help="tokens to guess ahead, from the text so far or by --draft-model")
     add("--draft-model", metavar="MODEL", help="a small model with the same tokenizer, which guesses 3 by default")
+    add(
+        "--round-activations",
+        action=BooleanOptionalAction,
+        help="as the checkpoint tells other engines to (default: only in eval)",
+    )
     add("--enforce-eager", action="store_true", help="use no CUDA graphs")
     add("--auto-devices", action="store_true", help="accepted, and not needed")
     add("--cache-max-entry-count", type=float, metavar="SHARE", help="accepted, and not needed")

@@ -12,6 +12,11 @@ from snugfit.machine import format_size
 _MARKS = {"weights": "█", "vision": "▓", "cache": "▒", "scratch": "░"}
 _WIDTH = 40
 
+EXAMPLES = """
+snugfit plan MODEL --scheme W4A16 --gpu-memory 12
+snugfit plan MODEL --gpu-memory 80,80 -tp 2 --for vllm
+"""
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument

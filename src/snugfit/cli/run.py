@@ -22,6 +22,11 @@ _JSON_KEYS = (
     "finish_reason",
 )
 
+EXAMPLES = """
+snugfit run out "Why is the sky blue?"
+snugfit run LLAVA --image cat.png --gpu-memory 7
+"""
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument

@@ -31,6 +31,11 @@ _REFUSED = {
 }
 _WITH_VALUES = ("tool_call_parser", "max_num_batched_tokens", *_REFUSED)
 
+EXAMPLES = """
+snugfit serve out --port 8000
+snugfit serve LLAVA --gpu-memory 22,22 --controller http://localhost:10000
+"""
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument

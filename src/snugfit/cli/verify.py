@@ -8,10 +8,17 @@ from snugfit.cli.terminal import print_json, say, show
 
 _PROBLEMS_SHOWN = 10
 
+EXAMPLES = """
+snugfit verify out
+snugfit verify out --against ORIGINAL --data articles.jsonl
+"""
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--against", metavar="ORIGINAL", help="the model that it was made from")
-    parser.add_argument("--data", help="text to compare on: a file or a Hugging Face data set (default: built in)")
+    parser.add_argument(
+        "--data", metavar="FILE", help="text to compare on: a file or a Hugging Face data set (default: built in)"
+    )
 
 
 def execute(options: dict[str, Any], as_json: bool) -> int:

@@ -1,6 +1,5 @@
 """What a job will take in memory, disk and time, from the shapes of its layers. docs/long-runs.md lists them."""
 
-import time
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +18,7 @@ from snugfit.compression.text import Author
 from snugfit.compression.widths import SENSITIVITY_SEQ_LEN, SENSITIVITY_TOKENS
 from snugfit.data.windows import Illustrated
 from snugfit.evaluate.measure import logit_rows
+from snugfit.kernels.peaks import least_seconds
 from snugfit.layouts import Entry
 from snugfit.layouts.names import is_vision
 from snugfit.machine import resident_memory
@@ -279,11 +279,7 @@ class Cost:
         return tensors[0].nbytes * prod(entry.shape) // max(1, prod(tensors[0].shape))  # it may be one of a stack
 
     def _operations_a_second(self) -> float:
-        side, best = 1024 if self.on_cpu else 8192, 0.0
+        side = 1024 if self.on_cpu else 8192
         matrix = torch.ones(side, side, device=self.ranks.device)
         with matmul_precision(self.ranks.device, fast=True):
-            for _ in range(8):
-                started = time.perf_counter()
-                (matrix @ matrix)[0, 0].item()
-                best = max(best, 2 * side**3 / (time.perf_counter() - started))
-        return best
+            return 2 * side**3 / least_seconds(lambda: matrix @ matrix, self.ranks.device, 0.1)

@@ -15,7 +15,7 @@ from snugfit.calibration.sensitivity import measure_sensitivity
 from snugfit.calibration.spill import Scratch
 from snugfit.checkpoint.output import claimed, emptied, is_occupied, publish, set_aside, work_folder
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.checkpoint.record import write_record
+from snugfit.checkpoint.record import SOURCE_CARD, write_record
 from snugfit.compatibility.plan import plan_conversion
 from snugfit.compatibility.targets import FORMATS
 from snugfit.compression import text
@@ -28,9 +28,11 @@ from snugfit.compression.widths import Widths, sensitivity_windows
 from snugfit.conversion.convert import write_gguf
 from snugfit.conversion.destination import Destination
 from snugfit.data.windows import Window
+from snugfit.documents.origin import Origin
+from snugfit.documents.writing import write_documents
 from snugfit.errors import DoesNotFitError, InputError, NumericalError
 from snugfit.evaluate.verify import prove
-from snugfit.export.gguf import GgufFile
+from snugfit.export import gguf_file
 from snugfit.formats.tensors import require_finite
 from snugfit.machine import peak_memory, return_freed_memory
 from snugfit.model.loader import LazyLoader
@@ -46,6 +48,8 @@ class Execution:
     job: Job
     ranks: Ranks
     author: text.Author | None  # of the calibration text, if the model has yet to write it
+    origin: Origin
+    gpu_room: int  # under the cap, beyond what the work needs
     started: float
     progress: bool
 
@@ -60,7 +64,7 @@ class Execution:
             destination = Destination(job.source.checkpoint, layers.plan) if job.widths else job.destination
             quantizer = Quantizer(layers, destination, windows, journal)
             with progress_bar("Quantizing", self.progress) as update:
-                quantizer.run(update)
+                quantizer.run(update, self.gpu_room)
             if fallbacks := quantizer.total.fallbacks:
                 example = ": ".join(next(iter(fallbacks.items())))
                 log.warning("%d layers were treated specially (%s). The report lists them.", len(fallbacks), example)
@@ -102,7 +106,7 @@ class Execution:
         def choose() -> Step:
             own = sensitivity_windows(self.ranks.share(windows))
             walk = Walk(LazyLoader.of(self.job.source, self.ranks.device), own)
-            with Scratch(journal.streams, walk.tokens) as scratch, progress_bar("Measuring", self.progress) as update:
+            with Scratch(journal.streams, walk) as scratch, progress_bar("Measuring", self.progress) as update:
                 shares = self.ranks.gathered(
                     measure_sensitivity(walk, widths.group_sizes, scratch, self.job.seed, update)
                 )
@@ -155,6 +159,7 @@ class Execution:
             expert_tokens=done.expert_tokens,
         )
         write_record(folder, done.checksums, settings=settings, report=report.to_dict())
+        write_documents(folder, report.to_dict(), self.origin, source, quantizer.destination.side_files, written)
         if not report.passed and is_occupied(job.out):
             kept = set_aside(folder, job.out, "failed")
             log.warning("%s is left as it was. The model that failed is in %s.", job.out, kept)
@@ -166,6 +171,6 @@ class Execution:
 def _repack_as_gguf(proved: Skeleton, folder: Path) -> int:
     """The proof read compressed-tensors, which was written on GGUF's grid. So this step is exact."""
     for path in proved.checkpoint.folder.iterdir():
-        if path.is_file() and path.name.upper().startswith(("LICENSE", "NOTICE", "README")):
+        if path.is_file() and path.name.upper().startswith(("LICENSE", "NOTICE", "README", SOURCE_CARD.upper())):
             shutil.copy(path, folder)
-    return write_gguf(proved, GgufFile(proved, plan_conversion(proved.catalog, FORMATS["gguf"])), folder, silent)
+    return write_gguf(proved, gguf_file(proved, plan_conversion(proved.catalog, FORMATS["gguf"])), folder, silent)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,9 @@ from snugfit.compression.recipe import Recipe, recipe_from_flags
 from snugfit.compression.report import Estimate, Report
 from snugfit.compression.request import Request, request_for
 from snugfit.compression.widths import Widths
+from snugfit.documents.origin import Origin
 from snugfit.errors import InputError, require_at_least
-from snugfit.export.gguf import GgufFile
+from snugfit.export import gguf_file
 from snugfit.layouts.presets import check_mean_bits
 from snugfit.model.described import skeleton_without_download
 from snugfit.model.skeleton import Skeleton
@@ -33,6 +35,7 @@ from snugfit.placement.settings import Settings
 PathLike = str | os.PathLike[str]
 log = logging.getLogger(__name__)
 
+_SHARE_OF_SPARE_GPU = 0.75  # that activations may take; the rest allows for the allocator's holes
 ALGORITHMS = {"auto": True, "gptq": True, "rtn": False}  # whether each solves
 
 
@@ -76,6 +79,7 @@ def compress(
     With `dry_run`, nothing is done, and the result is an Estimate.
     With `fit`, the memory options of `load` describe the machine that the result is for.
     """
+    stated = _stated_options(locals())
     started, out = time.perf_counter(), Path(out).expanduser()
     require_at_least(1, samples=samples, tensor_parallel_size=tensor_parallel_size)
     require_at_least(3, seq_len=seq_len)
@@ -91,8 +95,8 @@ def compress(
             format=format if str(format).lower() == "fp8" else None,
             **_rounding_of(target),
         )
-        stated = {"gpu_memory": gpu_memory, "kv_cache_dtype": kv_cache_dtype or "auto"}
-        fitting = Fit(replace(target, tensor_parallel_size=tensor_parallel_size, **stated))  # type: ignore[arg-type]
+        machine = {"gpu_memory": gpu_memory, "kv_cache_dtype": kv_cache_dtype or "auto"}
+        fitting = Fit(replace(target, tensor_parallel_size=tensor_parallel_size, **machine))  # type: ignore[arg-type]
         choice = fitting.choose(model, group_size, *_widths_of(format, engine))
         scheme, bits, gpu_memory, kv_cache_dtype = choice.scheme, choice.bits, None, None
     elif memory:
@@ -129,17 +133,33 @@ def compress(
         widths = None if bits is None else Widths.allowed(layers, bits, groups_are_stated=bool(group_size))
         (layers.with_schemes(widths.smallest) if widths else layers).check_engine()
         if request.is_gguf and not source.checkpoint.is_described:
-            GgufFile(source, layers.plan)  # it refuses now what it could not write later
+            gguf_file(source, layers.plan)  # it refuses now what it could not write later
         job = Job.with_text(layers, widths, out, overwrite, seed, data=data, samples=samples, seq_len=seq_len)
         has_text = not overwrite and ranks.from_first(lambda: Journal(work_folder(out), ranks).has("text"))
         estimate, author = budget.estimate(job, has_text, dry_run)
         if dry_run:
             return estimate
         with budget.kept(estimate):
-            report = Execution(job, ranks, author, started, progress and ranks.is_first).run()
+            origin = Origin.of(model, source.checkpoint.folder, stated)
+            room = int(_SHARE_OF_SPARE_GPU * (budget.gpu - estimate.gpu_memory_bytes))
+            report = Execution(job, ranks, author, origin, room, started, progress and ranks.is_first).run()
     if fit and report.passed and ranks.is_first and not request.is_gguf:
         fitting.check(out)
     return report
+
+
+def _stated_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those that differ from their defaults, and shape the result."""
+    defaults = {
+        name: own.default for name, own in signature(compress).parameters.items() if own.kind is own.KEYWORD_ONLY
+    }
+    stated = {name: arguments[name] for name, default in defaults.items() if arguments[name] not in (default, [])}
+    of_this_run = {"device", "max_memory", "overwrite", "progress", *([] if arguments["fit"] else ["gpu_memory"])}
+    return {
+        name: value
+        for name, value in (stated | arguments["memory"]).items()
+        if name not in of_this_run and value is not None
+    }
 
 
 def _widths_of(format: str | None, engine: str | None) -> tuple[tuple[int, ...], bool]:
@@ -173,9 +193,7 @@ def _with_method(recipe: Recipe, algorithm: str, positive_scales: bool, has_data
 
 
 def _with_bits(request: Request, bits: float) -> Request:
-    check_mean_bits(bits)
-    if not request.recipe.schemes or any(s.kind != "int" or s.activations for _, s in request.recipe.schemes):
-        raise InputError(f"--bits chooses widths of integer weights, and cannot go with {request.recipe.name}.")
+    check_mean_bits(bits, request.recipe.name, [scheme for _, scheme in request.recipe.schemes])
     if request.engine == "lmdeploy":
         raise InputError("--bits cannot go with --for lmdeploy, which reads all layers in one scheme.")
     return replace(request, bits=bits, recipe=replace(request.recipe, name="mixed"))

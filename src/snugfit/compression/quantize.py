@@ -1,6 +1,7 @@
 """Walks the model, writes each layer as soon as it is solved, and notes each finished block in the journal."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from itertools import count, takewhile
 
@@ -53,15 +54,16 @@ class Quantizer:
         self.total, self._step = Progress(), Progress()
         self.resumed_layers = 0
 
-    def run(self, update: Update) -> None:
+    def run(self, update: Update, gpu_room: int) -> None:
+        """`gpu_room` is the memory that activations may take there."""
         blocks = len(self.source.blocks)
         if not (steps := self._resume()):
             self._begin()
         self.resumed_layers = first = max(0, steps - 1)
         if first:
             log.warning("Resuming after layer %d of %d.", first, blocks)
-        scratch = Scratch(self.journal.streams, self.walk.tokens if self.walk else 0)
-        with scratch, matmul_precision(self.ranks.device, fast=True):
+        scratch = Scratch(self.journal.streams, self.walk, gpu_room) if self.walk else None
+        with scratch or nullcontext(), matmul_precision(self.ranks.device, fast=True):
             for index in range(first, blocks):
                 update(f"layer {index + 1}/{blocks}", (index - first) / (blocks - first))
                 self._quantize_block(index, scratch)
@@ -128,7 +130,7 @@ class Quantizer:
             around = {name: t for name, t in self.layers.tasks.items() if not name.startswith(self.source.blocks_name)}
             self._solver(self.loader.layers(around), "").round_the_rest()
         if walk := self.walk:
-            with Scratch(self.journal.streams, walk.tokens) as scratch:
+            with Scratch(self.journal.streams, walk) as scratch:
                 original, quantized = self._tables(scratch, walk, 0)
                 walk.embed(original)
                 for batch in walk.batches:
@@ -137,15 +139,16 @@ class Quantizer:
                 quantized.sync()
         self._commit(0)
 
-    def _quantize_block(self, index: int, scratch: Scratch) -> None:
+    def _quantize_block(self, index: int, scratch: Scratch | None) -> None:
         block = self.loader.block(index)
         solver = self._solver(block, f"{self.source.block_names[index]}.")
-        if not (walk := self.walk):
+        if not ((walk := self.walk) and scratch):
             if self.ranks.is_first:
                 solver.round_the_rest()
             return
-        with Scratch(self.journal.streams, walk.tokens) as named, scratch.lending():
-            original, quantized = (Stream(walk, index, block, table) for table in self._tables(named, walk, index))
+        with Scratch(self.journal.streams, walk) as named, scratch.lending():
+            tables = map(scratch.at_hand, self._tables(named, walk, index))
+            original, quantized = (Stream(walk, index, block, table) for table in tables)
             following = self._tables(named, walk, index + 1)
             BlockCalibration(original, quantized, solver, scratch).run(*following)
             for table in following:

@@ -5,12 +5,13 @@ import os
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from snugfit.checkpoint.output import check_disk, check_output, staged
 from snugfit.checkpoint.reader import Checkpoint
+from snugfit.checkpoint.record import CARD, REPORT_PAGE
 from snugfit.compatibility.facts import weight_facts
 from snugfit.compatibility.plan import Plan, plan_conversion, plan_for_engine
 from snugfit.compatibility.rules import broken_rules, engine_named
@@ -19,7 +20,7 @@ from snugfit.conversion.destination import Destination
 from snugfit.conversion.refresh import refresh
 from snugfit.conversion.regrid import checked_against_data, converted_weight
 from snugfit.errors import InputError
-from snugfit.export.gguf import GgufFile
+from snugfit.export import gguf_file
 from snugfit.formats import read_weight
 from snugfit.formats.tensors import require_finite
 from snugfit.model.skeleton import Skeleton
@@ -27,6 +28,9 @@ from snugfit.model.tokenizer import Tokenizer
 from snugfit.model.vision import save_processor
 from snugfit.progress import Update, progress_bar
 from snugfit.weights import Weight
+
+if TYPE_CHECKING:
+    from snugfit.export.gguf import GgufFile
 
 log = logging.getLogger(__name__)
 
@@ -84,20 +88,22 @@ def convert(
     losses = _announce(source, plan, allow_lossy, bits)
 
     if plan.format == "gguf":
-        gguf = GgufFile(source, plan)
+        gguf = gguf_file(source, plan)
         disk_bytes, write = gguf.nbytes, partial(write_gguf, source, gguf)
     else:
         tokenizer = Tokenizer(source) if checkpoint.tower_folder else None
         plan, changes = _with_image_token(source, plan, tokenizer.add_image_token()) if tokenizer else (plan, {})
         destination = Destination(checkpoint, plan)
         disk_bytes, write = destination.disk_bytes, partial(_write_checkpoint, source, destination, tokenizer, changes)
+    if (checkpoint.folder / REPORT_PAGE).exists():
+        log.warning("Leaving out %s and %s, which describe the checkpoint as it was.", CARD, REPORT_PAGE)
     check_disk(out, disk_bytes)
     with staged(out, overwrite) as folder, progress_bar("Converting", progress) as update:
         size = write(folder, update)
     return Conversion(plan.format, not losses, losses, size)
 
 
-def write_gguf(source: Skeleton, gguf: GgufFile, folder: Path, update: Update) -> int:
+def write_gguf(source: Skeleton, gguf: "GgufFile", folder: Path, update: Update) -> int:
     def weight_of(index: int) -> Weight:
         move = gguf.moves[index]
         update(move.target.stem, index / len(gguf.moves))

@@ -11,7 +11,7 @@ import torch
 from snugfit.checkpoint.header import TensorSpec
 from snugfit.checkpoint.jsonfile import write_json
 from snugfit.checkpoint.reader import CONFIG, INDEX, Checkpoint
-from snugfit.checkpoint.record import RECORD
+from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE
 from snugfit.checkpoint.sidefiles import copy_side_files, find_side_files
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.compatibility.plan import Move, Plan
@@ -41,7 +41,9 @@ class Destination:
     @cached_property
     def side_files(self) -> list[Path]:
         source = self.source
-        files = find_side_files(source.folder, {CONFIG, RECORD, INDEX, *OLD_CONFIGS, *source.weight_files})
+        # What snugfit wrote about the source's weights would be wrong of these.
+        outdated = {RECORD, *([CARD, REPORT_PAGE] if (source.folder / REPORT_PAGE).exists() else [])}
+        files = find_side_files(source.folder, {CONFIG, INDEX, *outdated, *OLD_CONFIGS, *source.weight_files})
         tower = source.tower_folder
         return [file for file in files if not (tower and (source.folder / file).is_relative_to(tower))]
 

@@ -15,7 +15,7 @@ from snugfit.engine.pages import PagePool
 from snugfit.engine.sampler import sample, scores_of
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence, Sight
-from snugfit.errors import InputError, NumericalError
+from snugfit.errors import ContextError, InputError, NumericalError
 from snugfit.machine import return_freed_memory
 from snugfit.model.decoder import Decoder, Work
 from snugfit.model.vision import IMAGE, blank_picture
@@ -96,7 +96,9 @@ class Engine:
         if not (tokens := sequence.prompt_tokens):
             raise InputError("The prompt is empty.")
         if tokens + min(1, sequence.max_tokens) > self.max_model_len:
-            raise InputError(f"The prompt has {tokens:,} tokens, and the context holds {self.max_model_len:,} in all.")
+            raise ContextError(
+                f"The prompt has {tokens:,} tokens, and the context holds {self.max_model_len:,} in all."
+            )
         sequence.max_tokens = min(sequence.max_tokens, self.max_model_len - tokens)
 
     def step(self) -> list[Sequence]:

@@ -90,7 +90,7 @@ def load_rank(skeleton: Skeleton, settings: Settings, member: Member, afterwards
         raise DoesNotFitError(shortage(plan))
     if group.rank == 0:
         settings.note_what_is_not_needed(bool(own.gpus), skeleton.is_quantized)
-        _note_checkpoint(skeleton)
+        _note_checkpoint(skeleton, settings)
         _note_placement(placement, plan)
     for name, size in own.gpus.items() if settings.gpu_memory or settings.gpu_memory_utilization else ():
         _hold_gpu_to(torch.device(name), size, afterwards)
@@ -153,13 +153,15 @@ def _hold_gpu_to(device: torch.device, size: int, afterwards: ExitStack) -> None
     afterwards.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
 
 
-def _note_checkpoint(skeleton: Skeleton) -> None:
+def _note_checkpoint(skeleton: Skeleton, settings: Settings) -> None:
     if unknown := skeleton.unknown:
         log.warning("%d stored tensors are not part of the model: %s.", len(unknown), ", ".join(unknown[:5]))
     for problem in skeleton.catalog.problems:
         log.warning("%s snugfit goes by the zero points.", problem)
-    if any(entry.scheme and entry.scheme.activations for entry in skeleton.entries.values()):
-        log.warning("The checkpoint's activation scales are not applied: snugfit runs its weights alone.")
+    if not settings.round_activations and any(
+        entry.scheme and entry.scheme.activations for entry in skeleton.entries.values()
+    ):
+        log.warning("The checkpoint's activation scales are not applied. --round-activations does that, and is slower.")
 
 
 def _note_placement(placement: Placement, plan: Plan) -> None:

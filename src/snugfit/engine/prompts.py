@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from snugfit.data import Message
+from snugfit.data.windows import Illustrated, Window
 from snugfit.engine.core import Engine
 from snugfit.engine.defaults import declared_stop_tokens
 from snugfit.engine.grammar import Grammars
@@ -81,6 +82,19 @@ class Prompts:
         if not all(0 <= token < vocabulary or (token == IMAGE and sights) for token in tokens):
             raise InputError(f"Token ids must be from 0 to {vocabulary - 1}.")
         return Prompt(tokens, tuple(sights))
+
+    def window(self, window: Window) -> Prompt:
+        """Of data, in which pictures have their places already."""
+        if not isinstance(window, Illustrated):
+            return Prompt(window)
+
+        def features() -> Tensor:
+            prepared = (self._eyes.prepare(open_picture(one, self.most_pixels)) for one in window.pictures)
+            return torch.cat(
+                [rows for p in prepared for rows in self.engine.see(p["pixel_values"], p.get("image_sizes"))]
+            )
+
+        return Prompt(window, (Sight(os.urandom(32), range(window.index(IMAGE), window.last_feature + 1), features),))
 
     def require_vision(self) -> None:
         if not self.skeleton.family.sees_images:

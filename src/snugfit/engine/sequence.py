@@ -36,6 +36,7 @@ class Sequence:
     alternatives: int | None = None  # the likeliest tokens that each score lists; None keeps no scores
     # Is shown the logits after each token of the prompt, a few rows at a time, with the first one's position.
     observe: Callable[[int, Tensor], None] | None = None
+    ends_with: Callable[[int], bool] | None = None  # is shown each token of the answer, and may end it
     salt: bytes = b""  # only sequences with the same salt share pages
 
     def __post_init__(self) -> None:
@@ -82,7 +83,11 @@ class Sequence:
         self.last_token_at = time.perf_counter()
         if generated == 1:
             self.first_token_at = self.last_token_at
-        if token in self.stop_tokens or (self.grammar and self.grammar.ends_with(token)):
+        if (
+            (self.ends_with and self.ends_with(token))
+            or token in self.stop_tokens
+            or (self.grammar and self.grammar.ends_with(token))
+        ):
             self.finish_reason = "stop"
         elif generated == self.max_tokens:
             self.finish_reason = "length"

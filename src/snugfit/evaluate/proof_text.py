@@ -1,4 +1,4 @@
-"""The text that a proof runs on."""
+"""The text that a proof or an evaluation runs on."""
 
 import io
 import logging
@@ -21,20 +21,22 @@ _WINDOW_TOKENS = 512
 _BUILT_IN_TOKENS, _DATA_TOKENS = 2048, 8192
 
 
-def built_in_windows(skeleton: Skeleton, picture: bool = False) -> list[Window]:
+def built_in_windows(skeleton: Skeleton, picture: bool = False, length: int = _WINDOW_TOKENS) -> list[Window]:
     """`picture` adds a chat about a drawn one, for a model whose vision tower is quantized."""
     if not has_tokenizer(skeleton.checkpoint.folder):
         if not skeleton.checkpoint.is_described:
             log.warning("%s has no tokenizer, so the proof runs on random tokens.", skeleton.checkpoint.folder)
-        chance, length = random.Random(0), min(128, skeleton.context)
+        chance, length = random.Random(0), min(128, length, skeleton.context)
         return [chance.choices(range(skeleton.config.vocab_size), k=length) for _ in range(8)]
     tokenizer = Tokenizer(skeleton)
-    windows = _windows(skeleton, tokenizer, _PASSAGES, _BUILT_IN_TOKENS)
+    windows = _windows(skeleton, tokenizer, _PASSAGES, _BUILT_IN_TOKENS, length)
     return [*windows, tokenizer.encode_record(_picture_chat())] if picture else windows
 
 
-def data_windows(skeleton: Skeleton, data: str | os.PathLike[str]) -> list[Window]:
-    return _windows(skeleton, Tokenizer(skeleton), data, _DATA_TOKENS)
+def data_windows(
+    skeleton: Skeleton, data: str | os.PathLike[str], tokens: int = _DATA_TOKENS, length: int = _WINDOW_TOKENS
+) -> list[Window]:
+    return _windows(skeleton, Tokenizer(skeleton), data, tokens, length)
 
 
 def _picture_chat() -> list[Message]:
@@ -47,12 +49,14 @@ def _picture_chat() -> list[Message]:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
-def _windows(skeleton: Skeleton, tokenizer: Tokenizer, data: str | os.PathLike[str], tokens: int) -> list[Window]:
+def _windows(
+    skeleton: Skeleton, tokenizer: Tokenizer, data: str | os.PathLike[str], tokens: int, length: int
+) -> list[Window]:
     records = read_records(data)
     if data == _PASSAGES and not tokenizer.has_template:
         records = (record for record in records if isinstance(record, str))
-    length = min(_WINDOW_TOKENS, skeleton.context)
-    windows = take_tokens(shuffled_windows(records, tokenizer, length, seed=0, most=tokens // 8), tokens)
+    length = min(length, skeleton.context)
+    windows = take_tokens(shuffled_windows(records, tokenizer, length, seed=0, most=max(1, tokens // 8)), tokens)
     if not any(len(window) > 1 for window in windows):
         raise InputError(f"{data} holds no sample of two tokens or more.")
     return windows

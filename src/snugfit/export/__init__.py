@@ -1,1 +1,15 @@
-"""GGUF, for llama.cpp."""
+"""Formats that snugfit writes and does not read."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from snugfit.compatibility.plan import Plan
+    from snugfit.export.gguf import GgufFile
+    from snugfit.model.skeleton import Skeleton
+
+
+def gguf_file(source: "Skeleton", plan: "Plan") -> "GgufFile":
+    """The gguf package is imported only by runs that need it."""
+    from snugfit.export.gguf import GgufFile
+
+    return GgufFile(source, plan)

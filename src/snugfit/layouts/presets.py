@@ -72,6 +72,8 @@ def settled(scheme: Scheme, widths: Collection[int], allowed: Sequence[int] = EN
     return scheme if keeps else regrouped(scheme, size)
 
 
-def check_mean_bits(bits: float) -> None:
+def check_mean_bits(bits: float, name: str, schemes: Collection[Scheme | None]) -> None:
+    if not schemes or not all(scheme and scheme.kind == "int" and not scheme.activations for scheme in schemes):
+        raise InputError(f"--bits chooses widths of integer weights, and cannot go with {name}.")
     if not 2 <= bits <= 9:
         raise InputError(f"--bits {bits}: give the mean bits a weight, scales included, from 2.2 to 8.5.")

@@ -78,6 +78,14 @@ class Loader(ABC):
         entry = self.skeleton.entries.get(name)
         return None if entry is None else self._read(entry).dequantize(self.dtype)
 
+    def _rounding(self, entry: Entry) -> Rounding | None:
+        """Of a layer's inputs, where the checkpoint tells engines to round them."""
+        if not (entry.scheme and (arguments := activation_arguments(entry.scheme, entry))):
+            return None
+        parts = {part: f"{entry.stem}.{part}" for part in ACTIVATION_PARTS if entry.has(part)}
+        stored = {p: read_tensor(self.skeleton.checkpoint, n).float().to(self.device) for p, n in parts.items()}
+        return replace(Rounding.described_by(arguments), stored=stored)
+
     def _fill(self, root: nn.Module, prefix: str, wanted: Callable[[str], bool] = lambda name: True) -> None:
         for name in linear_names(root):
             if wanted(name):
@@ -158,8 +166,5 @@ class LazyLoader(Loader):
     def _linear(self, module: str) -> nn.Module:
         entry = self._entry(module)
         layer = LazyLinear(partial(self._read, entry), self._tensor(f"{module}.bias"), ".experts." not in module)
-        if self.simulates and entry.scheme and (arguments := activation_arguments(entry.scheme, entry)):
-            parts = {part: f"{entry.stem}.{part}" for part in ACTIVATION_PARTS if entry.has(part)}
-            stored = {p: read_tensor(self.skeleton.checkpoint, n).float().to(self.device) for p, n in parts.items()}
-            layer.round_inputs = replace(Rounding.described_by(arguments), stored=stored)
+        layer.round_inputs = self._rounding(entry) if self.simulates else None
         return layer

@@ -22,6 +22,7 @@ from snugfit.placement.costs import Costs
 from snugfit.placement.inventory import EMBEDDING, HEAD
 from snugfit.placement.limits import HEAD_PIECE, PANEL, scheme_on_loading
 from snugfit.placement.shares import Cut
+from snugfit.quant.activations import Rounding
 from snugfit.quant.nearest import round_to_nearest
 from snugfit.quant.schemes import grid_of
 from snugfit.weights import DenseWeight, Weight
@@ -34,6 +35,15 @@ class Joined(nn.ModuleList):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([part(x) for part in self], -1)
+
+
+class WithRoundedInputs(nn.Module):
+    def __init__(self, layer: nn.Module, rounding: Rounding) -> None:
+        super().__init__()
+        self.layer, self.rounding = layer, rounding
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(self.rounding(x.float()).to(x.dtype))
 
 
 @dataclass(frozen=True)
@@ -118,7 +128,9 @@ class ResidentLoader(Loader):
         if bias is not None:  # where the ranks' outputs are summed, only the first adds it
             bias = None if cut.columns.start else torch.cat([bias[rows.start : rows.stop] for rows in cut.rows])
         layer = self._layer(weight, bias)
-        return self.fetcher.wrap(layer, ".experts." in name) if self.fetcher else layer
+        layer = self.fetcher.wrap(layer, ".experts." in name) if self.fetcher else layer
+        rounding = self._rounding(entry) if self.costs.settings.round_activations else None
+        return WithRoundedInputs(layer, rounding) if rounding else layer
 
     def _layer(self, weight: Weight, bias: Tensor | None, shared: Weight | None = None) -> nn.Module:
         packed = self.kernels.pack(weight)

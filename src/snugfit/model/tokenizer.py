@@ -13,7 +13,7 @@ from snugfit.checkpoint.llava import IMAGE_MARK
 from snugfit.data import Message, Record
 from snugfit.data.pictures import pictures_in, without_pictures
 from snugfit.data.windows import Illustrated
-from snugfit.errors import InputError
+from snugfit.errors import ContextError, InputError
 from snugfit.model.conversations import conversation_name, conversation_template
 from snugfit.model.pictures import open_picture
 from snugfit.model.skeleton import Skeleton
@@ -68,14 +68,16 @@ class Tokenizer:
         """With no start token."""
         text = text.encode(errors="replace").decode()  # a lone surrogate is not text to the tokenizer
         if self.most_tokens and len(text) > _PIECE:
-            counts = accumulate(len(self._ids(text[start : start + _PIECE])) for start in range(0, len(text), _PIECE))
+            counts = accumulate(
+                len(self.unlimited_ids(text[start : start + _PIECE])) for start in range(0, len(text), _PIECE)
+            )
             if len(text) > _PIECE + _LONGEST_TOKENS * self.most_tokens or any(
                 n > 1.1 * self.most_tokens for n in counts
             ):
-                raise InputError(
+                raise ContextError(
                     f"The prompt has {len(text):,} characters, and the context holds {self.most_tokens:,} tokens."
                 )
-        ids = self._ids(text)
+        ids = self.unlimited_ids(text)
         if ids and max(ids) >= self.vocabulary_size:
             raise InputError(f"The tokenizer in {self.folder} gave token {max(ids)}, which the model does not have.")
         return ids
@@ -106,12 +108,12 @@ class Tokenizer:
             return self.encode(record)
         pictures = pictures_in(record)
         if pictures and not self.takes_parts:
-            self._note_once("images", f"{self.folder} is run on text only, so the data's images are left out.")
+            self.note_once("images", f"{self.folder} is run on text only, so the data's images are left out.")
             record, pictures = without_pictures(record), []
         try:
             tokens = self.encode_chat(record, awaiting_answer=False, images=len(pictures))
         except InputError as error:
-            self._note_once("refused", f"{error} Such chats are skipped.")
+            self.note_once("refused", f"{error} Such chats are skipped.")
             return []
         if not pictures:
             return tokens
@@ -121,7 +123,7 @@ class Tokenizer:
         window = Illustrated(new for token in tokens for new in (next(layouts) if token == IMAGE else [token]))
         window.pictures, window.last_feature = pictures, len(window) - 1 - window[::-1].index(IMAGE)
         if window.last_feature >= self._skeleton.context:
-            self._note_once("long", "Samples whose images alone pass the model's context are skipped.")
+            self.note_once("long", "Samples whose images alone pass the model's context are skipped.")
             return []
         del window[self._skeleton.context :]
         return window
@@ -153,21 +155,21 @@ class Tokenizer:
                     text = self.render(
                         [{"role": "user", "content": f"{system}\n\n{user}"}, *rest], awaiting_answer, **variables
                     )
-                    self._note_once("system", "The chat template takes no system turn, so that opens the user's.")
+                    self.note_once("system", "The chat template takes no system turn, so that opens the user's.")
                     return text
             roles = ", ".join(str(message.get("role")) for message in messages[:8])
             raise InputError(f"The chat template refused a chat with turns {roles}: {error}.") from error
 
-    def _ids(self, text: str) -> list[int]:
+    def unlimited_ids(self, text: str) -> list[int]:
         return self.backend(text, add_special_tokens=False, verbose=False).input_ids
 
     def _choose_template(self) -> str | None:
         if self.has_template:
             return None  # the model's own
-        self._note_once("template", f"{self.folder} has no chat template, so turns are joined as plain text.")
+        self.note_once("template", f"{self.folder} has no chat template, so turns are joined as plain text.")
         return "{{ messages | map(attribute='content') | join('\\n\\n') }}"
 
-    def _note_once(self, kind: str, note: str) -> None:
+    def note_once(self, kind: str, note: str) -> None:
         if kind not in self._noted:
             self._noted.add(kind)
             log.warning("%s", note)

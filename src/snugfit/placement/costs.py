@@ -120,6 +120,7 @@ class Costs:
         inventory, settings = self.inventory, self.settings
         is_whole = settings.tensor_parallel_size == 1 and not settings.cache_dtype
         is_packed = inventory.schemes and not self.size(self.blocks[-1], on_gpu).dequantizing
+        is_whole &= not (settings.round_activations and any(scheme.activations for scheme in inventory.schemes))
         is_whole &= not (any(inventory.shape.routes) and (settings.disk or settings.gpu_memory))
         return bool(self.path(on_gpu).is_native and inventory.shape.family.plain_block and is_whole and is_packed)
 

@@ -53,6 +53,7 @@ class Settings:
     enforce_eager: bool = False
     speculate: int | None = None
     draft_model: str | os.PathLike[str] | None = None
+    round_activations: bool = False
     serving: bool = False  # `serve` and `plan --for serve` set it
 
     def check(self) -> None:

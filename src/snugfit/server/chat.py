@@ -1,5 +1,6 @@
 """/v1/chat/completions."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,12 +34,11 @@ async def chat(body: ChatBody, request: Request, service: Served) -> Response:
     run = await service.start(
         request, body, [await chat_prompt(service, request, body.messages, body, offered)], wishes
     )
-    readers: dict[int, tools.CallReader] = {}
+    readers: dict[int, tools.CallReader] = defaultdict(lambda: tools.CallReader(offered, body.parallel_tool_calls))
 
     def choice(delta: Delta, key: str) -> Choice:
         message: dict[str, Any] = {} if delta.index in readers else {"role": "assistant"}
-        reader = readers.setdefault(delta.index, tools.CallReader(offered, body.parallel_tool_calls))
-        message["content"], calls = reader.add(delta.text, is_last=bool(delta.finish_reason))
+        message["content"], calls = readers[delta.index].add(delta.text, is_last=bool(delta.finish_reason))
         if calls:
             numbered = [{"index": index} | call for index, call in enumerate(calls)] if body.stream else calls
             message |= {"content": message["content"].strip() or None, "tool_calls": numbered}

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from snugfit.errors import InputError, SnugfitError
+from snugfit.errors import ContextError, InputError, SnugfitError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
@@ -27,7 +27,7 @@ class Refusal(SnugfitError):
         if isinstance(error, HTTPException):
             return cls(error.status_code, f"{error.detail}.")
         if isinstance(error, InputError):
-            return cls(400, str(error), "context_length_exceeded" if "the context holds" in str(error) else None)
+            return cls(400, str(error), "context_length_exceeded" if isinstance(error, ContextError) else None)
         return cls(500, str(error))
 
     @property

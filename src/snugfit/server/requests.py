@@ -11,18 +11,10 @@ log = logging.getLogger(__name__)
 MOST_CHOICES, MOST_ALTERNATIVES = 256, 20
 MOST_SCHEMA_DEPTH, MOST_SCHEMA_BYTES = 64, 2**18
 _NOT_SUPPORTED = {
-    *(
-        "suffix",
-        "audio",
-        "functions",
-        "use_beam_search",
-        "allowed_token_ids",
-        "bad_words",
-        "include_stop_str_in_output",
-    ),
-    *("guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
-    *("continue_final_message", "truncate_prompt_tokens", "chat_template", "prompt_embeds"),
-}
+    "allowed_token_ids", "audio", "bad_words", "chat_template", "continue_final_message", "functions", "guided_choice",
+    "guided_grammar", "guided_regex", "include_stop_str_in_output", "prompt_embeds", "structured_outputs", "suffix",
+    "truncate_prompt_tokens", "use_beam_search",
+}  # fmt: skip
 _HARMLESS = {"user", "metadata", "store", "service_tier"}
 _noted: set[str] = set()
 

@@ -1,0 +1,1 @@
+"""`eval`: checkpoints side by side, on text and on lm-eval's tasks."""

@@ -1,0 +1,1 @@
+"""What `compress` leaves for people to read: the model card and the report with plots."""

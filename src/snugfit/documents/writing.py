@@ -1,0 +1,68 @@
+"""Fills the templates. Nothing in them depends on the machine or the time, so a repeated run writes the same bytes."""
+
+import re
+import shutil
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD
+from snugfit.documents.origin import Origin, inherited_metadata
+from snugfit.documents.plots import heat_maps
+from snugfit.inspection import inspect
+from snugfit.machine import format_size
+from snugfit.model.skeleton import Skeleton
+
+
+def write_documents(
+    folder: Path, report: Mapping[str, Any], origin: Origin, source: Skeleton, side_files: list[Path], proved: Skeleton
+) -> None:
+    """`proved` is the checkpoint in `folder`, or the one that its GGUF was made from."""
+    kept = SOURCE_CARD if Path(SOURCE_CARD) in side_files else None
+    card = next(
+        (path for path in source.checkpoint.folder.iterdir() if path.name.lower() == CARD.lower() and path.is_file()),
+        None,
+    )
+    if card and Path(card.name) in side_files:
+        kept = f"NEWER_{kept}" if kept else SOURCE_CARD
+        (folder / card.name).unlink(missing_ok=True)
+        shutil.copyfile(card, folder / kept)
+    metadata = inherited_metadata(card) if card else {}
+    lineage = {"base_model": origin.name, "base_model_relation": "quantized"} if origin.is_on_hub else {}
+    facts = {
+        **{"report": report, "origin": origin, "version": version("snugfit"), "page": REPORT_PAGE, "source_card": kept},
+        "front_matter": yaml.safe_dump({**metadata, **lineage, "tags": ["snugfit", report["format"]]}, sort_keys=False),
+        "licence": metadata.get("license_name") or metadata.get("license"),
+        "engines": {} if report["format"] == "gguf" else inspect(folder).engines,
+        "task": "image-text-to-text" if proved.family.has_tower else "text-generation",
+        "maps": heat_maps(report, proved),
+    }
+    for name, template, escapes in (CARD, "card.md.jinja", False), (REPORT_PAGE, "report.html.jinja", True):
+        templates = Environment(
+            loader=PackageLoader(__package__ or ""),
+            autoescape=escapes,
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        templates.filters |= {"size": format_size, "figure": _figure, "code": _code, "fenced": _fenced}
+        (folder / name).write_text(templates.get_template(template).render(facts), "utf-8", "replace")
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "not finite" if value is None else format(value, form)
+
+
+def _code(text: object) -> str:
+    """Markdown that shows any text as it is, in a table too."""
+    return "`" + re.sub(r"[`|\s]+", " ", str(text)) + "`"
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "```" + max(re.findall("`+", text), default="")
+    return f"{fence}{language}\n{text.strip()}\n{fence}"

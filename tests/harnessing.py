@@ -1,0 +1,13 @@
+"""A small stand-in for GSM8K, where lm-eval's own task looks for it: in the working folder."""
+
+import json
+
+from tiny import write_jsonl
+
+
+def local_gsm8k(folder):
+    (own := folder / "openai/gsm8k").mkdir(parents=True)
+    for split, numbers in {"train": range(20, 30), "test": range(12)}.items():
+        write_jsonl(own / f"{split}.jsonl", [{"question": f"{n} + 1?", "answer": f"#### {n + 1}"} for n in numbers])
+    files = [{"split": split, "path": f"{split}.jsonl"} for split in ("train", "test")]
+    (own / "README.md").write_text(f"---\nconfigs: {json.dumps([{'config_name': 'main', 'data_files': files}])}\n---\n")
