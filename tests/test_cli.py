@@ -69,6 +69,18 @@ def test_an_error_is_a_few_lines_unless_debug_is_given(cli, tmp_path):
         cli("verify", tmp_path / "absent", "--debug")
 
 
+def test_configs_and_a_template_saved_on_windows_give_the_same_answer(llama, source):
+    for path in (source / name for name in ("config.json", "generation_config.json", "chat_template.jinja")):
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    clean, saved = (snugfit.load(folder).chat(HI, max_tokens=4) for folder in (llama, source))
+    assert (saved.prompt_tokens, saved.token_ids) == (clean.prompt_tokens, clean.token_ids)
+
+
+def test_a_terminal_with_only_ascii_still_gets_the_result(llama):
+    command = [sys.executable, "-m", "snugfit", "plan", llama]
+    assert b"It fits" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+
 def test_text_cannot_command_the_terminal():
     assert printable("a\x1b[2J\x9b\r\x07b\n\tc") == "a[2Jb\n\tc"
 

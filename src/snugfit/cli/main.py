@@ -1,6 +1,7 @@
 """Parses the command line, runs one command, and turns errors into messages and exit statuses."""
 
 import argparse
+import io
 import logging
 import signal
 import sys
@@ -25,6 +26,8 @@ _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character must not cost a run its result
+        sys.stdout.reconfigure(errors="replace")
     options = _parse(sys.argv[1:] if argv is None else argv)
     command, debug, as_json = _COMMANDS[options.pop("command")], options.pop("debug", False), options.pop("json", False)
     logging.getLogger("snugfit").handlers = [NoticeHandler()]

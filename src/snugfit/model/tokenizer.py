@@ -42,6 +42,8 @@ class Tokenizer:
             )
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise InputError(f"The tokenizer in {self.folder} cannot be read: {error}") from error
+        if isinstance(self.backend.chat_template, str):  # an editor's byte-order mark would open every prompt
+            self.backend.chat_template = self.backend.chat_template.removeprefix("\ufeff")
         if self.backend.chat_template is None and (self.folder / "chat_template.json").is_file():
             self.backend.chat_template = read_json(self.folder / "chat_template.json").get("chat_template")
         if self.backend.chat_template is None and skeleton.checkpoint.tower_folder:
