@@ -80,7 +80,8 @@ def scheme_works(scheme, folder):
     assert report.passed, report.problems
     below(0.1, abs(snugfit.verify(out, against=source, device="cpu", progress=False).kl / report.kl - 1))
     if "kv_cache_dtype" not in SCHEMES[scheme]:
-        below(0.2, abs(snugfit.eval([source, out], gpu_memory=8, progress=False).models[1].kl / report.kl - 1))
+        evaluated = snugfit.eval([source, out], gpu_memory=8, progress=False).models[1].kl
+        below(0.2 * report.kl + 1e-4, abs(evaluated - report.kl))  # bfloat16 adds a little
     runs(out)
 
 
@@ -93,10 +94,11 @@ def real_shape_works(family, folder):
     torch.cuda.reset_peak_memory_stats(GPU)
     least = job(dry_run=True).gpu_memory_bytes
     capped = job(progress=False, gpu_memory=f"{least}B")  # activations wait on disk
-    below(least - CUDA_CONTEXT, torch.cuda.max_memory_allocated(GPU))
-    assert capped.passed and job(progress=False, overwrite=True).kl == capped.kl
+    peak = torch.cuda.max_memory_allocated(GPU)
     for options in {}, {"gpu_layers": 1}, {"kv_cache_dtype": "fp8"}:
         runs(folder / "out", **options)
+    below(least - CUDA_CONTEXT, peak)
+    assert capped.passed and job(progress=False, overwrite=True).kl == capped.kl
 
 
 CHECKS = {

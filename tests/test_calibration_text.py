@@ -78,7 +78,7 @@ def test_every_path_has_exactly_one_start_token(source, template):
     save_tokenizer(source, template)
     tokenizer = Tokenizer(Skeleton(Checkpoint(source)))
     records = map(tokenizer.encode_record, ["text", "<s>text", CHAT])
-    for ids in itertools.chain(records, [tokenizer.encode_chat(CHAT[:1], awaiting_answer=True)]):
+    for ids in itertools.chain(records, [tokenizer.encode(tokenizer.render(CHAT[:1], awaiting_answer=True))]):
         assert ids[0] == BOS and ids.count(BOS) == 1
 
 
@@ -96,7 +96,7 @@ def test_a_strict_template_gets_the_system_turn_folded_in_and_other_chats_skippe
     assert tokenizer.decode(folded) == "[user]Be kind\n\nHi[assistant]Hello" and "no system turn" in caplog.text
     assert tokenizer.encode_record(CHAT[::-1]) == [] and "Such chats are skipped" in caplog.text
     with pytest.raises(snugfit.InputError, match="turns assistant, user: user first"):
-        tokenizer.encode_chat(CHAT[::-1], awaiting_answer=True)
+        tokenizer.encode(tokenizer.render(CHAT[::-1], awaiting_answer=True))
 
 
 def test_the_model_writes_half_chat_and_half_free_text(skeleton):

@@ -93,6 +93,12 @@ def test_the_examples_in_each_help_parse(command, capsys):
     assert examples and all(main._parse(shlex.split(line)[1:])["command"] == command for line in examples)
 
 
+def test_models_and_prompts_are_not_taken_for_amounts_or_flags():
+    options = main._parse(["--debug", "eval", "a", "--gpu-memory", "12", "9GiB", "7b", "--limit", "3", "13b"])
+    assert (options["model"], options["gpu_memory"], options["debug"]) == (["a", "7b", "13b"], "12 9GiB", True)
+    assert main._parse(["run", "model", "--", "--a_prompt"])["prompt"] == "--a_prompt"
+
+
 def test_the_version_is_the_packages_and_bash_completes_commands_and_flags(capsys):
     for flags in ["--version"], ["--print-completion", "bash"]:
         with pytest.raises(SystemExit):

@@ -198,7 +198,7 @@ def test_size_limits(read, monkeypatch):
             (name, "no such file")
             for name in ["a.jsonl", "data/A.TXT", "a.jsonl.gz", "a.csv:train", "./a", "a/b/c", ""]
         ),
-        ("owner/name:config", r"snugfit\[datasets\]"),
+        ("owner/name:config", "its `datasets` extra"),
     ],
 )
 def test_only_names_go_to_the_datasets_extra(tmp_path, monkeypatch, source, message):

@@ -37,9 +37,16 @@ def test_the_card_has_the_licence_the_loss_and_a_command_that_repeats_the_bytes(
 
     snugfit.compress(out, again := out.parent / "again", algorithm="rtn", progress=False)
     assert ModelCard.load(again / "README.md").data.license == "apache-2.0"
-    assert "Leaving out README.md" in cli("convert", out, converted := out.parent / "awq", "--format", "awq").err
-    assert not (converted / "README.md").exists() and not (converted / "snugfit-report.html").exists()
-    assert all((folder / "SOURCE_README.md").read_text() == SOURCE_CARD for folder in (again, converted))
+    assert "Leaving out snugfit's card" in cli("convert", out, converted := out.parent / "awq", "--format", "awq").err
+    assert not (converted / "snugfit-report.html").exists()
+    assert (again / "SOURCE_README.md").read_text() == (converted / "README.md").read_text() == SOURCE_CARD
+
+
+def test_a_recipe_is_shown_in_the_card_in_any_encoding_that_yaml_reads(llama, out, tmp_path):
+    recipe = "a_stage:\n  a_modifiers:\n    QuantizationModifier: {scheme: W8A16}  # ``` é"
+    (tmp_path / "recipe.yaml").write_text(recipe, "utf-16")
+    snugfit.compress(llama, out, recipe=tmp_path / "recipe.yaml", progress=False)
+    assert f"``````yaml\n{recipe}\n``````" in (out / "README.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import snugfit
 from harnessing import local_gsm8k
 from snugfit.comparison.predictions import Measure
 from snugfit.engine.loading import open_skeleton
-from snugfit.evaluate.proof_text import data_windows
+from snugfit.proof.text import data_windows
 from tiny import QUICK, make_model, save_tokenizer, stock, write_jsonl
 from vision import original_llava
 

@@ -8,10 +8,10 @@ import torch
 import snugfit
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.engine.sequence import Sequence
-from snugfit.evaluate.proof_text import built_in_windows
 from snugfit.kernels.cpu import instruction_sets
 from snugfit.model.fused import FusedBlock
 from snugfit.model.skeleton import Skeleton
+from snugfit.proof.text import built_in_windows
 from tiny import FAMILIES, QUICK, edit_json, make_model, random_ids, relative_error, stock, stock_logits
 
 IDS = random_ids(70)

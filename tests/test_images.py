@@ -64,7 +64,7 @@ def test_each_original_model_gets_its_own_conversation(tmp_path, settings, expec
     edit_json(source / "config.json", **settings)
     tokenizer = Tokenizer(Skeleton(Checkpoint(source)))
     chat = [{"role": role, "content": text} for role, text in (("user", "Hi"), ("assistant", "Yes"), ("user", "Go"))]
-    assert tokenizer.backend.decode(tokenizer.encode_chat(chat, awaiting_answer=True)).endswith(expected)
+    assert tokenizer.backend.decode(tokenizer.encode(tokenizer.render(chat, awaiting_answer=True))).endswith(expected)
 
 
 def test_a_llava_is_compressed_with_its_tower_in_float_and_a_stale_ignore_list_does_no_harm(

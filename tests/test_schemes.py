@@ -9,8 +9,8 @@ import transformers
 import snugfit
 from foreign import to_gptq, weights_of
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.evaluate.proof_text import built_in_windows
 from snugfit.model.skeleton import Skeleton
+from snugfit.proof.text import built_in_windows
 from snugfit.quant.pruning import is_pruned
 from tiny import FAMILIES, QUICK, edit_tensors, make_model, random_ids, relative_error, stock_logits, tensors_of
 

@@ -52,13 +52,13 @@ def test_a_kernel_that_is_wrong_is_named_once_and_not_used(monkeypatch, caplog, 
 def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkeypatch, caplog, family):
     replays = []
 
-    def record(compute, *_):  # as a graph does, it runs the first step's work again on whatever the inputs now hold
+    def record(compute):  # as a graph does, it runs the first step's work again on whatever the inputs now hold
         output = compute()
-        return SimpleNamespace(replay=lambda: replays.append(output.copy_(compute())), pool=lambda: None), output
+        return SimpleNamespace(replay=lambda: replays.append(output.copy_(compute()))), output
 
     make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
     judge = snugfit.load(tmp_path, dtype="float32", load_in_8bit=True)
-    monkeypatch.setattr("snugfit.model.graphs.record", record)
+    monkeypatch.setattr("snugfit.model.graphs.Recorder", lambda _: SimpleNamespace(record=record))
     monkeypatch.setattr("snugfit.kernels.gpu.attention._MOST_SPLITS", 1)
     for module in (matmul, experts):  # the interpreter is slow for each program, whatever its size
         monkeypatch.setattr(module, "tiling", lambda *case, real=matmul.tiling: real(*case) | {"BN": 512})

@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from snugfit.conversion.convert import Conversion, convert
     from snugfit.engine.api import Model, load
     from snugfit.engine.text import Answer
-    from snugfit.evaluate.verdict import Verdict
-    from snugfit.evaluate.verify import verify
     from snugfit.inspection import Inspection, inspect
     from snugfit.placement.report import Plan
     from snugfit.planning import plan
+    from snugfit.proof.verdict import Verdict
+    from snugfit.proof.verify import verify
 
 __all__ = [
     "Answer",
@@ -61,7 +61,7 @@ _LAZY = {
     "Report": "compression.report",
     "Scores": "comparison.side_by_side",
     "Speed": "benchmarking",
-    "Verdict": "evaluate.verdict",
+    "Verdict": "proof.verdict",
     "bench": "benchmarking",
     "compress": "compression.pipeline",
     "convert": "conversion.convert",
@@ -69,7 +69,7 @@ _LAZY = {
     "inspect": "inspection",
     "load": "engine.api",
     "plan": "planning",
-    "verify": "evaluate.verify",
+    "verify": "proof.verify",
 }
 
 

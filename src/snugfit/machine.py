@@ -4,21 +4,17 @@ import ctypes
 import gc
 import os
 import platform
-import re
 import resource
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
 import psutil
 
-from snugfit.errors import InputError
-
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)(?:([kmgt])(i?b|i?)|(b))?", re.IGNORECASE)
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # The limit's file, and the line of memory.stat that cannot be reclaimed, for cgroup v2 and v1.
 _MEMORY_LIMITS = {"memory.max": "anon", "memory.limit_in_bytes": "total_rss"}
@@ -86,19 +82,3 @@ def return_freed_memory() -> None:
     gc.collect(1)
     if _GLIBC:
         _GLIBC.malloc_trim(0)
-
-
-def parse_sizes(value: str | float | Sequence[str | float], flag: str, most: int | None = None) -> list[int]:
-    """Commas or spaces separate them. A bare number is GiB; GB is decimal, and GiB and G are binary."""
-    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    sizes: list[int] = []
-    for word in re.split(r"[,\s]+", re.sub(r"\s+(?=[a-z])", "", text.strip(), flags=re.IGNORECASE)):
-        if not (match := _SIZE.fullmatch(word)) or (most and len(sizes) == most):
-            raise InputError(f"{flag} {text}: give a size such as 7GiB, 900MiB or 1.5, which is in GiB.")
-        power = 0 if match[4] else "kmgt".index((match[2] or "g").lower()) + 1
-        sizes.append(int(float(match[1]) * (1000 if (match[3] or "").lower() == "b" else 1024) ** power))
-    return sizes
-
-
-def format_size(size: float) -> str:
-    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -7,12 +7,12 @@ from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.layouts.presets import check_mean_bits, chosen_scheme
-from snugfit.placement.advice import VLLM_SHARE, vllm_command
 from snugfit.placement.budgets import imagined_budgets
 from snugfit.placement.inventory import inventory_of
 from snugfit.placement.planner import Planner
 from snugfit.placement.report import Plan
 from snugfit.placement.settings import Settings
+from snugfit.placement.vllm import VLLM_SHARE, vllm_command
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,8 @@ from snugfit.calibration.spill import Scratch
 from snugfit.calibration.streams import Stream
 from snugfit.model.lazy import holding
 from snugfit.model.parts import Part
-from snugfit.model.walk import batch_tokens, replacing
+from snugfit.model.stubs import replacing
+from snugfit.model.walk import batch_tokens
 
 TOKENS_PER_COLUMN = 2  # an expert with fewer borrows other tokens
 _BORROWED_EMPHASIS = 0.3  # of a typical routing weight

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from snugfit.formats.tensors import bytes_of
 from snugfit.model.walk import Rows, Walk
-
-FLOAT_BYTES = 4
+from snugfit.placement.limits import FLOAT
 
 
 class Table:
@@ -25,7 +24,7 @@ class Table:
     def __init__(self, file: IO[bytes], rows: int, width: int, is_for_gpu: bool) -> None:
         self.file, self.width = file, width
         self._buffer = partial(torch.empty, dtype=torch.float32, device="cpu", pin_memory=is_for_gpu)
-        file.truncate(rows * width * FLOAT_BYTES)
+        file.truncate(rows * width * FLOAT)
 
     def __getitem__(self, index: slice | Tensor) -> Tensor:
         count = index.stop - index.start if isinstance(index, slice) else len(index)
@@ -48,7 +47,7 @@ class Table:
 
     def _runs(self, index: slice | Tensor, values: Tensor) -> Iterator[memoryview]:
         """The bytes of each run of adjacent rows, with the file's position at that run."""
-        data, size = bytes_of(values), self.width * FLOAT_BYTES
+        data, size = bytes_of(values), self.width * FLOAT
         if isinstance(index, slice):
             starts, places = [0], [index.start]
         else:
@@ -111,7 +110,7 @@ class Scratch(ExitStack):
         self._lent, self.gpu_room = [], room
 
     def _on_gpu(self, width: int) -> GpuTable | None:
-        if (size := self.walk.tokens * width * FLOAT_BYTES) > self.gpu_room:
+        if (size := self.walk.tokens * width * FLOAT) > self.gpu_room:
             return None
         self.gpu_room -= size
         return GpuTable(torch.empty(self.walk.tokens, width, dtype=torch.float32, device=self.walk.device))

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from snugfit.model.attention import RoundCache
 from snugfit.model.parts import Part
-from snugfit.model.walk import Batch, Rows, Walk, arguments_of, replacing
+from snugfit.model.stubs import arguments_of, replacing
+from snugfit.model.walk import Batch, Rows, Walk
 
 
 @dataclass

@@ -11,7 +11,8 @@ from pathlib import Path
 from snugfit.checkpoint.reader import CONFIG
 from snugfit.checkpoint.record import RECORD
 from snugfit.errors import DoesNotFitError, InputError
-from snugfit.machine import format_size, free_disk
+from snugfit.machine import free_disk
+from snugfit.units import format_size
 
 GGUF_FILE = "model.gguf"  # inside the output folder, unless the output is itself named .gguf
 _REPLACED = "old"

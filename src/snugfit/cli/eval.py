@@ -7,7 +7,7 @@ from typing import Any
 import snugfit
 from snugfit.cli.memory import add_memory_arguments, take_memory_options
 from snugfit.cli.terminal import print_json, show
-from snugfit.machine import format_size
+from snugfit.units import format_size
 
 EXAMPLES = """
 snugfit eval ORIGINAL w4a16 w8a8 --data articles.jsonl
@@ -18,7 +18,7 @@ snugfit eval ORIGINAL w4a16 --tasks gsm8k --limit 250
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", metavar="FILE", help="text to compare on, or a Hugging Face data set (default: built in)")
-    add("--samples", type=int, metavar="N", help="windows of it (default: 32)")
+    add("--samples", type=int, metavar="N", help="it reads this many times --seq-len tokens (default: 32)")
     add("--seq-len", type=int, metavar="N", help="tokens in a window (default: 512)")
     add("--tasks", action="append", metavar="NAME,...", help="of lm-eval, such as gsm8k")
     add("--limit", type=int, metavar="N", help="problems of each task (default: all)")

@@ -65,11 +65,14 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
         _add_command(subparsers, name, command)
-    argv = with_lists_joined(map(_with_dashes, argv))
-    if argv and argv[0] in subparsers.choices:  # lets a prompt follow the flags
-        return vars(subparsers.choices[argv[0]].parse_intermixed_args(argv[1:])) | {"command": argv[0]}
-    options = vars(parser.parse_args(argv))
-    return {name: value for name, value in options.items() if name not in ("version", "print_completion")}
+    end = argv.index("--") if "--" in argv else len(argv)
+    words = [*with_lists_joined(map(_with_dashes, argv[:end])), *argv[end:]]
+    if words[:1] == ["--debug"]:
+        words[:2] = reversed(words[:2])
+    if not words or words[0] not in _COMMANDS:
+        parser.parse_args(words)  # it answers or refuses, and exits
+    # The command's own parser lets a prompt follow the flags.
+    return vars(subparsers.choices[words[0]].parse_intermixed_args(words[1:])) | {"command": words[0]}
 
 
 def _add_command(subparsers: Any, name: str, command: Any) -> None:

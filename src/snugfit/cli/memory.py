@@ -11,7 +11,7 @@ from snugfit.machine import torchrun_size
 from snugfit.placement.settings import Settings
 
 _GPU_MEMORY, _GPU_LAYERS = ("--gpu-memory", "--gpu-split"), ("--gpu-layers", "--pre-layer", "--n-gpu-layers")
-_AMOUNT = re.compile(r"(\d[\d.]*+([kmgt]i?b?|b)?,?)+", re.IGNORECASE)
+_AMOUNT = re.compile(r"(\d[\d.]*+([kmgt]i?b?|(?<=\d{4})b)?,?)+", re.IGNORECASE)  # 7b is a model
 
 
 def add_memory_arguments(parser: ArgumentParser) -> None:

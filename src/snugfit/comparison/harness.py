@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import fields
 from functools import partial
 from itertools import islice
@@ -17,7 +17,7 @@ from snugfit.data import Message
 from snugfit.engine.api import Model, load
 from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
-from snugfit.engine.text import Detokenizer, StopStrings
+from snugfit.engine.text import AnswerText, Detokenizer
 from snugfit.errors import InputError
 from snugfit.placement.settings import Settings
 from snugfit.progress import progress_bar
@@ -36,6 +36,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         super().__init__()
         if {str(options.pop(name, 1)) for name in ("batch_size", "max_batch_size")} != {"1"}:
             log.warning("--batch_size is not needed: the engine batches up to max_num_seqs.")
+        options.pop("trust_remote_code", None)  # lm-eval passes on what is meant for its data sets
         if options.get("device") == "cuda:0":
             del options["device"]
         if unknown := options.keys() - {field.name for field in fields(Settings)}:
@@ -59,8 +60,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         """However long: lm-eval cuts what the context does not hold."""
-        ids, start = self.prompts.tokenizer.unlimited_ids(string), self.prompts.tokenizer.start
-        return ids if add_special_tokens is False or ids[: len(start)] == start else start + ids
+        ids = self.prompts.tokenizer.unlimited_ids(string)
+        return ids if add_special_tokens is False else self.prompts.tokenizer.started(ids)
 
     def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> str:
         continues = not add_generation_prompt
@@ -122,7 +123,13 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         stop_tokens = self.prompts.stop_tokens | {special[stop] for stop in until if stop in special}
         chance = random.Random(random.random())  # lm-eval has seeded it
         sequence = Sequence(tokens, longest, Sampling(**options), stop_tokens, chance)
-        sequence.ends_with = _collecting(pieces, Detokenizer(tokenizer.decode, tokens), StopStrings(until), sequence)
+        text = AnswerText(Detokenizer(tokenizer.decode, tokens), until, stop_tokens)
+
+        def ends_with(token: int) -> bool:
+            pieces.append(text.add([token], is_last=token in stop_tokens or len(sequence.answer) == longest))
+            return text.has_stopped
+
+        sequence.ends_with = ends_with
         return sequence
 
     def _last(self, tokens: list[int], count: int) -> list[int]:
@@ -141,15 +148,3 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             while batch := list(islice(waiting, _AT_A_TIME)):
                 submitted += len(batch)
                 engine.complete(batch, report)
-
-
-def _collecting(pieces: list[str], text: Detokenizer, stops: StopStrings, sequence: Sequence) -> Callable[[int], bool]:
-    def ends_with(token: int) -> bool:
-        is_stop = token in sequence.stop_tokens
-        is_last = is_stop or len(sequence.answer) == sequence.max_tokens
-        pieces.append(stops.add(("" if is_stop else text.add(token)) + (text.rest() if is_last else "")))
-        if is_last and not stops.has_stopped:
-            pieces.append(stops.held)
-        return stops.has_stopped
-
-    return ends_with

@@ -12,6 +12,7 @@ from snugfit.data.windows import Window
 from snugfit.engine.prompts import Prompts
 from snugfit.engine.sequence import Sequence
 from snugfit.formats.tensors import bytes_of
+from snugfit.layouts.entry import ceil_div
 from snugfit.model.vision import IMAGE
 from snugfit.progress import Update
 
@@ -24,7 +25,6 @@ class FirstLogits:
     """On disk, and read in the order written. Less their largest, 16 bits change a KL by about 1e-7."""
 
     file: IO[bytes]
-    windows: list[Window]
     width: int
 
     def write(self, logits: Tensor) -> None:
@@ -84,7 +84,7 @@ class Predictions:
     def _observe(self, window: Window, start: int, logits: Tensor) -> None:
         places = range(start, min(start + len(logits), len(window) - 1))
         judged = [place for place in places if IMAGE not in window[place : place + 2]]
-        step = -(-len(logits) // _PIECES)
+        step = ceil_div(len(logits), _PIECES)
         for own in (judged[first : first + step] for first in range(0, len(judged), step)):
             self._add(logits[[place - start for place in own]], [window[place + 1] for place in own])
 

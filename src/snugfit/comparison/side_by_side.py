@@ -16,12 +16,13 @@ from snugfit.data.windows import Window
 from snugfit.engine.api import load
 from snugfit.engine.loading import open_skeleton
 from snugfit.errors import DoesNotFitError, InputError, require_at_least
-from snugfit.evaluate.proof_text import built_in_windows, data_windows
 from snugfit.inspection import inspect
-from snugfit.machine import format_size, free_disk, return_freed_memory, torchrun_size
+from snugfit.machine import free_disk, return_freed_memory, torchrun_size
 from snugfit.model.skeleton import Skeleton
 from snugfit.placement.settings import Settings
 from snugfit.progress import progress_bar
+from snugfit.proof.text import built_in_windows, data_windows
+from snugfit.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,9 @@ def eval(
         raise InputError("--limit, --num-fewshot, --apply-chat-template and --include-path need --tasks.")
     memory.setdefault("round_activations", True)
     (settings := Settings(**memory)).check()
+    require_at_least(3, max_model_len=settings.context)
+    if settings.round_to:
+        log.warning("Size and bits are those of the files, before --load-in-%dbit.", settings.round_to)
     skeletons = list(map(open_skeleton, names))
     length = min(seq_len or _USUAL_SEQ_LEN, settings.context or math.inf, *(own.context for own in skeletons))
     if seq_len and length < seq_len:
@@ -128,7 +132,7 @@ def _room_for_logits(
             "Use fewer --samples, or set XDG_CACHE_HOME."
         )
     folder.mkdir(parents=True, exist_ok=True)
-    return FirstLogits(afterwards.enter_context(TemporaryFile(dir=folder)), windows, width)
+    return FirstLogits(afterwards.enter_context(TemporaryFile(dir=folder)), width)
 
 
 def _scores(name: str, folder: Path, predictions: Predictions, tasks: TaskScores, is_first: bool) -> Scores:

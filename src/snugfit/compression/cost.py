@@ -1,4 +1,4 @@
-"""What a job will take in memory, disk and time, from the shapes of its layers. docs/long-runs.md lists them."""
+"""What a job will take in memory and disk, from the shapes of its layers. docs/long-runs.md lists them."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,24 +8,19 @@ from typing import NamedTuple
 
 import torch
 
-from snugfit.calibration.experts import TOKENS_PER_COLUMN
 from snugfit.calibration.ranks import Ranks
 from snugfit.calibration.sensitivity import LOGIT_ROWS
-from snugfit.calibration.spill import FLOAT_BYTES as FLOAT
 from snugfit.checkpoint.header import HeldTensor
 from snugfit.compression.job import Job
 from snugfit.compression.text import Author
 from snugfit.compression.widths import SENSITIVITY_SEQ_LEN, SENSITIVITY_TOKENS
 from snugfit.data.windows import Illustrated
-from snugfit.evaluate.measure import logit_rows
-from snugfit.kernels.peaks import least_seconds
 from snugfit.layouts import Entry
 from snugfit.layouts.names import is_vision
 from snugfit.machine import resident_memory
-from snugfit.model.devices import matmul_precision
 from snugfit.model.walk import batch_tokens
-from snugfit.placement.inventory import Inventory, stored_inventory
-from snugfit.placement.limits import CUDA_CONTEXT, MIB, chunk_elements
+from snugfit.placement.limits import CUBLAS_WORKSPACES, CUDA_CONTEXT, FLOAT, GPU_SLACK, MIB, chunk_elements
+from snugfit.proof.measure import proof_rows
 from snugfit.quant.solver import CPU_ELEMENTS, GPU_ELEMENTS
 
 _CUDA_ON_HOST = 1536 * MIB
@@ -33,7 +28,6 @@ _CODE_AND_HEAP = 56 * MIB  # library code that the work touches, and freed memor
 _PER_THREAD = 4 * MIB
 _PER_TENSOR = 4096  # the Python objects that describe each, in the output and in the proof
 _PICTURES = 160 * MIB
-_GPU_SLACK = 1.15  # torch's allocator rounds blocks up and keeps them
 
 
 class Memory(NamedTuple):
@@ -121,39 +115,7 @@ class Cost:
             return Memory(max(self.peak_so_far, int(host + working)), 0)
         in_transit = 3 * max(self.vocabulary * self.hidden * 2, *(FLOAT * part.largest for part in self.parts))
         host += _CUDA_ON_HOST + in_transit + self._picture
-        return Memory(max(self.peak_so_far, int(host)), int(CUDA_CONTEXT + _GPU_SLACK * working))
-
-    def seconds(self, author: Author | None) -> float:
-        products = per_weight = 0.0
-        for parts in self.blocks:
-            experts = sum(part.is_expert for part in parts)
-            for part in parts:
-                share = self.top_k / experts if part.is_expert else 1.0
-                seen = tokens = self.tokens * share
-                if part.is_expert:
-                    seen = min(
-                        self.tokens, max(tokens, TOKENS_PER_COLUMN * max(part.read, part.inner) / self.ranks.count)
-                    )
-                products += (
-                    2 * part.weights * (2 * tokens + 2 * seen * part.is_expert + 2.5 * self.proof_tokens * share)
-                )
-                products += 2 * part.weights * SENSITIVITY_TOKENS * share * 3 * bool(self.job.widths)
-                if part.is_attention:
-                    products += 4 * part.inner * max(self.job.lengths, default=0) * (tokens + self.proof_tokens)
-                if self.method.solves:
-                    products += seen * (3 * part.read**2 + part.inner**2 + 2 * part.inner * self.hidden)
-                    solving = 5 * part.outputs * part.read**2 + 3 * self.hidden * part.inner**2
-                    products += (part.read**3 + part.inner**3) / 3 + solving / self.ranks.count
-                per_weight += part.weights
-        products += 4 * self.vocabulary * self.hidden * self.proof_tokens
-        if author:
-            active = sum(
-                p.weights * (self.top_k / len(parts) if p.is_expert else 1) for parts in self.blocks for p in parts
-            )
-            products += 2 * (active + self.vocabulary * self.hidden) * self.tokens * max(1, 16 / author.streams)
-        # Reading, the scale search and packing cost as much as this many operations a weight.
-        overhead = (9000 if self.method.solves else 4000) * (1 if self.on_cpu else 30)
-        return 5 + (products + overhead * per_weight) / (0.45 * self._operations_a_second())
+        return Memory(max(self.peak_so_far, int(host)), int(CUDA_CONTEXT + CUBLAS_WORKSPACES + GPU_SLACK * working))
 
     @cached_property
     def _resident(self) -> int:
@@ -204,7 +166,7 @@ class Cost:
             for e in entries
         ]
         changed = [m.source for m in self.job.layers.plan.moves if m.dtype and m.source.scheme]
-        return max([0, *sizes, *(12 * prod(entry.shape) for entry in changed)]) + 6 * FLOAT * 2**21
+        return max([0, *sizes, *(12 * prod(entry.shape) for entry in changed)]) + 6 * FLOAT * chunk_elements(False)
 
     def _measuring(self) -> float:
         """Autograd keeps a whole block's activations."""
@@ -219,13 +181,13 @@ class Cost:
         lengths = [len(window) for window in self.job.proof_windows]
         held = max(sum(p.stored + p.weights * self.result_bytes for p in set(parts)) for parts in self.blocks)
         passing = max(self._activations(part, lengths) for part in self.parts)
-        return max(held + 1.5 * passing, self._logits(min(self.proof_tokens, logit_rows(self.vocabulary))))
+        return max(held + 1.5 * passing, self._logits(min(self.proof_tokens, proof_rows(self.vocabulary))))
 
     def _logits(self, rows: int) -> float:
         names = {self.source.embedding_name, self.source.head_name}
         is_held = not self.on_cpu or not names.isdisjoint(self.job.layers.tasks)
         heads = 2 * self._stored(self.source.entries[f"{self.source.head_name}.weight"])
-        return 6 * FLOAT * rows * self.vocabulary + 2 * FLOAT * 2**21 + heads * is_held
+        return 6 * FLOAT * rows * self.vocabulary + 2 * FLOAT * chunk_elements(False) + heads * is_held
 
     @cached_property
     def _has_pictures(self) -> bool:
@@ -248,13 +210,9 @@ class Cost:
         )
 
     def _writing(self, author: Author) -> float:
-        placement = author.placement(self._inventory, self.job.amount.seq_len, self.ranks.device)
+        placement = author.placement(self.source.inventory, self.job.amount.seq_len, self.ranks.device)
         use = placement.ranks[0].uses[str(self.ranks.device)]
-        return (use.total - use.overhead) / (1 if self.on_cpu else _GPU_SLACK)  # a plan has its own slack
-
-    @cached_property
-    def _inventory(self) -> Inventory:
-        return stored_inventory(self.source.checkpoint, self.source.model.config.to_dict())
+        return (use.total - use.overhead) / (1 if self.on_cpu else GPU_SLACK)  # a plan has its own slack
 
     def _parts(self, index: int) -> list[_Part]:
         owners: dict[str, list[Entry]] = defaultdict(list)
@@ -277,9 +235,3 @@ class Cost:
         if entry.scheme:
             return sum(tensor.nbytes for tensor in tensors)
         return tensors[0].nbytes * prod(entry.shape) // max(1, prod(tensors[0].shape))  # it may be one of a stack
-
-    def _operations_a_second(self) -> float:
-        side = 1024 if self.on_cpu else 8192
-        matrix = torch.ones(side, side, device=self.ranks.device)
-        with matmul_precision(self.ranks.device, fast=True):
-            return 2 * side**3 / least_seconds(lambda: matrix @ matrix, self.ranks.device, 0.1)

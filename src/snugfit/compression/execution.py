@@ -22,7 +22,7 @@ from snugfit.compression import text
 from snugfit.compression.job import Job
 from snugfit.compression.journal import Journal, Step
 from snugfit.compression.layers import Layers
-from snugfit.compression.quantize import Progress, Quantizer
+from snugfit.compression.quantize import Quantizer, Written
 from snugfit.compression.report import Report
 from snugfit.compression.widths import Widths, sensitivity_windows
 from snugfit.conversion.convert import write_gguf
@@ -31,14 +31,14 @@ from snugfit.data.windows import Window
 from snugfit.documents.origin import Origin
 from snugfit.documents.writing import write_documents
 from snugfit.errors import DoesNotFitError, InputError, NumericalError
-from snugfit.evaluate.verify import prove
 from snugfit.export import gguf_file
-from snugfit.formats.tensors import require_finite
+from snugfit.formats.finite import require_finite
 from snugfit.machine import peak_memory, return_freed_memory
 from snugfit.model.loader import LazyLoader
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.walk import Walk
 from snugfit.progress import progress_bar, silent
+from snugfit.proof.verify import prove
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +139,7 @@ class Execution:
             verdict = prove(written, source, job.proof_windows, self.ranks.device, update)
         size = quantizer.destination.tensor_bytes
         if request.is_gguf:
-            folder, done = emptied(journal.work / "new"), Progress(fallbacks=done.fallbacks)
+            folder, done = emptied(journal.work / "new"), Written(fallbacks=done.fallbacks)
             size = _repack_as_gguf(written, folder)
         report = Report(
             **vars(verdict),

@@ -14,7 +14,7 @@ import torch
 from snugfit.calibration.ranks import joined
 from snugfit.checkpoint.output import check_output, work_folder
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.compression.budget import Budget
+from snugfit.compression.cap import Cap
 from snugfit.compression.execution import Execution
 from snugfit.compression.fitting import Fit
 from snugfit.compression.job import Job
@@ -121,7 +121,7 @@ def compress(
     request.check_flags()
 
     with joined(device) as ranks:
-        budget = Budget.of(max_memory, gpu_memory, ranks)
+        cap = Cap.of(max_memory, gpu_memory, ranks)
         source = skeleton_without_download(model, trust_remote_code) if dry_run else None
         source = source or Skeleton(Checkpoint(model), trust_remote_code)
         if source.checkpoint.tower_folder:
@@ -136,12 +136,12 @@ def compress(
             gguf_file(source, layers.plan)  # it refuses now what it could not write later
         job = Job.with_text(layers, widths, out, overwrite, seed, data=data, samples=samples, seq_len=seq_len)
         has_text = not overwrite and ranks.from_first(lambda: Journal(work_folder(out), ranks).has("text"))
-        estimate, author = budget.estimate(job, has_text, dry_run)
+        estimate, author = cap.estimate(job, has_text, dry_run)
         if dry_run:
             return estimate
-        with budget.kept(estimate):
+        with cap.kept(estimate):
             origin = Origin.of(model, source.checkpoint.folder, stated)
-            room = int(_SHARE_OF_SPARE_GPU * (budget.gpu - estimate.gpu_memory_bytes))
+            room = int(_SHARE_OF_SPARE_GPU * (cap.gpu - estimate.gpu_memory_bytes))
             report = Execution(job, ranks, author, origin, room, started, progress and ranks.is_first).run()
     if fit and report.passed and ranks.is_first and not request.is_gguf:
         fitting.check(out)
@@ -154,7 +154,9 @@ def _stated_options(arguments: dict[str, Any]) -> dict[str, Any]:
         name: own.default for name, own in signature(compress).parameters.items() if own.kind is own.KEYWORD_ONLY
     }
     stated = {name: arguments[name] for name, default in defaults.items() if arguments[name] not in (default, [])}
-    of_this_run = {"device", "max_memory", "overwrite", "progress", *([] if arguments["fit"] else ["gpu_memory"])}
+    of_this_run = {"device", "overwrite", "progress"}
+    if arguments["data"]:  # otherwise the caps choose the copy of the model that writes the text
+        of_this_run |= {"max_memory"} if arguments["fit"] else {"max_memory", "gpu_memory"}
     return {
         name: value
         for name, value in (stated | arguments["memory"]).items()

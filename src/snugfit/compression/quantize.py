@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from snugfit.calibration.block import BlockCalibration
 from snugfit.calibration.layers import LayerSolver
-from snugfit.calibration.spill import FLOAT_BYTES, Scratch, Table
+from snugfit.calibration.spill import Scratch, Table
 from snugfit.calibration.streams import Stream
 from snugfit.checkpoint.output import emptied
 from snugfit.checkpoint.writer import ShardWriter
@@ -23,6 +23,7 @@ from snugfit.machine import return_freed_memory
 from snugfit.model.devices import matmul_precision
 from snugfit.model.loader import LazyLoader
 from snugfit.model.walk import Walk
+from snugfit.placement.limits import FLOAT
 from snugfit.progress import Update
 from snugfit.weights import Weight
 
@@ -32,14 +33,14 @@ _STREAMS = ("original", "quantized")
 
 
 @dataclass
-class Progress:
+class Written:
     """What one block added to the output, or all so far. Step 0 is everything around the blocks."""
 
     checksums: dict[str, int] = field(default_factory=dict)
     fallbacks: dict[str, str] = field(default_factory=dict)
     expert_tokens: dict[str, dict[str, int]] = field(default_factory=dict)
 
-    def add(self, other: "Progress") -> None:
+    def add(self, other: "Written") -> None:
         for name, values in vars(other).items():
             getattr(self, name).update(values)
 
@@ -51,7 +52,7 @@ class Quantizer:
         self.loader = LazyLoader.of(self.source, self.ranks.device)
         self.walk = Walk(self.loader, self.ranks.share(windows)) if windows else None
         self.writer: ShardWriter | None = None  # only the first rank writes
-        self.total, self._step = Progress(), Progress()
+        self.total, self._step = Written(), Written()
         self.resumed_layers = 0
 
     def run(self, update: Update, gpu_room: int) -> None:
@@ -92,7 +93,7 @@ class Quantizer:
     def _resume(self) -> int:
         """The number of steps that an earlier run finished, if all that they left is whole."""
         found = takewhile(bool, (self.journal.read(f"block-{step}") for step in count()))
-        steps = [Progress(**step) for step in found if step]
+        steps = [Written(**step) for step in found if step]
         if not steps:
             return 0
         for step in steps:
@@ -102,16 +103,16 @@ class Quantizer:
         if all(self.ranks.gathered(self._streams_are_whole(len(steps) - 1) and self._tensors_are_whole(steps[1:]))):
             return len(steps)
         log.warning("Files of the unfinished run are missing or damaged, so its layers are done again.")
-        self.total = Progress()
+        self.total = Written()
         return 0
 
     def _streams_are_whole(self, step: int) -> bool:
         if not self.walk or step == len(self.source.blocks):
             return True
         paths = [self.journal.streams / f"{name}-{step}" for name in _STREAMS]
-        return all(p.is_file() and p.stat().st_size == self.walk.tokens * self.walk.width * FLOAT_BYTES for p in paths)
+        return all(p.is_file() and p.stat().st_size == self.walk.tokens * self.walk.width * FLOAT for p in paths)
 
-    def _tensors_are_whole(self, steps: list[Progress]) -> bool:
+    def _tensors_are_whole(self, steps: list[Written]) -> bool:
         """The proof checks the rest. An unfinished block may have changed them, and will again."""
         if not self.writer:
             return True
@@ -131,7 +132,7 @@ class Quantizer:
             self._solver(self.loader.layers(around), "").round_the_rest()
         if walk := self.walk:
             with Scratch(self.journal.streams, walk) as scratch:
-                original, quantized = self._tables(scratch, walk, 0)
+                original, quantized = _tables(scratch, 0)
                 walk.embed(original)
                 for batch in walk.batches:
                     quantized[batch.rows] = original[batch.rows]
@@ -147,9 +148,9 @@ class Quantizer:
                 solver.round_the_rest()
             return
         with Scratch(self.journal.streams, walk) as named, scratch.lending():
-            tables = map(scratch.at_hand, self._tables(named, walk, index))
+            tables = map(scratch.at_hand, _tables(named, index))
             original, quantized = (Stream(walk, index, block, table) for table in tables)
-            following = self._tables(named, walk, index + 1)
+            following = _tables(named, index + 1)
             BlockCalibration(original, quantized, solver, scratch).run(*following)
             for table in following:
                 table.sync()
@@ -159,8 +160,8 @@ class Quantizer:
         self._step.checksums = self.writer.flush() if self.writer else {}
         self.journal.write(f"block-{step}", asdict(self._step))
         self.total.add(self._step)
-        self._step = Progress()
-        for path in list(self.journal.streams.iterdir()):
+        self._step = Written()
+        for path in [path for name in _STREAMS for path in self.journal.streams.glob(f"{name}-*")]:
             name, _, number = path.name.rpartition("-")
             if step == len(self.source.blocks) or number not in (str(step - 1), str(step)):
                 path.unlink()
@@ -173,5 +174,6 @@ class Quantizer:
         tasks = {name: task for name in names if (task := self.layers.tasks.get(prefix + name))}
         return LayerSolver(root, prefix, tasks, self.layers.request.recipe.method, self.ranks, self, self.source.dtype)
 
-    def _tables(self, scratch: Scratch, walk: Walk, step: int) -> list[Table]:
-        return [scratch.kept(f"{name}-{step}", walk.width) for name in _STREAMS]
+
+def _tables(scratch: Scratch, step: int) -> list[Table]:
+    return [scratch.kept(f"{name}-{step}", scratch.walk.width) for name in _STREAMS]

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from snugfit.evaluate.verdict import Verdict
+from snugfit.proof.verdict import Verdict
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ from snugfit.compatibility.targets import FORMATS, Target, engine_targets, exact
 from snugfit.compression.recipe import Recipe
 from snugfit.errors import InputError
 from snugfit.layouts import Scheme
+from snugfit.layouts.compressed_tensors import METHOD as OWN_FORMAT
 from snugfit.layouts.presets import has_free_groups, regrouped
 
 log = logging.getLogger(__name__)
-
-_OWN_FORMAT = "compressed-tensors"
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Request:
     @property
     def format(self) -> str:
         """That is written and proved. GGUF is repacked from it."""
-        return _OWN_FORMAT if self.is_gguf else self.target.format
+        return OWN_FORMAT if self.is_gguf else self.target.format
 
     def columns_on_a_rank(self, layer: str, columns: int) -> int:
         """Engines cut the inputs of the layers that write to the residual stream."""
@@ -51,8 +50,8 @@ class Request:
 
 def request_for(recipe: Recipe, format: str | None, engine: str | None, groups_are_stated: bool) -> Request:
     format, engine = format and format_named(format), engine and engine_named(engine)
-    targets = engine_targets(engine, format) if engine else [FORMATS[format or _OWN_FORMAT]]
-    for target in sorted(targets, key=lambda target: target.format != _OWN_FORMAT):
+    targets = engine_targets(engine, format) if engine else [FORMATS[format or OWN_FORMAT]]
+    for target in sorted(targets, key=lambda target: target.format != OWN_FORMAT):
         schemes = tuple(
             (selection, scheme if groups_are_stated else _in_largest_groups(scheme, target))
             for selection, scheme in recipe.schemes
@@ -60,7 +59,7 @@ def request_for(recipe: Recipe, format: str | None, engine: str | None, groups_a
         if _holds(target, [scheme for _, scheme in schemes]) and (target.activations or not recipe.method.cache_scales):
             return Request(replace(recipe, schemes=schemes), target, engine)
     what = "; ".join(str(scheme) for _, scheme in recipe.schemes) + " with cache scales" * recipe.method.cache_scales
-    way_out = "`snugfit convert` writes bf16." if format == "bf16" else f"The format {_OWN_FORMAT} holds every scheme."
+    way_out = "`snugfit convert` writes bf16." if format == "bf16" else f"The format {OWN_FORMAT} holds every scheme."
     raise InputError(f"{engine or format} does not take {recipe.name} ({what or 'floats'}). {way_out}")
 
 
@@ -74,5 +73,5 @@ def _holds(target: Target, schemes: list[Scheme]) -> bool:
         return isinstance(held, Scheme) and replace(held, scale_dtype=scheme.scale_dtype) == scheme
 
     if not schemes:
-        return target.format == _OWN_FORMAT
-    return all(map(is_unchanged, schemes)) and (target.format == _OWN_FORMAT or len(set(schemes)) == 1)
+        return target.format == OWN_FORMAT
+    return all(map(is_unchanged, schemes)) and (target.format == OWN_FORMAT or len(set(schemes)) == 1)

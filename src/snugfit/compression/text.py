@@ -21,7 +21,7 @@ from snugfit.model.decoder import Decoder
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.placement.budgets import Budget
-from snugfit.placement.inventory import Inventory, stored_inventory
+from snugfit.placement.inventory import Inventory
 from snugfit.placement.planner import Placement, Planner
 from snugfit.placement.settings import Settings
 from snugfit.progress import Update
@@ -111,8 +111,7 @@ def write_text(
     label = f"the model{f' at {author.bits} bits' if author.bits else ''}"
 
     def write(own: list[Sequence]) -> list[Window]:
-        inventory = stored_inventory(skeleton.checkpoint, skeleton.model.config.to_dict())
-        placement, total = author.placement(inventory, amount.seq_len, ranks.device), len(own) * amount.seq_len
+        placement, total = author.placement(skeleton.inventory, amount.seq_len, ranks.device), len(own) * amount.seq_len
         with ExitStack() as afterwards:
             engine = Engine(Decoder(skeleton, placement, Group(), afterwards))
             engine.complete(own, lambda: update(label, sum(len(sequence.tokens) for sequence in own) / total))

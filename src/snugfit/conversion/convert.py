@@ -11,7 +11,7 @@ import torch
 
 from snugfit.checkpoint.output import check_disk, check_output, staged
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.checkpoint.record import CARD, REPORT_PAGE
+from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD
 from snugfit.compatibility.facts import weight_facts
 from snugfit.compatibility.plan import Plan, plan_conversion, plan_for_engine
 from snugfit.compatibility.rules import broken_rules, engine_named
@@ -22,7 +22,7 @@ from snugfit.conversion.regrid import checked_against_data, converted_weight
 from snugfit.errors import InputError
 from snugfit.export import gguf_file
 from snugfit.formats import read_weight
-from snugfit.formats.tensors import require_finite
+from snugfit.formats.finite import require_finite
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.model.vision import save_processor
@@ -96,7 +96,7 @@ def convert(
         destination = Destination(checkpoint, plan)
         disk_bytes, write = destination.disk_bytes, partial(_write_checkpoint, source, destination, tokenizer, changes)
     if (checkpoint.folder / REPORT_PAGE).exists():
-        log.warning("Leaving out %s and %s, which describe the checkpoint as it was.", CARD, REPORT_PAGE)
+        log.warning("Leaving out snugfit's card and report, which describe the checkpoint as it was.")
     check_disk(out, disk_bytes)
     with staged(out, overwrite) as folder, progress_bar("Converting", progress) as update:
         size = write(folder, update)
@@ -166,6 +166,8 @@ def _write_checkpoint(
             destination.write(writer, move, converted_weight(checkpoint, move, scheme))
     if tokenizer:
         save_processor(source, tokenizer.backend, folder)
+    if (folder / SOURCE_CARD).exists() and not (folder / CARD).exists():  # it has the licence
+        (folder / SOURCE_CARD).rename(folder / CARD)
     destination.finish(writer, **changes)
     return destination.tensor_bytes
 

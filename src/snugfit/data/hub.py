@@ -35,7 +35,7 @@ def _open_split(name: str, config: str, split: str) -> Any:
     except ImportError:
         raise InputError(
             f"{name}: this is not a file, and folders and data set names need an extra. "
-            "Give a file, or run: pip install 'snugfit[datasets]'"
+            "Give a file, or install snugfit with its `datasets` extra."
         ) from None
     if any(Path(name, marker).is_file() for marker in ("dataset_dict.json", "state.json")):
         loaded = datasets.load_from_disk(name)

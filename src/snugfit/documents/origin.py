@@ -33,16 +33,22 @@ class Origin:
         cached = _SNAPSHOT.search(folder.resolve().as_posix())
         name = str(model) if is_hub_name(model) else f"{cached[1]}/{cached[2]}" if cached else folder.resolve().name
         words = [word for option, value in options.items() for word in _words(option, value)]
-        recipe = Path(options["recipe"]).expanduser().read_text("utf-8-sig") if options.get("recipe") else None
+        recipe = _recipe_text(Path(options["recipe"]).expanduser()) if options.get("recipe") else None
         command = shlex.join(["snugfit", "compress", name, "OUT", *words])
         return cls(name, "/" in name, cached[3] if cached else None, command, recipe)
+
+
+def _recipe_text(path: Path) -> str:
+    """In the encoding that YAML took it for."""
+    saved = path.read_bytes()
+    return saved.decode(yaml.reader.Reader(saved).encoding).removeprefix("\ufeff")
 
 
 def _words(option: str, value: Any) -> list[str]:
     flag = "--for" if option == "engine" else "--" + option.replace("_", "-")
     if isinstance(value, bool):
         return [flag] * value
-    if option in ("data", "recipe") and (Path(value).exists() or not HUB_NAME.match(str(value))):
+    if option in ("data", "recipe") and (Path(str(value).partition(":")[0]).exists() or not HUB_NAME.match(str(value))):
         return [flag, Path(value).absolute().name]
     return [flag, *map(str, value if isinstance(value, list | tuple) else [value])]
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD
 from snugfit.documents.origin import Origin, inherited_metadata
 from snugfit.documents.plots import heat_maps
 from snugfit.inspection import inspect
-from snugfit.machine import format_size
 from snugfit.model.skeleton import Skeleton
+from snugfit.units import format_size
 
 
 def write_documents(
@@ -28,29 +28,30 @@ def write_documents(
         None,
     )
     if card and Path(card.name) in side_files:
-        kept = f"NEWER_{kept}" if kept else SOURCE_CARD
+        kept = f"NEWER_{kept}" if kept else SOURCE_CARD  # the source may have kept its own source's
         (folder / card.name).unlink(missing_ok=True)
         shutil.copyfile(card, folder / kept)
-    metadata = inherited_metadata(card) if card else {}
+    metadata = inherited_metadata(card or folder / str(kept)) if card or kept else {}
+    licence = metadata.get("license_name") or metadata.get("license", "")
     lineage = {"base_model": origin.name, "base_model_relation": "quantized"} if origin.is_on_hub else {}
     facts = {
         **{"report": report, "origin": origin, "version": version("snugfit"), "page": REPORT_PAGE, "source_card": kept},
         "front_matter": yaml.safe_dump({**metadata, **lineage, "tags": ["snugfit", report["format"]]}, sort_keys=False),
-        "licence": metadata.get("license_name") or metadata.get("license"),
+        "licence": licence if isinstance(licence, str) else ", ".join(licence),
         "engines": {} if report["format"] == "gguf" else inspect(folder).engines,
         "task": "image-text-to-text" if proved.family.has_tower else "text-generation",
         "maps": heat_maps(report, proved),
     }
-    for name, template, escapes in (CARD, "card.md.jinja", False), (REPORT_PAGE, "report.html.jinja", True):
-        templates = Environment(
-            loader=PackageLoader(__package__ or ""),
-            autoescape=escapes,
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            keep_trailing_newline=True,
-        )
-        templates.filters |= {"size": format_size, "figure": _figure, "code": _code, "fenced": _fenced}
+    templates = Environment(
+        loader=PackageLoader("snugfit.documents"),
+        autoescape=select_autoescape(["html.jinja"]),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"size": format_size, "figure": _figure, "code": _code, "fenced": _fenced}
+    for name, template in (CARD, "card.md.jinja"), (REPORT_PAGE, "report.html.jinja"):
         (folder / name).write_text(templates.get_template(template).render(facts), "utf-8", "replace")
 
 
@@ -59,7 +60,7 @@ def _figure(value: float | None, form: str) -> str:
 
 
 def _code(text: object) -> str:
-    """Markdown that shows any text as it is, in a table too."""
+    """A code span, less the characters that would end it or its table cell."""
     return "`" + re.sub(r"[`|\s]+", " ", str(text)) + "`"
 
 

@@ -69,7 +69,7 @@ class Model:
 
     @property
     def kernels(self) -> str:
-        """avx512, avx2, portable or reference, on the fastest tier."""
+        """triton, avx512, avx2, neon, portable or reference, on the fastest tier."""
         return self._engine.decoder.parts.blocks[-1].loader.kernels.name
 
     @property

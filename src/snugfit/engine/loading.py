@@ -15,12 +15,12 @@ from snugfit.engine.core import Engine
 from snugfit.engine.team import Leader, follow
 from snugfit.errors import DoesNotFitError, SnugfitError
 from snugfit.layouts.families import require_known
-from snugfit.machine import available_memory, format_size, keep_heap_small, resident_memory, torchrun_size
+from snugfit.machine import available_memory, keep_heap_small, resident_memory, torchrun_size
 from snugfit.model.decoder import Decoder
 from snugfit.model.devices import free_memory, hold_threads_to_quota
 from snugfit.model.skeleton import Skeleton
 from snugfit.placement.budgets import CPU, DISK, Budget, Gpu, budget_of, gpus_of_ranks
-from snugfit.placement.inventory import HEAD, Inventory, stored_inventory
+from snugfit.placement.inventory import HEAD
 from snugfit.placement.limits import CUDA_CONTEXT, RUN, is_native
 from snugfit.placement.planner import Placement, Planner
 from snugfit.placement.report import Plan, shortage
@@ -28,6 +28,7 @@ from snugfit.placement.seating import Seating
 from snugfit.placement.settings import Settings
 from snugfit.ranks.group import Group
 from snugfit.ranks.launch import Member, join_torchrun, spawn
+from snugfit.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +83,8 @@ def load_rank(skeleton: Skeleton, settings: Settings, member: Member, afterwards
     keep_heap_small()
     own = _all_or_none(group, lambda: _budget(settings, member))
     budgets = [Budget(**budget) for budget in group.gathered(asdict(own))]
-    draft = _inventory(open_skeleton(settings.draft_model)) if settings.draft_model else None
-    planner = Planner.of(replace(_inventory(skeleton), draft=draft), settings, budgets)
+    draft = open_skeleton(settings.draft_model).inventory if settings.draft_model else None
+    planner = Planner.of(replace(skeleton.inventory, draft=draft), settings, budgets)
     placement = _placement(planner)
     plan = Plan._of(planner, placement)
     if not placement.fits:
@@ -98,10 +99,6 @@ def load_rank(skeleton: Skeleton, settings: Settings, member: Member, afterwards
     if group.rank == 0 and settings.ranks > 1:
         return _all_or_none(group, lambda: Leader(skeleton, placement, member, afterwards)).leading(), plan
     return _all_or_none(group, lambda: Decoder(skeleton, placement, group, afterwards)), plan
-
-
-def _inventory(skeleton: Skeleton) -> Inventory:
-    return stored_inventory(skeleton.checkpoint, skeleton.model.config.to_dict())
 
 
 def _load_draft(seating: Seating, afterwards: ExitStack) -> Decoder | None:
@@ -161,7 +158,7 @@ def _note_checkpoint(skeleton: Skeleton, settings: Settings) -> None:
     if not settings.round_activations and any(
         entry.scheme and entry.scheme.activations for entry in skeleton.entries.values()
     ):
-        log.warning("The checkpoint's activation scales are not applied. --round-activations does that, and is slower.")
+        log.warning("The checkpoint's activation scales are not applied. --round-activations applies them.")
 
 
 def _note_placement(placement: Placement, plan: Plan) -> None:

@@ -51,6 +51,23 @@ class StopStrings:
         return text[:start]
 
 
+class AnswerText:
+    """An answer's text as its tokens come, up to the first stop string."""
+
+    def __init__(self, detokenizer: Detokenizer, stops: list[str], stop_tokens: frozenset[int]) -> None:
+        self.detokenizer, self.stops, self.stop_tokens = detokenizer, StopStrings(stops), stop_tokens
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.stops.has_stopped
+
+    def add(self, tokens: list[int], is_last: bool, may_stop: bool = True) -> str:
+        piece = "".join(self.detokenizer.add(token) for token in tokens if token not in self.stop_tokens)
+        piece += self.detokenizer.rest() if is_last else ""
+        piece = self.stops.add(piece) if may_stop else piece
+        return piece + self.stops.held if is_last and not self.has_stopped else piece
+
+
 class Answer(str):
     """The model's text, with how it was made."""
 

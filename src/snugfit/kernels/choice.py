@@ -22,7 +22,7 @@ def kernels_for(device: torch.device, dtype: torch.dtype, is_stated: bool) -> Ke
     if dtype == torch.float32 or os.environ.get(NO_TRITON_VARIABLE):
         return ReferenceKernels(dtype)
     if not find_spec("triton"):
-        log.warning("Triton is not installed, so %s takes the slow reference path. Install snugfit's `triton` extra.", device)
+        log.warning("Without Triton, %s takes the slow reference path. Install snugfit's `triton` extra.", device)
         return ReferenceKernels(dtype)
     from snugfit.kernels.gpu.kernels import GpuKernels
 

@@ -26,7 +26,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSett
     return kernels.attend(query, key, value, settings, cache, Step([Span(0, tokens, list(range(pages)))], query.device))
 
 
-class Factor:
+class Rounded:
     """A float32 matrix, with each row rounded in blocks."""
 
     def __init__(self, x: Tensor, cpu: _native.Cpu) -> None:
@@ -36,11 +36,11 @@ class Factor:
         self.native.pack(cpu, x.data_ptr(), *x.stride())
 
     @classmethod
-    def if_faster(cls, x: Tensor) -> "Factor | None":
+    def if_faster(cls, x: Tensor) -> "Rounded | None":
         suits = x.is_cpu and x.dtype == torch.float32 and not x.requires_grad and min(x.shape) >= _LEAST_SIDE
         return cls(x, cpu) if suits and (cpu := rounding_cpu.get()) else None
 
-    def add_product(self, out: Tensor, other: "Factor") -> Tensor:
+    def add_product(self, out: Tensor, other: "Rounded") -> Tensor:
         """Adds this times the other's transpose to a contiguous `out`. Of its own square, only the upper triangle."""
         _native.add_product(self.cpu, self.native, other.native, other is self, out.data_ptr())
         return out

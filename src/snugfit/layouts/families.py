@@ -12,14 +12,13 @@ MAX_LAYERS = 4096
 class Sublayer:
     """Attention or the MLP. All names are from the block."""
 
-    module: str
     readers: tuple[str, ...]  # linear layers that read the residual stream
     writer: str  # the one that gives the module's output
 
 
 def _sublayer(module: str, *layers: str) -> Sublayer:
     *readers, writer = (f"{module}.{layer}" for layer in layers)
-    return Sublayer(module, tuple(readers), writer)
+    return Sublayer(tuple(readers), writer)
 
 
 _ATTENTION = _sublayer("self_attn", "q_proj", "k_proj", "v_proj", "o_proj")

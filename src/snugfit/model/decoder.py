@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from snugfit.kernels.interface import Span, Step
 from snugfit.model.attention import PagedSequences
 from snugfit.model.devices import moved
-from snugfit.model.graphs import MOST_SEQUENCES
+from snugfit.model.experts import mlp_of
+from snugfit.model.graphs import MOST_RECORDED
 from snugfit.model.placed import Placed, PlacedParts
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.vision import IMAGE, image_features
@@ -52,10 +53,7 @@ class Decoder:
         self.graphs = self.parts.graphs()
         self.hidden = torch.empty(0, device="cpu")  # the last step's
         for block in self.parts.blocks if group.tensor > 1 else ():
-            for sublayer in (
-                block.module.self_attn,
-                getattr(block.module, "mlp", None) or block.module.block_sparse_moe,
-            ):
+            for sublayer in block.module.self_attn, mlp_of(block.module):
                 sublayer.register_forward_hook(self._sum_output)
 
     @torch.inference_mode()
@@ -115,7 +113,7 @@ class Decoder:
     def _through_blocks(self, hidden: Tensor, work: list[Work], unfused: bool) -> Tensor:
         rotary, fetcher = self.parts.rotary, self.parts.fetcher
         unfused |= hidden.shape[1] >= (fetcher.least_tokens if fetcher else math.inf)
-        graphs = self.graphs if not unfused and hidden.shape[1] == len(work) <= MOST_SEQUENCES else None
+        graphs = self.graphs if not unfused and hidden.shape[1] == len(work) <= MOST_RECORDED else None
         pages = pages_for(self.seating.costs.room.context) if graphs else 0
         step = cache(lambda device, slides: Step([item.span(slides) for item in work], device, pages))
         computed = cache(lambda kind: rotary.angles([(item.span(), item.length) for item in work], kind))

@@ -41,6 +41,11 @@ class Experts(nn.ModuleList):
         return out
 
 
+def mlp_of(block: Any) -> Any:
+    """Or the mixture in its place."""
+    return getattr(block, "mlp", None) or block.block_sparse_moe
+
+
 def separate_experts(model: nn.Module) -> None:
     stacked: dict[str, Any] = {name: module for name, module in model.named_modules() if name.endswith(".experts")}
     for name, module in stacked.items():

@@ -20,7 +20,7 @@ from snugfit.kernels.interface import (
 )
 from snugfit.model.attention import PagedSequences
 from snugfit.model.devices import moved
-from snugfit.model.experts import Experts
+from snugfit.model.experts import Experts, mlp_of
 from snugfit.model.loader import Loader
 from snugfit.model.rotary import Rotary
 from snugfit.model.skeleton import Skeleton
@@ -89,7 +89,7 @@ def fuse(block: Any, index: int, loader: Loader, rotary: Rotary, cache: LayerCac
 def _plain(block: Any, skeleton: Skeleton) -> PlainBlock:
     modules, stages = dict(block.named_modules()), skeleton.family.stages
     norms: list[Any] = [Norm(modules[n].weight, modules[n].variance_epsilon) if n in modules else None for n in _NORMS]
-    module = getattr(block, "mlp", None) or block.block_sparse_moe
+    module = mlp_of(block)
     mlp: Stages | Mixture
     if hasattr(module, "experts"):
         router = getattr(module, "gate", None) or module.router

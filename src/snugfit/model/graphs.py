@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +9,8 @@ from torch import Tensor
 
 log = logging.getLogger(__name__)
 
-MOST_SEQUENCES = 32  # larger steps hide the launches themselves
+MOST_RECORDED = 32  # larger steps hide the launches themselves
 _TOLERANCE = 0.03
-_stream_of = cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each stream
 
 
 class _Recording(NamedTuple):
@@ -23,9 +21,9 @@ class _Recording(NamedTuple):
 
 class Graphs:
     def __init__(self, device: torch.device, can_replay: Callable[[], bool]) -> None:
-        self.device, self.can_replay = device, can_replay
+        self.can_replay = can_replay
         self.recordings: dict[int, _Recording] = {}
-        self.has_failed, self.pool = False, None
+        self.has_failed, self.recorder = False, Recorder(device)
 
     def run(self, sequences: int, inputs: list[Tensor], compute: Callable[[], Tensor]) -> Tensor:
         """`compute` may depend on nothing that changes but `inputs`. The result lasts until the next step."""
@@ -45,15 +43,24 @@ class Graphs:
         return expected
 
     def _record(self, inputs: list[Tensor], compute: Callable[[], Tensor], expected: Tensor) -> _Recording:
-        graph, output = record(compute, self.device, self.pool)
+        graph, output = self.recorder.record(compute)
         graph.replay()
         if not (output.float() - expected).norm() <= _TOLERANCE * expected.float().norm():
             raise RuntimeError("a replay gave another result.")
-        self.pool = graph.pool()
         return _Recording(graph, inputs, output)
 
 
-def record(compute: Callable[[], Tensor], device: torch.device, pool: Any) -> tuple[Any, Tensor]:
-    graph, stream = torch.cuda.CUDAGraph(), _stream_of(device)
-    with torch.cuda.device(device), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-        return graph, compute()
+class Recorder:
+    """A model's graphs share memory, and a stream, for which cuBLAS keeps a workspace in that memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device)
+        self.pool: Any = None
+
+    def record(self, compute: Callable[[], Tensor]) -> tuple[Any, Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        capture = torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local")
+        with torch.cuda.stream(self.stream), capture:  # alone, one that fails leaves the thread on its stream
+            output = compute()
+        self.pool = graph.pool()
+        return graph, output

@@ -11,12 +11,13 @@ from torch.nn.functional import linear
 
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.formats.tensors import read_rows
-from snugfit.kernels.products import Factor
+from snugfit.kernels.products import Rounded
 from snugfit.kernels.reference import Linear
 from snugfit.layouts import Entry
+from snugfit.placement.limits import chunk_elements
 from snugfit.weights import Weight
 
-_ELEMENTS = 2**21  # read at a time
+_ELEMENTS = chunk_elements(on_gpu=False)  # read at a time
 
 
 class LazyLinear(nn.Module):
@@ -36,11 +37,11 @@ class LazyLinear(nn.Module):
         weight = self.held or self.read()
         self.held = weight if self.holds else None
         x = self.round_inputs(x) if self.round_inputs else x
-        if not (rounded := Factor.if_faster(x.flatten(0, -2))):
+        if not (rounded := Rounded.if_faster(x.flatten(0, -2))):
             return Linear(weight, self.bias)(x)
         chunks = (rows.dequantize() for rows in weight.row_chunks(_ELEMENTS))
         first, *others = (
-            rounded.add_product(x.new_zeros(*x.shape[:-1], len(rows)), Factor(rows, rounded.cpu)) for rows in chunks
+            rounded.add_product(x.new_zeros(*x.shape[:-1], len(rows)), Rounded(rows, rounded.cpu)) for rows in chunks
         )
         out = torch.cat([first, *others], -1) if others else first
         return out if self.bias is None else out.add_(self.bias)

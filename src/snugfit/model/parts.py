@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from snugfit.model.experts import Experts
 from snugfit.model.lazy import LazyLinear
-from snugfit.model.walk import Stub, first_of
+from snugfit.model.stubs import Stub, first_of
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """A rank's parts, each loaded where the plan put it."""
 
-import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
@@ -26,8 +25,6 @@ from snugfit.placement.budgets import CPU, DISK
 from snugfit.placement.inventory import EMBEDDING, HEAD, TOWER
 from snugfit.placement.seating import Seating
 from snugfit.weights import Weight
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -113,10 +110,9 @@ class PlacedParts:
     def _block(self, index: int) -> PlacedBlock:
         costs, loader = self.costs, self._loader_of(index)
         block = fast = loader.block(index)
-        is_whole = costs.settings.tensor_parallel_size == 1 and not costs.settings.cache_dtype
         if not (isinstance(loader.store, Disk) or loader.fetcher):  # those give back, or send, one expert at a time
             fuse_experts(block, self.skeleton, loader.kernels)
-        if is_whole:
+        if costs.settings.may_fuse:
             fast = fuse(block, index, loader, self.rotary, self._cache(index, 1))
         if self.disk and loader.store is self.disk:
             self.disk.release_all()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from snugfit.layouts import Catalog, Entry
 from snugfit.layouts.families import family_of
 from snugfit.layouts.names import CACHE_SCALES, is_router, is_vision, published
 from snugfit.model.building import build_model, main_parts
+from snugfit.placement.inventory import Inventory, stored_inventory
 
 _USUAL_CONTEXT = 2048
 _EXPERT_LAYERS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
@@ -65,6 +67,10 @@ class Skeleton:
     @property
     def is_quantized(self) -> bool:
         return any(entry.scheme for entry in self.entries.values())
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        return stored_inventory(self.checkpoint, self.model.config.to_dict())
 
     def linears(self, index: int) -> Iterator[tuple[str, Entry]]:
         """A block's linear layers, named from the block."""

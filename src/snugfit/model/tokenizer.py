@@ -63,7 +63,9 @@ class Tokenizer:
         return self.backend.chat_template is not None
 
     def encode(self, text: str) -> list[int]:
-        ids = self.encode_piece(text)
+        return self.started(self.encode_piece(text))
+
+    def started(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self.start)] == self.start else self.start + ids
 
     def encode_piece(self, text: str) -> list[int]:
@@ -83,9 +85,6 @@ class Tokenizer:
         if ids and max(ids) >= self.vocabulary_size:
             raise InputError(f"The tokenizer in {self.folder} gave token {max(ids)}, which the model does not have.")
         return ids
-
-    def encode_chat(self, messages: list[Message], *, awaiting_answer: bool, images: int = 0) -> list[int]:
-        return self.encode_marked(self.render(messages, awaiting_answer), images)
 
     def encode_marked(self, text: str, images: int) -> list[int]:
         """Each image gets one IMAGE."""
@@ -113,7 +112,7 @@ class Tokenizer:
             self.note_once("images", f"{self.folder} is run on text only, so the data's images are left out.")
             record, pictures = without_pictures(record), []
         try:
-            tokens = self.encode_chat(record, awaiting_answer=False, images=len(pictures))
+            tokens = self.encode_marked(self.render(record, awaiting_answer=False), len(pictures))
         except InputError as error:
             self.note_once("refused", f"{error} Such chats are skipped.")
             return []

@@ -1,7 +1,5 @@
 """Carries text through a model one block at a time, so that only one block need be in memory."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -13,6 +11,7 @@ from snugfit.data.windows import Illustrated, Window
 from snugfit.model.attention import RoundCache, WholeSequences
 from snugfit.model.lazy import release
 from snugfit.model.loader import LazyLoader
+from snugfit.model.stubs import Stub, arguments_of, first_of
 from snugfit.model.vision import IMAGE, Eyes
 
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 8192
@@ -35,21 +34,6 @@ class Batch:
         return self.rows.stop - self.rows.start
 
 
-class Stub(nn.Module):
-    """Stands in for a module. The code around it may still read the real one's attributes."""
-
-    def __init__(self, forward: Callable[..., Any], real: nn.Module | None = None) -> None:
-        super().__init__()
-        vars(self).update(forward=forward, real=real)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["real"], name)
-
-
-class _Reached(BaseException):  # ends a forward pass early
-    pass
-
-
 def batch_tokens(device: torch.device) -> int:
     return _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
 
@@ -62,38 +46,6 @@ def batches_of(windows: list[Window], limit: int) -> list[Batch]:
         end += len(window)
         batches.append(Batch([*last.windows, window], slice(last.rows.start, end)))
     return batches
-
-
-@contextmanager
-def replacing(root: nn.Module, modules: Mapping[str, nn.Module]) -> Iterator[None]:
-    real: dict[str, nn.Module] = {}
-    try:
-        for name, module in modules.items():
-            real[name] = root.get_submodule(name)
-            root.set_submodule(name, module)
-        yield
-    finally:
-        for name, module in reversed(real.items()):
-            root.set_submodule(name, module)
-
-
-def arguments_of(root: nn.Module, name: str, run: Callable[[], object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """What a module would be called with. `run` goes only that far."""
-
-    def stop(*positional: Any, **keywords: Any) -> None:
-        raise _Reached(positional, keywords)
-
-    with replacing(root, {name: Stub(stop, root.get_submodule(name))}):
-        try:
-            run()
-        except _Reached as reached:
-            return reached.args[0], reached.args[1]
-    raise RuntimeError(f"the model never called {name}")
-
-
-def first_of(output: Any) -> Tensor:
-    """Attention also returns its weights, and older blocks a tuple of one."""
-    return output[0] if isinstance(output, tuple | list) else output
 
 
 class Walk:

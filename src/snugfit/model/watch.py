@@ -16,7 +16,7 @@ class Peaks:
         self.by_layer: dict[str, float] = {}  # in order of use; infinity stands for NaN too
 
     @contextmanager
-    def watching(self, root: nn.Module, prefix: str = "") -> Iterator[None]:
+    def watching(self, root: nn.Module, prefix: str) -> Iterator[None]:
         with ExitStack() as hooks:
             for name, module in root.named_modules(prefix=prefix):
                 hooks.enter_context(module.register_forward_hook(partial(self._record, name)))

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from snugfit.errors import InputError
-from snugfit.machine import available_memory, format_size, free_disk
+from snugfit.machine import available_memory, free_disk
 from snugfit.placement.limits import MIB
 from snugfit.placement.settings import MOST_RANKS, Settings
+from snugfit.units import format_size
 
 log = logging.getLogger(__name__)
 

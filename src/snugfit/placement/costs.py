@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib.machinery import PathFinder
-from pathlib import Path as File
+from pathlib import Path
 
 from snugfit.checkpoint.header import DTYPE_BITS
 from snugfit.placement.inventory import EMBEDDING, HEAD, TOWER, Inventory
 from snugfit.placement.limits import (
+    FLOAT,
     LONGEST_IMAGE_SIDE,
     MIB,
     PAGE,
@@ -19,7 +20,7 @@ from snugfit.placement.limits import (
 )
 from snugfit.placement.settings import Settings
 from snugfit.placement.shares import Share, share_out
-from snugfit.placement.sizes import FLOAT, Path, Size, embedding_size, head_size, part_size
+from snugfit.placement.sizes import Mode, Size, embedding_size, head_size, part_size
 
 PartName = int | str  # a block's index, or one of the parts around the blocks
 
@@ -90,19 +91,19 @@ class Costs:
     def ring(self) -> int:
         return self.room.ring(self.inventory.shape.window, self.step_tokens)
 
-    def path(self, on_gpu: bool) -> Path:
+    def mode(self, on_gpu: bool) -> Mode:
         dtype = self.settings.compute_dtype
         if dtype is None and not on_gpu:
-            return Path(on_gpu, True, FLOAT)
-        return Path(on_gpu, False, DTYPE_BITS[dtype or self.inventory.dtype] // 8)
+            return Mode(on_gpu, True, FLOAT)
+        return Mode(on_gpu, False, DTYPE_BITS[dtype or self.inventory.dtype] // 8)
 
     def size(self, part: PartName, on_gpu: bool) -> Size:
-        inventory, path = self.inventory, self.path(on_gpu)
+        inventory, mode = self.inventory, self.mode(on_gpu)
         if isinstance(part, int):
-            return part_size(inventory, inventory.blocks[part], self.share, path)
+            return part_size(inventory, inventory.blocks[part], self.share, mode)
         if part == TOWER and inventory.tower:
-            return part_size(inventory, inventory.tower, self.share, path)
-        size = (head_size if part == HEAD else embedding_size)(inventory, self.share, path)
+            return part_size(inventory, inventory.tower, self.share, mode)
+        size = (head_size if part == HEAD else embedding_size)(inventory, self.share, mode)
         if part != HEAD or not self.draft:
             return size
         drafts = [self.draft.size(own, on_gpu) for own in self.draft.parts]
@@ -118,15 +119,15 @@ class Costs:
     def is_fused(self, on_gpu: bool) -> bool:
         """Whether blocks run as one native call. They do not, if one of their layers has no native kernel."""
         inventory, settings = self.inventory, self.settings
-        is_whole = settings.tensor_parallel_size == 1 and not settings.cache_dtype
+        is_whole = settings.may_fuse
         is_packed = inventory.schemes and not self.size(self.blocks[-1], on_gpu).dequantizing
         is_whole &= not (settings.round_activations and any(scheme.activations for scheme in inventory.schemes))
         is_whole &= not (any(inventory.shape.routes) and (settings.disk or settings.gpu_memory))
-        return bool(self.path(on_gpu).is_native and inventory.shape.family.plain_block and is_whole and is_packed)
+        return bool(self.mode(on_gpu).is_native and inventory.shape.family.plain_block and is_whole and is_packed)
 
     def step(self, on_gpu: bool) -> int:
         """The activations of a full step, at their widest."""
-        shape, share, number = self.inventory.shape, self.share, self.path(on_gpu).number
+        shape, share, number = self.inventory.shape, self.share, self.mode(on_gpu).number
         tokens = min(self.step_tokens, self.room.pages * PAGE)
         qkv = (len(share.heads) + 2 * len(share.kv_heads)) * shape.head_dim
         if shape.latent:
@@ -152,7 +153,7 @@ class Costs:
     def features(self, on_gpu: bool) -> int:
         """Of the pictures that one step reaches."""
         tokens = min(self.room.pages * PAGE, 2 * (self.inventory.shape.image_tokens + self.step_tokens))
-        return tokens * self.inventory.shape.hidden * self.path(on_gpu).number
+        return tokens * self.inventory.shape.hidden * self.mode(on_gpu).number
 
     def picture(self) -> int:
         """Decoding the largest, or cutting it into tiles."""
@@ -191,13 +192,13 @@ class Costs:
         return len(self.share.kv_heads) * (2 * shape.head_dim + -shape.head_dim % PAGE)
 
     def _cached_number(self, on_gpu: bool) -> int:
-        path = self.path(on_gpu)
-        return 1 if self.settings.cache_dtype else 2 if path.is_native else path.number
+        mode = self.mode(on_gpu)
+        return 1 if self.settings.cache_dtype else 2 if mode.is_native else mode.number
 
     def _attending(self, on_gpu: bool) -> int:
-        """The reference path gathers a sequence's keys and values, and makes its scores a chunk at a time."""
+        """The reference mode gathers a sequence's keys and values, and makes its scores a chunk at a time."""
         shape = self.inventory.shape
-        if self.path(on_gpu).is_native and not (shape.latent or self.settings.cache_dtype):
+        if self.mode(on_gpu).is_native and not (shape.latent or self.settings.cache_dtype):
             return 0
         seen = self.ring * PAGE if all(shape.slides) and self.ring else self.room.context
         chunk, heads = chunk_elements(on_gpu), len(self.share.heads)
@@ -216,11 +217,11 @@ class Costs:
         # LLaVA takes all tiles together, and keeps every layer's output.
         tiles, kept = (1, 0) if tower.pooling else (tower.tiles, tower.layers)
         widths = max(4 * tower.inner, 3 * self.inventory.shape.hidden) + (8 + kept) * tower.hidden
-        return self.path(on_gpu).number * (tiles * (tower.patches + 1) * widths + 3 * tower.tiles * tower.side**2)
+        return self.mode(on_gpu).number * (tiles * (tower.patches + 1) * widths + 3 * tower.tiles * tower.side**2)
 
 
 @cache
 def _torch_has_cuda() -> bool:
     """Such a build maps its libraries whether or not there is a GPU."""
     spec = PathFinder.find_spec("torch")
-    return bool(spec and spec.origin and File(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists())
+    return bool(spec and spec.origin and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists())

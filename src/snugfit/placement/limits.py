@@ -3,14 +3,18 @@
 import math
 
 from snugfit.layouts import Scheme
+from snugfit.layouts.entry import ceil_div
 
 MIB = 2**20
+FLOAT = 4  # bytes
 PAGE = 32  # tokens of the cache
 STEP_TOKENS = 512
 RUN = 32  # activations that share a scale in the native kernels
 PANEL = 64  # weight rows that they interleave
 FLOAT8_GROUP = RUN  # of the int8 that they run FP8 as
 CUDA_CONTEXT = 640 * MIB
+CUBLAS_WORKSPACES = 2 * 32 * MIB  # on an H100, for the usual stream and for that of CUDA graphs
+GPU_SLACK = 1.15  # torch's allocator rounds blocks up and keeps them
 HEAD_PIECE = 2**22  # weights of the output layer that a CPU reads, rounds and packs at a time
 REQUEST_BYTES = 160 * MIB  # that all a server's open requests may hold
 
@@ -20,7 +24,7 @@ MOST_IMAGE_ASPECT = 50
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+    return ceil_div(tokens, PAGE)
 
 
 def chunk_elements(on_gpu: bool) -> int:

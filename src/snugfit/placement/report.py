@@ -3,10 +3,10 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from snugfit.machine import format_size
 from snugfit.placement.advice import tokens_per_second, ways_to_fit
 from snugfit.placement.planner import Placement, Planner
 from snugfit.placement.seating import Seating, Use
+from snugfit.units import format_size
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,8 @@ from itertools import accumulate, combinations
 from snugfit.placement.budgets import CPU, DISK, Budget
 from snugfit.placement.costs import Costs, PartName
 from snugfit.placement.inventory import TOWER
-from snugfit.placement.limits import CUDA_CONTEXT
+from snugfit.placement.limits import CUBLAS_WORKSPACES, CUDA_CONTEXT, GPU_SLACK
 
-_GPU_SLACK = 1.15  # torch's allocator rounds blocks up and keeps them
 _LOOSE_PAGES = 4 * 2**20  # the kernel maps more of a file than was touched
 
 
@@ -183,7 +182,7 @@ def _forced_down(costs: Costs, gpus: int) -> int:
 
 
 def _working(costs: Costs) -> int:
-    return CUDA_CONTEXT + int(_GPU_SLACK * costs.step(True))
+    return CUDA_CONTEXT + CUBLAS_WORKSPACES + int(GPU_SLACK * costs.step(True))
 
 
 def _fetching(costs: Costs, budget: Budget, offloaded: list[PartName]) -> int:
@@ -202,7 +201,7 @@ def _on_gpu(costs: Costs, part: PartName) -> int:
 
 
 def _add_to_gpu(use: Use, costs: Costs, part: PartName) -> None:
-    size, scratch = costs.size(part, True), int(_GPU_SLACK * costs.beyond_step(part, True))
+    size, scratch = costs.size(part, True), int(GPU_SLACK * costs.beyond_step(part, True))
     _add(use, part, size.movable + size.pinned)
     use.cache += costs.cache(part, True)
     if part == TOWER:

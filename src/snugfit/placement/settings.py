@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 
 from snugfit.errors import InputError, require_at_least
-from snugfit.machine import parse_sizes
 from snugfit.placement.limits import USUAL_IMAGE_PIXELS
+from snugfit.units import parse_sizes
 
 log = logging.getLogger(__name__)
 
@@ -141,6 +141,11 @@ class Settings:
     @property
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def may_fuse(self) -> bool:
+        """A fused block neither sums over ranks nor writes an FP8 cache."""
+        return self.tensor_parallel_size == 1 and not self.cache_dtype
 
     @property
     def round_to(self) -> int | None:

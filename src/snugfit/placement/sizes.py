@@ -8,14 +8,21 @@ from math import prod
 from snugfit.checkpoint.header import DTYPE_BITS
 from snugfit.layouts.entry import Scheme, ceil_div
 from snugfit.placement.inventory import EMBEDDING, HEAD, Inventory, Item, Part
-from snugfit.placement.limits import FLOAT8_GROUP, HEAD_PIECE, PANEL, RUN, chunk_elements, is_native, scheme_on_loading
+from snugfit.placement.limits import (
+    FLOAT,
+    FLOAT8_GROUP,
+    HEAD_PIECE,
+    PANEL,
+    RUN,
+    chunk_elements,
+    is_native,
+    scheme_on_loading,
+)
 from snugfit.placement.shares import Share
-
-FLOAT = 4
 
 
 @dataclass(frozen=True)
-class Path:
+class Mode:
     """How a device computes."""
 
     on_gpu: bool
@@ -35,18 +42,18 @@ class Size:
 
 
 @lru_cache(maxsize=4096)
-def part_size(inventory: Inventory, part: Part, share: Share, path: Path) -> Size:
+def part_size(inventory: Inventory, part: Part, share: Share, mode: Mode) -> Size:
     shape, sizes = inventory.shape, Counter[Size]()
     for item, count in part.items.items():
         if not item.is_linear:
-            sizes[Size(pinned=prod(item.shape) * path.number)] += count
+            sizes[Size(pinned=prod(item.shape) * mode.number)] += count
             continue
         rows, columns = item.shape
         if part is not inventory.tower:
             rows, columns = share.cut(shape, item.name.removesuffix(".weight"), rows, columns).shape
-        size = _matrix(item, rows, columns, path)
+        size = _matrix(item, rows, columns, mode)
         if item.name.endswith("kv_b_proj.weight"):  # it is folded into attention, in float
-            size = Size(pinned=rows * columns * path.number, loading=size.loading + 2 * FLOAT * rows * columns)
+            size = Size(pinned=rows * columns * mode.number, loading=size.loading + 2 * FLOAT * rows * columns)
         elif ".experts." in item.name:
             size = replace(size, active=size.active * shape.experts_a_token // shape.experts)
             count = ceil_div(count * len(share.experts), shape.experts)
@@ -57,55 +64,55 @@ def part_size(inventory: Inventory, part: Part, share: Share, path: Path) -> Siz
 
 
 @lru_cache(maxsize=1024)
-def embedding_size(inventory: Inventory, share: Share, path: Path) -> Size:
+def embedding_size(inventory: Inventory, share: Share, mode: Mode) -> Size:
     item = inventory.embedding
-    size = _matrix(item, *share.cut(inventory.shape, EMBEDDING, *item.shape).shape, replace(path, is_native=False))
+    size = _matrix(item, *share.cut(inventory.shape, EMBEDDING, *item.shape).shape, replace(mode, is_native=False))
     if item.scheme:
         return replace(size, active=0, dequantizing=0)
-    return Size(size.movable, loading=size.loading * path.on_gpu)
+    return Size(size.movable, loading=size.loading * mode.on_gpu)
 
 
 @lru_cache(maxsize=1024)
-def head_size(inventory: Inventory, share: Share, path: Path) -> Size:
+def head_size(inventory: Inventory, share: Share, mode: Mode) -> Size:
     """With the embedding, if they are one."""
     item = inventory.head or inventory.embedding
     rows, columns = share.cut(inventory.shape, HEAD, *item.shape).shape
-    is_rounded = path.is_native and bool(inventory.schemes) and not item.scheme
+    is_rounded = mode.is_native and bool(inventory.schemes) and not item.scheme
     used = replace(item, scheme=scheme_on_loading(8, columns)) if is_rounded else item
-    size = replace(_matrix(used, rows, columns, path), pinned=columns * path.number)
-    if not (item.scheme or path.on_gpu):
+    size = replace(_matrix(used, rows, columns, mode), pinned=columns * mode.number)
+    if not (item.scheme or mode.on_gpu):
         rows = min(rows, max(PANEL, HEAD_PIECE // columns))
-        piece = _matrix(replace(used, shape=(rows, columns)), rows, columns, path)
+        piece = _matrix(replace(used, shape=(rows, columns)), rows, columns, mode)
         size = replace(size, largest=piece.largest, loading=piece.loading)
     if inventory.head:
         return size
-    embedding = embedding_size(inventory, share, path)
-    is_copy = path.is_native and used.scheme is not None and is_native(used.scheme)
+    embedding = embedding_size(inventory, share, mode)
+    is_copy = mode.is_native and used.scheme is not None and is_native(used.scheme)
     return replace(size, movable=embedding.movable, derived=size.movable * is_copy)
 
 
-def _matrix(item: Item, rows: int, columns: int, path: Path) -> Size:
-    held, chunk = _held(item, rows, columns, path), min(rows * columns, chunk_elements(path.on_gpu))
+def _matrix(item: Item, rows: int, columns: int, mode: Mode) -> Size:
+    held, chunk = _held(item, rows, columns, mode), min(rows * columns, chunk_elements(mode.on_gpu))
     stored = DTYPE_BITS[item.dtype] // 8
     if not item.scheme:
         loading = stored * rows * columns + held * (held < stored * rows * columns)
-        dequantizing = chunk * path.number * (stored < path.number)
+        dequantizing = chunk * mode.number * (stored < mode.number)
     else:  # some layouts are unpacked and packed again, and floats are rounded a chunk at a time
         loading = 3 * prod(item.shape) + 2 * held + 4 * FLOAT * min(rows * columns, chunk_elements(False))
-        dequantizing = 0 if path.is_native and is_native(item.scheme) else 3 * FLOAT * chunk
+        dequantizing = 0 if mode.is_native and is_native(item.scheme) else 3 * FLOAT * chunk
     return Size(movable=held, active=held, largest=held, loading=loading, dequantizing=dequantizing)
 
 
-def _held(item: Item, rows: int, columns: int, path: Path) -> int:
+def _held(item: Item, rows: int, columns: int, mode: Mode) -> int:
     if not (scheme := item.scheme) or scheme.kind == "float":
-        return rows * columns * min(DTYPE_BITS[item.dtype] // 8, path.number)
+        return rows * columns * min(DTYPE_BITS[item.dtype] // 8, mode.number)
     if item.mean_bits:
         return int(rows * columns * item.mean_bits / 8) + 2 * FLOAT * rows
     # A cut through shuffled groups leaves a rank some columns of each.
     groups = scheme.groups(item.shape[1] if scheme.shuffled else columns)
     if scheme.group_size and columns % scheme.group_size and columns < item.shape[1]:
         groups = max(groups, ceil_div(columns, min(RUN, scheme.group_size)))
-    if path.is_native and is_native(scheme):
+    if mode.is_native and is_native(scheme):
         return _in_panels(scheme, rows, columns, groups)
     beside = DTYPE_BITS[scheme.scale_dtype] // 8 + (not scheme.symmetric)
     return rows * (4 * ceil_div(columns * scheme.bits, 32) + groups * beside) + 4 * columns * scheme.shuffled

@@ -3,11 +3,12 @@
 from torch import Tensor
 from torch.nn.functional import pad
 
+from snugfit.placement.limits import chunk_elements
 from snugfit.quant.grid import Grid, Scales
 from snugfit.quant.pruning import prune_smallest
 from snugfit.weights import DenseWeight, Weight
 
-_CHUNK_ELEMENTS = 2**21
+_CHUNK_ELEMENTS = chunk_elements(on_gpu=False)
 
 
 def round_to_nearest(weight: Weight, grid: Grid | None, sparse: bool = False) -> Weight:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from snugfit.kernels.products import Factor
+from snugfit.kernels.products import Rounded
 
 _BAND = 256
 
@@ -23,9 +23,9 @@ class Statistics:
 
     def add(self, inputs: Tensor, targets: Tensor) -> None:
         self.tokens += len(inputs)
-        if rounded := Factor.if_faster(inputs.T):
+        if rounded := Rounded.if_faster(inputs.T):
             rounded.add_product(self._gram, rounded)
-            Factor(targets.T.float(), rounded.cpu).add_product(self.cross, rounded)
+            Rounded(targets.T.float(), rounded.cpu).add_product(self.cross, rounded)
             return
         # The Gram matrix is symmetric, so bands of its upper triangle do about half the work.
         for start in range(0, inputs.shape[1], _BAND):

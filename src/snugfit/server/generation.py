@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snugfit.engine.sampler import Score, scores_of
 from snugfit.engine.sequence import Sequence
-from snugfit.engine.text import Detokenizer, StopStrings
+from snugfit.engine.text import AnswerText, Detokenizer
 from snugfit.model.tokenizer import Tokenizer
 
 
@@ -39,8 +39,8 @@ class Generation:
     ) -> None:
         self.index, self.sequence, self.read = index, sequence, sequence.prompt_tokens
         decode = partial(tokenizer.decode, skip_special=skip_special)
-        self.detokenizer = Detokenizer(decode, sequence.tokens if continues_text else [])
-        self.stops = StopStrings(stops)
+        detokenizer = Detokenizer(decode, sequence.tokens if continues_text else [])
+        self.text = AnswerText(detokenizer, stops, sequence.stop_tokens)
         self.prompt_scores: list[Score | None] = [None]  # nothing predicts the first token
 
     def score_prompt(self, alternatives: int) -> None:
@@ -60,14 +60,10 @@ class Generation:
             return sequence.error
         new, first = sequence.tokens[self.read :], self.read - sequence.prompt_tokens
         self.read = len(sequence.tokens)
-        piece = "".join(self.detokenizer.add(token) for token in new if token not in sequence.stop_tokens)
-        piece += self.detokenizer.rest() if sequence.finish_reason else ""
-        is_early = self.read < sequence.prompt_tokens + sequence.min_tokens
-        delta.text = piece if is_early else self.stops.add(piece)
-        if self.stops.has_stopped:
+        may_stop = self.read >= sequence.prompt_tokens + sequence.min_tokens
+        delta.text = self.text.add(new, bool(sequence.finish_reason), may_stop)
+        if self.text.has_stopped:
             sequence.finish_reason = "stop"
-        elif sequence.finish_reason:
-            delta.text += self.stops.held
         delta.scored, delta.finish_reason = (
             list(zip(new, sequence.scores[first:], strict=False)),
             sequence.finish_reason,

@@ -27,12 +27,26 @@ class _Heads:
     page: int = PAGE
 
 
+@triton.jit
+def _numbers(vectors, STEP: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr, DIM: tl.constexpr):
+    d = FIRST + tl.arange(0, COUNT)
+    return tl.load(vectors[:, None] + d[None, :] * STEP, within(d, DIM, COUNT)[None, :], 0)
+
+
+@triton.jit
+def _floats(cached, dtype: tl.constexpr):
+    return from_e4m3(cached).to(dtype) if cached.dtype == tl.uint8 else cached
+
+
 @triton.jit(do_not_specialize=["table_width", "pages", "splits"])
 def paged(
     queries, keys, values, out, weights, starts, positions, table, table_width, pages, splits, scale,
-    HEADS: tl.constexpr, BQ: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr, BV: tl.constexpr,
+    HEADS: tl.constexpr, BQ: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr, BR: tl.constexpr, BV: tl.constexpr,
 ):  # fmt: skip
-    """A key/value head's queries are numbered token * sharing + head. The splits take BT tokens in turn."""
+    """A key/value head's queries are numbered token * sharing + head. The splits take BT tokens in turn.
+
+    A key is taken as BD numbers and a rest of BR, since DeepSeek's 576, padded to 1024, would fill shared memory.
+    """
     sequence, kv_head, split = tl.program_id(1), tl.program_id(2) // splits, tl.program_id(2) % splits
     first = tl.load(starts + sequence).to(tl.int32) * HEADS.sharing + tl.program_id(0) * BQ
     end = tl.load(starts + sequence + 1).to(tl.int32) * HEADS.sharing
@@ -40,9 +54,10 @@ def paged(
         numbers = tl.minimum(first + tl.arange(0, BQ), end - 1)
         own = tl.load(positions + numbers // HEADS.sharing).to(tl.int32)
         rows = (numbers // HEADS.sharing * HEADS.count + kv_head) * HEADS.sharing + numbers % HEADS.sharing
-        d, v, slot = tl.arange(0, BD), tl.arange(0, BV), tl.arange(0, BT) % HEADS.page
-        is_key, is_value = within(d, HEADS.dim, BD), within(v, HEADS.value_dim, BV)
-        query = tl.load(queries + rows[:, None] * HEADS.dim + d[None, :], is_key[None, :], 0.0)
+        v, slot = tl.arange(0, BV), tl.arange(0, BT) % HEADS.page
+        is_value, query = within(v, HEADS.value_dim, BV), _numbers(queries + rows * HEADS.dim, 1, 0, BD, HEADS.dim)
+        if BR:
+            rest = _numbers(queries + rows * HEADS.dim, 1, BD, BR, HEADS.dim)
         last = tl.max(own)
         oldest = tl.maximum(tl.min(own) + 1 - HEADS.window, 0) if HEADS.window else last * 0
         peak, total = tl.full((BQ,), -1e30, tl.float32), tl.zeros((BQ,), tl.float32)
@@ -52,9 +67,13 @@ def paged(
             listed = table + sequence * table_width + tl.minimum(seen // HEADS.page, last // HEADS.page)
             page = kv_head * pages + tl.load(listed)
             # A mask along a page would make the loads narrow. Unwritten keys lose their scores instead.
-            key = tl.load(
-                keys + (page[None, :] * HEADS.dim + d[:, None]) * HEADS.page + slot[None, :], is_key[:, None], 0
-            )
+            own_keys = keys + page * HEADS.dim * HEADS.page + slot
+            key = _floats(_numbers(own_keys, HEADS.page, 0, BD, HEADS.dim), query.dtype)
+            scores = tl.dot(query, tl.trans(key))
+            if BR:
+                key_rest = _floats(_numbers(own_keys, HEADS.page, BD, BR, HEADS.dim), query.dtype)
+                scores = tl.dot(rest, tl.trans(key_rest), scores)
+            scores *= scale
             at = (page * HEADS.value_steps[0] + slot * HEADS.value_steps[1])[:, None] + v[None, :] * HEADS.value_steps[
                 2
             ]
@@ -64,9 +83,6 @@ def paged(
                 value = tl.where(is_written, value, tl.zeros_like(value))
             else:
                 value = tl.load(values + at, is_written & is_value[None, :], 0)
-            if key.dtype == tl.uint8:
-                key, value = from_e4m3(key).to(query.dtype), from_e4m3(value).to(query.dtype)
-            scores = tl.dot(query, key) * scale
             if HEADS.softcap > 0:
                 scores = HEADS.softcap - 2 * HEADS.softcap / (tl.exp(scores * (2 / HEADS.softcap)) + 1)
             is_seen = seen[None, :] <= own[:, None]
@@ -75,7 +91,7 @@ def paged(
             scores = tl.where(is_seen, scores, float("-inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             shares, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-            mixed = tl.dot(shares.to(query.dtype), value, mixed * fading[:, None])
+            mixed = tl.dot(shares.to(query.dtype), _floats(value, query.dtype), mixed * fading[:, None])
             peak, total = higher, total * fading + tl.sum(shares, 1)
         total = tl.maximum(total, 1e-30)  # a split may have had no tokens
         rows, is_real = rows * splits + split, first + tl.arange(0, BQ) < end
@@ -115,11 +131,12 @@ def attend(query: Tensor, value_dim: int, settings: AttentionSettings, cache: La
     weights = query.new_empty(tokens, count, splits, dtype=torch.float32)
     keys, values = (x.view(torch.uint8) if x.itemsize == 1 else x for x in (cache.keys, cache.values))
     places = step.starts, step.positions, step.table, step.table.shape[1], pages
-    key_width, value_width = (max(16, triton.next_power_of_2(size)) for size in (dim, value_dim))
+    key_width = max(16, 1 << dim.bit_length() - 1)
+    rest, value_width = (max(16, triton.next_power_of_2(size)) for size in (max(1, dim - key_width), value_dim))
     with torch.cuda.device_of(query):
         paged[tiles, sequences, kv_heads * splits](
             query.contiguous(), keys, values, parts, weights, *places, splits, settings.scale * cache.scales[0],
-            HEADS=heads, BD=key_width, BV=value_width, **sizes,
+            HEADS=heads, BD=key_width, BR=rest * (dim > key_width), BV=value_width, **sizes,
         )  # fmt: skip
         if splits > 1:
             join_splits[tokens * count,](parts, weights, out, splits, value_dim, _MOST_SPLITS, value_width)

@@ -117,7 +117,7 @@ class GpuKernels(reference.ReferenceKernels):
             error = float((result.float() - expected).norm() / expected.float().norm().clamp(min=1e-20))
             fault = None if error <= _TOLERANCE else f"differs from the reference by {error:.3g}"
         except Exception as failure:  # it does not compile for this GPU, or needs more than it has
-            fault = f"does not run here ({type(failure).__name__}: {failure!s:.200})"
+            fault = f"does not run here ({type(failure).__name__}: {str(failure)[-300:]})"
         if fault:
             log.warning("The GPU kernel for %s %s. The slow reference path takes its place.", case[0], fault)
         self.verdicts[case] = not fault

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from snugfit.evaluate.measure import Measurements
 from snugfit.layouts import Scheme
 from snugfit.layouts.names import is_vision
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.watch import FLOAT16_MAX
+from snugfit.proof.measure import Measurements
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def built_in_windows(skeleton: Skeleton, picture: bool = False, length: int = _W
     """`picture` adds a chat about a drawn one, for a model whose vision tower is quantized."""
     if not has_tokenizer(skeleton.checkpoint.folder):
         if not skeleton.checkpoint.is_described:
-            log.warning("%s has no tokenizer, so the proof runs on random tokens.", skeleton.checkpoint.folder)
+            log.warning("%s has no tokenizer, so random tokens are used.", skeleton.checkpoint.folder)
         chance, length = random.Random(0), min(128, length, skeleton.context)
         return [chance.choices(range(skeleton.config.vocab_size), k=length) for _ in range(8)]
     tokenizer = Tokenizer(skeleton)

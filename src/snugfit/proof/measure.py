@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.data.windows import Illustrated, Window
-from snugfit.evaluate.layers import LayerComparison, relative_error
 from snugfit.machine import return_freed_memory
 from snugfit.model.lazy import release
 from snugfit.model.loader import LazyLoader
@@ -16,6 +15,7 @@ from snugfit.model.vision import IMAGE
 from snugfit.model.walk import Walk
 from snugfit.model.watch import Peaks
 from snugfit.progress import Update
+from snugfit.proof.layers import LayerComparison, relative_error
 from snugfit.quant.pruning import is_pruned
 
 _LOGIT_ELEMENTS = 2**22  # logits made at a time
@@ -39,7 +39,7 @@ class Measurements:
     image_error: float | None = None  # of what the tower and projector make of the pictures
 
 
-def logit_rows(vocabulary: int) -> int:
+def proof_rows(vocabulary: int) -> int:
     return max(_LEAST_LOGIT_ROWS, _LOGIT_ELEMENTS // vocabulary)
 
 
@@ -121,7 +121,7 @@ def _score(result: Measurements, ours: _Pass, theirs: _Pass | None, windows: lis
         targets = following[rows].to(log_probabilities.device)
         return nn.functional.nll_loss(log_probabilities, targets, ignore_index=-1, reduction="sum").item() / scored
 
-    for rows in places.split(logit_rows(ours.loader.skeleton.config.vocab_size)):
+    for rows in places.split(proof_rows(ours.loader.skeleton.config.vocab_size)):
         actual = ours.log_probabilities(rows, result.peaks)
         result.loss += loss(actual, rows)
         if theirs:

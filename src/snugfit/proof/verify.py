@@ -8,14 +8,14 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import RECORD, changed_tensors, read_record
 from snugfit.data.windows import Window
 from snugfit.errors import InputError
-from snugfit.evaluate.measure import measure
-from snugfit.evaluate.proof_text import built_in_windows, data_windows
-from snugfit.evaluate.verdict import Verdict, judge
-from snugfit.formats.tensors import non_finite_tensors
+from snugfit.formats.finite import non_finite_tensors
 from snugfit.layouts.names import is_vision
 from snugfit.model.devices import choose_device, matmul_precision
 from snugfit.model.skeleton import Skeleton
 from snugfit.progress import Update, progress_bar
+from snugfit.proof.measure import measure
+from snugfit.proof.text import built_in_windows, data_windows
+from snugfit.proof.verdict import Verdict, judge
 
 
 @torch.inference_mode()

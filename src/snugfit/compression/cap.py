@@ -11,20 +11,15 @@ import torch
 from snugfit.calibration.ranks import Ranks
 from snugfit.checkpoint.output import disk_shortage
 from snugfit.compression.cost import Cost, Memory
+from snugfit.compression.duration import expected_seconds
 from snugfit.compression.job import Job
 from snugfit.compression.report import Estimate
 from snugfit.compression.text import Author, authors
 from snugfit.errors import DoesNotFitError, InputError
-from snugfit.machine import (
-    available_memory,
-    format_size,
-    keep_heap_small,
-    parse_sizes,
-    peak_memory,
-    resident_memory,
-)
+from snugfit.machine import available_memory, keep_heap_small, peak_memory, resident_memory
 from snugfit.model.devices import free_memory
 from snugfit.placement.limits import CUDA_CONTEXT
+from snugfit.units import format_size, parse_sizes
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +27,7 @@ _ADVICE_STEP = 2**24  # resident memory differs a little from one start to the n
 
 
 @dataclass(frozen=True)
-class Budget:
+class Cap:
     ranks: Ranks
     host: int
     gpu: int
@@ -42,7 +37,7 @@ class Budget:
     @classmethod
     def of(
         cls, max_memory: str | float | None, gpu_memory: str | float | Sequence[str | float] | None, ranks: Ranks
-    ) -> "Budget":
+    ) -> "Cap":
         """Each is for one process. Ranks on one machine share what it has."""
         device = ranks.device
         host = resident_memory() + available_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -77,7 +72,7 @@ class Budget:
             peak_memory_bytes=memory.host,
             gpu_memory_bytes=memory.gpu,
             disk_bytes=cost.disk_bytes,
-            seconds=cost.seconds(author) if dry_run else 0.0,
+            seconds=expected_seconds(cost, author) if dry_run else 0.0,
             bytes=cost.output_bytes,
             bits_per_weight=job.layers.request.bits or job.destination.bits_per_weight,
             calibration_tokens=sum(job.lengths),

@@ -1,1 +1,0 @@
-"""The proof: measure a checkpoint beside its source, then judge the figures."""

@@ -1,0 +1,43 @@
+"""Looks through stored tensors for NaN and infinity."""
+
+import zlib
+from collections.abc import Callable, Iterable
+
+import torch
+
+from snugfit.checkpoint.header import FLOAT_DTYPES
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.errors import InputError
+from snugfit.formats.tensors import DTYPES
+from snugfit.layouts import Entry
+
+
+def non_finite_tensors(
+    checkpoint: Checkpoint, entries: Iterable[Entry], also: Callable[[memoryview], object] | None = None
+) -> list[str]:
+    """`also` is shown every byte, which spares a second reading."""
+    # bitsandbytes may label its packed codes as floats.
+    are_values = {name: not (entry.scheme and name == entry.name) for entry in entries for name in entry.tensors}
+    found = {}
+    for name, is_values in are_values.items():
+        dtype = checkpoint.tensors[name].dtype
+        is_float = is_values and dtype in FLOAT_DTYPES
+        for piece in checkpoint.pieces(name) if is_float or also else ():
+            if also:
+                also(piece)
+            if is_float and not all(end.isfinite() for end in torch.frombuffer(piece, dtype=DTYPES[dtype]).aminmax()):
+                found[name] = True
+    return list(found)
+
+
+def require_finite(checkpoint: Checkpoint, entries: Iterable[Entry]) -> int:
+    """Returns a checksum of all their bytes."""
+    checksum = 0
+
+    def add(piece: memoryview) -> None:
+        nonlocal checksum
+        checksum = zlib.crc32(piece, checksum)
+
+    for name in non_finite_tensors(checkpoint, entries, add):
+        raise InputError(f"{checkpoint.tensors[name].path}: {name} holds NaN or infinity. The source model is damaged.")
+    return checksum

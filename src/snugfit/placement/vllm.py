@@ -1,0 +1,48 @@
+"""A placement as a `vllm serve` command."""
+
+import math
+import shlex
+
+from snugfit.placement.budgets import DISK
+from snugfit.placement.limits import MIB
+from snugfit.placement.planner import Placement
+
+VLLM_SHARE = 0.95  # it refuses to start if less than its share is free
+
+
+def vllm_command(model: str, placement: Placement) -> tuple[str, list[str]]:
+    """With the ways in which vLLM will differ from the plan."""
+    first = placement.ranks[0].costs
+    settings, shape, notes = first.settings, first.inventory.shape, []
+    gpus = {name: size for rank in placement.ranks for name, size in rank.budget.gpus.items() if rank.uses[name].total}
+    tensor, pipeline = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    if len(gpus) > settings.ranks:  # it does not spread one process over several
+        tensor, pipeline = len(gpus), 1
+    if shape.heads % tensor or (shape.kv_heads % tensor and tensor % shape.kv_heads):
+        notes.append(f"vLLM cannot cut {shape.heads} heads in {tensor}, so its line uses a pipeline.")
+        tensor, pipeline = 1, tensor * pipeline
+    if min(gpus.values(), default=0) < 0.9 * max(gpus.values(), default=0):
+        notes.append("vLLM gives each GPU an equal part, so the smallest decides whether it fits.")
+    if odd := [scheme for scheme in first.inventory.schemes if scheme.bits not in (4, 8)]:
+        notes.append(f"vLLM does not load {odd[0]}.")
+    if settings.round_to:
+        notes.append(f"vLLM has no --load-in-{settings.round_to}bit. Compress the model first.")
+    if any(tier == DISK for rank in placement.ranks for tier in rank.tiers.values()):
+        notes.append("vLLM does not offload to disk.")
+    below = [use for rank in placement.ranks for name, use in rank.uses.items() if name not in rank.budget.gpus]
+    # Its cache stays on the GPU, so as much again of the weights must leave.
+    offloaded = sum(use.weights + use.cache for use in below) * placement.offloaded
+    flags = {
+        "--max-model-len": placement.room.context,
+        "--max-num-seqs": settings.sequences,
+        "--tensor-parallel-size": tensor > 1 and tensor,
+        "--pipeline-parallel-size": pipeline > 1 and pipeline,
+        "--gpu-memory-utilization": gpus and settings.gpu_memory_utilization,
+        "--cpu-offload-gb": gpus and math.ceil(offloaded / len(gpus) / (1024 * MIB)),
+        "--kv-cache-dtype": settings.cache_dtype and "fp8",
+        "--dtype": {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}.get(settings.compute_dtype or ""),
+    }
+    words = ["vllm", "serve", model, *(str(word) for flag, value in flags.items() if value for word in (flag, value))]
+    indices = [name.removeprefix("cuda:") for name in gpus]
+    skips_some = indices != list(map(str, range(len(indices))))
+    return f"CUDA_VISIBLE_DEVICES={','.join(indices)} " * skips_some + shlex.join(words), notes

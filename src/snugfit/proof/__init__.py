@@ -1,0 +1,1 @@
+"""The proof: `verify`, which `compress` also ends with."""
