@@ -231,4 +231,4 @@ def test_an_index_keeps_engines_from_loading_other_safetensors_files(source, out
 def test_a_model_with_no_tokenizer_is_proved_on_random_tokens(source, out, caplog):
     (source / "tokenizer.json").unlink()
     assert snugfit.compress(source, out, **QUICK).passed
-    assert "the proof runs on random tokens" in caplog.text
+    assert "random tokens are used" in caplog.text

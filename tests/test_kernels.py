@@ -16,7 +16,7 @@ from matrices import KINDS, of_kind, random_weight
 from snugfit.kernels import _native
 from snugfit.kernels.cpu import CpuKernels, PackedLinear, instruction_sets, native_cpu
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
-from snugfit.kernels.products import Factor
+from snugfit.kernels.products import Rounded
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.placement.limits import PAGE, PANEL, RUN
 from snugfit.weights import IntegerWeight
@@ -152,11 +152,11 @@ def test_rounded_products_are_close_on_odd_shapes_and_never_overflow(rows, colum
     cpu = native_cpu("avx2")[1]
     a, b = (torch.randn(depth, n).T if turned else torch.randn(n, depth) for n in (rows, columns))
     a[0], b[0] = 3.0, -5.0
-    left = Factor(a, cpu)
-    assert relative_error(left.add_product(torch.ones(rows, columns), Factor(b, cpu)), 1 + a @ b.T) < 5e-4
+    left = Rounded(a, cpu)
+    assert relative_error(left.add_product(torch.ones(rows, columns), Rounded(b, cpu)), 1 + a @ b.T) < 5e-4
     assert relative_error(left.add_product(torch.zeros(rows, rows), left).triu(), (a @ a.T).triu()) < 5e-4
     b[-1, -1] = torch.nan
-    assert left.add_product(torch.zeros(rows, columns), Factor(b, cpu))[:, -1].isnan().all()
+    assert left.add_product(torch.zeros(rows, columns), Rounded(b, cpu))[:, -1].isnan().all()
 
 
 def test_python_and_native_code_agree_on_their_sizes():

@@ -40,26 +40,13 @@ def _adjacent_inputs(x, order, firsts, FORM: tl.constexpr, BK: tl.constexpr, COU
 
 
 @triton.jit
-def one_token(
-    x,
-    out,
-    words,
-    scales,
-    zeros,
-    lookup,
-    factor,
-    FORM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    STAGES: tl.constexpr = 1,
-    UNROLL: tl.constexpr = 1,
-):
+def one_token(x, out, words, scales, zeros, lookup, factor, FORM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
     """A weight costs one mask and one multiplication. Scales and zero points are applied to whole runs."""
     OWN: tl.constexpr = _columns_a_thread(FORM)
     RUN: tl.constexpr = run_of(FORM, OWN)
     n = tl.program_id(0) * BN + tl.arange(0, BN)
     sums = tl.zeros((BN, BK // RUN), tl.float32)
-    for start in tl.range(0, FORM.columns, BK, num_stages=STAGES, loop_unroll_factor=UNROLL):
+    for start in range(0, FORM.columns, BK):
         values = tl.reshape(raw_values(words, lookup, n, start, FORM, BK, 32), (BN, BK // RUN, RUN))
         steps = steps_of(by_run(scales, lookup, n, start, FORM, BK, RUN, True), FORM)
         own = _adjacent_inputs(x, lookup, start + tl.arange(0, BK // OWN) * OWN, FORM, BK, OWN)
@@ -117,8 +104,7 @@ def many_tokens(
 @lru_cache(maxsize=4096)
 def tiling(form: Form, tokens: int) -> dict[str, Any]:
     if tokens == 1 and form.group:
-        warps = 2
-        return {"BN": 8, "BK": 32 * warps * _columns_a_thread(form), "num_warps": warps}
+        return {"BN": 8, "BK": 64 * _columns_a_thread(form), "num_warps": 2}
     if tokens <= 64:
         return {"BM": max(16, triton.next_power_of_2(tokens)), "BN": 64, "BK": 128, "num_warps": 4, "num_stages": 4}
     return {"BM": 128, "BN": 128, "BK": 64, "num_warps": 4, "num_stages": 3}
@@ -135,17 +121,17 @@ def multiply(x: Tensor, weight: Operand) -> Tensor:
         if "BM" not in sizes:
             one_token[across,](x, out, *weight[:5], form, **sizes)
             return out
-        down, splits = -(-tokens // sizes["BM"]), 1
-        while (
-            2 * splits * down * across <= _PROGRAMS // (1 + (tokens > 64))
-            and form.columns % (2 * splits * sizes["BK"]) == 0
-            and splits < 8
-        ):
-            splits *= 2
+        down = -(-tokens // sizes["BM"])
+        splits = _splits(form.columns, sizes["BK"], down * across * (1 if tokens <= 64 else 2))
         partials = x.new_empty((splits > 1) * splits * down * across * sizes["BM"] * sizes["BN"], dtype=torch.float32)
         arguments = x, out, tokens, partials, _arrivals(x.device), *weight[:5], form
         many_tokens[down, across, splits](*arguments, SPLITS=splits, **sizes)
     return out
+
+
+def _splits(columns: int, step: int, load: int) -> int:
+    """As many as keep the GPU busy, and take whole steps. A large tile counts twice toward the `load`."""
+    return max(n for n in (1, 2, 4, 8) if n == 1 or (n * load <= _PROGRAMS and columns % (n * step) == 0))
 
 
 @cache
