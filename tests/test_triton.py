@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from triton.runtime import interpreter
 
 import snugfit
 from gpu_cases import ATTENTIONS, attention_error, experts_error, linear_error
@@ -22,6 +23,21 @@ SIZES = [
     (130, 384),
 ]  # a last tile that is partial, columns that are split, and two tiles of tokens
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _quicker_interpreter(monkeypatch):
+    """It patches its language again for each function that a kernel calls. Once a launch and module is enough."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.InterpretedFunction.run, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+        return None
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda *a, **k: patched.clear() or launch(*a, **k))
 
 
 @pytest.mark.parametrize("kind", KINDS)
