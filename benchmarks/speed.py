@@ -23,7 +23,7 @@ def llama_server(program: Path, gguf: Path, context: int, flags: str) -> Iterato
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [program, "-m", gguf, "--host", "127.0.0.1", "--port", port, "-t", torch.get_num_threads(), "-c", context]
-    command += ["-np", STREAMS, "--kv-unified", "--cache-ram", 0, *flags.split()]
+    command += ["-np", STREAMS, "--cache-ram", 0, *flags.split()]
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:
@@ -55,6 +55,7 @@ def main() -> None:
     parser.add_argument("model", help="a W4A16 checkpoint with groups of 32")
     parser.add_argument("--gguf", type=Path, required=True, help="the same model as Q4_0")
     parser.add_argument("--llama-server", type=Path, required=True, help="built for this CPU")
+    parser.add_argument("--ik-server", type=Path, help="ik_llama.cpp's, built for this CPU")
     parser.add_argument("--settings", nargs="+", default=["-fa on", "-fa off"], help="of llama.cpp, each timed")
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--only-long", action="store_true", help="only the prompt, and decoding after it")
@@ -66,9 +67,11 @@ def main() -> None:
     for _ in range(args.rounds):
         servers = {"snugfit": serving(args.model, "--max-model-len", str(context))}
         servers |= {
-            f"llama.cpp `{flags}`": llama_server(args.llama_server, args.gguf, context, flags)
+            f"llama.cpp `{flags}`": llama_server(args.llama_server, args.gguf, context, f"--kv-unified {flags}")
             for flags in args.settings
         }
+        if args.ik_server:  # it gives each stream its own share of the context
+            servers["ik_llama.cpp `-rtr`"] = llama_server(args.ik_server, args.gguf, context * STREAMS, "-rtr")
         for name, server in servers.items():
             with server as (url, _):
                 stream(url, SHORT_PROMPT, 2)
@@ -76,11 +79,14 @@ def main() -> None:
 
     measures = list(rounds["snugfit"][0])
     columns = {name: [[one[measure] for one in own] for measure in measures] for name, own in rounds.items()}
-    ours, *peers = (list(map(statistics.median, own)) for own in columns.values())
-    ratios = [f"{own / max(theirs):.2f}" for own, *theirs in zip(ours, *peers, strict=True)]
-    print(f"{describe_machine()}. Tokens a second: the median of {args.rounds} rounds, and their range.")
+    medians = {name: list(map(statistics.median, own)) for name, own in columns.items()}
     rows = [[name, *map(with_range, own)] for name, own in columns.items()]
-    print_table(["", *measures], [*rows, ["ratio to the faster llama.cpp", *ratios]])
+    for peer in ("llama.cpp", "ik_llama.cpp"):
+        if theirs := [own for name, own in medians.items() if name.startswith(peer)]:
+            pairs = zip(medians["snugfit"], *theirs, strict=True)
+            rows.append([f"ratio to {peer} at its fastest", *(f"{own / max(others):.2f}" for own, *others in pairs)])
+    print(f"{describe_machine()}. Tokens a second: the median of {args.rounds} rounds, and their range.")
+    print_table(["", *measures], rows)
 
 
 if __name__ == "__main__":
