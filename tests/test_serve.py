@@ -3,20 +3,17 @@
 import json
 import signal
 import socket
-from pathlib import Path
 
 import psutil
 import pydantic
 import pytest
 import requests
 import transformers
-from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw
 
 import snugfit
 from serving import as_process, eventually, showing
 
-FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 ON_ANY_PORT = ("--port", 0, "--served-model-name", "m")
 
 
@@ -25,8 +22,7 @@ class Capital(pydantic.BaseModel):
 
 
 def test_the_official_client_talks_to_a_compressed_smollm2(cli, out):
-    (source,) = {Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file)).parent for file in FILES}
-    done = cli("compress", source, out, "--scheme", "W8A16", "--algorithm", "rtn")
+    done = cli("compress", "HuggingFaceTB/SmolLM2-135M-Instruct", out, "--scheme", "W8A16", "--algorithm", "rtn")
     assert done.status == 0 and "PASSED" in done.out and "groups of 64 are used" in done.err
     assert "Paris" in cli("run", out, "What is the capital of France?", "--max-tokens", 20).out
     flags = ["--api-key", "key", "--max-model-len", 1024, "--enforce-eager", "--quantization", "compressed-tensors"]

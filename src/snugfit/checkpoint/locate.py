@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from snugfit.checkpoint.sidefiles import WEIGHT_COPIES
 from snugfit.errors import InputError
@@ -34,10 +35,7 @@ def locate_without_weights(model: str | os.PathLike[str]) -> Path:
     """With the tokenizer and the other small files."""
     if not is_hub_name(model):
         return locate(model)
-    from huggingface_hub import snapshot_download
-
-    with hub_errors(str(model)):
-        return Path(snapshot_download(str(model), ignore_patterns=[*_NOT_NEEDED, *WEIGHT_FILES]))
+    return _snapshot(str(model), ignore_patterns=[*_NOT_NEEDED, *WEIGHT_FILES])
 
 
 @contextmanager
@@ -53,12 +51,16 @@ def hub_errors(name: str) -> Iterator[None]:
 
 
 def _download(name: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    folder = _snapshot(name, allow_patterns=None if weights else _CONFIGS, ignore_patterns=_NOT_NEEDED)
+    if not any(folder.glob("*.safetensors")):  # then the pickles are not copies
+        return _snapshot(name, allow_patterns="pytorch_model*" if weights else "pytorch_model*.json")
+    return folder
+
+
+def _snapshot(name: str, **patterns: Any) -> Path:
+    """As in transformers, config.json comes first and settles the revision. What is no model costs no download."""
+    from huggingface_hub import hf_hub_download, snapshot_download
 
     with hub_errors(name):
-        folder = Path(
-            snapshot_download(name, allow_patterns=None if weights else _CONFIGS, ignore_patterns=_NOT_NEEDED)
-        )
-        if not any(folder.glob("*.safetensors")):  # then the pickles are not copies
-            snapshot_download(name, allow_patterns="pytorch_model*" if weights else "pytorch_model*.json")
-    return folder
+        revision = Path(hf_hub_download(name, "config.json")).parent.name
+        return Path(snapshot_download(name, revision=revision, **patterns))
