@@ -182,7 +182,8 @@ def _forced_down(costs: Costs, gpus: int) -> int:
 
 
 def _working(costs: Costs) -> int:
-    return CUDA_CONTEXT + CUBLAS_WORKSPACES + int(GPU_SLACK * costs.step(True))
+    joining = 2 * costs.size(costs.blocks[-1], True).largest  # gate and up are held twice as their block is fused
+    return CUDA_CONTEXT + CUBLAS_WORKSPACES + int(GPU_SLACK * max(costs.step(True), joining))
 
 
 def _fetching(costs: Costs, budget: Budget, offloaded: list[PartName]) -> int:
