@@ -124,8 +124,8 @@ def test_the_back_end_answers_and_scores_as_lm_evals_own(tmp_path):
     assert actual == pytest.approx(expected, abs=1e-2)
 
 
-def test_tasks_give_the_share_kept_and_lm_evals_command_knows_snugfit(llama, compressed, tmp_path, cli):
-    local_gsm8k(tmp_path)
+def test_tasks_give_the_share_kept_and_lm_evals_command_knows_snugfit(llama, compressed, tmp_path, cli, monkeypatch):
+    local_gsm8k(tmp_path, monkeypatch)
     task = {
         **{"task": "sums", "dataset_path": "openai/gsm8k", "dataset_name": "main", "test_split": "test"},
         **{"output_type": "multiple_choice", "doc_to_text": "question", "metric_list": [{"metric": "acc"}]},

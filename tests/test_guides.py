@@ -112,8 +112,8 @@ def test_a_llava_runs_on_a_small_gpu(follow, shared, tmp_path, data):
     assert "PASSED" in fitted and answer
 
 
-def test_a_model_is_compressed_under_a_cap_scored_and_planned_for_vllm(follow, tmp_path, data):
-    local_gsm8k(tmp_path)
+def test_a_model_is_compressed_under_a_cap_scored_and_planned_for_vllm(follow, tmp_path, data, monkeypatch):
+    local_gsm8k(tmp_path, monkeypatch)
     model = make_model(tmp_path / "model")
     estimate, made, scores, plan = follow("larger-than-memory.md", MODEL=model, DATA=data, PROBLEMS=2)
     assert "at most" in estimate and "PASSED" in made and "vllm serve w4a16" in plan
