@@ -133,6 +133,17 @@ def test_smoothing_cuts_the_error_of_int8_activations(source, out, data):
     assert snugfit.compress(source, out, **options).kl < 0.3 * snugfit.compress(source, out, smoothing=0, **options).kl
 
 
+def test_a_channel_that_is_massive_at_few_tokens_is_smoothed(source, out, data):
+    def make_massive(tensors):
+        tensors["model.embed_tokens.weight"][::40, 7] = 100
+
+    edit_tensors(source, make_massive)
+    snugfit.compress(source, out, scheme="W8A8", data=data, **QUICK)
+    norm = "model.layers.0.input_layernorm.weight"
+    divisors = tensors_of(source)[norm] / tensors_of(out)[norm]
+    assert divisors[7] > 2.5 * divisors.median()
+
+
 @pytest.mark.parametrize(("bits", "widths"), [(3.5, {2, 3, 4, 5, 6, 7, 8}), (4.5, {4, 8})])
 def test_bits_go_where_they_matter_within_the_size_and_what_the_engine_loads(source, out, data, bits, widths):
     edit_tensors(source, lambda tensors: tensors["model.layers.1.self_attn.o_proj.weight"].mul_(12))

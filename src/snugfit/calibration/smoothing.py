@@ -70,8 +70,10 @@ class Smoother:
             x = x.flatten(0, -2).abs()
             if self._has_one_scale(stage):
                 seen[stage].append(x.amax(0))
-            else:
-                seen[stage].append(x.div_(x.amax(1, keepdim=True).clamp_(min=1e-30)).square_().sum(0))
+                return
+            # Under one scale a token, a massive channel rounds all the others away. Beside their mean it stands out.
+            unit = x.mean(1, keepdim=True) if self._strategy(stage) == "token" else x.amax(1, keepdim=True)
+            seen[stage].append(x.div_(unit.clamp_(min=1e-30)).square_().sum(0))
 
         def combined(stage: Stage) -> Tensor:
             if self._has_one_scale(stage):
@@ -88,8 +90,11 @@ class Smoother:
         return {stage: combined(stage) for stage in stages}
 
     def _has_one_scale(self, stage: Stage) -> bool:
+        return self._strategy(stage) == "tensor"
+
+    def _strategy(self, stage: Stage) -> str | None:
         task = self.solver.tasks.get(stage[0])
-        return bool(task and task.rounding and task.rounding.strategy == "tensor")
+        return task.rounding.strategy if task and task.rounding else None
 
     def _divisors(self, stage: Stage, sizes: Tensor, shared: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
         norm = partial(torch.linalg.vector_norm, ord=torch.inf if self._has_one_scale(stage) else 2, dim=0)
