@@ -1,4 +1,4 @@
-"""Sizes as people write and read them."""
+"""Sizes: as people write and read them, and in whole steps."""
 
 import re
 from collections.abc import Sequence
@@ -18,6 +18,10 @@ def parse_sizes(value: str | float | Sequence[str | float], flag: str, most: int
         power = 0 if match[4] else "kmgt".index((match[2] or "g").lower()) + 1
         sizes.append(int(float(match[1]) * (1000 if (match[3] or "").lower() == "b" else 1024) ** power))
     return sizes
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
 
 
 def format_size(size: float) -> str:

@@ -49,9 +49,8 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
             scores = [model.tasks[task][metric] for model in comparison.models]
             title = f"{task} {metric.removesuffix(',none').replace(',', ', ')}"
             table.append([title, *(_figure(own["score"], own["stderr"], ".3f") for own in scores)])
-            table += [["  kept", *(_figure(own["kept"], own["kept_stderr"], ".1%") for own in scores)]] * (
-                len(scores) > 1
-            )
+            if len(scores) > 1:
+                table.append(["  kept", *(_figure(own["kept"], own["kept_stderr"], ".1%") for own in scores)])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         show("   ".join(map(str.ljust, row, widths)).rstrip())

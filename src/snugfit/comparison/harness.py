@@ -45,6 +45,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         self.model = pretrained if isinstance(pretrained, Model) else load(str(pretrained), **options)
         self.prompts, self.progress = self.model._prompts, progress
         self.tokenizer = self.prompts.tokenizer.backend
+        self.special = self.tokenizer.get_added_vocab()
 
     @property
     def eot_token_id(self) -> int:
@@ -115,15 +116,11 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             raise InputError(f"A task generates with {stated}, and snugfit has only {', '.join(sorted(_SAMPLING))}.")
         if longest >= self.model.max_model_len:
             raise InputError(f"A task's answers may have {longest:,} tokens. Raise --max-model-len above that.")
-        tokens, tokenizer = (
-            self._last(self.tok_encode(context), self.model.max_model_len - longest),
-            self.prompts.tokenizer,
-        )
-        special = self.tokenizer.get_added_vocab()
-        stop_tokens = self.prompts.stop_tokens | {special[stop] for stop in until if stop in special}
+        tokens = self._last(self.tok_encode(context), self.model.max_model_len - longest)
+        stop_tokens = self.prompts.stop_tokens | {self.special[stop] for stop in until if stop in self.special}
         chance = random.Random(random.random())  # lm-eval has seeded it
         sequence = Sequence(tokens, longest, Sampling(**options), stop_tokens, chance)
-        text = AnswerText(Detokenizer(tokenizer.decode, tokens), until, stop_tokens)
+        text = AnswerText(Detokenizer(self.prompts.tokenizer.decode, tokens), until, stop_tokens)
 
         def ends_with(token: int) -> bool:
             pieces.append(text.add([token], is_last=token in stop_tokens or len(sequence.answer) == longest))

@@ -19,7 +19,7 @@ from snugfit.errors import DoesNotFitError, InputError
 from snugfit.machine import available_memory, keep_heap_small, peak_memory, resident_memory
 from snugfit.model.devices import free_memory
 from snugfit.placement.limits import CUDA_CONTEXT
-from snugfit.units import format_size, parse_sizes
+from snugfit.units import ceil_div, format_size, parse_sizes
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Cap:
         peak_so_far = peak_memory() if peak_memory() > self.earlier_peak else 0  # the data has been read
         cost, author = Cost(job, self.ranks, peak_so_far), None
         if job.writes_text and not has_text:
-            choices = authors(self.ranks.device, -(-job.amount.samples // self.ranks.count))
+            choices = authors(self.ranks.device, ceil_div(job.amount.samples, self.ranks.count))
             author = next((choice for choice in choices if self._holds(cost.memory(choice))), choices[-1])
         memory = cost.memory(author)
         estimate = Estimate(

@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 
 from snugfit.kernels import _native
 from snugfit.kernels.panels import Extra, PanelWeight
-from snugfit.layouts.entry import ceil_div
 from snugfit.placement.limits import FLOAT8_GROUP, PANEL, RUN, chunk_elements
+from snugfit.units import ceil_div
 from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight, Weight
 
 

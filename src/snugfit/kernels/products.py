@@ -9,8 +9,8 @@ from snugfit.kernels import _native
 from snugfit.kernels.cpu import CpuKernels
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
 from snugfit.kernels.reference import causal_attention
-from snugfit.layouts.entry import ceil_div
 from snugfit.placement.limits import pages_for
+from snugfit.units import ceil_div
 
 rounding_cpu = ContextVar[_native.Cpu | None]("rounding_cpu", default=None)  # None keeps products exact
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from snugfit.checkpoint.header import TensorSpec
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.errors import InputError
+from snugfit.units import ceil_div
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,6 @@ class Entry:
 
     def has(self, part: str) -> bool:
         return f"{self.stem}.{part}" in self.tensors
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
 
 
 class Layer:

@@ -196,7 +196,7 @@ class Costs:
         return 1 if self.settings.cache_dtype else 2 if mode.is_native else mode.number
 
     def _attending(self, on_gpu: bool) -> int:
-        """The reference mode gathers a sequence's keys and values, and makes its scores a chunk at a time."""
+        """The reference path gathers a sequence's keys and values, and makes its scores a chunk at a time."""
         shape = self.inventory.shape
         if self.mode(on_gpu).is_native and not (shape.latent or self.settings.cache_dtype):
             return 0

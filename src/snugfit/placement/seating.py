@@ -10,6 +10,7 @@ from snugfit.placement.budgets import CPU, DISK, Budget
 from snugfit.placement.costs import Costs, PartName
 from snugfit.placement.inventory import TOWER
 from snugfit.placement.limits import CUBLAS_WORKSPACES, CUDA_CONTEXT, GPU_SLACK
+from snugfit.units import ceil_div
 
 _LOOSE_PAGES = 4 * 2**20  # the kernel maps more of a file than was touched
 
@@ -175,7 +176,7 @@ def _forced_down(costs: Costs, gpus: int) -> int:
     """The parts that --gpu-layers and --cpu-offload-gb send to the host, whatever would fit."""
     settings, layers = costs.settings, costs.inventory.shape.layers
     most = layers if settings.most_gpu_blocks is None else settings.most_gpu_blocks
-    by_count = -(-max(0, layers - most) * len(costs.blocks) // layers)
+    by_count = ceil_div(max(0, layers - most) * len(costs.blocks), layers)
     sizes = list(accumulate((costs.size(block, True).movable for block in costs.blocks), initial=0))
     blocks = min(len(costs.blocks), max(by_count, bisect_left(sizes, settings.cpu_offload_gb * gpus * 2**30)))
     return blocks and costs.parts.index(costs.blocks[blocks - 1]) + 1

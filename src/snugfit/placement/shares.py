@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from snugfit.errors import InputError
-from snugfit.layouts.entry import ceil_div
 from snugfit.placement.inventory import EMBEDDING, HEAD, Inventory
 from snugfit.placement.limits import PANEL, RUN
 from snugfit.placement.shape import Shape
+from snugfit.units import ceil_div
 
 
 @dataclass(frozen=True)

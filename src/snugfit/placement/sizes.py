@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import prod
 
 from snugfit.checkpoint.header import DTYPE_BITS
-from snugfit.layouts.entry import Scheme, ceil_div
+from snugfit.layouts.entry import Scheme
 from snugfit.placement.inventory import EMBEDDING, HEAD, Inventory, Item, Part
 from snugfit.placement.limits import (
     FLOAT,
@@ -19,6 +19,7 @@ from snugfit.placement.limits import (
     scheme_on_loading,
 )
 from snugfit.placement.shares import Share
+from snugfit.units import ceil_div
 
 
 @dataclass(frozen=True)

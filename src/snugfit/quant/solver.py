@@ -10,6 +10,7 @@ from snugfit.quant.grid import Grid, Scales
 from snugfit.quant.nearest import covering_scales
 from snugfit.quant.pruning import prune_in_order
 from snugfit.quant.search import Search
+from snugfit.units import ceil_div
 from snugfit.weights import DenseWeight, Weight
 
 CPU_ELEMENTS, GPU_ELEMENTS = 2**22, 2**27  # weights solved at a time
@@ -20,8 +21,8 @@ def row_slices(shape: tuple[int, int], grid: Grid | None, device: torch.device, 
     """Rows are solved apart from one another. Pieces bound the memory, and ranks can share them."""
     rows, columns = shape
     together = math.lcm(_BAND, grid.rows_together if grid else 1)
-    most = min((CPU_ELEMENTS if device.type == "cpu" else GPU_ELEMENTS) // columns, -(-rows // parts))
-    step = max(1, -(-most // together)) * together
+    most = min((CPU_ELEMENTS if device.type == "cpu" else GPU_ELEMENTS) // columns, ceil_div(rows, parts))
+    step = max(1, ceil_div(most, together)) * together
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 

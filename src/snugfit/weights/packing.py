@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from snugfit.units import ceil_div
+
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    words = -(-codes.shape[-1] * bits // 32)
+    words = ceil_div(codes.shape[-1] * bits, 32)
     codes = pad(codes.to(torch.uint8), (0, -codes.shape[-1] % 32))
     if 8 % bits:  # eight codes fill a whole number of bytes
         stream = _split(_join(codes.long(), bits, 8), 8, bits).to(torch.uint8)

@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugfit.kernels.gpu.matmul import PROGRAMS
 from snugfit.kernels.gpu.tiles import from_e4m3, within
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Step
 from snugfit.placement.limits import PAGE
+from snugfit.units import ceil_div
 
-_PROGRAMS = 512  # that keep a large GPU busy
 _MOST_SPLITS = 32
 
 
@@ -74,9 +75,8 @@ def paged(
                 key_rest = _floats(_numbers(own_keys, HEADS.page, BD, BR, HEADS.dim), query.dtype)
                 scores = tl.dot(rest, tl.trans(key_rest), scores)
             scores *= scale
-            at = (page * HEADS.value_steps[0] + slot * HEADS.value_steps[1])[:, None] + v[None, :] * HEADS.value_steps[
-                2
-            ]
+            starts = page * HEADS.value_steps[0] + slot * HEADS.value_steps[1]
+            at = starts[:, None] + v[None, :] * HEADS.value_steps[2]
             is_written = ((seen >= oldest) & (seen <= last))[:, None]
             if HEADS.value_steps[1] == 1:
                 value = tl.load(values + at, is_value[None, :], 0)
@@ -124,8 +124,8 @@ def attend(query: Tensor, value_dim: int, settings: AttentionSettings, cache: La
     limits = settings.window or 0, settings.softcap or 0.0
     heads = _Heads(kv_heads, count // kv_heads, dim, value_dim, cache.values.stride()[1:], *limits)
     sizes = tiling(step.longest * heads.sharing, dim, cache.keys.itemsize == 1)
-    tiles = -(-step.longest * heads.sharing // sizes["BQ"])
-    splits = max(1, min(_MOST_SPLITS, _PROGRAMS // (tiles * sequences * kv_heads))) if step.longest <= 16 else 1
+    tiles = ceil_div(step.longest * heads.sharing, sizes["BQ"])
+    splits = max(1, min(_MOST_SPLITS, PROGRAMS // (tiles * sequences * kv_heads))) if step.longest <= 16 else 1
     out = query.new_empty(tokens, count, value_dim)
     parts = out if splits == 1 else query.new_empty(tokens, count, splits, value_dim)
     weights = query.new_empty(tokens, count, splits, dtype=torch.float32)

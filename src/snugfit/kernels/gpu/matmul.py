@@ -11,8 +11,9 @@ from torch import Tensor
 
 from snugfit.kernels.gpu.operands import Form, Operand
 from snugfit.kernels.gpu.tiles import by_run, lift, raw_values, run_of, steps_of, tile, unit, within
+from snugfit.units import ceil_div
 
-_PROGRAMS = 512  # that keep a large GPU busy
+PROGRAMS = 512  # that keep a large GPU busy
 
 
 @triton.constexpr_function
@@ -116,12 +117,12 @@ def multiply(x: Tensor, weight: Operand) -> Tensor:
     if form.is_sorted and weight.lookup is not None:  # once here, and not in every program
         x, form = x.index_select(1, weight.lookup), replace(form, is_sorted=False)
     x, out, sizes = x.contiguous(), x.new_empty(tokens, form.rows), tiling(form, tokens)
-    across = -(-form.rows // sizes["BN"])
+    across = ceil_div(form.rows, sizes["BN"])
     with torch.cuda.device_of(x):
         if "BM" not in sizes:
             one_token[across,](x, out, *weight[:5], form, **sizes)
             return out
-        down = -(-tokens // sizes["BM"])
+        down = ceil_div(tokens, sizes["BM"])
         splits = _splits(form.columns, sizes["BK"], down * across * (1 if tokens <= 64 else 2))
         partials = x.new_empty((splits > 1) * splits * down * across * sizes["BM"] * sizes["BN"], dtype=torch.float32)
         arguments = x, out, tokens, partials, _arrivals(x.device), *weight[:5], form
@@ -131,10 +132,10 @@ def multiply(x: Tensor, weight: Operand) -> Tensor:
 
 def _splits(columns: int, step: int, load: int) -> int:
     """As many as keep the GPU busy, and take whole steps. A large tile counts twice toward the `load`."""
-    return max(n for n in (1, 2, 4, 8) if n == 1 or (n * load <= _PROGRAMS and columns % (n * step) == 0))
+    return max(n for n in (1, 2, 4, 8) if n == 1 or (n * load <= PROGRAMS and columns % (n * step) == 0))
 
 
 @cache
 def _arrivals(device: torch.device) -> Tensor:
     """Each launch leaves them at zero."""
-    return torch.zeros(_PROGRAMS, dtype=torch.int32, device=device)
+    return torch.zeros(PROGRAMS, dtype=torch.int32, device=device)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from snugfit.kernels.interface import LayerCache, Norm, Step
 from snugfit.placement.limits import PAGE
+from snugfit.units import ceil_div
 
 _GATED = 1024  # values a program
 
@@ -86,7 +87,7 @@ def normalized(x: Tensor, norm: Norm, added: Tensor | None = None, multiplier: f
 def gated(both: Tensor) -> Tensor:
     """SiLU of each row's first half, times its second."""
     out = both.new_empty(tokens := both.shape[0], width := both.shape[1] // 2)
-    gate[tokens, -(-width // _GATED)](both, out, width, _GATED)
+    gate[tokens, ceil_div(width, _GATED)](both, out, width, _GATED)
     return out
 
 
