@@ -7,6 +7,8 @@ import snugfit
 from gpus import fake_gpus
 from snugfit import machine
 from snugfit.calibration import spill
+from snugfit.kernels.cpu import instruction_sets
+from snugfit.kernels.products import Rounded
 from snugfit.model import devices
 from snugfit.quant.search import Search
 from tiny import MIXTURES, QUICK, make_model, random_ids, relative_error, stock_logits
@@ -43,6 +45,16 @@ def test_fast_matmuls_are_for_calibration_and_are_put_back(llama, out, data, mon
             assert backend.fp32_precision == "ieee"
     assert snugfit.compress(llama, out, device="cpu", data=data, **QUICK).passed
     assert backend.fp32_precision == before
+
+
+@pytest.mark.skipif("avx2" not in instruction_sets(), reason="only AVX2 has them")
+@pytest.mark.parametrize(("capability", "rounds"), [("AVX2", True), ("AVX512", False)])
+def test_products_are_rounded_only_where_torch_has_no_wider_ones(monkeypatch, capability, rounds):
+    monkeypatch.setenv("SNUGFIT_ISA", "avx2")
+    monkeypatch.setattr(devices, "has_fast_bfloat16", lambda: False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    with devices.matmul_precision(torch.device("cpu"), fast=True):
+        assert bool(Rounded.if_faster(torch.ones(256, 256))) == rounds
 
 
 def test_activations_on_a_gpu_or_on_disk_give_the_same_model(tmp_path, data, monkeypatch):

@@ -55,7 +55,9 @@ def matmul_precision(device: torch.device, *, fast: bool) -> Iterator[None]:
     quick = "tf32" if device.type == "cuda" else "bf16" if has_fast_bfloat16() else "ieee"
     before, backend.fp32_precision = backend.fp32_precision, quick if fast else "ieee"
     name, cpu = native_cpu()
-    exact = rounding_cpu.set(cpu if fast and name == "avx2" and quick == "ieee" else None)
+    # Where torch has AVX-512, its float32 products beat our 16-bit ones of half the width.
+    only_avx2 = name == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512"
+    exact = rounding_cpu.set(cpu if fast and only_avx2 and quick == "ieee" else None)
     try:
         yield
     finally:
