@@ -54,13 +54,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a W4A16 checkpoint with groups of 32")
     parser.add_argument("--gguf", type=Path, required=True, help="the same model as Q4_0")
-    parser.add_argument("--llama-server", type=Path, required=True, help="built for this CPU")
+    parser.add_argument("--llama-server", type=Path, help="built for this CPU")
     parser.add_argument("--ik-server", type=Path, help="ik_llama.cpp's, built for this CPU")
     parser.add_argument("--settings", nargs="+", default=["-fa on", "-fa off"], help="of llama.cpp, each timed")
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--only-long", action="store_true", help="only the prompt, and decoding after it")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    if not (args.llama_server or args.ik_server):
+        parser.error("give --llama-server, --ik-server or both")
 
     context = max(1024, args.prompt_tokens + 128)
     rounds: dict[str, list[dict[str, float]]] = {}
@@ -69,6 +71,7 @@ def main() -> None:
         servers |= {
             f"llama.cpp `{flags}`": llama_server(args.llama_server, args.gguf, context, f"--kv-unified {flags}")
             for flags in args.settings
+            if args.llama_server
         }
         if args.ik_server:  # it gives each stream its own share of the context
             servers["ik_llama.cpp `-rtr`"] = llama_server(args.ik_server, args.gguf, context * STREAMS, "-rtr")
