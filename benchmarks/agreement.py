@@ -24,7 +24,7 @@ def perplexities(model: str, text: str, samples: int) -> list[str]:
 
 def answers(problems: int, **back_end: object) -> tuple[list[str], list[str]]:
     """The problems that it gets right under each of the task's filters, and what it wrote."""
-    found = lm_eval.simple_evaluate(tasks=["gsm8k"], limit=problems, **back_end)
+    found = lm_eval.simple_evaluate(tasks=["gsm8k"], limit=problems, apply_chat_template=True, **back_end)
     scores = (found["results"]["gsm8k"][f"exact_match,{kind}"] for kind in ("strict-match", "flexible-extract"))
     texts = {sample["doc_id"]: sample["resps"][0][0] for sample in found["samples"]["gsm8k"]}
     return [f"{score * problems:.0f}" for score in scores], [texts[problem] for problem in range(problems)]
@@ -32,7 +32,7 @@ def answers(problems: int, **back_end: object) -> tuple[list[str], list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", help="the first is not quantized, and also answers GSM8K")
+    parser.add_argument("models", nargs="+", help="the first is an unquantized chat model, and also answers GSM8K")
     parser.add_argument("--text", required=True)
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--problems", type=int, default=50)
@@ -44,9 +44,9 @@ def main() -> None:
     stock = {"pretrained": args.models[0], "dtype": "float32"}
     their_scores, theirs = answers(args.problems, model="hf", model_args=stock, device="cpu", batch_size=5)
     our_scores, ours = answers(args.problems, model=HarnessModel(args.models[0], progress=False))
-    same = sum(a == b for a, b in zip(ours, theirs, strict=True))
+    same = sum(a == b for a, b in zip(ours, theirs, strict=True) if a.strip())
     rows = [["hf", *their_scores, ""], ["snugfit", *our_scores, same]]
-    print_table([f"of {args.problems}", "right, strict", "right, flexible", "answers that equal hf's"], rows)
+    print_table([f"of {args.problems}", "right, strict", "right, flexible", "equal to hf's, not empty"], rows)
 
 
 if __name__ == "__main__":

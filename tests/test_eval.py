@@ -99,7 +99,7 @@ def test_bad_input_is_refused_before_a_model_loads(llama, cli, monkeypatch, flag
     assert (refused := cli("eval", llama, *flags)).status == 2 and cause in refused.err
 
 
-def test_the_back_end_answers_and_scores_as_lm_evals_own(tmp_path):
+def test_the_back_end_answers_and_scores_as_lm_evals_own(tmp_path, caplog):
     from lm_eval.models.huggingface import HFLM
 
     from snugfit.comparison.harness import HarnessModel
@@ -116,7 +116,9 @@ def test_the_back_end_answers_and_scores_as_lm_evals_own(tmp_path):
     stop = next(letter for letter in free[2:] if letter.isascii())
     limits = [{"until": until, "max_gen_toks": 20} for until in ([], [stop], [f"{free[-1]}never"])]
     actual, expected = both("generate_until", *((shared, own) for own in limits), (shared * 3, limits[0]))
-    assert actual == expected and len(actual[1]) < len(actual[0])
+    assert actual == expected and len(actual[1]) < len(actual[0]) and "are empty" not in caplog.text
+    assert next(both("generate_until", (shared, {"until": [free[0]], "max_gen_toks": 20}))) == [""]
+    assert "1 of 1 answers are empty" in caplog.text
     pairs = [(shared, "one"), (shared, "two and three"), ("", "alone"), (shared * 3, " cut")]
     actual, expected = both("loglikelihood", *pairs)
     assert actual == [(pytest.approx(value, abs=1e-3), is_greedy) for value, is_greedy in expected]

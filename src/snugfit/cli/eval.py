@@ -11,7 +11,7 @@ from snugfit.units import format_size
 
 EXAMPLES = """
 snugfit eval ORIGINAL w4a16 w8a8 --data articles.jsonl
-snugfit eval ORIGINAL w4a16 --tasks gsm8k --limit 250
+snugfit eval ORIGINAL w4a16 --tasks gsm8k --limit 250 --apply-chat-template
 """
 
 

@@ -86,6 +86,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             "Answering", (self._answering(own, *r.args) for r, own in zip(requests, pieces, strict=True)), len(pieces)
         )
         answers = ["".join(own) for own in pieces]
+        if (empty := sum(not answer.strip() for answer in answers)) > len(answers) / 2:
+            log.warning("%d of %d answers are empty. A chat model may need --apply-chat-template.", empty, len(answers))
         for request, answer in zip(requests, answers, strict=True):
             self.cache_hook.add_partial("generate_until", request.args, answer)
         return answers
