@@ -19,7 +19,7 @@ from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
 from snugfit.kernels.products import Rounded
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.placement.limits import PAGE, PANEL, RUN
-from snugfit.weights import IntegerWeight
+from snugfit.weights import DenseWeight, IntegerWeight
 from tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error
 
 CPU = torch.device("cpu")
@@ -157,6 +157,14 @@ def test_rounded_products_are_close_on_odd_shapes_and_never_overflow(rows, colum
     assert relative_error(left.add_product(torch.zeros(rows, rows), left).triu(), (a @ a.T).triu()) < 5e-4
     b[-1, -1] = torch.nan
     assert left.add_product(torch.zeros(rows, columns), Rounded(b, cpu))[:, -1].isnan().all()
+
+
+def test_a_float_weight_of_several_uneven_chunks_gives_the_plain_product_and_gradient():
+    values, x = torch.randn(2500, 1000).bfloat16(), torch.randn(3, 1000)
+    layer = ReferenceKernels(torch.float32).linear(DenseWeight(values), None)
+    assert relative_error(layer(x), x @ values.float().T) < 1e-5
+    (gradient,) = torch.autograd.grad(layer(x.requires_grad_()).sum(), x)
+    assert relative_error(gradient[0], values.float().sum(0)) < 1e-5
 
 
 def test_python_and_native_code_agree_on_their_sizes():

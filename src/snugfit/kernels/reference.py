@@ -1,5 +1,8 @@
 """Plain torch on any device: the path that faster kernels are tested against."""
 
+from collections.abc import Iterator
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
@@ -22,9 +25,17 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.stored, DenseWeight) and self.stored.values.dtype == x.dtype:
             return linear(x, self.stored.values, self.bias)
-        chunks = self.stored.row_chunks(chunk_elements(not x.is_cpu))
-        out = torch.cat([linear(x, rows.dequantize(x.dtype)) for rows in chunks], -1)
+        out = torch.cat(list(map(partial(linear, x), self._chunks(x))), -1)
         return out if self.bias is None else out.add_(self.bias)
+
+    def _chunks(self, x: Tensor) -> Iterator[Tensor]:
+        elements = chunk_elements(not x.is_cpu)
+        if not isinstance(self.stored, DenseWeight) or x.requires_grad:
+            return (rows.dequantize(x.dtype) for rows in self.stored.row_chunks(elements))
+        # All share one buffer, small enough for the heap: fresh pages would cost more than the conversion.
+        parts = [rows.values for rows in self.stored.row_chunks(elements // 2)]
+        buffer = x.new_empty(parts[0].shape)
+        return (buffer[: len(part)].copy_(part) for part in parts)
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
