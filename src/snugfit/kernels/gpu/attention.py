@@ -75,8 +75,8 @@ def paged(
                 key_rest = _floats(_numbers(own_keys, HEADS.page, BD, BR, HEADS.dim), query.dtype)
                 scores = tl.dot(rest, tl.trans(key_rest), scores)
             scores *= scale
-            starts = page * HEADS.value_steps[0] + slot * HEADS.value_steps[1]
-            at = starts[:, None] + v[None, :] * HEADS.value_steps[2]
+            value_rows = page * HEADS.value_steps[0] + slot * HEADS.value_steps[1]
+            at = value_rows[:, None] + v[None, :] * HEADS.value_steps[2]
             is_written = ((seen >= oldest) & (seen <= last))[:, None]
             if HEADS.value_steps[1] == 1:
                 value = tl.load(values + at, is_value[None, :], 0)
