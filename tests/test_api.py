@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from tokenizers import pre_tokenizers
 
 from serving import in_thread, showing
 from snugfit.server.requests import Tool
@@ -72,6 +73,12 @@ def test_an_answers_scores_spell_it(api):
     entries = [entry for entry in choice.logprobs.content if not entry.token.startswith("<") or entry.token == "<"]
     assert bytes(byte for entry in entries for byte in entry.bytes).decode(errors="replace") == choice.message.content
     assert all(len(entry.top_logprobs) == 3 and entry.logprob <= entry.top_logprobs[0].logprob for entry in entries)
+
+
+def test_the_token_of_the_byte_ff_has_its_byte(api):
+    token = 4 + sorted(pre_tokenizers.ByteLevel.alphabet()).index("\xff")
+    choice = api.chat("Hi", max_tokens=1, logprobs=True, logit_bias={token: 100}).choices[0]
+    assert choice.logprobs.content[0].bytes == [0xFF]
 
 
 def test_offsets_point_into_the_echoed_text(api):

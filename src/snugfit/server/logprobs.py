@@ -59,4 +59,7 @@ class Spelling:
 
     def _bytes(self, token: int) -> bytes:
         text = self.text(token)
-        return self.prompts.grammars.vocabulary.decode_bytes([token]) if "\ufffd" in text else text.encode()
+        if "\ufffd" not in text:
+            return text.encode()
+        # llguidance keeps the byte 0xFF to mark special tokens, and decodes its token to nothing.
+        return self.prompts.grammars.vocabulary.decode_bytes([token]) or b"\xff"
