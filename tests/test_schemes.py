@@ -174,12 +174,16 @@ def test_other_tools_checkpoints_are_sources(shared, out, name):
     assert report.passed and report.kl < 1e-3 and snugfit.inspect(out).engines["vllm"]["ok"]
 
 
-def test_a_spoiled_layer_is_named_though_scales_were_folded(source, out, data):
+@pytest.mark.parametrize(
+    ("scheme", "layer"), [("W8A8", "mlp.gate_proj"), ("W3A16", "self_attn.o_proj"), ("W3A16", "self_attn.k_proj")]
+)
+def test_only_the_spoiled_layer_is_named_though_scales_were_folded(source, out, data, scheme, layer):
     edit_tensors(source, with_outliers)
-    assert snugfit.compress(source, out, scheme="W8A8", data=data, **QUICK).passed
+    assert snugfit.compress(source, out, scheme=scheme, smoothing=0.5, data=data, **QUICK).passed
     (out / "snugfit.json").unlink()
-    edit_tensors(out, lambda tensors: tensors["model.layers.1.mlp.gate_proj.weight_scale"].mul_(8))
-    assert snugfit.verify(out, against=source, progress=False).problems[0].startswith("model.layers.1.mlp.gate_proj")
+    edit_tensors(out, lambda tensors: tensors[f"model.layers.1.{layer}.weight_scale"].mul_(8))
+    problems = snugfit.verify(out, against=source, progress=False).problems
+    assert [problem.split()[0] for problem in problems if "is off by" in problem] == [f"model.layers.1.{layer}"]
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from snugfit.model.experts import Experts
 
-_ROWS = 64  # of activations that are kept
+_ROWS = 64  # the first tokens, which see no others
 _MAY_BE_RESCALED = ("v_proj", "up_proj", "kv_b_proj")  # to smooth the layer that reads their output
+Run = Callable[[], object]  # a block, on the source's input
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -20,48 +21,48 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return (errors / sizes.clamp(min=1e-20)).median().item()
 
 
-class LayerComparison:
-    """Each layer is given what the source's is given, unless scales were folded. Then only the block is."""
+def has_folded_scales(block: nn.Module, source_block: nn.Module) -> bool:
+    """AWQ and SmoothQuant move scales from layers into norms, so a layer's inputs are not the source's."""
+    ours, theirs = ([p for p in b.parameters() if p.ndim == 1] for b in (block, source_block))
+    return not all(torch.allclose(a, b, rtol=0.02, atol=1e-4) for a, b in zip(ours, theirs, strict=True))
 
-    def __init__(self, block: nn.Module, source_block: nn.Module, layers: list[str]) -> None:
-        self.block, self.source_block, self.layers = block, source_block, layers
-        self.errors: dict[str, float] = {}
-        self._outputs: dict[str, Tensor] = {}
-        # AWQ and SmoothQuant move scales from layers into norms.
-        ours, theirs = ([p for p in b.parameters() if p.ndim == 1] for b in (block, source_block))
-        pairs = zip(ours, theirs, strict=True)
-        self.has_folded_scales = not all(torch.allclose(a, b, rtol=0.02, atol=1e-4) for a, b in pairs)
 
-    @contextmanager
-    def recording(self, names_are_known: bool) -> Iterator[None]:
-        """Around a run of the block on the source's input."""
+def errors_alone(block: nn.Module, source_block: nn.Module, layers: list[str], run_source: Run) -> dict[str, float]:
+    """Each layer is given what the source's is given."""
+    errors = {}
 
-        def record(name: str, module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-            self._outputs[name] = output.flatten(0, -2)[:_ROWS].clone()
+    def compare(name: str, module: nn.Module, inputs: tuple[Tensor], expected: Tensor) -> None:
+        errors[name] = _error(module, block.get_submodule(name)(*inputs), expected)
 
-        alike = [
-            n for n in self.layers if names_are_known and ".experts." not in n and not n.endswith(_MAY_BE_RESCALED)
-        ]
-        with _hooked(self.block, alike, record):
-            yield
+    mixtures = [name for name, module in source_block.named_modules() if isinstance(module, Experts)]
+    with _hooked(source_block, layers, compare), _hooked(source_block, mixtures, _try_the_unchosen):
+        run_source()
+    return errors
 
-    @contextmanager
-    def comparing(self) -> Iterator[None]:
-        """Around a run of the source's block."""
-        mixtures = [name for name, module in self.source_block.named_modules() if isinstance(module, Experts)]
-        with (
-            _hooked(self.source_block, self._outputs if self.has_folded_scales else self.layers, self._compare),
-            _hooked(self.source_block, () if self.has_folded_scales else mixtures, _try_the_unchosen),
-        ):
-            yield
 
-    def _compare(self, name: str, module: Any, inputs: tuple[Tensor], expected: Tensor) -> None:
-        if name in self._outputs:
-            actual, expected = self._outputs[name], expected.flatten(0, -2)[:_ROWS]
-        else:
-            actual = self.block.get_submodule(name)(*inputs)
-        bias = 0 if module.bias is None else module.bias  # a large bias would hide a wrong weight
-        self.errors[name] = relative_error(actual - bias, expected - bias)
+def errors_in_place(
+    block: nn.Module, source_block: nn.Module, layers: list[str], run: Run, run_source: Run
+) -> dict[str, float]:
+    """Only the block is given the source's input. Each layer hands on the source's output, and so no error."""
+    errors, expected = {}, {}
+
+    def record(name: str, module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        expected[name] = output[..., :_ROWS, :].clone()
+
+    def compare(name: str, module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        errors[name] = _error(source_block.get_submodule(name), output[..., :_ROWS, :], expected[name])
+        output[..., :_ROWS, :] = expected[name]
+
+    alike = [name for name in layers if ".experts." not in name and not name.endswith(_MAY_BE_RESCALED)]
+    with _hooked(source_block, alike, record), _hooked(block, alike, compare):
+        run_source()
+        run()
+    return errors
+
+
+def _error(source_layer: Any, actual: Tensor, expected: Tensor) -> float:
+    bias = 0 if source_layer.bias is None else source_layer.bias  # a large bias would hide a wrong weight
+    return relative_error(actual - bias, expected - bias)
 
 
 def _try_the_unchosen(name: str, experts: Experts, inputs: tuple[Tensor, ...], output: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Runs a checkpoint beside its source, in float32 and one block of each at a time."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from snugfit.model.vision import IMAGE
 from snugfit.model.walk import Walk
 from snugfit.model.watch import Peaks
 from snugfit.progress import Update
-from snugfit.proof.layers import LayerComparison, relative_error
+from snugfit.proof.layers import errors_alone, errors_in_place, has_folded_scales, relative_error
 from snugfit.quant.pruning import is_pruned
 
 _LOGIT_ELEMENTS = 2**22  # logits made at a time
@@ -35,7 +36,7 @@ class Measurements:
     layer_errors: dict[str, float] = field(default_factory=dict)  # of each layer alone, on the source's inputs
     block_errors: list[float] = field(default_factory=list)  # of the residual stream after each block
     pruned: set[str] = field(default_factory=set)  # layers that have become 2:4 sparse, however they are stored
-    folded: set[str] = field(default_factory=set)  # layers judged inside their block, with the errors made before them
+    after_own_keys: set[str] = field(default_factory=set)  # layers whose error includes that of attention's keys
     image_error: float | None = None  # of what the tower and projector make of the pictures
 
 
@@ -90,15 +91,16 @@ def _measure_block(result: Measurements, ours: _Pass, theirs: _Pass | None, inde
     source_block = theirs.loader.block(index)
     layers = [layer for layer, _ in ours.loader.skeleton.linears(index)]
     result.pruned |= {f"{name}.{n}" for n in layers if _is_sparse(block, n) and not _is_sparse(source_block, n)}
-    comparison = LayerComparison(block, source_block, layers)
-    if comparison.has_folded_scales:
-        result.folded |= {f"{name}.{layer}" for layer in layers}
-        with comparison.recording(ours.loader.skeleton.family.is_known):
-            first = theirs.walk.batches[0]
-            ours.walk.run(block, index, first, theirs.hidden[first.rows])
-    with comparison.comparing():
-        theirs.advance(source_block, index, slice(1))
-    result.layer_errors |= {f"{name}.{layer}": error for layer, error in comparison.errors.items()}
+    first, run_source = theirs.walk.batches[0], partial(theirs.advance, source_block, index, slice(1))
+    if has_folded_scales(block, source_block):
+        run = partial(ours.walk.run, block, index, first, theirs.hidden[first.rows].clone())
+        known = layers if ours.loader.skeleton.family.is_known else []
+        errors = errors_in_place(block, source_block, known, run, run_source)
+        if not any(layer.endswith("k_proj") for layer in errors):
+            result.after_own_keys |= {f"{name}.{layer}" for layer in errors if layer.endswith("o_proj")}
+    else:
+        errors = errors_alone(block, source_block, layers, run_source)
+    result.layer_errors |= {f"{name}.{layer}": error for layer, error in errors.items()}
     release(block)
     theirs.advance(source_block, index, slice(1, None))
     release(source_block)

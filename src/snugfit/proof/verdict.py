@@ -95,7 +95,7 @@ def _distance_problems(model: Skeleton, measured: Measurements) -> list[str]:
     for name, error in measured.layer_errors.items():
         entry = model.entries[f"{name}.weight"]
         bits = _precision(entry.scheme, name in measured.pruned)
-        if bits <= 3 and name in measured.folded and name.endswith("o_proj"):
+        if bits <= 3 and name in measured.after_own_keys:
             continue  # the softmax magnifies coarse queries and keys past any limit
         if not error <= (limit := LIMITS[bits].layer_error):
             problems.append(f"{entry.stem} is off by {error:.2f} times the source's output; the limit is {limit}.")
