@@ -126,6 +126,12 @@ def test_the_back_end_answers_and_scores_as_lm_evals_own(tmp_path, caplog):
     assert actual == pytest.approx(expected, abs=1e-2)
 
 
+def test_tasks_outside_a_git_repository_print_no_error(llama, tmp_path, monkeypatch, capfd):
+    local_gsm8k(tmp_path, monkeypatch)
+    snugfit.eval(llama, tasks="gsm8k", limit=1, progress=False)
+    assert "fatal" not in capfd.readouterr().err
+
+
 def test_tasks_give_the_share_kept_and_lm_evals_command_knows_snugfit(llama, compressed, tmp_path, cli, monkeypatch):
     local_gsm8k(tmp_path, monkeypatch)
     task = {

@@ -140,8 +140,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         engine, waiting, submitted = self.prompts.engine, iter(sequences), 0
 
         def report() -> None:
-            done = submitted - len(engine.scheduler.waiting) - len(engine.scheduler.running)
-            update(f"{done:,}/{count:,}", done / count)
+            running = len(engine.scheduler.running)
+            done = submitted - len(engine.scheduler.waiting) - running
+            # The first to end took as long as their whole batch, and would make the time left far too long.
+            update(f"{done:,}/{count:,}", (done + running / 2) / count if done >= running else 0)
 
         with progress_bar(title, self.progress) as update:
             while batch := list(islice(waiting, _AT_A_TIME)):

@@ -8,6 +8,7 @@ from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from snugfit.engine.api import Model
 from snugfit.errors import InputError
@@ -43,7 +44,8 @@ class Tasks:
 
         from snugfit.comparison.harness import HarnessModel
 
-        with redirect_stdout(sys.stderr):
+        # Outside a repository, lm-eval's look at the working folder prints git's "fatal".
+        with redirect_stdout(sys.stderr), patch("lm_eval.evaluator.get_git_commit_hash", create=True):
             harnessed = HarnessModel(model, self.progress)
             found = simple_evaluate(harnessed, tasks=self.names, task_manager=self.manager, **self.options)
         self.first = first = self.first or found
