@@ -118,6 +118,7 @@ def test_a_model_is_compressed_under_a_cap_scored_and_planned_for_vllm(follow, t
     estimate, made, scores, plan = follow("larger-than-memory.md", MODEL=model, DATA=data, PROBLEMS=2)
     assert "at most" in estimate and "PASSED" in made and "vllm serve w4a16" in plan
     assert "gsm8k exact_match, strict-match" in scores and "kept" in scores
+    assert re.search(r"roughly [\d,]+ tokens a second", plan)
 
 
 def test_every_link_in_the_docs_leads_somewhere():

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import snugfit
 from snugfit.calibration.spill import Scratch
-from snugfit.units import parse_sizes
+from snugfit.units import format_duration, parse_sizes
 from tiny import QUICK, make_model, write_jsonl
 
 MIB = 2**20
@@ -90,6 +90,15 @@ def test_sizes_take_units(text, sizes):
 def test_what_is_not_one_size_is_refused(text):
     with pytest.raises(snugfit.InputError, match="give a size such as"):
         parse_sizes(text, "--max-memory", most=1)
+
+
+def test_an_estimate_of_time_has_one_unit():
+    assert [*map(format_duration, (100, 1181, 90_000, 5_024_699))] == [
+        "100 seconds",
+        "20 minutes",
+        "25 hours",
+        "58 days",
+    ]
 
 
 @given(writes=st.lists(st.sets(st.integers(0, 39), min_size=1), max_size=6), width=st.integers(1, 3000))

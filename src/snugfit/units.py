@@ -1,4 +1,4 @@
-"""Sizes: as people write and read them, and in whole steps."""
+"""Sizes and times: as people write and read them, and in whole steps."""
 
 import re
 from collections.abc import Sequence
@@ -22,6 +22,14 @@ def parse_sizes(value: str | float | Sequence[str | float], flag: str, most: int
 
 def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
+
+
+def format_duration(seconds: float) -> str:
+    """In one unit, as more would claim a precision that no estimate has."""
+    for name, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {name}"
+    return f"{max(2, seconds):.0f} seconds"
 
 
 def format_size(size: float) -> str:

@@ -1,13 +1,12 @@
 """Quantize a model, write it, and prove that it still works."""
 
 from argparse import SUPPRESS, ArgumentParser
-from datetime import timedelta
 from typing import Any
 
 import snugfit
 from snugfit.cli.terminal import is_first_rank, print_json, show
 from snugfit.cli.verify import show_verdict
-from snugfit.units import format_size
+from snugfit.units import format_duration, format_size
 
 EXAMPLES = """
 snugfit compress HuggingFaceTB/SmolLM2-135M-Instruct out
@@ -76,7 +75,7 @@ def _show_estimate(estimate: "snugfit.Estimate") -> None:
     gpu = f", and {format_size(estimate.gpu_memory_bytes)} on the GPU" if estimate.gpu_memory_bytes else ""
     show(f"memory  {format_size(estimate.peak_memory_bytes)} at most{gpu}")
     show(f"disk    {format_size(estimate.disk_bytes)}, of which the model keeps {format_size(estimate.bytes)}")
-    show(f"time    roughly {timedelta(seconds=round(estimate.seconds))}, with {_calibration(estimate)}")
+    show(f"time    roughly {format_duration(estimate.seconds)}, with {_calibration(estimate)}")
     if estimate.problem:
         show(estimate.problem)
 

@@ -44,7 +44,7 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
         show(shortage(plan))
         return 1
     speed = float(f"{plan.tokens_per_second:.2g}")
-    show(f"It fits{', with offload' * plan.offloaded}. Very roughly {speed:g} tokens a second.")
+    show(f"It fits{', with offload' * plan.offloaded}. Very roughly {speed:,.10g} tokens a second.")
     if plan.vllm_command:
         show(plan.vllm_command)
     return 0
