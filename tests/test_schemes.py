@@ -215,3 +215,9 @@ def test_a_sparse_source_stays_sparse(llama, out, tmp_path, data):
     assert {name for name, weight in layers.items() if is_pruned(weight)} == {
         name for name in layers if "o_proj" not in name
     }
+
+
+@pytest.mark.parametrize(("ranks", "warns"), [(2, False), (8, True)])
+def test_heads_that_vllm_cannot_cut_are_named_before_any_work(llama, out, caplog, ranks, warns):
+    snugfit.compress(llama, out, scheme="FP8_DYNAMIC", engine="vllm", tensor_parallel_size=ranks, dry_run=True)
+    assert ("cannot cut 4 heads in" in caplog.text) == warns

@@ -24,6 +24,7 @@ from snugfit.layouts.presets import ENGINE_GROUP_SIZES, SCALE_DTYPES, WHOLE_ROW,
 from snugfit.layouts.writing import planned_entry
 from snugfit.model.experts import Expert
 from snugfit.model.skeleton import Skeleton, linear_names
+from snugfit.placement.vllm import cuts_heads
 from snugfit.quant.activations import Rounding
 from snugfit.quant.pruning import QUAD, is_pruned
 
@@ -67,6 +68,10 @@ class Layers:
             if request.engine or request.is_gguf:
                 raise InputError(f"{engine} would not load the result. {rule['reason']}")
             log.warning("vLLM will not load this. %s", rule["reason"])
+        if request.engine == "vllm" and request.ranks > 1:
+            heads = self.skeleton.config.num_attention_heads
+            if not cuts_heads(heads, getattr(self.skeleton.config, "num_key_value_heads", 0) or heads, request.ranks):
+                log.warning("vLLM cannot cut %d heads in %d. Give it --pipeline-parallel-size.", heads, request.ranks)
 
     @cached_property
     def _moves(self) -> dict[str, Move]:

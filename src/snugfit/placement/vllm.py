@@ -10,6 +10,10 @@ from snugfit.placement.planner import Placement
 VLLM_SHARE = 0.95  # it refuses to start if less than its share is free
 
 
+def cuts_heads(heads: int, kv_heads: int, ranks: int) -> bool:
+    return heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
+
+
 def vllm_command(model: str, placement: Placement) -> tuple[str, list[str]]:
     """With the ways in which vLLM will differ from the plan."""
     first = placement.ranks[0].costs
@@ -18,7 +22,7 @@ def vllm_command(model: str, placement: Placement) -> tuple[str, list[str]]:
     tensor, pipeline = settings.tensor_parallel_size, settings.pipeline_parallel_size
     if len(gpus) > settings.ranks:  # it does not spread one process over several
         tensor, pipeline = len(gpus), 1
-    if shape.heads % tensor or (shape.kv_heads % tensor and tensor % shape.kv_heads):
+    if not cuts_heads(shape.heads, shape.kv_heads, tensor):
         notes.append(f"vLLM cannot cut {shape.heads} heads in {tensor}, so its line uses a pipeline.")
         tensor, pipeline = 1, tensor * pipeline
     if min(gpus.values(), default=0) < 0.9 * max(gpus.values(), default=0):
