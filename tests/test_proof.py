@@ -88,6 +88,16 @@ def test_a_nan_is_named_and_the_verdict_is_still_json(unrecorded, llama, cli):
     ]
 
 
+@pytest.mark.parametrize(("scheme", "part"), [("FP8_DYNAMIC", "weight"), ("NVFP4A16", "weight_scale")])
+def test_a_nan_of_one_byte_is_named_and_not_converted(llama, tmp_path, out, cli, scheme, part):
+    folder, name = tmp_path / "spoiled", f"model.layers.1.mlp.up_proj.{part}"
+    snugfit.compress(llama, folder, scheme=scheme, **QUICK)
+    edit_tensors(folder, lambda tensors: tensors[name][3, 1].fill_(-torch.nan))
+    assert verify(folder).problems[0] == f"{name} holds NaN or infinity."
+    result = cli("convert", folder, out, "--format", "compressed-tensors")
+    assert result.status == 2 and f"{name} holds NaN" in result.err
+
+
 def test_compress_judges_the_files_and_not_what_it_meant_to_write(llama, out, cli, monkeypatch):
     def faulty_write(writer, tensors, write=destination.write_tensors):
         write(writer, {n: t * 8 if n == "model.layers.1.mlp.down_proj.weight_scale" else t for n, t in tensors.items()})

@@ -11,6 +11,8 @@ from snugfit.errors import InputError
 from snugfit.formats.tensors import DTYPES
 from snugfit.layouts import Entry
 
+_NAN_BITS = {"F8_E4M3": 0x7F, "F8_E8M0": 0xFF}  # these have no infinity, and torch cannot reduce them
+
 
 def non_finite_tensors(
     checkpoint: Checkpoint, entries: Iterable[Entry], also: Callable[[memoryview], object] | None = None
@@ -21,11 +23,11 @@ def non_finite_tensors(
     found = {}
     for name, is_values in are_values.items():
         dtype = checkpoint.tensors[name].dtype
-        is_float = is_values and dtype in FLOAT_DTYPES
+        is_float = (is_values and dtype in FLOAT_DTYPES) or dtype in _NAN_BITS
         for piece in checkpoint.pieces(name) if is_float or also else ():
             if also:
                 also(piece)
-            if is_float and not all(end.isfinite() for end in torch.frombuffer(piece, dtype=DTYPES[dtype]).aminmax()):
+            if is_float and not _is_finite(piece, dtype):
                 found[name] = True
     return list(found)
 
@@ -41,3 +43,9 @@ def require_finite(checkpoint: Checkpoint, entries: Iterable[Entry]) -> int:
     for name in non_finite_tensors(checkpoint, entries, add):
         raise InputError(f"{checkpoint.tensors[name].path}: {name} holds NaN or infinity. The source model is damaged.")
     return checksum
+
+
+def _is_finite(piece: memoryview, dtype: str) -> bool:
+    if bits := _NAN_BITS.get(dtype):
+        return int((torch.frombuffer(piece, dtype=torch.uint8) & bits).max()) != bits
+    return all(end.isfinite() for end in torch.frombuffer(piece, dtype=DTYPES[dtype]).aminmax())
