@@ -172,11 +172,12 @@ def test_compress_writes_gguf_with_8_bit_ends(llama, out):
     assert [types[f"{name}.weight"] for name in ("token_embd", "output", "blk.1.attn_q")] == ["Q8_0", "Q8_0", "Q4_0"]
 
 
-def test_a_hub_model_is_inspected_without_its_weights(tmp_path, monkeypatch):
+def test_a_hub_model_is_inspected_without_its_weights(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     found = snugfit.inspect("HuggingFaceTB/SmolVLM-256M-Instruct")
     assert (found.format, found.parameters) == ("bf16", 256_484_928)
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 2**20
+    assert "No files matched" not in caplog.text
 
 
 def test_a_refresh_takes_the_sources_newer_files_and_keeps_the_weights(source, compressed, out, cli):

@@ -51,9 +51,11 @@ def hub_errors(name: str) -> Iterator[None]:
 
 
 def _download(name: str, weights: bool) -> Path:
-    folder = _snapshot(name, allow_patterns=None if weights else _CONFIGS, ignore_patterns=_NOT_NEEDED)
+    if not weights:
+        return _snapshot(name, allow_patterns=_CONFIGS)
+    folder = _snapshot(name, ignore_patterns=_NOT_NEEDED)
     if not any(folder.glob("*.safetensors")):  # then the pickles are not copies
-        return _snapshot(name, allow_patterns="pytorch_model*" if weights else "pytorch_model*.json")
+        return _snapshot(name, allow_patterns="pytorch_model*")
     return folder
 
 
