@@ -9,7 +9,7 @@ from common import arguments_for_quality, describe_machine, measured, print_tabl
 from judge import all_samples, evaluation_sets, log_probabilities, mean_kl
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.text import Amount, read_text
-from snugfit.model.devices import has_fast_bfloat16
+from snugfit.kernels.cpu import has_fast_bfloat16
 from snugfit.model.skeleton import Skeleton
 
 

@@ -167,6 +167,14 @@ def test_a_float_weight_of_several_uneven_chunks_gives_the_plain_product_and_gra
     assert relative_error(gradient[0], values.float().sum(0)) < 1e-5
 
 
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_a_prompt_is_rounded_to_bfloat16_only_on_a_cpu_that_has_it(monkeypatch, has_bfloat16):
+    monkeypatch.setattr("snugfit.kernels.cpu.has_fast_bfloat16", lambda: has_bfloat16)
+    values, bias, x = torch.randn(96, 256).bfloat16(), torch.randn(96).bfloat16(), torch.randn(20, 256)
+    error = relative_error(CpuKernels().linear(DenseWeight(values), bias)(x), x @ values.float().T + bias)
+    assert 1e-4 < error < 1e-2 if has_bfloat16 else error < 1e-5
+
+
 def test_python_and_native_code_agree_on_their_sizes():
     assert (PAGE, PANEL, RUN) == (_native.PAGE, _native.PANEL, _native.RUN)
 

@@ -38,6 +38,10 @@ def instruction_sets() -> list[str]:
     return [kernels.name for kernels in _native.supported_kernels()]
 
 
+def has_fast_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def native_cpu(instruction_set: str | None = None) -> tuple[str, _native.Cpu]:
     supported = {kernels.name: kernels for kernels in _native.supported_kernels()}
     name = (instruction_set or os.environ.get(ISA_VARIABLE) or next(iter(supported))).lower()
@@ -68,10 +72,11 @@ class PackedLinear(nn.Module):
 
 
 class Bfloat16Linear(reference.Linear):
-    """Decoding waits on memory and so reads the weights as they are. Prompts are faster in float32 on most CPUs."""
+    """Decoding waits on memory and so reads the weights as they are. Prompts are faster in float32 on older CPUs."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.bfloat16() if x.numel() <= 4 * x.shape[-1] else x).float()
+        as_stored = has_fast_bfloat16() or x.numel() <= 4 * x.shape[-1]
+        return super().forward(x.bfloat16() if as_stored else x).float()
 
 
 class CpuKernels(Kernels):

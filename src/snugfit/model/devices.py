@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from snugfit.errors import InputError
-from snugfit.kernels.cpu import native_cpu
+from snugfit.kernels.cpu import has_fast_bfloat16, native_cpu
 from snugfit.kernels.products import rounding_cpu
 from snugfit.machine import available_memory, cpu_quota
 
@@ -42,10 +42,6 @@ def free_memory(device: torch.device) -> int:
         return available_memory()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
-
-
-def has_fast_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
 
 
 @contextmanager
