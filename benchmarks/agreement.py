@@ -22,9 +22,10 @@ def perplexities(model: str, text: str, samples: int) -> list[str]:
     return [model, f"{ours:.3f}", f"{math.exp(losses.mean()):.3f}", f"{ours / math.exp(losses.mean()) - 1:+.3%}"]
 
 
-def answers(problems: int, **back_end: object) -> tuple[list[str], list[str]]:
+def answers(problems: int, examples: int, **back_end: object) -> tuple[list[str], list[str]]:
     """The problems that it gets right under each of the task's filters, and what it wrote."""
-    found = lm_eval.simple_evaluate(tasks=["gsm8k"], limit=problems, apply_chat_template=True, **back_end)
+    asking = {"num_fewshot": examples, "apply_chat_template": True}
+    found = lm_eval.simple_evaluate(tasks=["gsm8k"], limit=problems, **asking, **back_end)
     scores = (found["results"]["gsm8k"][f"exact_match,{kind}"] for kind in ("strict-match", "flexible-extract"))
     texts = {sample["doc_id"]: sample["resps"][0][0] for sample in found["samples"]["gsm8k"]}
     return [f"{score * problems:.0f}" for score in scores], [texts[problem] for problem in range(problems)]
@@ -36,16 +37,18 @@ def main() -> None:
     parser.add_argument("--text", required=True)
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--problems", type=int, default=50)
+    parser.add_argument("--examples", type=int, default=1)
     args = parser.parse_args()
 
     print(describe_machine())
     rows = [perplexities(model, args.text, args.samples) for model in args.models]
     print_table(["perplexity", "snugfit", "transformers", "difference"], rows)
-    stock = {"pretrained": args.models[0], "dtype": "float32"}
-    their_scores, theirs = answers(args.problems, model="hf", model_args=stock, device="cpu", batch_size=5)
-    our_scores, ours = answers(args.problems, model=HarnessModel(args.models[0], progress=False))
-    same = sum(a == b for a, b in zip(ours, theirs, strict=True) if a.strip())
-    rows = [["hf", *their_scores, ""], ["snugfit", *our_scores, same]]
+    stock, asked = {"pretrained": args.models[0], "dtype": "float32"}, (args.problems, args.examples)
+    their_scores, theirs = answers(*asked, model="hf", model_args=stock, device="cpu", batch_size=10)
+    rows = [["hf, float32", *their_scores, ""]]
+    for dtype in ("auto", "float32"):
+        scores, ours = answers(*asked, model=HarnessModel(args.models[0], dtype=dtype, max_model_len=1024))
+        rows.append([f"snugfit, {dtype}", *scores, sum(a == b for a, b in zip(ours, theirs, strict=True) if a.strip())])
     print_table([f"of {args.problems}", "right, strict", "right, flexible", "equal to hf's, not empty"], rows)
 
 
