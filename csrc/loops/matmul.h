@@ -3,7 +3,8 @@
 
 constexpr int kWordBytes = 4 * kPanel;
 constexpr int kQuads = kRun / 4;
-constexpr int kPrefetchBytes = 1152;
+// A core with AVX-512 uses codes up sooner, so it must ask further ahead. These suit a Zen 5 and a Zen 3.
+constexpr int kPrefetchBytes = kLanes == 16 ? 4608 : 1152;
 constexpr uint32_t kEachByte = 0x01010101;
 
 // Four columns of each row, one a byte. Zero is 8 in codes of up to 4 bits, and 128 in wider ones.
