@@ -172,7 +172,8 @@ def test_other_tools_checkpoints_are_sources(shared, out, name):
     source = min(path for path in (shared / "checkpoints").glob(f"{name}*") if path.is_dir())
     report = snugfit.compress(source, out, scheme="W8A16", **QUICK)
     assert report.passed and snugfit.inspect(out).engines["vllm"]["ok"]
-    expected, actual = (snugfit.load(path, dtype="float32").logits(IDS).log_softmax(-1) for path in (source, out))
+    ids = IDS % 256  # their vocabulary is smaller
+    expected, actual = (snugfit.load(path, dtype="float32").logits(ids).log_softmax(-1) for path in (source, out))
     # A few tokens make most of a mixture's mean, and which ones depends on how the CPU rounds.
     assert (expected.exp() * (expected - actual)).sum(-1).median() < 3e-4
 
