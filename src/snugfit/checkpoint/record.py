@@ -28,6 +28,18 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     return record
 
 
+def recorded_failure(folder: Path) -> list[str]:
+    """Why the model is marked as failed. Nothing if it is not."""
+    record = read_record(folder) or {}
+    report = record.get("report")
+    if not isinstance(report, dict) or report.get("passed") is not False:
+        return []
+    problems = report.get("problems")
+    if not problems or not isinstance(problems, list):
+        return [f"{RECORD} gives no reason."]
+    return [str(problem) for problem in problems]
+
+
 def changed_tensors(checkpoint: Checkpoint, record: dict[str, Any]) -> list[str]:
     return [
         name

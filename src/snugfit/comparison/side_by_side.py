@@ -12,6 +12,7 @@ from typing import Any
 
 from snugfit.comparison.predictions import HALF_BYTES, FirstLogits, Predictions
 from snugfit.comparison.tasks import Tasks, TaskScores
+from snugfit.data.records import require_data
 from snugfit.data.windows import Window
 from snugfit.engine.api import load
 from snugfit.engine.loading import open_skeleton
@@ -60,6 +61,7 @@ def eval(
     models: PathLike | Sequence[PathLike],
     *,
     data: PathLike | None = None,
+    data_column: str | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
     tasks: str | Sequence[str] = (),
@@ -77,6 +79,7 @@ def eval(
     require_at_least(0, num_fewshot=num_fewshot)
     if not names or (len(names) > 1 and torchrun_size() > 1):
         raise InputError("Give a MODEL or more. Under torchrun give one, as the other ranks end with it.")
+    require_data(data, data_column)
     if not data and (samples or seq_len):
         raise InputError("--samples and --seq-len need --data.")
     if not tasks and (limit or num_fewshot is not None or apply_chat_template or include_path):
@@ -92,7 +95,7 @@ def eval(
         log.warning("--seq-len %d is more than the context, so %d is used.", seq_len, length)
     if not data:
         log.warning("The built-in text is short. --data gives figures with smaller errors.")
-    texts = [_windows(skeleton, data, samples or _USUAL_SAMPLES, int(length)) for skeleton in skeletons]
+    texts = [_windows(skeleton, data, data_column, samples or _USUAL_SAMPLES, int(length)) for skeleton in skeletons]
     options = {"limit": limit, "num_fewshot": num_fewshot, "apply_chat_template": apply_chat_template}
     suite = (
         Tasks(tasks, Path(include_path).expanduser() if include_path else None, progress, **options) if tasks else None
@@ -118,8 +121,10 @@ def eval(
     return Comparison(scores)
 
 
-def _windows(skeleton: Skeleton, data: PathLike | None, samples: int, length: int) -> list[Window]:
-    return data_windows(skeleton, data, samples * length, length) if data else built_in_windows(skeleton, length=length)
+def _windows(skeleton: Skeleton, data: PathLike | None, column: str | None, samples: int, length: int) -> list[Window]:
+    if data:
+        return data_windows(skeleton, data, samples * length, length, column)
+    return built_in_windows(skeleton, length=length)
 
 
 def _room_for_logits(

@@ -24,6 +24,7 @@ from snugfit.compression.recipe import Recipe, recipe_from_flags
 from snugfit.compression.report import Estimate, Report
 from snugfit.compression.request import Request, request_for
 from snugfit.compression.widths import Widths
+from snugfit.data.records import require_data
 from snugfit.documents.origin import Origin
 from snugfit.errors import InputError, require_at_least
 from snugfit.export import gguf_file
@@ -59,6 +60,7 @@ def compress(
     quantize_vision: bool = False,
     positive_scales: bool = False,
     data: PathLike | None = None,
+    data_column: str | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
     seed: int = 0,
@@ -83,6 +85,7 @@ def compress(
     started, out = time.perf_counter(), Path(out).expanduser()
     require_at_least(1, samples=samples, tensor_parallel_size=tensor_parallel_size)
     require_at_least(3, seq_len=seq_len)
+    require_data(data, data_column)
     target = Settings(**memory)
     if fit:
         _refuse_beside(
@@ -134,7 +137,9 @@ def compress(
         (layers.with_schemes(widths.smallest) if widths else layers).check_engine()
         if request.is_gguf and not source.checkpoint.is_described:
             gguf_file(source, layers.plan)  # it refuses now what it could not write later
-        job = Job.with_text(layers, widths, out, overwrite, seed, data=data, samples=samples, seq_len=seq_len)
+        job = Job.with_text(
+            layers, widths, out, overwrite, seed, data=data, data_column=data_column, samples=samples, seq_len=seq_len
+        )
         has_text = not overwrite and ranks.from_first(lambda: Journal(work_folder(out), ranks).has("text"))
         estimate, author = cap.estimate(job, has_text, dry_run)
         if dry_run:

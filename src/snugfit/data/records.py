@@ -15,7 +15,12 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 FILE_SUFFIXES = {*READERS, ".arrow", ".docx", ".gz", ".pdf", ".xls", ".xlsx", ".zip", ".zst"}
 
 
-def read_records(source: str | os.PathLike[str]) -> Iterator[Record]:
+def require_data(data: object, column: str | None) -> None:
+    if column is not None and not data:
+        raise InputError("--data-column needs --data.")
+
+
+def read_records(source: str | os.PathLike[str], column: str | None = None) -> Iterator[Record]:
     """Yield the texts and chats in a file, a folder or a Hugging Face data set `name[:config[:split]]`.
 
     Nothing is opened until the first record is asked for, so an `InputError` comes during iteration.

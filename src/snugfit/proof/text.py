@@ -34,9 +34,13 @@ def built_in_windows(skeleton: Skeleton, picture: bool = False, length: int = _W
 
 
 def data_windows(
-    skeleton: Skeleton, data: str | os.PathLike[str], tokens: int = _DATA_TOKENS, length: int = _WINDOW_TOKENS
+    skeleton: Skeleton,
+    data: str | os.PathLike[str],
+    tokens: int = _DATA_TOKENS,
+    length: int = _WINDOW_TOKENS,
+    column: str | None = None,
 ) -> list[Window]:
-    return _windows(skeleton, Tokenizer(skeleton), data, tokens, length)
+    return _windows(skeleton, Tokenizer(skeleton), data, tokens, length, column)
 
 
 def _picture_chat() -> list[Message]:
@@ -50,9 +54,14 @@ def _picture_chat() -> list[Message]:
 
 
 def _windows(
-    skeleton: Skeleton, tokenizer: Tokenizer, data: str | os.PathLike[str], tokens: int, length: int
+    skeleton: Skeleton,
+    tokenizer: Tokenizer,
+    data: str | os.PathLike[str],
+    tokens: int,
+    length: int,
+    column: str | None = None,
 ) -> list[Window]:
-    records = read_records(data)
+    records = read_records(data, column)
     if data == _PASSAGES and not tokenizer.has_template:
         records = (record for record in records if isinstance(record, str))
     length = min(length, skeleton.context)

@@ -6,6 +6,7 @@ import torch
 
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import RECORD, changed_tensors, read_record
+from snugfit.data.records import require_data
 from snugfit.data.windows import Window
 from snugfit.errors import InputError
 from snugfit.formats.finite import non_finite_tensors
@@ -24,18 +25,23 @@ def verify(
     *,
     against: str | os.PathLike[str] | None = None,
     data: str | os.PathLike[str] | None = None,
+    data_column: str | None = None,
     device: str = "auto",
     trust_remote_code: bool = False,
     progress: bool = True,
 ) -> Verdict:
     """Is this checkpoint sound, and how far is it from the model that it was made from?"""
+    require_data(data, data_column)
     compute = choose_device(device)
     skeleton = Skeleton(Checkpoint(model), trust_remote_code)
     source = Skeleton(Checkpoint(against), trust_remote_code) if against else None
     if source:
         _check_same_shape(skeleton, source)
     quantized_tower = any(entry.scheme and is_vision(name) for name, entry in skeleton.entries.items())
-    windows = data_windows(skeleton, data) if data else built_in_windows(skeleton, picture=quantized_tower)
+    if data:
+        windows = data_windows(skeleton, data, column=data_column)
+    else:
+        windows = built_in_windows(skeleton, picture=quantized_tower)
     with progress_bar("Proving", progress) as update:
         return prove(skeleton, source, windows, compute, update)
 
