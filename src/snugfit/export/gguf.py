@@ -1,6 +1,6 @@
 """One GGUF file. Symmetric groups of 32 with float16 scales are Q4_0 and Q8_0 exactly."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import prod
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from snugfit.model.rotary import frequency_divisors
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.weights import IntegerWeight, Weight
+
+PROBLEMS_KEY = "snugfit.problems"
 
 Type = gguf.GGMLQuantizationType
 _ARCHITECTURES = {
@@ -55,10 +57,15 @@ class GgufFile:
     def nbytes(self) -> int:
         return sum(map(_size, self.moves))
 
-    def write(self, folder: Path, weights: Iterable[Weight]) -> int:
-        """`weights` are those of `moves`, on their target grids. Returns the file's size."""
+    def write(self, folder: Path, weights: Iterable[Weight], failure: Sequence[str] = ()) -> int:
+        """`weights` are those of `moves`, on their target grids. Returns the file's size.
+
+        `failure` holds the reasons why the model failed its verification, if it did.
+        """
         writer = gguf.GGUFWriter(folder / GGUF_FILE, gguf.MODEL_ARCH_NAMES[self.architecture])
         self._describe(writer)
+        if failure:
+            writer.add_array(PROBLEMS_KEY, list(failure))
         self.vocabulary.add_to(writer)
         divisors = frequency_divisors(self.source) if self.config.rope_parameters["rope_type"] == "llama3" else None
         if divisors is not None:
