@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from snugfit.checkpoint.sidefiles import WEIGHT_COPIES
 from snugfit.errors import InputError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_NOT_NEEDED = [*WEIGHT_COPIES, "runs/*"]
+_NOT_NEEDED = ["pytorch_model*.bin*", "consolidated*", "*.h5*", "*.msgpack*", "*.gguf", "onnx/*", "original/*", "runs/*"]
 WEIGHT_FILES = ["*.safetensors", "*.bin", "*.pt", "*.pth"]
 _CONFIGS = ["*config.json", "*.index.json"]
 
