@@ -20,7 +20,7 @@ BITS = {
     "W3A16": 3.125,
     "W4A16_ASYM": 4.156,
     "W6A16": 6.125,
-    "W4A8": 8.125,  # its format holds a weight in each byte
+    "W4A8": 4.125,
     "W8A8": 8.11,
     "FP8": 8.0,
     "FP8_DYNAMIC": 8.11,

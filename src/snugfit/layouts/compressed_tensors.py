@@ -135,9 +135,11 @@ def _describe_marlin_24(layer: Layer, scheme: Scheme) -> Entry:
     return layer.entry((rows, columns), replace(scheme, sparse=True), MARLIN_24)
 
 
-def layout_for(scheme: Scheme, source: Entry | None) -> str:
+def layout_for(scheme: Scheme) -> str:
+    """Integers are packed, but for W8A8: only its kernels read a weight from each byte."""
     if scheme.kind == "int":
-        return PLAIN if scheme.activations and not (source and source.layout == PACKED) else PACKED
+        is_w8a8 = scheme.bits == 8 and scheme.activations and scheme.symmetric and scheme.group_size is None
+        return PLAIN if is_w8a8 else PACKED
     return PLAIN if scheme.kind == "fp8" else FP4
 
 

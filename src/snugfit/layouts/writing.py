@@ -22,7 +22,7 @@ def planned_entry(format: str, name: str, shape: tuple[int, ...], scheme: Scheme
         )
     carried = [part for part in compressed_tensors.ACTIVATION_PARTS if source and source.has(part)]
     tensors = tuple(f"{stem}.{part}" for part in carried) if scheme.activations == "static" else ()
-    return Entry(name, shape, tensors, scheme, _LAYOUTS.get(format) or compressed_tensors.layout_for(scheme, source))
+    return Entry(name, shape, tensors, scheme, _LAYOUTS.get(format) or compressed_tensors.layout_for(scheme))
 
 
 def tensor_specs(format: str, entry: Entry, scheme: Scheme) -> dict[str, TensorSpec]:
