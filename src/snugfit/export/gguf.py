@@ -1,5 +1,6 @@
 """One GGUF file. Symmetric groups of 32 with float16 scales are Q4_0 and Q8_0 exactly."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from math import prod
 from pathlib import Path
@@ -9,15 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.output import GGUF_FILE
 from snugfit.compatibility.plan import Move, Plan
 from snugfit.errors import InputError
-from snugfit.export.vocabulary import Vocabulary
+from snugfit.export.comparison import compare
+from snugfit.export.translation import translate
 from snugfit.formats.tensors import DTYPES
 from snugfit.model.rotary import frequency_divisors
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.weights import IntegerWeight, Weight
+
+log = logging.getLogger(__name__)
 
 PROBLEMS_KEY = "snugfit.problems"
 
@@ -31,11 +36,14 @@ _ARCHITECTURES = {
 
 
 class GgufFile:
-    """Making one checks that the model can be written."""
+    """Making one checks that the model can be written, and that llama.cpp will give its tokenizer's ids."""
 
     def __init__(self, source: Skeleton, plan: Plan) -> None:
-        self.source, self.config, folder = source, source.config, source.checkpoint.folder
-        if (model_type := source.model.config.model_type) not in _ARCHITECTURES:
+        self.source = source
+        self.config = source.config
+        folder = source.checkpoint.folder
+        model_type = source.model.config.model_type
+        if model_type not in _ARCHITECTURES:
             raise InputError(f"GGUF can be written for {', '.join(_ARCHITECTURES)}, and {folder} is {model_type}.")
         self.architecture = _ARCHITECTURES[model_type]
         rope = self.config.rope_parameters["rope_type"]
@@ -49,7 +57,9 @@ class GgufFile:
             )  # llama.cpp does not slide for these, so stop where it would begin
         else:
             self.context = self.config.max_position_embeddings
-        self.vocabulary = Vocabulary(folder, self.config.vocab_size, bool(Tokenizer(source).start))
+        tokenizer = Tokenizer(source)
+        self.vocabulary = translate(tokenizer, _end_tokens(source))
+        self.notes = compare(self.vocabulary, tokenizer)
         self.names = gguf.get_tensor_name_map(self.architecture, self.config.num_hidden_layers)
         self.moves = [move for move in plan.moves if move.source.name not in source.unknown]
 
@@ -62,6 +72,8 @@ class GgufFile:
 
         `failure` holds the reasons why the model failed its verification, if it did.
         """
+        for note in self.notes:
+            log.warning("%s", note)
         writer = gguf.GGUFWriter(folder / GGUF_FILE, gguf.MODEL_ARCH_NAMES[self.architecture])
         self._describe(writer)
         if failure:
@@ -111,6 +123,15 @@ class GgufFile:
         if self.architecture != gguf.MODEL_ARCH.LLAMA or not any(f".{x}_proj." in move.target.name for x in "qk"):
             return rows
         return rows.unflatten(0, (-1, 2, self.source.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def _end_tokens(source: Skeleton) -> frozenset[int]:
+    """Those that transformers' `generate` stops at."""
+    path = source.checkpoint.folder / "generation_config.json"
+    config = read_json(path) if path.is_file() else source.checkpoint.config
+    declared = config.get("eos_token_id")
+    tokens = declared if isinstance(declared, list) else [declared]
+    return frozenset(token for token in tokens if isinstance(token, int) and token >= 0)
 
 
 def _type(move: Move) -> Type:
