@@ -9,9 +9,7 @@ from hypothesis import strategies as st
 
 import snugfit
 from snugfit.checkpoint.header import TensorSpec
-from snugfit.checkpoint.output import staged
 from snugfit.checkpoint.reader import INDEX, Checkpoint
-from snugfit.checkpoint.sidefiles import find_side_files
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.formats.tensors import DTYPES, read_tensor, write_tensors
 from tiny import edit_json, edit_tensors, make_model, tensors_of
@@ -97,47 +95,3 @@ def test_a_config_saved_on_windows_reads_the_same(source):
     path = source / "config.json"
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert Checkpoint(source).config == clean
-
-
-def test_a_failed_run_leaves_the_old_output_and_nothing_else(out):
-    out.mkdir()
-    (out / "old").write_text("kept")
-    with pytest.raises(KeyboardInterrupt), staged(out) as folder:
-        (folder / "new").write_text("half")
-        raise KeyboardInterrupt
-    assert [path.name for path in out.parent.rglob("*")] == ["out", "old"]
-
-
-def test_an_output_set_aside_by_a_killed_run_comes_back(out):
-    aside = out.with_name(".out.partial") / "old"
-    aside.mkdir(parents=True)
-    (aside / "model").write_text("kept")
-    with pytest.raises(KeyboardInterrupt), staged(out):
-        raise KeyboardInterrupt
-    assert (out / "model").read_text() == "kept"
-
-
-def test_two_runs_cannot_share_an_output(out):
-    with staged(out) as folder:
-        (folder / "first").touch()
-        with pytest.raises(snugfit.InputError, match="Another snugfit run"), staged(out):
-            pass
-    assert (out / "first").exists()
-
-
-def test_files_that_appear_during_a_run_are_kept_and_so_is_the_model(out):
-    with pytest.raises(snugfit.InputError, match=r"The model is in .*out\.new"), staged(out) as folder:
-        (folder / "model").touch()
-        out.mkdir()
-        (out / "mine").touch()
-    assert (out / "mine").exists() and (out.with_name("out.new") / "model").exists()
-
-
-@pytest.mark.parametrize("blobs", ["models--owner--name/blobs", "blobs/ab"])
-def test_side_files_may_be_links_into_the_hub_cache(tmp_path, blobs):
-    snapshot = tmp_path / "models--owner--name/snapshots/1234"
-    for folder in (snapshot, tmp_path / blobs):
-        folder.mkdir(parents=True)
-    (tmp_path / blobs / "abcd").touch()
-    (snapshot / "tokenizer.json").symlink_to(tmp_path / blobs / "abcd")
-    assert find_side_files(snapshot, []) == [Path("tokenizer.json")]

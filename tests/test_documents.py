@@ -88,3 +88,19 @@ def test_the_report_draws_each_figure_fetches_nothing_and_shows_names_as_text(pa
     before, after = (bar.bounding_box()["width"] for bar in page.get_by_role("img", name="Size").locator("rect").all())
     assert after / before == pytest.approx(report.bytes / report.source_bytes, abs=0.01)
     assert "<img" not in ModelCard.load(out / "README.md").text.split("```")[0].replace("`<img", "")
+
+
+def test_no_control_character_of_a_name_reaches_the_card_or_the_report(llama, data, out, tmp_path):
+    controls = "\x07\x1b\r\n\t\x7f\x85\x9b\u061c\u200f\u2028\u2029\u202e\u2066"
+    source = shutil.copytree(llama, tmp_path / f"a{controls}b")
+    (source / "README.md").write_text('---\nlicense: "mit\\e"\nlanguage: ["en\\u202e"]\n---\n')
+    recipe = tmp_path / f"r{controls}.yaml"
+    recipe.write_bytes("a_stage:\r\n  a_modifiers:\r\n    GPTQModifier: {scheme: W8A16}  # \u202e".encode())
+    snugfit.compress(source, out, recipe=recipe, data=shutil.copy(data, tmp_path / f"d{controls}.jsonl"), **QUICK)
+    marks = "\ufffd" * len(controls)
+    for name in ("README.md", "snugfit-report.html"):
+        text = (out / name).read_bytes().decode()
+        assert set(text) & set(controls) == {"\n"} and "a_stage:\n  a_modifiers:\n" in text
+        assert all(whole in text for whole in (f"a{marks}b", f"r{marks}.yaml", f"d{marks}.jsonl"))
+    metadata = ModelCard.load(out / "README.md").data
+    assert (metadata.license, metadata.language) == ("mit\ufffd", ["en\ufffd"])

@@ -84,6 +84,9 @@ def test_a_recipe_that_needs_no_data_takes_none_unless_it_is_given(llama, out, d
     [
         (SPARSE, "utf-8-sig"),
         (SPARSE, "utf-16"),
+        (f"```yaml\r\n{SPARSE}```", "utf-8"),
+        (SPARSE.replace(" ", "\xa0").replace("W4A16", "\uff37\uff14A16"), "utf-8"),
+        (SPARSE.replace("{sparsity", "{targets: , sparsity") + "  run_type:\n", "utf-8"),
         ("# A title\n\n" + SPARSE.replace("\n", "\r\n\r\n"), "utf-8"),
         (SPARSE.replace("scheme: W4A16", "Scheme: w4a16").replace("GPTQModifier", "gptqmodifier"), "utf-8"),
         (SPARSE.replace("[lm_head]", "lm_head").replace("2:4", '"2:4"'), "utf-8"),
@@ -112,7 +115,7 @@ def test_a_recipe_as_people_save_it_reads_as_the_clean_one(saved, text, encoding
         (PLAIN + "      kv_cache_scheme: {num_bits: 4}\n", "kv_cache_scheme must be"),
         (PLAIN.replace("GPTQ", "SpinQuant"), "SpinQuantModifier is not known"),
         (PLAIN.replace("W4A16", "W9"), "the scheme W9 is not known"),
-        (PLAIN.replace("  some", "\tsome"), "not valid YAML"),
+        (PLAIN.replace("  some", "\tsome"), "line 2 has a tab"),
         (SPARSE.replace("2:4", "0:0"), "only sparsity 0.5 with mask_structure"),
         ("", "holds no modifier"),
         ("- GPTQModifier", "must hold keys"),

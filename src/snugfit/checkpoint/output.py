@@ -1,59 +1,78 @@
-"""An output folder that appears whole or not at all."""
+"""An output that is built beside its place, and takes the place of nothing but another checkpoint."""
 
 import fcntl
-import itertools
+import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from snugfit.checkpoint.reader import CONFIG
+from snugfit.checkpoint.durable import sync
+from snugfit.checkpoint.ownership import GGUF_FILE as GGUF_FILE
+from snugfit.checkpoint.ownership import is_gguf_file, own_files
 from snugfit.checkpoint.record import RECORD
+from snugfit.checkpoint.swap import is_swapping, swap_checkpoint, undo_swap, unused_name
 from snugfit.errors import DoesNotFitError, InputError
 from snugfit.machine import free_disk
 from snugfit.units import format_size
 
-GGUF_FILE = "model.gguf"  # inside the output folder, unless the output is itself named .gguf
-_REPLACED = "old"
+log = logging.getLogger(__name__)
+
+_LOCK = "lock"
+_FORMER_OUTPUT = "old"
 _SPARE_BYTES = 16 * 2**20  # headers, config and report
 
 
-def check_output(out: Path, source: Path, overwrite: bool, *inputs: Path, is_file: bool = False) -> None:
+def check_output(out: Path, source: Path, overwrite: bool, *inputs: Path, is_gguf: bool = False) -> None:
     """Refuses an output that would change the source, or take the place of something that is in use."""
     target = out.resolve()
     if target.is_relative_to(source.resolve()):
         raise InputError(f"{out} is the source model's folder or inside it. Choose another output.")
-    if target.exists() and not target.is_dir() and not (is_file and out.suffix == ".gguf"):
+    is_file = is_gguf and names_a_file(out)
+    if target.exists() and not target.is_dir() and not is_file:
         raise InputError(f"{out} is a file. The output must be a folder.")
-    for path in (source, Path.cwd(), *inputs):
+    linked = [path for path in source.iterdir() if os.path.isfile(path) and path.is_symlink()]  # noqa: PTH113
+    for path in (source, Path.cwd(), *inputs, *linked):
         if path.resolve().is_relative_to(target):
             raise InputError(f"Writing {out} would replace {path}. Name a new folder for the output.")
     if target.is_mount():
         raise InputError(f"{out} is a mount point and cannot be replaced whole. Name a folder inside it.")
-    if is_occupied(target) and not overwrite:
-        finished = ": it holds a model that snugfit finished" * (target / RECORD).exists()
+    if not is_occupied(target):
+        return
+    if not _is_replaceable(target, is_file) and not is_swapping(work_folder(out)):
+        cause = "is not a GGUF file" if is_file else "is not empty and holds no checkpoint"
+        raise InputError(f"{out} {cause}, and --overwrite replaces nothing else. Name a new output.")
+    if not overwrite:
+        finished = ": it holds a model that snugfit finished" if (target / RECORD).exists() else ""
         raise InputError(f"{out} exists and is not empty{finished}. Pass --overwrite to replace it.")
-    if target.is_dir() and not (target / CONFIG).exists() and any(path.is_dir() for path in target.iterdir()):
-        raise InputError(
-            f"{out} holds other folders and is not a checkpoint, so it is not replaced. Name a new folder."
-        )
+
+
+def names_a_file(out: Path) -> bool:
+    """Whether a GGUF output is the file alone."""
+    return out.suffix == ".gguf" and not out.is_dir()
+
+
+def check_room_for_copies(out: Path, patterns: tuple[str, ...]) -> None:
+    if patterns and names_a_file(out):
+        raise InputError(f"--copy needs a folder to copy into, and {out} is one GGUF file. Name a folder.")
 
 
 def is_occupied(out: Path) -> bool:
-    return out.is_file() or (out.exists() and any(out.iterdir()))
+    if is_swapping(work_folder(out)):
+        return True
+    return any(out.iterdir()) if out.is_dir() else out.exists()
 
 
 def set_aside(folder: Path, out: Path, reason: str) -> Path:
     """Keeps a complete checkpoint that may not take the place of `out`."""
     out = out.resolve()
-    names = (out.with_name(f"{out.name}.{reason}{number or ''}") for number in itertools.count())
-    return folder.rename(next(name for name in names if not name.exists()))
+    return folder.rename(unused_name(out.with_name(f"{out.name}.{reason}")))
 
 
 def disk_shortage(out: Path, size: int) -> str | None:
     """What an unfinished run has written counts as free."""
-    written = sum(path.stat().st_blocks * 512 for path in work_folder(out).rglob("*"))
+    written = sum(path.lstat().st_blocks * 512 for path in work_folder(out).rglob("*"))
     free = free_disk(out.resolve().parent) + written
     if free >= size + _SPARE_BYTES:
         return None
@@ -73,8 +92,11 @@ def work_folder(out: Path) -> Path:
 @contextmanager
 def claimed(out: Path) -> Iterator[Path]:
     """Yields the hidden work folder beside `out`, which no other run can claim. It stays unless it is empty."""
-    out, work = out.resolve(), work_folder(out)
-    lock = work / "lock"  # over NFS, a lock on the folder itself would hold on one machine only
+    out = out.resolve()
+    work = work_folder(out)
+    if os.path.lexists(work) and not _is_work_folder(work):
+        raise InputError(f"snugfit builds {out} in {work}, which holds something else. Move that, or name another OUT.")
+    lock = work / _LOCK  # over NFS, a lock on the folder itself would hold on one machine only
     work.mkdir(parents=True, exist_ok=True)
     with ExitStack() as afterwards:
         afterwards.callback(_remove_if_empty, work)
@@ -86,23 +108,25 @@ def claimed(out: Path) -> Iterator[Path]:
         except (BlockingIOError, FileNotFoundError):
             raise InputError(f"Another snugfit run is writing {out}.") from None
         afterwards.callback(lock.unlink, missing_ok=True)
-        afterwards.callback(_put_back, out)
+        undo_swap(work)
         _put_back(out)
         yield work
 
 
 def publish(folder: Path, out: Path, overwrite: bool) -> None:
     """Puts a finished folder in the place of `out`, which the caller has claimed."""
+    is_file = names_a_file(out) and (folder / GGUF_FILE).exists()
     out = out.resolve()
     sync(path for path in folder.rglob("*") if path.is_file())
-    if is_occupied(out) and not overwrite:
+    occupied = is_occupied(out)
+    if occupied and not (overwrite and _is_replaceable(out, is_file)):
         raise InputError(f"Files appeared in {out} during the run. The model is in {set_aside(folder, out, 'new')}.")
-    if out.suffix == ".gguf" and not out.is_dir() and (folder / GGUF_FILE).exists():
+    if is_file:
         (folder / GGUF_FILE).replace(out)
-        return
-    if out.exists():
-        out.rename(work_folder(out) / _REPLACED)
-    folder.rename(out)
+    elif occupied:
+        swap_checkpoint(folder, out, work_folder(out))
+    else:
+        folder.rename(out)  # it fails, and deletes nothing, if a file has just appeared there
 
 
 @contextmanager
@@ -123,13 +147,22 @@ def emptied(folder: Path) -> Path:
     return folder
 
 
-def sync(paths: Iterable[Path]) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _is_replaceable(out: Path, is_file: bool) -> bool:
+    if is_file:
+        return is_gguf_file(out) or (out.is_file() and not out.stat().st_size)
+    return out.is_dir() and bool(own_files(out))
+
+
+def _is_work_folder(work: Path) -> bool:
+    """A run that was killed leaves its lock, and one that stopped by itself leaves a journal or nothing."""
+    if work.is_symlink() or not work.is_dir():
+        return False
+    lock = work / _LOCK
+    if lock.exists():
+        return lock.is_file() and not lock.stat().st_size
+    if (work / "journal/settings.json").is_file() or is_swapping(work):
+        return True
+    return all(path.match("rank-[0-9]*") or path.name == _FORMER_OUTPUT for path in work.iterdir())
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -138,8 +171,11 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _put_back(out: Path) -> None:
-    """A run may have been stopped between the two renames of `publish`."""
-    replaced = work_folder(out) / _REPLACED
-    if replaced.exists() and not out.exists():
-        replaced.rename(out)
-    shutil.rmtree(replaced, ignore_errors=True)
+    """A work folder with a journal at version 1 may hold the whole former output, with the user's files."""
+    former = work_folder(out) / _FORMER_OUTPUT
+    if not former.exists():
+        return
+    if out.exists():
+        log.warning("What %s held before an interrupted run is in %s.", out, set_aside(former, out, "old"))
+    else:
+        former.rename(out)

@@ -4,9 +4,9 @@ import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from snugfit.checkpoint.durable import sync
 from snugfit.checkpoint.header import DTYPE_BITS, StoredTensor, TensorSpec, encode_header, parse_header
 from snugfit.checkpoint.jsonfile import write_json
-from snugfit.checkpoint.output import sync
 from snugfit.checkpoint.reader import INDEX, SINGLE_SHARD
 
 SHARD_BYTES = 5 * 10**9
@@ -38,6 +38,7 @@ class ShardWriter:
         self.checksums = dict(checksums or {})
         self._unflushed: dict[str, int] = {}
         self.tensors: dict[str, StoredTensor] = {}
+        self.headers: dict[Path, bytes] = {}
         shards = split_into_shards(specs, shard_bytes)
         for number, shard in enumerate(shards, 1):
             path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE_SHARD)
@@ -45,7 +46,18 @@ class ShardWriter:
             header = encode_header(dict(sorted(shard.items(), key=lambda item: -DTYPE_BITS[item[1].dtype])))
             if checksums is None:
                 path.write_bytes(header)
+            self.headers[path] = header
             self.tensors |= parse_header(header[8:], path)
+
+    def has_planned_headers(self) -> bool:
+        """Shards that were begun in another layout cannot be filled in this one."""
+        for path, header in self.headers.items():
+            if not path.is_file():
+                return False
+            with path.open("rb") as file:
+                if file.read(len(header)) != header:
+                    return False
+        return True
 
     def write(self, name: str, pieces: Iterable[memoryview]) -> None:
         tensor = self.tensors[name]

@@ -34,9 +34,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--for", dest="engine", metavar="ENGINE", help="whatever it loads: vllm, lmdeploy, transformers or llama.cpp")
     add("--algorithm", help="auto (default) calibrates; rtn rounds to nearest, which is quick and less exact")
     add("--ignore", action="extend", nargs="+", metavar="PATTERN", help="layers to leave in float: a name, glob or re:")
-    add("--quantize-embedding", action="store_true", help="quantize the embedding too, for use in snugfit alone")
+    add("--quantize-embedding", action="store_true", help="quantize the embedding too, which few engines load")
     add("--quantize-vision", action="store_true", help="quantize the vision tower and projector too")
-    add("--positive-scales", action="store_true", help="needed for vLLM's int8-activation Marlin mode")
+    add("--positive-scales", action="store_true", help="keep every scale positive")
     add(
         "--data",
         metavar="FILE",
@@ -55,8 +55,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--pipeline-parallel-size", "-pp", type=int, metavar="N")
     add("--gpu-memory-utilization", type=float, metavar="SHARE")
     add("--disk", action="store_true", help=SUPPRESS)  # so that it is refused with the reason
+    add("--copy", action="append", metavar="PATTERN", help="also copy these files of MODEL, which it does not need")
     add("--dry-run", action="store_true", help="only print the memory, disk and time; config.json is enough")
-    add("--overwrite", action="store_true", help="replace OUT, or an unfinished run with other settings")
+    add(
+        "--overwrite",
+        action="store_true",
+        help="replace the checkpoint in OUT, or an unfinished run with other settings",
+    )
 
 
 def execute(options: dict[str, Any], as_json: bool) -> int:

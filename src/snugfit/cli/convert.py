@@ -21,7 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--allow-lossy", action="store_true", help="go on even if the weights must change")
     add("--bits", type=int, help="4 or 8, for layers that must be rounded again (default: as they are)")
     add("--refresh-from", metavar="SOURCE", help="only renew the tokenizer, template and generation config from it")
-    add("--overwrite", action="store_true", help="replace OUT if it exists")
+    add("--copy", action="append", metavar="PATTERN", help="also copy these files of MODEL, which it does not need")
+    add("--overwrite", action="store_true", help="replace the checkpoint in OUT, and keep other files there")
 
 
 def execute(options: dict[str, Any], as_json: bool) -> int:

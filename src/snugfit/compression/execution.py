@@ -2,31 +2,33 @@
 
 import errno
 import logging
-import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from snugfit.calibration.ranks import Ranks
 from snugfit.calibration.sensitivity import measure_sensitivity
 from snugfit.calibration.spill import Scratch
+from snugfit.checkpoint.copying import copy_files
 from snugfit.checkpoint.output import claimed, emptied, is_occupied, publish, set_aside, work_folder
+from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.checkpoint.record import SOURCE_CARD, write_record
+from snugfit.checkpoint.record import recorded_failure, write_record
 from snugfit.compatibility.plan import plan_conversion
 from snugfit.compatibility.targets import FORMATS
 from snugfit.compression import text
 from snugfit.compression.job import Job
 from snugfit.compression.journal import Journal, Step
 from snugfit.compression.layers import Layers
+from snugfit.compression.migration import side_files_at_version_1
 from snugfit.compression.quantize import Quantizer, Written
 from snugfit.compression.report import Report
 from snugfit.compression.widths import Widths, sensitivity_windows
 from snugfit.conversion.convert import write_gguf
-from snugfit.conversion.destination import Destination
 from snugfit.data.windows import Window
 from snugfit.documents.origin import Origin
 from snugfit.documents.writing import write_documents
@@ -61,7 +63,7 @@ class Execution:
         with self._journal(checksum) as journal:
             windows = journal.remembered("text", self._write_text)["windows"] if job.writes_text else job.windows
             layers = self._with_widths(job.widths, windows, journal) if job.widths else job.layers
-            destination = Destination(job.source.checkpoint, layers.plan) if job.widths else job.destination
+            destination = replace(job.destination, plan=layers.plan) if job.widths else job.destination
             quantizer = Quantizer(layers, destination, windows, journal)
             with progress_bar("Quantizing", self.progress) as update:
                 quantizer.run(update, self.gpu_room)
@@ -75,7 +77,12 @@ class Execution:
         job, ranks = self.job, self.ranks
         with claimed(job.out) if ranks.is_first else nullcontext(work_folder(job.out)) as work:
             journal = Journal(work, ranks)
-            journal.open(job.fingerprint(source_checksum, ranks.count), job.overwrite)
+            fingerprint = partial(job.fingerprint, source_checksum, ranks.count)
+            journal.open(
+                fingerprint([*job.side_files.loading, *job.side_files.notices]),  # --copy may change between runs
+                job.overwrite,
+                at_version_1=lambda: fingerprint(side_files_at_version_1(job.source.checkpoint)),
+            )
             try:
                 yield journal
             except BaseException as error:
@@ -137,10 +144,14 @@ class Execution:
         written = Skeleton(Checkpoint(folder), source.trust_remote_code)
         with progress_bar("Proving", self.progress) as update:
             verdict = prove(written, source, job.proof_windows, self.ranks.device, update)
+        if failure := recorded_failure(source.checkpoint.folder):  # being close to such a source proves nothing
+            inherited = f"The source is marked as failed: {failure[0]}"
+            verdict = replace(verdict, passed=False, problems=[*verdict.problems, inherited])
         size = quantizer.destination.tensor_bytes
         if request.is_gguf:
             folder, done = emptied(journal.work / "new"), Written(fallbacks=done.fallbacks)
-            size = _repack_as_gguf(written, folder)
+            size = _repack_as_gguf(written, folder, [] if verdict.passed else verdict.problems)
+            copy_files(job.side_files.folder, job.side_files.beside_gguf, folder)
         report = Report(
             **vars(verdict),
             scheme=request.recipe.name,
@@ -158,8 +169,9 @@ class Execution:
             fallbacks=done.fallbacks,
             expert_tokens=done.expert_tokens,
         )
-        write_record(folder, done.checksums, settings=settings, report=report.to_dict())
-        write_documents(folder, report.to_dict(), self.origin, source, quantizer.destination.side_files, written)
+        write_record(folder, done.checksums, settings=settings, report=report.to_dict())  # the card inspects it
+        write_documents(folder, report.to_dict(), self.origin, source, job.side_files.notices, written)
+        write_record(folder, done.checksums, settings=settings, report=report.to_dict(), files=file_digests(folder))
         if not report.passed and is_occupied(job.out):
             kept = set_aside(folder, job.out, "failed")
             log.warning("%s is left as it was. The model that failed is in %s.", job.out, kept)
@@ -168,9 +180,7 @@ class Execution:
         return report
 
 
-def _repack_as_gguf(proved: Skeleton, folder: Path) -> int:
+def _repack_as_gguf(proved: Skeleton, folder: Path, failure: list[str]) -> int:
     """The proof read compressed-tensors, which was written on GGUF's grid. So this step is exact."""
-    for path in proved.checkpoint.folder.iterdir():
-        if path.is_file() and path.name.upper().startswith(("LICENSE", "NOTICE", "README", SOURCE_CARD.upper())):
-            shutil.copy(path, folder)
-    return write_gguf(proved, gguf_file(proved, plan_conversion(proved.catalog, FORMATS["gguf"])), folder, silent)
+    gguf = gguf_file(proved, plan_conversion(proved.catalog, FORMATS["gguf"]))
+    return write_gguf(proved, gguf, folder, silent, failure)

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from snugfit.checkpoint.copying import SideFiles
+from snugfit.checkpoint.ownership import file_digest
 from snugfit.compression import text
 from snugfit.compression.layers import Layers
 from snugfit.compression.widths import Widths
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 class Job:
     layers: Layers
     widths: Widths | None
+    side_files: SideFiles
     out: Path
     overwrite: bool
     seed: int
@@ -39,6 +42,7 @@ class Job:
         cls,
         layers: Layers,
         widths: Widths | None,
+        side_files: SideFiles,
         out: Path,
         overwrite: bool,
         seed: int,
@@ -65,7 +69,8 @@ class Job:
             )
         has_picture = any(isinstance(window, Illustrated) for window in held_out)
         proof = built_in_windows(source, picture=layers.request.vision and not has_picture) + held_out
-        return cls(layers, widths, out, overwrite, seed, amount, windows, proof, needs_text, needs_text and not data)
+        writes_text = needs_text and not data
+        return cls(layers, widths, side_files, out, overwrite, seed, amount, windows, proof, needs_text, writes_text)
 
     @property
     def source(self) -> Skeleton:
@@ -74,22 +79,22 @@ class Job:
     @cached_property
     def destination(self) -> Destination:
         """With --bits, it still has one width for all."""
-        return Destination(self.source.checkpoint, self.layers.plan)
+        return Destination(self.source.checkpoint, self.layers.plan, self.side_files)
 
     @cached_property
     def lengths(self) -> list[int]:
         """Of the calibration windows, which may be yet to be written."""
         return [len(window) for window in self.windows] or [self.amount.seq_len] * self.amount.samples * self.needs_text
 
-    def fingerprint(self, source_checksum: int, ranks: int) -> dict[str, Any]:
+    def fingerprint(self, source_checksum: int, ranks: int, side_files: list[Path]) -> dict[str, Any]:
         """All that shapes the output, under names that tell a user what changed."""
         request, checkpoint = self.layers.request, self.source.checkpoint
         pictures = (p for window in self.windows if isinstance(window, Illustrated) for p in window.pictures)
-        contents = [_digest(p) if isinstance(p, bytes) else _file_digest(Path(p)) for p in pictures]
+        contents = [_digest(p) if isinstance(p, bytes) else file_digest(Path(p)) for p in pictures]
         tasks = [(name, task.scheme, task.sparse, task.smoothed) for name, task in self.layers.tasks.items()]
         used = {name for entry in self.source.entries.values() for name in entry.tensors}
         copied = [(name, tensor.checksum()) for name, tensor in checkpoint.tensors.items() if name not in used]
-        files = [(str(file), _file_digest(checkpoint.folder / file)) for file in self.destination.side_files]
+        files = [(str(file), file_digest(checkpoint.folder / file)) for file in side_files]
         method = request.recipe.method
         return {
             "the source model": _digest([source_checksum, checkpoint.config, list(checkpoint.tensors), copied, files]),
@@ -109,8 +114,3 @@ class Job:
 
 def _digest(value: object) -> str:
     return hashlib.blake2b(value if isinstance(value, bytes) else repr(value).encode(), digest_size=8).hexdigest()
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

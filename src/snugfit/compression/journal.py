@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.calibration.ranks import Ranks
-from snugfit.checkpoint.jsonfile import read_json, write_json
-from snugfit.checkpoint.output import emptied, sync
+from snugfit.checkpoint.durable import write_json_atomically
+from snugfit.checkpoint.jsonfile import read_json
+from snugfit.checkpoint.output import emptied
 from snugfit.errors import InputError
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 Step = dict[str, Any]
 
 
@@ -41,12 +42,15 @@ class Journal:
         """On this rank's disk."""
         return self._path(name).exists()
 
-    def open(self, settings: Step, overwrite: bool) -> None:
-        """Goes on from a run with the same settings. One with others is given up only if that is asked for."""
+    def open(self, settings: Step, overwrite: bool, at_version_1: Callable[[], Step]) -> None:
+        """Goes on from a run with the same settings. One with others is given up only if that is asked for.
+
+        `at_version_1` gives the same settings as a journal of that version holds them.
+        """
         wanted = {"version": VERSION} | settings
         if len(set(map(repr, self.ranks.gathered(wanted)))) > 1:
             raise InputError("The ranks differ in their options, data or source model. Give all the same.")
-        self.ranks.from_first(lambda: self._open(wanted, overwrite))
+        self.ranks.from_first(lambda: self._open(wanted, overwrite, at_version_1))
         self.streams.mkdir(parents=True, exist_ok=True)
 
     def read(self, name: str) -> Step | None:
@@ -72,12 +76,18 @@ class Journal:
             for folder in (self._path("").parent, self.model, self.work / "new", *self.work.glob("rank-*")):
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _open(self, wanted: Step, overwrite: bool) -> None:
+    def _open(self, wanted: Step, overwrite: bool, at_version_1: Callable[[], Step]) -> None:
         earlier = self._read("settings")
         if earlier == wanted:
             return
+        comparable = wanted
+        if earlier and earlier.get("version") == 1:
+            comparable = {"version": 1} | at_version_1()
+        if earlier == comparable:
+            self._write("settings", wanted)
+            return
         if earlier and self.has_progress:
-            changed = ", ".join(key for key in wanted if earlier.get(key) != wanted[key])
+            changed = ", ".join(key for key in comparable if earlier.get(key) != comparable[key])
             if not overwrite:
                 raise InputError(
                     f"An unfinished run in {self.work} differs from this one in: {changed}.\n"
@@ -96,11 +106,7 @@ class Journal:
             return None
 
     def _write(self, name: str, step: Step) -> None:
-        draft = self._path("draft")
-        write_json(draft, step)
-        sync([draft])
-        draft.rename(self._path(name))
-        sync([draft.parent])
+        write_json_atomically(self._path(name), step)
 
     def _path(self, name: str) -> Path:
         return self.work / "journal" / f"{name}.json"

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from snugfit.calibration.ranks import joined
-from snugfit.checkpoint.output import check_output, work_folder
+from snugfit.checkpoint.copying import SideFiles
+from snugfit.checkpoint.output import check_output, check_room_for_copies, work_folder
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.cap import Cap
 from snugfit.compression.execution import Execution
@@ -69,6 +70,7 @@ def compress(
     gpu_memory: str | float | Sequence[str | float] | None = None,
     fit: bool = False,
     tensor_parallel_size: int = 1,
+    copy: str | Sequence[str] = (),
     trust_remote_code: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -122,6 +124,9 @@ def compress(
         log.warning("--bits chooses the widths. --scheme says only whether there are zero points.")
     request = request if bits is None else _with_bits(request, bits)
     request.check_flags()
+    patterns = (copy,) if isinstance(copy, str) else tuple(copy)
+    if request.is_gguf:
+        check_room_for_copies(out, patterns)
 
     with joined(device) as ranks:
         cap = Cap.of(max_memory, gpu_memory, ranks)
@@ -131,14 +136,26 @@ def compress(
             raise InputError(f"{model} has the original LLaVA layout. First `snugfit convert --for transformers`.")
         if not dry_run:
             inputs = [Path(path) for path in (data, recipe) if path]
-            check_output(out, source.checkpoint.folder, overwrite, *inputs, is_file=request.is_gguf)
+            check_output(out, source.checkpoint.folder, overwrite, *inputs, is_gguf=request.is_gguf)
+        side_files = SideFiles.of(source.checkpoint, patterns)
+        if ranks.is_first:
+            side_files.note_left_out()
         layers = choose_layers(source, request)
         widths = None if bits is None else Widths.allowed(layers, bits, groups_are_stated=bool(group_size))
         (layers.with_schemes(widths.smallest) if widths else layers).check_engine()
         if request.is_gguf and not source.checkpoint.is_described:
             gguf_file(source, layers.plan)  # it refuses now what it could not write later
         job = Job.with_text(
-            layers, widths, out, overwrite, seed, data=data, data_column=data_column, samples=samples, seq_len=seq_len
+            layers,
+            widths,
+            side_files,
+            out,
+            overwrite,
+            seed,
+            data=data,
+            data_column=data_column,
+            samples=samples,
+            seq_len=seq_len,
         )
         has_text = not overwrite and ranks.from_first(lambda: Journal(work_folder(out), ranks).has("text"))
         estimate, author = cap.estimate(job, has_text, dry_run)

@@ -101,8 +101,10 @@ class Quantizer:
         if self.ranks.is_first:
             self.writer = self.destination.reopen(self.journal.model, self.total.checksums)
         if all(self.ranks.gathered(self._streams_are_whole(len(steps) - 1) and self._tensors_are_whole(steps[1:]))):
+            if self.writer:
+                self.destination.renew_side_files(self.writer)
             return len(steps)
-        log.warning("Files of the unfinished run are missing or damaged, so its layers are done again.")
+        log.warning("The unfinished run's files are missing, damaged or in an older layout. Its layers are done again.")
         self.total = Written()
         return 0
 
@@ -118,7 +120,7 @@ class Quantizer:
             return True
         tensors = self.writer.tensors
         try:
-            return all(tensor.path.is_file() for tensor in tensors.values()) and all(
+            return self.writer.has_planned_headers() and all(
                 tensors[name].checksum() == checksum for step in steps for name, checksum in step.checksums.items()
             )
         except InputError:  # a shard was cut short

@@ -1,6 +1,8 @@
 """llm-compressor's YAML: stages, which hold groups, which hold modifiers. All stages run as one pass."""
 
 import logging
+import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +13,13 @@ from pydantic import ValidationError
 
 from snugfit.compression.modifiers import MODIFIERS, Modifier
 from snugfit.compression.recipe import Recipe
+from snugfit.documents.origin import recipe_text
 from snugfit.errors import InputError
 
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 2**20
+_CODE_FENCE = re.compile(r"^```\w*[ \t]*(?=\r|$)", re.MULTILINE)
 
 
 class _Loader(yaml.SafeLoader):
@@ -45,11 +49,11 @@ def read_recipe(path: Path) -> Recipe:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a recipe.")
-        document = yaml.load(path.read_bytes(), _Loader)
+        document = yaml.load(_as_typed(recipe_text(path)), _Loader)
     except OSError as error:
         raise InputError(f"--recipe {path}: {error.strerror}.") from None
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
+        raise InputError(f"{path} is not valid YAML: {_cause(error)}") from None
     recipe, found = Recipe(path.name), False
     recipe = replace(recipe, method=replace(recipe.method, solves=False))
     for where, modifier in _modifiers(document, str(path)):
@@ -64,15 +68,26 @@ def read_recipe(path: Path) -> Recipe:
     return recipe
 
 
+def _as_typed(text: str) -> str:
+    """Text from a web page or a chat comes with a code fence, no-break spaces or full-width letters."""
+    return _CODE_FENCE.sub("", unicodedata.normalize("NFKC", text))
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark and "character '\\t'" in str(error.problem):
+        return f"line {error.problem_mark.line + 1} has a tab. Indent it with spaces."
+    return str(error)
+
+
 def _modifiers(document: Any, path: str) -> Iterator[tuple[str, Modifier]]:
     for stage, groups in _entries(document, path):
         if stage.lower() == "version":
             continue
         for group, modifiers in _entries(groups, f"{path}: {stage}"):
-            if group.lower() == "run_type" and str(modifiers).lower() == "oneshot":
+            if group.lower() == "run_type" and str(modifiers or "oneshot").lower() == "oneshot":
                 continue
             if group.lower() == "run_type":
-                raise InputError(f"{path}: {stage} has run_type {modifiers!s:.40}. snugfit runs only oneshot.")
+                raise InputError(f"{path}: {stage} has run_type '{modifiers!s:.40}'. snugfit runs only oneshot.")
             if not group.lower().endswith("modifiers"):
                 raise InputError(
                     f"{path}: {stage} has the unknown key {group}. A stage holds groups named *_modifiers."
@@ -85,6 +100,8 @@ def _modifier(name: str, settings: Any, path: str) -> Modifier:
     kinds = {known.lower(): kind for known, kind in MODIFIERS.items()}
     if name.lower() not in kinds:
         raise InputError(f"{path}: the modifier {name} is not known. These are: {', '.join(MODIFIERS)}.")
+    if isinstance(settings, dict):  # empty targets would select nothing, in silence
+        settings = {key: value for key, value in settings.items() if value is not None or key.lower() != "targets"}
     try:
         return kinds[name.lower()].model_validate(settings or {})
     except ValidationError as error:

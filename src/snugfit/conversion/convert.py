@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from snugfit.checkpoint.output import check_disk, check_output, staged
+from snugfit.checkpoint.copying import SideFiles, copy_files
+from snugfit.checkpoint.output import check_disk, check_output, check_room_for_copies, staged
+from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD
+from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD, recorded_failure, write_record
 from snugfit.compatibility.facts import weight_facts
 from snugfit.compatibility.plan import Plan, plan_conversion, plan_for_engine
 from snugfit.compatibility.rules import broken_rules, engine_named
@@ -58,6 +61,7 @@ def convert(
     allow_lossy: bool = False,
     bits: int | None = None,
     refresh_from: str | os.PathLike[str] | None = None,
+    copy: str | Sequence[str] = (),
     trust_remote_code: bool = False,
     overwrite: bool = False,
     progress: bool = True,
@@ -65,6 +69,7 @@ def convert(
     """Repacks a checkpoint into a format, or into what an engine loads (`--for`), one tensor at a time.
 
     `refresh_from` takes the tokenizer, chat template and generation config from that model.
+    `copy` names files of the source to copy beside those that the model needs.
     """
     out, format, engine = Path(out).expanduser(), format and format_named(format), engine and engine_named(engine)
     if not format and not engine and not refresh_from:
@@ -74,10 +79,18 @@ def convert(
     if refresh_from and (format or engine or bits):
         raise InputError("--refresh-from copies the weights as they are. Convert in a second step.")
     checkpoint = Checkpoint(model)
-    check_output(out, checkpoint.folder, overwrite, is_file=format == "gguf" or engine == "llama.cpp")
+    patterns = (copy,) if isinstance(copy, str) else tuple(copy)
+    is_gguf = format == "gguf" or engine == "llama.cpp"
+    check_output(out, checkpoint.folder, overwrite, is_gguf=is_gguf)
+    if is_gguf:
+        check_room_for_copies(out, patterns)
     source = Skeleton(checkpoint, trust_remote_code)
+    side_files = SideFiles.of(checkpoint, patterns)
+    failure = recorded_failure(checkpoint.folder)
+    if failure:
+        log.warning("%s failed its verification, and the output is marked as failed too: %s", model, failure[0])
     if refresh_from:
-        refresh(source, refresh_from, out, overwrite)
+        refresh(source, side_files, refresh_from, out, overwrite)
         return Conversion(source.catalog.format, True, [], checkpoint.nbytes)
     if engine:
         plan = plan_for_engine(source.catalog, engine, format, bits)
@@ -89,21 +102,24 @@ def convert(
 
     if plan.format == "gguf":
         gguf = gguf_file(source, plan)
-        disk_bytes, write = gguf.nbytes, partial(write_gguf, source, gguf)
+        disk_bytes = gguf.nbytes
+        write = partial(_write_gguf_folder, source, gguf, side_files)
     else:
         tokenizer = Tokenizer(source) if checkpoint.tower_folder else None
         plan, changes = _with_image_token(source, plan, tokenizer.add_image_token()) if tokenizer else (plan, {})
-        destination = Destination(checkpoint, plan)
-        disk_bytes, write = destination.disk_bytes, partial(_write_checkpoint, source, destination, tokenizer, changes)
+        destination = Destination(checkpoint, plan, side_files)
+        disk_bytes = destination.disk_bytes
+        write = partial(_write_checkpoint, source, destination, tokenizer, changes)
     if (checkpoint.folder / REPORT_PAGE).exists():
         log.warning("Leaving out snugfit's card and report, which describe the checkpoint as it was.")
+    side_files.note_left_out()
     check_disk(out, disk_bytes)
     with staged(out, overwrite) as folder, progress_bar("Converting", progress) as update:
-        size = write(folder, update)
+        size = write(folder, update, failure)
     return Conversion(plan.format, not losses, losses, size)
 
 
-def write_gguf(source: Skeleton, gguf: "GgufFile", folder: Path, update: Update) -> int:
+def write_gguf(source: Skeleton, gguf: "GgufFile", folder: Path, update: Update, failure: list[str]) -> int:
     def weight_of(index: int) -> Weight:
         move = gguf.moves[index]
         update(move.target.stem, index / len(gguf.moves))
@@ -111,7 +127,7 @@ def write_gguf(source: Skeleton, gguf: "GgufFile", folder: Path, update: Update)
             return converted_weight(source.checkpoint, move, scheme)
         return read_weight(source.checkpoint, move.source)
 
-    return gguf.write(folder, map(weight_of, range(len(gguf.moves))))
+    return gguf.write(folder, map(weight_of, range(len(gguf.moves))), failure=failure)
 
 
 def _announce(source: Skeleton, plan: Plan, allow_lossy: bool, bits: int | None) -> list[str]:
@@ -150,6 +166,16 @@ def _announce(source: Skeleton, plan: Plan, allow_lossy: bool, bits: int | None)
     return losses
 
 
+def _write_gguf_folder(
+    source: Skeleton, gguf: "GgufFile", side_files: SideFiles, folder: Path, update: Update, failure: list[str]
+) -> int:
+    size = write_gguf(source, gguf, folder, update, failure)
+    copy_files(side_files.folder, side_files.beside_gguf, folder)
+    _restore_source_card(folder)
+    _write_record(folder, {}, failure)  # it is what tells this model.gguf from one that --overwrite must keep
+    return size
+
+
 def _write_checkpoint(
     source: Skeleton,
     destination: Destination,
@@ -157,6 +183,7 @@ def _write_checkpoint(
     changes: dict[str, Any],
     folder: Path,
     update: Update,
+    failure: list[str],
 ) -> int:
     checkpoint, plan = source.checkpoint, destination.plan
     writer = destination.begin(folder)
@@ -166,10 +193,23 @@ def _write_checkpoint(
             destination.write(writer, move, converted_weight(checkpoint, move, scheme))
     if tokenizer:
         save_processor(source, tokenizer.backend, folder)
-    if (folder / SOURCE_CARD).exists() and not (folder / CARD).exists():  # it has the licence
-        (folder / SOURCE_CARD).rename(folder / CARD)
+    _restore_source_card(folder)
     destination.finish(writer, **changes)
+    if failure:
+        _write_record(folder, writer.checksums, failure)
     return destination.tensor_bytes
+
+
+def _restore_source_card(folder: Path) -> None:
+    """It has the licence."""
+    if (folder / SOURCE_CARD).exists() and not (folder / CARD).exists():
+        (folder / SOURCE_CARD).rename(folder / CARD)
+
+
+def _write_record(folder: Path, checksums: dict[str, int], failure: list[str]) -> None:
+    """Of the source's report only a failure is kept: its figures were measured on other bytes."""
+    mark = {"report": {"passed": False, "problems": failure}} if failure else {}
+    write_record(folder, checksums, **mark, files=file_digests(folder))
 
 
 def _with_image_token(source: Skeleton, plan: Plan, token: int) -> tuple[Plan, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """An output checkpoint: every tensor's name and size, known before any work, and then its bytes."""
 
+import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -8,11 +9,11 @@ from typing import Any
 
 import torch
 
+from snugfit.checkpoint.copying import SideFiles, copy_files
 from snugfit.checkpoint.header import TensorSpec
 from snugfit.checkpoint.jsonfile import write_json
-from snugfit.checkpoint.reader import CONFIG, INDEX, Checkpoint
-from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE
-from snugfit.checkpoint.sidefiles import copy_side_files, find_side_files
+from snugfit.checkpoint.localpaths import remove_local_paths
+from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.compatibility.plan import Move, Plan
 from snugfit.formats import encode_weight, read_weight
@@ -21,11 +22,14 @@ from snugfit.layouts.catalog import OLD_CONFIGS
 from snugfit.layouts.writing import quantization_config, tensor_specs
 from snugfit.weights import Weight
 
+_ABOUT_WEIGHTS = ("quantization_config", "compression_config", "sparsity_config", "transformers_weights")
+
 
 @dataclass(frozen=True)
 class Destination:
     source: Checkpoint
     plan: Plan
+    side_files: SideFiles
 
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:
@@ -38,22 +42,13 @@ class Destination:
                 specs[move.target.name] = TensorSpec(move.dtype, move.target.shape)
         return specs | self.plan.added
 
-    @cached_property
-    def side_files(self) -> list[Path]:
-        source = self.source
-        # What snugfit wrote about the source's weights would be wrong of these.
-        outdated = {RECORD, *([CARD, REPORT_PAGE] if (source.folder / REPORT_PAGE).exists() else [])}
-        files = find_side_files(source.folder, {CONFIG, INDEX, *outdated, *OLD_CONFIGS, *source.weight_files})
-        tower = source.tower_folder
-        return [file for file in files if not (tower and (source.folder / file).is_relative_to(tower))]
-
     @property
     def tensor_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.specs.values())
 
     @property
     def disk_bytes(self) -> int:
-        return self.tensor_bytes + sum((self.source.folder / path).stat().st_size for path in self.side_files)
+        return self.tensor_bytes + sum((self.source.folder / path).stat().st_size for path in self.side_files.paths)
 
     @property
     def bits_per_weight(self) -> float:
@@ -68,7 +63,7 @@ class Destination:
 
     def begin(self, folder: Path) -> ShardWriter:
         """Writes all that is not quantized."""
-        copy_side_files(self.source.folder, self.side_files, folder)
+        copy_files(self.source.folder, self.side_files.paths, folder)
         writer = ShardWriter(folder, self.specs)
         for move in self.plan.moves:
             copies = self._copies(move)
@@ -82,6 +77,15 @@ class Destination:
     def reopen(self, folder: Path, checksums: dict[str, int]) -> ShardWriter:
         return ShardWriter(folder, self.specs, checksums=checksums)
 
+    def renew_side_files(self, writer: ShardWriter) -> None:
+        """The run that began the folder may have copied files that this one leaves out."""
+        for path in set(writer.folder.iterdir()) - writer.headers.keys():
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        copy_files(self.source.folder, self.side_files.paths, writer.folder)
+
     def write(self, writer: ShardWriter, move: Move, weight: Weight) -> None:
         target, weight = move.target, _grown(weight, move)
         write_tensors(writer, encode_weight(target, weight) if target.scheme else {target.name: weight.dequantize()})
@@ -94,6 +98,7 @@ class Destination:
             if self.plan.format == "gptq":  # where its own libraries look
                 write_json(writer.folder / OLD_CONFIGS[0], quantization)
         write_json(writer.folder / CONFIG, config)
+        remove_local_paths(writer.folder)
 
     def _copies(self, move: Move) -> dict[str, str]:
         """Tensors that pass byte for byte: the new name to the old."""
@@ -119,4 +124,4 @@ def _without_quantization(config: dict[str, Any], to_bfloat16: bool) -> dict[str
             return _without_quantization(config[key], to_bfloat16)
         return "bfloat16" if to_bfloat16 and key in ("dtype", "torch_dtype") else config[key]
 
-    return {key: value(key) for key in config if key not in ("quantization_config", "compression_config")}
+    return {key: value(key) for key in config if key not in _ABOUT_WEIGHTS}

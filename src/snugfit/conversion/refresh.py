@@ -2,50 +2,66 @@
 
 import logging
 import os
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from snugfit.checkpoint import sidefiles
+from snugfit.checkpoint.copying import SideFiles, check_inside, copy_files
 from snugfit.checkpoint.jsonfile import read_json, write_json
-from snugfit.checkpoint.locate import WEIGHT_FILES, locate_without_weights
+from snugfit.checkpoint.localpaths import remove_local_paths
+from snugfit.checkpoint.locate import locate_without_weights
+from snugfit.checkpoint.modelcode import code_files
 from snugfit.checkpoint.output import check_disk, check_output, staged
-from snugfit.checkpoint.reader import CONFIG
-from snugfit.checkpoint.sidefiles import copy_side_files, find_side_files
+from snugfit.checkpoint.ownership import file_digests
+from snugfit.checkpoint.reader import CONFIG, Checkpoint
+from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, read_record
+from snugfit.checkpoint.sidefiles import SETTINGS, TEMPLATES, TOKENIZER, files_named, is_named
 from snugfit.errors import InputError
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 
 log = logging.getLogger(__name__)
 
-_TOKENIZER = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "tekken.json")
-_TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
-_SETTINGS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _SHAPE_KEYS = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
 
 
-def refresh(model: Skeleton, source: str | os.PathLike[str], out: Path, overwrite: bool) -> None:
-    folder, newer = model.checkpoint.folder, locate_without_weights(source)
+def refresh(model: Skeleton, side_files: SideFiles, source: str | os.PathLike[str], out: Path, overwrite: bool) -> None:
+    folder = model.checkpoint.folder
+    newer = locate_without_weights(source)
     check_output(out, newer, overwrite)
     config = _with_token_ids(model.checkpoint.stored_config, read_json(newer / CONFIG), newer)
     _check_vocabulary(model, newer)
-    weights = [path.name for pattern in WEIGHT_FILES for path in newer.glob(pattern)]
-    fresh = [path for path in find_side_files(newer, weights) if _is(path, *_TOKENIZER, *_TEMPLATES, *_SETTINGS)]
+    fresh = files_named(newer, *TOKENIZER, *TEMPLATES, *SETTINGS)
+    fresh += code_files(newer, files_named(newer, "tokenizer_config.json", *SETTINGS))
+    check_inside(newer, fresh)
     # A template file that the source no longer has would override the one in its tokenizer's config.
-    own = [path for path in find_side_files(folder, [CONFIG, *model.checkpoint.weight_files]) if path not in fresh]
-    kept = [path for path in own if not _is(path, *_TOKENIZER, *_TEMPLATES)]
-    weight_files = list(map(Path, dict.fromkeys(model.checkpoint.weight_files)))
-    check_disk(out, sum((folder / path).stat().st_size for path in [*kept, *weight_files]))
+    kept = {path for path in side_files.paths if not is_named(path, (*TOKENIZER, *TEMPLATES))}
+    kept |= _weights_and_their_descriptions(model.checkpoint)
+    side_files.note_left_out(kept)
+    check_disk(out, sum((folder / path).stat().st_size for path in kept))
     with staged(out, overwrite) as work:
-        copy_side_files(folder, [*kept, *weight_files], work)
-        copy_side_files(newer, fresh, work)
+        copy_files(folder, kept, work)
+        copy_files(newer, fresh, work)
         write_json(work / CONFIG, config)
+        remove_local_paths(work)
+        if record := read_record(folder):
+            write_json(work / RECORD, record | {"files": file_digests(work)})
     changed = [p for p in fresh if not (folder / p).is_file() or (folder / p).read_bytes() != (newer / p).read_bytes()]
     log.warning("Renewed: %s.", ", ".join(map(str, changed)) or "nothing, as the files were the same")
 
 
-def _is(path: Path, *patterns: str) -> bool:
-    return any(fnmatch(path.as_posix(), pattern) for pattern in patterns)
+def _weights_and_their_descriptions(checkpoint: Checkpoint) -> set[Path]:
+    """The weights do not change, so what describes them is still true."""
+    folder = checkpoint.folder
+    others = files_named(folder, CARD, REPORT_PAGE, *sidefiles.QUANTIZATION_CONFIGS)
+    tower = checkpoint.tower_folder
+    if tower and tower.is_relative_to(folder):
+        in_tower = files_named(tower, CONFIG, *SETTINGS, *sidefiles.INDEXES)
+        others += [(tower / path).relative_to(folder) for path in in_tower]
+    check_inside(folder, others)
+    stored = {tensor.path for tensor in checkpoint.tensors.values() if tensor.path.is_relative_to(folder)}
+    return {*map(Path, checkpoint.weight_files), *(path.relative_to(folder) for path in stored), *others}
 
 
 def _with_token_ids(config: dict[str, Any], newer: dict[str, Any], source: Path) -> dict[str, Any]:

@@ -33,12 +33,12 @@ class Origin:
         cached = _SNAPSHOT.search(folder.resolve().as_posix())
         name = str(model) if is_hub_name(model) else f"{cached[1]}/{cached[2]}" if cached else folder.resolve().name
         words = [word for option, value in options.items() for word in _words(option, value)]
-        recipe = _recipe_text(Path(options["recipe"]).expanduser()) if options.get("recipe") else None
+        recipe = recipe_text(Path(options["recipe"]).expanduser()) if options.get("recipe") else None
         command = shlex.join(["snugfit", "compress", name, "OUT", *words])
         return cls(name, "/" in name, cached[3] if cached else None, command, recipe)
 
 
-def _recipe_text(path: Path) -> str:
+def recipe_text(path: Path) -> str:
     """In the encoding that YAML took it for."""
     saved = path.read_bytes()
     return saved.decode(yaml.reader.Reader(saved).encoding).removeprefix("\ufeff")
@@ -47,7 +47,10 @@ def _recipe_text(path: Path) -> str:
 def _words(option: str, value: Any) -> list[str]:
     flag = "--for" if option == "engine" else "--" + option.replace("_", "-")
     if isinstance(value, bool):
-        return [flag] * value
+        return [flag] if value else []
+    if option == "copy":
+        patterns = [value] if isinstance(value, str) else value
+        return [word for pattern in patterns for word in (flag, pattern)]
     if option in ("data", "recipe") and (Path(str(value).partition(":")[0]).exists() or not HUB_NAME.match(str(value))):
         return [flag, Path(value).absolute().name]
     return [flag, *map(str, value if isinstance(value, list | tuple) else [value])]

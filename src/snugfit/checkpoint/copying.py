@@ -1,0 +1,164 @@
+"""Which of the source's other files go into the output. It is made for publishing, so the rest stay behind."""
+
+import glob
+import logging
+import os
+import shutil
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from snugfit.checkpoint import sidefiles
+from snugfit.checkpoint.reader import CONFIG, Checkpoint, leaves_folder
+from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, SOURCE_CARD
+from snugfit.errors import InputError
+
+log = logging.getLogger(__name__)
+
+NEWER_SOURCE_CARD = f"NEWER_{SOURCE_CARD}"
+# Wrong of any other weights, and an engine may believe them.
+_ABOUT_WEIGHTS = (
+    *sidefiles.WEIGHTS,
+    *sidefiles.CONSOLIDATED,
+    *sidefiles.QUANTIZATION_CONFIGS,
+    *sidefiles.ADAPTER,
+    *sidefiles.INDEXES,
+    "tf_model*.h5*",
+    "flax_model*.msgpack*",
+    "recipe.yaml",
+    "recipe.yml",
+    "quant_log.csv",
+    "checklist.chk",
+    "checksums*",
+    "md5sum*",
+    "sha[0-9]*sum*",
+    "*.md5",
+    "*.sha256",
+)
+_MAX_LISTED = 20
+
+
+@dataclass(frozen=True)
+class SideFiles:
+    """Paths are relative to the source's folder."""
+
+    folder: Path
+    loading: list[Path]
+    notices: list[Path]  # licences, and the model card, which names one
+    requested: list[Path]  # by --copy
+    rewritten: list[Path]  # the weights, the config and snugfit's own documents
+
+    @classmethod
+    def of(cls, source: Checkpoint, patterns: Sequence[str] = ()) -> "SideFiles":
+        folder = source.folder
+        rewritten = [Path(name) for name in (CONFIG, RECORD, REPORT_PAGE, *source.weight_files)]
+        if (folder / REPORT_PAGE).exists():
+            rewritten.append(Path(CARD))
+        if source.tower_folder and source.tower_folder.is_relative_to(folder):
+            rewritten.append(source.tower_folder.relative_to(folder))
+        loading = sidefiles.loading_files(folder)
+        notices = [path for path in [*sidefiles.legal_files(folder), *_cards(folder)] if path not in rewritten]
+        matched = {path for pattern in patterns for path in _requested(folder, pattern, rewritten)}
+        chosen = cls(folder, loading, notices, sorted(matched - {*loading, *notices}), rewritten)
+        check_inside(folder, chosen.paths)
+        return chosen
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*self.loading, *self.notices, *self.requested]
+
+    @property
+    def beside_gguf(self) -> list[Path]:
+        """A GGUF holds its own tokenizer and template."""
+        return [*self.notices, *self.requested]
+
+    def note_left_out(self, also_copied: Iterable[Path] = ()) -> None:
+        handled = {*self.paths, *self.rewritten, *also_copied}
+        if names := names_outside(self.folder, handled):
+            log.warning("Leaving out what the model does not need: %s. --copy PATTERN adds files.", listed(names))
+
+
+def copy_files(folder: Path, files: Iterable[Path], target: Path) -> None:
+    for path in files:
+        (target / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / path, target / path)
+
+
+def check_inside(folder: Path, files: Iterable[Path]) -> None:
+    """A link in a downloaded folder must not pull a private file into a model that may be published."""
+    root = folder.resolve()
+    for file in files:
+        path = folder / file
+        target = Path(os.path.realpath(path))  # Path.resolve raises on a loop of links
+        if not (target.is_relative_to(root) or _is_in_hub_cache(target)):
+            raise InputError(f"{path} is a link to {target}, outside the model's folder. Replace it with a copy.")
+        if target != root / file and target.is_relative_to(root) and _is_private(target.relative_to(root)):
+            raise InputError(f"{path} is a link to the hidden file {target}. Replace it with a copy.")
+        if not target.is_file():
+            raise InputError(f"{path} is a broken link or not a plain file. Replace it or remove it.")
+
+
+def names_outside(folder: Path, paths: Collection[Path]) -> list[str]:
+    """All else in the folder. A subfolder that holds none of `paths` is one name, and is not read."""
+    parents = {parent for path in paths for parent in path.parents}
+
+    def names_in(directory: Path) -> Iterator[str]:
+        for entry in sorted((folder / directory).iterdir()):
+            path = entry.relative_to(folder)
+            if path in parents and entry.is_dir():
+                yield from names_in(path)
+            elif path not in paths:
+                yield f"{path}/" if os.path.isdir(entry) else str(path)  # noqa: PTH112, as a link may be unreadable
+
+    return list(names_in(Path()))
+
+
+def listed(names: Sequence[object]) -> str:
+    shown = ", ".join(map(str, names[:_MAX_LISTED]))
+    return f"{shown} and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else shown
+
+
+def _cards(folder: Path) -> list[Path]:
+    names = [name.lower() for name in (CARD, SOURCE_CARD, NEWER_SOURCE_CARD)]
+    return sorted(Path(path.name) for path in folder.iterdir() if path.name.lower() in names and not path.is_dir())
+
+
+def _requested(folder: Path, pattern: str, rewritten: list[Path]) -> list[Path]:
+    """As in a shell, only a dot matches a hidden file's dot. A folder stands for the files in it."""
+    if not pattern or leaves_folder(pattern):
+        raise InputError(f"--copy {pattern}: give a name or pattern inside the model's folder, such as 'evals/*.json'.")
+    names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207, as pathlib's matches hidden files
+    if (folder / pattern).exists():  # its name may have brackets
+        names.append(pattern)
+    matched = {path for name in names for path in _files_under(folder, Path(name))}
+    if not matched:
+        raise InputError(f"--copy {pattern} matches no file in {folder}.")
+    allowed = [path for path in matched if not _is_about_weights(path, rewritten)]
+    if not allowed:
+        raise InputError(f"--copy {pattern}: {min(matched)} holds or describes the source's weights and is not copied.")
+    return allowed
+
+
+def _files_under(folder: Path, path: Path) -> Iterator[Path]:
+    if not (folder / path).is_dir() or (folder / path).is_symlink():
+        yield path
+        return
+    for entry in (folder / path).iterdir():
+        if not entry.name.startswith("."):
+            yield from _files_under(folder, path / entry.name)
+
+
+def _is_about_weights(path: Path, rewritten: list[Path]) -> bool:
+    return any(map(path.is_relative_to, rewritten)) or sidefiles.is_named(Path(str(path).lower()), _ABOUT_WEIGHTS)
+
+
+def _is_in_hub_cache(path: Path) -> bool:
+    """It keeps contents in a folder of blobs: inside a model's folder, or shared and beside it."""
+    return any(
+        parent.name == "blobs" and (parent.parent.name.startswith("models--") or any(parent.parent.glob("models--*")))
+        for parent in path.parents
+    )
+
+
+def _is_private(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts) and not path.is_relative_to(".git/annex")
