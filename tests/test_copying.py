@@ -146,12 +146,19 @@ def test_files_may_be_links_into_the_hub_cache(llama, tmp_path, blobs):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_no_path_of_the_trainers_machine_is_published(source, out, command):
-    edit_json(source / "config.json", _name_or_path="runs/ann", extra={"data_dir": "C:\\ann", "model_name": "a/b"})
+    edit_json(source / "config.json", _name_or_path="runs/ann", a_config={"data_dir": "C:\\ann", "model_name": "a/b"})
     edit_json(source / "tokenizer_config.json", name_or_path="/home/ann", merges_file="/home/ann/merges.txt")
     COMMANDS[command](source, out)
     assert not any(b"ann" in (out / name).read_bytes() for name in ("config.json", "tokenizer_config.json"))
-    assert json.loads((out / "config.json").read_text())["extra"] == {"model_name": "a/b"}
+    assert json.loads((out / "config.json").read_text())["a_config"] == {"model_name": "a/b"}
     assert snugfit.verify(out, against=source, progress=False).passed
+
+
+def test_a_link_that_a_gguf_does_not_copy_is_no_error(source, out, tmp_path):
+    (source / "chat_template.jinja").rename(tmp_path / "template")
+    (source / "chat_template.jinja").symlink_to(tmp_path / "template")
+    snugfit.convert(source, out, **GGUF)
+    assert names_in(out) == {"model.gguf", "snugfit.json"}
 
 
 def test_a_gguf_folder_gets_the_licence_and_the_card_repeats_each_pattern(source, out, tmp_path, cli):
@@ -200,4 +207,4 @@ def test_a_gguf_file_that_compress_fails_holds_the_reasons(llama, tmp_path, monk
 
 def test_compressing_a_failed_model_does_not_clear_its_mark(source, out):
     report = snugfit.compress(mark_as_failed(source), out, **RTN)
-    assert not report.passed and recorded_failure(out) == [f"The source is marked as failed: {REASONS[0]}"]
+    assert not report.passed and REASONS[0] in recorded_failure(out)[0]

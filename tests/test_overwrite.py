@@ -113,6 +113,11 @@ def test_an_index_cannot_claim_files_that_are_not_its_shards(out, tmp_path):
     assert (tmp_path / "far.safetensors").exists() and (out / "notes.md").exists()
 
 
+def test_weights_of_the_users_that_vllm_would_load_stay_with_a_note(out, caplog):
+    overwrite(fill(out, OLD | {"probe.safetensors": b"mine"}))
+    assert files_of(out) == NEW | {"probe.safetensors": b"mine"} and "vLLM would load probe.safetensors" in caplog.text
+
+
 def killed_at_change(number, action):
     """Whether a child that ran the action was killed before it had changed that many names."""
     child = os.fork()

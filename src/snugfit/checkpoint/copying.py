@@ -49,14 +49,14 @@ class SideFiles:
     rewritten: list[Path]  # the weights, the config and snugfit's own documents
 
     @classmethod
-    def of(cls, source: Checkpoint, patterns: Sequence[str] = ()) -> "SideFiles":
+    def of(cls, source: Checkpoint, patterns: Sequence[str] = (), *, for_gguf: bool = False) -> "SideFiles":
         folder = source.folder
         rewritten = [Path(name) for name in (CONFIG, RECORD, REPORT_PAGE, *source.weight_files)]
         if (folder / REPORT_PAGE).exists():
             rewritten.append(Path(CARD))
         if source.tower_folder and source.tower_folder.is_relative_to(folder):
             rewritten.append(source.tower_folder.relative_to(folder))
-        loading = sidefiles.loading_files(folder)
+        loading = [] if for_gguf else sidefiles.loading_files(folder)
         notices = [path for path in [*sidefiles.legal_files(folder), *_cards(folder)] if path not in rewritten]
         matched = {path for pattern in patterns for path in _requested(folder, pattern, rewritten)}
         chosen = cls(folder, loading, notices, sorted(matched - {*loading, *notices}), rewritten)
@@ -66,11 +66,6 @@ class SideFiles:
     @property
     def paths(self) -> list[Path]:
         return [*self.loading, *self.notices, *self.requested]
-
-    @property
-    def beside_gguf(self) -> list[Path]:
-        """A GGUF holds its own tokenizer and template."""
-        return [*self.notices, *self.requested]
 
     def note_left_out(self, also_copied: Iterable[Path] = ()) -> None:
         handled = {*self.paths, *self.rewritten, *also_copied}

@@ -20,16 +20,18 @@ def remove_local_paths(folder: Path) -> None:
     """A file that has none keeps its bytes."""
     for name in files_named(folder, *CONFIGS):
         stored = read_json(folder / name)
-        cleaned = _without_paths(stored, folder)
+        cleaned = without_local_paths(stored, folder)
         if llava.is_original(stored) and "_name_or_path" in stored:  # the name chooses its conversation template
             cleaned["_name_or_path"] = Path(str(stored["_name_or_path"])).name
         if cleaned != stored:
             (folder / name).write_text(json.dumps(cleaned, indent=2) + "\n")
 
 
-def _without_paths(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+def without_local_paths(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     kept = {key: value for key, value in config.items() if not _is_local_path(key, value, folder)}
-    return {key: _without_paths(value, folder) if isinstance(value, dict) else value for key, value in kept.items()}
+    return {
+        key: without_local_paths(value, folder) if isinstance(value, dict) else value for key, value in kept.items()
+    }
 
 
 def _is_local_path(key: str, value: Any, folder: Path) -> bool:

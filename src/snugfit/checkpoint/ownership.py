@@ -29,10 +29,11 @@ _AMBIGUOUS = ("vocab.txt", "*.tiktoken")  # as likely to be the user's
 def own_files(folder: Path) -> list[Path]:
     """Relative to the folder. There are none unless it holds a checkpoint."""
     record = _record(folder)
-    if record and not record["crc32"]:
-        model = [Path(GGUF_FILE)] if is_gguf_file(folder / GGUF_FILE) else []
+    has_tensors = bool(record.get("crc32"))  # a GGUF's record lists none
+    if record and not has_tensors and is_gguf_file(folder / GGUF_FILE):
+        model = [Path(GGUF_FILE)]
     else:
-        model = _model_files(folder, has_record=bool(record))
+        model = _model_files(folder, has_record=has_tensors)
     if not model:
         return []
     documents = files_named(folder, RECORD, REPORT_PAGE, SOURCE_CARD, NEWER_SOURCE_CARD)

@@ -16,7 +16,7 @@ from snugfit.checkpoint.copying import listed, names_outside
 from snugfit.checkpoint.durable import sync, write_json_atomically
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.ownership import GGUF_FILE, misleading_files, own_files
-from snugfit.checkpoint.reader import CONFIG
+from snugfit.checkpoint.reader import CONFIG, INDEX, SINGLE_SHARD
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,9 @@ def swap_checkpoint(new: Path, out: Path, work: Path) -> None:
         log.warning("Moved to %s, out of the new model's way: %s.", aside, listed(displaced))
     if kept := names_outside(out, {*files, Path(aside.name)}):
         log.warning("Kept in %s, and no part of the new model: %s.", out, listed(kept))
+    others = [name for name in kept if name.endswith(".safetensors") and "/" not in name]
+    if others and Path(SINGLE_SHARD) in files and Path(INDEX) not in files:
+        log.warning("vLLM would load %s as part of the model. Move it out of %s before serving.", others[0], out)
 
 
 def is_swapping(work: Path) -> bool:

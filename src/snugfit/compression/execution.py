@@ -17,7 +17,7 @@ from snugfit.checkpoint.copying import copy_files
 from snugfit.checkpoint.output import claimed, emptied, is_occupied, publish, set_aside, work_folder
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.checkpoint.record import recorded_failure, write_record
+from snugfit.checkpoint.record import write_record
 from snugfit.compatibility.plan import plan_conversion
 from snugfit.compatibility.targets import FORMATS
 from snugfit.compression import text
@@ -144,14 +144,11 @@ class Execution:
         written = Skeleton(Checkpoint(folder), source.trust_remote_code)
         with progress_bar("Proving", self.progress) as update:
             verdict = prove(written, source, job.proof_windows, self.ranks.device, update)
-        if failure := recorded_failure(source.checkpoint.folder):  # being close to such a source proves nothing
-            inherited = f"The source is marked as failed: {failure[0]}"
-            verdict = replace(verdict, passed=False, problems=[*verdict.problems, inherited])
         size = quantizer.destination.tensor_bytes
         if request.is_gguf:
             folder, done = emptied(journal.work / "new"), Written(fallbacks=done.fallbacks)
             size = _repack_as_gguf(written, folder, [] if verdict.passed else verdict.problems)
-            copy_files(job.side_files.folder, job.side_files.beside_gguf, folder)
+            copy_files(job.side_files.folder, [*job.side_files.notices, *job.side_files.requested], folder)
         report = Report(
             **vars(verdict),
             scheme=request.recipe.name,

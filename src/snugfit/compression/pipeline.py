@@ -13,7 +13,7 @@ import torch
 
 from snugfit.calibration.ranks import joined
 from snugfit.checkpoint.copying import SideFiles
-from snugfit.checkpoint.output import check_output, check_room_for_copies, work_folder
+from snugfit.checkpoint.output import check_output, check_room_for_copies, names_a_file, work_folder
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.cap import Cap
 from snugfit.compression.execution import Execution
@@ -138,7 +138,7 @@ def compress(
             inputs = [Path(path) for path in (data, recipe) if path]
             check_output(out, source.checkpoint.folder, overwrite, *inputs, is_gguf=request.is_gguf)
         side_files = SideFiles.of(source.checkpoint, patterns)
-        if ranks.is_first:
+        if ranks.is_first and not (request.is_gguf and names_a_file(out)):
             side_files.note_left_out()
         layers = choose_layers(source, request)
         widths = None if bits is None else Widths.allowed(layers, bits, groups_are_stated=bool(group_size))

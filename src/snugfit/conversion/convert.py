@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from snugfit.checkpoint.copying import SideFiles, copy_files
-from snugfit.checkpoint.output import check_disk, check_output, check_room_for_copies, staged
+from snugfit.checkpoint.output import check_disk, check_output, check_room_for_copies, names_a_file, staged
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD, recorded_failure, write_record
@@ -85,12 +85,11 @@ def convert(
     if is_gguf:
         check_room_for_copies(out, patterns)
     source = Skeleton(checkpoint, trust_remote_code)
-    side_files = SideFiles.of(checkpoint, patterns)
     failure = recorded_failure(checkpoint.folder)
     if failure:
         log.warning("%s failed its verification, and the output is marked as failed too: %s", model, failure[0])
     if refresh_from:
-        refresh(source, side_files, refresh_from, out, overwrite)
+        refresh(source, SideFiles.of(checkpoint, patterns), refresh_from, out, overwrite)
         return Conversion(source.catalog.format, True, [], checkpoint.nbytes)
     if engine:
         plan = plan_for_engine(source.catalog, engine, format, bits)
@@ -103,16 +102,18 @@ def convert(
     if plan.format == "gguf":
         gguf = gguf_file(source, plan)
         disk_bytes = gguf.nbytes
-        write = partial(_write_gguf_folder, source, gguf, side_files)
+        if names_a_file(out):
+            write = partial(write_gguf, source, gguf)
+        else:
+            write = partial(_write_gguf_folder, source, gguf, _side_files(checkpoint, patterns, for_gguf=True))
     else:
         tokenizer = Tokenizer(source) if checkpoint.tower_folder else None
         plan, changes = _with_image_token(source, plan, tokenizer.add_image_token()) if tokenizer else (plan, {})
-        destination = Destination(checkpoint, plan, side_files)
+        destination = Destination(checkpoint, plan, _side_files(checkpoint, patterns, for_gguf=False))
         disk_bytes = destination.disk_bytes
         write = partial(_write_checkpoint, source, destination, tokenizer, changes)
     if (checkpoint.folder / REPORT_PAGE).exists():
         log.warning("Leaving out snugfit's card and report, which describe the checkpoint as it was.")
-    side_files.note_left_out()
     check_disk(out, disk_bytes)
     with staged(out, overwrite) as folder, progress_bar("Converting", progress) as update:
         size = write(folder, update, failure)
@@ -128,6 +129,12 @@ def write_gguf(source: Skeleton, gguf: "GgufFile", folder: Path, update: Update,
         return read_weight(source.checkpoint, move.source)
 
     return gguf.write(folder, map(weight_of, range(len(gguf.moves))), failure=failure)
+
+
+def _side_files(checkpoint: Checkpoint, patterns: tuple[str, ...], for_gguf: bool) -> SideFiles:
+    side_files = SideFiles.of(checkpoint, patterns, for_gguf=for_gguf)
+    side_files.note_left_out()
+    return side_files
 
 
 def _announce(source: Skeleton, plan: Plan, allow_lossy: bool, bits: int | None) -> list[str]:
@@ -170,7 +177,7 @@ def _write_gguf_folder(
     source: Skeleton, gguf: "GgufFile", side_files: SideFiles, folder: Path, update: Update, failure: list[str]
 ) -> int:
     size = write_gguf(source, gguf, folder, update, failure)
-    copy_files(side_files.folder, side_files.beside_gguf, folder)
+    copy_files(side_files.folder, side_files.paths, folder)
     _restore_source_card(folder)
     _write_record(folder, {}, failure)  # it is what tells this model.gguf from one that --overwrite must keep
     return size
