@@ -126,7 +126,7 @@ def test_compress_writes_other_formats(llama, out, options, format, group_size):
     ("family", "options", "message"),
     [
         ("llama", {"format": "awq", "scheme": "W8A16"}, "awq does not take W8A16"),
-        ("llama", {"engine": "vllm", "group_size": 16}, r"vllm does not take W4A16 \(int4, groups of 16"),
+        ("llama", {"engine": "vllm", "group_size": 8}, "Groups must be a multiple of 16"),
         ("phi3", {"engine": "lmdeploy"}, "TurboMind does not run this architecture"),
         ("gemma2", {"format": "gguf"}, "GGUF only for Llama"),
     ],

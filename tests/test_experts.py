@@ -6,6 +6,7 @@ import transformers
 
 import snugfit
 from foreign import weights_of
+from routing import ids_without_router_ties, token_errors
 from tiny import MIXTURES, QUICK, edit_tensors, make_model, random_ids, relative_error, stock_logits, tensors_of
 
 IDS = random_ids(40)
@@ -31,8 +32,9 @@ def test_every_expert_is_calibrated_and_routers_stay_float(tmp_path, out, data, 
     assert snugfit.load(out).generate("Hi", max_tokens=3, ignore_eos=True).completion_tokens == 3
     if snugfit.inspect(out).engines["transformers"]["ok"]:
         # It unpacks experts to bfloat16, which can tip a router for a token.
-        ours, theirs = snugfit.load(out, dtype="float32").logits(IDS)[0], stock_logits(out, IDS)[0]
-        assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).median() < 4e-3
+        ids = ids_without_router_ties(out, 40, margin=0.1)
+        errors = token_errors(snugfit.load(out, dtype="float32").logits(ids), stock_logits(out, ids))
+        assert errors.median() < 4e-3 and errors.max() < 1e-2
 
 
 def test_fused_and_separate_experts_give_the_same_weights_at_the_predicted_size(tmp_path, data):
@@ -100,25 +102,47 @@ def test_a_partial_block_of_fp8_is_handled(tmp_path, out, data):
     assert relative_error(edge, tensors_of(source)[f"{stem}.weight"][64:].float()) < 0.05
 
 
+NO_EXPERTS = {"ignore": "re:.*experts.*"}
+BLOCKS = {"scheme": "FP8_BLOCK", "group_size": 32}
+UNCONVERTED = "issues during automatic conversion of the weights"
+
+
 @pytest.mark.parametrize(
-    ("family", "options"),
+    ("family", "options", "outcome"),
     [
-        ("mixtral", {"scheme": "NVFP4A16"}),
-        ("mixtral", {"scheme": "W8A8", "smoothing": 0}),
-        ("qwen3_moe", {"scheme": "FP8_BLOCK", "group_size": 32}),
-        ("qwen3_moe", {"ignore": "re:.*experts.*"}),
-        ("granitemoe", {"ignore": "re:.*experts.*"}),
-        ("qwen3_moe", {"scheme": "MXFP4A16"}),
+        ("mixtral", {"scheme": "W4A8", "smoothing": 0}, "right"),
+        ("mixtral", {"scheme": "NVFP4A16"}, "wrong"),
+        ("mixtral", {"scheme": "W8A8", "smoothing": 0}, UNCONVERTED),
+        ("mixtral", {"scheme": "W4A16_ASYM"}, UNCONVERTED),
+        ("qwen3_moe", BLOCKS, UNCONVERTED),
+        ("qwen3_moe", BLOCKS | {"format": "fp8"}, "right"),
+        ("qwen3_moe", NO_EXPERTS, UNCONVERTED),
+        ("qwen3_moe", {"scheme": "MXFP4A16"}, "right"),
+        ("granitemoe", NO_EXPERTS, "right"),
+        ("granitemoe", {}, "random"),
     ],
 )
-def test_inspect_says_whether_transformers_reads_a_mixture_rightly(tmp_path, out, data, family, options):
-    assert snugfit.compress(
-        make_model(tmp_path / "source", family, **MIXTURES[family]), out, data=data, **options, **QUICK
-    ).passed
-    ids = random_ids(30)
-    try:
-        theirs = transformers.AutoModelForCausalLM.from_pretrained(out)(ids).logits.float()
-        is_right = relative_error(theirs, snugfit.load(out, dtype="float32").logits(ids)) < 0.3
-    except RuntimeError:
-        is_right = False
-    assert snugfit.inspect(out).engines["transformers"]["ok"] == is_right
+def test_inspect_says_whether_transformers_reads_a_mixture_rightly(tmp_path, out, family, options, outcome):
+    source = make_model(tmp_path / "source", family, **MIXTURES[family])
+    assert snugfit.compress(source, out, algorithm="rtn", progress=False, **options).passed
+    assert snugfit.inspect(out).engines["transformers"]["ok"] == (outcome == "right")
+    if outcome == UNCONVERTED:
+        with pytest.raises(RuntimeError, match=UNCONVERTED):
+            transformers.AutoModelForCausalLM.from_pretrained(out)
+        return
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert any("experts" in name for name in loading["missing_keys"]) == (outcome == "random")
+    ids = ids_without_router_ties(out, 40, margin=0.2)
+    errors = token_errors(model(ids).logits.float(), snugfit.load(out, dtype="float32").logits(ids))
+    if outcome == "right":
+        assert errors.max() < 0.06
+    else:
+        assert not errors.median() < 0.1  # what was never filled may hold NaN
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "granitemoeshared"])
+def test_convert_leaves_experts_stacked_where_transformers_could_not_stack_them(tmp_path, out, family):
+    source = make_model(tmp_path / "source", family, torch.float32, **MIXTURES["granitemoe"])
+    snugfit.convert(source, out, format="bf16", allow_lossy=True, progress=False)
+    assert snugfit.inspect(out).engines["transformers"]["ok"]
+    torch.testing.assert_close(tensors_of(out), {name: t.bfloat16() for name, t in tensors_of(source).items()})

@@ -8,6 +8,7 @@ import torch
 
 import snugfit
 from gpus import device_of, fake_gpus
+from routing import ids_without_router_ties, token_errors
 from seats import seat_on
 from snugfit.engine.sequence import Sequence
 from snugfit.model import decoder, devices, fetching, placed
@@ -63,19 +64,21 @@ def test_offloaded_layers_give_one_answer_whether_fetched_or_computed_where_they
 ):
     source = make_model(tmp_path / "source", family, **(FAMILIES | MIXTURES)[family])
     snugfit.compress(source, out, algorithm="rtn", group_size=32, progress=False)
-    expected = snugfit.load(out, dtype="float32", device="cpu").logits(IDS)
+    ids = ids_without_router_ties(out, 40, margin=0.15)
+    expected = snugfit.load(out, dtype="float32", device="cpu").logits(ids)
     seat_on(monkeypatch, ["cpu", "cuda:1"], SPREAD)
     with fake_gpus(monkeypatch) as gpus:
         model = snugfit.load(out)
         model._engine.decoder.parts.fetcher.least_tokens = least_tokens
         assert {str(device_of(t)) for weight in held_weights(model) for t in weight.tensors} == {"cpu", "cuda:1"}
         assert not any(isinstance(weight, DenseWeight) for weight in held_weights(model))
-        first, second = model.logits(IDS), model.logits(IDS)  # the weights have been away and back twice
+        first, second = model.logits(ids), model.logits(ids)  # the weights have been away and back twice
         assert (
             model.generate(["a", "bc"], max_tokens=3, temperature=1, top_k=5, ignore_eos=True)[1].completion_tokens == 3
         )
-    errors = (first - expected).norm(dim=-1) / expected.norm(dim=-1)
-    assert torch.equal(first, second) and errors.median() < 0.03 and gpus.used == {"cuda:0", "cuda:1"}
+    assert torch.equal(first, second) and gpus.used == {"cuda:0", "cuda:1"}
+    errors = token_errors(first, expected)
+    assert errors.median() < 0.03 and errors.max() < 0.05
 
 
 @pytest.mark.parametrize("settings", [{}, TILES])
@@ -135,8 +138,10 @@ def test_the_cache_takes_what_the_plan_says(tmp_path, family, kv_cache_dtype):
     }
     assert sum(storages.values()) == model.plan.devices[0]["cache_bytes"]
     assert {cache.keys.itemsize for cache in caches} == {2 if kv_cache_dtype == "auto" else 1}
-    errors = (model.logits(IDS) - (expected := stock_logits(folder, IDS))).norm(dim=-1) / expected.norm(dim=-1)
-    assert errors.median() < (0.01 if kv_cache_dtype == "auto" else 0.08)
+    ids = ids_without_router_ties(folder, 40, margin=0.4)
+    errors = token_errors(model.logits(ids), stock_logits(folder, ids))
+    limit = 0.01 if kv_cache_dtype == "auto" else 0.08
+    assert errors.median() < limit and errors.max() < 2 * limit
 
 
 @pytest.mark.parametrize(("flag", "bits", "limit"), [("--load-in-4bit", 4.5, 0.3), ("--load_in_8bit", 8.125, 0.03)])

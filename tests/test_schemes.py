@@ -8,6 +8,7 @@ import transformers
 
 import snugfit
 from foreign import to_gptq, weights_of
+from routing import ids_without_router_ties
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.model.skeleton import Skeleton
 from snugfit.proof.text import built_in_windows
@@ -151,7 +152,7 @@ def test_bits_go_where_they_matter_within_the_size_and_what_the_engine_loads(sou
     chosen = {e.stem: e.scheme.bits for e in Skeleton(Checkpoint(out)).catalog.quantized}
     assert report.passed and bits - 0.1 < report.bits_per_weight <= bits
     assert set(chosen.values()) <= widths and chosen["model.layers.1.self_attn.o_proj"] > bits
-    assert snugfit.inspect(out).engines["vllm"]["ok"] == (bits > 4)
+    assert snugfit.inspect(out).engines["vllm"]["ok"]
     assert relative_error(snugfit.load(out, dtype="float32").logits(IDS), stock_logits(out, IDS)) < 1e-4
 
 
@@ -172,10 +173,10 @@ def test_other_tools_checkpoints_are_sources(shared, out, name):
     source = min(path for path in (shared / "checkpoints").glob(f"{name}*") if path.is_dir())
     report = snugfit.compress(source, out, scheme="W8A16", **QUICK)
     assert report.passed and snugfit.inspect(out).engines["vllm"]["ok"]
-    ids = IDS % 256  # their vocabulary is smaller
+    ids = ids_without_router_ties(source, 40, margin=0.15)
     expected, actual = (snugfit.load(path, dtype="float32").logits(ids).log_softmax(-1) for path in (source, out))
-    # A few tokens make most of a mixture's mean, and which ones depends on how the CPU rounds.
-    assert (expected.exp() * (expected - actual)).sum(-1).median() < 3e-4
+    kl = (expected.exp() * (expected - actual)).sum(-1)
+    assert kl.median() < 3e-4 and kl.max() < 1e-3
 
 
 @pytest.mark.parametrize(

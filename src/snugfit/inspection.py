@@ -7,16 +7,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from math import prod
+from pathlib import Path
 from typing import Any
 
+from snugfit.checkpoint.record import recorded_failure
 from snugfit.checkpoint.remote import open_headers
 from snugfit.compatibility.facts import Facts, checkpoint_facts
 from snugfit.compatibility.plan import plan_for_engine
-from snugfit.compatibility.rules import ENGINES, broken_rules
+from snugfit.compatibility.rules import ENGINES, broken_rules, conditions
 from snugfit.errors import InputError
 from snugfit.layouts import Catalog, Entry
 from snugfit.layouts.names import is_vision, published
+from snugfit.layouts.roles import is_prediction_layer
 from snugfit.layouts.twins import expert_of, without_twin_experts
+
+_REASONS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,8 @@ def inspect(model: str | os.PathLike[str]) -> Inspection:
     parameters = catalog.parameters
     counted = catalog.quantized or parameters
     size = sum(checkpoint.tensors[name].nbytes * count(entry) for entry in counted for name in entry.tensors)
-    problems, facts = [*catalog.problems, *_contradictions(catalog, twins)], checkpoint_facts(catalog)
+    problems = [*catalog.problems, *_contradictions(catalog, twins)]
+    facts = checkpoint_facts(catalog)
     return Inspection(
         architecture=str((config.get("architectures") or [config.get("model_type")])[0]),
         model_type=str(config.get("model_type")),
@@ -57,7 +63,7 @@ def inspect(model: str | os.PathLike[str]) -> Inspection:
         parameters=sum(prod(entry.shape) * count(entry) for entry in parameters),
         bits_per_weight=8 * size / max(1, sum(prod(entry.shape) * count(entry) for entry in counted)),
         bytes=checkpoint.nbytes,
-        problems=problems,
+        problems=[*problems, *_failure(checkpoint.folder)],  # a model that failed may still load
         warnings=catalog.warnings,
         engines={engine: _verdict(engine, catalog, facts, problems, str(model)) for engine in ENGINES},
     )
@@ -67,22 +73,39 @@ def _verdict(engine: str, catalog: Catalog, facts: Facts, problems: list[str], m
     reasons = [*problems[:1], *(rule["reason"] for rule in broken_rules(engine, facts))]
     verdict = {"ok": not reasons, "reason": " ".join(reasons), "fix": None, "version": ENGINES[engine]["version"]}
     if not reasons:
-        package = ENGINES[engine].get("needs", {}).get(catalog.format)
-        return verdict | {"reason": f"It loads, with the {package} package." if package else "It loads."}
+        return verdict | {"reason": ", ".join(["It loads", *conditions(engine, facts)]) + "."}
     if problems != catalog.problems:
         return verdict
     try:
         lossy = plan_for_engine(catalog, engine).looks_lossy
     except InputError:
         return verdict
-    return verdict | {"fix": f"snugfit convert {shlex.quote(model)} OUT --for {engine}{' --allow-lossy' * lossy}"}
+    fix = f"snugfit convert {shlex.quote(model)} OUT --for {engine}"
+    return verdict | {"fix": f"{fix} --allow-lossy" if lossy else fix}
+
+
+def _failure(folder: Path) -> list[str]:
+    try:
+        reasons = recorded_failure(folder)
+    except InputError as error:  # the headers can be described all the same
+        return [str(error)]
+    if not reasons:
+        return []
+    shown = reasons[:_REASONS_SHOWN]
+    if len(reasons) > len(shown):
+        shown.append(f"Its record lists {len(reasons) - len(shown)} more.")
+    return [f"The model failed its verification: {' '.join(shown)}"]
 
 
 def _contradictions(catalog: Catalog, twins: Counter[str]) -> Iterator[str]:
     """The commonest ones. `verify` checks every tensor against the model's own definition."""
     config = catalog.checkpoint.config
     text = config.get("text_config") or config
-    entries = {n: e for n, e in published(catalog.entries, str(config.get("model_type"))).items() if not is_vision(n)}
+    entries = {
+        name: entry
+        for name, entry in published(catalog.entries, str(config.get("model_type"))).items()
+        if not is_vision(name) and not is_prediction_layer(name, config)
+    }
     sizes = {
         "embed_tokens.weight": ("vocab_size", "hidden_size"),
         "lm_head.weight": ("vocab_size", "hidden_size"),

@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
-from snugfit.compatibility.facts import checkpoint_facts, weight_facts
+from snugfit.compatibility.architectures import stays_float32, transformers_reads_separate_experts
+from snugfit.compatibility.facts import checkpoint_facts, planned_facts
 from snugfit.compatibility.rules import broken_rules
 from snugfit.compatibility.targets import FORMATS, Target, engine_targets, exact_scheme, rounded_scheme
 from snugfit.errors import InputError
 from snugfit.layouts import Catalog, Entry, Scheme
-from snugfit.layouts.names import CACHE_SCALES, is_block_linear, is_router, is_vision, published
+from snugfit.layouts.names import CACHE_SCALES, is_block_linear, published
+from snugfit.layouts.roles import role_of
 from snugfit.layouts.writing import planned_entry
 
 _UNREAD_SCALES = (".output_scale", ".output_zero_point", ".input_scale_ub")
+_USUALLY_FLOAT = ("router", "vision", "embedding")
 
 
 @dataclass(frozen=True)
@@ -63,14 +67,18 @@ def plan_for_engine(catalog: Catalog, engine: str, format: str | None = None, bi
     if format is None and engine != "llama.cpp":
         own = FORMATS.get(catalog.format) if catalog.quantized else Target(catalog.format)
         targets = [*([own] if own else []), *targets]
-    plans, refusal = [], ""
-    for target in targets:
+    in_float_choices: list[tuple[str, ...]] = [_USUALLY_FLOAT]
+    if any(role_of(entry.name) == "embedding" for entry in catalog.quantized):  # an engine may take it as it is
+        in_float_choices.append(("router", "vision"))
+    plans = []
+    refusal = ""
+    for target, in_float in product(targets, in_float_choices):
         try:
-            plan = plan_conversion(catalog, target, bits, for_engine=True)
+            plan = plan_conversion(catalog, target, bits, in_float)
         except InputError as error:
             refusal = refusal or str(error)
             continue
-        if broken := broken_rules(engine, weight_facts(_model_type(catalog), plan.format, plan.entries)):
+        if broken := broken_rules(engine, planned_facts(catalog.checkpoint.config, plan.format, plan.entries)):
             refusal = broken[0]["reason"]
         else:
             plans.append(plan)
@@ -81,27 +89,44 @@ def plan_for_engine(catalog: Catalog, engine: str, format: str | None = None, bi
     )
 
 
-def plan_conversion(catalog: Catalog, target: Target, bits: int | None = None, for_engine: bool = False) -> Plan:
-    """`bits` is the width for layers that must be rounded again."""
+def plan_conversion(catalog: Catalog, target: Target, bits: int | None = None, in_float: tuple[str, ...] = ()) -> Plan:
+    """`bits` is the width for layers that must be rounded again, and `in_float` the roles that leave quantization."""
     if not catalog.quantized and target.bits and target.format != "gguf":
         raise InputError(
             f"{catalog.checkpoint.folder} is not quantized. Use `snugfit compress --format {target.format}`."
         )
-    entries = published(catalog.entries, _model_type(catalog))
+    if target.format == "gguf":
+        in_float = ()
+    elif target.format != "compressed-tensors":
+        in_float = _USUALLY_FLOAT
+    entries = entries_to_write(catalog, changes_experts=target.format == "fp8" and not catalog.quantized)
     dropped = [name for name, entry in entries.items() if is_dropped(catalog, entry, target)]
     for name in dropped:
         del entries[name]
-    moves = [_move(catalog, name, entry, target, bits, for_engine) for name, entry in entries.items()]
+    moves = [_move(catalog, name, entry, target, bits, in_float) for name, entry in entries.items()]
     return Plan(target.format, _agreeing(moves, target), dropped)
 
 
-def _move(catalog: Catalog, name: str, source: Entry, target: Target, bits: int | None, for_engine: bool) -> Move:
+def entries_to_write(catalog: Catalog, changes_experts: bool) -> dict[str, Entry]:
+    """By their published names. Stacked experts are taken apart, unless transformers could not stack them again."""
+    config = catalog.checkpoint.config
+    entries = published(catalog.entries, str(config.get("model_type")))
+    is_stacked = any(entry.first_row for entry in entries.values())
+    if is_stacked and not changes_experts and not transformers_reads_separate_experts(config):
+        return dict(catalog.entries)
+    return entries
+
+
+def _move(
+    catalog: Catalog, name: str, source: Entry, target: Target, bits: int | None, in_float: tuple[str, ...]
+) -> Move:
     def to_float(loss: str | None) -> Move:
         stored = catalog.checkpoint.tensors[source.tensors[0]].dtype
         dtype = catalog.model_dtype if source.scheme and source.scheme.kind != "float" else stored
         if source.scheme and source.scheme.kind == "float":
             dtype, loss = source.scheme.scale_dtype, None
-        if target.format == "bf16" and dtype in FLOAT_DTYPES and dtype != "BF16":
+        is_kept = dtype == "F32" and stays_float32(name, catalog.checkpoint.config)
+        if target.format == "bf16" and dtype in FLOAT_DTYPES and dtype != "BF16" and not is_kept:
             dtype, loss = "BF16", loss or f"bf16 has fewer digits than {dtype}"
         return Move(source, Entry(name, source.shape, (name,)), dtype, loss)
 
@@ -115,8 +140,7 @@ def _move(catalog: Catalog, name: str, source: Entry, target: Target, bits: int 
 
     if source.scheme is None or source.scheme.kind == "float":
         return rounded("the source is not fp8") if target.format == "fp8" and not catalog.quantized else to_float(None)
-    keeps_float = is_router(name) or is_vision(name) or name.endswith("embed_tokens.weight")
-    if keeps_float and target.format != "gguf" and (for_engine or target.format != "compressed-tensors"):
+    if role_of(name) in in_float:
         return to_float("routers, towers and embeddings are rounded to float, as engines expect")
     schemes = {part.scheme and exact_scheme(part.scheme, source.shape[1], target) for part in source.parts or [source]}
     scheme = schemes.pop()
@@ -162,7 +186,3 @@ def _widest(plan: Plan) -> int:
     return max(
         (move.target.scheme.bits for move in plan.moves if move.target.scheme and not move.rounds_again), default=0
     )
-
-
-def _model_type(catalog: Catalog) -> str:
-    return str(catalog.checkpoint.config.get("model_type"))

@@ -9,6 +9,8 @@ from snugfit.errors import InputError
 
 ENGINES: dict[str, Any] = tomllib.loads(Path(__file__).with_name("engines.toml").read_text())
 
+Rule = dict[str, Any]
+
 
 def engine_named(name: str) -> str:
     known = {engine.replace(".", ""): engine for engine in ENGINES}
@@ -17,11 +19,23 @@ def engine_named(name: str) -> str:
     return known[key]
 
 
-def broken_rules(engine: str, facts: Facts) -> list[dict[str, Any]]:
-    def applies(rule: dict[str, Any]) -> bool:
-        when, only = rule.get("when", {}), rule.get("only")
-        return all(facts[key] & set(values) for key, values in when.items()) and (
-            only is None or any(facts[key] - set(values) for key, values in only.items())
-        )
+def broken_rules(engine: str, facts: Facts) -> list[Rule]:
+    return [rule for rule in ENGINES[engine]["rules"] if _applies(rule, facts)]
 
-    return [rule for rule in ENGINES[engine]["rules"] if applies(rule)]
+
+def conditions(engine: str, facts: Facts) -> list[str]:
+    """What the engine needs to load a checkpoint that breaks no rule."""
+    return [rule["text"] for rule in ENGINES[engine].get("conditions", []) if _applies(rule, facts)]
+
+
+def _applies(rule: Rule, facts: Facts) -> bool:
+    """One layer must meet the whole rule: what holds of an expert says nothing of the attention beside it."""
+    if "faults" in rule and not facts.faults.intersection(rule["faults"]):
+        return False
+    return any(_holds(rule, facts.model | layer) for layer in [{}, *map(vars, facts.layers)])
+
+
+def _holds(rule: Rule, known: dict[str, Any]) -> bool:
+    if not all(key in known and known[key] in values for key, values in rule.get("when", {}).items()):
+        return False
+    return "only" not in rule or any(key in known and known[key] not in values for key, values in rule["only"].items())

@@ -6,6 +6,7 @@ from typing import Any
 from snugfit.compatibility.rules import ENGINES
 from snugfit.errors import InputError
 from snugfit.layouts import Scheme
+from snugfit.layouts.compressed_tensors import is_w8a8
 
 _WIDTHS = (2, 3, 4, 8)
 _ANY_WIDTH = (2, 3, 4, 5, 6, 7, 8)
@@ -85,14 +86,14 @@ def exact_scheme(scheme: Scheme, columns: int, target: Target) -> Scheme | str:
             return f"groups of {span} cannot be kept"
         size = max(finer)
     bits, symmetric = min(grids)
-    return replace(
+    scheme = replace(
         scheme,
         bits=bits,
         symmetric=symmetric,
         group_size=size if size > 0 else None,
-        block_rows=scheme.block_rows if scheme.activations else 1,
         scale_dtype=target.scale_dtype or scheme.scale_dtype,
     )
+    return scheme if is_w8a8(scheme) else replace(scheme, block_rows=1)  # packed rows each have their scales
 
 
 def rounded_scheme(bits: int, columns: int, target: Target, model_dtype: str) -> Scheme | None:

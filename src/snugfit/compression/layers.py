@@ -8,9 +8,9 @@ from functools import cache, cached_property
 
 from snugfit.calibration.tasks import Task
 from snugfit.checkpoint.header import TensorSpec
-from snugfit.compatibility.facts import weight_facts
-from snugfit.compatibility.plan import Move, Plan, is_dropped
-from snugfit.compatibility.rules import broken_rules
+from snugfit.compatibility.facts import planned_facts
+from snugfit.compatibility.plan import Move, Plan, entries_to_write, is_dropped
+from snugfit.compatibility.rules import broken_rules, conditions
 from snugfit.compatibility.targets import FORMATS
 from snugfit.compression.recipe import Selection
 from snugfit.compression.request import Request
@@ -19,7 +19,7 @@ from snugfit.errors import InputError
 from snugfit.formats.slices import read_slice
 from snugfit.layouts import Entry, Scheme
 from snugfit.layouts.compressed_tensors import activation_arguments
-from snugfit.layouts.names import is_vision, published
+from snugfit.layouts.names import is_vision
 from snugfit.layouts.presets import ENGINE_GROUP_SIZES, SCALE_DTYPES, WHOLE_ROW, has_free_groups, settled
 from snugfit.layouts.writing import planned_entry
 from snugfit.model.experts import Expert
@@ -63,11 +63,13 @@ class Layers:
     def check_engine(self) -> None:
         request = self.request
         engine = request.engine or ("llama.cpp" if request.is_gguf else "vllm")
-        facts = weight_facts(self.skeleton.model.config.model_type, request.target.format, self.plan.entries)
+        facts = planned_facts(self.skeleton.checkpoint.config, request.target.format, self.plan.entries)
         for rule in broken_rules(engine, facts):
             if request.engine or request.is_gguf:
                 raise InputError(f"{engine} would not load the result. {rule['reason']}")
             log.warning("vLLM will not load this. %s", rule["reason"])
+        if request.engine and (needs := conditions(engine, facts)):
+            log.warning("%s loads the result, %s.", engine, ", ".join(needs))
         if request.engine == "vllm" and request.ranks > 1:
             heads = self.skeleton.config.num_attention_heads
             if not cuts_heads(heads, getattr(self.skeleton.config, "num_key_value_heads", 0) or heads, request.ranks):
@@ -77,10 +79,8 @@ class Layers:
     def _moves(self) -> dict[str, Move]:
         skeleton, catalog = self.skeleton, self.skeleton.catalog
         schemes = {skeleton.entries[f"{name}.weight"].name: task.scheme for name, task in self.tasks.items()}
-        model_type, moves = skeleton.model.config.model_type, {}
-        # transformers reads Granite's experts only stacked.
-        stay_stacked = model_type == "granitemoe" and not any(".experts." in name for name in self.tasks)
-        entries = catalog.entries if stay_stacked else published(catalog.entries, model_type)
+        entries = entries_to_write(catalog, changes_experts=any(".experts." in name for name in self.tasks))
+        moves = {}
         # Other quantizers change names, and so does transformers when it saves experts stacked.
         rename = self.request.engine or catalog.quantized or any(entry.first_row for entry in entries.values())
         for published_name, entry in entries.items():
@@ -181,7 +181,7 @@ def _around_blocks(
     if request.embedding or (embedding in ends and not request.is_gguf):
         ends.add(embedding)
         if not request.is_gguf:
-            log.warning("A quantized embedding runs in snugfit. transformers does not load it, nor vLLM if it is tied.")
+            log.warning("transformers does not load a quantized embedding.")
     tower = [name for name in linear_names(skeleton.model) if is_vision(name)]
     if not request.vision and (aimed_at := selector.select(named, tower)):
         log.warning("The targets include %s. The vision tower stays in float without --quantize-vision.", aimed_at[0])

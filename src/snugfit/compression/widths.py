@@ -7,7 +7,7 @@ from math import prod
 
 from snugfit.calibration.sensitivity import Sensitivity
 from snugfit.checkpoint.header import DTYPE_BITS
-from snugfit.compatibility.targets import FORMATS, Target, engine_targets
+from snugfit.compatibility.targets import FORMATS, Target
 from snugfit.compression.layers import Layers
 from snugfit.data.windows import Illustrated, Window, take_tokens
 from snugfit.errors import InputError
@@ -18,6 +18,8 @@ from snugfit.layouts.presets import ENGINE_GROUP_SIZES
 
 SENSITIVITY_TOKENS, SENSITIVITY_SEQ_LEN = 4096, 1024  # for each rank
 _HEADER_BITS = 128  # a layer's weight_shape
+# What engines have their fastest kernels for, such as vLLM's Marlin.
+_USUAL = replace(FORMATS[METHOD], bits=(4, 8), zero_point_bits=(4,))
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,11 @@ class Widths:
 
     @classmethod
     def allowed(cls, layers: Layers, bits: float, groups_are_stated: bool) -> "Widths":
-        """With no engine named, what vLLM loads if that is small enough, and otherwise all that the format holds."""
+        """4 and 8 bits if those are small enough, and otherwise all that the format and the engine take."""
         request = layers.request
         if request.target.format != METHOD:
             raise InputError(f"--bits needs a width for each layer, which only the format {METHOD} holds.")
-        usual = [request.target] if request.engine else [engine_targets("vllm", METHOD)[0], FORMATS[METHOD]]
-        for target in usual:
+        for target in (_USUAL, request.target):
             widths = cls._for_target(layers, bits, target, groups_are_stated)
             if (spare := widths.budget - widths._size(widths.smallest)) >= 0:
                 return widths

@@ -10,6 +10,7 @@ from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
 from snugfit.errors import InputError
 from snugfit.layouts.entry import Entry, Layer, Scheme
 from snugfit.layouts.names import with_module_names
+from snugfit.layouts.roles import role_of
 from snugfit.units import ceil_div
 
 METHOD = "compressed-tensors"
@@ -138,9 +139,12 @@ def _describe_marlin_24(layer: Layer, scheme: Scheme) -> Entry:
 def layout_for(scheme: Scheme) -> str:
     """Integers are packed, but for W8A8: only its kernels read a weight from each byte."""
     if scheme.kind == "int":
-        is_w8a8 = scheme.bits == 8 and scheme.activations and scheme.symmetric and scheme.group_size is None
-        return PLAIN if is_w8a8 else PACKED
+        return PLAIN if is_w8a8(scheme) else PACKED
     return PLAIN if scheme.kind == "fp8" else FP4
+
+
+def is_w8a8(scheme: Scheme) -> bool:
+    return bool(scheme.activations) and scheme.bits == 8 and scheme.symmetric and scheme.group_size is None
 
 
 def specs(entry: Entry, scheme: Scheme) -> dict[str, TensorSpec]:
@@ -167,13 +171,10 @@ def specs(entry: Entry, scheme: Scheme) -> dict[str, TensorSpec]:
 def config(layers: dict[Scheme, list[Entry]], in_float: list[str]) -> dict[str, Any]:
     groups = {}
     for index, (scheme, entries) in enumerate(layers.items()):
-        stems = [entry.stem for entry in entries]
-        classes = dict.fromkeys("Embedding" if stem.endswith("embed_tokens") else "Linear" for stem in stems)
-        heads = ["re:.*lm_head"] * any(stem.endswith("lm_head") for stem in stems)  # no Linear to vLLM
         groups[f"group_{index}"] = {
             "format": _FORMATS.get(scheme.kind)
             or ("int-quantized" if entries[0].layout == PLAIN else "pack-quantized"),
-            "targets": _by_name(stems) if index else [*classes, *heads],  # a name takes precedence over a class
+            "targets": _by_name(entries) if index else _by_class(entries),  # a name takes precedence over a class
             "weights": _weight_arguments(scheme),
             "input_activations": activation_arguments(scheme, entries[0]),
             "output_activations": None,
@@ -189,10 +190,20 @@ def config(layers: dict[Scheme, list[Entry]], in_float: list[str]) -> dict[str, 
     }
 
 
-def _by_name(stems: list[str]) -> list[str]:
+def _by_class(entries: list[Entry]) -> list[str]:
+    targets = list(dict.fromkeys("Embedding" if role_of(e.name) == "embedding" else "Linear" for e in entries))
+    if any(entry.stem.endswith("lm_head") for entry in entries):
+        targets.append("re:.*lm_head")  # no Linear to vLLM
+    return targets
+
+
+def _by_name(entries: list[Entry]) -> list[str]:
     """Engines have their own names for an expert's layers. A block's experts share one scheme."""
+    stems = [entry.stem for entry in entries]
     blocks = [match[1] for stem in stems if (match := re.search(r"(layers\.\d+)\..*\.experts\.", stem))]
     patterns = [rf"re:.*{re.escape(block)}\..*\.experts\..*" for block in dict.fromkeys(blocks)]
+    if any(role_of(entry.name) == "embedding" for entry in entries):
+        patterns.append("Embedding")  # some of vLLM's models give theirs no name
     return with_module_names([stem for stem in stems if ".experts." not in stem]) + patterns
 
 

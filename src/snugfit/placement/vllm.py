@@ -27,8 +27,6 @@ def vllm_command(model: str, placement: Placement) -> tuple[str, list[str]]:
         tensor, pipeline = 1, tensor * pipeline
     if min(gpus.values(), default=0) < 0.9 * max(gpus.values(), default=0):
         notes.append("vLLM gives each GPU an equal part, so the smallest decides whether it fits.")
-    if odd := [scheme for scheme in first.inventory.schemes if scheme.bits not in (4, 8)]:
-        notes.append(f"vLLM does not load {odd[0]}.")
     if settings.round_to:
         notes.append(f"vLLM has no --load-in-{settings.round_to}bit. Compress the model first.")
     if any(tier == DISK for rank in placement.ranks for tier in rank.tiers.values()):

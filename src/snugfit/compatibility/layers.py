@@ -1,0 +1,73 @@
+"""A quantized layer, in the terms by which engines choose a kernel for it."""
+
+from dataclasses import dataclass
+
+from snugfit.layouts import Entry, Scheme
+from snugfit.layouts.compressed_tensors import activation_arguments
+from snugfit.layouts.names import fused_set
+from snugfit.layouts.presets import WHOLE_ROW
+from snugfit.layouts.roles import role_of
+
+_LAST_OF_FUSED = ("v_proj", "up_proj", "w3", "with_mqa")
+_DOWN = ("down_proj", "w2")
+_MARLIN_TILE = 128
+
+
+@dataclass(frozen=True)
+class LayerFacts:
+    role: str
+    layout: str
+    kind: str
+    bits: int
+    symmetric: bool
+    grid: str  # the bits, and a z if there are zero points
+    scales: str  # one for each tensor, row, group or block
+    group_size: int
+    group_step: int  # the largest of 32, 16 and 1 that divides the group size
+    block: str
+    inputs: str  # none, or their type and bits, such as int8
+    input_scales: str  # none, static, or measured as it runs for each token, group or tensor
+    symmetric_inputs: bool
+    partial_group: bool  # a row's last group or block is cut short
+    uneven_blocks: bool  # on either side, a short block follows whole ones
+    straddles: bool  # the last block of rows would run on into the next part of a fused layer
+    hidden_in_tiles: bool  # 128 divides the side that faces the residual stream
+
+
+def layer_facts(name: str, entry: Entry, scheme: Scheme) -> LayerFacts:
+    rows, columns = entry.shape
+    stem = name.removesuffix(".weight")
+    inputs = activation_arguments(scheme, entry) or {}
+    partial_block = bool(scheme.block_rows and rows % scheme.block_rows)
+    hidden_size = rows if stem.endswith(_DOWN) else columns
+    return LayerFacts(
+        role=role_of(name),
+        layout=entry.parts[0].layout if entry.parts else entry.layout,
+        kind=scheme.kind,
+        bits=scheme.bits,
+        symmetric=scheme.symmetric,
+        grid=str(scheme.bits) if scheme.symmetric else f"{scheme.bits}z",
+        scales=_scales(scheme),
+        group_size=scheme.group_size or WHOLE_ROW,
+        group_step=next(step for step in (32, 16, 1) if (scheme.group_size or step) % step == 0),
+        block=f"{scheme.block_rows}x{scheme.group_size}",
+        inputs=f"{inputs.get('type', 'int')}{inputs.get('num_bits', 8)}" if inputs else "none",
+        input_scales=str(inputs.get("strategy")) if scheme.activations == "dynamic" else scheme.activations or "none",
+        symmetric_inputs=inputs.get("symmetric", True),
+        partial_group=bool(scheme.group_size and columns % scheme.group_size and columns > 1),
+        uneven_blocks=_is_uneven(rows, scheme.block_rows) or _is_uneven(columns, scheme.group_size),
+        straddles=partial_block and fused_set(stem) != stem and not stem.endswith(_LAST_OF_FUSED),
+        hidden_in_tiles=hidden_size % _MARLIN_TILE == 0,
+    )
+
+
+def _is_uneven(length: int, block: int | None) -> bool:
+    return block is not None and length > block and length % block != 0
+
+
+def _scales(scheme: Scheme) -> str:
+    if scheme.block_rows is None:
+        return "tensor"
+    if scheme.block_rows > 1:
+        return "block"
+    return "group" if scheme.group_size else "row"
