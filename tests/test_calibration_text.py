@@ -43,21 +43,21 @@ def test_the_order_of_samples_does_not_matter_and_none_is_padded(llama, tmp_path
 
 def test_long_samples_are_cut_into_full_windows_and_the_proof_gets_others(skeleton, tmp_path):
     data = texts(tmp_path / "d.jsonl", numbered(0, 101), numbered(500, 101))
-    chosen, held_out = read_text(skeleton, data, Amount(10, 21, True), seed=0)
+    chosen, held_out = read_text(skeleton, data, None, Amount(10, 21, True), seed=0)
     assert [len(window) for window in chosen] == [21] * 10
     assert all(window[0] == BOS and window.count(BOS) == 1 for window in chosen)
     assert len({tuple(window) for window in chosen + held_out}) == len(chosen + held_out) == 52
-    assert read_text(skeleton, data, Amount(10, 21, True), seed=1)[0] != chosen
+    assert read_text(skeleton, data, None, Amount(10, 21, True), seed=1)[0] != chosen
 
 
 def test_a_repeated_sample_is_not_held_out(skeleton, tmp_path):
-    assert read_text(skeleton, texts(tmp_path / "d.jsonl", *["same"] * 9), Amount(3, 16, True), seed=0)[1] == []
+    assert read_text(skeleton, texts(tmp_path / "d.jsonl", *["same"] * 9), None, Amount(3, 16, True), seed=0)[1] == []
 
 
 def test_short_samples_are_made_up_for_unless_their_number_is_given(skeleton, tmp_path):
     data = texts(tmp_path / "d.jsonl", *(numbered(index, 3) for index in range(100)))
-    assert len(read_text(skeleton, data, Amount(4, 64, True), seed=0)[0]) == 4
-    assert len(read_text(skeleton, data, Amount(4, 64, False), seed=0)[0]) == 16
+    assert len(read_text(skeleton, data, None, Amount(4, 64, True), seed=0)[0]) == 4
+    assert len(read_text(skeleton, data, None, Amount(4, 64, False), seed=0)[0]) == 16
 
 
 @pytest.mark.parametrize("content", ["", "\n\n", '{"text": ""}\n'])
@@ -69,7 +69,7 @@ def test_no_data_is_an_error(llama, out, tmp_path, no_work, content):
 
 def test_chats_go_through_the_template(skeleton, tmp_path):
     data = write_jsonl(tmp_path / "d.jsonl", [{"question": "Hi", "answer": "Hello"}])
-    [window], _ = read_text(skeleton, data, Amount(1, 64, True), seed=0)
+    [window], _ = read_text(skeleton, data, None, Amount(1, 64, True), seed=0)
     assert Tokenizer(skeleton).backend.decode(window) == "<s>[user]Hi</s>[assistant]Hello</s>"
 
 

@@ -5,11 +5,15 @@ import subprocess
 import sys
 import tracemalloc
 
+import numpy
 import pyarrow
 import pyarrow.parquet
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from snugfit.data import files, hub, lines, read_records
+from snugfit.data import hub, jsonstream, read_records, source
+from snugfit.data.literals import parse_literal
 from snugfit.errors import InputError
 
 USER = {"role": "user", "content": "Où, then?"}
@@ -31,9 +35,9 @@ def table(*rows, separator=","):
 
 @pytest.fixture
 def read(tmp_path):
-    def write_and_read(name, content):
+    def write_and_read(name, content, column=None):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return list(read_records(tmp_path / name))
+        return list(read_records(tmp_path / name, column))
 
     return write_and_read
 
@@ -58,6 +62,16 @@ def read(tmp_path):
         ({"prompt": Q, "completion": A}, CHAT),
         ({"prompt": [SYSTEM, USER], "completion": [ASSISTANT]}, [SYSTEM, *CHAT]),
         ({"system": S, "prompt": Q, "response": A}, [SYSTEM, *CHAT]),
+        ({"problem": Q, "solution": A, "answer": "7"}, CHAT),
+        ({"messages": CHAT, "tools": ["search"]}, CHAT),
+        ({"query": Q, "response": A}, CHAT),
+        ({"prompt": Q, "chosen": A, "rejected": "No."}, CHAT),
+        ({"system": S, "question": Q, "chosen": A, "rejected": "No."}, [SYSTEM, *CHAT]),
+        ({"prompt": Q, "chosen": CHAT, "rejected": [USER]}, CHAT),
+        ({"prompt": [USER], "chosen": [ASSISTANT], "rejected": []}, CHAT),
+        ({"chosen": CHAT, "rejected": [USER]}, CHAT),
+        ({"chosen": "Human: Hi", "rejected": "Human: No"}, "Human: Hi"),
+        ({"input": {"messages": [USER]}, "preferred_output": [ASSISTANT]}, CHAT),
         ({"question": Q, "answer": 0}, [USER, {"role": "assistant", "content": "0"}]),
         ({"question": Q, "answer": None}, [USER, {"role": "assistant", "content": ""}]),
     ],
@@ -91,6 +105,14 @@ CLEAN_FILES = [
     ("a.csv", 'id, text\n1, "a, b"\n', ["a, b"]),
     ("a.csv", "id,text,,\n1, a,,\n", [" a"]),
     ("a.csv", 'text\na, b\n"c; d"\n', ["a, b", "c; d"]),
+    ("a.csv", "sep=;\nsentence;label\na, b;0\n", ["a, b"]),
+    ("a.csv", '#TYPE System.Management.Automation.PSCustomObject\n"Body"\n"a"\n', ["a"]),
+    ("a.csv", "id,id,text\n1,2,a\n", ["a"]),
+    ("a.tsv", 'text\tn\n"One\t1\ntwo"\t2\n', ['"One', 'two"']),
+    ("a.tsv", 'text\tn\n"Hi"\t1\n"Hi," she said.\t2\n', ['"Hi"', '"Hi," she said.']),
+    ("a.tsv", 'text\n"Hi," she said.\n"One\n', ['"Hi," she said.', '"One']),
+    ("a.tsv", table(["text"], [A], ["b"], separator="\t"), [A, "b"]),
+    ("a.tsv", table(["text", "n"], ['"Hi"', 1], ["a\tb", 2], separator="\t"), ['"Hi"', "a\tb"]),
     ("a.csv", "sentence,label\n,0\na,1.5E+03\n1984,NaN\n", ["a", "1984"]),
 ]
 
@@ -99,6 +121,116 @@ CLEAN_FILES = [
 def test_files_read_alike_however_they_are_saved(read, name, content, expected):
     assert read(name, content) == expected
     assert read(name.upper(), "\ufeff" + content.replace("\n", "\r\n")) == expected
+    for encoding in ("utf-16-le", "utf-16-be", "utf-32-le"):
+        assert read(name, ("\ufeff" + content).encode(encoding)) == expected
+    assert read(name, content.encode("cp1252")) == expected
+
+
+@pytest.mark.parametrize("text", ["naïve", "£5", "5 €", "Café \u2013 „groß“", "a\n" * 2**20 + "é"], ids=len)
+def test_excels_encoding_is_read_and_reported_once(read, caplog, text):
+    assert "".join(read("a.txt", text.encode("cp1252"))) == text
+    assert len(caplog.messages) == 1 and "windows-1252" in caplog.text
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1), st.integers(1, 200))
+def test_unicode_is_never_misread(tmp_path_factory, text, repeats):
+    path = tmp_path_factory.getbasetemp() / "unicode.txt"
+    text = f"{text * repeats}."
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        path.write_bytes(text.encode(encoding))
+        assert list(read_records(path)) == [text]
+
+
+ORIENTS = ["columns", "index", "records", "split", "table"]
+
+
+@pytest.mark.parametrize("index", [None, ["first", "second"]])
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"n": [1, None], "text": [Q, A]}, [Q, A]),
+        ({"question": [Q, Q], "answer": [A, A]}, [CHAT, CHAT]),
+        ({"messages": [CHAT, [USER]], "source": ["a", "b"]}, [CHAT, [USER]]),
+        ({"prompt": [Q, Q], "chosen": [CHAT, CHAT]}, [CHAT, CHAT]),
+    ],
+)
+def test_each_export_of_pandas(read, columns, index, expected):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(columns, index)
+    for orient in ORIENTS:
+        assert read("a.json", frame.to_json(orient=orient)) == expected, orient
+    assert read("a.json", json.dumps(columns)) == expected
+    assert read("a.json", frame.to_json(orient="records", lines=True)) == expected
+    assert read("a.csv", frame.to_csv()) == read("a.tsv", frame.to_csv(sep="\t")) == expected
+    assert read("a.parquet", frame.to_parquet()) == expected
+    assert read("a.csv", pandas.read_parquet(io.BytesIO(frame.to_parquet())).to_csv()) == expected  # NumPy's spelling
+
+
+@pytest.mark.parametrize("count", [2, 1100])
+def test_exports_of_pandas_with_no_known_name(read, count):
+    pandas = pytest.importorskip("pandas")
+    texts = [f"text {number}" for number in range(count)]
+    for stored in (pandas.DataFrame({"sentence": texts, "label": 1}), pandas.DataFrame(texts), pandas.Series(texts)):
+        for orient in {*ORIENTS, "values"}:
+            assert read("a.json", stored.to_json(orient=orient)) == texts, orient
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.lists(JSON_VALUES, max_size=6), st.integers(1, 40), st.sampled_from([None, 1]))
+def test_streamed_json_is_the_same_wherever_it_is_cut(tmp_path_factory, values, piece, indent):
+    path = tmp_path_factory.getbasetemp() / "streamed.json"
+    path.write_text(json.dumps(values, indent=indent))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(source, "PIECE", piece)
+        patch.setattr(jsonstream, "READ_AHEAD", 1)
+        stream = jsonstream.JsonStream(source.DataFile(path, None, 2**20))
+        assert [stream.value() for _ in stream.labels()] == values
+        assert not stream.peek()
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8")) | st.sampled_from(["} {", "array(", "'\"\\"]), min_size=1))
+def test_pythons_and_numpys_spellings_of_a_chat(texts):
+    chat = [{"role": "user", "content": text} for text in texts]
+    assert parse_literal(str(chat), "cell") == parse_literal(str(numpy.array(chat)), "cell") == chat
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
+def test_data_column_settles_what_is_ambiguous(read, name):
+    def stored(row):
+        sink = io.BytesIO()
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), sink)
+        contents = {"a.csv": table(row, row.values()), "a.json": jsonl([row]), "a.parquet": sink.getvalue()}
+        return contents.get(name, jsonl(row))
+
+    row = {"Title": Q, "Body": A, "log": CHAT}
+    with pytest.raises(InputError, match=r"'title', 'body', 'log'.*--data-column"):
+        read(name, stored(row))
+    assert read(name, stored(row), "body") == read(name, stored(row | {"text": "other"}), "Body") == [A]
+    assert read(name, stored(row), "log") == read(name, stored(row), "title,body") == [CHAT]
+    with pytest.raises(InputError, match="--data-column bdy is not among the fields 'Title', 'Body', 'log'"):
+        read(name, stored(row), "bdy")
+
+
+def test_data_column_in_data_with_no_names(read):
+    assert read("a.json", json.dumps([[Q, A]]), "1") == [A]
+    assert read("a.json", json.dumps({"train": [PAIR], "test": ["b", "c"]}), "train") == [CHAT]
+    for name, content in (("a.txt", "a"), ("a.jsonl", jsonl("a"))):
+        with pytest.raises(InputError, match="Leave out --data-column"):
+            read(name, content, "text")
+
+
+@pytest.mark.parametrize("name", ["text", "sentence"])
+def test_columns_that_are_not_used_are_not_decoded(tmp_path, caplog, name):
+    beyond_datetime = pyarrow.array([2**62], pyarrow.timestamp("ms"))
+    pyarrow.parquet.write_table(pyarrow.table({name: ["a"], "at": beyond_datetime}), tmp_path / "a.parquet")
+    assert list(read_records(tmp_path / "a.parquet")) == ["a"]
+    assert "ignoring 'at'" in caplog.text
 
 
 def test_long_csv_field(read):
@@ -137,6 +269,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
         ("a.jsonl", jsonl(*[{"text": "a", "title": "b"}] * 2), "ignoring 'title'"),
         ("a.json", json.dumps({"data": ["a"], "note": "b"}), "the list 'data'"),
         ("a.csv", "Export\ntext\na\n", "header is on line 2"),
+        ("a.csv", "text\na\nTotal\n", "line 3: reading 'Total' as a record"),
         ("a.csv", "text\na, b\nc, d\n", "line 2: there is one column"),
     ],
 )
@@ -152,15 +285,16 @@ BAD_FILES = [
     ("a.csv", "", "no header"),
     ("a.csv", "text\n", "no text"),
     ("a.xlsx", "a", "unknown file type"),
-    ("a.txt", "a\né".encode("latin-1"), "line 2: not UTF-8"),
-    ("a.txt", "a".encode("utf-16-le"), "line 1: not UTF-8"),
+    ("a.txt", ("é" + " " * 300 + "\n").encode() + "é".encode("latin-1"), "line 2: not utf-8"),
+    ("a.txt", "ab".encode("utf-16")[:-1], "line 1"),
+    ("a.txt", "a".encode("utf-16-le"), "line 1: holds a NUL.*UTF-16"),
     ("a.parquet", "a", "not readable as Parquet"),
     ("a.jsonl", '"a"\n\n{"text": ', r"line 3: not valid JSON \(Expecting value: column"),
     ("a.json", '[\n"a",\n"b" "c"]', "not valid JSON.*line 3"),
     ("a.json", "[" * 200_000, "nested too deeply"),
     ("a.jsonl", jsonl([PAIR]), r"line 1: .*\.json file"),
     ("a.jsonl", jsonl(7), "line 1: 7 is not a record"),
-    ("a.jsonl", jsonl({"x": "a", "y": "b"}), "line 1: .*'x', 'y'.*text.*messages.*instruction"),
+    ("a.jsonl", jsonl({"x": "a", "y": "b"}), "line 1: .*'x', 'y'.*--data-column.*text.*messages.*instruction"),
     ("a.jsonl", jsonl(PAIR, {"answer": A}), "line 2: no known shape"),
     ("a.jsonl", jsonl({"x": "a"}, {"y": "b"}), "line 2: no known shape"),
     ("a.jsonl", jsonl({"text": "a", "Text": "b"}), "2 fields are named 'text'"),
@@ -169,7 +303,14 @@ BAD_FILES = [
     ("a.jsonl", jsonl([{"role": "narrator", "content": "a"}]), "role 'narrator'"),
     ("a.json", json.dumps({"messages": [{"role": "user", "text": "a"}]}), "Put its text in 'content'"),
     ("a.jsonl", jsonl([{"role": "user", "content": [{"type": "image_url"}]}]), "marks 1 places for images"),
-    ("a.csv", table(["messages"], [str(CHAT)]), "line 2: the chat: not valid JSON"),
+    ("a.csv", table(["messages"], [str(CHAT)[:-1]]), "line 2: the chat: neither JSON nor"),
+    ("a.csv", table(["messages"], ["[{'role': print('a')}]"]), "line 2: the chat: neither JSON nor"),
+    ("a.json", '{"text": "a",\n}', "not valid JSON.*line 2"),
+    ("a.json", '["a",\n]', "not valid JSON.*line 2"),
+    ("a.json", '[\n"a"] 1', "Extra data"),
+    ("a.json", json.dumps({"question": ["a", "b"], "answer": ["c"]}), "do not have the same rows"),
+    ("a.json", json.dumps({"columns": ["text"], "data": [["a", "b"]]}), "record 1: not a list with a cell"),
+    ("a.jsonl", jsonl({"messages": CHAT, "tools": [{}]}), "the tools: {} has no 'name'"),
     ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4: 3 cells"),
     ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: unexpected end"),
     ("a.csv", "text,text\na,b\n", "line 1: 2 fields"),
@@ -182,17 +323,8 @@ def test_errors_name_the_file_and_the_cause(read, name, content, message):
         read(name, content)
 
 
-def test_size_limits(read, monkeypatch):
-    monkeypatch.setattr(files, "MAX_JSON_BYTES", 10)
-    monkeypatch.setattr(lines, "MAX_LINE", 10)
-    with pytest.raises(InputError, match="Use JSON lines"):
-        read("a.json", jsonl("a" * 20))
-    with pytest.raises(InputError, match="line 2: longer than 10"):
-        read("a.jsonl", jsonl("a", "a" * 20))
-
-
 @pytest.mark.parametrize(
-    ("source", "message"),
+    ("data", "message"),
     [
         *(
             (name, "no such file")
@@ -201,11 +333,11 @@ def test_size_limits(read, monkeypatch):
         ("owner/name:config", "its `datasets` extra"),
     ],
 )
-def test_only_names_go_to_the_datasets_extra(tmp_path, monkeypatch, source, message):
+def test_only_names_go_to_the_datasets_extra(tmp_path, monkeypatch, data, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(InputError, match=message):
-        list(read_records(source))
+        list(read_records(data))
 
 
 def test_import_loads_no_heavy_library():

@@ -53,13 +53,20 @@ class Amount:
 
 
 def read_text(
-    skeleton: Skeleton, data: str | os.PathLike[str], column: str | None, amount: Amount, seed: int
+    skeleton: Skeleton,
+    data: str | os.PathLike[str],
+    column: str | None,
+    amount: Amount,
+    seed: int,
+    max_memory: int | None = None,
 ) -> tuple[list[Window], list[Window]]:
     """Windows to calibrate on, and others for the proof if any are left."""
     records = (
         amount.samples + 8 if amount.count_samples else amount.samples * (8 if skeleton.family.sees_images else 32)
     )
-    windows = shuffled_windows(read_records(data, column), Tokenizer(skeleton), amount.seq_len, seed, records)
+    windows = shuffled_windows(
+        read_records(data, column, max_memory), Tokenizer(skeleton), amount.seq_len, seed, records
+    )
     if amount.count_samples:
         chosen = list(islice(windows, amount.samples))
     else:

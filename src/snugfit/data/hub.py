@@ -4,7 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from snugfit.data.lines import Rows
+from snugfit.data.arrow import as_saved, columns_to_read
+from snugfit.data.source import Rows
 from snugfit.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -12,13 +13,17 @@ log = logging.getLogger(__name__)
 MAX_ROWS = 20_000
 
 
-def read_data_set(name: str, config: str, split: str) -> Rows:
+def read_data_set(name: str, config: str, split: str, column: str | None) -> Rows:
     try:
-        for number, row in enumerate(_open_split(name, config, split), 1):
+        rows = _open_split(name, config, split)
+        names = list(rows.features or ())
+        if names:
+            rows = rows.select_columns(columns_to_read(rows.features.arrow_schema, column) or names)
+        for number, row in enumerate(rows, 1):
             if number > MAX_ROWS:
                 log.warning("%s: reading only the first %s rows.", name, f"{MAX_ROWS:,}")
                 return
-            yield f"row {number}", row
+            yield f"row {number}", as_saved(row, names)
     except InputError:
         raise
     except Exception as error:  # `datasets` passes on the errors of every network and file library below it.

@@ -5,12 +5,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from snugfit.data.files import READERS
+from snugfit.data.chats import Record
+from snugfit.data.files import READERS, TABLE_SUFFIXES, read_text
 from snugfit.data.hub import read_data_set
-from snugfit.data.lines import Rows
-from snugfit.data.shapes import Record, ShapeReader
+from snugfit.data.shapes import ShapeReader
+from snugfit.data.source import DataFile, Rows
 from snugfit.errors import InputError
+from snugfit.machine import available_memory, resident_memory
 
+MIN_SPARE_MEMORY = 32 * 2**20  # so that a limit that is too low for any run is refused by the estimate, with advice
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 FILE_SUFFIXES = {*READERS, ".arrow", ".docx", ".gz", ".pdf", ".xls", ".xlsx", ".zip", ".zst"}
 
@@ -20,17 +23,21 @@ def require_data(data: object, column: str | None) -> None:
         raise InputError("--data-column needs --data.")
 
 
-def read_records(source: str | os.PathLike[str], column: str | None = None) -> Iterator[Record]:
+def read_records(
+    source: str | os.PathLike[str], column: str | None = None, max_memory: int | None = None
+) -> Iterator[Record]:
     """Yield the texts and chats in a file, a folder or a Hugging Face data set `name[:config[:split]]`.
 
+    `column` names the field to read, or two as "prompt,reply". `max_memory` is for the whole process, in bytes.
     Nothing is opened until the first record is asked for, so an `InputError` comes during iteration.
     """
     source = os.fspath(source)
     path = Path(source)
-    shapes = ShapeReader(source, path if path.is_dir() else path.parent if path.exists() else None)
+    spare_memory = available_memory() if max_memory is None else max_memory - resident_memory()
+    shapes = ShapeReader(source, _folder_of(path), column, is_table=_suffix_of(path) in TABLE_SUFFIXES)
     found = False
     try:
-        for place, value in _rows(source):
+        for place, value in _rows(source, column, max(spare_memory, MIN_SPARE_MEMORY)):
             try:
                 record = shapes.read(value)
             except InputError as error:
@@ -44,15 +51,29 @@ def read_records(source: str | os.PathLike[str], column: str | None = None) -> I
         raise InputError(f"{source}: there is no text in it. Give data with at least one record that is not empty.")
 
 
-def _rows(source: str) -> Rows:
+def _folder_of(path: Path) -> Path | None:
+    if path.is_dir():
+        return path
+    return path.parent if path.exists() else None
+
+
+def _suffix_of(path: Path) -> str:
+    return path.suffix.strip().lower()
+
+
+def _rows(source: str, column: str | None, spare_memory: int) -> Rows:
     path = Path(source)
-    suffix = path.suffix.strip().lower()
+    suffix = _suffix_of(path)
     if path.exists() and not path.is_dir():
         if suffix not in READERS:
             raise InputError(f"{source}: unknown file type. Unpack, convert or rename it to {', '.join(READERS)}.")
-        return READERS[suffix](path)
+        if not path.is_file():
+            raise InputError(f"{source}: a pipe or a device cannot be read twice. Save the data to a file.")
+        if column is not None and READERS[suffix] is read_text:
+            raise InputError(f"{source}: running text has no columns. Leave out --data-column.")
+        return READERS[suffix](DataFile(path, column, spare_memory))
     name, config, split = [*source.split(":", 2), "", ""][:3]
     is_folder = bool(name) and Path(name).is_dir()
     if is_folder or (HUB_NAME.fullmatch(name) and FILE_SUFFIXES.isdisjoint({suffix, Path(name).suffix.lower()})):
-        return read_data_set(name, config, split)
+        return read_data_set(name, config, split, column)
     raise InputError(f"{source}: no such file or folder. Check the path.")

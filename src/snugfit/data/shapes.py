@@ -2,52 +2,42 @@
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from snugfit.data.chats import Message, fold, is_blank, is_chat, to_chat, to_text
+from snugfit.data.chats import Message, Record, ToolChat, is_blank, is_chat, is_message, text_of, to_chat, to_text
+from snugfit.data.fields import (
+    CHATS,
+    CONTEXTS,
+    PICTURES,
+    PROMPTS,
+    REPLIES,
+    SYSTEMS,
+    TEXTS,
+    TOOLS,
+    find_shape,
+    fold,
+    refuse_repeats,
+)
 from snugfit.data.pictures import with_pictures
+from snugfit.data.tools import holds_tools, number_calls, to_tools
 from snugfit.errors import InputError
 
 log = logging.getLogger(__name__)
 
-Record = str | list[Message]
-
-CHATS = ("messages", "conversations", "conversation")
-PROMPTS = ("instruction", "prompt", "question", "input")
-REPLIES = ("output", "response", "completion", "answer")
-TEXTS = ("text", "content", "document", "caption")
-PICTURES = ("image", "images")
-CONTEXTS = ("input", "context")
-SYSTEMS = ("system", "system_prompt")
-# Chats come first: data sets often add a text column that is the chat in some other model's template.
-SHAPES = [
-    *((name,) for name in CHATS),
-    *((prompt, reply) for prompt in PROMPTS for reply in REPLIES),
-    *((name,) for name in TEXTS),
-]
 NUMBER = re.compile(r"\s*[+-]?([\d.,]+(e[+-]?\d+)?|nan|inf(inity)?)\s*", re.IGNORECASE)
-
-
-def find_shape(names: Iterable[str]) -> tuple[str, ...]:
-    """The fields of the first shape that these names hold in full, or none."""
-    folded = set(map(fold, names))
-    return next((shape for shape in SHAPES if folded.issuperset(shape)), ())
-
-
-def refuse_repeats(names: Iterable[str], prefix: str = "") -> None:
-    for name, count in Counter(map(fold, names)).items():
-        if name and count > 1:
-            raise InputError(f"{prefix}{count} fields are named {name!r}. Give each its own name.")
+_SPELT_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_INDEXES = ("", "unnamed: 0", "__index_level_0__")  # pandas' names for one that had none
 
 
 class ShapeReader:
     """Reads the values of one source, and says once which fields it guessed or left out."""
 
-    def __init__(self, source: str, folder: Path | None) -> None:
+    def __init__(self, source: str, folder: Path | None, column: str | None, is_table: bool) -> None:
         self.source = source
+        self.column = column
+        self.is_table = is_table  # so that every cell is a string, even one that spells a chat
         self.folder = folder  # that the paths of images start from
         self.saw_known_shape = False
         self.guessed_field: str | None = None
@@ -58,45 +48,63 @@ class ShapeReader:
         if is_blank(value):
             return None
         if isinstance(value, dict):
-            record = self._read_fields(value)
+            record = self._read_fields(value, self.column)
+        elif self.column is not None:
+            raise InputError("this record has no named fields. Leave out --data-column.")
         elif isinstance(value, list):
             if not is_chat(value):
                 raise InputError("this list is not a chat of role and content. Put a list of records in a .json file.")
-            record = with_pictures(to_chat(value), [], self.folder)
+            record = self._completed(to_chat(value), [], [])
         elif isinstance(value, str):
             record = to_text(value, "text")
         else:
             raise InputError(f"{value!r:.40} is not a record. Use a string, an object or a list of messages.")
         if isinstance(record, str):
-            return record if record.strip() else None
+            return None if is_blank(record) else record
         return record if any(not is_blank(turn["content"]) or "tool_calls" in turn for turn in record) else None
 
-    def _read_fields(self, row: dict[str, Any]) -> Record:
-        refuse_repeats(row)
+    def _read_fields(self, row: dict[str, Any], column: str | None) -> Record:
+        refuse_repeats(list(row), column)
         fields = {fold(name): value for name, value in row.items()}
+        if column is not None and fields:
+            chosen = find_shape(fields, column)
+            if not chosen:
+                raise InputError(f"--data-column {column} is not among the fields {_listed(row)}.")
+            if len(chosen) == 1 and isinstance(fields[chosen[0]], dict):
+                return self._read_fields(fields[chosen[0]], None)
         pictures = [one for name in PICTURES for one in _as_list(fields.pop(name, None)) if not is_blank(one)]
         filled = {name: value for name, value in fields.items() if not is_blank(value)}
         if not filled:
             return ""
         # A table that mixes shapes gives every row all columns, so the filled ones decide.
-        shape = find_shape(filled) or find_shape(fields)
+        shape = find_shape(filled, column) or find_shape(fields, column)
         self.saw_known_shape |= bool(shape)
+        if column is not None and not shape:
+            raise InputError(f"--data-column {column} names images. Name the text that goes with them.")
         shape = shape or (self._only_string_field(fields),)
-        record = _take_record(shape, filled)
-        if unused := sorted(filled.keys() - self.ignored):
+        record = self._take_record(shape, filled)
+        tools = [] if isinstance(record, str) else _take_tools(record, filled)
+        unused = sorted(filled.keys() - self.ignored)
+        if unused and column is None:
             log.warning("%s: reading %s and ignoring %s.", self.source, _listed(shape), _listed(unused))
             self.ignored.update(unused)
         if isinstance(record, str) and pictures:  # a caption
             record = [{"role": "user", "content": ""}, {"role": "assistant", "content": record}]
-        return record if isinstance(record, str) else with_pictures(record, pictures, self.folder)
+        return record if isinstance(record, str) else self._completed(record, pictures, tools)
+
+    def _completed(self, chat: list[Message], pictures: list[Any], tools: list[dict[str, Any]]) -> list[Message]:
+        number_calls(chat)
+        chat = with_pictures(chat, pictures, self.folder)
+        return ToolChat(chat, tools) if tools else chat
 
     def _only_string_field(self, fields: dict[str, Any]) -> str:
         # Every CSV cell is a string, so those that spell a number do not count.
         strings = [
             name
             for name, value in fields.items()
-            if isinstance(value, str) and value.strip() and not NUMBER.fullmatch(value)
+            if isinstance(value, str) and not is_blank(value) and not NUMBER.fullmatch(value)
         ]
+        strings = [name for name in strings if name not in _INDEXES] or strings
         # Among records of a known shape, a lone string is a broken record and not a text.
         if self.guessed_field is None and not self.saw_known_shape and len(strings) == 1:
             self.guessed_field = strings[0]
@@ -107,32 +115,59 @@ class ShapeReader:
         if len(blanks) == 1 and not strings and not self.saw_known_shape:
             return blanks[0]  # An empty text with a label, before any row has shown which field is the text.
         raise InputError(
-            f"no known shape has the fields {_listed(fields)}. Use {'/'.join(TEXTS)} for text, "
+            f"no known shape has the fields {_listed(fields)}. Name the one to read with --data-column NAME, or a "
+            f"prompt and its reply with --data-column PROMPT,REPLY. Or use {'/'.join(TEXTS)} for text, "
             f"{'/'.join(CHATS)} for a chat, or {'/'.join(PROMPTS)} with {'/'.join(REPLIES)}."
         )
 
+    def _take_record(self, shape: tuple[str, ...], fields: dict[str, Any]) -> Record:
+        """Build the record, and remove the fields that went into it."""
+        if len(shape) == 2:
+            chat = self._take_pair(shape[0], shape[1], fields)
+        elif shape[0] in CHATS or self._holds_chat(fields.get(shape[0])):
+            chat = to_chat(fields.pop(shape[0], []))
+        else:
+            return _take_text(fields, shape[0])
+        if any(turn["content"] for turn in chat) and chat[0]["role"] != "system":
+            system = _take_text(fields, *SYSTEMS)
+            if system:
+                chat.insert(0, {"role": "system", "content": system})
+        return chat
 
-def _take_record(shape: tuple[str, ...], fields: dict[str, Any]) -> Record:
-    """Build the record, and remove the fields that went into it."""
+    def _take_pair(self, prompt: str, reply: str, fields: dict[str, Any]) -> list[Message]:
+        given = fields.get(prompt)
+        if isinstance(given, dict) and "messages" in given:  # OpenAI's preference records
+            fields[prompt] = given["messages"]
+            if given.get("tools"):
+                fields["tools"] = given["tools"]
+        answer = self._take_turns(fields, "assistant", reply)
+        question = self._take_turns(fields, "user", prompt, *CONTEXTS)
+        # Many preference sets have the whole chat in the chosen reply, and the prompt again beside it.
+        if reply == "chosen" and answer[0]["role"] in ("system", "user"):
+            return answer
+        return question + answer
 
-    def take(*names: str) -> str:
-        texts = (to_text(fields.pop(name), name) for name in names if name in fields)
-        return "\n\n".join(texts)
-
-    def take_turns(role: str, name: str, *extras: str) -> list[Message]:
-        if is_chat(fields.get(name)):
+    def _take_turns(self, fields: dict[str, Any], role: str, name: str, *extras: str) -> list[Message]:
+        if is_message(fields.get(name)):
+            return to_chat([fields.pop(name)])
+        if self._holds_chat(fields.get(name)):
             return to_chat(fields.pop(name))
-        return [{"role": role, "content": take(name, *extras)}]
+        return [{"role": role, "content": _take_text(fields, name, *extras)}]
 
-    if shape[0] in CHATS:
-        chat = to_chat(fields.pop(shape[0], []))
-    elif len(shape) == 2:
-        chat = take_turns("user", shape[0], *CONTEXTS) + take_turns("assistant", shape[1])
-    else:
-        return take(*shape)
-    if any(turn["content"] for turn in chat) and chat[0]["role"] != "system" and (system := take(*SYSTEMS)):
-        chat.insert(0, {"role": "system", "content": system})
-    return chat
+    def _holds_chat(self, value: Any) -> bool:
+        if isinstance(value, str):
+            return self.is_table and bool(_SPELT_CHAT.match(value))
+        return isinstance(value, list) and is_message(value[0])
+
+
+def _take_text(fields: dict[str, Any], *names: str) -> str:
+    return "\n\n".join(to_text(fields.pop(name), name) for name in names if name in fields)
+
+
+def _take_tools(chat: list[Message], fields: dict[str, Any]) -> list[dict[str, Any]]:
+    if any(turn["role"] == "system" and "<tools>" in text_of(turn["content"]) for turn in chat):
+        return []  # Hermes's data sets have them in the prompt already
+    return next((to_tools(fields.pop(name)) for name in TOOLS if holds_tools(fields.get(name))), [])
 
 
 def _as_list(value: Any) -> list[Any]:

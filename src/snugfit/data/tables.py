@@ -1,69 +1,141 @@
-"""CSV and TSV: finds the header and the separator, then streams the rows."""
+"""CSV and TSV: finds the header, the separator and the quoting, then streams the rows."""
 
 import csv
 import logging
-from itertools import chain, islice
-from pathlib import Path
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Literal
 
-from snugfit.data.lines import MAX_LINE, Rows, read_lines
-from snugfit.data.shapes import find_shape, refuse_repeats
+from snugfit.data.fields import find_shape, refuse_repeats
+from snugfit.data.source import MAX_RECORD, PIECE, DataFile, Rows
 from snugfit.errors import InputError
 
 log = logging.getLogger(__name__)
 
 HEADER_SEARCH_LINES = 20
+_PREAMBLE = re.compile(r'"?sep=.\W*$|#TYPE [\w.]+')  # Excel's and PowerShell's
+_FOOTER = re.compile(r"(grand )?totals?:?|```", re.IGNORECASE)
+_WELL_QUOTED = re.compile(r'[^"]*+| *"(?:[^"]++|"")*+"')
 
 
-def read_table(path: Path) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    lines = read_lines(path)
-    head = list(islice(lines, HEADER_SEARCH_LINES))
-    if not any(map(_has_cells, head)):
-        raise InputError(f"{path}: no header in the first {HEADER_SEARCH_LINES} lines. Start with the column names.")
-    start, separator = _find_header(head, "\t,;" if path.suffix.lower() == ".tsv" else ",;\t")
-    if any(map(_has_cells, head[:start])):
-        log.warning("%s: the header is on line %d; ignoring the lines above it.", path, start + 1)
-    # A space after a separator is padding if the header has it too, and otherwise part of the text.
-    padded = f"{separator} " in head[start]
-    reader = csv.reader(chain(head[start:], lines), delimiter=separator, skipinitialspace=padded, strict=True)
-    place = f"line {start + 1}"
+@dataclass(frozen=True)
+class _Layout:
+    start: int  # lines above the header
+    separator: str
+    is_padded: bool  # a space after a separator is padding if the header has it too, and otherwise part of the text
+    is_quoted: bool = True
+
+
+class _BadRowError(InputError):
+    pass
+
+
+def read_table(file: DataFile) -> Rows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    layout = _find_layout(file)
+    if layout.separator == "\t" and _is_plain_tsv(file, layout):
+        layout = replace(layout, is_quoted=False)
+    rows = _rows(file, layout)
+    place, header = next(rows)
+    refuse_repeats(header, file.column, f"{file.path}, {place}: ")
+    is_one_column = len(header) == 1 and bool(find_shape(header, file.column))
+    told = False
+    cells: list[str] = []
+    for place, cells in rows:
+        # One column shows no separator, and a spreadsheet that uses another one leaves this one unquoted.
+        if is_one_column and len(cells) > 1:
+            cells = [layout.separator.join(cells)]
+            if not told:
+                log.warning("%s, %s: there is one column, so %r counts as text.", file.path, place, layout.separator)
+                told = True
+        if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
+            problem = f"{len(cells)} cells, but the header on line {layout.start + 1} has {len(header)}"
+            raise _bad_row(file, layout, place, problem)
+        yield place, dict(zip(header, cells, strict=False))
+    if cells and _FOOTER.fullmatch(cells[0].strip()):
+        log.warning("%s, %s: reading %r as a record. Remove the row if it is none.", file.path, place, cells[0])
+
+
+def _rows(file: DataFile, layout: _Layout) -> Iterator[tuple[str, list[str]]]:
+    """Those that are not blank, each with its first line."""
+    place = f"line {layout.start + 1}"
+    size = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        for line in islice(file.lines(), layout.start, None):
+            size += len(line)
+            if size > file.max_record:
+                raise file.too_long(place)
+            yield line
+
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if layout.is_quoted else csv.QUOTE_NONE
+    reader = csv.reader(
+        lines(), delimiter=layout.separator, skipinitialspace=layout.is_padded, quoting=quoting, strict=True
+    )
     try:
-        header = next(reader)
-        refuse_repeats(header, f"{path}, {place}: ")
-        one_column, told = len(header) == 1 and bool(find_shape(header)), False
-        while True:
-            place = f"line {start + reader.line_num + 1}"  # A row may span lines: name its first.
-            if (cells := next(reader, None)) is None:
-                return
-            if not "".join(cells).strip():
-                continue
-            # One column shows no separator, and a spreadsheet that uses another one leaves this one unquoted.
-            if one_column and len(cells) > 1:
-                cells = [separator.join(cells)]
-                if not told:
-                    log.warning("%s, %s: there is one column, so %r counts as text.", path, place, separator)
-                    told = True
-            if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
-                raise csv.Error(f"{len(cells)} cells, but the header on line {start + 1} has {len(header)}")
-            yield place, dict(zip(header, cells, strict=False))
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield place, cells
+            place = f"line {layout.start + reader.line_num + 1}"
+            size = 0
     except csv.Error as error:
+        raise _bad_row(file, layout, place, str(error)) from error
+
+
+def _bad_row(file: DataFile, layout: _Layout, place: str, problem: str) -> _BadRowError:
+    return _BadRowError(
+        f"{file.path}, {place}: {problem}. Use known column names such as 'text' or give --data-column, give each row "
+        f"one cell per column, and quote a cell that holds {layout.separator!r}, a line break or a (doubled) quote."
+    )
+
+
+def _is_plain_tsv(file: DataFile, layout: _Layout) -> bool:
+    """Whether quotes are text: each line is a whole row, and one has quotes where no writer of CSV puts them."""
+    rows = (cells for _, cells in _rows(file, replace(layout, is_quoted=False)))
+    width = len(next(rows))
+    if width == 1:  # every line looks whole, even within a quoted cell
+        return not _parses(file, layout)
+    has_stray_quotes = False
+    for cells in rows:
+        if len(cells) != width:
+            return False
+        if not all(map(_WELL_QUOTED.fullmatch, cells)):
+            has_stray_quotes = True
+    return has_stray_quotes
+
+
+def _parses(file: DataFile, layout: _Layout) -> bool:
+    try:
+        for _ in _rows(file, layout):
+            pass
+    except _BadRowError:
+        return False
+    return True
+
+
+def _find_layout(file: DataFile) -> _Layout:
+    """The header is the first line that names known fields, or else the first that is not blank."""
+    head = [line[:PIECE] for line in islice(file.lines(), HEADER_SEARCH_LINES)]
+    filled = [index for index, line in enumerate(head) if _has_cells(line)]
+    if not filled:
         raise InputError(
-            f"{path}, {place}: {error}. Use known column names such as 'text', give each row one cell per column, "
-            f"and quote a cell that holds {separator!r}, a line break or a (doubled) quote."
-        ) from error
+            f"{file.path}: no header in the first {HEADER_SEARCH_LINES} lines. Start with the column names."
+        )
+
+    def unlikeness(choice: tuple[int, str]) -> tuple[bool, int, int]:
+        index, separator = choice
+        names = next(csv.reader([head[index]], delimiter=separator, skipinitialspace=True))
+        return not find_shape(names, file.column), index, -len(names)
+
+    separators = "\t,;" if file.path.suffix.lower() == ".tsv" else ",;\t"
+    start, separator = min(((index, separator) for index in filled for separator in separators), key=unlikeness)
+    if start > filled[0]:
+        log.warning("%s: the header is on line %d; ignoring the lines above it.", file.path, start + 1)
+    return _Layout(start, separator, is_padded=f"{separator} " in head[start])
 
 
 def _has_cells(line: str) -> bool:
-    return bool(line.strip(',;"\t \n'))
-
-
-def _find_header(head: list[str], separators: str) -> tuple[int, str]:
-    """The first line that names known fields, or else the first that is not blank, and its separator."""
-    splits = [
-        (index, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-        for index, line in enumerate(head)
-        if _has_cells(line)
-        for separator in separators
-    ]
-    index, separator, _ = min(splits, key=lambda split: (not find_shape(split[2]), split[0], -len(split[2])))
-    return index, separator
+    return re.search(r'[^,;"\s]', line) is not None and not _PREAMBLE.match(line)

@@ -6,23 +6,28 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from jinja2 import TemplateSyntaxError
 
-from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.llava import IMAGE_MARK
 from snugfit.data import Message, Record
+from snugfit.data.chats import ToolChat
+from snugfit.data.lengths import MAX_WHOLE
 from snugfit.data.pictures import pictures_in, without_pictures
 from snugfit.data.windows import Illustrated
 from snugfit.errors import ContextError, InputError
 from snugfit.model.conversations import conversation_name, conversation_template
 from snugfit.model.pictures import open_picture
 from snugfit.model.skeleton import Skeleton
+from snugfit.model.tokenizer_files import load_tokenizer
+from snugfit.model.tools import Tools, ToolSupport
 from snugfit.model.vision import IMAGE, Eyes
 
 log = logging.getLogger(__name__)
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-_PIECE, _LONGEST_TOKENS = 2**16, 16  # in characters; the second is a mean
+_PIECE = 2**16  # characters
+_LONGEST_TOKENS = 16  # in characters, as a mean
+_MAX_RENDERED = 2 * MAX_WHOLE  # a template adds its marks, and tools and calls of any length
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -32,20 +37,12 @@ def has_tokenizer(folder: Path) -> bool:
 class Tokenizer:
     def __init__(self, skeleton: Skeleton, folder: Path | None = None, most_tokens: int | None = None) -> None:
         self.most_tokens = most_tokens  # a text far beyond it is refused before it takes memory
-        self._skeleton, self.folder = skeleton, folder or skeleton.checkpoint.folder
+        self._skeleton = skeleton
+        self.folder = folder or skeleton.checkpoint.folder
         self.vocabulary_size: int = skeleton.config.vocab_size
         if not has_tokenizer(self.folder):
             raise InputError(f"{self.folder} has no tokenizer.json or tokenizer.model, so it cannot read text.")
-        try:
-            self.backend = AutoTokenizer.from_pretrained(
-                self.folder, config=skeleton.model.config, trust_remote_code=skeleton.trust_remote_code
-            )
-        except Exception as error:  # the tokenizers library raises bare Exceptions
-            raise InputError(f"The tokenizer in {self.folder} cannot be read: {error}") from error
-        if isinstance(self.backend.chat_template, str):  # an editor's byte-order mark would open every prompt
-            self.backend.chat_template = self.backend.chat_template.removeprefix("\ufeff")
-        if self.backend.chat_template is None and (self.folder / "chat_template.json").is_file():
-            self.backend.chat_template = read_json(self.folder / "chat_template.json").get("chat_template")
+        self.backend = load_tokenizer(self.folder, skeleton.model.config, skeleton.trust_remote_code)
         if self.backend.chat_template is None and skeleton.checkpoint.tower_folder:
             log.warning(
                 "Using LLaVA's %s conversation. A chat_template.jinja in the folder overrides it.",
@@ -107,12 +104,18 @@ class Tokenizer:
         """Nothing for a chat that the template refuses, as data sets have a few whose turns do not alternate."""
         if isinstance(record, str):
             return self.encode(record)
+        tools = record.tools if isinstance(record, ToolChat) else []
         pictures = pictures_in(record)
         if pictures and not self.takes_parts:
             self.note_once("images", f"{self.folder} is run on text only, so the data's images are left out.")
-            record, pictures = without_pictures(record), []
+            record = without_pictures(record)
+            pictures = []
         try:
-            tokens = self.encode_marked(self.render(record, awaiting_answer=False), len(pictures))
+            text = self._render_record(record, tools)
+            if len(text) > _MAX_RENDERED:
+                text = text[:_MAX_RENDERED]
+                pictures = pictures[: text.count(IMAGE_MARK)]
+            tokens = self.encode_marked(text, len(pictures))
         except InputError as error:
             self.note_once("refused", f"{error} Such chats are skipped.")
             return []
@@ -122,12 +125,30 @@ class Tokenizer:
         sizes = (image.size for image in map(open_picture, pictures) if self._eyes.prepare(image))
         layouts = (self._eyes.layout(size, self.encode_piece) for size in sizes)
         window = Illustrated(new for token in tokens for new in (next(layouts) if token == IMAGE else [token]))
-        window.pictures, window.last_feature = pictures, len(window) - 1 - window[::-1].index(IMAGE)
+        window.pictures = pictures
+        window.last_feature = len(window) - 1 - window[::-1].index(IMAGE)
         if window.last_feature >= self._skeleton.context:
             self.note_once("long", "Samples whose images alone pass the model's context are skipped.")
             return []
         del window[self._skeleton.context :]
         return window
+
+    def _render_record(self, chat: list[Message], tools: Tools) -> str:
+        if tools or any("tool_calls" in turn for turn in chat):
+            if not self._tool_support.is_whole:
+                self.note_once("tools", "The chat template leaves out tools or calls, so they are written as text.")
+            chat, tools = self._tool_support.adapted(chat, tools)
+        return self.render(chat, awaiting_answer=False, tools=tools or None)
+
+    @cached_property
+    def _tool_support(self) -> ToolSupport:
+        def tried(messages: list[Message], tools: Tools) -> str:
+            try:
+                return self.render(messages, awaiting_answer=False, tools=tools)
+            except InputError:
+                return ""
+
+        return ToolSupport.of(tried)
 
     @cached_property
     def _eyes(self) -> Eyes:
@@ -150,6 +171,11 @@ class Tokenizer:
                 add_generation_prompt=awaiting_answer,
                 **variables,
             )
+        except TemplateSyntaxError as error:
+            raise InputError(
+                f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message} "
+                "A model keeps it in chat_template.jinja or tokenizer_config.json."
+            ) from error
         except Exception as error:  # a template may raise anything
             match messages:
                 case [{"role": "system", "content": str(system)}, {"role": "user", "content": str(user)}, *rest]:

@@ -1,0 +1,58 @@
+"""From a folder's files to transformers' tokenizer, or to an error that names the file at fault."""
+
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from snugfit.checkpoint.jsonfile import read_json
+from snugfit.checkpoint.reader import CONFIG
+from snugfit.checkpoint.sidefiles import TEMPLATES, TOKENIZER, files_named
+from snugfit.checkpoint.textfiles import mirror, needs_recoding, read_unicode
+from snugfit.errors import InputError
+
+
+def load_tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Any:
+    files = [path for path in files_named(folder, *TOKENIZER, *TEMPLATES) if (folder / path).is_file()]
+    try:
+        backend = _from_plain_utf8(folder, files, config=config, trust_remote_code=trust_remote_code)
+    except InputError:
+        raise
+    except Exception as error:  # the tokenizers library raises bare Exceptions, and none names a file
+        for path in files:
+            _check(folder / path)
+        names = ", ".join(map(str, files))
+        raise InputError(f"The tokenizer in {folder} cannot be read from {names}: {error}") from error
+    if isinstance(backend.chat_template, str):  # pasted into tokenizer_config.json, it would open every prompt
+        backend.chat_template = backend.chat_template.removeprefix("\ufeff")
+    if backend.chat_template is None and (folder / "chat_template.json").is_file():
+        backend.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+    if backend.chat_template == "" and (folder / "chat_template.jinja").is_file():
+        raise InputError(f"{folder / 'chat_template.jinja'} is empty. Download it again, or remove it.")
+    return backend
+
+
+def _from_plain_utf8(folder: Path, files: list[Path], **options: Any) -> Any:
+    recoded = [path for path in [*files, *files_named(folder, CONFIG)] if needs_recoding(folder / path)]
+    if not recoded:
+        return AutoTokenizer.from_pretrained(folder, **options)
+    copy = Path(tempfile.mkdtemp(prefix="snugfit-tokenizer-"))
+    try:
+        mirror(folder, recoded, copy)
+        backend = AutoTokenizer.from_pretrained(copy, **options)
+    except BaseException:
+        shutil.rmtree(copy)
+        raise
+    weakref.finalize(backend, shutil.rmtree, copy, ignore_errors=True)  # saving it reads its vocabulary file again
+    backend.name_or_path = str(folder)
+    return backend
+
+
+def _check(path: Path) -> None:
+    if path.suffix == ".json":
+        read_json(path)
+    elif path.suffix in (".jinja", ".txt"):
+        read_unicode(path)
