@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
+from snugfit.checkpoint.downloads import fetch_configs, fetch_weights
 from snugfit.checkpoint.header import MAX_HEADER_BYTES, StoredTensor, parse_header
-from snugfit.checkpoint.locate import hub_errors, is_hub_name, locate
+from snugfit.checkpoint.hub import Repository, hub_errors
+from snugfit.checkpoint.locate import is_hub_name
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.errors import InputError
 
@@ -14,20 +16,27 @@ _FIRST_BYTES = 2**17  # most headers are smaller, and so take one request
 
 
 def open_headers(model: str | os.PathLike[str]) -> Checkpoint:
-    return (RemoteCheckpoint if is_hub_name(model) else Checkpoint)(model, separate_tower=False)
+    if not is_hub_name(model):
+        return Checkpoint(model, separate_tower=False)
+    repository = Repository.open(str(model))
+    if not repository.failure:
+        return RemoteCheckpoint(repository)
+    fetch_weights(repository)  # nothing can be fetched, so this only checks that the cache has them
+    return Checkpoint(repository.folder, separate_tower=False)
 
 
 class RemoteCheckpoint(Checkpoint):
+    def __init__(self, repository: Repository) -> None:
+        self.repository = repository
+        self.name = repository.name
+        super().__init__(repository.name, separate_tower=False)
+
     def peek(self, name: str, size: int) -> None:
         return None
 
     def _open(self, model: str | os.PathLike[str]) -> tuple[Path, set[str]]:
-        from huggingface_hub import model_info
-
-        self.name = str(model)
-        with hub_errors(self.name):
-            files = {sibling.rfilename for sibling in model_info(self.name).siblings or []}
-        return locate(model, weights=False), {file for file in files if "/" not in file}
+        fetch_configs(self.repository)
+        return self.repository.folder, {file for file in self.repository.files if "/" not in file}
 
     def _read_tensors(self, file: str) -> dict[str, StoredTensor]:
         if file not in self.files:
@@ -49,10 +58,11 @@ class RemoteCheckpoint(Checkpoint):
 
     def _fetch(self, file: str, size: int) -> bytes:
         from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
         headers = build_hf_headers() | {"range": f"bytes=0-{size - 1}"}
+        url = hf_hub_url(self.name, file, revision=self.repository.revision)
         # Streamed, so that a mirror that ignores the range does not send the weights.
-        with get_session().stream("GET", hf_hub_url(self.name, file), headers=headers, timeout=60) as response:
-            response.raise_for_status()
+        with get_session().stream("GET", url, headers=headers, timeout=60) as response:
+            hf_raise_for_status(response)
             return next(response.iter_bytes(size))

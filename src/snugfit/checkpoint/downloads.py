@@ -1,0 +1,83 @@
+"""Which of a hub model's files a job needs. Many hold the same weights twice over, or a trainer's state."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from snugfit.checkpoint import llava
+from snugfit.checkpoint.hub import Repository
+from snugfit.checkpoint.jsonfile import read_json
+from snugfit.errors import InputError
+
+# In the reader's order of preference. An index stands for the shards that it lists.
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "*.safetensors.index.json",
+    "*.safetensors",
+    "*.pt",
+    "*.bin",
+)
+_NOT_THE_MODEL = ("training_args*", "optimizer*", "scheduler*", "consolidated*", "adapter_*", llava.PROJECTOR_FILE)
+_CONFIGS = ("*config.json", "*.index.json", "snugfit.json")
+_BULK = re.compile(
+    r"\.(safetensors|bin|pt|pth|ckpt|pkl|np[yz]|h5|msgpack|ot|gguf|ggml|onnx|onnx_data|tflite|task|nemo"
+    r"|zip|tar|gz|zst|parquet|arrow|jsonl|csv|png|jpe?g|gif|webp|mp[34]|mov|wav)$|tfevents",
+    re.IGNORECASE,
+)
+_NEEDED_IN_SUBFOLDERS = ("additional_chat_templates/*.jinja", "*.py", "[Ll][Ii][Cc][Ee][Nn]*/*")
+
+
+def fetch_configs(repository: Repository) -> None:
+    repository.fetch(_matching(_model_files(repository), _CONFIGS))
+
+
+def fetch_small_files(repository: Repository) -> None:
+    beside = [file for file in _model_files(repository) if not _BULK.search(file)]
+    repository.fetch({*beside, *_matching(repository.files, _NEEDED_IN_SUBFOLDERS)})
+
+
+def fetch_weights(repository: Repository) -> None:
+    """After the small files, which have the indexes."""
+    folders = _model_folders(repository)
+    weights = [file for folder in folders for file in _weights_in(repository, folder)]
+    if repository.failure and not (weights and set(weights) <= set(repository.files)):
+        raise InputError(f"The cache lacks weights of {repository.name}. {repository.failure}")
+    # The reader refuses an adapter beside the weights, and must see it to do so.
+    extras = _matching(repository.files, [llava.PROJECTOR_FILE, "adapter_model.*"])
+    repository.fetch({*weights, *extras}.intersection(repository.files))
+
+
+def _weights_in(repository: Repository, folder: Path) -> list[str]:
+    names = [Path(file).name for file in repository.files if Path(file).parent == folder]
+    names = sorted(set(names) - set(_matching(names, _NOT_THE_MODEL)))
+    named = _config(repository).get("transformers_weights")
+    patterns = [named, *_WEIGHTS] if isinstance(named, str) else _WEIGHTS
+    chosen = next(filter(None, (_matching(names, [pattern]) for pattern in patterns)), [])
+    if len(chosen) == 1 and chosen[0].endswith(".json"):
+        listed = read_json(repository.folder / folder / chosen[0]).get("weight_map")
+        chosen = [str(shard) for shard in listed.values()] if isinstance(listed, dict) else []
+    return [(folder / name).as_posix() for name in chosen]
+
+
+def _model_files(repository: Repository) -> list[str]:
+    folders = _model_folders(repository)
+    return [file for file in repository.files if Path(file).parent in folders]
+
+
+def _model_folders(repository: Repository) -> list[Path]:
+    """The original LLaVA layout may keep its vision encoder in a subfolder."""
+    tower = _config(repository).get("mm_vision_tower")
+    return [Path(), Path(tower)] if isinstance(tower, str) else [Path()]
+
+
+def _config(repository: Repository) -> dict[str, object]:
+    path = repository.folder / "config.json"
+    return read_json(path) if path.is_file() else {}
+
+
+def _matching(files: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    return [file for file in files if any(fnmatchcase(file, pattern) for pattern in patterns)]

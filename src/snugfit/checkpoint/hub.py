@@ -1,0 +1,105 @@
+"""A model on the Hugging Face hub, or what the cache has of it when the hub cannot be asked."""
+
+import glob
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from snugfit.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    folder: Path  # in the cache, and named after the revision
+    files: list[str]
+    failure: str | None  # why the hub gave no list, so that `files` are those in the cache
+
+    @classmethod
+    def open(cls, name: str) -> "Repository":
+        """As in transformers, config.json comes first and settles the revision. What is no model costs no download."""
+        from huggingface_hub import constants, model_info
+
+        with hub_errors(name):
+            folder = _first_file(name).parent
+        try:
+            listed = model_info(name, revision=folder.name, timeout=_TIMEOUT_SECONDS).siblings or []
+        except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
+            failure = _explained(name, error)
+            if not constants.HF_HUB_OFFLINE:
+                log.warning("Using the cache's copy of %s. %s", name, failure)
+            cached = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+            return cls(name, folder, cached, failure)
+        return cls(name, folder, [file.rfilename for file in listed], None)
+
+    @property
+    def revision(self) -> str:
+        return self.folder.name
+
+    def fetch(self, files: Iterable[str]) -> None:
+        from huggingface_hub import snapshot_download
+
+        missing = [glob.escape(file) for file in files if not (self.folder / file).is_file()]
+        if missing:
+            with hub_errors(self.name):
+                snapshot_download(self.name, revision=self.revision, allow_patterns=missing)
+
+
+@contextmanager
+def hub_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"{name} is not a folder, and could not be fetched. {_explained(name, error)}") from error
+
+
+def _first_file(name: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except errors.RemoteEntryNotFoundError:
+        return Path(hf_hub_download(name, "adapter_config.json"))  # so that the refusal can name its base model
+
+
+def _explained(name: str, error: BaseException) -> str:
+    from huggingface_hub import constants, errors
+
+    # The client wraps the true cause in one about its cache.
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set. Unset it to download what the cache lacks."
+    if not isinstance(error, errors.HfHubHTTPError):
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if isinstance(error, OSError | ValueError):
+            return cause
+        return f"{constants.ENDPOINT} cannot be reached ({cause}). Check the connection."
+    status = error.response.status_code
+    reason = "".join(filter(str.isprintable, error.server_message or error.response.reason_phrase))
+    answer = f"Hugging Face answered {status}: {reason.rstrip('.'):.500}."
+    if isinstance(error, errors.GatedRepoError):
+        log_in = ", and log in with `hf auth login`" if status == 401 else ""
+        return f"{answer}\nThe model is gated. Accept its terms at {constants.ENDPOINT}/{name}{log_in}."
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        missing = error.response.url.path.rpartition("/")[2].removeprefix("adapter_")
+        return f"{answer}\nIt has no {missing}, so it is not a whole checkpoint. GGUF files are written, not read."
+    if status in (401, 404):
+        return f"{answer}\n{_advice_on_access(status)}"
+    return answer
+
+
+def _advice_on_access(status: int) -> str:
+    from huggingface_hub import get_token
+
+    if not get_token():  # the hub then answers the same for a private model as for none
+        return "Check the name. A private model needs `hf auth login`."
+    if status == 401:
+        return "Your token was refused. Set HF_TOKEN to a valid one, or unset it and run `hf auth login`."
+    return "Check the name, and that your account may see the model."
