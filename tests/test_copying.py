@@ -12,6 +12,7 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import changed_tensors, read_record, recorded_failure
 from snugfit.conversion import destination
 from snugfit.export.gguf import PROBLEMS_KEY
+from test_hub import NAME, hub  # noqa: F401
 from test_overwrite import GGUF, RTN, files_of, fill, names_in
 from tiny import edit_json
 from vision import original_llava
@@ -142,6 +143,14 @@ def test_files_may_be_links_into_the_hub_cache(llama, tmp_path, blobs):
     snapshot = shutil.copytree(llama, tmp_path / "models--owner--name/snapshots/1234")
     (snapshot / "LICENSE").symlink_to(fill(tmp_path / blobs, {"abcd": b""}) / "abcd")
     assert "LICENSE" in copied(snapshot)
+
+
+@pytest.mark.parametrize("command", ["compress", "convert"])
+def test_files_that_are_asked_for_are_fetched_from_the_hub(hub, out, command):  # noqa: F811
+    hub.files |= {"assets/logo.png": b"logo", "evals/a/b.csv": b"scores"}
+    COMMANDS[command](NAME, out, copy=["assets/", "**/*.csv"])
+    assert files_of(out).items() >= {("assets/logo.png", b"logo"), ("evals/a/b.csv", b"scores")}
+    assert "demo.mp4" not in hub.sent
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.checkpoint import sidefiles
+from snugfit.checkpoint.hub import Repository
+from snugfit.checkpoint.locate import is_hub_name
 from snugfit.checkpoint.reader import CONFIG, Checkpoint, leaves_folder
 from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, SOURCE_CARD
 from snugfit.errors import InputError
@@ -71,6 +73,16 @@ class SideFiles:
         handled = {*self.paths, *self.rewritten, *also_copied}
         if names := names_outside(self.folder, handled):
             log.warning("Leaving out what the model does not need: %s. --copy PATTERN adds files.", listed(names))
+
+
+def fetch_requested(model: str | os.PathLike[str], patterns: Sequence[str]) -> None:
+    """Of a hub model, only what it needs has been downloaded. This may fetch a little more than `--copy` takes."""
+    if not patterns or not is_hub_name(model):
+        return
+    repository = Repository.open(str(model))
+    loose = [Path(pattern).as_posix().replace("**/", "*") + rest for pattern in patterns for rest in ("", "/*")]
+    matched = (file for file in repository.files if sidefiles.is_named(Path(file), loose))
+    repository.fetch(file for file in matched if not _is_about_weights(Path(file), []))
 
 
 def copy_files(folder: Path, files: Iterable[Path], target: Path) -> None:

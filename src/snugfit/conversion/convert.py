@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from snugfit.checkpoint.copying import SideFiles, copy_files
+from snugfit.checkpoint.copying import SideFiles, copy_files, fetch_requested
 from snugfit.checkpoint.output import check_disk, check_output, check_room_for_copies, names_a_file, staged
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
@@ -85,6 +85,7 @@ def convert(
     if is_gguf:
         check_room_for_copies(out, patterns)
     source = Skeleton(checkpoint, trust_remote_code)
+    fetch_requested(model, patterns)
     failure = recorded_failure(checkpoint.folder)
     if failure:
         log.warning("%s failed its verification, and the output is marked as failed too: %s", model, failure[0])
