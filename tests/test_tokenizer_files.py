@@ -44,6 +44,7 @@ def test_a_folder_saved_on_windows_gives_the_same_tokens(source, tmp_path, monke
     [
         ("tokenizer_config.json", b'{"eos_token": "</s>",}'),
         ("tokenizer_config.json", '{"eos_token": "é"}'.encode("cp1252")),
+        ("tokenizer_config.json", b'{"model_max_length": "512"}'),
         ("special_tokens_map.json", b""),
         ("tokenizer.json", b"\xef\xbb\xbf// note\n{}"),
         ("tokenizer.json", b"{}"),

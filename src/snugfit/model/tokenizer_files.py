@@ -26,6 +26,8 @@ def load_tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Any:
             _check(folder / path)
         names = ", ".join(map(str, files))
         raise InputError(f"The tokenizer in {folder} cannot be read from {names}: {error}") from error
+    if not isinstance(backend.model_max_length, int | float):
+        raise InputError(f"{folder / 'tokenizer_config.json'}: model_max_length must be a number, without quotes.")
     if isinstance(backend.chat_template, str):  # pasted into tokenizer_config.json, it would open every prompt
         backend.chat_template = backend.chat_template.removeprefix("\ufeff")
     if backend.chat_template is None and (folder / "chat_template.json").is_file():
