@@ -92,7 +92,7 @@ def test_a_bitsandbytes_llava_is_explained_converted_and_served_on_four_ranks(fo
 def test_a_gptq_phi3_is_mended_for_vllm(follow, shared):
     before, _, after, proof = follow("gptq-phi3.md", MODEL=shared / "checkpoints/phi3-gptq-8bit-descact-split")
     assert "are stored split" in before and "It refuses desc_act" in before
-    assert "vllm (0.32.0): yes" in after and proof.startswith("PASSED")
+    assert "vllm (0.36.0): yes" in after and proof.startswith("PASSED")
 
 
 def test_a_llava_worker_spans_two_gpus(follow, tmp_path, monkeypatch):

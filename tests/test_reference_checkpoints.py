@@ -49,9 +49,6 @@ def test_inspect_counts_it_and_each_command_that_it_offers_works(case, cli, tmp_
             assert_same_weights(weights_of(out), {n: w for n, w in weights_of(case["folder"]).items() if w.any()})
         assert relative_error(logits[0], case["logits"]) < 0.25
         converted = snugfit.inspect(out)
-        if (
-            engine == "transformers"
-            and converted.format == "compressed-tensors"
-            and "activation" not in str(converted.schemes)
-        ):
-            assert relative_error(logits, stock(out)(**case["inputs"]).logits) < 0.005
+        if engine == "transformers" and converted.format == "compressed-tensors":
+            limit = 0.1 if "activation" in str(converted.schemes) else 0.005  # it rounds them, and snugfit does not
+            assert relative_error(logits, stock(out)(**case["inputs"]).logits) < limit

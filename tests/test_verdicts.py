@@ -241,6 +241,29 @@ def test_keys_that_an_engine_insists_on_are_checked_and_mended(source, tmp_path,
         assert verdict(tmp_path / engine, engine)["ok"]
 
 
+def test_cache_scales_alone_make_a_compressed_tensors_model_to_the_engines(mixtral, tmp_path, out, data):
+    options = {"scheme": "UNQUANTIZED", "kv_cache_dtype": "fp8", "data": data} | QUICK
+    with pytest.raises(snugfit.InputError, match="takes all experts"):
+        snugfit.compress(mixtral, out, engine="transformers", **options)
+    snugfit.compress(mixtral, out, **options)
+    assert [verdict(out, engine)["ok"] for engine in ("vllm", "lmdeploy", "transformers")] == [True, False, False]
+    with pytest.raises(RuntimeError, match="automatic conversion"):
+        transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert snugfit.convert(out, tmp_path / "plain", engine="transformers", progress=False).lossless
+    assert_same_weights(tensors_of(tmp_path / "plain"), tensors_of(mixtral))
+
+
+def test_static_scales_of_the_format_fp8_get_the_shape_that_transformers_wants(llama, tmp_path, out, data):
+    snugfit.compress(llama, tmp_path / "fp8", format="fp8", kv_cache_dtype="fp8", data=data, **QUICK)
+    assert snugfit.convert(tmp_path / "fp8", out, engine="transformers", progress=False).lossless
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(out).state_dict()
+    for name in ("model.layers.1.self_attn.k_scale", "model.layers.1.mlp.up_proj.input_scale"):
+        assert loaded[name].item() == pytest.approx(tensors_of(tmp_path / "fp8")[name].item(), rel=2**-8)
+    assert verdict(out, "transformers")["ok"]
+    edit_tensors(out, lambda tensors: tensors[name].squeeze_())
+    assert "no dimensions" in verdict(out, "transformers")["reason"]
+
+
 @pytest.mark.parametrize("prefix", ["model.layers.2.", "mtp.layers.0.", "model.mtp_layers.0."])
 def test_a_prediction_layer_is_no_fault(tmp_path, out, prefix):
     def add_prediction_layer(tensors):

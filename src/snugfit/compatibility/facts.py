@@ -12,11 +12,11 @@ from snugfit.compatibility.layers import LayerFacts, layer_facts
 from snugfit.layouts import Catalog, Entry
 from snugfit.layouts.compressed_tensors import PACKED
 from snugfit.layouts.gptq import label
-from snugfit.layouts.names import fused_set, is_vision, published
+from snugfit.layouts.names import CACHE_SCALES, fused_set, is_vision, published
 from snugfit.layouts.roles import is_prediction_layer, role_of
 
 # vLLM has no default for these keys, by quant_method. Of each tuple, one must be there.
-_NEEDED_KEYS = {
+_NEEDED_KEYS: dict[str, list[tuple[str, ...]]] = {
     "gptq": [("bits",), ("group_size",), ("desc_act",), ("sym",)],
     "awq": [("bits", "w_bit"), ("group_size", "q_group_size"), ("zero_point",)],
     "fp8": [("activation_scheme",)],
@@ -33,7 +33,8 @@ class Facts:
 def weight_facts(model_type: str, format: str, entries: Mapping[str, Entry]) -> Facts:
     """What the tensors alone tell, if they have their published names and a complete config, as ours do."""
     layers = {layer_facts(name, entry, entry.scheme) for name, entry in entries.items() if entry.scheme}
-    model = {"model_type": model_type, "format": format if layers or format == "gguf" else "float"}
+    is_described = layers or format == "gguf" or any(name.endswith(CACHE_SCALES) for name in entries)
+    model = {"model_type": model_type, "format": format if is_described else "float"}
     return Facts(model, {*_set_faults(entries), *_storage_faults(entries)}, layers)
 
 
@@ -59,7 +60,7 @@ def planned_facts(config: Config, format: str, entries: Mapping[str, Entry]) -> 
 def checkpoint_facts(catalog: Catalog) -> Facts:
     config, quantization = catalog.checkpoint.config, catalog.config
     entries = published(catalog.entries, str(config.get("model_type")))
-    facts = planned_facts(config, catalog.format, entries)
+    facts = planned_facts(config, catalog.method or catalog.format, entries)
     model = {"zero_convention": "v2" if label(quantization) == "gptq_v2" else "v1"}
     if "quant_method" in quantization:
         model["method"] = str(quantization["quant_method"])
@@ -97,6 +98,8 @@ def _config_faults(catalog: Catalog) -> Iterator[str]:
         yield "no-group-0"
     if checkpoint.stored_config.get("tie_word_embeddings") and not checkpoint.config.get("tie_word_embeddings", True):
         yield "false-tie"
+    if any(name.endswith("_scale") and tensor.shape == () for name, tensor in checkpoint.tensors.items()):
+        yield "scalar-scales"
     zero_points = (f"{entry.stem}.weight_zero_point" for entry in catalog.quantized if entry.layout == PACKED)
     if any(name in checkpoint.tensors and checkpoint.tensors[name].dtype == "I8" for name in zero_points):
         yield "unpacked-zero-points"

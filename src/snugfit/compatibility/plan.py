@@ -33,7 +33,7 @@ class Plan:
     format: str
     moves: list[Move]
     dropped: list[str] = field(default_factory=list)  # tensors that mean nothing in the target
-    added: dict[str, TensorSpec] = field(default_factory=dict)  # scales that calibration will measure
+    added: dict[str, TensorSpec] = field(default_factory=dict)  # scales to be measured, or copied in another shape
 
     @property
     def losses(self) -> dict[str, list[str]]:
@@ -104,7 +104,22 @@ def plan_conversion(catalog: Catalog, target: Target, bits: int | None = None, i
     for name in dropped:
         del entries[name]
     moves = [_move(catalog, name, entry, target, bits, in_float) for name, entry in entries.items()]
-    return Plan(target.format, _agreeing(moves, target), dropped)
+    moves = _agreeing(moves, target)
+    reshaped = _scalars_as_vectors(catalog, moves) if target.format == "compressed-tensors" else {}
+    return Plan(target.format, moves, dropped, reshaped)
+
+
+def _scalars_as_vectors(catalog: Catalog, moves: list[Move]) -> dict[str, TensorSpec]:
+    """Other formats store a single scale with no dimensions, and transformers wants compressed-tensors' with one."""
+    stored_names: dict[str, str] = {}
+    for move in moves:
+        if move.target.scheme:
+            stems = move.target.stem, move.source.stem
+            stored_names |= {name: name.replace(*stems) for name in move.target.tensors}
+        elif move.target.name.endswith(CACHE_SCALES):
+            stored_names[move.target.name] = move.source.name
+    stored = {name: catalog.checkpoint.tensors[stored_name] for name, stored_name in stored_names.items()}
+    return {name: TensorSpec(tensor.dtype, (1,)) for name, tensor in stored.items() if tensor.shape == ()}
 
 
 def entries_to_write(catalog: Catalog, changes_experts: bool) -> dict[str, Entry]:

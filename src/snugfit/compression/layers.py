@@ -63,7 +63,8 @@ class Layers:
     def check_engine(self) -> None:
         request = self.request
         engine = request.engine or ("llama.cpp" if request.is_gguf else "vllm")
-        facts = planned_facts(self.skeleton.checkpoint.config, request.target.format, self.plan.entries)
+        scales = {name: Entry(name, spec.shape, (name,)) for name, spec in self.plan.added.items()}
+        facts = planned_facts(self.skeleton.checkpoint.config, request.target.format, self.plan.entries | scales)
         for rule in broken_rules(engine, facts):
             if request.engine or request.is_gguf:
                 raise InputError(f"{engine} would not load the result. {rule['reason']}")

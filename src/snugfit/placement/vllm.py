@@ -27,6 +27,8 @@ def vllm_command(model: str, placement: Placement) -> tuple[str, list[str]]:
         tensor, pipeline = 1, tensor * pipeline
     if min(gpus.values(), default=0) < 0.9 * max(gpus.values(), default=0):
         notes.append("vLLM gives each GPU an equal part, so the smallest decides whether it fits.")
+    if first.inventory.schemes and not settings.round_to:
+        notes.append("This counts memory only. `snugfit inspect` says whether vLLM loads the checkpoint.")
     if settings.round_to:
         notes.append(f"vLLM has no --load-in-{settings.round_to}bit. Compress the model first.")
     if any(tier == DISK for rank in placement.ranks for tier in rank.tiers.values()):
