@@ -23,6 +23,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _imports_are_not_garbage():
     gc.freeze()  # closing a model collects, and would walk them each time
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -58,13 +58,13 @@ def test_all_that_is_not_quantized_arrives_unchanged(tmp_path, out, caplog):
     edit_json(source / "config.json", unknown_key={"kept": [1]})
     before = files_of(source)
 
-    assert snugfit.compress(source, out, **QUICK).passed
+    assert snugfit.compress(source, out, copy=["notes", ".gitattributes"], **QUICK).passed
 
     after = files_of(out)
     assert files_of(source) == before
     added = {"snugfit.json", "snugfit-report.html", "README.md"}
     assert after.keys() ^ before.keys() == {"pytorch_model.bin", *added}
-    assert "Leaving out other copies of the weights: pytorch_model.bin" in caplog.text
+    assert "Leaving out what the model does not need: pytorch_model.bin" in caplog.text
     assert {name for name in after if after[name] != before.get(name)} == {"config.json", "model.safetensors", *added}
     config = json.loads(after["config.json"])
     del config["quantization_config"]
@@ -210,19 +210,19 @@ def test_the_source_is_never_the_output(source, out, no_work):
 
 
 def test_nothing_is_overwritten_unless_asked(llama, out):
-    out.mkdir()
+    shutil.copytree(llama, out)
     (out / "mine.txt").touch()
     with pytest.raises(snugfit.InputError, match="--overwrite"):
         snugfit.compress(llama, out, **RTN)
     assert snugfit.compress(llama, out, overwrite=True, **RTN).passed
-    assert not (out / "mine.txt").exists()
-    with pytest.raises(snugfit.InputError, match="holds other folders and is not a checkpoint"):
+    assert (out / "mine.txt").exists()
+    with pytest.raises(snugfit.InputError, match="holds no checkpoint"):
         snugfit.compress(llama, out.parent, overwrite=True, **RTN)
 
 
 def test_an_index_keeps_engines_from_loading_other_safetensors_files(source, out):
     shutil.copy(source / "model.safetensors", source / "adapter.safetensors")
-    snugfit.compress(source, out, **RTN)
+    snugfit.compress(source, out, copy="adapter.safetensors", **RTN)
     assert set(json.loads((out / "model.safetensors.index.json").read_text())["weight_map"].values()) == {
         "model.safetensors"
     }

@@ -106,7 +106,7 @@ def test_compress_judges_the_files_and_not_what_it_meant_to_write(llama, out, cl
     result = cli("compress", llama, out, "--algorithm", "rtn")
     assert result.status == 1
     assert "FAILED" in result.out and "model.layers.1.mlp.down_proj is off by" in result.out
-    assert "failed its proof" in verify(out).problems[0]
+    assert "failed its verification" in verify(out).problems[0]
     (out / "earlier").touch()
     assert cli("compress", llama, out, "--algorithm", "rtn", "--overwrite").status == 1
     assert (out / "earlier").exists() and (out.with_name("out.failed") / "config.json").exists()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
-from snugfit.checkpoint import llava
+from snugfit.checkpoint import llava, ties
 from snugfit.checkpoint.header import StoredTensor, read_header
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.locate import locate
@@ -18,11 +18,14 @@ SINGLE_SHARD = "model.safetensors"
 # In order of preference. With none of these, a folder's only weights file is taken, whatever its name.
 STANDARD_WEIGHTS = (SINGLE_SHARD, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _OTHER_WEIGHTS = ("*.safetensors.index.json", "*.safetensors", "*.pt", "*.bin")
-_NOT_WEIGHTS = ("training_args.bin", "optimizer.pt", "scheduler.pt", "adapter_model.*", llava.PROJECTOR_FILE)
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.*"
+_NOT_WEIGHTS = ("training_args.bin", "optimizer.pt", "scheduler.pt", _ADAPTER_WEIGHTS, llava.PROJECTOR_FILE)
+_NAMED_WEIGHTS = "transformers_weights"  # a key of the config, which overrides the order above
 
 
 class Checkpoint:
-    """The original LLaVA layout is presented under transformers' names and config, so nothing else need know of it."""
+    """`config` and `tensors` are as transformers would take them, so that nothing else need know of odd layouts."""
 
     is_described = False  # by its config alone, so that its tensors cannot be read
 
@@ -36,6 +39,7 @@ class Checkpoint:
         self.tower_folder: Path | None = None  # of the original LLaVA layout
         if llava.is_original(self.config):
             self._present_llava(separate_tower)
+        self._settle_tie()
 
     @property
     def nbytes(self) -> int:
@@ -61,10 +65,16 @@ class Checkpoint:
 
     def _check_is_a_model(self) -> None:
         weights = [file for file in self._candidates() if file != "non_lora_trainables.bin"]
-        if "adapter_config.json" in self.files and not weights:
-            base = read_json(self.folder / "adapter_config.json").get("base_model_name_or_path")
+        if _ADAPTER_CONFIG in self.files and not weights:
+            base = read_json(self.folder / _ADAPTER_CONFIG).get("base_model_name_or_path")
             raise InputError(
                 f"{self.folder} is an adapter for {base}, not a whole model. Merge it into that base first."
+            )
+        adapters = sorted(file for file in self.files if fnmatch(file, _ADAPTER_WEIGHTS))
+        if _ADAPTER_CONFIG in self.files and adapters:
+            raise InputError(
+                f"{self.folder} has an adapter beside its weights, {adapters[0]}, which transformers would apply and "
+                f"snugfit does not. Merge it into the weights. If that is done already, remove {_ADAPTER_CONFIG}."
             )
         if CONFIG not in self.files:
             gguf = " GGUF files are written, not read." if any(file.endswith(".gguf") for file in self.files) else ""
@@ -78,6 +88,12 @@ class Checkpoint:
         return []
 
     def _choose_weights(self) -> str:
+        if named := self.config.get(_NAMED_WEIGHTS):
+            if not isinstance(named, str) or named not in self.files:
+                raise InputError(f"{self.folder / CONFIG}: {_NAMED_WEIGHTS} is {named!r}, which is no file beside it.")
+            # What is made from this checkpoint has the usual names.
+            self.config = {key: value for key, value in self.config.items() if key != _NAMED_WEIGHTS}
+            return named
         match self._candidates():
             case [only]:
                 return only
@@ -114,6 +130,15 @@ class Checkpoint:
             if leaves_folder(shard):
                 raise InputError(f"{path} points to {shard}, outside the model's folder.")
         return listed
+
+    def _settle_tie(self) -> None:
+        tie = ties.stated_tie(self.config)
+        if tie is not False:
+            self.tensors = ties.with_embedding(self.tensors)
+        if tie and self.tensors:
+            has_values = self.peek(next(iter(self.tensors)), 1) is not None
+            if ties.stores_two_matrices(self.tensors, has_values):
+                self.config = ties.untied(self.config)
 
     def _present_llava(self, separate_tower: bool) -> None:
         if llava.PROJECTOR_FILE in self.files:

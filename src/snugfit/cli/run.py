@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import snugfit
+from snugfit.cli.failed import add_allow_failed, refuse_failed
 from snugfit.cli.memory import add_memory_arguments, load_model
 from snugfit.cli.terminal import is_first_rank, print_json, say, show
 from snugfit.errors import InputError
@@ -39,10 +40,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--top-k", type=int, metavar="K")
     add("--repetition-penalty", type=float, metavar="R")
     add("--seed", type=int, metavar="N")
+    add_allow_failed(parser)
     add_memory_arguments(parser)
 
 
 def execute(options: dict[str, Any], as_json: bool) -> int:
+    refuse_failed(options["model"], options)
     if not is_first_rank():
         load_model(options)  # it works for the first rank, and exits with it
     prompt = options.pop("prompt", None)

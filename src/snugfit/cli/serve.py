@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from snugfit.cli.failed import add_allow_failed, refuse_failed
 from snugfit.cli.memory import add_memory_arguments, take_memory_options
 from snugfit.cli.terminal import is_first_rank, print_json, show
 from snugfit.errors import InputError, require_at_least
@@ -59,6 +60,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--limit-model-concurrency", dest="max_num_seqs", type=int, help=SUPPRESS)
     for name in _NOT_NEEDED | _REFUSED:
         add(f"--{name.replace('_', '-')}", help=SUPPRESS, action="store" if name in _WITH_VALUES else "store_true")
+    add_allow_failed(parser)
     add_memory_arguments(parser)
 
 
@@ -78,6 +80,7 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
     if "" in options.get("api_keys", ()):
         raise InputError("--api-key is empty.")
     is_worker = _settle_worker(options)
+    refuse_failed(model, options)
     # LLaVA's page chooses the conversation by this name.
     options.setdefault("names", [Path(model).absolute().name if is_worker else model])
     setup = Setup(**{field.name: options.pop(field.name) for field in fields(Setup) if field.name in options})

@@ -43,6 +43,10 @@ def show_verdict(verdict: "snugfit.Verdict") -> None:
         show(f"  error by block   {_sparkline(list(errors.values()))} at most {errors[worst]:.1%}, after block {worst}")
     if verdict.fp16_headroom is not None:
         show(f"  float16 headroom {verdict.fp16_headroom:,.2f} times")
+    if verdict.answers:
+        ended = sum(answer["ends"] for answer in verdict.answers)
+        loops = sum(answer["loops"] for answer in verdict.answers)
+        show(f"  greedy answers   {ended} of {len(verdict.answers)} end, {loops} loop")
     for problem in verdict.problems[:_PROBLEMS_SHOWN]:
         show(f"  problem: {problem}")
     if len(verdict.problems) > _PROBLEMS_SHOWN:

@@ -1,5 +1,6 @@
 """What a job will take in memory and disk, from the shapes of its layers. docs/long-runs.md lists them."""
 
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,8 +20,13 @@ from snugfit.layouts import Entry
 from snugfit.layouts.names import is_vision
 from snugfit.machine import resident_memory
 from snugfit.model.walk import batch_tokens
+from snugfit.placement.budgets import CPU, Budget
+from snugfit.placement.costs import PER_TOKENIZER_BYTE
+from snugfit.placement.inventory import tokenizer_bytes
 from snugfit.placement.limits import CUBLAS_WORKSPACES, CUDA_CONTEXT, FLOAT, GPU_SLACK, MIB, chunk_elements
+from snugfit.proof.answers import answering_placement
 from snugfit.proof.measure import proof_rows
+from snugfit.proof.verdict import is_toy
 from snugfit.quant.solver import CPU_ELEMENTS, GPU_ELEMENTS
 
 _CUDA_ON_HOST = 1536 * MIB
@@ -88,7 +94,7 @@ class Cost:
             * (len(self.blocks) + 1)
             * FLOAT
         )
-        return output + max(streams, measured * bool(self.job.widths))
+        return output + max(streams, measured * bool(self.job.widths), self._answering_disk)
 
     @property
     def not_on_this_disk(self) -> int:
@@ -111,10 +117,11 @@ class Cost:
             working += 3 * FLOAT * self.vocabulary * self.hidden  # its own code reads it, so both models hold it whole
         streams = 3 * self.proof_tokens * self.hidden * FLOAT + self.tokens * self.top_k * 24
         host = self._resident + streams + _CODE_AND_HEAP + _PER_THREAD * torch.get_num_threads()
+        verifying = max(self._answering, self._tokenizer)  # on the host
         if self.on_cpu:
-            return Memory(max(self.peak_so_far, int(host + working)), 0)
+            return Memory(max(self.peak_so_far, int(host + max(working, verifying))), 0)
         in_transit = 3 * max(self.vocabulary * self.hidden * 2, *(FLOAT * part.largest for part in self.parts))
-        host += _CUDA_ON_HOST + in_transit + self._picture
+        host += _CUDA_ON_HOST + max(in_transit + self._picture, verifying)
         return Memory(max(self.peak_so_far, int(host)), int(CUDA_CONTEXT + CUBLAS_WORKSPACES + GPU_SLACK * working))
 
     @cached_property
@@ -182,6 +189,36 @@ class Cost:
         held = max(sum(p.stored + p.weights * self.result_bytes for p in set(parts)) for parts in self.blocks)
         passing = max(self._activations(part, lengths) for part in self.parts)
         return max(held + 1.5 * passing, self._logits(min(self.proof_tokens, proof_rows(self.vocabulary))))
+
+    @property
+    def _tokenizer(self) -> int:
+        return PER_TOKENIZER_BYTE * tokenizer_bytes(self.source.checkpoint, self.vocabulary)
+
+    @cached_property
+    def _answers(self) -> bool:
+        return self.source.family.is_known and not is_toy(self.source)
+
+    @cached_property
+    def _answering(self) -> int:
+        """The engine, with all weights on disk. It runs the result, and perhaps the source."""
+        if not self._answers:
+            return 0
+        source = self.source.inventory
+        schemes = {task.scheme for task in self.job.layers.tasks.values()}
+        uses = [
+            answering_placement(inventory, Budget({}, 1, sys.maxsize), self.job.out).ranks[0].uses[CPU]
+            for inventory in (source, *map(source.in_scheme, schemes))
+        ]
+        return max(use.total - use.overhead for use in uses)
+
+    @property
+    def _answering_disk(self) -> int:
+        """The engine maps floats from the checkpoint, and packed weights from a file of its own."""
+        if not self._answers:
+            return 0
+        head = self.vocabulary * self.hidden  # it is rounded to 8 bits
+        source = self.source.checkpoint.nbytes if self.source.is_quantized else 0
+        return max(self.output_bytes, source) + head
 
     def _logits(self, rows: int) -> float:
         names = {self.source.embedding_name, self.source.head_name}

@@ -40,6 +40,7 @@ from snugfit.model.loader import LazyLoader
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.walk import Walk
 from snugfit.progress import progress_bar, silent
+from snugfit.proof.answers import Workspace
 from snugfit.proof.verify import prove
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class Execution:
     author: text.Author | None  # of the calibration text, if the model has yet to write it
     origin: Origin
     gpu_room: int  # under the cap, beyond what the work needs
+    peak_memory_bytes: int  # as estimated, which the greedy answers keep to
     started: float
     progress: bool
 
@@ -142,8 +144,9 @@ class Execution:
         }
         write_record(folder, done.checksums, settings=settings)  # the proof checks the tensors against it
         written = Skeleton(Checkpoint(folder), source.trust_remote_code)
+        workspace = Workspace(self.peak_memory_bytes, journal.work)
         with progress_bar("Proving", self.progress) as update:
-            verdict = prove(written, source, job.proof_windows, self.ranks.device, update)
+            verdict = prove(written, source, job.proof_windows, self.ranks.device, update, workspace)
         size = quantizer.destination.tensor_bytes
         if request.is_gguf:
             folder, done = emptied(journal.work / "new"), Written(fallbacks=done.fallbacks)

@@ -96,8 +96,9 @@ class Job:
         copied = [(name, tensor.checksum()) for name, tensor in checkpoint.tensors.items() if name not in used]
         files = [(str(file), file_digest(checkpoint.folder / file)) for file in side_files]
         method = request.recipe.method
+        source = [source_checksum, checkpoint.stored_config, list(checkpoint.tensors), copied, files]
         return {
-            "the source model": _digest([source_checksum, checkpoint.config, list(checkpoint.tensors), copied, files]),
+            "the source model": _digest(source),
             "the scheme or its layers": _digest([tasks, request.bits, self.widths and self.widths.group_sizes]),
             "the format": [request.target.format, request.engine],
             "the method": [

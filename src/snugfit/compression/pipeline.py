@@ -15,6 +15,7 @@ from snugfit.calibration.ranks import joined
 from snugfit.checkpoint.copying import SideFiles, fetch_requested
 from snugfit.checkpoint.output import check_output, check_room_for_copies, names_a_file, work_folder
 from snugfit.checkpoint.reader import Checkpoint
+from snugfit.checkpoint.record import recorded_failure
 from snugfit.compression.cap import Cap
 from snugfit.compression.execution import Execution
 from snugfit.compression.fitting import Fit
@@ -134,6 +135,8 @@ def compress(
         source = source or Skeleton(Checkpoint(model), trust_remote_code)
         if source.checkpoint.tower_folder:
             raise InputError(f"{model} has the original LLaVA layout. First `snugfit convert --for transformers`.")
+        if recorded_failure(source.checkpoint.folder):
+            log.warning("%s failed its verification, so what is made from it will fail too.", model)
         if not dry_run:
             inputs = [Path(path) for path in (data, recipe) if path]
             check_output(out, source.checkpoint.folder, overwrite, *inputs, is_gguf=request.is_gguf)
@@ -165,7 +168,9 @@ def compress(
         with cap.kept(estimate):
             origin = Origin.of(model, source.checkpoint.folder, stated)
             room = int(_SHARE_OF_SPARE_GPU * (cap.gpu - estimate.gpu_memory_bytes))
-            report = Execution(job, ranks, author, origin, room, started, progress and ranks.is_first).run()
+            shows_progress = progress and ranks.is_first
+            execution = Execution(job, ranks, author, origin, room, estimate.peak_memory_bytes, started, shows_progress)
+            report = execution.run()
     if fit and report.passed and ranks.is_first and not request.is_gguf:
         fitting.check(out)
     return report

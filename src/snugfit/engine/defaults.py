@@ -8,36 +8,47 @@ from snugfit.errors import InputError
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 
-_FILE = "generation_config.json"
+GENERATION_CONFIG = "generation_config.json"
 _FILTERS = ("top_p", "top_k", "min_p", "repetition_penalty")
 _TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
 
 def default_sampling(skeleton: Skeleton, always_samples: bool = False) -> Sampling:
-    config = _generation_config(skeleton)
+    config = generation_config(skeleton)
     filters = {key: config[key] for key in _FILTERS if config.get(key) is not None}
     temperature = config.get("temperature", 1.0) if config.get("do_sample") or always_samples else 0.0
     try:
         return Sampling(1.0 if temperature is None else temperature, **filters)
     except (InputError, TypeError) as error:
-        raise InputError(f"{skeleton.checkpoint.folder / _FILE} has a bad sampling value: {error}") from None
+        raise InputError(
+            f"{skeleton.checkpoint.folder / GENERATION_CONFIG} has a bad sampling value: {error}"
+        ) from None
 
 
 def declared_stop_tokens(skeleton: Skeleton, tokenizer: Tokenizer) -> frozenset[int]:
     """Models name them in any of five places, and seldom the same in all."""
     config, folder = skeleton.checkpoint.config, skeleton.checkpoint.folder
     declared = [
-        source.get("eos_token_id") for source in (config, config.get("text_config") or {}, _generation_config(skeleton))
+        source.get("eos_token_id") for source in (config, config.get("text_config") or {}, generation_config(skeleton))
     ]
     for path in (path for name in _TOKENIZER_FILES if (path := folder / name).is_file()):
         name = named["content"] if isinstance(named := read_json(path).get("eos_token"), dict) else named
         declared.append(tokenizer.backend.get_added_vocab().get(str(name)))
-    tokens = (
-        token for value in [*declared, tokenizer.end_token] for token in (value if isinstance(value, list) else [value])
-    )
+    return _token_set([*declared, tokenizer.end_token])
+
+
+def generation_stop_tokens(skeleton: Skeleton) -> frozenset[int]:
+    """Those that transformers' `generate` stops at."""
+    if config := generation_config(skeleton):
+        return _token_set([config.get("eos_token_id")])
+    return _token_set([getattr(skeleton.config, "eos_token_id", None)])
+
+
+def _token_set(declared: list[Any]) -> frozenset[int]:
+    tokens = (token for value in declared for token in (value if isinstance(value, list) else [value]))
     return frozenset(token for token in tokens if isinstance(token, int) and token >= 0)
 
 
-def _generation_config(skeleton: Skeleton) -> dict[str, Any]:
-    path = skeleton.checkpoint.folder / _FILE
+def generation_config(skeleton: Skeleton) -> dict[str, Any]:
+    path = skeleton.checkpoint.folder / GENERATION_CONFIG
     return read_json(path) if path.is_file() else {}

@@ -11,6 +11,7 @@ import torch
 
 from snugfit import errors
 from snugfit.checkpoint.reader import Checkpoint
+from snugfit.checkpoint.record import recorded_failure
 from snugfit.engine.core import Engine
 from snugfit.engine.team import Leader, follow
 from snugfit.errors import DoesNotFitError, SnugfitError
@@ -151,6 +152,8 @@ def _hold_gpu_to(device: torch.device, size: int, afterwards: ExitStack) -> None
 
 
 def _note_checkpoint(skeleton: Skeleton, settings: Settings) -> None:
+    if failure := recorded_failure(skeleton.checkpoint.folder):
+        log.warning("This model failed its verification. %s", failure[0])
     if unknown := skeleton.unknown:
         log.warning("%d stored tensors are not part of the model: %s.", len(unknown), ", ".join(unknown[:5]))
     for problem in skeleton.catalog.problems:

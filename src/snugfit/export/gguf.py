@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.output import GGUF_FILE
 from snugfit.compatibility.plan import Move, Plan
+from snugfit.engine.defaults import generation_stop_tokens
 from snugfit.errors import InputError
 from snugfit.export.comparison import compare
 from snugfit.export.translation import translate
@@ -58,7 +58,7 @@ class GgufFile:
         else:
             self.context = self.config.max_position_embeddings
         tokenizer = Tokenizer(source)
-        self.vocabulary = translate(tokenizer, _end_tokens(source))
+        self.vocabulary = translate(tokenizer, generation_stop_tokens(source))
         self.notes = compare(self.vocabulary, tokenizer)
         self.names = gguf.get_tensor_name_map(self.architecture, self.config.num_hidden_layers)
         self.moves = [move for move in plan.moves if move.source.name not in source.unknown]
@@ -123,15 +123,6 @@ class GgufFile:
         if self.architecture != gguf.MODEL_ARCH.LLAMA or not any(f".{x}_proj." in move.target.name for x in "qk"):
             return rows
         return rows.unflatten(0, (-1, 2, self.source.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-
-
-def _end_tokens(source: Skeleton) -> frozenset[int]:
-    """Those that transformers' `generate` stops at."""
-    path = source.checkpoint.folder / "generation_config.json"
-    config = read_json(path) if path.is_file() else source.checkpoint.config
-    declared = config.get("eos_token_id")
-    tokens = declared if isinstance(declared, list) else [declared]
-    return frozenset(token for token in tokens if isinstance(token, int) and token >= 0)
 
 
 def _type(move: Move) -> Type:

@@ -8,10 +8,12 @@ import torch
 from snugfit.checkpoint.header import FLOAT_DTYPES
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.errors import InputError
-from snugfit.formats.tensors import DTYPES
+from snugfit.formats.tensors import DTYPES, bytes_of
 from snugfit.layouts import Entry
+from snugfit.weights import Weight
 
 _NAN_BITS = {"F8_E4M3": 0x7F, "F8_E8M0": 0xFF}  # these have no infinity, and torch cannot reduce them
+_ROWS = 256  # looked through at a time
 
 
 def non_finite_tensors(
@@ -43,6 +45,17 @@ def require_finite(checkpoint: Checkpoint, entries: Iterable[Entry]) -> int:
     for name in non_finite_tensors(checkpoint, entries, add):
         raise InputError(f"{checkpoint.tensors[name].path}: {name} holds NaN or infinity. The source model is damaged.")
     return checksum
+
+
+def require_finite_fp8(checkpoint: Checkpoint, entry: Entry, weight: Weight) -> Weight:
+    """Kernels decode FP8 by its bits, and would take a NaN for a large number."""
+    for tensor in weight.tensors:
+        if tensor.dtype != torch.float8_e4m3fn:
+            continue
+        for rows in tensor.split(_ROWS):
+            if not _is_finite(bytes_of(rows.contiguous()), "F8_E4M3"):
+                raise InputError(f"{checkpoint.folder}: {entry.name} holds NaN. The model is damaged.")
+    return weight
 
 
 def _is_finite(piece: memoryview, dtype: str) -> bool:

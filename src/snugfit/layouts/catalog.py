@@ -8,6 +8,7 @@ from typing import Any
 from snugfit.checkpoint.header import FLOAT_DTYPES, TORCH_NAMES
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
+from snugfit.checkpoint.ties import stated_tie
 from snugfit.errors import InputError
 from snugfit.layouts import awq, bitsandbytes, compressed_tensors, fp8, gptq
 from snugfit.layouts.entry import Entry, Layer
@@ -105,8 +106,15 @@ class Catalog:
 
     @property
     def warnings(self) -> list[str]:
-        stale = self._skipping[0]
-        return [f"The config skips layers that do not exist: {', '.join(stale[:5])}."] if stale else []
+        warnings = []
+        if stale := self._skipping[0]:
+            warnings.append(f"The config skips layers that do not exist: {', '.join(stale[:5])}.")
+        if stated_tie(self.checkpoint.stored_config) and not stated_tie(self.checkpoint.config):
+            warnings.append(
+                "The config sets tie_word_embeddings, but the stored output layer differs from the embedding. "
+                "snugfit and transformers use it, and other engines may not. `snugfit convert` corrects the config."
+            )
+        return warnings
 
     @property
     def unlisted_floats(self) -> list[str]:

@@ -1,6 +1,8 @@
 """Replaces a plain block, or its experts, by the kernels' fused form, after checking that the two agree."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,11 +11,11 @@ from torch import Tensor, nn
 from snugfit.kernels.interface import (
     AttentionSettings,
     Block,
-    Kernels,
     LayerCache,
     Mixture,
     Norm,
     PlainBlock,
+    RunExperts,
     Span,
     Stages,
     Step,
@@ -56,11 +58,33 @@ class _Probe(PagedSequences):
         return super().attend(query, key, value, settings)
 
 
-def fuse_experts(block: nn.Module, skeleton: Skeleton, kernels: Kernels) -> None:
+def fuse_experts(block: nn.Module, index: int, loader: Loader) -> None:
+    skeleton = loader.skeleton
     for experts in (module for module in block.modules() if isinstance(module, Experts)):
-        if skeleton.config.hidden_act == "silu":
-            stages = [[] if expert is None else _layers(expert, _EXPERT_STAGES) for expert in experts]
-            experts.together = kernels.experts(stages, experts.one_by_one)
+        if skeleton.config.hidden_act != "silu":
+            return
+        stages = [[] if expert is None else _layers(expert, _EXPERT_STAGES) for expert in experts]
+        together = loader.kernels.experts(stages, experts.one_by_one)
+        if together is None or _agrees(together, experts, index, loader):
+            experts.together = together
+        else:
+            name = skeleton.block_names[index]
+            log.warning("The experts of %s run one by one and slower: together they gave another result.", name)
+
+
+def _agrees(together: RunExperts, experts: Experts, seed: int, loader: Loader) -> bool:
+    """Each token goes to two neighbours, so every expert is tried."""
+    rng = torch.Generator().manual_seed(seed)
+    count = len(experts)
+    hidden = torch.randn(count, loader.skeleton.config.hidden_size, generator=rng, device="cpu")
+    hidden = moved(hidden, loader.device, loader.dtype)
+    chosen = torch.tensor([[first, (first + 1) % count] for first in range(count)], device=loader.device)
+    weights = torch.tensor([[0.75, 0.25]] * count, dtype=loader.dtype, device=loader.device)
+    expected = experts.one_by_one(hidden, chosen, weights).float()
+    errors = (together(hidden, chosen, weights) - expected).norm(dim=-1)
+    # A NaN on both sides is the model's, and is named when it runs.
+    is_close = errors <= _TOLERANCE * expected.norm(dim=-1)
+    return bool((is_close | ~expected.isfinite().all(dim=-1)).all())
 
 
 def fuse(block: Any, index: int, loader: Loader, rotary: Rotary, cache: LayerCache) -> nn.Module:
@@ -75,7 +99,8 @@ def fuse(block: Any, index: int, loader: Loader, rotary: Rotary, cache: LayerCac
     hidden = moved(torch.randn(shape, generator=chance, device="cpu") * _PROBE_SIZE, loader.device, loader.dtype)
     probe = _Probe(kernels, cache, Step([span := Span(0, _PROBE_TOKENS, [0])], loader.device))
     angles = moved(rotary.angles([(span, _PROBE_TOKENS)], None), loader.device, loader.dtype)
-    expected = block(hidden, position_embeddings=angles, sequences=probe).float()
+    with _experts_one_by_one(block):
+        expected = block(hidden, position_embeddings=angles, sequences=probe).float()
     fused = FusedBlock(packed, probe.settings)
     actual = fused(hidden.clone(), position_embeddings=angles, sequences=probe)
     errors = (actual - expected).norm(dim=-1) / (expected - hidden).norm(dim=-1)
@@ -84,6 +109,16 @@ def fuse(block: Any, index: int, loader: Loader, rotary: Rotary, cache: LayerCac
         return fused
     log.warning("%s runs unfused and slower: the fused block gave another result.", skeleton.block_names[index])
     return block
+
+
+@contextmanager
+def _experts_one_by_one(block: nn.Module) -> Iterator[None]:
+    """The fused block has the same kernel for its experts, which cannot be its own judge."""
+    with ExitStack() as exit_stack:
+        for experts in (module for module in block.modules() if isinstance(module, Experts)):
+            exit_stack.callback(setattr, experts, "together", experts.together)
+            experts.together = None
+        yield
 
 
 def _plain(block: Any, skeleton: Skeleton) -> PlainBlock:

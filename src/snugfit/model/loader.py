@@ -93,7 +93,8 @@ class Loader(ABC):
         for name, _ in list(root.named_parameters()):
             if wanted(name):
                 owner, _, leaf = name.rpartition(".")
-                values = self._read(self.skeleton.entries[prefix + name]).dequantize(self.dtype)
+                dtype = torch.float32 if self.skeleton.stays_float32(prefix + name) else self.dtype
+                values = self._read(self.skeleton.entries[prefix + name]).dequantize(dtype)
                 setattr(root.get_submodule(owner), leaf, nn.Parameter(values, requires_grad=False))
         for name, buffer in list(root.named_buffers()):
             if entry := self.skeleton.entries.get(prefix + name):

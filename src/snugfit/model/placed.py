@@ -111,7 +111,7 @@ class PlacedParts:
         costs, loader = self.costs, self._loader_of(index)
         block = fast = loader.block(index)
         if not (isinstance(loader.store, Disk) or loader.fetcher):  # those give back, or send, one expert at a time
-            fuse_experts(block, self.skeleton, loader.kernels)
+            fuse_experts(block, index, loader)
         if costs.settings.may_fuse:
             fast = fuse(block, index, loader, self.rotary, self._cache(index, 1))
         if self.disk and loader.store is self.disk:

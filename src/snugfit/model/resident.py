@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.formats.finite import require_finite_fp8
 from snugfit.formats.slices import read_slice
 from snugfit.kernels.cpu import CpuKernels
 from snugfit.layouts import Entry
@@ -150,7 +151,7 @@ class ResidentLoader(Loader):
             start = (entry.first_row + rows.start) * width
             if (values := self.store.view(checkpoint.tensors[entry.tensors[0]], start, (len(rows), width))) is not None:
                 return DenseWeight(values)
-        return read_slice(checkpoint, entry, rows, columns)
+        return require_finite_fp8(checkpoint, entry, read_slice(checkpoint, entry, rows, columns))
 
 
 def _rounded(weight: Weight, bits: int | None) -> Weight:

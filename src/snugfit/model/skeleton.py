@@ -18,6 +18,7 @@ from snugfit.layouts.families import family_of
 from snugfit.layouts.names import CACHE_SCALES, is_router, is_vision, published
 from snugfit.model.building import build_model, main_parts
 from snugfit.placement.inventory import Inventory, stored_inventory
+from snugfit.placement.shape import extended_context
 
 _USUAL_CONTEXT = 2048
 _EXPERT_LAYERS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
@@ -39,8 +40,8 @@ class Skeleton:
 
         parameters = self.model.state_dict()
         stored = self._entries_by_parameter(parameters)
-        if getattr(self.model.config, "tie_word_embeddings", False) and f"{self.embedding_name}.weight" in stored:
-            stored.setdefault(f"{self.head_name}.weight", stored[f"{self.embedding_name}.weight"])
+        if getattr(self.model.config, "tie_word_embeddings", False):
+            _tie(stored, f"{self.embedding_name}.weight", f"{self.head_name}.weight")
         optional = {name for name, buffer in self.model.named_buffers() if not buffer.is_meta}
         self.entries = {
             name: self._checked(name, parameter, stored.get(name))
@@ -52,11 +53,18 @@ class Skeleton:
             is_bias = layer and layer.scheme and entry.shape == layer.shape[:1]
             if name not in parameters and (is_bias or name.endswith(CACHE_SCALES)):
                 self.entries[name] = entry
-        self.unknown = [e.name for name, e in stored.items() if name not in parameters and name not in self.entries]
+        # With a vision tower that other engines run, and snugfit does not.
+        self.all_entries = {name: entry for name, entry in stored.items() if name in parameters} | self.entries
+        self.unknown = [
+            entry.name
+            for name, entry in stored.items()
+            if name not in self.all_entries and not self._is_in_prediction_layer(name)
+        ]
 
     @property
     def context(self) -> int:
-        return getattr(self.config, "max_position_embeddings", None) or _USUAL_CONTEXT
+        positions = getattr(self.config, "max_position_embeddings", None) or _USUAL_CONTEXT
+        return extended_context(positions, getattr(self.config, "rope_parameters", None))
 
     @property
     def head_dim(self) -> int:
@@ -76,6 +84,18 @@ class Skeleton:
         """A block's linear layers, named from the block."""
         for name in linear_names(self.blocks[index]):
             yield name, self.entries[f"{self.block_names[index]}.{name}.weight"]
+
+    def stays_float32(self, name: str) -> bool:
+        """Whether transformers keeps this tensor's float32 values whatever dtype it runs in, as it does a router's."""
+        entry = self.all_entries[name]
+        endings = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
+        return self.checkpoint.tensors[entry.tensors[0]].dtype == "F32" and name.endswith(tuple(endings))
+
+    def _is_in_prediction_layer(self, name: str) -> bool:
+        """Multi-token prediction is stored as blocks after the last. It decides no answer."""
+        count = getattr(self.config, "num_nextn_predict_layers", None) or 0
+        block = re.match(rf"{re.escape(self.blocks_name)}\.(\d+)\.", name)
+        return block is not None and 0 <= int(block[1]) - len(self.blocks) < count
 
     def _entries_by_parameter(self, state: dict[str, Tensor]) -> dict[str, Entry]:
         renamings = [step for step in get_model_conversion_mapping(self.model) if isinstance(step, WeightRenaming)]
@@ -99,6 +119,14 @@ class Skeleton:
         if entry.scheme is None and parameter.is_floating_point() and dtype not in FLOAT_DTYPES:
             raise InputError(f"{folder}: {entry.name} is stored as {dtype}, and {CONFIG} does not say how to read it.")
         return entry
+
+
+def _tie(stored: dict[str, Entry], embedding: str, head: str) -> None:
+    """Whichever is not stored is the other."""
+    if embedding in stored:
+        stored.setdefault(head, stored[embedding])
+    elif head in stored:
+        stored[embedding] = stored[head]
 
 
 def linear_names(root: nn.Module) -> list[str]:

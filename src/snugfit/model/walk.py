@@ -1,7 +1,7 @@
 """Carries text through a model one block at a time, so that only one block need be in memory."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +11,7 @@ from snugfit.data.windows import Illustrated, Window
 from snugfit.model.attention import RoundCache, WholeSequences
 from snugfit.model.lazy import release
 from snugfit.model.loader import LazyLoader
-from snugfit.model.stubs import Stub, arguments_of, first_of
+from snugfit.model.stubs import Stub, arguments_of, first_of, replacing
 from snugfit.model.vision import IMAGE, Eyes
 
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 8192
@@ -32,6 +32,9 @@ class Batch:
     @property
     def tokens(self) -> int:
         return self.rows.stop - self.rows.start
+
+    def ids(self, device: torch.device) -> Tensor:
+        return torch.tensor([[token for window in self.windows for token in window]], device=device)
 
 
 def batch_tokens(device: torch.device) -> int:
@@ -77,7 +80,7 @@ class Walk:
 
     def entry(self, batch: Batch) -> Tensor:
         """[tokens, features], as they reach the first block."""
-        ids = torch.tensor([[token for window in batch.windows for token in window]], device=self.device)
+        ids = batch.ids(self.device)
         inputs = {"input_ids": ids}
         if pictures := [p for window in batch.windows if isinstance(window, Illustrated) for p in window.pictures]:
             eyes, embedded = Eyes(self.skeleton), self.shell.get_input_embeddings()(ids.clamp(min=0))
@@ -99,17 +102,30 @@ class Walk:
         self._stream = hidden.to(self.device)[None]
         try:
             ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
-            output = self.shell(input_ids=ids, use_cache=False)
-            return (output.logits if hasattr(output, "logits") else first_of(output))[0]
+            return self._forward(ids)
         finally:
             self._stream = None
+
+    def logits_in_one_pass(self, window: Window) -> Tensor:
+        """By the model's own forward, which reads each block as it reaches it. A walk must give the same."""
+
+        def run(index: int, *positional: Any, **keywords: Any) -> Any:
+            return self.loader.block(index)(*positional, **keywords)
+
+        stubs = (Stub(partial(run, index), block) for index, block in enumerate(self.skeleton.blocks))
+        with replacing(self.shell, {self.skeleton.blocks_name: nn.ModuleList(stubs)}):
+            return self._forward(torch.tensor([window], device=self.device))
+
+    def _forward(self, ids: Tensor) -> Tensor:
+        output = self.shell(input_ids=ids, use_cache=False)
+        return (output.logits if hasattr(output, "logits") else first_of(output))[0]
 
     def _call(
         self, block: nn.Module, index: int, batch: Batch, hidden: Tensor, round_cache: RoundCache | None = None
     ) -> Any:
         shape = index, [len(window) for window in batch.windows], id(round_cache)  # the keywords keep it alive
         if not (self.skeleton.family.is_known and shape == self._last[0]):
-            ids = torch.zeros(1, batch.tokens, dtype=torch.long, device=self.device)
+            ids = batch.ids(self.device).clamp(min=0)  # a block's arguments may be looked up by token
             with torch.no_grad():
                 positional, keywords = self._arguments(index, batch, round_cache, input_ids=ids)
             keywords.pop("hidden_states", None)

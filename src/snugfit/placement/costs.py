@@ -32,7 +32,7 @@ _PER_LAYER = 6 * 2**10  # the Python objects of one layer, in the skeleton and a
 _LINKS = 20 * MIB  # to other ranks
 _PICTURE_CODE = 16 * MIB
 _SERVER, _PER_GRAMMAR = 40 * MIB, 4 * MIB  # its libraries, and the state of an answer under a schema
-_PER_TOKENIZER_BYTE = 19
+PER_TOKENIZER_BYTE = 19
 _PER_PIXEL = 8  # a decoded picture, and one copy
 
 
@@ -178,7 +178,7 @@ class Costs:
 
     @property
     def tokenizer(self) -> int:
-        return _PER_TOKENIZER_BYTE * self.inventory.tokenizer_bytes * self.is_first
+        return PER_TOKENIZER_BYTE * self.inventory.tokenizer_bytes * self.is_first
 
     @cached_property
     def _layers(self) -> int:

@@ -131,7 +131,9 @@ def stored_inventory(checkpoint: Checkpoint, resolved_config: dict[str, Any] | N
     if shape.tower and not any(TOWER in item.name or "vision" in item.name for item in parts[TOWER]):
         tower = _listed(tower_parameters(shape.tower, shape.hidden), "F32")  # it lies in a repository of its own
     embedding = embedding or Item(EMBEDDING, (shape.vocabulary, shape.hidden), catalog.model_dtype)
-    return Inventory(shape, catalog.model_dtype, blocks, embedding, head, tower, _tokenizer_bytes(checkpoint, shape))
+    return Inventory(
+        shape, catalog.model_dtype, blocks, embedding, head, tower, tokenizer_bytes(checkpoint, shape.vocabulary)
+    )
 
 
 def described_inventory(checkpoint: Checkpoint) -> Inventory:
@@ -145,7 +147,7 @@ def described_inventory(checkpoint: Checkpoint) -> Inventory:
         embedding=Item(EMBEDDING, ends, dtype),
         head=None if shape.tied else Item(HEAD, ends, dtype),
         tower=_listed(tower_parameters(shape.tower, shape.hidden), dtype) if shape.tower else None,
-        tokenizer_bytes=_tokenizer_bytes(checkpoint, shape),
+        tokenizer_bytes=tokenizer_bytes(checkpoint, shape.vocabulary),
     )
     try:
         return inventory.in_scheme(_stated_scheme(catalog))
@@ -173,9 +175,9 @@ def _has_pickled_shards(checkpoint: Checkpoint) -> bool:
     return any(file.startswith("pytorch_model-") for file in checkpoint.files)
 
 
-def _tokenizer_bytes(checkpoint: Checkpoint, shape: Shape) -> int:
+def tokenizer_bytes(checkpoint: Checkpoint, vocabulary: int) -> int:
     file = checkpoint.folder / "tokenizer.json"
-    return file.stat().st_size if file.is_file() else 64 * shape.vocabulary
+    return file.stat().st_size if file.is_file() else 64 * vocabulary
 
 
 def _listed(parameters: Iterable[Parameter], dtype: str) -> Part:

@@ -117,13 +117,14 @@ def _shape(checkpoint: Checkpoint, outer: dict[str, Any]) -> Shape:
     has_experts = model_type in ("mixtral", "granitemoe", "qwen3_moe") or bool(latent)
     experts = text.size("n_routed_experts", "num_experts", "num_local_experts", otherwise=0) * has_experts
     expert_inner, window = text.size("moe_intermediate_size", "intermediate_size"), _window(text, model_type)
+    rope = text.get("rope_scaling") or text.get("rope_parameters")
     return Shape(
         model_type=model_type,
         family=family,
         hidden=hidden,
         inner=text.size("intermediate_size"),
         vocabulary=text.size("vocab_size"),
-        context=text.size("max_position_embeddings"),
+        context=extended_context(text.size("max_position_embeddings"), rope),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -139,6 +140,15 @@ def _shape(checkpoint: Checkpoint, outer: dict[str, Any]) -> Shape:
         latent=latent,
         tower=_tower(outer, checkpoint.folder) if family.sees_images else None,
     )
+
+
+def extended_context(positions: int, rope: Mapping[str, Any] | None) -> int:
+    """Users turn YaRN on by adding it to a config, and leave max_position_embeddings as it was."""
+    if not rope or rope.get("rope_type", rope.get("type")) != "yarn" or not rope.get("factor"):
+        return positions
+    original = rope.get("original_max_position_embeddings") or positions
+    extended = min(float(original) * float(rope["factor"]), _MOST)
+    return max(positions, int(extended))
 
 
 def _window(text: Config, model_type: str) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.data.windows import Illustrated, Window
+from snugfit.layouts.names import CACHE_SCALES
 from snugfit.machine import return_freed_memory
 from snugfit.model.lazy import release
 from snugfit.model.loader import LazyLoader
@@ -16,11 +17,14 @@ from snugfit.model.vision import IMAGE
 from snugfit.model.walk import Walk
 from snugfit.model.watch import Peaks
 from snugfit.progress import Update
-from snugfit.proof.layers import errors_alone, errors_in_place, has_folded_scales, relative_error
+from snugfit.proof.folded import FoldedBlock, changed_norms
+from snugfit.proof.layers import errors_alone, relative_error
+from snugfit.proof.tensors import tensor_errors
 from snugfit.quant.pruning import is_pruned
 
 _LOGIT_ELEMENTS = 2**22  # logits made at a time
 _LEAST_LOGIT_ROWS = 128
+_WALK_TOKENS = 32  # on which a walk is checked
 _PRUNED_ROWS = 64  # enough to tell 2:4 sparsity from chance
 
 
@@ -29,6 +33,7 @@ class Measurements:
     tokens: int
     peaks: Peaks = field(default_factory=Peaks)
     loss: float = 0.0  # mean negative log-likelihood
+    walk_error: float = 0.0  # of the logits, block by block against the model's own forward
     # These need the source.
     source_loss: float = 0.0
     kl: float = 0.0
@@ -36,7 +41,8 @@ class Measurements:
     layer_errors: dict[str, float] = field(default_factory=dict)  # of each layer alone, on the source's inputs
     block_errors: list[float] = field(default_factory=list)  # of the residual stream after each block
     pruned: set[str] = field(default_factory=set)  # layers that have become 2:4 sparse, however they are stored
-    after_own_keys: set[str] = field(default_factory=set)  # layers whose error includes that of attention's keys
+    tensor_errors: dict[str, float] = field(default_factory=dict)  # of those that no layer's error answers for
+    router_errors: dict[str, float] = field(default_factory=dict)  # of the logits of those behind folded scales
     image_error: float | None = None  # of what the tower and projector make of the pictures
 
 
@@ -56,6 +62,12 @@ class _Pass:
         round_cache = self.loader.cache_rounding(index)
         for batch in self.walk.batches[batches]:
             self.hidden[batch.rows] = self.walk.run(block, index, batch, self.hidden[batch.rows], round_cache).cpu()
+
+    def walk_error(self, window: Window) -> float:
+        """Both models take the same walk, so a wrong one would not show between them."""
+        tokens = window[:_WALK_TOKENS]
+        expected = self.walk.logits_in_one_pass(tokens)
+        return relative_error(self.walk.logits(self.hidden[: len(tokens)]), expected)
 
     def log_probabilities(self, rows: Tensor, peaks: Peaks) -> Tensor:
         name = self.loader.skeleton.head_name
@@ -79,6 +91,12 @@ def measure(
         return_freed_memory()
     update("logits", 1 - 1 / steps)
     _score(result, ours, theirs, windows)
+    if not model.family.is_known:  # the others' walk is tested against transformers
+        result.walk_error = (theirs or ours).walk_error(windows[0])
+    if source:
+        in_blocks = f"{model.blocks_name}."
+        names = [name for name in _shared_names(model, source) if not name.startswith(in_blocks)]
+        result.tensor_errors |= tensor_errors(model, source, names)
     return result
 
 
@@ -88,16 +106,25 @@ def _measure_block(result: Measurements, ours: _Pass, theirs: _Pass | None, inde
         ours.advance(block, index)
     if not theirs:
         return
+    model = ours.loader.skeleton
+    source = theirs.loader.skeleton
     source_block = theirs.loader.block(index)
-    layers = [layer for layer, _ in ours.loader.skeleton.linears(index)]
-    result.pruned |= {f"{name}.{n}" for n in layers if _is_sparse(block, n) and not _is_sparse(source_block, n)}
-    first, run_source = theirs.walk.batches[0], partial(theirs.advance, source_block, index, slice(1))
-    if has_folded_scales(block, source_block):
+    layers = [layer for layer, _ in model.linears(index)]
+    sparse = [layer for layer in layers if _is_sparse(block, layer)]
+    result.pruned |= {f"{name}.{layer}" for layer in sparse if not _is_sparse(source_block, layer)}
+    # A model that is all floats may have been dequantized. Beside quantized layers, a dense float one is a copy.
+    judged = {f"{layer}.weight" for layer, entry in model.linears(index) if entry.scheme or not model.is_quantized} | {
+        f"{layer}.weight" for layer in sparse
+    }
+    run_source = partial(theirs.advance, source_block, index, slice(1))
+    if changed_norms(block, source_block):
+        first = theirs.walk.batches[0]
         run = partial(ours.walk.run, block, index, first, theirs.hidden[first.rows].clone())
-        known = layers if ours.loader.skeleton.family.is_known else []
-        errors = errors_in_place(block, source_block, known, run, run_source)
-        if not any(layer.endswith("k_proj") for layer in errors):
-            result.after_own_keys |= {f"{name}.{layer}" for layer in errors if layer.endswith("o_proj")}
+        folded = FoldedBlock(block, source_block, layers, model.family.is_known)
+        folded.compare(run, run_source)
+        errors = folded.layer_errors
+        judged |= folded.folded_tensors | folded.router_errors.keys()
+        result.router_errors |= {f"{name}.{router}": error for router, error in folded.router_errors.items()}
     else:
         errors = errors_alone(block, source_block, layers, run_source)
     result.layer_errors |= {f"{name}.{layer}": error for layer, error in errors.items()}
@@ -105,6 +132,16 @@ def _measure_block(result: Measurements, ours: _Pass, theirs: _Pass | None, inde
     theirs.advance(source_block, index, slice(1, None))
     release(source_block)
     result.block_errors.append(relative_error(ours.hidden, theirs.hidden))
+    # No text reaches some layers, such as the experts that a model's own code runs.
+    judged -= {f"{layer}.weight" for layer in layers if layer not in errors and layer not in sparse}
+    prefix = f"{name}."
+    stored = [tensor.removeprefix(prefix) for tensor in _shared_names(model, source) if tensor.startswith(prefix)]
+    result.tensor_errors |= tensor_errors(model, source, [prefix + tensor for tensor in stored if tensor not in judged])
+
+
+def _shared_names(model: Skeleton, source: Skeleton) -> list[str]:
+    """Each quantizer measures its own cache scales."""
+    return [name for name in model.all_entries if name in source.all_entries and not name.endswith(CACHE_SCALES)]
 
 
 def _is_sparse(block: nn.Module, layer: str) -> bool:

@@ -1,35 +1,19 @@
-"""From measurements to a verdict. docs/proof.md derives the limits."""
+"""From measurements to a verdict."""
 
 import math
-from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
-from snugfit.layouts import Scheme
 from snugfit.layouts.names import is_vision
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.watch import FLOAT16_MAX
+from snugfit.proof.answers import GreedyAnswer
+from snugfit.proof.findings import Findings
+from snugfit.proof.limits import CHANCE_LIMIT, FLOAT_LIMIT, KL_CEILING, LIMITS, WALK_LIMIT, model_precision, precision
 from snugfit.proof.measure import Measurements
 
-
-@dataclass(frozen=True)
-class Limits:
-    kl: float
-    block_error: float
-    layer_error: float
-
-
-LIMITS = {  # by the precision that a scheme has, in bits
-    2: Limits(kl=4.0, block_error=1.0, layer_error=0.95),
-    3: Limits(kl=2.0, block_error=0.85, layer_error=0.8),
-    4: Limits(kl=1.0, block_error=0.7, layer_error=0.7),
-    6: Limits(kl=0.2, block_error=0.35, layer_error=0.4),
-    8: Limits(kl=0.03, block_error=0.15, layer_error=0.3),
-}
-# With no source to compare with: the share of a blind guess's loss, ln(vocabulary), that a model may reach.
-CHANCE_LIMIT = 0.6
 _TOY_WEIGHTS = 20_000_000  # in blocks; smaller models are test fixtures, and not expected to know language
 
 
@@ -48,37 +32,18 @@ class Verdict:
     fp16_headroom: float | None  # 65504 over the largest activation
     block_errors: list[float | None]
     layer_errors: dict[str, float | None]
+    answers: list[dict[str, Any]]  # greedy ones: question, text, tokens, ends and loops
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def judge(model: Skeleton, measured: Measurements, compared: bool, problems: list[str]) -> Verdict:
-    """`problems` are those found already, without running the model."""
-    problems = list(problems)
-    warnings = model.catalog.warnings
-    if model.unknown:
-        warnings.append(f"{len(model.unknown)} stored tensors are not used: {', '.join(model.unknown[:5])}.")
-    peak_layer, peak = max(measured.peaks.by_layer.items(), key=lambda item: item[1])
-    if layer := measured.peaks.first_non_finite():
-        problems.append(f"{layer} gives NaN or infinity.")
-    elif peak > FLOAT16_MAX:
-        overflow = f"{peak_layer} reaches {peak:.3g}, which overflows float16. Run the model in bfloat16."
-        (problems if model.dtype == torch.float16 else warnings).append(overflow)
-
-    if compared:
-        problems += _distance_problems(model, measured)
-    elif measured.loss > CHANCE_LIMIT * math.log(model.config.vocab_size):
-        weights = sum(parameter.numel() for parameter in model.blocks.parameters())
-        (problems if weights > _TOY_WEIGHTS else warnings).append(
-            f"Perplexity is {_exp(measured.loss):,.0f}: the model does not predict this text. "
-            "--against ORIGINAL finds the layer."
-        )
-
+def verdict_of(measured: Measurements, compared: bool, answers: list[GreedyAnswer], findings: Findings) -> Verdict:
+    peak = max(measured.peaks.by_layer.values())
     return Verdict(
-        passed=not problems,
-        problems=problems,
-        warnings=warnings,
+        passed=not findings.problems,
+        problems=findings.problems,
+        warnings=findings.warnings,
         tokens=measured.tokens,
         kl=_finite(max(measured.kl, 0.0)) if compared else None,
         top1=min(measured.top1, 1.0) if compared else None,
@@ -87,51 +52,101 @@ def judge(model: Skeleton, measured: Measurements, compared: bool, problems: lis
         fp16_headroom=FLOAT16_MAX / peak if 0 < peak < math.inf else None,
         block_errors=[_finite(error) for error in measured.block_errors],
         layer_errors={name: _finite(error) for name, error in measured.layer_errors.items()},
+        answers=[asdict(answer) for answer in answers],
     )
 
 
-def _distance_problems(model: Skeleton, measured: Measurements) -> list[str]:
+def is_toy(model: Skeleton) -> bool:
+    return sum(parameter.numel() for parameter in model.blocks.parameters()) <= _TOY_WEIGHTS
+
+
+def knows_language(model: Skeleton, loss: float) -> bool:
+    return not loss > CHANCE_LIMIT * math.log(model.config.vocab_size)
+
+
+def judge_run(model: Skeleton, measured: Measurements, findings: Findings) -> None:
+    """What shows without a source."""
+    peak_layer, peak = max(measured.peaks.by_layer.items(), key=lambda item: item[1])
+    if layer := measured.peaks.first_non_finite():
+        findings.problems.append(f"{layer} gives NaN or infinity.")
+    elif peak > FLOAT16_MAX:
+        overflow = f"{peak_layer} reaches {peak:.3g}, which overflows float16. Run the model in bfloat16."
+        (findings.problems if model.dtype == torch.float16 else findings.warnings).append(overflow)
+    if measured.walk_error > WALK_LIMIT:
+        findings.problems.append(
+            f"snugfit cannot calibrate or verify {model.model.config.model_type}: run one block at a time, its logits "
+            f"are off by {measured.walk_error:.2f} from those of its own forward."
+        )
+
+
+def judge_loss(model: Skeleton, measured: Measurements, findings: Findings) -> None:
+    if knows_language(model, measured.loss):
+        return
+    (findings.warnings if is_toy(model) else findings.problems).append(
+        f"Perplexity is {_exp(measured.loss):,.0f}: the model does not predict this text. "
+        "--against ORIGINAL finds the layer."
+    )
+
+
+def damaged_parts(model: Skeleton, measured: Measurements) -> list[str]:
+    """Layers and tensors that are further from the source's than their scheme explains."""
     problems = []
     for name, error in measured.layer_errors.items():
         entry = model.entries[f"{name}.weight"]
-        bits = _precision(entry.scheme, name in measured.pruned)
-        if bits <= 3 and name in measured.after_own_keys:
-            continue  # the softmax magnifies coarse queries and keys past any limit
-        if not error <= (limit := LIMITS[bits].layer_error):
+        limit = LIMITS[precision(entry.scheme, name in measured.pruned)].layer_error
+        if not error <= limit:
             problems.append(f"{entry.stem} is off by {error:.2f} times the source's output; the limit is {limit}.")
+    for name, error in measured.tensor_errors.items():
+        entry = model.all_entries[name]
+        limit = LIMITS[precision(entry.scheme)].layer_error if entry.scheme else FLOAT_LIMIT
+        if not error <= limit:
+            problems.append(f"{entry.name} differs from the source's by {error:.2g} at worst; the limit is {limit}.")
+    # AutoAWQ leaves routers out of its folds, which costs about what its rounding does.
+    limit = LIMITS[model_precision(model, measured.pruned)].layer_error
+    for name, error in measured.router_errors.items():
+        if not error <= limit:
+            stem = model.entries[name].stem
+            problems.append(f"{stem} is off by {error:.2f} times the source's output; the limit is {limit}.")
     if measured.image_error is not None:
-        bits = min(_precision(entry.scheme, False) for name, entry in model.entries.items() if is_vision(name))
-        if not measured.image_error <= (limit := LIMITS[bits].block_error):
+        bits = min(precision(entry.scheme) for name, entry in model.entries.items() if is_vision(name))
+        limit = LIMITS[bits].block_error
+        if not measured.image_error <= limit:
             problems.append(
                 f"The vision tower's output has an error of {measured.image_error:.2f}; the limit is {limit}."
             )
-    bits = _model_precision(model, measured.pruned)
-    limits, where = LIMITS[bits], f"The error grows most in {_where_error_grows(model, measured)}."
-    if not measured.kl <= limits.kl:
-        problems.append(f"KL to the source is {measured.kl:.3g}; the limit at {bits} bits is {limits.kl}. {where}")
-    elif (error := max(measured.block_errors)) > limits.block_error:
-        problems.append(
-            f"A block's output has an error of {error:.2f}; the limit at {bits} bits is {limits.block_error}. {where}"
-        )
     return problems
 
 
-def _model_precision(model: Skeleton, pruned: set[str]) -> int:
-    """That with the mean squared error of the layers that were changed. One coarse layer does not excuse them all."""
-    sizes: Counter[int] = Counter()
-    for name, entry in model.entries.items():
-        if (is_pruned := name.removesuffix(".weight") in pruned) or entry.scheme:
-            sizes[_precision(entry.scheme, is_pruned)] += math.prod(entry.shape)
-    error = sum(size * 4 ** (8 - bits) for bits, size in sizes.items())
-    return max(bits for bits in LIMITS if sizes.total() * 4 ** (8 - bits) >= error)
+def judge_distance(model: Skeleton, measured: Measurements, advice: str, findings: Findings) -> None:
+    """This comes after the other checks: only a checkpoint that has passed them is merely too lossy."""
+    if not findings.problems and measured.kl > KL_CEILING:
+        findings.problems.append(too_lossy(measured.kl, advice))
+        return
+    bits = model_precision(model, measured.pruned)
+    limits = LIMITS[bits]
+    where = f"The error grows most in {_where_error_grows(model, measured)}."
+    block_error = max(measured.block_errors)
+    if not measured.kl <= limits.kl:
+        findings.problems.append(
+            f"KL to the source is {measured.kl:.3g}; the limit at {bits} bits is {limits.kl}. {where}"
+        )
+    elif block_error > limits.block_error:
+        findings.problems.append(
+            f"A block's output has an error of {block_error:.2f}; the limit at {bits} bits is {limits.block_error}. "
+            f"{where}"
+        )
 
 
-def _precision(scheme: Scheme | None, pruned: bool) -> int:
-    """FP8 errs like 6-bit integers, and pruning half the weights like 2-bit ones. Rounded inputs cost a step."""
-    bits = 2 if pruned else 8 if scheme is None else 6 if scheme.kind == "fp8" else scheme.bits
-    if scheme and scheme.activations:
-        bits = min(bits, 3 if scheme.kind.endswith("fp4") else 4 if scheme.activations == "static" else 6)
-    return max(known for known in LIMITS if known <= bits)
+def too_lossy(kl: float, advice: str) -> str:
+    return f"The model is too lossy: KL to the source is {kl:.3g}, and the ceiling is {KL_CEILING}. {advice}"
+
+
+def worse_answers(worse: list[GreedyAnswer], asked: int, advice: str) -> str:
+    loops = sum(answer.loops for answer in worse)
+    return (
+        f"The model is too lossy: of {asked} greedy answers, {loops} loop and {len(worse) - loops} more reach no end "
+        f"token, where the source's do not. One is to {worse[0].question!r}. {advice}"
+    )
 
 
 def _where_error_grows(model: Skeleton, measured: Measurements) -> str:

@@ -1,0 +1,128 @@
+"""A few greedy answers beside the source's. A mean KL does not show a model that loops, or that never stops."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from snugfit.engine.core import Engine
+from snugfit.engine.defaults import declared_stop_tokens
+from snugfit.engine.sampler import Sampling
+from snugfit.engine.sequence import Sequence
+from snugfit.machine import free_disk, resident_memory, return_freed_memory
+from snugfit.model.decoder import Decoder
+from snugfit.model.skeleton import Skeleton
+from snugfit.model.tokenizer import Tokenizer
+from snugfit.placement.budgets import Budget
+from snugfit.placement.costs import Room
+from snugfit.placement.inventory import Inventory
+from snugfit.placement.planner import Placement, Planner
+from snugfit.placement.settings import Settings
+from snugfit.progress import Update
+from snugfit.ranks.group import Group
+
+MAX_TOKENS = 160
+_MIN_CACHE_TOKENS = 384  # with so few, the questions take turns
+_NGRAM = 4
+_REPEATED = 0.5  # the share of n-grams that a looping answer has written before
+_QUESTIONS = (
+    "What is the capital of Italy?",
+    "Which planet is nearest to the Sun? Answer briefly.",
+    "What is 12 plus 30?",
+    "Translate 'good morning' into French.",
+    "Name three kinds of fruit.",
+    "Who wrote Romeo and Juliet?",
+    "Say in one sentence why ice floats.",
+    "Hello! How are you today?",
+)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """What the engine may use. Weights that the memory does not hold are mapped from a file in the folder."""
+
+    memory: int  # of the whole process
+    folder: Path
+
+
+@dataclass(frozen=True)
+class GreedyAnswer:
+    question: str
+    text: str
+    tokens: int
+    ends: bool
+    loops: bool
+
+    def is_worse_than(self, source: "GreedyAnswer") -> bool:
+        if self.loops and not source.loops:
+            return True
+        return not self.ends and source.ends and source.tokens <= MAX_TOKENS // 2
+
+
+def compare_answers(
+    model: Skeleton, source: Skeleton, workspace: Workspace, update: Update
+) -> tuple[list[GreedyAnswer], list[GreedyAnswer]]:
+    """The model's answers, and those of them that are worse than the source's if they are too many to be chance."""
+    answers = greedy_answers(model, list(_QUESTIONS), workspace, update)
+    suspects = [answer for answer in answers if not answer.ends]
+    if not _are_many(suspects):  # the source is several times larger, so it is not run for nothing
+        return answers, []
+    references = greedy_answers(source, [answer.question for answer in suspects], workspace, update)
+    worse = [answer for answer, other in zip(suspects, references, strict=True) if answer.is_worse_than(other)]
+    return answers, worse if _are_many(worse) else []
+
+
+def greedy_answers(
+    skeleton: Skeleton, questions: list[str], workspace: Workspace, update: Update
+) -> list[GreedyAnswer]:
+    """With the model's own tokenizer, template and end tokens."""
+    tokenizer = Tokenizer(skeleton)
+    stop_tokens = declared_stop_tokens(skeleton, tokenizer)
+    sequences = [Sequence(_prompt(tokenizer, text), MAX_TOKENS, Sampling(0.0), stop_tokens) for text in questions]
+
+    def show_progress() -> None:
+        update("answers", max(len(sequence.answer) for sequence in sequences) / MAX_TOKENS)
+
+    del tokenizer  # it may take as much memory as the engine
+    return_freed_memory()
+    budget = Budget({}, workspace.memory, free_disk(workspace.folder), resident_memory())
+    longest = max(sequence.prompt_tokens for sequence in sequences) + MAX_TOKENS
+    placement = answering_placement(skeleton.inventory, budget, workspace.folder, longest)
+    with ExitStack() as exit_stack:
+        Engine(Decoder(skeleton, placement, Group(), exit_stack)).complete(sequences, show_progress)
+    return_freed_memory()
+    tokenizer = Tokenizer(skeleton)
+    return [
+        GreedyAnswer(
+            question=question,
+            text=tokenizer.decode(sequence.answer),
+            tokens=len(sequence.answer),
+            ends=sequence.finish_reason == "stop",
+            loops=sequence.finish_reason != "stop" and is_loop(sequence.answer),
+        )
+        for question, sequence in zip(questions, sequences, strict=True)
+    ]
+
+
+def answering_placement(inventory: Inventory, budget: Budget, folder: Path, longest: int = 0) -> Placement:
+    """On the CPU and without the vision tower or the tokenizer. `longest` is a question with its answer."""
+    inventory = replace(inventory, shape=replace(inventory.shape, tower=None), tower=None, tokenizer_bytes=0)
+    settings = Settings(max_num_seqs=len(_QUESTIONS), round_activations=True, disk=True, disk_cache_dir=folder)
+    planner = Planner.of(inventory, settings, [budget])
+    context = min(max(longest, _MIN_CACHE_TOKENS), inventory.shape.context)
+    rooms = [Room(context, count) for count in range(1, len(_QUESTIONS) + 1)]
+    return planner.largest(rooms, may_offload=True) or planner.at(rooms[0], may_offload=True)
+
+
+def is_loop(tokens: list[int]) -> bool:
+    ngrams = [tuple(tokens[start : start + _NGRAM]) for start in range(len(tokens) - _NGRAM + 1)]
+    return len(ngrams) - len(set(ngrams)) > _REPEATED * len(ngrams)
+
+
+def _prompt(tokenizer: Tokenizer, question: str) -> list[int]:
+    if not tokenizer.has_template:
+        return tokenizer.encode(f"Question: {question}\nAnswer:")
+    return tokenizer.encode(tokenizer.render([{"role": "user", "content": question}], True, enable_thinking=False))
+
+
+def _are_many(answers: list[GreedyAnswer]) -> bool:
+    return 2 * len(answers) >= len(_QUESTIONS)
