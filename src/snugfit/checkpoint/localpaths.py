@@ -39,6 +39,6 @@ def _is_local_path(key: str, value: Any, folder: Path) -> bool:
         return False
     if key in _SOURCE_KEYS:
         return True
-    if not (_PATH_KEY.search(key) and _LOCAL_PATH.match(value)):
+    if not (_PATH_KEY.search(str(key)) and _LOCAL_PATH.match(value)):
         return False
     return leaves_folder(value) or not os.path.lexists(folder / value)  # the model's code may open its own files so

@@ -89,7 +89,7 @@ def _add_command(subparsers: Any, name: str, command: Any) -> None:
     parser.add_argument("model", metavar="MODEL", nargs=count, default=None, help="a folder or a Hugging Face name")
     command.add_arguments(parser)
     if command in (compress, verify, eval):
-        parser.add_argument("--data-column", metavar="NAME", help="the column of --data that holds the text or chat")
+        parser.add_argument("--data-column", metavar="NAME", help="of --data: the text or chat, or PROMPT,REPLY")
     if command in (compress, verify):
         parser.add_argument("--device", help="auto (default), cpu, cuda or cuda:N")
     if command in (compress, verify, convert):

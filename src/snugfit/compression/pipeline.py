@@ -160,6 +160,7 @@ def compress(
             data_column=data_column,
             samples=samples,
             seq_len=seq_len,
+            max_memory=cap.host,
         )
         has_text = not overwrite and ranks.from_first(lambda: Journal(work_folder(out), ranks).has("text"))
         estimate, author = cap.estimate(job, has_text, dry_run)
