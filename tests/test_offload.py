@@ -141,7 +141,7 @@ def test_the_cache_takes_what_the_plan_says(tmp_path, family, kv_cache_dtype):
     ids = ids_without_router_ties(folder, 40, margin=0.4)
     errors = token_errors(model.logits(ids), stock_logits(folder, ids))
     limit = 0.01 if kv_cache_dtype == "auto" else 0.08
-    assert errors.median() < limit and errors.max() < 2 * limit
+    assert errors.median() < limit and errors.max() < 1.5 * limit
 
 
 @pytest.mark.parametrize(("flag", "bits", "limit"), [("--load-in-4bit", 4.5, 0.3), ("--load_in_8bit", 8.125, 0.03)])

@@ -46,7 +46,9 @@ def test_inspect_counts_it_and_each_command_that_it_offers_works(case, cli, tmp_
         assert snugfit.inspect(out).engines[engine]["ok"]
         logits = snugfit.load(out, dtype="float32").logits(**case["inputs"])
         if json.loads(result.out)["lossless"]:
-            assert_same_weights(weights_of(out), {n: w for n, w in weights_of(case["folder"]).items() if w.any()})
+            # Formats differ in whether a single cache scale has a dimension.
+            before = {name: weight.squeeze() for name, weight in weights_of(case["folder"]).items() if weight.any()}
+            assert_same_weights({name: weight.squeeze() for name, weight in weights_of(out).items()}, before)
         assert relative_error(logits[0], case["logits"]) < 0.25
         converted = snugfit.inspect(out)
         if engine == "transformers" and converted.format == "compressed-tensors":
