@@ -23,7 +23,7 @@ def main() -> None:
 
     args.work.mkdir(parents=True)
     source = Checkpoint(args.model)
-    windows, _ = read_text(Skeleton(source), args.calibration, Amount(args.samples, args.seq_len, True), seed=0)
+    windows, _ = read_text(Skeleton(source), args.calibration, None, Amount(args.samples, args.seq_len, True), seed=0)
     (args.work / "windows.json").write_text(json.dumps(windows))
 
     options = ["--data", args.calibration, "--samples", args.samples, "--seq-len", args.seq_len]

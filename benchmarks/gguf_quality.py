@@ -41,7 +41,7 @@ def main() -> None:
     source = Skeleton(Checkpoint(args.model))
     tokenizer, (windows, _) = (
         Tokenizer(source),
-        read_text(source, args.calibration, Amount(args.samples, WINDOW, True), 0),
+        read_text(source, args.calibration, None, Amount(args.samples, WINDOW, True), 0),
     )
     text.write_text("".join(map(tokenizer.decode, windows)))
     llama("imatrix", "-m", args.original, "-f", text, "-c", WINDOW, "-o", imatrix, "--no-ppl")

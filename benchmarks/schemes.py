@@ -37,7 +37,7 @@ def main() -> None:
 
     args.work.mkdir(parents=True, exist_ok=True)
     source = Checkpoint(args.model)
-    windows, _ = read_text(Skeleton(source), args.calibration, Amount(args.samples, args.seq_len, True), seed=0)
+    windows, _ = read_text(Skeleton(source), args.calibration, None, Amount(args.samples, args.seq_len, True), seed=0)
     (args.work / "windows.json").write_text(json.dumps(windows))
     wiki, chats = evaluation_sets(str(source.folder), args.wiki, args.gsm8k).values()
     sets = {"WikiText": wiki[::2][:WIKI_WINDOWS], "GSM8K chats": chats[:CHATS]}

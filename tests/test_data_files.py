@@ -132,6 +132,18 @@ def test_excels_encoding_is_read_and_reported_once(read, caplog, text):
     assert len(caplog.messages) == 1 and "windows-1252" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1251", "Гавань была построена дважды, и первую стену унёс шторм"),
+        ("cp932", "港は二度建設されました。最初の壁は嵐で流されました。"),
+        ("cp949", "항구는 두 번 건설되었습니다. 첫 번째 벽은 폭풍에 휩쓸렸습니다."),
+    ],
+)
+def test_excels_code_pages_for_other_scripts_are_read(read, encoding, line):
+    assert read("a.csv", ("text\r\n" + f'"{line}"\r\n' * 9).encode(encoding)) == [line] * 9
+
+
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1), st.integers(1, 200))
 def test_unicode_is_never_misread(tmp_path_factory, text, repeats):
     path = tmp_path_factory.getbasetemp() / "unicode.txt"

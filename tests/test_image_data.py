@@ -105,7 +105,8 @@ def test_the_proof_fails_a_spoiled_tower(smolvlm, out):
     assert snugfit.compress(smolvlm, out, group_size=32, quantize_vision=True, algorithm="rtn", progress=False).passed
     (out / "snugfit.json").unlink()
     edit_tensors(out, lambda tensors: tensors["model.connector.modality_projection.proj.weight_scale"].neg_())
-    assert "vision tower's output" in snugfit.verify(out, against=smolvlm, progress=False).problems[0]
+    problems = snugfit.verify(out, against=smolvlm, progress=False).problems
+    assert "modality_projection.proj.weight differs" in problems[0] and "vision tower's output" in problems[1]
 
 
 def test_the_images_shape_the_weights(smolvlm, out, album, tmp_path):

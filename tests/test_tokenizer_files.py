@@ -4,7 +4,9 @@ import gc
 import shutil
 
 import pytest
+import transformers
 
+import snugfit
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.errors import InputError
 from snugfit.model.skeleton import Skeleton
@@ -57,3 +59,10 @@ def test_a_file_that_cannot_be_read_is_named(source, name, content):
     (source / name).write_bytes(content)
     with pytest.raises(InputError, match=name):
         tokens(source)
+
+
+def test_what_is_written_from_such_a_folder_loads_in_transformers(source, out):
+    for name in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
+        (source / name).write_text((source / name).read_text("utf-8"), "utf-16")
+    assert snugfit.compress(source, out, algorithm="rtn", progress=False).passed
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == TEMPLATE

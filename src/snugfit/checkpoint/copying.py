@@ -13,6 +13,7 @@ from snugfit.checkpoint.hub import Repository
 from snugfit.checkpoint.locate import is_hub_name
 from snugfit.checkpoint.reader import CONFIG, Checkpoint, leaves_folder
 from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, SOURCE_CARD
+from snugfit.checkpoint.textfiles import needs_recoding, write_recoded
 from snugfit.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ _ABOUT_WEIGHTS = (
     "*.md5",
     "*.sha256",
 )
+_READ_AS_UTF8 = (*sidefiles.TOKENIZER, *sidefiles.TEMPLATES, *sidefiles.SETTINGS)  # by transformers
 _MAX_LISTED = 20
 
 
@@ -88,7 +90,10 @@ def fetch_requested(model: str | os.PathLike[str], patterns: Sequence[str]) -> N
 def copy_files(folder: Path, files: Iterable[Path], target: Path) -> None:
     for path in files:
         (target / path).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(folder / path, target / path)
+        if sidefiles.is_named(path, _READ_AS_UTF8) and needs_recoding(folder / path):
+            write_recoded(folder / path, target / path)
+        else:
+            shutil.copyfile(folder / path, target / path)
 
 
 def check_inside(folder: Path, files: Iterable[Path]) -> None:

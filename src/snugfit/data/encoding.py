@@ -1,4 +1,4 @@
-"""The encoding of a data file: the one its byte-order mark gives, or else UTF-8, or else Windows-1252."""
+"""The encoding of a data file: the one its byte-order mark gives, or else UTF-8, or else one of Excel's code pages."""
 
 import logging
 import re
@@ -7,8 +7,13 @@ from pathlib import Path
 log = logging.getLogger(__name__)
 
 _BLOCK = 2**18
-# 256 bytes from the first that is not ASCII, and on to a place that is not within a character of UTF-8 or UTF-16.
-_SAMPLE = re.compile(rb"[\x80-\xff].{0,255}+(?:.{1,4}+)*?(?![\x80-\xbf]|.?[\xdc-\xdf])", re.DOTALL)
+_SAMPLE = re.compile(
+    rb"[\x80-\xff].{0,255}+"  # 256 bytes from the first that is not ASCII
+    rb"(?:(?:.{4}){0,1024}?(?=[\n ])|(?:.{1,4}+)*?)"  # on to a space if one is near, which ends a code page's character
+    rb"(?![\x80-\xbf]|.?[\xdc-\xdf])",  # and never to within a character of UTF-8 or UTF-16
+    re.DOTALL,
+)
+_OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{5}")  # a whole word outside ASCII
 
 
 def encoding_of(path: Path) -> str:
@@ -17,8 +22,9 @@ def encoding_of(path: Path) -> str:
         return "utf-8"
     from bs4 import UnicodeDammit
 
-    # It tries them in order. Detectors that go by statistics misread short files, even those in UTF-8.
-    decoded = UnicodeDammit(sample, user_encodings=["utf-8", "windows-1252"])
+    # It tries these before its detector, which misreads short files in UTF-8 or in Latin letters.
+    encodings = ["utf-8"] if _OTHER_SCRIPT.search(sample) else ["utf-8", "windows-1252"]
+    decoded = UnicodeDammit(sample, user_encodings=encodings)
     encoding = decoded.original_encoding or "utf-8"
     if not encoding.startswith("utf"):
         message = "%s: reading it as %s, which gives %.40r. If that is garbled, save the file as UTF-8."

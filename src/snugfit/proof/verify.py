@@ -38,6 +38,8 @@ from snugfit.proof.verdict import (
     worse_answers,
 )
 
+_MEASURING = 0.8  # of the time; the answers take the rest
+
 
 @torch.inference_mode()
 def verify(
@@ -82,7 +84,7 @@ def prove(
     if source:
         _compare_files(model, source, findings)
     with matmul_precision(device, fast=False):
-        measured = measure(model, source, windows, device, update)
+        measured = measure(model, source, windows, device, _within(update, 0.0, _MEASURING))
     judge_run(model, measured, findings)
     is_calibrated = _section(record, "settings").get("algorithm") != "rtn"
     is_pruned = bool(measured.pruned or _section(record, "report").get("sparsity"))
@@ -93,13 +95,17 @@ def prove(
         judge_distance(model, measured, advice, findings)
         if not findings.problems and _can_answer(source, measured, findings):
             workspace = workspace or Workspace(resident_memory() + available_memory(), Settings().disk_folder)
-            answers, worse = compare_answers(model, source, workspace, update)
+            answers, worse = compare_answers(model, source, workspace, _within(update, _MEASURING, 1.0))
             if worse:
                 findings.problems.append(worse_answers(worse, len(answers), advice))
     else:
         findings.problems += _recorded_problems(model, record, advice)
         judge_loss(model, measured, findings)
     return verdict_of(measured, source is not None, answers, findings)
+
+
+def _within(update: Update, start: float, end: float) -> Update:
+    return lambda step, done: update(step, start + (end - start) * done)
 
 
 def _check_files(model: Skeleton, record: dict[str, Any]) -> Findings:

@@ -10,16 +10,13 @@ from snugfit.data import Message
 from snugfit.engine.text import StopStrings
 from snugfit.errors import InputError
 from snugfit.model.tokenizer import Tokenizer
+from snugfit.model.tools import INSTRUCTION
 from snugfit.server.requests import ChatBody, Tool, ToolCall
 
 # Qwen's and Hermes's, Mistral's, Granite's and Llama's. Those that are special tokens leave no text.
 _OPENINGS = ["<tool_call>", "[TOOL_CALLS]", "<|tool_call|>", "<|python_tag|>"]
 _BETWEEN_CALLS = re.compile("(?:" + "|".join([*map(re.escape, _OPENINGS), "</tool_call>", r"[\s;,]"]) + ")*")
 _BEFORE_OPENING = re.compile(f"(?={'|'.join(map(re.escape, _OPENINGS))})")
-_INSTRUCTION = (
-    "You may call these functions:\n{tools}\n"
-    'To call one, answer with <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>.'
-)
 
 
 def offered(body: ChatBody) -> list[Tool]:
@@ -64,7 +61,7 @@ def for_template(
         messages = [_spelt_out(message, knows_role="tools" in template) for message in messages]
     if not tools or "tools" in template:
         return messages, {"tools": described} if tools else {}
-    instruction = _INSTRUCTION.format(tools="\n".join(json.dumps(tool["function"]) for tool in described))
+    instruction = INSTRUCTION.format(tools="\n".join(json.dumps(tool["function"]) for tool in described))
     if messages[0]["role"] == "system" and isinstance(system := messages[0]["content"], str):
         instruction, messages = f"{system}\n\n{instruction}", messages[1:]
     return [{"role": "system", "content": instruction}, *messages], {}
