@@ -253,4 +253,4 @@ def test_bad_input_is_named_and_leaves_no_output(source, out, cli, spoil, messag
 def test_inspect_lists_what_contradicts_the_config(source, cli, spoil, message):
     spoil(source)
     result = cli("inspect", source)
-    assert result.status == 1 and message in result.out and "vllm (0.32.0): NO" in result.out
+    assert result.status == 1 and message in result.out and "vllm (0.36.0): NO" in result.out

@@ -15,7 +15,7 @@ from snugfit.checkpoint.output import check_disk, check_output, check_room_for_c
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD, recorded_failure, write_record
-from snugfit.compatibility.facts import weight_facts
+from snugfit.compatibility.facts import planned_facts
 from snugfit.compatibility.plan import Plan, plan_conversion, plan_for_engine
 from snugfit.compatibility.rules import broken_rules, engine_named
 from snugfit.compatibility.targets import FORMATS, format_named
@@ -169,7 +169,7 @@ def _announce(source: Skeleton, plan: Plan, allow_lossy: bool, bits: int | None)
     if plan.format == "gguf" and source.unknown:
         log.warning("GGUF has no place for these tensors: %s.", ", ".join(source.unknown[:5]))
     if plan.format != "gguf":
-        for rule in broken_rules("vllm", weight_facts(source.model.config.model_type, plan.format, plan.entries)):
+        for rule in broken_rules("vllm", planned_facts(source.checkpoint.config, plan.format, plan.entries)):
             log.warning("vLLM will not load this. %s", rule["reason"])
     return losses
 
