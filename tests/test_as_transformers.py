@@ -51,6 +51,7 @@ def test_the_stored_tensors_decide_a_tie(source, out, stored):
     assert relative_error(logits(source), expected) < 1e-4
     count = transformers.AutoModelForCausalLM.from_pretrained(source).num_parameters()
     assert snugfit.inspect(source).parameters == snugfit.plan(source).parameters == count
+    assert snugfit.inspect(source).engines["lmdeploy"]["ok"] == (stored == "a copy")
     assert snugfit.compress(source, out, **ROUNDED).passed
     assert relative_error(logits(out), expected) < 0.05
     # vLLM goes by the config, and reads only the embedding of a tied model.

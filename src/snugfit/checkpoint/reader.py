@@ -133,8 +133,10 @@ class Checkpoint:
 
     def _settle_tie(self) -> None:
         tie = ties.stated_tie(self.config)
+        stored = self.tensors
         if tie is not False:
-            self.tensors = ties.with_embedding(self.tensors)
+            self.tensors = ties.with_embedding(stored)
+        self.stores_embedding_as_head = self.tensors is not stored
         if tie and self.tensors:
             has_values = self.peek(next(iter(self.tensors)), 1) is not None
             if ties.stores_two_matrices(self.tensors, has_values):

@@ -98,6 +98,8 @@ def _config_faults(catalog: Catalog) -> Iterator[str]:
         yield "no-group-0"
     if checkpoint.stored_config.get("tie_word_embeddings") and not checkpoint.config.get("tie_word_embeddings", True):
         yield "false-tie"
+    if checkpoint.stores_embedding_as_head:
+        yield "embedding-as-head"
     if any(name.endswith("_scale") and tensor.shape == () for name, tensor in checkpoint.tensors.items()):
         yield "scalar-scales"
     zero_points = (f"{entry.stem}.weight_zero_point" for entry in catalog.quantized if entry.layout == PACKED)

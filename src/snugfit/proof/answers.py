@@ -8,7 +8,7 @@ from snugfit.engine.core import Engine
 from snugfit.engine.defaults import declared_stop_tokens
 from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
-from snugfit.machine import free_disk, resident_memory, return_freed_memory
+from snugfit.machine import available_memory, free_disk, resident_memory, return_freed_memory
 from snugfit.model.decoder import Decoder
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ MAX_TOKENS = 160
 _MIN_CACHE_TOKENS = 384  # with so few, the questions take turns
 _NGRAM = 4
 _REPEATED = 0.5  # the share of n-grams that a looping answer has written before
-_QUESTIONS = (
+QUESTIONS = (
     "What is the capital of Italy?",
     "Which planet is nearest to the Sun? Answer briefly.",
     "What is 12 plus 30?",
@@ -42,6 +42,10 @@ class Workspace:
 
     memory: int  # of the whole process
     folder: Path
+
+    @classmethod
+    def of_this_machine(cls) -> "Workspace":
+        return cls(resident_memory() + available_memory(), Settings().disk_folder)
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ def compare_answers(
     model: Skeleton, source: Skeleton, workspace: Workspace, update: Update
 ) -> tuple[list[GreedyAnswer], list[GreedyAnswer]]:
     """The model's answers, and those of them that are worse than the source's if they are too many to be chance."""
-    answers = greedy_answers(model, list(_QUESTIONS), workspace, update)
+    answers = greedy_answers(model, list(QUESTIONS), workspace, update)
     suspects = [answer for answer in answers if not answer.ends]
     if not _are_many(suspects):  # the source is several times larger, so it is not run for nothing
         return answers, []
@@ -106,10 +110,10 @@ def greedy_answers(
 def answering_placement(inventory: Inventory, budget: Budget, folder: Path, longest: int = 0) -> Placement:
     """On the CPU and without the vision tower or the tokenizer. `longest` is a question with its answer."""
     inventory = replace(inventory, shape=replace(inventory.shape, tower=None), tower=None, tokenizer_bytes=0)
-    settings = Settings(max_num_seqs=len(_QUESTIONS), round_activations=True, disk=True, disk_cache_dir=folder)
+    settings = Settings(max_num_seqs=len(QUESTIONS), round_activations=True, disk=True, disk_cache_dir=folder)
     planner = Planner.of(inventory, settings, [budget])
     context = min(max(longest, _MIN_CACHE_TOKENS), inventory.shape.context)
-    rooms = [Room(context, count) for count in range(1, len(_QUESTIONS) + 1)]
+    rooms = [Room(context, count) for count in range(1, len(QUESTIONS) + 1)]
     return planner.largest(rooms, may_offload=True) or planner.at(rooms[0], may_offload=True)
 
 
@@ -125,4 +129,4 @@ def _prompt(tokenizer: Tokenizer, question: str) -> list[int]:
 
 
 def _are_many(answers: list[GreedyAnswer]) -> bool:
-    return 2 * len(answers) >= len(_QUESTIONS)
+    return 2 * len(answers) >= len(QUESTIONS)

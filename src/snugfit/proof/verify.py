@@ -12,11 +12,9 @@ from snugfit.data.windows import Window
 from snugfit.errors import InputError
 from snugfit.formats.finite import non_finite_tensors
 from snugfit.layouts.names import is_vision
-from snugfit.machine import available_memory, resident_memory
 from snugfit.model.devices import choose_device, matmul_precision
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import has_tokenizer
-from snugfit.placement.settings import Settings
 from snugfit.progress import Update, progress_bar
 from snugfit.proof.answers import Workspace, compare_answers
 from snugfit.proof.configs import compare_configs
@@ -94,7 +92,7 @@ def prove(
         findings.problems += damaged_parts(model, measured)
         judge_distance(model, measured, advice, findings)
         if not findings.problems and _can_answer(source, measured, findings):
-            workspace = workspace or Workspace(resident_memory() + available_memory(), Settings().disk_folder)
+            workspace = workspace or Workspace.of_this_machine()
             answers, worse = compare_answers(model, source, workspace, _within(update, _MEASURING, 1.0))
             if worse:
                 findings.problems.append(worse_answers(worse, len(answers), advice))
