@@ -58,7 +58,10 @@ class Job:
         needs_text = bool(method.solves or method.cache_scales or measured or widths)
         amount = text.Amount.choose(source, samples, seq_len, text.DATA_SEQ_LEN if data else text.OWN_SEQ_LEN)
         readable = data and (has_tokenizer(source.checkpoint.folder) or not source.checkpoint.is_described)
-        windows, held_out = text.read_text(source, data, data_column, amount, seed, max_memory) if data and readable else ([], [])
+        windows: list[Window] = []
+        held_out: list[Window] = []
+        if data and readable:
+            windows, held_out = text.read_text(source, data, data_column, amount, seed, max_memory)
         if not needs_text:
             if data or samples or seq_len:
                 log.warning("This run does not calibrate. --data, --samples and --seq-len shape only the proof.")
