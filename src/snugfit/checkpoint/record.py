@@ -10,6 +10,7 @@ from snugfit.errors import InputError
 RECORD = "snugfit.json"
 CARD, SOURCE_CARD, REPORT_PAGE = "README.md", "SOURCE_README.md", "snugfit-report.html"
 VERSION = 1
+KL_CEILING = 0.75  # above it, answers stop making sense, whatever the scheme
 
 
 def write_record(folder: Path, checksums: dict[str, int], **sections: Any) -> None:
@@ -32,12 +33,24 @@ def recorded_failure(folder: Path) -> list[str]:
     """Why the model is marked as failed. Nothing if it is not."""
     record = read_record(folder) or {}
     report = record.get("report")
-    if not isinstance(report, dict) or report.get("passed") is not False:
+    if not isinstance(report, dict):
         return []
+    if report.get("passed") is not False:
+        return _above_ceiling(report.get("kl"))
     problems = report.get("problems")
     if not problems or not isinstance(problems, list):
         return [f"{RECORD} gives no reason."]
     return [str(problem) for problem in problems]
+
+
+def _above_ceiling(kl: Any) -> list[str]:
+    """Releases that had no ceiling recorded such a model as passed."""
+    if not isinstance(kl, int | float) or kl <= KL_CEILING:
+        return []
+    return [
+        f"The model is too lossy: KL to the source is {kl:.3g}, and the ceiling is {KL_CEILING}. "
+        "Compress the original again with a finer --scheme."
+    ]
 
 
 def changed_tensors(checkpoint: Checkpoint, record: dict[str, Any]) -> list[str]:
