@@ -9,6 +9,7 @@ import transformers
 
 import snugfit
 from snugfit.proof import answers
+from snugfit.proof.configs import GENERATION_DEFAULTS
 from tiny import EOS, FAMILIES, MIXTURES, QUICK, TEMPLATE, edit_json, edit_tensors, make_model, save_tokenizer
 from vision import original_llava
 
@@ -52,6 +53,15 @@ def edit_generation(**changes):
     return lambda folder: edit_json(folder / "generation_config.json", **changes)
 
 
+def add_token(token, special=False):
+    def add(folder):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        tokenizer.add_tokens([token], special_tokens=special)
+        tokenizer.save_pretrained(folder)
+
+    return add
+
+
 def write_template(text):
     return lambda folder: (folder / "chat_template.jinja").write_text(text)
 
@@ -65,6 +75,10 @@ def write_template(text):
         (edit_config(eos_token_id=100), "end tokens (eos_token_id) are [2, 100]"),
         (edit_generation(eos_token_id=None), "end tokens (eos_token_id) are [], and in the source [2]"),
         (edit_generation(repetition_penalty=5.0), "repetition_penalty is 5.0"),
+        (edit_generation(max_length=1), "max_length is 1, and in the source 20"),
+        (add_token("please"), "gets other ids: 'please'"),
+        (add_token("please", special=True), "gets other ids: 'please'"),
+        (add_token("~"), "gets other ids: '~'"),
         (write_template(TEMPLATE.replace("[assistant]", "[bot]")), "another prompt than the source's for a question"),
         (write_template(TEMPLATE + "{{ tools | tojson if tools }}"), "another prompt than the source's for tools"),
         (lambda folder: (folder / "chat_template.jinja").unlink(), "chat template is missing"),
@@ -89,6 +103,58 @@ def test_what_other_quantizers_change_and_no_answer_depends_on_passes(copy, llam
     write_template("{# a comment #}" + TEMPLATE)(copy)
     verdict = snugfit.verify(copy, against=llama, progress=False)
     assert verdict.passed and len(verdict.warnings) == 2
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        {"is_causal": False},
+        {"is_causal": None},
+        {"sliding_window": 4},
+        {"attention_chunk_size": 4},
+        {"kv_sharing_modes": ["store", "reuse"]},
+    ],
+)
+def test_a_key_that_any_model_reads_fails_on_either_side(llama, tmp_path, added):
+    copy = unrecorded(llama, tmp_path)
+    config = json.loads((copy / "config.json").read_text())
+    (copy / "config.json").write_text(json.dumps(config | added))
+    (key,) = added
+    assert f"config.json: {key} is" in problems(copy, llama)
+    assert f"config.json: {key} is" in problems(llama, copy)
+
+
+def test_neutral_values_pass_and_an_unread_key_or_a_pad_token_warns(copy, llama):
+    edit_config(is_causal=True, layer_types=["full_attention"] * 2, partial_rotary_factor=1.0, made_by="me")(copy)
+    edit_generation(**GENERATION_DEFAULTS, suppress_tokens=[])(copy)
+    add_token("<|new_pad|>", special=True)(copy)
+    verdict = snugfit.verify(copy, against=llama, progress=False)
+    assert verdict.problems == []
+    unread, pad = verdict.warnings
+    assert unread.endswith("has made_by.") and "<|new_pad|>" in pad
+
+
+def test_an_added_word_past_the_embedding_fails(copy, llama):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(copy)
+    spare = transformers.AutoConfig.from_pretrained(llama).vocab_size - len(tokenizer)
+    tokenizer.add_tokens([f"<|spare{index}|>" for index in range(spare)], special_tokens=True)
+    tokenizer.save_pretrained(copy)
+    add_token("please")(copy)
+    assert "gets other ids: 'please'" in problems(copy, llama)
+
+
+def test_of_dropped_generation_settings_only_sampling_passes(llama, tmp_path):
+    source = unrecorded(llama, tmp_path)
+    edit_generation(do_sample=True, temperature=0.6, min_p=0.1, suppress_tokens=[5], max_length=99)(source)
+    verdict = snugfit.verify(llama, against=source, progress=False)
+    assert [problem.split()[1] for problem in verdict.problems] == ["max_length", "suppress_tokens"]
+    assert [warning.split()[1] for warning in verdict.warnings] == ["do_sample", "min_p", "temperature"]
+
+
+def test_the_generation_defaults_are_those_of_transformers():
+    theirs = transformers.GenerationConfig._get_default_generation_params()
+    differing = {key for key, value in theirs.items() if GENERATION_DEFAULTS.get(key) != value}
+    assert differing == {"use_cache", "output_scores"}  # which are never compared
 
 
 @pytest.mark.parametrize(
@@ -198,7 +264,8 @@ def test_a_sound_file_above_the_ceiling_is_too_lossy(confident, out, options, ad
     # As a release without the ceiling left it.
     record = json.loads((out / "snugfit.json").read_text())
     edit_json(out / "snugfit.json", report=record["report"] | {"passed": True, "problems": []})
-    assert snugfit.verify(out, progress=False).problems == [problem]
+    (recorded,) = snugfit.verify(out, progress=False).problems
+    assert problem.removesuffix(advice) in recorded
 
 
 def test_a_failed_model_is_refused_by_run_and_serve_and_taken_by_eval(confident, out, tmp_path, cli):
@@ -245,6 +312,28 @@ def test_greedy_answers_that_loop_fail_though_the_kl_is_small(tmp_path, monkeypa
     assert sound.passed and [answer["text"] for answer in sound.answers] == ["abc"] * 8
 
 
+@pytest.mark.parametrize(
+    ("template", "context", "asked", "warning"),
+    [
+        ("{{ raise_exception('No.') if messages[0].role != 'system' }}" + TEMPLATE, 256, 8, "follow a system turn"),
+        ("{% for %}", 256, 8, "follow plain text"),
+        ("{{ bos_token }}", 256, 8, "follow plain text"),
+        (TEMPLATE, 64, 7, "1 of 8 questions"),
+        ("x" * 300 + TEMPLATE, 256, 0, "No greedy answers were compared: the prompts fill the context of 256"),
+    ],
+    ids=["system first", "invalid", "no question", "small context", "long template"],
+)
+def test_questions_that_cannot_be_asked_as_usual_warn(tmp_path, out, monkeypatch, template, context, asked, warning):
+    monkeypatch.setattr("snugfit.proof.verdict.CHANCE_LIMIT", 100)
+    monkeypatch.setattr(answers, "MAX_TOKENS", 24)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    source = make_model(tmp_path / "source", max_position_embeddings=context)
+    write_template(template)(source)
+    report = snugfit.compress(source, out, scheme="W8A16", **ROUNDED)
+    assert report.passed and len(report.answers) == asked
+    assert sum(warning in line for line in report.warnings) == 1
+
+
 def test_an_answer_without_an_end_is_worse_only_than_a_short_one():
     def answer(tokens, ends):
         return answers.GreedyAnswer("", "", tokens, ends, loops=False)
@@ -252,4 +341,5 @@ def test_an_answer_without_an_end_is_worse_only_than_a_short_one():
     endless = answer(answers.MAX_TOKENS, ends=False)
     sources = [answer(10, ends=True), answer(answers.MAX_TOKENS - 1, ends=True), endless]
     assert [endless.is_worse_than(source) for source in sources] == [True, False, False]
+    assert not answer(30, ends=False).is_worse_than(sources[0])  # the context cut it
     assert answers.is_loop([*range(40), *[7, 8, 9] * 40]) and not answers.is_loop([*range(100), *range(40)])

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from snugfit.checkpoint.record import KL_CEILING
 from snugfit.layouts import Scheme
 from snugfit.model.skeleton import Skeleton
 
-KL_CEILING = 0.75  # above it, answers stop making sense, whatever the scheme
 FLOAT_LIMIT = 0.05  # of a tensor that was copied, and at most changed its dtype
 WALK_LIMIT = 0.01
 # With no source to compare with: the share of a blind guess's loss, ln(vocabulary), that a model may reach.

@@ -46,6 +46,8 @@ class _Behaviour:
     """Of one tokenizer. Two at once would take as much memory as a block."""
 
     vocabulary: dict[str, int]
+    added: set[str]  # cut out of a text before the merges, even if the vocabulary had them
+    special: set[str]
     encoded: list[list[int]]  # _TEXTS
     decoded: list[str]
     checksums: list[int]  # of the vocabulary, decoded and encoded again, which tries the merges
@@ -80,17 +82,25 @@ def compare_tokenizers(model: Skeleton, source: Skeleton, findings: Findings) ->
 def _compare_ids(ours: _Behaviour, theirs: _Behaviour, findings: Findings) -> None:
     moved = [token for token, index in theirs.vocabulary.items() if ours.vocabulary.get(token) != index]
     split = [text for text, a, b in zip(_TEXTS, ours.encoded, theirs.encoded, strict=True) if a != b]
+    added = (ours.vocabulary.keys() - theirs.vocabulary.keys()) | (ours.added - theirs.added - ours.special)
+    # A special token such as <pad> or <image> is in no ordinary text, unless it is spelt like a word.
+    words = [token for token in added if token not in ours.special or token.strip().isalnum()]
     if moved:
         token = min(moved, key=theirs.vocabulary.__getitem__)
         findings.problems.append(
             f"The tokenizer gives {len(moved):,} tokens other ids than the source's: "
             f"{token!r} is {ours.vocabulary.get(token)}, not {theirs.vocabulary[token]}."
         )
+    elif words:
+        findings.problems.append(
+            f"The tokenizer has {len(words):,} added tokens that the source's lacks, "
+            f"so text with them gets other ids: {min(words)!r}."
+        )
     elif split:
         findings.problems.append(f"The tokenizer gives other ids than the source's for {split[0]!r}.")
     elif ours.decoded != theirs.decoded or ours.checksums != theirs.checksums:
         findings.problems.append("The tokenizer has the source's vocabulary, but encodes or decodes it differently.")
-    elif added := ours.vocabulary.keys() - theirs.vocabulary.keys():
+    elif added:
         findings.warnings.append(f"The tokenizer has {len(added)} tokens that the source's lacks: {min(added)!r}.")
 
 
@@ -119,8 +129,11 @@ def _behaviour(skeleton: Skeleton, size: int | None) -> _Behaviour:
         checksums.append(zlib.crc32(array("q", tokenizer.unlimited_ids(text))))
         checksums.append(zlib.crc32(text.encode(errors="replace")))
     encoded = [backend(text, verbose=False).input_ids for text in _TEXTS]
+    added = backend.added_tokens_decoder.values()
     return _Behaviour(
         vocabulary=vocabulary,
+        added={token.content for token in added},
+        special={token.content for token in added if token.special},
         encoded=encoded,
         decoded=[tokenizer.decode(tokens) for tokens in encoded],
         checksums=checksums,

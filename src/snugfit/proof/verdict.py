@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from snugfit.checkpoint.record import KL_CEILING
 from snugfit.layouts.names import is_vision
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.watch import FLOAT16_MAX
 from snugfit.proof.answers import GreedyAnswer
 from snugfit.proof.findings import Findings
-from snugfit.proof.limits import CHANCE_LIMIT, FLOAT_LIMIT, KL_CEILING, LIMITS, WALK_LIMIT, model_precision, precision
+from snugfit.proof.limits import CHANCE_LIMIT, FLOAT_LIMIT, LIMITS, WALK_LIMIT, model_precision, precision
 from snugfit.proof.measure import Measurements
 
 _TOY_WEIGHTS = 20_000_000  # in blocks; smaller models are test fixtures, and not expected to know language

@@ -19,7 +19,7 @@ from snugfit.progress import Update, progress_bar
 from snugfit.proof.answers import Workspace, compare_answers
 from snugfit.proof.configs import compare_configs
 from snugfit.proof.findings import Findings
-from snugfit.proof.limits import KL_CEILING, next_scheme
+from snugfit.proof.limits import next_scheme
 from snugfit.proof.measure import Measurements, measure
 from snugfit.proof.text import built_in_windows, data_windows
 from snugfit.proof.tokenization import compare_tokenizers
@@ -31,7 +31,6 @@ from snugfit.proof.verdict import (
     judge_loss,
     judge_run,
     knows_language,
-    too_lossy,
     verdict_of,
     worse_answers,
 )
@@ -93,11 +92,11 @@ def prove(
         judge_distance(model, measured, advice, findings)
         if not findings.problems and _can_answer(source, measured, findings):
             workspace = workspace or Workspace.of_this_machine()
-            answers, worse = compare_answers(model, source, workspace, _within(update, _MEASURING, 1.0))
+            answers, worse = compare_answers(model, source, workspace, _within(update, _MEASURING, 1.0), findings)
             if worse:
                 findings.problems.append(worse_answers(worse, len(answers), advice))
     else:
-        findings.problems += _recorded_problems(model, record, advice)
+        findings.problems += _recorded_problems(model)
         judge_loss(model, measured, findings)
     return verdict_of(measured, source is not None, answers, findings)
 
@@ -128,13 +127,10 @@ def _compare_files(model: Skeleton, source: Skeleton, findings: Findings) -> Non
         findings.problems.append(f"The source itself failed its verification. {failure[0]}")
 
 
-def _recorded_problems(model: Skeleton, record: dict[str, Any], advice: str) -> list[str]:
+def _recorded_problems(model: Skeleton) -> list[str]:
     """What was measured against the source when the model was made."""
     if failure := recorded_failure(model.checkpoint.folder):
         return [f"The model failed its verification when it was made. {failure[0]}"]
-    kl = _section(record, "report").get("kl")
-    if isinstance(kl, float) and kl > KL_CEILING:
-        return [too_lossy(kl, advice)]
     return []
 
 
