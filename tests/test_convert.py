@@ -66,6 +66,7 @@ def test_a_zero_point_of_0_survives_by_moving_to_gptq_v2(source, tmp_path):
 
 def test_scales_too_small_for_float16_are_a_loss(compressed, tmp_path, out):
     copy = shutil.copytree(compressed, tmp_path / "copy")
+    (copy / "snugfit.json").unlink()
     edit_tensors(copy, lambda tensors: tensors[f"{DOWN}.weight_scale"][0, 0].fill_(1.3e-7))
     with pytest.raises(snugfit.InputError, match=f"scales are rounded to F16 .1 tensors, such as {DOWN}"):
         convert(copy, out, format="gptq")

@@ -14,7 +14,7 @@ from snugfit.conversion import destination
 from snugfit.export.gguf import PROBLEMS_KEY
 from test_hub import NAME, hub  # noqa: F401
 from test_overwrite import GGUF, RTN, files_of, fill, names_in
-from tiny import edit_json
+from tiny import edit_json, edit_tensors
 from vision import original_llava
 
 NEEDED = [
@@ -217,3 +217,68 @@ def test_a_gguf_file_that_compress_fails_holds_the_reasons(llama, tmp_path, monk
 def test_compressing_a_failed_model_does_not_clear_its_mark(source, out):
     report = snugfit.compress(mark_as_failed(source), out, **RTN)
     assert not report.passed and REASONS[0] in recorded_failure(out)[0]
+
+
+def test_a_model_that_an_older_release_passed_above_the_ceiling_has_failed(compressed, out, tmp_path):
+    old = shutil.copytree(compressed, tmp_path / "old")
+    edit_json(old / "snugfit.json", report={"passed": True, "kl": 0.75})
+    assert recorded_failure(old) == []
+    edit_json(old / "snugfit.json", report={"passed": True, "kl": 1.25})
+    reason = "too lossy: KL to the source is 1.25, and the ceiling is 0.75."
+    assert reason in snugfit.inspect(old).problems[0]
+    snugfit.convert(old, out, format="gptq", allow_lossy=True, progress=False)
+    assert reason in recorded_failure(out)[0]
+    assert not snugfit.compress(old, tmp_path / "again", **RTN).passed
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_tensors_that_changed_since_they_were_written_are_refused(compressed, out, tmp_path, command):
+    changed = shutil.copytree(compressed, tmp_path / "changed")
+    edit_tensors(changed, lambda tensors: tensors["model.norm.weight"].mul_(2))
+    with pytest.raises(snugfit.InputError, match=r"model\.norm\.weight has changed"):
+        COMMANDS[command](changed, out)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("options", [{"format": "gptq"}, GGUF, {"refresh_from": None}], ids=str)
+def test_a_failed_model_replaces_no_other_through_convert(compressed, llama, out, tmp_path, options):
+    failed = mark_as_failed(shutil.copytree(compressed, tmp_path / "failed"))
+    shutil.copytree(compressed, out)
+    options = {"refresh_from": llama} if "refresh_from" in options else options | {"allow_lossy": True}
+    with pytest.raises(snugfit.InputError, match=r"left as it was.*out\.failed"):
+        snugfit.convert(failed, out, overwrite=True, **options)
+    assert files_of(out) == files_of(compressed)
+    assert recorded_failure(out.with_name("out.failed")) == REASONS
+
+
+def test_licences_are_told_from_private_files_and_unusual_names_are_noted(source, caplog):
+    unusual = [
+        *("LICENSE.model", "LICENSE.gemma", "LICENSE.apache", "LICENSE-CC-BY-4.0", "LICENSE-ACME"),
+        *("Llama3_License.txt", "NVIDIA-Open-Model-License.pdf", "Gemma Terms of Use.txt"),
+        *("Tongyi Qianwen LICENSE AGREEMENT", "ThirdPartyNotices.txt", "LICENSES/Zlib.txt"),
+    ]
+    private = [
+        *("LICENSE_SERVER_TOKEN.txt", "LICENSE.ENV", "DRIVERS_LICENSE.pdf", "FISHING_LICENSE.pdf"),
+        *("EVICTION NOTICE.pdf", "notices/layoffs.docx", "NOTICE/a.txt", "model_license.py", "LICENSES/key.txt"),
+    ]
+    before = copied(source)
+    fill(source, dict.fromkeys([*unusual, *private, "COPYING", "README.md"], b""))
+    assert copied(source) - before == {*unusual, "COPYING", "README.md"}
+    SideFiles.of(Checkpoint(source)).note_left_out()
+    (note,) = (message for message in caplog.messages if "as licences" in message)
+    assert all(name in note for name in unusual)
+    assert "COPYING" not in note and "README" not in note
+
+
+def test_weights_in_other_folders_and_formats_are_not_copied_by_a_wildcard(source):
+    never = ["original/consolidated.00.pth", "checkpoint-500/model.safetensors", "checkpoint-500/quantize_config.json"]
+    if_named = ["onnx/model.onnx", "model.Q4_0.gguf", "head.safetensors", "checkpoint-500/config.json"]
+    before = copied(source)
+    fill(source, dict.fromkeys([*never, *if_named], b'{"quantization_config": {}}') | {"evals/config.json": b"{}"})
+    assert copied(source, "*") - before == copied(source, "**") - before == {"evals/config.json"}
+    assert copied(source, *if_named) - before == set(if_named)
+    with pytest.raises(snugfit.InputError, match="Name it exactly"):
+        copied(source, "onnx")
+    for name in never:
+        with pytest.raises(snugfit.InputError, match="describes the source's weights"):
+            copied(source, name)

@@ -10,7 +10,7 @@ import pytest
 
 import snugfit
 from snugfit.checkpoint.output import check_output, staged
-from tiny import edit_json, make_model
+from tiny import edit_json, edit_tensors, make_model
 
 RTN = {"algorithm": "rtn", "scheme": "W8A16", "progress": False}
 GGUF = {"format": "gguf", "allow_lossy": True, "progress": False}
@@ -55,6 +55,7 @@ def overwrite(out, files=NEW):
         {"config.json": b'{"model_type": "llama"}', "embeddings.safetensors": b"", "optimizer.pt": b""},
         {"model.gguf": b"GGUF", "other.gguf": b"GGUF"},
         {"snugfit.json": b"{}"},
+        {"snugfit.json": b'{"version": 1, "crc32": {"a": 1}}', "config.json": b'{"port": 80}'},
     ],
     ids=lambda files: "+".join(files),
 )
@@ -90,6 +91,25 @@ def test_what_snugfit_wrote_goes_unless_it_was_edited(llama, source, out, caplog
     assert others == MINE | {"replaced/README.md": b"my card", "NOTICE": b"my notice"}
     assert "new model's way: README.md." in caplog.text and "no part of the new model: .git/, NOTICE," in caplog.text
     assert not out.with_name(".out.partial").exists()
+
+
+def test_files_of_the_users_with_a_models_names_are_moved_and_not_deleted(llama, out):
+    snugfit.compress(llama, out, **RTN)
+    added = ("vocab.json", "merges.txt", "spm.model", "pytorch_model.bin", "additional_chat_templates/mine.jinja")
+    edited = ("chat_template.jinja", "config.json", "snugfit-report.html")
+    mine = {name: f"my {name}".encode() for name in (*added, *edited)}
+    fill(out, mine | {"SOURCE_README.md": b"my card"})
+    assert snugfit.compress(llama, out, overwrite=True, **RTN).passed
+    assert files_of(out / "replaced") == mine
+    assert (out / "SOURCE_README.md").read_bytes() == b"my card"
+
+
+def test_weights_that_were_saved_over_snugfits_are_moved_and_not_deleted(compressed, out):
+    shutil.copytree(compressed, out)
+    edit_tensors(out, lambda tensors: tensors["model.norm.weight"].mul_(2))
+    trained = (out / "model.safetensors").read_bytes()
+    overwrite(out)
+    assert files_of(out) == NEW | {"replaced/model.safetensors": trained}
 
 
 def test_a_file_in_the_way_is_moved_and_never_over_another(out, tmp_path):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from snugfit.checkpoint import sidefiles
 from snugfit.checkpoint.hub import Repository
+from snugfit.checkpoint.legal import has_usual_name, legal_files
 from snugfit.checkpoint.locate import is_hub_name
 from snugfit.checkpoint.reader import CONFIG, Checkpoint, leaves_folder
 from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, SOURCE_CARD
@@ -38,6 +39,19 @@ _ABOUT_WEIGHTS = (
     "*.md5",
     "*.sha256",
 )
+# These may be the model again or something that it needs, so only their exact name copies them.
+_MAY_BE_WEIGHTS = (
+    "*.safetensors",
+    "*model*.bin",
+    "*.pt",
+    "*.pth",
+    "*.ckpt",
+    "*.distcp",
+    "*.gguf",
+    "*.onnx",
+    "*.onnx?data",
+    RECORD,
+)
 _READ_AS_UTF8 = (*sidefiles.TOKENIZER, *sidefiles.TEMPLATES, *sidefiles.SETTINGS)  # by transformers
 _MAX_LISTED = 20
 
@@ -61,7 +75,7 @@ class SideFiles:
         if source.tower_folder and source.tower_folder.is_relative_to(folder):
             rewritten.append(source.tower_folder.relative_to(folder))
         loading = [] if for_gguf else sidefiles.loading_files(folder)
-        notices = [path for path in [*sidefiles.legal_files(folder), *_cards(folder)] if path not in rewritten]
+        notices = [path for path in [*legal_files(folder), *_cards(folder)] if path not in rewritten]
         matched = {path for pattern in patterns for path in _requested(folder, pattern, rewritten)}
         chosen = cls(folder, loading, notices, sorted(matched - {*loading, *notices}), rewritten)
         check_inside(folder, chosen.paths)
@@ -75,6 +89,9 @@ class SideFiles:
         handled = {*self.paths, *self.rewritten, *also_copied}
         if names := names_outside(self.folder, handled):
             log.warning("Leaving out what the model does not need: %s. --copy PATTERN adds files.", listed(names))
+        cards = _cards(self.folder)
+        if unusual := [path for path in self.notices if path not in cards and not has_usual_name(path)]:
+            log.warning("Copying as licences or notices, by their names: %s.", listed(unusual))
 
 
 def fetch_requested(model: str | os.PathLike[str], patterns: Sequence[str]) -> None:
@@ -84,7 +101,9 @@ def fetch_requested(model: str | os.PathLike[str], patterns: Sequence[str]) -> N
     repository = Repository.open(str(model))
     loose = [Path(pattern).as_posix().replace("**/", "*") + rest for pattern in patterns for rest in ("", "/*")]
     matched = (file for file in repository.files if sidefiles.is_named(Path(file), loose))
-    repository.fetch(file for file in matched if not _is_about_weights(Path(file), []))
+    exact = set(map(Path, patterns))
+    allowed = (file for file in matched if not _is_about_weights(Path(file), []))
+    repository.fetch(file for file in allowed if Path(file) in exact or not _is_called(Path(file), _MAY_BE_WEIGHTS))
 
 
 def copy_files(folder: Path, files: Iterable[Path], target: Path) -> None:
@@ -148,7 +167,10 @@ def _requested(folder: Path, pattern: str, rewritten: list[Path]) -> list[Path]:
     allowed = [path for path in matched if not _is_about_weights(path, rewritten)]
     if not allowed:
         raise InputError(f"--copy {pattern}: {min(matched)} holds or describes the source's weights and is not copied.")
-    return allowed
+    certain = [path for path in allowed if path == Path(pattern) or not _may_be_about_weights(folder / path)]
+    if not certain:
+        raise InputError(f"--copy {pattern}: {min(allowed)} may hold or describe weights. Name it exactly to copy it.")
+    return certain
 
 
 def _files_under(folder: Path, path: Path) -> Iterator[Path]:
@@ -161,7 +183,18 @@ def _files_under(folder: Path, path: Path) -> Iterator[Path]:
 
 
 def _is_about_weights(path: Path, rewritten: list[Path]) -> bool:
-    return any(map(path.is_relative_to, rewritten)) or sidefiles.is_named(Path(str(path).lower()), _ABOUT_WEIGHTS)
+    return any(map(path.is_relative_to, rewritten)) or _is_called(path, _ABOUT_WEIGHTS)
+
+
+def _may_be_about_weights(file: Path) -> bool:
+    if file.name == CONFIG and file.is_file():
+        return b'"quantization_config"' in file.read_bytes()
+    return _is_called(file, _MAY_BE_WEIGHTS)
+
+
+def _is_called(path: Path, patterns: Iterable[str]) -> bool:
+    """In whatever folder and letter case."""
+    return sidefiles.is_named(Path(path.name.lower()), patterns)
 
 
 def _is_in_hub_cache(path: Path) -> bool:

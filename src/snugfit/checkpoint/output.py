@@ -10,7 +10,7 @@ from pathlib import Path
 
 from snugfit.checkpoint.durable import sync
 from snugfit.checkpoint.ownership import GGUF_FILE as GGUF_FILE
-from snugfit.checkpoint.ownership import is_gguf_file, own_files
+from snugfit.checkpoint.ownership import holds_checkpoint, is_gguf_file
 from snugfit.checkpoint.record import RECORD
 from snugfit.checkpoint.swap import is_swapping, swap_checkpoint, undo_swap, unused_name
 from snugfit.errors import DoesNotFitError, InputError
@@ -130,12 +130,15 @@ def publish(folder: Path, out: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def staged(out: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yields an empty folder, which takes the place of `out` if the body succeeds."""
+def staged(out: Path, overwrite: bool = False, has_failed: bool = False) -> Iterator[Path]:
+    """Yields an empty folder, which takes the place of `out` if the body succeeds. A failed model replaces no other."""
     with claimed(out) as work:
         folder = emptied(work / "new")
         try:
             yield folder
+            if has_failed and is_occupied(out):
+                kept = set_aside(folder, out, "failed")
+                raise InputError(f"{out} is left as it was. The model that failed is in {kept}.")
             publish(folder, out, overwrite)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
@@ -150,7 +153,7 @@ def emptied(folder: Path) -> Path:
 def _is_replaceable(out: Path, is_file: bool) -> bool:
     if is_file:
         return is_gguf_file(out) or (out.is_file() and not out.stat().st_size)
-    return out.is_dir() and bool(own_files(out))
+    return out.is_dir() and holds_checkpoint(out)
 
 
 def _is_work_folder(work: Path) -> bool:

@@ -26,18 +26,30 @@ _BESIDE_WEIGHTS = (
 _AMBIGUOUS = ("vocab.txt", "*.tiktoken")  # as likely to be the user's
 
 
+def holds_checkpoint(folder: Path) -> bool:
+    record = _record(folder)
+    if _is_gguf_folder(folder, record):
+        return True
+    config = _json_or_empty(folder / CONFIG)
+    is_described = bool(record.get("crc32")) or "model_type" in config or "architectures" in config
+    return is_described and bool(_weight_files(folder))
+
+
 def own_files(folder: Path) -> list[Path]:
     """Relative to the folder. There are none unless it holds a checkpoint."""
-    record = _record(folder)
-    has_tensors = bool(record.get("crc32"))  # a GGUF's record lists none
-    if record and not has_tensors and is_gguf_file(folder / GGUF_FILE):
-        model = [Path(GGUF_FILE)]
-    else:
-        model = _model_files(folder, has_record=has_tensors)
-    if not model:
+    if not holds_checkpoint(folder):
         return []
-    documents = files_named(folder, RECORD, REPORT_PAGE, SOURCE_CARD, NEWER_SOURCE_CARD)
-    found = {*model, *documents, *_unedited_files(folder, record)}
+    record = _record(folder)
+    has_digests = isinstance(record.get("files"), dict)
+    found = {Path(RECORD), *_unedited_files(folder, record)}
+    if _is_gguf_folder(folder, record):
+        found.add(Path(GGUF_FILE))
+    elif has_digests:
+        found.update(path for path in _weight_files(folder) if _is_as_written(folder / path, record["crc32"]))
+    else:
+        found.update(_model_files(folder))
+    if not has_digests:
+        found.update(files_named(folder, REPORT_PAGE, SOURCE_CARD, NEWER_SOURCE_CARD))
     return sorted(path for path in found if _is_file_in(folder, path))
 
 
@@ -68,15 +80,26 @@ def is_gguf_file(path: Path) -> bool:
         return file.read(4) == b"GGUF"
 
 
-def _model_files(folder: Path, has_record: bool) -> list[Path]:
-    weights = _weight_files(folder)
-    config = _json_or_empty(folder / CONFIG)
-    if not has_record and not (weights and ("model_type" in config or "architectures" in config)):
-        return []
+def _is_gguf_folder(folder: Path, record: dict[str, Any]) -> bool:
+    """A GGUF's record lists no tensors."""
+    return bool(record) and not record["crc32"] and is_gguf_file(folder / GGUF_FILE)
+
+
+def _is_as_written(weights: Path, checksums: dict[str, int]) -> bool:
+    """The name cannot tell: a model that was trained further is saved under the same one."""
+    try:
+        tensors = read_header(weights)
+        return bool(tensors) and all(tensor.checksum() == checksums.get(name) for name, tensor in tensors.items())
+    except (InputError, OSError):
+        return False
+
+
+def _model_files(folder: Path) -> list[Path]:
+    """By their names, where no record lists them."""
     beside = [path for path in files_named(folder, CONFIG, *_BESIDE_WEIGHTS) if not is_named(path, _AMBIGUOUS)]
     with suppress(InputError):  # a damaged file hides which code is the model's, so the code stays
         beside += code_files(folder, files_named(folder, *sidefiles.CONFIGS))
-    return [*weights, *beside]
+    return [*_weight_files(folder), *beside]
 
 
 def _weight_files(folder: Path) -> list[Path]:

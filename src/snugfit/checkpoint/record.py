@@ -59,3 +59,14 @@ def changed_tensors(checkpoint: Checkpoint, record: dict[str, Any]) -> list[str]
         for name, recorded in record["crc32"].items()
         if name not in checkpoint.tensors or checkpoint.tensors[name].checksum() != recorded
     ]
+
+
+def require_unchanged(checkpoint: Checkpoint) -> None:
+    """What is made from a checkpoint gets checksums of its own, which would hide the damage."""
+    record = read_record(checkpoint.folder)
+    changed = changed_tensors(checkpoint, record) if record else []
+    if changed:
+        raise InputError(
+            f"{changed[0]} has changed or gone since snugfit wrote {checkpoint.folder}. "
+            f"Get the model again. If you changed it on purpose, remove its {RECORD}."
+        )

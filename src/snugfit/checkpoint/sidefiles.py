@@ -1,6 +1,5 @@
 """The files that belong with a model's weights and config, known by their names."""
 
-import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -50,15 +49,6 @@ QUANTIZATION_CONFIGS = (
 ADAPTER = ("adapter_config.json", "adapter_model.*")
 CONSOLIDATED = ("consolidated*.safetensors*", "consolidated*.pth")  # Mistral's and Meta's, which vLLM may prefer
 
-_LEGAL_WORD = r"(LICEN[CS]ES?|NOTICES?|COPYING|COPYRIGHT|PATENTS|USE[-_ ]POLICY|TERMS[-_ ]OF[-_ ]USE|EULA)"
-_LEGAL_TOPIC = r"(model|code|weights|third[-_ ]?party|acceptable|agreement|mit|apache[-\d.]*)"
-# In capitals the word marks a legal text, whatever else the name says. In lower case it may be license_plates.txt.
-_LEGAL_NAMES = (
-    re.compile(rf"(.*[-_ ])?{_LEGAL_WORD}(?![-_ ]KEY)([-_ .].*)?"),
-    re.compile(rf"({_LEGAL_TOPIC}[-_ ]?)?{_LEGAL_WORD}([-_ ]{_LEGAL_TOPIC})?(\.\w+)?", re.IGNORECASE),
-)
-_TEXT_SUFFIX = re.compile(r"|\.(?i:md|txt|rst|pdf|html|docx)|\.(?!KEY)[A-Z\d][\w-]*")  # the last as in LICENSE.MIT
-
 
 def files_named(folder: Path, *patterns: str) -> list[Path]:
     """Relative to the folder. Broken links count, so that none is passed over in silence."""
@@ -75,13 +65,3 @@ def loading_files(folder: Path) -> list[Path]:
     """What a model needs to load, beside its weights and config."""
     named = files_named(folder, *TOKENIZER, *TEMPLATES, *SETTINGS)
     return sorted({*named, *code_files(folder, files_named(folder, *CONFIGS))})
-
-
-def legal_files(folder: Path) -> list[Path]:
-    """Licences and notices, alone or in a folder such as LICENSES."""
-    found: list[Path] = []
-    for path in folder.iterdir():
-        if any(name.fullmatch(path.name) for name in _LEGAL_NAMES):
-            found += path.iterdir() if path.is_dir() else [path]
-    texts = (path for path in found if _TEXT_SUFFIX.fullmatch(path.suffix) and not path.name.startswith("."))
-    return sorted(path.relative_to(folder) for path in texts if not path.is_dir())

@@ -33,10 +33,11 @@ def swap_checkpoint(new: Path, out: Path, work: Path) -> None:
     incoming = [path for path in files if path not in identical]
     displaced = sorted(_in_the_way(out, files) - {*outgoing, *identical})
     aside = unused_name(out / _DISPLACED, taken=[out / path.parts[0] for path in incoming])
+    leaving = {path: work / _SWAP / "old" / path for path in outgoing}
+    leaving |= {path: aside / path for path in displaced}
     # What makes the folder loadable goes first and comes last, so that no mix of two models is ever loaded.
     renames = [
-        *((out / path, work / _SWAP / "old" / path) for path in sorted(outgoing, key=_opens_a_model, reverse=True)),
-        *((out / path, aside / path) for path in displaced),
+        *((out / path, leaving[path]) for path in sorted(leaving, key=_opens_a_model, reverse=True)),
         *((new / path, out / path) for path in sorted(incoming, key=_opens_a_model)),
     ]
     _rename_all(renames, work)

@@ -15,7 +15,7 @@ from snugfit.calibration.ranks import joined
 from snugfit.checkpoint.copying import SideFiles, fetch_requested
 from snugfit.checkpoint.output import check_output, check_room_for_copies, names_a_file, work_folder
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.checkpoint.record import recorded_failure
+from snugfit.checkpoint.record import recorded_failure, require_unchanged
 from snugfit.compression.cap import Cap
 from snugfit.compression.execution import Execution
 from snugfit.compression.fitting import Fit
@@ -140,6 +140,7 @@ def compress(
         if not dry_run:
             inputs = [Path(path) for path in (data, recipe) if path]
             check_output(out, source.checkpoint.folder, overwrite, *inputs, is_gguf=request.is_gguf)
+            require_unchanged(source.checkpoint)
         fetch_requested(model, patterns)
         side_files = SideFiles.of(source.checkpoint, patterns)
         if ranks.is_first and not (request.is_gguf and names_a_file(out)):

@@ -14,7 +14,7 @@ from snugfit.checkpoint.copying import SideFiles, copy_files, fetch_requested
 from snugfit.checkpoint.output import check_disk, check_output, check_room_for_copies, names_a_file, staged
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD, recorded_failure, write_record
+from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD, recorded_failure, require_unchanged, write_record
 from snugfit.compatibility.facts import planned_facts
 from snugfit.compatibility.plan import Plan, plan_conversion, plan_for_engine
 from snugfit.compatibility.rules import broken_rules, engine_named
@@ -85,6 +85,7 @@ def convert(
     if is_gguf:
         check_room_for_copies(out, patterns)
     source = Skeleton(checkpoint, trust_remote_code)
+    require_unchanged(checkpoint)
     fetch_requested(model, patterns)
     failure = recorded_failure(checkpoint.folder)
     if failure:
@@ -116,7 +117,7 @@ def convert(
     if (checkpoint.folder / REPORT_PAGE).exists():
         log.warning("Leaving out snugfit's card and report, which describe the checkpoint as it was.")
     check_disk(out, disk_bytes)
-    with staged(out, overwrite) as folder, progress_bar("Converting", progress) as update:
+    with staged(out, overwrite, has_failed=bool(failure)) as folder, progress_bar("Converting", progress) as update:
         size = write(folder, update, failure)
     return Conversion(plan.format, not losses, losses, size)
 

@@ -14,7 +14,7 @@ from snugfit.checkpoint.modelcode import code_files
 from snugfit.checkpoint.output import check_disk, check_output, staged
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
-from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, read_record
+from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, read_record, recorded_failure
 from snugfit.checkpoint.sidefiles import SETTINGS, TEMPLATES, TOKENIZER, files_named, is_named
 from snugfit.errors import InputError
 from snugfit.model.skeleton import Skeleton
@@ -40,7 +40,7 @@ def refresh(model: Skeleton, side_files: SideFiles, source: str | os.PathLike[st
     kept |= _weights_and_their_descriptions(model.checkpoint)
     side_files.note_left_out(kept)
     check_disk(out, sum((folder / path).stat().st_size for path in kept))
-    with staged(out, overwrite) as work:
+    with staged(out, overwrite, has_failed=bool(recorded_failure(folder))) as work:
         copy_files(folder, kept, work)
         copy_files(newer, fresh, work)
         write_json(work / CONFIG, config)
