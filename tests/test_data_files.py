@@ -135,12 +135,17 @@ def test_excels_encoding_is_read_and_reported_once(read, caplog, text):
 @pytest.mark.parametrize(
     ("encoding", "line"),
     [
+        ("cp1250", "Zażółć gęślą jaźń. Port zbudowano dwukrotnie, a pierwszą ścianę zabrał sztorm."),
+        ("cp1250", "Přístav byl postaven dvakrát a první zeď odnesla bouře."),
+        ("cp1252", "Le port a été construit deux fois, et la première digue a été emportée par la tempête."),
+        ("cp1252", "The harbour cost £5 million, and its first wall was taken by a storm."),
+        ("cp1254", "Liman iki kez inşa edildi ve ilk duvar yıkıldı."),
         ("cp1251", "Гавань была построена дважды, и первую стену унёс шторм"),
         ("cp932", "港は二度建設されました。最初の壁は嵐で流されました。"),
         ("cp949", "항구는 두 번 건설되었습니다. 첫 번째 벽은 폭풍에 휩쓸렸습니다."),
     ],
 )
-def test_excels_code_pages_for_other_scripts_are_read(read, encoding, line):
+def test_excels_code_pages_for_other_languages_are_read(read, encoding, line):
     assert read("a.csv", ("text\r\n" + f'"{line}"\r\n' * 9).encode(encoding)) == [line] * 9
 
 
@@ -227,6 +232,32 @@ def test_data_column_settles_what_is_ambiguous(read, name):
     assert read(name, stored(row), "log") == read(name, stored(row), "title,body") == [CHAT]
     with pytest.raises(InputError, match="--data-column bdy is not among the fields 'Title', 'Body', 'log'"):
         read(name, stored(row), "bdy")
+
+
+@pytest.mark.parametrize("field", ["context", "input", "system"])
+@pytest.mark.parametrize("value", [[["Title", ["A sentence."]]], {"title": ["Title"]}])
+def test_a_list_or_object_beside_a_pair_is_left_unused(read, caplog, field, value):
+    content = jsonl({"question": Q, "answer": A, field: value})
+    assert read("a.jsonl", content) == read("a.jsonl", content, "question,answer") == [CHAT]
+    assert f"ignoring '{field}'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "titles"),
+    [
+        ("title,kind\na,video\nb,text\nc,image\n", ["a", "b", "c"]),
+        (",title,kind\n0,a,text\n1,b,video\n", ["a", "b"]),
+        ('title;body\na;"one\ntext\ntwo"\n', ["a"]),
+    ],
+)
+def test_a_row_that_holds_a_fields_name_is_not_the_header(read, content, titles):
+    with pytest.raises(InputError, match=r"'title'.*--data-column"):
+        read("a.csv", content)
+    assert read("a.csv", content, "title") == titles
+
+
+def test_data_column_finds_a_header_below_a_line_that_is_as_wide(read):
+    assert read("a.csv", "Exported,May\n" + table(PAIR, [Q, A]), ",".join(PAIR)) == [CHAT]
 
 
 def test_data_column_in_data_with_no_names(read):

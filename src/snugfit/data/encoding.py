@@ -7,6 +7,7 @@ from pathlib import Path
 log = logging.getLogger(__name__)
 
 _BLOCK = 2**18
+_FULL_SAMPLE = 256
 _SAMPLE = re.compile(
     rb"[\x80-\xff].{0,255}+"  # 256 bytes from the first that is not ASCII
     rb"(?:(?:.{4}){0,1024}?(?=[\n ])|(?:.{1,4}+)*?)"  # on to a space if one is near, which ends a code page's character
@@ -23,7 +24,8 @@ def encoding_of(path: Path) -> str:
     from bs4 import UnicodeDammit
 
     # It tries these before its detector, which misreads short files in UTF-8 or in Latin letters.
-    encodings = ["utf-8"] if _OTHER_SCRIPT.search(sample) else ["utf-8", "windows-1252"]
+    can_tell = len(sample) >= _FULL_SAMPLE or _OTHER_SCRIPT.search(sample)
+    encodings = ["utf-8"] if can_tell else ["utf-8", "windows-1252"]
     decoded = UnicodeDammit(sample, user_encodings=encodings)
     encoding = decoded.original_encoding or "utf-8"
     if not encoding.startswith("utf"):

@@ -129,7 +129,7 @@ class ShapeReader:
         else:
             return _take_text(fields, shape[0])
         if any(turn["content"] for turn in chat) and chat[0]["role"] != "system":
-            system = _take_text(fields, *SYSTEMS)
+            system = _take_text(fields, *_with_text(fields, SYSTEMS))
             if system:
                 chat.insert(0, {"role": "system", "content": system})
         return chat
@@ -141,7 +141,7 @@ class ShapeReader:
             if given.get("tools"):
                 fields["tools"] = given["tools"]
         answer = self._take_turns(fields, "assistant", reply)
-        question = self._take_turns(fields, "user", prompt, *CONTEXTS)
+        question = self._take_turns(fields, "user", prompt, *_with_text(fields, CONTEXTS))
         # Many preference sets have the whole chat in the chosen reply, and the prompt again beside it.
         if reply == "chosen" and answer[0]["role"] in ("system", "user"):
             return answer
@@ -158,6 +158,11 @@ class ShapeReader:
         if isinstance(value, str):
             return self.is_table and bool(_SPELT_CHAT.match(value))
         return isinstance(value, list) and is_message(value[0])
+
+
+def _with_text(fields: dict[str, Any], names: Iterable[str]) -> list[str]:
+    """A record is whole without these fields, so one that holds a list or an object is only left unused."""
+    return [name for name in names if isinstance(fields.get(name), str | int | float)]
 
 
 def _take_text(fields: dict[str, Any], *names: str) -> str:

@@ -117,7 +117,7 @@ def _parses(file: DataFile, layout: _Layout) -> bool:
 
 
 def _find_layout(file: DataFile) -> _Layout:
-    """The header is the first line that names known fields, or else the first that is not blank."""
+    """The header names known fields and has only titles above it, or else is the first line that is not blank."""
     head = [line[:PIECE] for line in islice(file.lines(), HEADER_SEARCH_LINES)]
     filled = [index for index, line in enumerate(head) if _has_cells(line)]
     if not filled:
@@ -127,14 +127,33 @@ def _find_layout(file: DataFile) -> _Layout:
 
     def unlikeness(choice: tuple[int, str]) -> tuple[bool, int, int]:
         index, separator = choice
-        names = next(csv.reader([head[index]], delimiter=separator, skipinitialspace=True))
-        return not find_shape(names, file.column), index, -len(names)
+        names = _cells(head[index], separator)
+        above = [head[earlier] for earlier in filled if earlier < index]
+        # A row may hold a word such as "text" too. A name that the user gave is no such accident.
+        may_be_header = file.column is not None or all(_is_title(line, head[index], separator) for line in above)
+        return not (may_be_header and find_shape(names, file.column)), index, -len(names)
 
     separators = "\t,;" if file.path.suffix.lower() == ".tsv" else ",;\t"
     start, separator = min(((index, separator) for index in filled for separator in separators), key=unlikeness)
     if start > filled[0]:
         log.warning("%s: the header is on line %d; ignoring the lines above it.", file.path, start + 1)
     return _Layout(start, separator, is_padded=f"{separator} " in head[start])
+
+
+def _is_title(line: str, header: str, separator: str) -> bool:
+    columns = _width(header, separator)
+    if columns == 1:  # it shows no separator, and no title can be narrower
+        return all(_width(line, other) <= 1 for other in ",;\t")
+    return _width(line, separator) < columns
+
+
+def _width(line: str, separator: str) -> int:
+    """Up to the last filled cell: a spreadsheet pads a title, and pandas leaves the header's first cell empty."""
+    return max((number for number, cell in enumerate(_cells(line, separator), 1) if cell.strip()), default=0)
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
 def _has_cells(line: str) -> bool:
