@@ -139,7 +139,7 @@ def test_excels_encoding_is_read_and_reported_once(read, caplog, text):
         ("cp1250", "Přístav byl postaven dvakrát a první zeď odnesla bouře."),
         ("cp1252", "Le port a été construit deux fois, et la première digue a été emportée par la tempête."),
         ("cp1252", "The harbour cost £5 million, and its first wall was taken by a storm."),
-        ("cp1254", "Liman iki kez inşa edildi ve ilk duvar yıkıldı."),
+        ("cp1254", "Liman iki kez inşa edildi ve ilk duvar yıkıldı."),  # noqa: RUF001
         ("cp1251", "Гавань была построена дважды, и первую стену унёс шторм"),
         ("cp932", "港は二度建設されました。最初の壁は嵐で流されました。"),
         ("cp949", "항구는 두 번 건설되었습니다. 첫 번째 벽은 폭풍에 휩쓸렸습니다."),

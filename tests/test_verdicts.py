@@ -165,6 +165,7 @@ def test_w4a8_with_a_weight_in_each_byte_is_read_and_repacked_exactly(llama, tmp
 
     snugfit.compress(llama, tmp_path / "new", scheme="W4A8", smoothing=0, engine="vllm", **ROUNDED)
     old = shutil.copytree(tmp_path / "new", tmp_path / "old")
+    (old / "snugfit.json").unlink()
     edit_tensors(old, unpack)
     (old / "config.json").write_text((old / "config.json").read_text().replace("pack-quantized", "int-quantized"))
     for engine in ("vllm", "lmdeploy"):
