@@ -151,6 +151,14 @@ def test_of_dropped_generation_settings_only_sampling_passes(llama, tmp_path):
     assert [warning.split()[1] for warning in verdict.warnings] == ["do_sample", "min_p", "temperature"]
 
 
+def test_a_longer_max_length_is_only_noted(llama, tmp_path):
+    copy = unrecorded(llama, tmp_path)
+    edit_generation(max_length=4096)(copy)
+    verdict = snugfit.verify(copy, against=llama, progress=False)
+    assert verdict.passed
+    assert [warning.split()[1] for warning in verdict.warnings] == ["max_length"]
+
+
 def test_the_generation_defaults_are_those_of_transformers():
     theirs = transformers.GenerationConfig._get_default_generation_params()
     differing = {key for key, value in theirs.items() if GENERATION_DEFAULTS.get(key) != value}

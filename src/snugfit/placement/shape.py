@@ -117,14 +117,14 @@ def _shape(checkpoint: Checkpoint, outer: dict[str, Any]) -> Shape:
     has_experts = model_type in ("mixtral", "granitemoe", "qwen3_moe") or bool(latent)
     experts = text.size("n_routed_experts", "num_experts", "num_local_experts", otherwise=0) * has_experts
     expert_inner, window = text.size("moe_intermediate_size", "intermediate_size"), _window(text, model_type)
-    rope = text.get("rope_scaling") or text.get("rope_parameters")
+    rope_parameters = text.get("rope_scaling") or text.get("rope_parameters")
     return Shape(
         model_type=model_type,
         family=family,
         hidden=hidden,
         inner=text.size("intermediate_size"),
         vocabulary=text.size("vocab_size"),
-        context=extended_context(text.size("max_position_embeddings"), rope),
+        context=extended_context(text.size("max_position_embeddings"), rope_parameters),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,

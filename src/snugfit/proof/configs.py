@@ -117,7 +117,8 @@ def _compare_generation(config: dict[str, Any], source_config: dict[str, Any], f
             continue
         difference = _difference(GENERATION_CONFIG, key, value, source_value)
         is_dropped = value == GENERATION_DEFAULTS.get(key)
-        if key == "do_sample" or (is_dropped and _SAMPLING.fullmatch(key)):
+        is_longer = key == "max_length" and type(value) is type(source_value) is int and value > source_value
+        if key == "do_sample" or is_longer or (is_dropped and _SAMPLING.fullmatch(key)):
             findings.warnings.append(difference)
         else:
             findings.problems.append(difference)

@@ -16,7 +16,7 @@ from snugfit.model.devices import choose_device, matmul_precision
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import has_tokenizer
 from snugfit.progress import Update, progress_bar
-from snugfit.proof.answers import Workspace, compare_answers
+from snugfit.proof.answers import GreedyAnswer, Workspace, compare_answers
 from snugfit.proof.configs import compare_configs
 from snugfit.proof.findings import Findings
 from snugfit.proof.limits import next_scheme
@@ -86,7 +86,7 @@ def prove(
     is_calibrated = _section(record, "settings").get("algorithm") != "rtn"
     is_pruned = bool(measured.pruned or _section(record, "report").get("sparsity"))
     advice = next_scheme(model, is_pruned, is_calibrated)
-    answers = []
+    answers: list[GreedyAnswer] = []
     if source:
         findings.problems += damaged_parts(model, measured)
         judge_distance(model, measured, advice, findings)
