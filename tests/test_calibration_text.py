@@ -11,7 +11,7 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.text import Amount, Author, read_text, write_text
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
-from snugfit.progress import silent
+from snugfit.utils.progress import silent
 from tiny import BOS, TEMPLATE, save_tokenizer, tensors_of, write_jsonl
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from snugfit.data import hub, jsonstream, read_records, source
 from snugfit.data.literals import parse_literal
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 USER = {"role": "user", "content": "Où, then?"}
 ASSISTANT = {"role": "assistant", "content": 'Here;\n"now"'}

@@ -17,7 +17,7 @@ from snugfit.data.chats import text_of
 from snugfit.data.lengths import MAX_WHOLE
 from snugfit.data.pages import largest_pages
 from snugfit.data.windows import shuffled_windows
-from snugfit.errors import DoesNotFitError, InputError
+from snugfit.utils.errors import DoesNotFitError, InputError
 from tiny import write_jsonl
 
 MIB = 2**20

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import snugfit
 from snugfit.calibration.spill import Scratch
-from snugfit.units import format_duration, parse_sizes
+from snugfit.utils.units import format_duration, parse_sizes
 from tiny import QUICK, make_model, write_jsonl
 
 MIB = 2**20

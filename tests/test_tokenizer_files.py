@@ -8,9 +8,9 @@ import transformers
 
 import snugfit
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.errors import InputError
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
+from snugfit.utils.errors import InputError
 from tiny import TEMPLATE
 
 CHAT = [{"role": "user", "content": "Où?"}]

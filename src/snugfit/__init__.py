@@ -6,7 +6,7 @@ The names in `__all__` are the public API. Everything else may change between re
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from snugfit.errors import DoesNotFitError, InputError, NumericalError, RankError, SnugfitError
+from snugfit.utils.errors import DoesNotFitError, InputError, NumericalError, RankError, SnugfitError
 
 if TYPE_CHECKING:
     from snugfit.benchmarking import Speed, bench

@@ -11,10 +11,8 @@ from torch import Tensor, nn
 
 from snugfit.calibration.ranks import Ranks
 from snugfit.calibration.tasks import Method, Results, Task
-from snugfit.errors import InputError, NumericalError
 from snugfit.kernels.cpu import CpuKernels
 from snugfit.layouts.names import fused_set
-from snugfit.machine import return_freed_memory
 from snugfit.model.devices import matmul_precision
 from snugfit.model.lazy import LazyLinear, release
 from snugfit.quant.factor import Factor, factorize
@@ -24,6 +22,8 @@ from snugfit.quant.pruning import QUAD
 from snugfit.quant.schemes import grid_of, needs_peak
 from snugfit.quant.solver import row_slices, solve
 from snugfit.quant.statistics import Statistics
+from snugfit.utils.errors import InputError, NumericalError
+from snugfit.utils.machine import return_freed_memory
 from snugfit.weights import CodebookWeight, DenseWeight, IntegerWeight, Weight
 
 

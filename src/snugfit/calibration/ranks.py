@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from snugfit.errors import InputError, SnugfitError
-from snugfit.machine import torchrun_size
 from snugfit.model.devices import choose_device
+from snugfit.utils.errors import InputError, SnugfitError
+from snugfit.utils.machine import torchrun_size
 
 T = TypeVar("T")
 R = TypeVar("R")

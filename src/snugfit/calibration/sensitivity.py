@@ -11,7 +11,7 @@ from snugfit.calibration.spill import Scratch
 from snugfit.model.lazy import release
 from snugfit.model.stubs import Stub, replacing
 from snugfit.model.walk import Rows, Walk
-from snugfit.progress import Update
+from snugfit.utils.progress import Update
 
 Sensitivity = dict[str, dict[int, float]]  # by layer and group size: proportional to the KL added at any one width
 

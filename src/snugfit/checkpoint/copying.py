@@ -15,7 +15,7 @@ from snugfit.checkpoint.locate import is_hub_name
 from snugfit.checkpoint.reader import CONFIG, Checkpoint, leaves_folder
 from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, SOURCE_CARD
 from snugfit.checkpoint.textfiles import needs_recoding, write_recoded
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from snugfit.checkpoint import llava
 from snugfit.checkpoint.hub import Repository
 from snugfit.checkpoint.jsonfile import read_json
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 # In the reader's order of preference. An index stands for the shards that it lists.
 _WEIGHTS = (

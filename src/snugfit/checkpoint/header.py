@@ -11,7 +11,7 @@ from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any
 
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 PIECE_BYTES = 4 * 2**20

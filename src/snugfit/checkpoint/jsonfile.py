@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 MAX_BYTES = 256 * 2**20
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from snugfit.checkpoint.header import HeldTensor, StoredTensor
 from snugfit.checkpoint.jsonfile import read_json
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 PROJECTOR_FILE = "mm_projector.bin"
 IMAGE_MARK = "<image>"

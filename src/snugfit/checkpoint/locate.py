@@ -6,7 +6,7 @@ from pathlib import Path
 
 from snugfit.checkpoint.downloads import fetch_configs, fetch_small_files, fetch_weights
 from snugfit.checkpoint.hub import Repository
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

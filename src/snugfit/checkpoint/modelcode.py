@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.checkpoint.jsonfile import read_json
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 _CUSTOM_GENERATE = Path("custom_generate/generate.py")  # transformers looks for it by name
 

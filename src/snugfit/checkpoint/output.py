@@ -13,9 +13,9 @@ from snugfit.checkpoint.ownership import GGUF_FILE as GGUF_FILE
 from snugfit.checkpoint.ownership import holds_checkpoint, is_gguf_file
 from snugfit.checkpoint.record import RECORD
 from snugfit.checkpoint.swap import is_swapping, swap_checkpoint, undo_swap, unused_name
-from snugfit.errors import DoesNotFitError, InputError
-from snugfit.machine import free_disk
-from snugfit.units import format_size
+from snugfit.utils.errors import DoesNotFitError, InputError
+from snugfit.utils.machine import free_disk
+from snugfit.utils.units import format_size
 
 log = logging.getLogger(__name__)
 

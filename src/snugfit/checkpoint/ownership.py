@@ -13,7 +13,7 @@ from snugfit.checkpoint.modelcode import code_files
 from snugfit.checkpoint.reader import CONFIG, leaves_folder
 from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, SOURCE_CARD
 from snugfit.checkpoint.sidefiles import files_named, is_named
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 GGUF_FILE = "model.gguf"  # inside the output folder, unless the output is itself named .gguf
 _BESIDE_WEIGHTS = (

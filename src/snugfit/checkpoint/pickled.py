@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.checkpoint.header import TORCH_NAMES, HeldTensor, StoredTensor, refuse_lfs_pointer
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 _DTYPES = {f"torch.{torch_name}": name for name, torch_name in TORCH_NAMES.items()}
 

@@ -10,7 +10,7 @@ from snugfit.checkpoint.header import StoredTensor, read_header
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.locate import locate
 from snugfit.checkpoint.pickled import read_pickle
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"

@@ -5,7 +5,7 @@ from typing import Any
 
 from snugfit.checkpoint.jsonfile import read_json, write_json
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 RECORD = "snugfit.json"
 CARD, SOURCE_CARD, REPORT_PAGE = "README.md", "SOURCE_README.md", "snugfit-report.html"

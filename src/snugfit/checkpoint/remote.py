@@ -10,7 +10,7 @@ from snugfit.checkpoint.header import MAX_HEADER_BYTES, StoredTensor, parse_head
 from snugfit.checkpoint.hub import Repository, hub_errors
 from snugfit.checkpoint.locate import is_hub_name
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 _FIRST_BYTES = 2**17  # most headers are smaller, and so take one request
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 

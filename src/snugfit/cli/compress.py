@@ -6,7 +6,7 @@ from typing import Any
 import snugfit
 from snugfit.cli.terminal import is_first_rank, print_json, show
 from snugfit.cli.verify import show_verdict
-from snugfit.units import format_duration, format_size
+from snugfit.utils.units import format_duration, format_size
 
 EXAMPLES = """
 snugfit compress HuggingFaceTB/SmolLM2-135M-Instruct out

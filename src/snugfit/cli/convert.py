@@ -5,7 +5,7 @@ from typing import Any
 
 import snugfit
 from snugfit.cli.terminal import print_json, show
-from snugfit.units import format_size
+from snugfit.utils.units import format_size
 
 EXAMPLES = """
 snugfit convert MODEL out --for vllm

@@ -7,7 +7,7 @@ from typing import Any
 import snugfit
 from snugfit.cli.memory import add_memory_arguments, take_memory_options
 from snugfit.cli.terminal import print_json, show
-from snugfit.units import format_size
+from snugfit.utils.units import format_size
 
 EXAMPLES = """
 snugfit eval ORIGINAL w4a16 w8a8 --data articles.jsonl

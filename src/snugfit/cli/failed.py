@@ -5,7 +5,7 @@ from typing import Any
 
 from snugfit.checkpoint.locate import locate
 from snugfit.checkpoint.record import recorded_failure
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 
 def add_allow_failed(parser: ArgumentParser) -> None:

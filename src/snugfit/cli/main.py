@@ -15,7 +15,7 @@ import snugfit
 from snugfit.cli import bench, compress, convert, eval, inspect, plan, run, serve, verify
 from snugfit.cli.memory import with_lists_joined
 from snugfit.cli.terminal import NoticeHandler, is_first_rank, print_json, say, show
-from snugfit.errors import SnugfitError
+from snugfit.utils.errors import SnugfitError
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module

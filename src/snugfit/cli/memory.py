@@ -7,8 +7,8 @@ from dataclasses import fields
 from typing import Any
 
 import snugfit
-from snugfit.machine import torchrun_size
 from snugfit.placement.settings import Settings
+from snugfit.utils.machine import torchrun_size
 
 _GPU_MEMORY, _GPU_LAYERS = ("--gpu-memory", "--gpu-split"), ("--gpu-layers", "--pre-layer", "--n-gpu-layers")
 _AMOUNT = re.compile(r"(\d[\d.]*+([kmgt]i?b?|(?<=\d{4})b)?,?)+", re.IGNORECASE)  # 7b is a model

@@ -7,7 +7,7 @@ from typing import Any
 import snugfit
 from snugfit.cli.memory import add_memory_arguments
 from snugfit.cli.terminal import print_json, show
-from snugfit.units import format_size
+from snugfit.utils.units import format_size
 
 _MARKS = {"weights": "█", "vision": "▓", "cache": "▒", "scratch": "░"}
 _WIDTH = 40

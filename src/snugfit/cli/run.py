@@ -10,8 +10,8 @@ import snugfit
 from snugfit.cli.failed import add_allow_failed, refuse_failed
 from snugfit.cli.memory import add_memory_arguments, load_model
 from snugfit.cli.terminal import is_first_rank, print_json, say, show
-from snugfit.errors import InputError
-from snugfit.machine import peak_memory
+from snugfit.utils.errors import InputError
+from snugfit.utils.machine import peak_memory
 
 _JSON_KEYS = (
     "text",

@@ -7,7 +7,7 @@ import re
 import sys
 from typing import Any
 
-from snugfit.machine import torchrun_size
+from snugfit.utils.machine import torchrun_size
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

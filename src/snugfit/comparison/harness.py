@@ -18,9 +18,9 @@ from snugfit.engine.api import Model, load
 from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import AnswerText, Detokenizer
-from snugfit.errors import InputError
 from snugfit.placement.settings import Settings
-from snugfit.progress import progress_bar
+from snugfit.utils.errors import InputError
+from snugfit.utils.progress import progress_bar
 
 log = logging.getLogger(__name__)
 

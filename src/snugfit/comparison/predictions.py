@@ -13,8 +13,8 @@ from snugfit.engine.prompts import Prompts
 from snugfit.engine.sequence import Sequence
 from snugfit.formats.tensors import bytes_of
 from snugfit.model.vision import IMAGE
-from snugfit.progress import Update
-from snugfit.units import ceil_div
+from snugfit.utils.progress import Update
+from snugfit.utils.units import ceil_div
 
 HALF_BYTES = 2
 _PIECES = 4  # of each chunk of logits, so that their copies stay within the plan

@@ -16,14 +16,14 @@ from snugfit.data.records import require_data
 from snugfit.data.windows import Window
 from snugfit.engine.api import load
 from snugfit.engine.loading import open_skeleton
-from snugfit.errors import DoesNotFitError, InputError, require_at_least
 from snugfit.inspection import inspect
-from snugfit.machine import free_disk, return_freed_memory, torchrun_size
 from snugfit.model.skeleton import Skeleton
 from snugfit.placement.settings import Settings
-from snugfit.progress import progress_bar
 from snugfit.proof.text import built_in_windows, data_windows
-from snugfit.units import format_size
+from snugfit.utils.errors import DoesNotFitError, InputError, require_at_least
+from snugfit.utils.machine import free_disk, return_freed_memory, torchrun_size
+from snugfit.utils.progress import progress_bar
+from snugfit.utils.units import format_size
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 from snugfit.engine.api import Model
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 TaskScores = dict[str, dict[str, dict[str, float | None]]]  # by task and metric: score, stderr, kept and kept_stderr
 

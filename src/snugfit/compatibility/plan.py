@@ -9,11 +9,11 @@ from snugfit.compatibility.architectures import stays_float32, transformers_read
 from snugfit.compatibility.facts import checkpoint_facts, planned_facts
 from snugfit.compatibility.rules import broken_rules
 from snugfit.compatibility.targets import FORMATS, Target, engine_targets, exact_scheme, rounded_scheme
-from snugfit.errors import InputError
 from snugfit.layouts import Catalog, Entry, Scheme
 from snugfit.layouts.names import CACHE_SCALES, is_block_linear, published
 from snugfit.layouts.roles import role_of
 from snugfit.layouts.writing import planned_entry
+from snugfit.utils.errors import InputError
 
 _UNREAD_SCALES = (".output_scale", ".output_zero_point", ".input_scale_ub")
 _USUALLY_FLOAT = ("router", "vision", "embedding")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.compatibility.facts import Facts
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 ENGINES: dict[str, Any] = tomllib.loads(Path(__file__).with_name("engines.toml").read_text())
 

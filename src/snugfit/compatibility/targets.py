@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from snugfit.compatibility.rules import ENGINES
-from snugfit.errors import InputError
 from snugfit.layouts import Scheme
 from snugfit.layouts.compressed_tensors import is_w8a8
+from snugfit.utils.errors import InputError
 
 _WIDTHS = (2, 3, 4, 8)
 _ANY_WIDTH = (2, 3, 4, 5, 6, 7, 8)

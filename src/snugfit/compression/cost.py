@@ -18,7 +18,6 @@ from snugfit.compression.widths import SENSITIVITY_SEQ_LEN, SENSITIVITY_TOKENS
 from snugfit.data.windows import Illustrated
 from snugfit.layouts import Entry
 from snugfit.layouts.names import is_vision
-from snugfit.machine import resident_memory
 from snugfit.model.walk import batch_tokens
 from snugfit.placement.budgets import CPU, Budget
 from snugfit.placement.costs import PER_TOKENIZER_BYTE
@@ -28,6 +27,7 @@ from snugfit.proof.answers import answering_placement
 from snugfit.proof.measure import proof_rows
 from snugfit.proof.verdict import is_toy
 from snugfit.quant.solver import CPU_ELEMENTS, GPU_ELEMENTS
+from snugfit.utils.machine import resident_memory
 
 _CUDA_ON_HOST = 1536 * MIB
 _CODE_AND_HEAP = 56 * MIB  # library code that the work touches, and freed memory that the allocator keeps

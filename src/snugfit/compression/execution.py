@@ -32,16 +32,16 @@ from snugfit.conversion.convert import write_gguf
 from snugfit.data.windows import Window
 from snugfit.documents.origin import Origin
 from snugfit.documents.writing import write_documents
-from snugfit.errors import DoesNotFitError, InputError, NumericalError
 from snugfit.export import gguf_file
 from snugfit.formats.finite import require_finite
-from snugfit.machine import peak_memory, return_freed_memory
 from snugfit.model.loader import LazyLoader
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.walk import Walk
-from snugfit.progress import progress_bar, silent
 from snugfit.proof.answers import Workspace
 from snugfit.proof.verify import prove
+from snugfit.utils.errors import DoesNotFitError, InputError, NumericalError
+from snugfit.utils.machine import peak_memory, return_freed_memory
+from snugfit.utils.progress import progress_bar, silent
 
 log = logging.getLogger(__name__)
 

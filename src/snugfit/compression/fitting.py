@@ -5,7 +5,6 @@ import os
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
-from snugfit.errors import DoesNotFitError
 from snugfit.layouts.presets import chosen_scheme
 from snugfit.placement.budgets import imagined_budgets
 from snugfit.placement.costs import Room
@@ -13,6 +12,7 @@ from snugfit.placement.inventory import Inventory, inventory_of
 from snugfit.placement.planner import Placement, Planner
 from snugfit.placement.report import Plan, shortage
 from snugfit.placement.settings import Settings
+from snugfit.utils.errors import DoesNotFitError
 
 log = logging.getLogger(__name__)
 

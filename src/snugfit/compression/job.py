@@ -15,10 +15,10 @@ from snugfit.compression.layers import Layers
 from snugfit.compression.widths import Widths
 from snugfit.conversion.destination import Destination
 from snugfit.data.windows import Illustrated, Window
-from snugfit.errors import InputError
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import has_tokenizer
 from snugfit.proof.text import built_in_windows
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

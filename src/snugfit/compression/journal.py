@@ -11,7 +11,7 @@ from snugfit.calibration.ranks import Ranks
 from snugfit.checkpoint.durable import write_json_atomically
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.output import emptied
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

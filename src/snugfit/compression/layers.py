@@ -15,7 +15,6 @@ from snugfit.compatibility.targets import FORMATS
 from snugfit.compression.recipe import Selection
 from snugfit.compression.request import Request
 from snugfit.compression.selection import Selector
-from snugfit.errors import InputError
 from snugfit.formats.slices import read_slice
 from snugfit.layouts import Entry, Scheme
 from snugfit.layouts.compressed_tensors import activation_arguments
@@ -27,6 +26,7 @@ from snugfit.model.skeleton import Skeleton, linear_names
 from snugfit.placement.vllm import cuts_heads
 from snugfit.quant.activations import Rounding
 from snugfit.quant.pruning import QUAD, is_pruned
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

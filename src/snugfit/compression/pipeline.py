@@ -28,12 +28,12 @@ from snugfit.compression.request import Request, request_for
 from snugfit.compression.widths import Widths
 from snugfit.data.records import require_data
 from snugfit.documents.origin import Origin
-from snugfit.errors import InputError, require_at_least
 from snugfit.export import gguf_file
 from snugfit.layouts.presets import check_mean_bits
 from snugfit.model.described import skeleton_without_download
 from snugfit.model.skeleton import Skeleton
 from snugfit.placement.settings import Settings
+from snugfit.utils.errors import InputError, require_at_least
 
 PathLike = str | os.PathLike[str]
 log = logging.getLogger(__name__)

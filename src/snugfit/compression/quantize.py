@@ -17,14 +17,14 @@ from snugfit.compression.journal import Journal
 from snugfit.compression.layers import Layers
 from snugfit.conversion.destination import Destination
 from snugfit.data.windows import Window
-from snugfit.errors import InputError
 from snugfit.formats.tensors import write_tensors
-from snugfit.machine import return_freed_memory
 from snugfit.model.devices import matmul_precision
 from snugfit.model.loader import LazyLoader
 from snugfit.model.walk import Walk
 from snugfit.placement.limits import FLOAT
-from snugfit.progress import Update
+from snugfit.utils.errors import InputError
+from snugfit.utils.machine import return_freed_memory
+from snugfit.utils.progress import Update
 from snugfit.weights import Weight
 
 log = logging.getLogger(__name__)

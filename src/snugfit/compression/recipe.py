@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from snugfit.calibration.tasks import Method
-from snugfit.errors import InputError
 from snugfit.layouts import Scheme
 from snugfit.layouts.presets import chosen_scheme
+from snugfit.utils.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from snugfit.compression.modifiers import MODIFIERS, Modifier
 from snugfit.compression.recipe import Recipe
 from snugfit.documents.origin import recipe_text
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

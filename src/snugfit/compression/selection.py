@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from snugfit.compression.recipe import Selection, kind_of
-from snugfit.errors import InputError
 from snugfit.layouts.compressed_tensors import matches
 from snugfit.layouts.names import aliases
 from snugfit.model.skeleton import Skeleton
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

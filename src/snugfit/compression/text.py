@@ -16,7 +16,6 @@ from snugfit.data.windows import Illustrated, Window, shuffled_windows, take_tok
 from snugfit.engine.core import Engine
 from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
-from snugfit.errors import InputError
 from snugfit.model.decoder import Decoder
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
@@ -24,8 +23,9 @@ from snugfit.placement.budgets import Budget
 from snugfit.placement.inventory import Inventory
 from snugfit.placement.planner import Placement, Planner
 from snugfit.placement.settings import Settings
-from snugfit.progress import Update
 from snugfit.ranks.group import Group
+from snugfit.utils.errors import InputError
+from snugfit.utils.progress import Update
 
 log = logging.getLogger(__name__)
 

@@ -22,14 +22,14 @@ from snugfit.compatibility.targets import FORMATS, format_named
 from snugfit.conversion.destination import Destination
 from snugfit.conversion.refresh import refresh
 from snugfit.conversion.regrid import checked_against_data, converted_weight
-from snugfit.errors import InputError
 from snugfit.export import gguf_file
 from snugfit.formats import read_weight
 from snugfit.formats.finite import require_finite
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.model.vision import save_processor
-from snugfit.progress import Update, progress_bar
+from snugfit.utils.errors import InputError
+from snugfit.utils.progress import Update, progress_bar
 from snugfit.weights import Weight
 
 if TYPE_CHECKING:

@@ -16,9 +16,9 @@ from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, read_record, recorded_failure
 from snugfit.checkpoint.sidefiles import SETTINGS, TEMPLATES, TOKENIZER, files_named, is_named
-from snugfit.errors import InputError
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 from snugfit.data.fields import fold
 from snugfit.data.literals import parse_literal
 from snugfit.data.tools import to_calls
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 Message = dict[str, Any]
 Record = str | list[Message]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "input")

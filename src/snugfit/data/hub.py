@@ -6,7 +6,7 @@ from typing import Any
 
 from snugfit.data.arrow import as_saved, columns_to_read
 from snugfit.data.source import Rows
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from snugfit.data.jsonstream import JsonStream
 from snugfit.data.literals import parse_json
 from snugfit.data.shelf import Shelf, temporary_shelf
 from snugfit.data.source import DataFile, Rows
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

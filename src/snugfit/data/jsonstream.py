@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from snugfit.data.source import DataFile
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 READ_AHEAD = 2**16
 _MARGIN = 16  # this near the buffer's end, a number, word or escape may be cut short

@@ -6,7 +6,7 @@ import re
 import warnings
 from typing import Any
 
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 MAX_PYTHON_OBJECTS = 10_000  # Python's parser takes kilobytes for each
 _PYTHON_START = re.compile(r"\s*[\[{\s]+'")

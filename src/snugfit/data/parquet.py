@@ -6,8 +6,8 @@ from snugfit.data.arrow import as_saved, columns_to_read
 from snugfit.data.fields import refuse_repeats
 from snugfit.data.pages import largest_pages
 from snugfit.data.source import DataFile, Rows
-from snugfit.errors import DoesNotFitError, InputError
-from snugfit.units import format_size
+from snugfit.utils.errors import DoesNotFitError, InputError
+from snugfit.utils.units import format_size
 
 _MAX_BATCH = 64
 _PAGE_COPIES = 3  # as stored, unpacked, and decoded

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.data.chats import Message, text_of
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 _MARK = re.compile(r"<image>\n?")  # as in LLaVA's training data
 

@@ -10,8 +10,8 @@ from snugfit.data.files import READERS, TABLE_SUFFIXES, read_text
 from snugfit.data.hub import read_data_set
 from snugfit.data.shapes import ShapeReader
 from snugfit.data.source import DataFile, Rows
-from snugfit.errors import InputError
-from snugfit.machine import available_memory, resident_memory
+from snugfit.utils.errors import InputError
+from snugfit.utils.machine import available_memory, resident_memory
 
 MIN_SPARE_MEMORY = 32 * 2**20  # so that a limit that is too low for any run is refused by the estimate, with advice
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

@@ -22,7 +22,7 @@ from snugfit.data.fields import (
 )
 from snugfit.data.pictures import with_pictures
 from snugfit.data.tools import holds_tools, number_calls, to_tools
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

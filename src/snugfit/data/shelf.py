@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from snugfit.errors import DoesNotFitError
+from snugfit.utils.errors import DoesNotFitError
 
 
 class Shelf:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.data.encoding import encoding_of
-from snugfit.errors import DoesNotFitError, InputError, SnugfitError
-from snugfit.units import format_size
+from snugfit.utils.errors import DoesNotFitError, InputError, SnugfitError
+from snugfit.utils.units import format_size
 
 Rows = Iterator[tuple[str, Any]]  # Where a value stands, such as "line 3", and the value.
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from snugfit.data.fields import find_shape, refuse_repeats
 from snugfit.data.source import MAX_RECORD, PIECE, DataFile, Rows
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from snugfit.data.literals import parse_literal
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 _SPELT_OBJECTS = re.compile(r"""[\s\['"]*\{|\s*\[\s*\]""")
 

@@ -18,7 +18,7 @@ from snugfit.documents.origin import Origin, inherited_metadata
 from snugfit.documents.plots import heat_maps
 from snugfit.inspection import inspect
 from snugfit.model.skeleton import Skeleton
-from snugfit.units import format_size
+from snugfit.utils.units import format_size
 
 _CONTROL_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # Cf has the marks that reverse the direction of text
 

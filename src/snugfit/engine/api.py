@@ -19,8 +19,8 @@ from snugfit.engine.loading import Loaded, load_engine
 from snugfit.engine.prompts import Prompt, Prompts
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import Answer, pieces
-from snugfit.errors import InputError, require_at_least
 from snugfit.placement.settings import Settings
+from snugfit.utils.errors import InputError, require_at_least
 
 
 class GenerationOptions(TypedDict, total=False):

@@ -15,11 +15,11 @@ from snugfit.engine.pages import PagePool
 from snugfit.engine.sampler import sample, scores_of
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence, Sight
-from snugfit.errors import ContextError, InputError, NumericalError
-from snugfit.machine import return_freed_memory
 from snugfit.model.decoder import Decoder, Work
 from snugfit.model.vision import IMAGE, blank_picture
 from snugfit.placement.limits import logit_rows
+from snugfit.utils.errors import ContextError, InputError, NumericalError
+from snugfit.utils.machine import return_freed_memory
 
 _WARM_UP_TOKENS = 4
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.engine.sampler import Sampling
-from snugfit.errors import InputError
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
+from snugfit.utils.errors import InputError
 
 GENERATION_CONFIG = "generation_config.json"
 _FILTERS = ("top_p", "top_k", "min_p", "repetition_penalty")

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.errors import InputError
 from snugfit.model.tokenizer import Tokenizer
+from snugfit.utils.errors import InputError
 
 _MOST_LEXER_STATES = 20_000  # of about 1 KiB each
 # With free whitespace, a small model may write nothing else.

@@ -9,14 +9,11 @@ from typing import TypeVar
 
 import torch
 
-from snugfit import errors
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import recorded_failure
 from snugfit.engine.core import Engine
 from snugfit.engine.team import Leader, follow
-from snugfit.errors import DoesNotFitError, SnugfitError
 from snugfit.layouts.families import require_known
-from snugfit.machine import available_memory, keep_heap_small, resident_memory, torchrun_size
 from snugfit.model.decoder import Decoder
 from snugfit.model.devices import free_memory, hold_threads_to_quota
 from snugfit.model.skeleton import Skeleton
@@ -29,7 +26,10 @@ from snugfit.placement.seating import Seating
 from snugfit.placement.settings import Settings
 from snugfit.ranks.group import Group
 from snugfit.ranks.launch import Member, join_torchrun, spawn
-from snugfit.units import format_size
+from snugfit.utils import errors
+from snugfit.utils.errors import DoesNotFitError, SnugfitError
+from snugfit.utils.machine import available_memory, keep_heap_small, resident_memory, torchrun_size
+from snugfit.utils.units import format_size
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 _LIKELY_NUCLEUS = 512  # tried first, because sorting a whole vocabulary takes milliseconds
 

@@ -9,9 +9,9 @@ import torch
 
 from snugfit.engine.loading import load_rank, open_skeleton
 from snugfit.engine.team import follow
-from snugfit.errors import SnugfitError
 from snugfit.placement.settings import Settings
 from snugfit.ranks.launch import join_parent
+from snugfit.utils.errors import SnugfitError
 
 
 def main() -> int:

@@ -6,12 +6,12 @@ from gguf import TokenType
 from tokenizers import decoders
 from tokenizers.pre_tokenizers import ByteLevel
 
-from snugfit.errors import InputError
 from snugfit.export import probes
 from snugfit.export.reference import END_NAMES, ReferenceTokenizer
 from snugfit.export.translation import refuse
 from snugfit.export.vocabulary import SPACE, SPM, Vocabulary
 from snugfit.model.tokenizer import Tokenizer
+from snugfit.utils.errors import InputError
 
 _SAMPLED_TOKENS = 2000
 _TOKENS_PER_TEXT = 4

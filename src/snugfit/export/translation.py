@@ -11,12 +11,12 @@ from gguf import TokenType
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import decoders, models
 
-from snugfit.errors import InputError
 from snugfit.export.probes import ORDINARY, shuffled_texts
 from snugfit.export.reference import END_NAMES, PHI3_UNSTRIPPED, byte_token
 from snugfit.export.splitters import SPLITTERS, Splitter
 from snugfit.export.vocabulary import BPE, SPACE, SPM, Vocabulary
 from snugfit.model.tokenizer import Tokenizer
+from snugfit.utils.errors import InputError
 
 _BYTES = frozenset(map(byte_token, range(256)))
 _LOWEST_SCORE = -1e9

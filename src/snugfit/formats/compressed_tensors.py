@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from snugfit.errors import InputError
 from snugfit.formats.fp8 import shared_scales
 from snugfit.formats.tensors import Parts
 from snugfit.layouts import Entry, Scheme
 from snugfit.layouts.compressed_tensors import LOOSE
+from snugfit.utils.errors import InputError
 from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight, Weight
 from snugfit.weights.codebook import float4_codebook
 from snugfit.weights.packing import pack, unpack

@@ -7,9 +7,9 @@ import torch
 
 from snugfit.checkpoint.header import FLOAT_DTYPES
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.errors import InputError
 from snugfit.formats.tensors import DTYPES, bytes_of
 from snugfit.layouts import Entry
+from snugfit.utils.errors import InputError
 from snugfit.weights import Weight
 
 _NAN_BITS = {"F8_E4M3": 0x7F, "F8_E8M0": 0xFF}  # these have no infinity, and torch cannot reduce them

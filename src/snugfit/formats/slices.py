@@ -7,7 +7,7 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.formats import read_parts, read_weight
 from snugfit.formats.tensors import Parts, read_window
 from snugfit.layouts import Entry
-from snugfit.units import ceil_div
+from snugfit.utils.units import ceil_div
 from snugfit.weights import DenseWeight, Weight
 
 _TRANSPOSED = ("qweight", "qzeros", "scales")  # GPTQ's and AWQ's

@@ -9,8 +9,8 @@ from torch import Tensor
 from snugfit.checkpoint.header import TORCH_NAMES
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.writer import ShardWriter
-from snugfit.errors import InputError
 from snugfit.layouts import Entry, Scheme
+from snugfit.utils.errors import InputError
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, torch_name) for name, torch_name in TORCH_NAMES.items()}
 

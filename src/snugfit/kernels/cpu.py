@@ -10,7 +10,6 @@ from typing import Any
 import torch  # before _native, so that both use torch's OpenMP runtime
 from torch import Tensor, nn
 
-from snugfit.errors import InputError
 from snugfit.kernels import _native, reference
 from snugfit.kernels.interface import (
     AttentionSettings,
@@ -25,6 +24,7 @@ from snugfit.kernels.interface import (
 )
 from snugfit.kernels.packing import in_panels
 from snugfit.kernels.panels import PanelWeight
+from snugfit.utils.errors import InputError
 from snugfit.weights import DenseWeight, Weight
 
 log = logging.getLogger(__name__)

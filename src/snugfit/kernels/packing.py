@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from snugfit.kernels import _native
 from snugfit.kernels.panels import Extra, PanelWeight
 from snugfit.placement.limits import FLOAT8_GROUP, PANEL, RUN, chunk_elements
-from snugfit.units import ceil_div
+from snugfit.utils.units import ceil_div
 from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight, Weight
 
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from snugfit.layouts.entry import Entry, Layer, Scheme
-from snugfit.units import ceil_div
+from snugfit.utils.units import ceil_div
 
 FOUR_BIT, EIGHT_BIT = "bitsandbytes-4", "bitsandbytes-8"
 STATE = "weight.quant_state.bitsandbytes__"

@@ -9,10 +9,10 @@ from snugfit.checkpoint.header import FLOAT_DTYPES, TORCH_NAMES
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.checkpoint.ties import stated_tie
-from snugfit.errors import InputError
 from snugfit.layouts import awq, bitsandbytes, compressed_tensors, fp8, gptq
 from snugfit.layouts.entry import Entry, Layer
 from snugfit.layouts.names import aliases, is_router, is_vision
+from snugfit.utils.errors import InputError
 
 Describe = Callable[[Layer, dict[str, Any]], Entry]
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
-from snugfit.errors import InputError
 from snugfit.layouts.entry import Entry, Layer, Scheme
 from snugfit.layouts.names import with_module_names
 from snugfit.layouts.roles import role_of
-from snugfit.units import ceil_div
+from snugfit.utils.errors import InputError
+from snugfit.utils.units import ceil_div
 
 METHOD = "compressed-tensors"
 PACKED, PLAIN, FP4, BITMASK, MARLIN_24 = "ct-packed", "ct-plain", "ct-fp4", "ct-bitmask", "ct-marlin-24"

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from snugfit.checkpoint.header import TensorSpec
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.errors import InputError
-from snugfit.units import ceil_div
+from snugfit.utils.errors import InputError
+from snugfit.utils.units import ceil_div
 
 
 @dataclass(frozen=True)

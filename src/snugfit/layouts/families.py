@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 MAX_LAYERS = 4096
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
 from snugfit.layouts.entry import Entry, Layer, Scheme
-from snugfit.units import ceil_div
+from snugfit.utils.units import ceil_div
 
 # How zero points are stored: each less one; the same by subtracting from whole words; or as they are.
 V1, V1_BY_WORD, V2 = "gptq", "gptq-by-word", "gptq-v2"

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from snugfit.errors import InputError
 from snugfit.layouts.entry import Scheme
+from snugfit.utils.errors import InputError
 
 WHOLE_ROW = -1
 USUAL_GROUP_SIZE = 128

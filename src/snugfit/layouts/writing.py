@@ -4,10 +4,10 @@ from collections.abc import Collection
 from typing import Any
 
 from snugfit.checkpoint.header import TensorSpec
-from snugfit.errors import InputError
 from snugfit.layouts import awq, compressed_tensors, fp8, gptq
 from snugfit.layouts.entry import Entry, Scheme
 from snugfit.layouts.names import CACHE_SCALES, VISION_PARTS, with_module_names
+from snugfit.utils.errors import InputError
 
 _MODULES = {"compressed-tensors": compressed_tensors, "gptq": gptq, "awq": awq, "fp8": fp8}
 _LAYOUTS = {"gptq": gptq.V1, "awq": awq.LAYOUT, "fp8": fp8.LAYOUT, "gguf": "gguf"}

@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
-from snugfit.errors import InputError
 from snugfit.layouts.families import MAX_LAYERS, Family
 from snugfit.layouts.names import is_vision
 from snugfit.model.attention import IMPLEMENTATION
 from snugfit.model.experts import separate_experts
+from snugfit.utils.errors import InputError
 
 
 def build_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype, trust_remote_code: bool) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from snugfit.errors import InputError
 from snugfit.kernels.cpu import has_fast_bfloat16, native_cpu
 from snugfit.kernels.products import rounding_cpu
-from snugfit.machine import available_memory, cpu_quota
+from snugfit.utils.errors import InputError
+from snugfit.utils.machine import available_memory, cpu_quota
 
 
 def choose_device(name: str) -> torch.device:

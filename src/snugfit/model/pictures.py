@@ -10,8 +10,8 @@ from pathlib import Path
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from snugfit.data.pictures import Elsewhere
-from snugfit.errors import InputError
 from snugfit.placement.limits import LONGEST_IMAGE_SIDE, MOST_IMAGE_ASPECT
+from snugfit.utils.errors import InputError
 
 Picture = Image.Image | str | os.PathLike[str] | bytes
 MAX_PIXELS = 100_000_000

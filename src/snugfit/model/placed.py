@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from snugfit.formats.tensors import DTYPES
 from snugfit.kernels.choice import kernels_for
 from snugfit.kernels.interface import LayerCache
-from snugfit.machine import return_freed_memory
 from snugfit.model.devices import moved
 from snugfit.model.experts import Experts
 from snugfit.model.fetching import Fetcher
@@ -24,6 +23,7 @@ from snugfit.model.tiers import Disk, Memory
 from snugfit.placement.budgets import CPU, DISK
 from snugfit.placement.inventory import EMBEDDING, HEAD, TOWER
 from snugfit.placement.seating import Seating
+from snugfit.utils.machine import return_freed_memory
 from snugfit.weights import Weight
 
 

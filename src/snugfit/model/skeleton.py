@@ -11,7 +11,6 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from snugfit.checkpoint.header import FLOAT_DTYPES
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
-from snugfit.errors import InputError
 from snugfit.formats.tensors import DTYPES
 from snugfit.layouts import Catalog, Entry
 from snugfit.layouts.families import family_of
@@ -19,6 +18,7 @@ from snugfit.layouts.names import CACHE_SCALES, is_router, is_vision, published
 from snugfit.model.building import build_model, main_parts
 from snugfit.placement.inventory import Inventory, stored_inventory
 from snugfit.placement.shape import extended_context
+from snugfit.utils.errors import InputError
 
 _USUAL_CONTEXT = 2048
 _EXPERT_LAYERS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.checkpoint.header import StoredTensor
-from snugfit.errors import DoesNotFitError
 from snugfit.formats.tensors import DTYPES, bytes_of
+from snugfit.utils.errors import DoesNotFitError
 from snugfit.weights import Weight
 
 _ALIGNMENT = 64

@@ -14,13 +14,13 @@ from snugfit.data.chats import ToolChat
 from snugfit.data.lengths import MAX_WHOLE
 from snugfit.data.pictures import pictures_in, without_pictures
 from snugfit.data.windows import Illustrated
-from snugfit.errors import ContextError, InputError
 from snugfit.model.conversations import conversation_name, conversation_template
 from snugfit.model.pictures import open_picture
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer_files import load_tokenizer
 from snugfit.model.tools import Tools, ToolSupport
 from snugfit.model.vision import IMAGE, Eyes
+from snugfit.utils.errors import ContextError, InputError
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.reader import CONFIG
 from snugfit.checkpoint.sidefiles import TEMPLATES, TOKENIZER, files_named
 from snugfit.checkpoint.textfiles import mirror, needs_recoding, read_unicode
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 
 def load_tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Any:

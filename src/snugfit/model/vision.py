@@ -10,10 +10,10 @@ import transformers
 from torch import Tensor
 
 from snugfit.checkpoint.llava import IMAGE_MARK
-from snugfit.errors import InputError
 from snugfit.model.pictures import Picture, open_picture
 from snugfit.model.skeleton import Skeleton
 from snugfit.placement.shape import Tower, image_settings
+from snugfit.utils.errors import InputError
 
 IMAGE = -200  # in a list of tokens, the place of one image feature
 _TILED = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}

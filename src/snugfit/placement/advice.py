@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from snugfit.layouts.presets import SCHEMES
-from snugfit.machine import cpu_quota, free_disk
 from snugfit.placement.budgets import CPU, DISK
 from snugfit.placement.costs import Room
 from snugfit.placement.inventory import TOWER
 from snugfit.placement.planner import Placement, Planner, context_lengths
 from snugfit.placement.seating import Seating
+from snugfit.utils.machine import cpu_quota, free_disk
 
 # Bytes a second that decoding is assumed to read.
 _GPU_SPEED, _CORE_SPEED, _MOST_CPU_SPEED, _DISK_SPEED = 600e9, 15e9, 60e9, 2e9

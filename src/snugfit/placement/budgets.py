@@ -7,11 +7,11 @@ import subprocess
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from snugfit.errors import InputError
-from snugfit.machine import available_memory, free_disk
 from snugfit.placement.limits import MIB
 from snugfit.placement.settings import MOST_RANKS, Settings
-from snugfit.units import format_size
+from snugfit.utils.errors import InputError
+from snugfit.utils.machine import available_memory, free_disk
+from snugfit.utils.units import format_size
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import math
 
 from snugfit.layouts import Scheme
-from snugfit.units import ceil_div
+from snugfit.utils.units import ceil_div
 
 MIB = 2**20
 FLOAT = 4  # bytes

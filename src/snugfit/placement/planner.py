@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from snugfit.errors import InputError
 from snugfit.placement.budgets import Budget
 from snugfit.placement.costs import Costs, Room
 from snugfit.placement.inventory import Inventory, inventory_of
 from snugfit.placement.seating import Seating, seat
 from snugfit.placement.settings import Settings
 from snugfit.placement.shares import Share, share_out
+from snugfit.utils.errors import InputError
 
 _CONTEXT_STEP = 256
 _USEFUL_CONTEXT = 2048  # rather than go below this, weights are offloaded

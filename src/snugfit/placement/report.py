@@ -6,7 +6,7 @@ from typing import Any
 from snugfit.placement.advice import tokens_per_second, ways_to_fit
 from snugfit.placement.planner import Placement, Planner
 from snugfit.placement.seating import Seating, Use
-from snugfit.units import format_size
+from snugfit.utils.units import format_size
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from snugfit.placement.budgets import CPU, DISK, Budget
 from snugfit.placement.costs import Costs, PartName
 from snugfit.placement.inventory import TOWER
 from snugfit.placement.limits import CUBLAS_WORKSPACES, CUDA_CONTEXT, GPU_SLACK
-from snugfit.units import ceil_div
+from snugfit.utils.units import ceil_div
 
 _LOOSE_PAGES = 4 * 2**20  # the kernel maps more of a file than was touched
 

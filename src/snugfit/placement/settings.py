@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from snugfit.errors import InputError, require_at_least
 from snugfit.placement.limits import USUAL_IMAGE_PIXELS
-from snugfit.units import parse_sizes
+from snugfit.utils.errors import InputError, require_at_least
+from snugfit.utils.units import parse_sizes
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
-from snugfit.errors import InputError
 from snugfit.layouts.families import MAX_LAYERS, Family, family_of, require_known, text_model_type
-from snugfit.units import ceil_div
+from snugfit.utils.errors import InputError
+from snugfit.utils.units import ceil_div
 
 _DEFAULTS = tomllib.loads(Path(__file__).with_name("defaults.toml").read_text())
 _LLAVA_TOWER = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "image_size": 336}

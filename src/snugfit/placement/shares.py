@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from snugfit.errors import InputError
 from snugfit.placement.inventory import EMBEDDING, HEAD, Inventory
 from snugfit.placement.limits import PANEL, RUN
 from snugfit.placement.shape import Shape
-from snugfit.units import ceil_div
+from snugfit.utils.errors import InputError
+from snugfit.utils.units import ceil_div
 
 
 @dataclass(frozen=True)

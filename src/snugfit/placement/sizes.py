@@ -19,7 +19,7 @@ from snugfit.placement.limits import (
     scheme_on_loading,
 )
 from snugfit.placement.shares import Share
-from snugfit.units import ceil_div
+from snugfit.utils.units import ceil_div
 
 
 @dataclass(frozen=True)

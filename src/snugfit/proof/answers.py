@@ -10,8 +10,6 @@ from snugfit.engine.core import Engine
 from snugfit.engine.defaults import declared_stop_tokens
 from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
-from snugfit.errors import InputError
-from snugfit.machine import available_memory, free_disk, resident_memory, return_freed_memory
 from snugfit.model.decoder import Decoder
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
@@ -20,9 +18,11 @@ from snugfit.placement.costs import Room
 from snugfit.placement.inventory import Inventory
 from snugfit.placement.planner import Placement, Planner
 from snugfit.placement.settings import Settings
-from snugfit.progress import Update
 from snugfit.proof.findings import Findings
 from snugfit.ranks.group import Group
+from snugfit.utils.errors import InputError
+from snugfit.utils.machine import available_memory, free_disk, resident_memory, return_freed_memory
+from snugfit.utils.progress import Update
 
 MAX_TOKENS = 160
 _MIN_CACHE_TOKENS = 384  # with so few, the questions take turns

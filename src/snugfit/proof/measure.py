@@ -9,18 +9,18 @@ from torch import Tensor, nn
 
 from snugfit.data.windows import Illustrated, Window
 from snugfit.layouts.names import CACHE_SCALES
-from snugfit.machine import return_freed_memory
 from snugfit.model.lazy import release
 from snugfit.model.loader import LazyLoader
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.vision import IMAGE
 from snugfit.model.walk import Walk
 from snugfit.model.watch import Peaks
-from snugfit.progress import Update
 from snugfit.proof.folded import FoldedBlock, changed_norms
 from snugfit.proof.layers import errors_alone, relative_error
 from snugfit.proof.tensors import tensor_errors
 from snugfit.quant.pruning import is_pruned
+from snugfit.utils.machine import return_freed_memory
+from snugfit.utils.progress import Update
 
 _LOGIT_ELEMENTS = 2**22  # logits made at a time
 _LEAST_LOGIT_ROWS = 128

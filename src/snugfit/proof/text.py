@@ -10,9 +10,9 @@ from PIL import Image, ImageDraw
 
 from snugfit.data import Message, read_records
 from snugfit.data.windows import Window, shuffled_windows, take_tokens
-from snugfit.errors import InputError
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

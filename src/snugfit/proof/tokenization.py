@@ -7,10 +7,10 @@ from datetime import datetime
 from typing import Any
 
 from snugfit.engine.defaults import declared_stop_tokens, generation_stop_tokens
-from snugfit.machine import return_freed_memory
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.proof.findings import Findings
+from snugfit.utils.machine import return_freed_memory
 
 _TOKENS_A_TEXT = 1024
 _TEXTS = (

@@ -9,13 +9,11 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import changed_tensors, read_record, recorded_failure
 from snugfit.data.records import require_data
 from snugfit.data.windows import Window
-from snugfit.errors import InputError
 from snugfit.formats.finite import non_finite_tensors
 from snugfit.layouts.names import is_vision
 from snugfit.model.devices import choose_device, matmul_precision
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import has_tokenizer
-from snugfit.progress import Update, progress_bar
 from snugfit.proof.answers import GreedyAnswer, Workspace, compare_answers
 from snugfit.proof.configs import compare_configs
 from snugfit.proof.findings import Findings
@@ -34,6 +32,8 @@ from snugfit.proof.verdict import (
     verdict_of,
     worse_answers,
 )
+from snugfit.utils.errors import InputError
+from snugfit.utils.progress import Update, progress_bar
 
 _MEASURING = 0.8  # of the time; the answers take the rest
 

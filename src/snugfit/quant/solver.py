@@ -10,7 +10,7 @@ from snugfit.quant.grid import Grid, Scales
 from snugfit.quant.nearest import covering_scales
 from snugfit.quant.pruning import prune_in_order
 from snugfit.quant.search import Search
-from snugfit.units import ceil_div
+from snugfit.utils.units import ceil_div
 from snugfit.weights import DenseWeight, Weight
 
 CPU_ELEMENTS, GPU_ELEMENTS = 2**22, 2**27  # weights solved at a time

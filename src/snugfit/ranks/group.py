@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from snugfit.errors import RankError
+from snugfit.utils.errors import RankError
 
 SILENCE = timedelta(seconds=20)  # a process that ends is noticed at once; this is for a machine that vanishes
 _BEAT_SECONDS = 0.25

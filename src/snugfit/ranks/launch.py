@@ -16,9 +16,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from snugfit.errors import InputError, RankError
-from snugfit.machine import torchrun_size
 from snugfit.ranks.group import Group
+from snugfit.utils.errors import InputError, RankError
+from snugfit.utils.machine import torchrun_size
 
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _LOADS = itertools.count()  # each model that ranks load together has its own keys in torchrun's store

@@ -11,12 +11,12 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from snugfit.errors import SnugfitError
 from snugfit.server import chat, completions, llava
 from snugfit.server.errors import handle_error, json_response
 from snugfit.server.guards import Guards
 from snugfit.server.requests import Body
 from snugfit.server.service import Served, Service
+from snugfit.utils.errors import SnugfitError
 
 router = APIRouter()
 

@@ -8,7 +8,6 @@ from fastapi import APIRouter, Request, Response
 
 from snugfit.data import Message
 from snugfit.engine.prompts import Prompt
-from snugfit.errors import InputError
 from snugfit.server import tools
 from snugfit.server.errors import json_response
 from snugfit.server.generation import Delta
@@ -16,6 +15,7 @@ from snugfit.server.media import check_images, image_at
 from snugfit.server.requests import ChatBody, ChatMessage, Conversation, ImagePart, Tool
 from snugfit.server.responses import Choice, envelope, scored_prompt, streamed
 from snugfit.server.service import Served, Service, Wishes
+from snugfit.utils.errors import InputError
 
 router = APIRouter()
 

@@ -5,13 +5,13 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from snugfit.engine.prompts import Prompt
-from snugfit.errors import InputError
 from snugfit.server.chat import chat_prompt
 from snugfit.server.errors import json_response
 from snugfit.server.generation import Delta
 from snugfit.server.requests import CompletionBody, DetokenizeBody, TokenizeBody
 from snugfit.server.responses import Choice, envelope, scored_prompt, streamed
 from snugfit.server.service import Served, Wishes
+from snugfit.utils.errors import InputError
 
 router = APIRouter()
 

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from snugfit.placement.limits import MIB, REQUEST_BYTES
 from snugfit.server.errors import Refusal
-from snugfit.units import format_size
+from snugfit.utils.units import format_size
 
 MOST_BODY_BYTES = 32 * MIB
 _BODY_SECONDS = 120

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import uvicorn
 
-from snugfit.errors import InputError
 from snugfit.server.app import make_app
 from snugfit.server.errors import Refusal
 from snugfit.server.service import Service
+from snugfit.utils.errors import InputError
 
 _LAST_STEP_SECONDS = 20
 

@@ -12,10 +12,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
 from snugfit.checkpoint.llava import IMAGE_MARK
-from snugfit.errors import SnugfitError
 from snugfit.server.media import check_images, decoded
 from snugfit.server.requests import Generating, WorkerBody
 from snugfit.server.service import Served, Service, Wishes
+from snugfit.utils.errors import SnugfitError
 
 log = logging.getLogger(__name__)
 router = APIRouter()

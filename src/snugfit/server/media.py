@@ -8,10 +8,10 @@ from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
-from snugfit.errors import InputError
 from snugfit.server.guards import MOST_BODY_BYTES, Ticket
 from snugfit.server.service import Service
-from snugfit.units import format_size
+from snugfit.utils.errors import InputError
+from snugfit.utils.units import format_size
 
 _FETCH_SECONDS = 15
 _CHUNK = 2**18

@@ -10,12 +10,12 @@ from functools import partial
 
 from snugfit.engine.core import Engine
 from snugfit.engine.sequence import Sequence
-from snugfit.errors import RankError, SnugfitError
 from snugfit.kernels.cpu import release_threads
-from snugfit.machine import return_freed_memory
 from snugfit.server.errors import Refusal
 from snugfit.server.generation import Delta, Generation, Outbox
 from snugfit.server.metrics import Metrics
+from snugfit.utils.errors import RankError, SnugfitError
+from snugfit.utils.machine import return_freed_memory
 
 log = logging.getLogger(__name__)
 

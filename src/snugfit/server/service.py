@@ -15,7 +15,6 @@ from snugfit.engine.defaults import default_sampling
 from snugfit.engine.loading import Loaded
 from snugfit.engine.prompts import Prompt, Prompts
 from snugfit.engine.sequence import Sequence
-from snugfit.errors import InputError
 from snugfit.placement.limits import MIB
 from snugfit.server.errors import Refusal
 from snugfit.server.generation import Delta, Generation, Outbox
@@ -24,6 +23,7 @@ from snugfit.server.logprobs import Spelling
 from snugfit.server.metrics import Metrics
 from snugfit.server.requests import MOST_CHOICES, Body, Generating
 from snugfit.server.runner import Runner
+from snugfit.utils.errors import InputError
 
 T = TypeVar("T")
 

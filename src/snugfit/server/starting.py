@@ -10,12 +10,12 @@ from pathlib import Path
 
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.engine.loading import load_engine
-from snugfit.errors import InputError
 from snugfit.layouts import Catalog
 from snugfit.placement.settings import Settings
 from snugfit.server.listening import Server, bind
 from snugfit.server.llava import Heartbeat
 from snugfit.server.service import Options, Service
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from snugfit.data import Message
 from snugfit.engine.text import StopStrings
-from snugfit.errors import InputError
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.model.tools import INSTRUCTION
 from snugfit.server.requests import ChatBody, Tool, ToolCall
+from snugfit.utils.errors import InputError
 
 # Qwen's and Hermes's, Mistral's, Granite's and Llama's. Those that are special tokens leave no text.
 _OPENINGS = ["<tool_call>", "[TOOL_CALLS]", "<|tool_call|>", "<|python_tag|>"]

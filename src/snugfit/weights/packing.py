@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from snugfit.units import ceil_div
+from snugfit.utils.units import ceil_div
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:

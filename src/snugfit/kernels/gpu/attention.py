@@ -11,7 +11,7 @@ from snugfit.kernels.gpu.matmul import PROGRAMS
 from snugfit.kernels.gpu.tiles import from_e4m3, within
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Step
 from snugfit.placement.limits import PAGE
-from snugfit.units import ceil_div
+from snugfit.utils.units import ceil_div
 
 _MOST_SPLITS = 32
 

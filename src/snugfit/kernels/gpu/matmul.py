@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snugfit.kernels.gpu.operands import Form, Operand
 from snugfit.kernels.gpu.tiles import by_run, lift, raw_values, run_of, steps_of, tile, unit, within
-from snugfit.units import ceil_div
+from snugfit.utils.units import ceil_div
 
 PROGRAMS = 512  # that keep a large GPU busy
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snugfit.kernels.interface import LayerCache, Norm, Step
 from snugfit.placement.limits import PAGE
-from snugfit.units import ceil_div
+from snugfit.utils.units import ceil_div
 
 _GATED = 1024  # values a program
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from snugfit.errors import InputError
+from snugfit.utils.errors import InputError
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)(?:([kmgt])(i?b|i?)|(b))?", re.IGNORECASE)
 

@@ -8,8 +8,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from snugfit.machine import resident_memory
-from snugfit.units import format_size
+from snugfit.utils.machine import resident_memory
+from snugfit.utils.units import format_size
 
 Update = Callable[[str, float], None]  # what is being worked on, and the share that is done
 _SECONDS_BETWEEN_LINES = 10

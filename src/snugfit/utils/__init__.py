@@ -1,0 +1,1 @@
+"""Small helpers: errors, units, progress, and what this machine has."""
