@@ -20,8 +20,8 @@ import triton
 import snugfit
 from gpu_cases import ATTENTIONS, LLAMA_8B, attention_error, experts_error, linear_error
 from matrices import KINDS
+from snugfit.config.constants import CUDA_CONTEXT
 from snugfit.model.fused import FusedBlock
-from snugfit.placement.limits import CUDA_CONTEXT
 from tiny import FAMILIES, MIXTURES, QUICK, make_model, random_ids, relative_error, stock_logits, write_jsonl
 
 GPU = torch.device("cuda:0")

@@ -14,8 +14,8 @@ import openai
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from snugfit.config.settings import Settings
 from snugfit.engine.loading import load_engine
-from snugfit.placement.settings import Settings
 from snugfit.server.listening import Server, bind
 from snugfit.server.service import Options, Service
 

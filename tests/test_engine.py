@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snugfit
+from snugfit.config.constants import PAGE, pages_for
 from snugfit.engine.pages import PagePool
 from snugfit.engine.sampler import Sampling, sample
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import pieces
 from snugfit.kernels.cpu import PackedBlock
-from snugfit.placement.limits import PAGE, pages_for
 from tiny import edit_json, edit_tensors, random_ids, relative_error, stock_logits
 
 PROMPTS = ["a", "some words " * 9, "x" * 600, "héllo", "1 2 3 " * 5]

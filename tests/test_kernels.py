@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 import snugfit
 from matrices import KINDS, of_kind, random_weight
+from snugfit.config.constants import PAGE, PANEL, RUN
 from snugfit.kernels import _native
 from snugfit.kernels.cpu import CpuKernels, PackedLinear, instruction_sets, native_cpu
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
 from snugfit.kernels.products import Rounded
 from snugfit.kernels.reference import ReferenceKernels
-from snugfit.placement.limits import PAGE, PANEL, RUN
 from snugfit.weights import DenseWeight, IntegerWeight
 from tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error
 

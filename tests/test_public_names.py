@@ -15,8 +15,8 @@ from serving import in_thread
 from snugfit.cli.main import main
 from snugfit.compression.journal import Journal
 from snugfit.compression.modifiers import MODIFIERS
-from snugfit.layouts.presets import SCHEMES
-from snugfit.placement.settings import Settings
+from snugfit.config.presets import SCHEMES
+from snugfit.config.settings import Settings
 from tiny import MIXTURES, QUICK, make_model
 from vision import original_llava
 

@@ -9,6 +9,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
+from snugfit.config.settings import Settings
 from snugfit.engine.core import Engine
 from snugfit.engine.loading import Loaded, load_engine
 from snugfit.engine.sequence import Sequence
@@ -16,7 +17,6 @@ from snugfit.kernels.peaks import matmul_peak, memory_bandwidth
 from snugfit.model.loader import Loader
 from snugfit.placement.inventory import EMBEDDING, TOWER
 from snugfit.placement.seating import Seating
-from snugfit.placement.settings import Settings
 from snugfit.utils.errors import InputError, require_at_least
 
 _SHORT_PROMPT = 4

@@ -5,12 +5,12 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from snugfit.layouts.presets import check_mean_bits, chosen_scheme
+from snugfit.config.presets import check_mean_bits, chosen_scheme
+from snugfit.config.settings import Settings
 from snugfit.placement.budgets import imagined_budgets
 from snugfit.placement.inventory import inventory_of
 from snugfit.placement.planner import Planner
 from snugfit.placement.report import Plan
-from snugfit.placement.settings import Settings
 from snugfit.placement.vllm import VLLM_SHARE, vllm_command
 from snugfit.utils.errors import InputError
 

@@ -13,9 +13,9 @@ from typing import IO
 import torch
 from torch import Tensor
 
+from snugfit.config.constants import FLOAT
 from snugfit.formats.tensors import bytes_of
 from snugfit.model.walk import Rows, Walk
-from snugfit.placement.limits import FLOAT
 
 
 class Table:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from snugfit.layouts import Scheme
+from snugfit.config.scheme import Scheme
 from snugfit.quant.activations import Rounding
 from snugfit.quant.factor import DAMPING
 from snugfit.weights import Weight

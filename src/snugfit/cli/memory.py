@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 import snugfit
-from snugfit.placement.settings import Settings
+from snugfit.config.settings import Settings
 from snugfit.utils.machine import torchrun_size
 
 _GPU_MEMORY, _GPU_LAYERS = ("--gpu-memory", "--gpu-split"), ("--gpu-layers", "--pre-layer", "--n-gpu-layers")

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from snugfit.cli.failed import add_allow_failed, refuse_failed
 from snugfit.cli.memory import add_memory_arguments, take_memory_options
 from snugfit.cli.terminal import is_first_rank, print_json, show
-from snugfit.placement.settings import Settings
+from snugfit.config.settings import Settings
 from snugfit.utils.errors import InputError, require_at_least
 
 log = logging.getLogger(__name__)

@@ -13,12 +13,12 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import Tensor
 
+from snugfit.config.settings import Settings
 from snugfit.data import Message
 from snugfit.engine.api import Model, load
 from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import AnswerText, Detokenizer
-from snugfit.placement.settings import Settings
 from snugfit.utils.errors import InputError
 from snugfit.utils.progress import progress_bar
 

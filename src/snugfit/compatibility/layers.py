@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from snugfit.layouts import Entry, Scheme
+from snugfit.config.presets import WHOLE_ROW
+from snugfit.config.scheme import Scheme
+from snugfit.layouts import Entry
 from snugfit.layouts.compressed_tensors import activation_arguments
 from snugfit.layouts.names import fused_set
-from snugfit.layouts.presets import WHOLE_ROW
 from snugfit.layouts.roles import role_of
 
 _LAST_OF_FUSED = ("v_proj", "up_proj", "w3", "with_mqa")

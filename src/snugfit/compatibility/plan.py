@@ -9,7 +9,8 @@ from snugfit.compatibility.architectures import stays_float32, transformers_read
 from snugfit.compatibility.facts import checkpoint_facts, planned_facts
 from snugfit.compatibility.rules import broken_rules
 from snugfit.compatibility.targets import FORMATS, Target, engine_targets, exact_scheme, rounded_scheme
-from snugfit.layouts import Catalog, Entry, Scheme
+from snugfit.config.scheme import Scheme
+from snugfit.layouts import Catalog, Entry
 from snugfit.layouts.names import CACHE_SCALES, is_block_linear, published
 from snugfit.layouts.roles import role_of
 from snugfit.layouts.writing import planned_entry

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from snugfit.compatibility.rules import ENGINES
-from snugfit.layouts import Scheme
+from snugfit.config.scheme import Scheme
 from snugfit.layouts.compressed_tensors import is_w8a8
 from snugfit.utils.errors import InputError
 

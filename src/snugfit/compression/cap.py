@@ -15,8 +15,8 @@ from snugfit.compression.duration import expected_seconds
 from snugfit.compression.job import Job
 from snugfit.compression.report import Estimate
 from snugfit.compression.text import Author, authors
+from snugfit.config.constants import CUDA_CONTEXT
 from snugfit.model.devices import free_memory
-from snugfit.placement.limits import CUDA_CONTEXT
 from snugfit.utils.errors import DoesNotFitError, InputError
 from snugfit.utils.machine import available_memory, keep_heap_small, peak_memory, resident_memory
 from snugfit.utils.units import ceil_div, format_size, parse_sizes

@@ -15,6 +15,7 @@ from snugfit.checkpoint.header import HeldTensor
 from snugfit.compression.job import Job
 from snugfit.compression.text import Author
 from snugfit.compression.widths import SENSITIVITY_SEQ_LEN, SENSITIVITY_TOKENS
+from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, FLOAT, GPU_SLACK, MIB, chunk_elements
 from snugfit.data.windows import Illustrated
 from snugfit.layouts import Entry
 from snugfit.layouts.names import is_vision
@@ -22,7 +23,6 @@ from snugfit.model.walk import batch_tokens
 from snugfit.placement.budgets import CPU, Budget
 from snugfit.placement.costs import PER_TOKENIZER_BYTE
 from snugfit.placement.inventory import tokenizer_bytes
-from snugfit.placement.limits import CUBLAS_WORKSPACES, CUDA_CONTEXT, FLOAT, GPU_SLACK, MIB, chunk_elements
 from snugfit.proof.answers import answering_placement
 from snugfit.proof.measure import proof_rows
 from snugfit.proof.verdict import is_toy

@@ -5,13 +5,13 @@ import os
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
-from snugfit.layouts.presets import chosen_scheme
+from snugfit.config.presets import chosen_scheme
+from snugfit.config.settings import Settings
 from snugfit.placement.budgets import imagined_budgets
 from snugfit.placement.costs import Room
 from snugfit.placement.inventory import Inventory, inventory_of
 from snugfit.placement.planner import Placement, Planner
 from snugfit.placement.report import Plan, shortage
-from snugfit.placement.settings import Settings
 from snugfit.utils.errors import DoesNotFitError
 
 log = logging.getLogger(__name__)

@@ -15,11 +15,12 @@ from snugfit.compatibility.targets import FORMATS
 from snugfit.compression.recipe import Selection
 from snugfit.compression.request import Request
 from snugfit.compression.selection import Selector
+from snugfit.config.presets import ENGINE_GROUP_SIZES, SCALE_DTYPES, WHOLE_ROW, has_free_groups, settled
+from snugfit.config.scheme import Scheme
 from snugfit.formats.slices import read_slice
-from snugfit.layouts import Entry, Scheme
+from snugfit.layouts import Entry
 from snugfit.layouts.compressed_tensors import activation_arguments
 from snugfit.layouts.names import is_vision
-from snugfit.layouts.presets import ENGINE_GROUP_SIZES, SCALE_DTYPES, WHOLE_ROW, has_free_groups, settled
 from snugfit.layouts.writing import planned_entry
 from snugfit.model.experts import Expert
 from snugfit.model.skeleton import Skeleton, linear_names

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from snugfit.compression.recipe import Recipe, Selection, kind_of
-from snugfit.layouts import Scheme
+from snugfit.config.presets import scheme_named
+from snugfit.config.scheme import Scheme
 from snugfit.layouts.compressed_tensors import scheme_of
-from snugfit.layouts.presets import scheme_named
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -26,13 +26,13 @@ from snugfit.compression.recipe import Recipe, recipe_from_flags
 from snugfit.compression.report import Estimate, Report
 from snugfit.compression.request import Request, request_for
 from snugfit.compression.widths import Widths
+from snugfit.config.presets import check_mean_bits
+from snugfit.config.settings import Settings
 from snugfit.data.records import require_data
 from snugfit.documents.origin import Origin
 from snugfit.export import gguf_file
-from snugfit.layouts.presets import check_mean_bits
 from snugfit.model.described import skeleton_without_download
 from snugfit.model.skeleton import Skeleton
-from snugfit.placement.settings import Settings
 from snugfit.utils.errors import InputError, require_at_least
 
 PathLike = str | os.PathLike[str]

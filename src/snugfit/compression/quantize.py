@@ -15,13 +15,13 @@ from snugfit.checkpoint.output import emptied
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.compression.journal import Journal
 from snugfit.compression.layers import Layers
+from snugfit.config.constants import FLOAT
 from snugfit.conversion.destination import Destination
 from snugfit.data.windows import Window
 from snugfit.formats.tensors import write_tensors
 from snugfit.model.devices import matmul_precision
 from snugfit.model.loader import LazyLoader
 from snugfit.model.walk import Walk
-from snugfit.placement.limits import FLOAT
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import return_freed_memory
 from snugfit.utils.progress import Update

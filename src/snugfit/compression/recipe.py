@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from snugfit.calibration.tasks import Method
-from snugfit.layouts import Scheme
-from snugfit.layouts.presets import chosen_scheme
+from snugfit.config.presets import chosen_scheme
+from snugfit.config.scheme import Scheme
 from snugfit.utils.errors import InputError
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from snugfit.compatibility.rules import engine_named
 from snugfit.compatibility.targets import FORMATS, Target, engine_targets, exact_scheme, format_named
 from snugfit.compression.recipe import Recipe
-from snugfit.layouts import Scheme
+from snugfit.config.presets import has_free_groups, regrouped
+from snugfit.config.scheme import Scheme
 from snugfit.layouts.compressed_tensors import METHOD as OWN_FORMAT
-from snugfit.layouts.presets import has_free_groups, regrouped
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from itertools import islice
 import torch
 
 from snugfit.calibration.ranks import Ranks
+from snugfit.config.settings import Settings
 from snugfit.data import read_records
 from snugfit.data.windows import Illustrated, Window, shuffled_windows, take_tokens
 from snugfit.engine.core import Engine
@@ -22,7 +23,6 @@ from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.placement.budgets import Budget
 from snugfit.placement.inventory import Inventory
 from snugfit.placement.planner import Placement, Planner
-from snugfit.placement.settings import Settings
 from snugfit.ranks.group import Group
 from snugfit.utils.errors import InputError
 from snugfit.utils.progress import Update

@@ -9,11 +9,11 @@ from snugfit.calibration.sensitivity import Sensitivity
 from snugfit.checkpoint.header import DTYPE_BITS
 from snugfit.compatibility.targets import FORMATS, Target
 from snugfit.compression.layers import Layers
+from snugfit.config.presets import ENGINE_GROUP_SIZES
+from snugfit.config.scheme import Scheme
 from snugfit.data.windows import Illustrated, Window, take_tokens
-from snugfit.layouts import Scheme
 from snugfit.layouts.compressed_tensors import METHOD
 from snugfit.layouts.names import fused_set
-from snugfit.layouts.presets import ENGINE_GROUP_SIZES
 from snugfit.utils.errors import InputError
 
 SENSITIVITY_TOKENS, SENSITIVITY_SEQ_LEN = 4096, 1024  # for each rank

@@ -6,9 +6,9 @@ import torch
 
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compatibility.plan import Move, Plan
+from snugfit.config.scheme import Scheme
 from snugfit.formats import read_weight
 from snugfit.formats.tensors import DTYPES
-from snugfit.layouts import Scheme
 from snugfit.layouts.gptq import V1, V2
 from snugfit.quant.nearest import largest_magnitude, round_to_nearest
 from snugfit.quant.schemes import grid_of, needs_peak

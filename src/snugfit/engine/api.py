@@ -12,6 +12,7 @@ from typing import Any, Self, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
+from snugfit.config.settings import Settings
 from snugfit.data import Message
 from snugfit.engine.core import Engine
 from snugfit.engine.defaults import default_sampling
@@ -19,7 +20,6 @@ from snugfit.engine.loading import Loaded, load_engine
 from snugfit.engine.prompts import Prompt, Prompts
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import Answer, pieces
-from snugfit.placement.settings import Settings
 from snugfit.utils.errors import InputError, require_at_least
 
 

@@ -10,6 +10,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from snugfit.config.constants import logit_rows
 from snugfit.engine.guesses import Guesser
 from snugfit.engine.pages import PagePool
 from snugfit.engine.sampler import sample, scores_of
@@ -17,7 +18,6 @@ from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence, Sight
 from snugfit.model.decoder import Decoder, Work
 from snugfit.model.vision import IMAGE, blank_picture
-from snugfit.placement.limits import logit_rows
 from snugfit.utils.errors import ContextError, InputError, NumericalError
 from snugfit.utils.machine import return_freed_memory
 

@@ -11,6 +11,8 @@ import torch
 
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import recorded_failure
+from snugfit.config.constants import CUDA_CONTEXT, RUN, is_native
+from snugfit.config.settings import Settings
 from snugfit.engine.core import Engine
 from snugfit.engine.team import Leader, follow
 from snugfit.layouts.families import require_known
@@ -19,11 +21,9 @@ from snugfit.model.devices import free_memory, hold_threads_to_quota
 from snugfit.model.skeleton import Skeleton
 from snugfit.placement.budgets import CPU, DISK, Budget, Gpu, budget_of, gpus_of_ranks
 from snugfit.placement.inventory import HEAD
-from snugfit.placement.limits import CUDA_CONTEXT, RUN, is_native
 from snugfit.placement.planner import Placement, Planner
 from snugfit.placement.report import Plan, shortage
 from snugfit.placement.seating import Seating
-from snugfit.placement.settings import Settings
 from snugfit.ranks.group import Group
 from snugfit.ranks.launch import Member, join_torchrun, spawn
 from snugfit.utils import errors

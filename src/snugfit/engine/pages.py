@@ -4,7 +4,7 @@ import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-from snugfit.placement.limits import pages_for
+from snugfit.config.constants import pages_for
 
 
 class PagePool:

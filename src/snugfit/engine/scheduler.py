@@ -2,9 +2,9 @@
 
 from collections import deque
 
+from snugfit.config.constants import PAGE
 from snugfit.engine.pages import PagePool
 from snugfit.engine.sequence import Sequence
-from snugfit.placement.limits import PAGE
 
 
 class Scheduler:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from snugfit.config.constants import PAGE
 from snugfit.engine.grammar import Grammar
 from snugfit.engine.sampler import Sampling, Score
-from snugfit.placement.limits import PAGE
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from snugfit.checkpoint.reader import Checkpoint
+from snugfit.config.scheme import Scheme
 from snugfit.formats import awq, bitsandbytes, compressed_tensors, fp8, gptq, sparse
 from snugfit.formats.tensors import Parts, read_dense
-from snugfit.layouts import Entry, Scheme
+from snugfit.layouts import Entry
 from snugfit.layouts import compressed_tensors as ct
 from snugfit.layouts.awq import LAYOUT as AWQ
 from snugfit.layouts.bitsandbytes import EIGHT_BIT, FOUR_BIT

@@ -4,8 +4,8 @@ import math
 
 import torch
 
+from snugfit.config.scheme import Scheme
 from snugfit.formats.tensors import Parts
-from snugfit.layouts import Scheme
 from snugfit.layouts.bitsandbytes import quant_state
 from snugfit.layouts.entry import Layer
 from snugfit.weights import CodebookWeight, IntegerWeight

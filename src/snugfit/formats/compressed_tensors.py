@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from snugfit.config.scheme import Scheme
 from snugfit.formats.fp8 import shared_scales
 from snugfit.formats.tensors import Parts
-from snugfit.layouts import Entry, Scheme
+from snugfit.layouts import Entry
 from snugfit.layouts.compressed_tensors import LOOSE
 from snugfit.utils.errors import InputError
 from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight, Weight

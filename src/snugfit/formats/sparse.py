@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from snugfit.config.scheme import Scheme
 from snugfit.formats.compressed_tensors import from_values
 from snugfit.formats.tensors import Parts
-from snugfit.layouts import Scheme
 from snugfit.utils.errors import InputError
 from snugfit.weights import DenseWeight, IntegerWeight, Weight
 from snugfit.weights.packing import unpack

@@ -9,7 +9,8 @@ from torch import Tensor
 from snugfit.checkpoint.header import TORCH_NAMES
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.writer import ShardWriter
-from snugfit.layouts import Entry, Scheme
+from snugfit.config.scheme import Scheme
+from snugfit.layouts import Entry
 from snugfit.utils.errors import InputError
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, torch_name) for name, torch_name in TORCH_NAMES.items()}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from snugfit.placement.limits import PAGE
+from snugfit.config.constants import PAGE
 from snugfit.weights import Weight
 
 

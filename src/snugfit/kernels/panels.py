@@ -8,8 +8,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from snugfit.config.constants import PANEL, RUN
 from snugfit.kernels import _native
-from snugfit.placement.limits import PANEL, RUN
 from snugfit.weights import Weight
 
 

@@ -5,11 +5,11 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from snugfit.config.constants import pages_for
 from snugfit.kernels import _native
 from snugfit.kernels.cpu import CpuKernels
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
 from snugfit.kernels.reference import causal_attention
-from snugfit.placement.limits import pages_for
 from snugfit.utils.units import ceil_div
 
 rounding_cpu = ContextVar[_native.Cpu | None]("rounding_cpu", default=None)  # None keeps products exact

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 
+from snugfit.config.constants import PAGE, chunk_elements, pages_for
 from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, Step
-from snugfit.placement.limits import PAGE, chunk_elements, pages_for
 from snugfit.weights import DenseWeight, Weight
 
 _FLOAT8 = torch.float8_e4m3fn

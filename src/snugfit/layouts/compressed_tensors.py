@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
-from snugfit.layouts.entry import Entry, Layer, Scheme
+from snugfit.config.scheme import Scheme
+from snugfit.layouts.entry import Entry, Layer
 from snugfit.layouts.names import with_module_names
 from snugfit.layouts.roles import role_of
 from snugfit.utils.errors import InputError

@@ -3,7 +3,8 @@
 from typing import Any
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
-from snugfit.layouts.entry import Entry, Layer, Scheme
+from snugfit.config.scheme import Scheme
+from snugfit.layouts.entry import Entry, Layer
 
 LAYOUT = "fp8"
 

@@ -4,8 +4,9 @@ from collections.abc import Collection
 from typing import Any
 
 from snugfit.checkpoint.header import TensorSpec
+from snugfit.config.scheme import Scheme
 from snugfit.layouts import awq, compressed_tensors, fp8, gptq
-from snugfit.layouts.entry import Entry, Scheme
+from snugfit.layouts.entry import Entry
 from snugfit.layouts.names import CACHE_SCALES, VISION_PARTS, with_module_names
 from snugfit.utils.errors import InputError
 

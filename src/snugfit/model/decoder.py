@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.config.constants import pages_for
 from snugfit.kernels.interface import Span, Step
 from snugfit.model.attention import PagedSequences
 from snugfit.model.devices import moved
@@ -18,7 +19,6 @@ from snugfit.model.placed import Placed, PlacedParts
 from snugfit.model.skeleton import Skeleton
 from snugfit.model.vision import IMAGE, image_features
 from snugfit.model.watch import FLOAT16_MAX, Peaks
-from snugfit.placement.limits import pages_for
 from snugfit.placement.planner import Placement
 from snugfit.ranks.group import Group
 

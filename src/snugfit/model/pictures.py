@@ -9,8 +9,8 @@ from pathlib import Path
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from snugfit.config.constants import LONGEST_IMAGE_SIDE, MOST_IMAGE_ASPECT
 from snugfit.data.pictures import Elsewhere
-from snugfit.placement.limits import LONGEST_IMAGE_SIDE, MOST_IMAGE_ASPECT
 from snugfit.utils.errors import InputError
 
 Picture = Image.Image | str | os.PathLike[str] | bytes

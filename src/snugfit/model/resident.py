@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.config.constants import HEAD_PIECE, PANEL, scheme_on_loading
 from snugfit.formats.finite import require_finite_fp8
 from snugfit.formats.slices import read_slice
 from snugfit.kernels.cpu import CpuKernels
@@ -21,7 +22,6 @@ from snugfit.model.rotary import Rotary
 from snugfit.model.tiers import Disk, Memory
 from snugfit.placement.costs import Costs
 from snugfit.placement.inventory import EMBEDDING, HEAD
-from snugfit.placement.limits import HEAD_PIECE, PANEL, scheme_on_loading
 from snugfit.placement.shares import Cut
 from snugfit.quant.activations import Rounding
 from snugfit.quant.nearest import round_to_nearest

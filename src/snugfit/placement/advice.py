@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
-from snugfit.layouts.presets import SCHEMES
+from snugfit.config.presets import SCHEMES
 from snugfit.placement.budgets import CPU, DISK
 from snugfit.placement.costs import Room
 from snugfit.placement.inventory import TOWER

@@ -7,8 +7,8 @@ import subprocess
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from snugfit.placement.limits import MIB
-from snugfit.placement.settings import MOST_RANKS, Settings
+from snugfit.config.constants import MIB
+from snugfit.config.settings import MOST_RANKS, Settings
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, free_disk
 from snugfit.utils.units import format_size

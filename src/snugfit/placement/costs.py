@@ -6,8 +6,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from snugfit.checkpoint.header import DTYPE_BITS
-from snugfit.placement.inventory import EMBEDDING, HEAD, TOWER, Inventory
-from snugfit.placement.limits import (
+from snugfit.config.constants import (
     FLOAT,
     LONGEST_IMAGE_SIDE,
     MIB,
@@ -18,7 +17,8 @@ from snugfit.placement.limits import (
     logit_rows,
     pages_for,
 )
-from snugfit.placement.settings import Settings
+from snugfit.config.settings import Settings
+from snugfit.placement.inventory import EMBEDDING, HEAD, TOWER, Inventory
 from snugfit.placement.shares import Share, share_out
 from snugfit.placement.sizes import Mode, Size, embedding_size, head_size, part_size
 

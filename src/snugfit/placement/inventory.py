@@ -13,13 +13,14 @@ from typing import Any
 from snugfit.checkpoint.described import DescribedCheckpoint
 from snugfit.checkpoint.locate import locate
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
-from snugfit.layouts import Catalog, Scheme
+from snugfit.config.constants import scheme_on_loading
+from snugfit.config.presets import SCALE_DTYPES, settled
+from snugfit.config.scheme import Scheme
+from snugfit.layouts import Catalog
 from snugfit.layouts.compressed_tensors import scheme_of
 from snugfit.layouts.names import is_router, is_vision, published
-from snugfit.layouts.presets import SCALE_DTYPES, settled
 from snugfit.layouts.twins import expert_of, without_twin_experts
 from snugfit.placement.architecture import Parameter, block_parameters, tower_parameters
-from snugfit.placement.limits import scheme_on_loading
 from snugfit.placement.shape import Shape, shape_of
 from snugfit.utils.errors import InputError
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
+from snugfit.config.settings import Settings
 from snugfit.placement.budgets import Budget
 from snugfit.placement.costs import Costs, Room
 from snugfit.placement.inventory import Inventory, inventory_of
 from snugfit.placement.seating import Seating, seat
-from snugfit.placement.settings import Settings
 from snugfit.placement.shares import Share, share_out
 from snugfit.utils.errors import InputError
 

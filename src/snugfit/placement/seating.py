@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, combinations
 
+from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, GPU_SLACK
 from snugfit.placement.budgets import CPU, DISK, Budget
 from snugfit.placement.costs import Costs, PartName
 from snugfit.placement.inventory import TOWER
-from snugfit.placement.limits import CUBLAS_WORKSPACES, CUDA_CONTEXT, GPU_SLACK
 from snugfit.utils.units import ceil_div
 
 _LOOSE_PAGES = 4 * 2**20  # the kernel maps more of a file than was touched

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from snugfit.config.constants import PANEL, RUN
 from snugfit.placement.inventory import EMBEDDING, HEAD, Inventory
-from snugfit.placement.limits import PANEL, RUN
 from snugfit.placement.shape import Shape
 from snugfit.utils.errors import InputError
 from snugfit.utils.units import ceil_div

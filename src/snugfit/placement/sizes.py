@@ -6,9 +6,7 @@ from functools import lru_cache
 from math import prod
 
 from snugfit.checkpoint.header import DTYPE_BITS
-from snugfit.layouts.entry import Scheme
-from snugfit.placement.inventory import EMBEDDING, HEAD, Inventory, Item, Part
-from snugfit.placement.limits import (
+from snugfit.config.constants import (
     FLOAT,
     FLOAT8_GROUP,
     HEAD_PIECE,
@@ -18,6 +16,8 @@ from snugfit.placement.limits import (
     is_native,
     scheme_on_loading,
 )
+from snugfit.config.scheme import Scheme
+from snugfit.placement.inventory import EMBEDDING, HEAD, Inventory, Item, Part
 from snugfit.placement.shares import Share
 from snugfit.utils.units import ceil_div
 

@@ -3,8 +3,8 @@
 import math
 import shlex
 
+from snugfit.config.constants import MIB
 from snugfit.placement.budgets import DISK
-from snugfit.placement.limits import MIB
 from snugfit.placement.planner import Placement
 
 VLLM_SHARE = 0.95  # it refuses to start if less than its share is free

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from snugfit.config.settings import Settings
 from snugfit.data import Message
 from snugfit.engine.core import Engine
 from snugfit.engine.defaults import declared_stop_tokens
@@ -17,7 +18,6 @@ from snugfit.placement.budgets import Budget
 from snugfit.placement.costs import Room
 from snugfit.placement.inventory import Inventory
 from snugfit.placement.planner import Placement, Planner
-from snugfit.placement.settings import Settings
 from snugfit.proof.findings import Findings
 from snugfit.ranks.group import Group
 from snugfit.utils.errors import InputError

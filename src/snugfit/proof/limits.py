@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from snugfit.checkpoint.record import KL_CEILING
-from snugfit.layouts import Scheme
+from snugfit.config.scheme import Scheme
 from snugfit.model.skeleton import Skeleton
 
 FLOAT_LIMIT = 0.05  # of a tensor that was copied, and at most changed its dtype

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from snugfit.checkpoint.reader import Checkpoint
+from snugfit.config.constants import chunk_elements
 from snugfit.formats import read_weight
 from snugfit.formats.tensors import read_dense, read_rows
 from snugfit.layouts import Entry
 from snugfit.model.skeleton import Skeleton
-from snugfit.placement.limits import chunk_elements
 
 _SMALL_ROW = 0.1  # of the rows' root mean square. Below it, rounding is measured against that size.
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import pad
 
-from snugfit.placement.limits import chunk_elements
+from snugfit.config.constants import chunk_elements
 from snugfit.quant.grid import Grid, Scales
 from snugfit.quant.pruning import prune_smallest
 from snugfit.weights import DenseWeight, Weight

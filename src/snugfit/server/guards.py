@@ -7,7 +7,7 @@ import threading
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from snugfit.placement.limits import MIB, REQUEST_BYTES
+from snugfit.config.constants import MIB, REQUEST_BYTES
 from snugfit.server.errors import Refusal
 from snugfit.utils.units import format_size
 

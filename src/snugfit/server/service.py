@@ -11,11 +11,11 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
+from snugfit.config.constants import MIB
 from snugfit.engine.defaults import default_sampling
 from snugfit.engine.loading import Loaded
 from snugfit.engine.prompts import Prompt, Prompts
 from snugfit.engine.sequence import Sequence
-from snugfit.placement.limits import MIB
 from snugfit.server.errors import Refusal
 from snugfit.server.generation import Delta, Generation, Outbox
 from snugfit.server.guards import Allowance, Ticket

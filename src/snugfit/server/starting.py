@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snugfit.checkpoint.reader import Checkpoint
+from snugfit.config.settings import Settings
 from snugfit.engine.loading import load_engine
 from snugfit.layouts import Catalog
-from snugfit.placement.settings import Settings
 from snugfit.server.listening import Server, bind
 from snugfit.server.llava import Heartbeat
 from snugfit.server.service import Options, Service

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugfit.config.constants import PAGE
 from snugfit.kernels.interface import LayerCache, Norm, Step
-from snugfit.placement.limits import PAGE
 from snugfit.utils.units import ceil_div
 
 _GATED = 1024  # values a program

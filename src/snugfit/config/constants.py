@@ -2,7 +2,7 @@
 
 import math
 
-from snugfit.layouts import Scheme
+from snugfit.config.scheme import Scheme
 from snugfit.utils.units import ceil_div
 
 MIB = 2**20

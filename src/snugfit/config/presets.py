@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from snugfit.layouts.entry import Scheme
+from snugfit.config.scheme import Scheme
 from snugfit.utils.errors import InputError
 
 WHOLE_ROW = -1

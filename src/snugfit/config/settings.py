@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from snugfit.placement.limits import USUAL_IMAGE_PIXELS
+from snugfit.config.constants import USUAL_IMAGE_PIXELS
 from snugfit.utils.errors import InputError, require_at_least
 from snugfit.utils.units import parse_sizes
 
