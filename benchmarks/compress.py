@@ -7,10 +7,10 @@ from pathlib import Path
 
 from common import arguments_for_quality, describe_machine, measured, print_table
 from judge import all_samples, evaluation_sets, log_probabilities, mean_kl
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.text import Amount, read_text
 from snugfit.kernels.cpu import has_fast_bfloat16
-from snugfit.model.skeleton import Skeleton
 
 
 def main() -> None:

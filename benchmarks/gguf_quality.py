@@ -8,9 +8,9 @@ from pathlib import Path
 
 import snugfit
 from common import describe_machine, print_table
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.text import Amount, read_text
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 
 WINDOW = 512

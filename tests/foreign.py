@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.formats import read_weight
-from snugfit.model.skeleton import Skeleton
+from snugfit.formats.codecs import read_weight
 from tiny import edit_json, edit_tensors
 
 

@@ -7,10 +7,10 @@ import torch
 import transformers
 
 import snugfit
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.kernels.cpu import PackedExperts
 from snugfit.model.loader import LazyLoader
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.walk import Batch, Walk
 from tiny import (
     FAMILIES,

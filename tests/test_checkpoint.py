@@ -11,7 +11,7 @@ import snugfit
 from snugfit.checkpoint.header import TensorSpec
 from snugfit.checkpoint.reader import INDEX, Checkpoint
 from snugfit.checkpoint.writer import ShardWriter
-from snugfit.formats.tensors import DTYPES, read_tensor, write_tensors
+from snugfit.formats.codecs.tensors import DTYPES, read_tensor, write_tensors
 from tiny import edit_json, edit_tensors, make_model, tensors_of
 
 specs = st.builds(

@@ -12,6 +12,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import snugfit
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compatibility.plan import plan_conversion
 from snugfit.compatibility.targets import FORMATS
@@ -20,8 +21,7 @@ from snugfit.export import gguf_file
 from snugfit.export.probes import ORDINARY
 from snugfit.export.reference import ReferenceTokenizer
 from snugfit.export.vocabulary import Vocabulary
-from snugfit.formats import read_weight
-from snugfit.model.skeleton import Skeleton
+from snugfit.formats.codecs import read_weight
 from tiny import TEMPLATE, edit_json, make_model
 
 SIZE = 400

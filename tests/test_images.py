@@ -9,8 +9,8 @@ import transformers
 from PIL import Image
 
 import snugfit
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 from tiny import QUICK, edit_json, relative_error, stock
 from vision import TILES, ask, original_llava

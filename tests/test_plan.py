@@ -15,15 +15,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snugfit
+from snugfit.architectures.families import FAMILIES as KNOWN
+from snugfit.architectures.spec import shape_of
 from snugfit.checkpoint.described import DescribedCheckpoint
 from snugfit.config.presets import SCHEMES
 from snugfit.config.settings import Settings
-from snugfit.layouts.families import FAMILIES as KNOWN
 from snugfit.placement.budgets import Budget
 from snugfit.placement.costs import Room
 from snugfit.placement.inventory import inventory_of
 from snugfit.placement.planner import Planner
-from snugfit.placement.shape import shape_of
 from snugfit.placement.shares import share_out
 from tiny import FAMILIES, MIXTURES, make_model
 

@@ -19,9 +19,9 @@ from foreign import to_gptq
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.engine import loading
 from snugfit.engine.team import follow
-from snugfit.formats import read_weight
-from snugfit.formats.slices import read_slice
-from snugfit.layouts import Catalog
+from snugfit.formats.codecs import read_weight
+from snugfit.formats.codecs.slices import read_slice
+from snugfit.formats.layouts import Catalog
 from snugfit.ranks import group
 from snugfit.ranks.launch import Member
 from test_reference_checkpoints import case  # noqa: F401

@@ -9,8 +9,8 @@ import transformers
 import snugfit
 from foreign import to_gptq, weights_of
 from routing import ids_without_router_ties
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.model.skeleton import Skeleton
 from snugfit.proof.text import built_in_windows
 from snugfit.quant.pruning import is_pruned
 from tiny import FAMILIES, QUICK, edit_tensors, make_model, random_ids, relative_error, stock_logits, tensors_of

@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 import snugfit
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.utils.errors import InputError
 from tiny import TEMPLATE

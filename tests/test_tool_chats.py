@@ -6,9 +6,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.data import read_records
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 from tiny import TEMPLATE, save_tokenizer, write_jsonl
 

@@ -17,7 +17,7 @@ from snugfit.compatibility.architectures import TRANSFORMERS
 from snugfit.compatibility.facts import checkpoint_facts
 from snugfit.compatibility.layers import LayerFacts
 from snugfit.compatibility.rules import ENGINES
-from snugfit.layouts import Catalog
+from snugfit.formats.layouts import Catalog
 from tiny import MIXTURES, QUICK, edit_json, edit_tensors, make_model, tensors_of
 from write_architectures import stacks_experts
 

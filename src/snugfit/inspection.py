@@ -15,10 +15,10 @@ from snugfit.checkpoint.remote import open_headers
 from snugfit.compatibility.facts import Facts, checkpoint_facts
 from snugfit.compatibility.plan import plan_for_engine
 from snugfit.compatibility.rules import ENGINES, broken_rules, conditions
-from snugfit.layouts import Catalog, Entry
-from snugfit.layouts.names import is_vision, published
-from snugfit.layouts.roles import is_prediction_layer
-from snugfit.layouts.twins import expert_of, without_twin_experts
+from snugfit.formats.layouts import Catalog, Entry
+from snugfit.formats.layouts.names import is_vision, published
+from snugfit.formats.layouts.roles import is_prediction_layer
+from snugfit.formats.layouts.twins import expert_of, without_twin_experts
 from snugfit.utils.errors import InputError
 
 _REASONS_SHOWN = 5

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from snugfit.calibration.ranks import Ranks
 from snugfit.calibration.tasks import Method, Results, Task
+from snugfit.formats.layouts.names import fused_set
 from snugfit.kernels.cpu import CpuKernels
-from snugfit.layouts.names import fused_set
 from snugfit.model.devices import matmul_precision
 from snugfit.model.lazy import LazyLinear, release
 from snugfit.quant.factor import Factor, factorize

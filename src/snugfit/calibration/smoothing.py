@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from snugfit.calibration.layers import LayerSolver
 from snugfit.calibration.streams import Stream
-from snugfit.formats.tensors import DTYPES
+from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.model.devices import matmul_precision
 from snugfit.model.lazy import release
 from snugfit.model.parts import Part

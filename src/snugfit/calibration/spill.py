@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from snugfit.config.constants import FLOAT
-from snugfit.formats.tensors import bytes_of
+from snugfit.formats.codecs.tensors import bytes_of
 from snugfit.model.walk import Rows, Walk
 
 

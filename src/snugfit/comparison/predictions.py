@@ -11,7 +11,7 @@ from torch import Tensor
 from snugfit.data.windows import Window
 from snugfit.engine.prompts import Prompts
 from snugfit.engine.sequence import Sequence
-from snugfit.formats.tensors import bytes_of
+from snugfit.formats.codecs.tensors import bytes_of
 from snugfit.model.vision import IMAGE
 from snugfit.utils.progress import Update
 from snugfit.utils.units import ceil_div

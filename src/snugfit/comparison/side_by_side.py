@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.comparison.predictions import HALF_BYTES, FirstLogits, Predictions
 from snugfit.comparison.tasks import Tasks, TaskScores
 from snugfit.config.settings import Settings
@@ -18,7 +19,6 @@ from snugfit.data.windows import Window
 from snugfit.engine.api import load
 from snugfit.engine.loading import open_skeleton
 from snugfit.inspection import inspect
-from snugfit.model.skeleton import Skeleton
 from snugfit.proof.text import built_in_windows, data_windows
 from snugfit.utils.errors import DoesNotFitError, InputError, require_at_least
 from snugfit.utils.machine import free_disk, return_freed_memory, torchrun_size

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from snugfit.layouts.families import WRAPPERS
+from snugfit.architectures.families import WRAPPERS
 
 _TABLES = json.loads(Path(__file__).with_name("architectures.json").read_text())
 TRANSFORMERS, VLLM = _TABLES["transformers"], _TABLES["vllm"]

@@ -9,11 +9,11 @@ from snugfit.checkpoint.reader import CONFIG, STANDARD_WEIGHTS
 from snugfit.compatibility import architectures
 from snugfit.compatibility.architectures import Config
 from snugfit.compatibility.layers import LayerFacts, layer_facts
-from snugfit.layouts import Catalog, Entry
-from snugfit.layouts.compressed_tensors import PACKED
-from snugfit.layouts.gptq import label
-from snugfit.layouts.names import CACHE_SCALES, fused_set, is_vision, published
-from snugfit.layouts.roles import is_prediction_layer, role_of
+from snugfit.formats.layouts import Catalog, Entry
+from snugfit.formats.layouts.compressed_tensors import PACKED
+from snugfit.formats.layouts.gptq import label
+from snugfit.formats.layouts.names import CACHE_SCALES, fused_set, is_vision, published
+from snugfit.formats.layouts.roles import is_prediction_layer, role_of
 
 # vLLM has no default for these keys, by quant_method. Of each tuple, one must be there.
 _NEEDED_KEYS: dict[str, list[tuple[str, ...]]] = {

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from snugfit.config.presets import WHOLE_ROW
 from snugfit.config.scheme import Scheme
-from snugfit.layouts import Entry
-from snugfit.layouts.compressed_tensors import activation_arguments
-from snugfit.layouts.names import fused_set
-from snugfit.layouts.roles import role_of
+from snugfit.formats.layouts import Entry
+from snugfit.formats.layouts.compressed_tensors import activation_arguments
+from snugfit.formats.layouts.names import fused_set
+from snugfit.formats.layouts.roles import role_of
 
 _LAST_OF_FUSED = ("v_proj", "up_proj", "w3", "with_mqa")
 _DOWN = ("down_proj", "w2")

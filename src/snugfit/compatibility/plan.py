@@ -10,10 +10,10 @@ from snugfit.compatibility.facts import checkpoint_facts, planned_facts
 from snugfit.compatibility.rules import broken_rules
 from snugfit.compatibility.targets import FORMATS, Target, engine_targets, exact_scheme, rounded_scheme
 from snugfit.config.scheme import Scheme
-from snugfit.layouts import Catalog, Entry
-from snugfit.layouts.names import CACHE_SCALES, is_block_linear, published
-from snugfit.layouts.roles import role_of
-from snugfit.layouts.writing import planned_entry
+from snugfit.formats.layouts import Catalog, Entry
+from snugfit.formats.layouts.names import CACHE_SCALES, is_block_linear, published
+from snugfit.formats.layouts.roles import role_of
+from snugfit.formats.layouts.writing import planned_entry
 from snugfit.utils.errors import InputError
 
 _UNREAD_SCALES = (".output_scale", ".output_zero_point", ".input_scale_ub")

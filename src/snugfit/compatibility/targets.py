@@ -5,7 +5,7 @@ from typing import Any
 
 from snugfit.compatibility.rules import ENGINES
 from snugfit.config.scheme import Scheme
-from snugfit.layouts.compressed_tensors import is_w8a8
+from snugfit.formats.layouts.compressed_tensors import is_w8a8
 from snugfit.utils.errors import InputError
 
 _WIDTHS = (2, 3, 4, 8)

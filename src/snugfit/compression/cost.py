@@ -17,8 +17,8 @@ from snugfit.compression.text import Author
 from snugfit.compression.widths import SENSITIVITY_SEQ_LEN, SENSITIVITY_TOKENS
 from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, FLOAT, GPU_SLACK, MIB, chunk_elements
 from snugfit.data.windows import Illustrated
-from snugfit.layouts import Entry
-from snugfit.layouts.names import is_vision
+from snugfit.formats.layouts import Entry
+from snugfit.formats.layouts.names import is_vision
 from snugfit.model.walk import batch_tokens
 from snugfit.placement.budgets import CPU, Budget
 from snugfit.placement.costs import PER_TOKENIZER_BYTE

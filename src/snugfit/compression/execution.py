@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.calibration.ranks import Ranks
 from snugfit.calibration.sensitivity import measure_sensitivity
 from snugfit.calibration.spill import Scratch
@@ -33,9 +34,8 @@ from snugfit.data.windows import Window
 from snugfit.documents.origin import Origin
 from snugfit.documents.writing import write_documents
 from snugfit.export import gguf_file
-from snugfit.formats.finite import require_finite
+from snugfit.formats.codecs.finite import require_finite
 from snugfit.model.loader import LazyLoader
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.walk import Walk
 from snugfit.proof.answers import Workspace
 from snugfit.proof.verify import prove

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.copying import SideFiles
 from snugfit.checkpoint.ownership import file_digest
 from snugfit.compression import text
@@ -15,7 +16,6 @@ from snugfit.compression.layers import Layers
 from snugfit.compression.widths import Widths
 from snugfit.conversion.destination import Destination
 from snugfit.data.windows import Illustrated, Window
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import has_tokenizer
 from snugfit.proof.text import built_in_windows
 from snugfit.utils.errors import InputError

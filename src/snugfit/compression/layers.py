@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+from snugfit.architectures.experts import Expert
+from snugfit.architectures.meta_model import Skeleton, linear_names
 from snugfit.calibration.tasks import Task
 from snugfit.checkpoint.header import TensorSpec
 from snugfit.compatibility.facts import planned_facts
@@ -17,13 +19,11 @@ from snugfit.compression.request import Request
 from snugfit.compression.selection import Selector
 from snugfit.config.presets import ENGINE_GROUP_SIZES, SCALE_DTYPES, WHOLE_ROW, has_free_groups, settled
 from snugfit.config.scheme import Scheme
-from snugfit.formats.slices import read_slice
-from snugfit.layouts import Entry
-from snugfit.layouts.compressed_tensors import activation_arguments
-from snugfit.layouts.names import is_vision
-from snugfit.layouts.writing import planned_entry
-from snugfit.model.experts import Expert
-from snugfit.model.skeleton import Skeleton, linear_names
+from snugfit.formats.codecs.slices import read_slice
+from snugfit.formats.layouts import Entry
+from snugfit.formats.layouts.compressed_tensors import activation_arguments
+from snugfit.formats.layouts.names import is_vision
+from snugfit.formats.layouts.writing import planned_entry
 from snugfit.placement.vllm import cuts_heads
 from snugfit.quant.activations import Rounding
 from snugfit.quant.pruning import QUAD, is_pruned

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from snugfit.compression.recipe import Recipe, Selection, kind_of
 from snugfit.config.presets import scheme_named
 from snugfit.config.scheme import Scheme
-from snugfit.layouts.compressed_tensors import scheme_of
+from snugfit.formats.layouts.compressed_tensors import scheme_of
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)

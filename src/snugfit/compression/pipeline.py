@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from snugfit.architectures.described import skeleton_without_download
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.calibration.ranks import joined
 from snugfit.checkpoint.copying import SideFiles, fetch_requested
 from snugfit.checkpoint.output import check_output, check_room_for_copies, names_a_file, work_folder
@@ -31,8 +33,6 @@ from snugfit.config.settings import Settings
 from snugfit.data.records import require_data
 from snugfit.documents.origin import Origin
 from snugfit.export import gguf_file
-from snugfit.model.described import skeleton_without_download
-from snugfit.model.skeleton import Skeleton
 from snugfit.utils.errors import InputError, require_at_least
 
 PathLike = str | os.PathLike[str]

@@ -18,7 +18,7 @@ from snugfit.compression.layers import Layers
 from snugfit.config.constants import FLOAT
 from snugfit.conversion.destination import Destination
 from snugfit.data.windows import Window
-from snugfit.formats.tensors import write_tensors
+from snugfit.formats.codecs.tensors import write_tensors
 from snugfit.model.devices import matmul_precision
 from snugfit.model.loader import LazyLoader
 from snugfit.model.walk import Walk

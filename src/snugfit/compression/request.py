@@ -8,7 +8,7 @@ from snugfit.compatibility.targets import FORMATS, Target, engine_targets, exact
 from snugfit.compression.recipe import Recipe
 from snugfit.config.presets import has_free_groups, regrouped
 from snugfit.config.scheme import Scheme
-from snugfit.layouts.compressed_tensors import METHOD as OWN_FORMAT
+from snugfit.formats.layouts.compressed_tensors import METHOD as OWN_FORMAT
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.compression.recipe import Selection, kind_of
-from snugfit.layouts.compressed_tensors import matches
-from snugfit.layouts.names import aliases
-from snugfit.model.skeleton import Skeleton
+from snugfit.formats.layouts.compressed_tensors import matches
+from snugfit.formats.layouts.names import aliases
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)

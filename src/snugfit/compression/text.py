@@ -10,6 +10,7 @@ from itertools import islice
 
 import torch
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.calibration.ranks import Ranks
 from snugfit.config.settings import Settings
 from snugfit.data import read_records
@@ -18,7 +19,6 @@ from snugfit.engine.core import Engine
 from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
 from snugfit.model.decoder import Decoder
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.placement.budgets import Budget
 from snugfit.placement.inventory import Inventory

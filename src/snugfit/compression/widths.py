@@ -12,8 +12,8 @@ from snugfit.compression.layers import Layers
 from snugfit.config.presets import ENGINE_GROUP_SIZES
 from snugfit.config.scheme import Scheme
 from snugfit.data.windows import Illustrated, Window, take_tokens
-from snugfit.layouts.compressed_tensors import METHOD
-from snugfit.layouts.names import fused_set
+from snugfit.formats.layouts.compressed_tensors import METHOD
+from snugfit.formats.layouts.names import fused_set
 from snugfit.utils.errors import InputError
 
 SENSITIVITY_TOKENS, SENSITIVITY_SEQ_LEN = 4096, 1024  # for each rank

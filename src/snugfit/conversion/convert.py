@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.copying import SideFiles, copy_files, fetch_requested
 from snugfit.checkpoint.output import check_disk, check_output, check_room_for_copies, names_a_file, staged
 from snugfit.checkpoint.ownership import file_digests
@@ -23,9 +24,8 @@ from snugfit.conversion.destination import Destination
 from snugfit.conversion.refresh import refresh
 from snugfit.conversion.regrid import checked_against_data, converted_weight
 from snugfit.export import gguf_file
-from snugfit.formats import read_weight
-from snugfit.formats.finite import require_finite
-from snugfit.model.skeleton import Skeleton
+from snugfit.formats.codecs import read_weight
+from snugfit.formats.codecs.finite import require_finite
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.model.vision import save_processor
 from snugfit.utils.errors import InputError

@@ -16,10 +16,10 @@ from snugfit.checkpoint.localpaths import remove_local_paths
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.compatibility.plan import Move, Plan
-from snugfit.formats import encode_weight, read_weight
-from snugfit.formats.tensors import DTYPES, write_tensors
-from snugfit.layouts.catalog import OLD_CONFIGS
-from snugfit.layouts.writing import quantization_config, tensor_specs
+from snugfit.formats.codecs import encode_weight, read_weight
+from snugfit.formats.codecs.tensors import DTYPES, write_tensors
+from snugfit.formats.layouts.catalog import OLD_CONFIGS
+from snugfit.formats.layouts.writing import quantization_config, tensor_specs
 from snugfit.weights import Weight
 
 _ABOUT_WEIGHTS = ("quantization_config", "compression_config", "sparsity_config", "transformers_weights")

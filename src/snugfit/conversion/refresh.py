@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint import sidefiles
 from snugfit.checkpoint.copying import SideFiles, check_inside, copy_files
 from snugfit.checkpoint.jsonfile import read_json, write_json
@@ -16,7 +17,6 @@ from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, read_record, recorded_failure
 from snugfit.checkpoint.sidefiles import SETTINGS, TEMPLATES, TOKENIZER, files_named, is_named
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.utils.errors import InputError
 

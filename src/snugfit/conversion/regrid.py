@@ -7,9 +7,9 @@ import torch
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compatibility.plan import Move, Plan
 from snugfit.config.scheme import Scheme
-from snugfit.formats import read_weight
-from snugfit.formats.tensors import DTYPES
-from snugfit.layouts.gptq import V1, V2
+from snugfit.formats.codecs import read_weight
+from snugfit.formats.codecs.tensors import DTYPES
+from snugfit.formats.layouts.gptq import V1, V2
 from snugfit.quant.nearest import largest_magnitude, round_to_nearest
 from snugfit.quant.schemes import grid_of, needs_peak
 from snugfit.utils.errors import InputError

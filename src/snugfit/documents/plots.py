@@ -8,8 +8,8 @@ from math import prod
 from statistics import fmean
 from typing import Any
 
-from snugfit.layouts.names import is_vision
-from snugfit.model.skeleton import Skeleton
+from snugfit.architectures.meta_model import Skeleton
+from snugfit.formats.layouts.names import is_vision
 
 _IN_BLOCK = re.compile(r".*?\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"experts\.(\d+)")

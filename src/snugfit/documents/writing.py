@@ -12,12 +12,12 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 from markupsafe import Markup
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.copying import NEWER_SOURCE_CARD
 from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD
 from snugfit.documents.origin import Origin, inherited_metadata
 from snugfit.documents.plots import heat_maps
 from snugfit.inspection import inspect
-from snugfit.model.skeleton import Skeleton
 from snugfit.utils.units import format_size
 
 _CONTROL_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # Cf has the marks that reverse the direction of text

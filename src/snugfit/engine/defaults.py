@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.engine.sampler import Sampling
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.utils.errors import InputError
 

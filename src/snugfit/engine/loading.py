@@ -9,16 +9,16 @@ from typing import TypeVar
 
 import torch
 
+from snugfit.architectures.families import require_known
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import recorded_failure
 from snugfit.config.constants import CUDA_CONTEXT, RUN, is_native
 from snugfit.config.settings import Settings
 from snugfit.engine.core import Engine
 from snugfit.engine.team import Leader, follow
-from snugfit.layouts.families import require_known
 from snugfit.model.decoder import Decoder
 from snugfit.model.devices import free_memory, hold_threads_to_quota
-from snugfit.model.skeleton import Skeleton
 from snugfit.placement.budgets import CPU, DISK, Budget, Gpu, budget_of, gpus_of_ranks
 from snugfit.placement.inventory import HEAD
 from snugfit.placement.planner import Placement, Planner

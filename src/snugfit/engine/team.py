@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.model.decoder import Decoder, Work
-from snugfit.model.skeleton import Skeleton
 from snugfit.placement.planner import Placement
 from snugfit.ranks.launch import Member
 from snugfit.utils.errors import RankError

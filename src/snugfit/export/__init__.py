@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from snugfit.architectures.meta_model import Skeleton
     from snugfit.compatibility.plan import Plan
     from snugfit.export.gguf import GgufFile
-    from snugfit.model.skeleton import Skeleton
 
 
 def gguf_file(source: "Skeleton", plan: "Plan") -> "GgufFile":

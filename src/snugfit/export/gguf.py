@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.output import GGUF_FILE
 from snugfit.compatibility.plan import Move, Plan
 from snugfit.engine.defaults import generation_stop_tokens
 from snugfit.export.comparison import compare
 from snugfit.export.translation import translate
-from snugfit.formats.tensors import DTYPES
+from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.model.rotary import frequency_divisors
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.utils.errors import InputError
 from snugfit.weights import IntegerWeight, Weight

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.architectures.experts import mlp_of
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.config.constants import pages_for
 from snugfit.kernels.interface import Span, Step
 from snugfit.model.attention import PagedSequences
 from snugfit.model.devices import moved
-from snugfit.model.experts import mlp_of
 from snugfit.model.graphs import MOST_RECORDED
 from snugfit.model.placed import Placed, PlacedParts
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.vision import IMAGE, image_features
 from snugfit.model.watch import FLOAT16_MAX, Peaks
 from snugfit.placement.planner import Placement

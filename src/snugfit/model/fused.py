@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.architectures.experts import Experts, mlp_of
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.kernels.interface import (
     AttentionSettings,
     Block,
@@ -22,10 +24,8 @@ from snugfit.kernels.interface import (
 )
 from snugfit.model.attention import PagedSequences
 from snugfit.model.devices import moved
-from snugfit.model.experts import Experts, mlp_of
 from snugfit.model.loader import Loader
 from snugfit.model.rotary import Rotary
-from snugfit.model.skeleton import Skeleton
 
 log = logging.getLogger(__name__)
 

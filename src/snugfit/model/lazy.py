@@ -11,10 +11,10 @@ from torch.nn.functional import linear
 
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.constants import chunk_elements
-from snugfit.formats.tensors import read_rows
+from snugfit.formats.codecs.tensors import read_rows
+from snugfit.formats.layouts import Entry
 from snugfit.kernels.products import Rounded
 from snugfit.kernels.reference import Linear
-from snugfit.layouts import Entry
 from snugfit.weights import Weight
 
 _ELEMENTS = chunk_elements(on_gpu=False)  # read at a time

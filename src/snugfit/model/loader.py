@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.formats import read_weight
-from snugfit.formats.tensors import read_tensor
+from snugfit.architectures.meta_model import Skeleton, linear_names
+from snugfit.formats.codecs import read_weight
+from snugfit.formats.codecs.tensors import read_tensor
+from snugfit.formats.layouts import Entry
+from snugfit.formats.layouts.compressed_tensors import ACTIVATION_PARTS, activation_arguments
+from snugfit.formats.layouts.names import is_vision
 from snugfit.kernels.interface import Kernels
 from snugfit.kernels.reference import ReferenceKernels
-from snugfit.layouts import Entry
-from snugfit.layouts.compressed_tensors import ACTIVATION_PARTS, activation_arguments
-from snugfit.layouts.names import is_vision
 from snugfit.model.lazy import LazyLinear, StoredEmbedding, StoredHead
-from snugfit.model.skeleton import Skeleton, linear_names
 from snugfit.quant.activations import CacheRounding, Rounding
 from snugfit.weights import Weight
 

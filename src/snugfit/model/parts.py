@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from snugfit.model.experts import Experts
+from snugfit.architectures.experts import Experts
 from snugfit.model.lazy import LazyLinear
 from snugfit.model.stubs import Stub, first_of
 

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.formats.tensors import DTYPES
+from snugfit.architectures.experts import Experts
+from snugfit.architectures.meta_model import Skeleton
+from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.kernels.choice import kernels_for
 from snugfit.kernels.interface import LayerCache
 from snugfit.model.devices import moved
-from snugfit.model.experts import Experts
 from snugfit.model.fetching import Fetcher
 from snugfit.model.fused import fuse, fuse_experts
 from snugfit.model.graphs import Graphs
 from snugfit.model.resident import ResidentLoader
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tiers import Disk, Memory
 from snugfit.placement.budgets import CPU, DISK
 from snugfit.placement.inventory import EMBEDDING, HEAD, TOWER

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.architectures.experts import Experts
 from snugfit.config.constants import HEAD_PIECE, PANEL, scheme_on_loading
-from snugfit.formats.finite import require_finite_fp8
-from snugfit.formats.slices import read_slice
+from snugfit.formats.codecs.finite import require_finite_fp8
+from snugfit.formats.codecs.slices import read_slice
+from snugfit.formats.layouts import Entry
+from snugfit.formats.layouts.names import is_vision
 from snugfit.kernels.cpu import CpuKernels
-from snugfit.layouts import Entry
-from snugfit.layouts.names import is_vision
-from snugfit.model.experts import Experts
 from snugfit.model.fetching import Fetcher
 from snugfit.model.latent import LatentAttention
 from snugfit.model.lazy import StoredEmbedding

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.kernels.interface import Span
-from snugfit.model.skeleton import Skeleton
 
 
 class Rotary:

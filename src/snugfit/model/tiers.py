@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.checkpoint.header import StoredTensor
-from snugfit.formats.tensors import DTYPES, bytes_of
+from snugfit.formats.codecs.tensors import DTYPES, bytes_of
 from snugfit.utils.errors import DoesNotFitError
 from snugfit.weights import Weight
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.llava import IMAGE_MARK
 from snugfit.data import Message, Record
 from snugfit.data.chats import ToolChat
@@ -16,7 +17,6 @@ from snugfit.data.pictures import pictures_in, without_pictures
 from snugfit.data.windows import Illustrated
 from snugfit.model.conversations import conversation_name, conversation_template
 from snugfit.model.pictures import open_picture
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer_files import load_tokenizer
 from snugfit.model.tools import Tools, ToolSupport
 from snugfit.model.vision import IMAGE, Eyes

@@ -9,10 +9,10 @@ import torch
 import transformers
 from torch import Tensor
 
+from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.spec import Tower, image_settings
 from snugfit.checkpoint.llava import IMAGE_MARK
 from snugfit.model.pictures import Picture, open_picture
-from snugfit.model.skeleton import Skeleton
-from snugfit.placement.shape import Tower, image_settings
 from snugfit.utils.errors import InputError
 
 IMAGE = -200  # in a list of tokens, the place of one image feature

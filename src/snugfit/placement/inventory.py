@@ -10,18 +10,18 @@ from functools import cache, cached_property
 from math import prod
 from typing import Any
 
+from snugfit.architectures.parameters import Parameter, block_parameters, tower_parameters
+from snugfit.architectures.spec import Shape, shape_of
 from snugfit.checkpoint.described import DescribedCheckpoint
 from snugfit.checkpoint.locate import locate
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.config.constants import scheme_on_loading
 from snugfit.config.presets import SCALE_DTYPES, settled
 from snugfit.config.scheme import Scheme
-from snugfit.layouts import Catalog
-from snugfit.layouts.compressed_tensors import scheme_of
-from snugfit.layouts.names import is_router, is_vision, published
-from snugfit.layouts.twins import expert_of, without_twin_experts
-from snugfit.placement.architecture import Parameter, block_parameters, tower_parameters
-from snugfit.placement.shape import Shape, shape_of
+from snugfit.formats.layouts import Catalog
+from snugfit.formats.layouts.compressed_tensors import scheme_of
+from snugfit.formats.layouts.names import is_router, is_vision, published
+from snugfit.formats.layouts.twins import expert_of, without_twin_experts
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from snugfit.architectures.spec import Shape
 from snugfit.config.constants import PANEL, RUN
 from snugfit.placement.inventory import EMBEDDING, HEAD, Inventory
-from snugfit.placement.shape import Shape
 from snugfit.utils.errors import InputError
 from snugfit.utils.units import ceil_div
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.config.settings import Settings
 from snugfit.data import Message
 from snugfit.engine.core import Engine
@@ -12,7 +13,6 @@ from snugfit.engine.defaults import declared_stop_tokens
 from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
 from snugfit.model.decoder import Decoder
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.placement.budgets import Budget
 from snugfit.placement.costs import Room

@@ -5,11 +5,11 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.spec import image_settings
 from snugfit.checkpoint.localpaths import without_local_paths
 from snugfit.checkpoint.reader import CONFIG
 from snugfit.engine.defaults import GENERATION_CONFIG, generation_config
-from snugfit.model.skeleton import Skeleton
-from snugfit.placement.shape import image_settings
 from snugfit.proof.findings import Findings
 
 # These change no answer, or are judged with the tensors or the tokenizer.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from snugfit.layouts.names import is_router
+from snugfit.formats.layouts.names import is_router
 from snugfit.proof.layers import ROWS, Run, experts_in, hooked, output_error, relative_error
 
 _UNFOLDED = 0.8  # a layer that errs this much less on the source's input has taken no scales from its norm

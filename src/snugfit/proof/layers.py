@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from snugfit.model.experts import Experts
+from snugfit.architectures.experts import Experts
 
 ROWS = 64  # the first tokens, which see no others
 Run = Callable[[], object]  # a block, on the source's input

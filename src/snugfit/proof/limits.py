@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.record import KL_CEILING
 from snugfit.config.scheme import Scheme
-from snugfit.model.skeleton import Skeleton
 
 FLOAT_LIMIT = 0.05  # of a tensor that was copied, and at most changed its dtype
 WALK_LIMIT = 0.01

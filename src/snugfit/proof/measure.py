@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.data.windows import Illustrated, Window
-from snugfit.layouts.names import CACHE_SCALES
+from snugfit.formats.layouts.names import CACHE_SCALES
 from snugfit.model.lazy import release
 from snugfit.model.loader import LazyLoader
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.vision import IMAGE
 from snugfit.model.walk import Walk
 from snugfit.model.watch import Peaks

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.constants import chunk_elements
-from snugfit.formats import read_weight
-from snugfit.formats.tensors import read_dense, read_rows
-from snugfit.layouts import Entry
-from snugfit.model.skeleton import Skeleton
+from snugfit.formats.codecs import read_weight
+from snugfit.formats.codecs.tensors import read_dense, read_rows
+from snugfit.formats.layouts import Entry
 
 _SMALL_ROW = 0.1  # of the rows' root mean square. Below it, rounding is measured against that size.
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.data import Message, read_records
 from snugfit.data.windows import Window, shuffled_windows, take_tokens
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.utils.errors import InputError
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.engine.defaults import declared_stop_tokens, generation_stop_tokens
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.proof.findings import Findings
 from snugfit.utils.machine import return_freed_memory

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.record import KL_CEILING
-from snugfit.layouts.names import is_vision
-from snugfit.model.skeleton import Skeleton
+from snugfit.formats.layouts.names import is_vision
 from snugfit.model.watch import FLOAT16_MAX
 from snugfit.proof.answers import GreedyAnswer
 from snugfit.proof.findings import Findings

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import changed_tensors, read_record, recorded_failure
 from snugfit.data.records import require_data
 from snugfit.data.windows import Window
-from snugfit.formats.finite import non_finite_tensors
-from snugfit.layouts.names import is_vision
+from snugfit.formats.codecs.finite import non_finite_tensors
+from snugfit.formats.layouts.names import is_vision
 from snugfit.model.devices import choose_device, matmul_precision
-from snugfit.model.skeleton import Skeleton
 from snugfit.model.tokenizer import has_tokenizer
 from snugfit.proof.answers import GreedyAnswer, Workspace, compare_answers
 from snugfit.proof.configs import compare_configs

@@ -1,7 +1,7 @@
 """The grid that a scheme stands for."""
 
 from snugfit.config.scheme import Scheme
-from snugfit.formats.tensors import DTYPES
+from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.quant.floats import Float8Grid, Mxfp4Grid, Nvfp4Grid
 from snugfit.quant.grid import Grid, IntegerGrid
 

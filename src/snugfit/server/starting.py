@@ -11,7 +11,7 @@ from pathlib import Path
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.settings import Settings
 from snugfit.engine.loading import load_engine
-from snugfit.layouts import Catalog
+from snugfit.formats.layouts import Catalog
 from snugfit.server.listening import Server, bind
 from snugfit.server.llava import Heartbeat
 from snugfit.server.service import Options, Service

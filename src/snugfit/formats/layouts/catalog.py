@@ -9,9 +9,9 @@ from snugfit.checkpoint.header import FLOAT_DTYPES, TORCH_NAMES
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.checkpoint.ties import stated_tie
-from snugfit.layouts import awq, bitsandbytes, compressed_tensors, fp8, gptq
-from snugfit.layouts.entry import Entry, Layer
-from snugfit.layouts.names import aliases, is_router, is_vision
+from snugfit.formats.layouts import awq, bitsandbytes, compressed_tensors, fp8, gptq
+from snugfit.formats.layouts.entry import Entry, Layer
+from snugfit.formats.layouts.names import aliases, is_router, is_vision
 from snugfit.utils.errors import InputError
 
 Describe = Callable[[Layer, dict[str, Any]], Entry]

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from snugfit.config.scheme import Scheme
-from snugfit.formats.fp8 import shared_scales
-from snugfit.formats.tensors import Parts
-from snugfit.layouts import Entry
-from snugfit.layouts.compressed_tensors import LOOSE
+from snugfit.formats.codecs.fp8 import shared_scales
+from snugfit.formats.codecs.tensors import Parts
+from snugfit.formats.layouts import Entry
+from snugfit.formats.layouts.compressed_tensors import LOOSE
 from snugfit.utils.errors import InputError
 from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight, Weight
 from snugfit.weights.codebook import float4_codebook

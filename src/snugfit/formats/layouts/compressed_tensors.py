@@ -8,9 +8,9 @@ from typing import Any
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
 from snugfit.config.scheme import Scheme
-from snugfit.layouts.entry import Entry, Layer
-from snugfit.layouts.names import with_module_names
-from snugfit.layouts.roles import role_of
+from snugfit.formats.layouts.entry import Entry, Layer
+from snugfit.formats.layouts.names import with_module_names
+from snugfit.formats.layouts.roles import role_of
 from snugfit.utils.errors import InputError
 from snugfit.utils.units import ceil_div
 

@@ -7,8 +7,8 @@ import torch
 
 from snugfit.checkpoint.header import FLOAT_DTYPES
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.formats.tensors import DTYPES, bytes_of
-from snugfit.layouts import Entry
+from snugfit.formats.codecs.tensors import DTYPES, bytes_of
+from snugfit.formats.layouts import Entry
 from snugfit.utils.errors import InputError
 from snugfit.weights import Weight
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from snugfit.architectures.families import MAX_LAYERS, Family, family_of, require_known, text_model_type
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
-from snugfit.layouts.families import MAX_LAYERS, Family, family_of, require_known, text_model_type
 from snugfit.utils.errors import InputError
 from snugfit.utils.units import ceil_div
 

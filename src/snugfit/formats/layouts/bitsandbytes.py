@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from snugfit.config.scheme import Scheme
-from snugfit.layouts.entry import Entry, Layer
+from snugfit.formats.layouts.entry import Entry, Layer
 from snugfit.utils.units import ceil_div
 
 FOUR_BIT, EIGHT_BIT = "bitsandbytes-4", "bitsandbytes-8"

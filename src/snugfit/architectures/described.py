@@ -5,14 +5,14 @@ import os
 
 import torch
 
+from snugfit.architectures.building import build_model
+from snugfit.architectures.families import family_of
+from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.described import DescribedCheckpoint
 from snugfit.checkpoint.header import TORCH_NAMES, StoredTensor
 from snugfit.checkpoint.locate import is_hub_name
-from snugfit.formats.tensors import DTYPES
-from snugfit.layouts import Catalog
-from snugfit.layouts.families import family_of
-from snugfit.model.building import build_model
-from snugfit.model.skeleton import Skeleton
+from snugfit.formats.codecs.tensors import DTYPES
+from snugfit.formats.layouts import Catalog
 
 log = logging.getLogger(__name__)
 

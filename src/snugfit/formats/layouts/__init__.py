@@ -1,6 +1,6 @@
 """What a checkpoint's tensors mean, told from its config and headers. Nothing here needs torch."""
 
-from snugfit.layouts.catalog import Catalog
-from snugfit.layouts.entry import Entry
+from snugfit.formats.layouts.catalog import Catalog
+from snugfit.formats.layouts.entry import Entry
 
 __all__ = ["Catalog", "Entry"]

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from snugfit.layouts.entry import Entry
+from snugfit.formats.layouts.entry import Entry
 
 _LLAVA = [
     (r"^model\.language_model\.", "language_model.model."),

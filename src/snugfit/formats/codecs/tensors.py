@@ -10,7 +10,7 @@ from snugfit.checkpoint.header import TORCH_NAMES
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.config.scheme import Scheme
-from snugfit.layouts import Entry
+from snugfit.formats.layouts import Entry
 from snugfit.utils.errors import InputError
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, torch_name) for name, torch_name in TORCH_NAMES.items()}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from snugfit.layouts.names import is_router, is_vision
+from snugfit.formats.layouts.names import is_router, is_vision
 
 _EMBEDDINGS = ("embed_tokens", "embed_in", "wte", "embeddings", "embedding")
 _HEADS = ("lm_head", "embed_out")

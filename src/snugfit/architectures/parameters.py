@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from snugfit.placement.shape import Shape, Tower
+from snugfit.architectures.spec import Shape, Tower
 
 Parameter = tuple[str, tuple[int, ...], int]  # name, shape and count
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from snugfit.checkpoint.header import TensorSpec
 from snugfit.config.scheme import Scheme
-from snugfit.layouts import awq, compressed_tensors, fp8, gptq
-from snugfit.layouts.entry import Entry
-from snugfit.layouts.names import CACHE_SCALES, VISION_PARTS, with_module_names
+from snugfit.formats.layouts import awq, compressed_tensors, fp8, gptq
+from snugfit.formats.layouts.entry import Entry
+from snugfit.formats.layouts.names import CACHE_SCALES, VISION_PARTS, with_module_names
 from snugfit.utils.errors import InputError
 
 _MODULES = {"compressed-tensors": compressed_tensors, "gptq": gptq, "awq": awq, "fp8": fp8}

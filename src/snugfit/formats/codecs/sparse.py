@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from snugfit.config.scheme import Scheme
-from snugfit.formats.compressed_tensors import from_values
-from snugfit.formats.tensors import Parts
+from snugfit.formats.codecs.compressed_tensors import from_values
+from snugfit.formats.codecs.tensors import Parts
 from snugfit.utils.errors import InputError
 from snugfit.weights import DenseWeight, IntegerWeight, Weight
 from snugfit.weights.packing import unpack

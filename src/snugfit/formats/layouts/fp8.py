@@ -4,7 +4,7 @@ from typing import Any
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
 from snugfit.config.scheme import Scheme
-from snugfit.layouts.entry import Entry, Layer
+from snugfit.formats.layouts.entry import Entry, Layer
 
 LAYOUT = "fp8"
 

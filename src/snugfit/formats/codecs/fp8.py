@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from snugfit.config.scheme import Scheme
-from snugfit.formats.tensors import Parts
-from snugfit.layouts import Entry
+from snugfit.formats.codecs.tensors import Parts
+from snugfit.formats.layouts import Entry
 from snugfit.weights import Float8Weight
 
 

@@ -5,9 +5,9 @@ import math
 import torch
 
 from snugfit.config.scheme import Scheme
-from snugfit.formats.tensors import Parts
-from snugfit.layouts.bitsandbytes import quant_state
-from snugfit.layouts.entry import Layer
+from snugfit.formats.codecs.tensors import Parts
+from snugfit.formats.layouts.bitsandbytes import quant_state
+from snugfit.formats.layouts.entry import Layer
 from snugfit.weights import CodebookWeight, IntegerWeight
 from snugfit.weights.packing import pack
 

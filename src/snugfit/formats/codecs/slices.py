@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.formats import read_parts, read_weight
-from snugfit.formats.tensors import Parts, read_window
-from snugfit.layouts import Entry
+from snugfit.formats.codecs import read_parts, read_weight
+from snugfit.formats.codecs.tensors import Parts, read_window
+from snugfit.formats.layouts import Entry
 from snugfit.utils.units import ceil_div
 from snugfit.weights import DenseWeight, Weight
 

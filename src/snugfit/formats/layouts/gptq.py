@@ -5,7 +5,7 @@ from typing import Any
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
 from snugfit.config.scheme import Scheme
-from snugfit.layouts.entry import Entry, Layer
+from snugfit.formats.layouts.entry import Entry, Layer
 from snugfit.utils.units import ceil_div
 
 # How zero points are stored: each less one; the same by subtracting from whole words; or as they are.

@@ -4,9 +4,9 @@ from typing import Any
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
 from snugfit.config.scheme import Scheme
-from snugfit.layouts.entry import Entry, Layer
-from snugfit.layouts.gptq import checked_group_size
-from snugfit.layouts.names import is_router
+from snugfit.formats.layouts.entry import Entry, Layer
+from snugfit.formats.layouts.gptq import checked_group_size
+from snugfit.formats.layouts.names import is_router
 
 LAYOUT = "awq"
 

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from snugfit.architectures.building import build_model, main_parts
+from snugfit.architectures.families import family_of
+from snugfit.architectures.spec import extended_context
 from snugfit.checkpoint.header import FLOAT_DTYPES
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
-from snugfit.formats.tensors import DTYPES
-from snugfit.layouts import Catalog, Entry
-from snugfit.layouts.families import family_of
-from snugfit.layouts.names import CACHE_SCALES, is_router, is_vision, published
-from snugfit.model.building import build_model, main_parts
+from snugfit.formats.codecs.tensors import DTYPES
+from snugfit.formats.layouts import Catalog, Entry
+from snugfit.formats.layouts.names import CACHE_SCALES, is_router, is_vision, published
 from snugfit.placement.inventory import Inventory, stored_inventory
-from snugfit.placement.shape import extended_context
 from snugfit.utils.errors import InputError
 
 _USUAL_CONTEXT = 2048

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from snugfit.config.scheme import Scheme
-from snugfit.formats.tensors import Parts
-from snugfit.layouts import Entry
-from snugfit.layouts.gptq import V1, V1_BY_WORD
+from snugfit.formats.codecs.tensors import Parts
+from snugfit.formats.layouts import Entry
+from snugfit.formats.layouts.gptq import V1, V1_BY_WORD
 from snugfit.weights import IntegerWeight
 from snugfit.weights.packing import pack, unpack
 

@@ -1,0 +1,1 @@
+"""What a model is made of: its dimensions, and transformers' definition of it without weights."""
