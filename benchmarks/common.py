@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from snugfit.kernels.cpu import instruction_sets
+from snugfit.kernels.cpu.kernels import instruction_sets
 
 
 def describe_machine() -> str:

@@ -10,7 +10,7 @@ from judge import all_samples, evaluation_sets, log_probabilities, mean_kl
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.text import Amount, read_text
-from snugfit.kernels.cpu import has_fast_bfloat16
+from snugfit.kernels.cpu.kernels import has_fast_bfloat16
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from common import describe_machine, print_table
-from snugfit.kernels.cpu import CpuKernels
+from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.model.tiers import Memory
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 
 import snugfit
 from common import print_table
-from snugfit.kernels.gpu.matmul import multiply
-from snugfit.kernels.gpu.operands import arranged, operand_of
+from snugfit.kernels.triton.matmul import multiply
+from snugfit.kernels.triton.operands import arranged, operand_of
 from snugfit.weights import Weight
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -8,8 +8,8 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from gpu_cases import attention_error, experts_error, linear_error
-from snugfit.kernels.gpu.rows import gated, normalized, rotated_queries
 from snugfit.kernels.interface import LayerCache, Norm, Span, Step
+from snugfit.kernels.triton.rows import gated, normalized, rotated_queries
 
 CPU, H100, MOST_SHARED_BYTES = torch.device("cpu"), GPUTarget("cuda", 90, 32), 227 * 2**10
 launch = JITFunction.run

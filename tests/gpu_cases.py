@@ -6,11 +6,11 @@ import torch
 
 from matrices import of_kind
 from snugfit.kernels import reference
-from snugfit.kernels.gpu import attention
-from snugfit.kernels.gpu.experts import Routing, Stack
-from snugfit.kernels.gpu.matmul import multiply
-from snugfit.kernels.gpu.operands import arranged, operand_of
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
+from snugfit.kernels.triton import attention
+from snugfit.kernels.triton.experts import Routing, Stack
+from snugfit.kernels.triton.matmul import multiply
+from snugfit.kernels.triton.operands import arranged, operand_of
 from tiny import relative_error
 
 ATTENTIONS = ["grouped", "sliding and capped", "fp8", "latent"]

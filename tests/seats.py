@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from snugfit.placement import planner
+from snugfit.planner import planner
 
 
 def seat_on(monkeypatch, blocks, others):

@@ -9,7 +9,7 @@ import transformers
 import snugfit
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.kernels.cpu import PackedExperts
+from snugfit.kernels.cpu.kernels import PackedExperts
 from snugfit.model.loader import LazyLoader
 from snugfit.model.walk import Batch, Walk
 from tiny import (

@@ -6,10 +6,10 @@ import torch
 import snugfit
 from gpus import fake_gpus
 from snugfit.calibration import spill
-from snugfit.kernels.cpu import instruction_sets
-from snugfit.kernels.products import Rounded
+from snugfit.kernels.cpu.kernels import instruction_sets
+from snugfit.kernels.cpu.products import Rounded
 from snugfit.model import devices
-from snugfit.quant.search import Search
+from snugfit.quantization.search import Search
 from snugfit.utils import machine
 from tiny import MIXTURES, QUICK, make_model, random_ids, relative_error, stock_logits
 

@@ -15,7 +15,7 @@ from snugfit.engine.sampler import Sampling, sample
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import pieces
-from snugfit.kernels.cpu import PackedBlock
+from snugfit.kernels.cpu.kernels import PackedBlock
 from tiny import edit_json, edit_tensors, random_ids, relative_error, stock_logits
 
 PROMPTS = ["a", "some words " * 9, "x" * 600, "héllo", "1 2 3 " * 5]

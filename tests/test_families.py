@@ -9,7 +9,7 @@ import snugfit
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.engine.sequence import Sequence
-from snugfit.kernels.cpu import instruction_sets
+from snugfit.kernels.cpu.kernels import instruction_sets
 from snugfit.model.fused import FusedBlock
 from snugfit.proof.text import built_in_windows
 from tiny import FAMILIES, QUICK, edit_json, make_model, random_ids, relative_error, stock, stock_logits

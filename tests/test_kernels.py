@@ -15,9 +15,9 @@ import snugfit
 from matrices import KINDS, of_kind, random_weight
 from snugfit.config.constants import PAGE, PANEL, RUN
 from snugfit.kernels import _native
-from snugfit.kernels.cpu import CpuKernels, PackedLinear, instruction_sets, native_cpu
+from snugfit.kernels.cpu.kernels import CpuKernels, PackedLinear, instruction_sets, native_cpu
+from snugfit.kernels.cpu.products import Rounded
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
-from snugfit.kernels.products import Rounded
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.weights import DenseWeight, IntegerWeight
 from tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error
@@ -169,7 +169,7 @@ def test_a_float_weight_of_several_uneven_chunks_gives_the_plain_product_and_gra
 
 @pytest.mark.parametrize("has_bfloat16", [False, True])
 def test_a_prompt_is_rounded_to_bfloat16_only_on_a_cpu_that_has_it(monkeypatch, has_bfloat16):
-    monkeypatch.setattr("snugfit.kernels.cpu.has_fast_bfloat16", lambda: has_bfloat16)
+    monkeypatch.setattr("snugfit.kernels.cpu.kernels.has_fast_bfloat16", lambda: has_bfloat16)
     values, bias, x = torch.randn(96, 256).bfloat16(), torch.randn(96).bfloat16(), torch.randn(20, 256)
     error = relative_error(CpuKernels().linear(DenseWeight(values), bias)(x), x @ values.float().T + bias)
     assert 1e-4 < error < 1e-2 if has_bfloat16 else error < 1e-5

@@ -20,11 +20,11 @@ from snugfit.architectures.spec import shape_of
 from snugfit.checkpoint.described import DescribedCheckpoint
 from snugfit.config.presets import SCHEMES
 from snugfit.config.settings import Settings
-from snugfit.placement.budgets import Budget
-from snugfit.placement.costs import Room
-from snugfit.placement.inventory import inventory_of
-from snugfit.placement.planner import Planner
-from snugfit.placement.shares import share_out
+from snugfit.planner.budgets import Budget
+from snugfit.planner.costs import Room
+from snugfit.planner.inventory import inventory_of
+from snugfit.planner.planner import Planner
+from snugfit.planner.sharding import share_out
 from tiny import FAMILIES, MIXTURES, make_model
 
 GIB = 2**30

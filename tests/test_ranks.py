@@ -17,13 +17,13 @@ from hypothesis import strategies as st
 import snugfit
 from foreign import to_gptq
 from snugfit.checkpoint.reader import Checkpoint
+from snugfit.distributed import group
+from snugfit.distributed.launch import Member
 from snugfit.engine import loading
 from snugfit.engine.team import follow
 from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Catalog
-from snugfit.ranks import group
-from snugfit.ranks.launch import Member
 from test_reference_checkpoints import case  # noqa: F401
 from tiny import FAMILIES, MIXTURES, edit_tensors, make_model, random_ids, relative_error, stock_logits
 from vision import ask, original_llava

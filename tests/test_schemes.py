@@ -12,7 +12,7 @@ from routing import ids_without_router_ties
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.proof.text import built_in_windows
-from snugfit.quant.pruning import is_pruned
+from snugfit.quantization.pruning import is_pruned
 from tiny import FAMILIES, QUICK, edit_tensors, make_model, random_ids, relative_error, stock_logits, tensors_of
 
 IDS = random_ids(40)

@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from snugfit.kernels.cpu import instruction_sets
-from snugfit.quant.factor import factorize
-from snugfit.quant.floats import Float8Grid, Mxfp4Grid, Nvfp4Grid
-from snugfit.quant.grid import IntegerGrid as Grid
-from snugfit.quant.levels import FLOAT4, FLOAT8
-from snugfit.quant.nearest import round_to_nearest
-from snugfit.quant.search import Search
-from snugfit.quant.solver import solve
-from snugfit.quant.statistics import Statistics
+from snugfit.kernels.cpu.kernels import instruction_sets
+from snugfit.quantization.factor import factorize
+from snugfit.quantization.floats import Float8Grid, Mxfp4Grid, Nvfp4Grid
+from snugfit.quantization.grid import IntegerGrid as Grid
+from snugfit.quantization.levels import FLOAT4, FLOAT8
+from snugfit.quantization.nearest import round_to_nearest
+from snugfit.quantization.search import Search
+from snugfit.quantization.solver import solve
+from snugfit.quantization.statistics import Statistics
 from snugfit.weights import DenseWeight
 from tiny import relative_error
 

@@ -13,8 +13,8 @@ from triton.runtime import interpreter
 import snugfit
 from gpu_cases import ATTENTIONS, attention_error, experts_error, linear_error
 from matrices import KINDS, of_kind
-from snugfit.kernels.gpu import experts, matmul
-from snugfit.kernels.gpu.kernels import GpuKernels
+from snugfit.kernels.triton import experts, matmul
+from snugfit.kernels.triton.kernels import GpuKernels
 from tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error
 
 SIZES = [
@@ -52,13 +52,13 @@ def test_experts_equal_the_reference(kind):
 
 @pytest.mark.parametrize("case", ATTENTIONS)
 def test_attention_equals_the_reference(case, monkeypatch):
-    monkeypatch.setattr("snugfit.kernels.gpu.attention._MOST_SPLITS", 2)
+    monkeypatch.setattr("snugfit.kernels.triton.attention._MOST_SPLITS", 2)
     assert attention_error(case, torch.float16, CPU) < 3e-3
 
 
 @pytest.mark.parametrize("fault", [lambda x, weight: x.new_ones(len(x), 8), lambda *_: 1 / 0])
 def test_a_kernel_that_is_wrong_is_named_once_and_not_used(monkeypatch, caplog, fault):
-    monkeypatch.setattr("snugfit.kernels.gpu.kernels.multiply", fault)
+    monkeypatch.setattr("snugfit.kernels.triton.kernels.multiply", fault)
     kernels, weight, x = GpuKernels(torch.float16), of_kind("int4", 8, 128), torch.randn(1, 128).half()
     assert all(relative_error(kernels.linear(weight, None)(x), x.float() @ weight.dequantize().T) < 2e-3 for _ in "ab")
     assert caplog.text.count("The GPU kernel for IntegerWeight of (8, 128)") == 1 and not kernels.can_replay
@@ -75,7 +75,7 @@ def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkey
     make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
     judge = snugfit.load(tmp_path, dtype="float32", load_in_8bit=True)
     monkeypatch.setattr("snugfit.model.graphs.Recorder", lambda _: SimpleNamespace(record=record))
-    monkeypatch.setattr("snugfit.kernels.gpu.attention._MOST_SPLITS", 1)
+    monkeypatch.setattr("snugfit.kernels.triton.attention._MOST_SPLITS", 1)
     for module in (matmul, experts):  # the interpreter is slow for each program, whatever its size
         monkeypatch.setattr(module, "tiling", lambda *case, real=matmul.tiling: real(*case) | {"BN": 512})
     monkeypatch.setattr("snugfit.model.placed.kernels_for", lambda _, dtype, is_stated: GpuKernels(dtype))

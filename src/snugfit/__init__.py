@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from snugfit.engine.api import Model, load
     from snugfit.engine.text import Answer
     from snugfit.inspection import Inspection, inspect
-    from snugfit.placement.report import Plan
-    from snugfit.planning import plan
+    from snugfit.planner.api import plan
+    from snugfit.planner.report import Plan
     from snugfit.proof.verdict import Verdict
     from snugfit.proof.verify import verify
 
@@ -57,7 +57,7 @@ _LAZY = {
     "Estimate": "compression.report",
     "Inspection": "inspection",
     "Model": "engine.api",
-    "Plan": "placement.report",
+    "Plan": "planner.report",
     "Report": "compression.report",
     "Scores": "comparison.side_by_side",
     "Speed": "benchmarking",
@@ -68,7 +68,7 @@ _LAZY = {
     "eval": "comparison.side_by_side",
     "inspect": "inspection",
     "load": "engine.api",
-    "plan": "planning",
+    "plan": "planner.api",
     "verify": "proof.verify",
 }
 

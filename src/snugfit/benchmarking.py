@@ -15,8 +15,8 @@ from snugfit.engine.loading import Loaded, load_engine
 from snugfit.engine.sequence import Sequence
 from snugfit.kernels.peaks import matmul_peak, memory_bandwidth
 from snugfit.model.loader import Loader
-from snugfit.placement.inventory import EMBEDDING, TOWER
-from snugfit.placement.seating import Seating
+from snugfit.planner.device_map import Seating
+from snugfit.planner.inventory import EMBEDDING, TOWER
 from snugfit.utils.errors import InputError, require_at_least
 
 _SHORT_PROMPT = 4

@@ -17,7 +17,7 @@ from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.formats.layouts import Catalog, Entry
 from snugfit.formats.layouts.names import CACHE_SCALES, is_router, is_vision, published
-from snugfit.placement.inventory import Inventory, stored_inventory
+from snugfit.planner.inventory import Inventory, stored_inventory
 from snugfit.utils.errors import InputError
 
 _USUAL_CONTEXT = 2048

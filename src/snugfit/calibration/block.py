@@ -14,7 +14,7 @@ from snugfit.calibration.streams import Stream
 from snugfit.model.lazy import release
 from snugfit.model.parts import Part, find_parts
 from snugfit.model.walk import Batch, Rows
-from snugfit.quant.activations import CacheRounding
+from snugfit.quantization.activations import CacheRounding
 
 _PROBE_TOKENS = 13
 

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from snugfit.calibration.ranks import Ranks
 from snugfit.calibration.tasks import Method, Results, Task
 from snugfit.formats.layouts.names import fused_set
-from snugfit.kernels.cpu import CpuKernels
+from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.model.devices import matmul_precision
 from snugfit.model.lazy import LazyLinear, release
-from snugfit.quant.factor import Factor, factorize
-from snugfit.quant.grid import Grid
-from snugfit.quant.nearest import largest_magnitude, round_to_nearest
-from snugfit.quant.pruning import QUAD
-from snugfit.quant.schemes import grid_of, needs_peak
-from snugfit.quant.solver import row_slices, solve
-from snugfit.quant.statistics import Statistics
+from snugfit.quantization.factor import Factor, factorize
+from snugfit.quantization.grid import Grid
+from snugfit.quantization.nearest import largest_magnitude, round_to_nearest
+from snugfit.quantization.pruning import QUAD
+from snugfit.quantization.schemes import grid_of, needs_peak
+from snugfit.quantization.solver import row_slices, solve
+from snugfit.quantization.statistics import Statistics
 from snugfit.utils.errors import InputError, NumericalError
 from snugfit.utils.machine import return_freed_memory
 from snugfit.weights import CodebookWeight, DenseWeight, IntegerWeight, Weight

@@ -16,7 +16,7 @@ from snugfit.model.devices import matmul_precision
 from snugfit.model.lazy import release
 from snugfit.model.parts import Part
 from snugfit.model.walk import Batch
-from snugfit.quant.smoothing import smoothing_divisors
+from snugfit.quantization.smoothing import smoothing_divisors
 from snugfit.weights import DenseWeight, Weight
 
 Stage = tuple[str, ...]

@@ -6,8 +6,8 @@ from typing import Protocol
 from torch import Tensor
 
 from snugfit.config.scheme import Scheme
-from snugfit.quant.activations import Rounding
-from snugfit.quant.factor import DAMPING
+from snugfit.quantization.activations import Rounding
+from snugfit.quantization.factor import DAMPING
 from snugfit.weights import Weight
 
 

@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(options: dict[str, Any], as_json: bool) -> int:
-    from snugfit.placement.report import shortage
+    from snugfit.planner.report import shortage
 
     plan = snugfit.plan(**options)
     if as_json:

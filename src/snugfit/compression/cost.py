@@ -20,13 +20,13 @@ from snugfit.data.windows import Illustrated
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.names import is_vision
 from snugfit.model.walk import batch_tokens
-from snugfit.placement.budgets import CPU, Budget
-from snugfit.placement.costs import PER_TOKENIZER_BYTE
-from snugfit.placement.inventory import tokenizer_bytes
+from snugfit.planner.budgets import CPU, Budget
+from snugfit.planner.costs import PER_TOKENIZER_BYTE
+from snugfit.planner.inventory import tokenizer_bytes
 from snugfit.proof.answers import answering_placement
 from snugfit.proof.measure import proof_rows
 from snugfit.proof.verdict import is_toy
-from snugfit.quant.solver import CPU_ELEMENTS, GPU_ELEMENTS
+from snugfit.quantization.solver import CPU_ELEMENTS, GPU_ELEMENTS
 from snugfit.utils.machine import resident_memory
 
 _CUDA_ON_HOST = 1536 * MIB

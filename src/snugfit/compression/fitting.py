@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from snugfit.config.presets import chosen_scheme
 from snugfit.config.settings import Settings
-from snugfit.placement.budgets import imagined_budgets
-from snugfit.placement.costs import Room
-from snugfit.placement.inventory import Inventory, inventory_of
-from snugfit.placement.planner import Placement, Planner
-from snugfit.placement.report import Plan, shortage
+from snugfit.planner.budgets import imagined_budgets
+from snugfit.planner.costs import Room
+from snugfit.planner.inventory import Inventory, inventory_of
+from snugfit.planner.planner import Placement, Planner
+from snugfit.planner.report import Plan, shortage
 from snugfit.utils.errors import DoesNotFitError
 
 log = logging.getLogger(__name__)

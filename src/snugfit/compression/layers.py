@@ -24,9 +24,9 @@ from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.compressed_tensors import activation_arguments
 from snugfit.formats.layouts.names import is_vision
 from snugfit.formats.layouts.writing import planned_entry
-from snugfit.placement.vllm import cuts_heads
-from snugfit.quant.activations import Rounding
-from snugfit.quant.pruning import QUAD, is_pruned
+from snugfit.planner.vllm import cuts_heads
+from snugfit.quantization.activations import Rounding
+from snugfit.quantization.pruning import QUAD, is_pruned
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)

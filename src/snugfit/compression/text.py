@@ -15,15 +15,15 @@ from snugfit.calibration.ranks import Ranks
 from snugfit.config.settings import Settings
 from snugfit.data import read_records
 from snugfit.data.windows import Illustrated, Window, shuffled_windows, take_tokens
+from snugfit.distributed.group import Group
 from snugfit.engine.core import Engine
 from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
 from snugfit.model.decoder import Decoder
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
-from snugfit.placement.budgets import Budget
-from snugfit.placement.inventory import Inventory
-from snugfit.placement.planner import Placement, Planner
-from snugfit.ranks.group import Group
+from snugfit.planner.budgets import Budget
+from snugfit.planner.inventory import Inventory
+from snugfit.planner.planner import Placement, Planner
 from snugfit.utils.errors import InputError
 from snugfit.utils.progress import Update
 

@@ -10,8 +10,8 @@ from snugfit.config.scheme import Scheme
 from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.formats.layouts.gptq import V1, V2
-from snugfit.quant.nearest import largest_magnitude, round_to_nearest
-from snugfit.quant.schemes import grid_of, needs_peak
+from snugfit.quantization.nearest import largest_magnitude, round_to_nearest
+from snugfit.quantization.schemes import grid_of, needs_peak
 from snugfit.utils.errors import InputError
 from snugfit.weights import IntegerWeight, Weight
 from snugfit.weights.packing import pack

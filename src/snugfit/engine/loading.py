@@ -15,17 +15,17 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import recorded_failure
 from snugfit.config.constants import CUDA_CONTEXT, RUN, is_native
 from snugfit.config.settings import Settings
+from snugfit.distributed.group import Group
+from snugfit.distributed.launch import Member, join_torchrun, spawn
 from snugfit.engine.core import Engine
 from snugfit.engine.team import Leader, follow
 from snugfit.model.decoder import Decoder
 from snugfit.model.devices import free_memory, hold_threads_to_quota
-from snugfit.placement.budgets import CPU, DISK, Budget, Gpu, budget_of, gpus_of_ranks
-from snugfit.placement.inventory import HEAD
-from snugfit.placement.planner import Placement, Planner
-from snugfit.placement.report import Plan, shortage
-from snugfit.placement.seating import Seating
-from snugfit.ranks.group import Group
-from snugfit.ranks.launch import Member, join_torchrun, spawn
+from snugfit.planner.budgets import CPU, DISK, Budget, Gpu, budget_of, gpus_of_ranks
+from snugfit.planner.device_map import Seating
+from snugfit.planner.inventory import HEAD
+from snugfit.planner.planner import Placement, Planner
+from snugfit.planner.report import Plan, shortage
 from snugfit.utils import errors
 from snugfit.utils.errors import DoesNotFitError, SnugfitError
 from snugfit.utils.machine import available_memory, keep_heap_small, resident_memory, torchrun_size

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from snugfit.architectures.meta_model import Skeleton
+from snugfit.distributed.launch import Member
 from snugfit.model.decoder import Decoder, Work
-from snugfit.placement.planner import Placement
-from snugfit.ranks.launch import Member
+from snugfit.planner.planner import Placement
 from snugfit.utils.errors import RankError
 
 

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import torch
 
 from snugfit.config.settings import Settings
+from snugfit.distributed.launch import join_parent
 from snugfit.engine.loading import load_rank, open_skeleton
 from snugfit.engine.team import follow
-from snugfit.ranks.launch import join_parent
 from snugfit.utils.errors import SnugfitError
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from snugfit.kernels.cpu import CpuKernels, instruction_sets
+from snugfit.kernels.cpu.kernels import CpuKernels, instruction_sets
 from snugfit.weights import IntegerWeight
 
 _READ_BYTES = 2**29  # more than any cache holds

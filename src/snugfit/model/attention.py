@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from snugfit.kernels.cpu.products import attention
 from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, Step
-from snugfit.kernels.products import attention
 from snugfit.model.latent import LatentAttention
 
 IMPLEMENTATION = "snugfit"

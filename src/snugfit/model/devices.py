@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from snugfit.kernels.cpu import has_fast_bfloat16, native_cpu
-from snugfit.kernels.products import rounding_cpu
+from snugfit.kernels.cpu.kernels import has_fast_bfloat16, native_cpu
+from snugfit.kernels.cpu.products import rounding_cpu
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, cpu_quota
 

@@ -13,7 +13,7 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.constants import chunk_elements
 from snugfit.formats.codecs.tensors import read_rows
 from snugfit.formats.layouts import Entry
-from snugfit.kernels.products import Rounded
+from snugfit.kernels.cpu.products import Rounded
 from snugfit.kernels.reference import Linear
 from snugfit.weights import Weight
 

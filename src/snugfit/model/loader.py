@@ -19,7 +19,7 @@ from snugfit.formats.layouts.names import is_vision
 from snugfit.kernels.interface import Kernels
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.model.lazy import LazyLinear, StoredEmbedding, StoredHead
-from snugfit.quant.activations import CacheRounding, Rounding
+from snugfit.quantization.activations import CacheRounding, Rounding
 from snugfit.weights import Weight
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from snugfit.architectures.experts import Experts
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.formats.codecs.tensors import DTYPES
-from snugfit.kernels.choice import kernels_for
+from snugfit.kernels.dispatch import kernels_for
 from snugfit.kernels.interface import LayerCache
 from snugfit.model.devices import moved
 from snugfit.model.fetching import Fetcher
@@ -20,9 +20,9 @@ from snugfit.model.fused import fuse, fuse_experts
 from snugfit.model.graphs import Graphs
 from snugfit.model.resident import ResidentLoader
 from snugfit.model.tiers import Disk, Memory
-from snugfit.placement.budgets import CPU, DISK
-from snugfit.placement.inventory import EMBEDDING, HEAD, TOWER
-from snugfit.placement.seating import Seating
+from snugfit.planner.budgets import CPU, DISK
+from snugfit.planner.device_map import Seating
+from snugfit.planner.inventory import EMBEDDING, HEAD, TOWER
 from snugfit.utils.machine import return_freed_memory
 from snugfit.weights import Weight
 

@@ -13,19 +13,19 @@ from snugfit.formats.codecs.finite import require_finite_fp8
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.names import is_vision
-from snugfit.kernels.cpu import CpuKernels
+from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.model.fetching import Fetcher
 from snugfit.model.latent import LatentAttention
 from snugfit.model.lazy import StoredEmbedding
 from snugfit.model.loader import Embedding, Loader
 from snugfit.model.rotary import Rotary
 from snugfit.model.tiers import Disk, Memory
-from snugfit.placement.costs import Costs
-from snugfit.placement.inventory import EMBEDDING, HEAD
-from snugfit.placement.shares import Cut
-from snugfit.quant.activations import Rounding
-from snugfit.quant.nearest import round_to_nearest
-from snugfit.quant.schemes import grid_of
+from snugfit.planner.costs import Costs
+from snugfit.planner.inventory import EMBEDDING, HEAD
+from snugfit.planner.sharding import Cut
+from snugfit.quantization.activations import Rounding
+from snugfit.quantization.nearest import round_to_nearest
+from snugfit.quantization.schemes import grid_of
 from snugfit.weights import DenseWeight, Weight
 
 

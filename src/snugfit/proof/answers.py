@@ -8,18 +8,18 @@ from pathlib import Path
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.config.settings import Settings
 from snugfit.data import Message
+from snugfit.distributed.group import Group
 from snugfit.engine.core import Engine
 from snugfit.engine.defaults import declared_stop_tokens
 from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
 from snugfit.model.decoder import Decoder
 from snugfit.model.tokenizer import Tokenizer
-from snugfit.placement.budgets import Budget
-from snugfit.placement.costs import Room
-from snugfit.placement.inventory import Inventory
-from snugfit.placement.planner import Placement, Planner
+from snugfit.planner.budgets import Budget
+from snugfit.planner.costs import Room
+from snugfit.planner.inventory import Inventory
+from snugfit.planner.planner import Placement, Planner
 from snugfit.proof.findings import Findings
-from snugfit.ranks.group import Group
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, free_disk, resident_memory, return_freed_memory
 from snugfit.utils.progress import Update

@@ -18,7 +18,7 @@ from snugfit.model.watch import Peaks
 from snugfit.proof.folded import FoldedBlock, changed_norms
 from snugfit.proof.layers import errors_alone, relative_error
 from snugfit.proof.tensors import tensor_errors
-from snugfit.quant.pruning import is_pruned
+from snugfit.quantization.pruning import is_pruned
 from snugfit.utils.machine import return_freed_memory
 from snugfit.utils.progress import Update
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from snugfit.engine.core import Engine
 from snugfit.engine.sequence import Sequence
-from snugfit.kernels.cpu import release_threads
+from snugfit.kernels.cpu.kernels import release_threads
 from snugfit.server.errors import Refusal
 from snugfit.server.generation import Delta, Generation, Outbox
 from snugfit.server.metrics import Metrics

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from snugfit.quant.levels import Levels
+from snugfit.quantization.levels import Levels
 from snugfit.weights import IntegerWeight, Weight
 
 # A group of zeros still needs a scale to divide by. This is the least that float16 holds.

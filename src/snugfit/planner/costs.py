@@ -18,9 +18,9 @@ from snugfit.config.constants import (
     pages_for,
 )
 from snugfit.config.settings import Settings
-from snugfit.placement.inventory import EMBEDDING, HEAD, TOWER, Inventory
-from snugfit.placement.shares import Share, share_out
-from snugfit.placement.sizes import Mode, Size, embedding_size, head_size, part_size
+from snugfit.planner.inventory import EMBEDDING, HEAD, TOWER, Inventory
+from snugfit.planner.sharding import Share, share_out
+from snugfit.planner.sizes import Mode, Size, embedding_size, head_size, part_size
 
 PartName = int | str  # a block's index, or one of the parts around the blocks
 

@@ -11,11 +11,6 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from snugfit.kernels import reference
-from snugfit.kernels.gpu import attention
-from snugfit.kernels.gpu.experts import Routing, Stack
-from snugfit.kernels.gpu.matmul import multiply, tiling
-from snugfit.kernels.gpu.operands import arranged, operand_of
-from snugfit.kernels.gpu.rows import gated, normalized, rotated_queries
 from snugfit.kernels.interface import (
     AttentionSettings,
     Block,
@@ -26,6 +21,11 @@ from snugfit.kernels.interface import (
     Stages,
     Step,
 )
+from snugfit.kernels.triton import attention
+from snugfit.kernels.triton.experts import Routing, Stack
+from snugfit.kernels.triton.matmul import multiply, tiling
+from snugfit.kernels.triton.operands import arranged, operand_of
+from snugfit.kernels.triton.rows import gated, normalized, rotated_queries
 from snugfit.weights import Weight
 
 log = logging.getLogger(__name__)

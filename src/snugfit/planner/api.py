@@ -7,11 +7,11 @@ from typing import Any
 
 from snugfit.config.presets import check_mean_bits, chosen_scheme
 from snugfit.config.settings import Settings
-from snugfit.placement.budgets import imagined_budgets
-from snugfit.placement.inventory import inventory_of
-from snugfit.placement.planner import Planner
-from snugfit.placement.report import Plan
-from snugfit.placement.vllm import VLLM_SHARE, vllm_command
+from snugfit.planner.budgets import imagined_budgets
+from snugfit.planner.inventory import inventory_of
+from snugfit.planner.planner import Planner
+from snugfit.planner.report import Plan
+from snugfit.planner.vllm import VLLM_SHARE, vllm_command
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)

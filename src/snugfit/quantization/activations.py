@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from snugfit.quant.floats import mxfp4_steps, nvfp4_steps
-from snugfit.quant.grid import LEAST_SCALE, as_stored
-from snugfit.quant.levels import FLOAT4, FLOAT8, Levels
+from snugfit.quantization.floats import mxfp4_steps, nvfp4_steps
+from snugfit.quantization.grid import LEAST_SCALE, as_stored
+from snugfit.quantization.levels import FLOAT4, FLOAT8, Levels
 
 _HEADROOM = 2.0  # other text will have larger activations than the calibration's, and floats lose little by it
 

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels.gpu.matmul import one_token, product, store_product, tiling
-from snugfit.kernels.gpu.operands import Operand
+from snugfit.kernels.triton.matmul import one_token, product, store_product, tiling
+from snugfit.kernels.triton.operands import Operand
 
 
 @triton.jit

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from snugfit.quant.grid import Grid, Scales, as_stored, multiples
-from snugfit.quant.levels import FLOAT4, FLOAT8, Levels, power_below
+from snugfit.quantization.grid import Grid, Scales, as_stored, multiples
+from snugfit.quantization.levels import FLOAT4, FLOAT8, Levels, power_below
 from snugfit.weights import CodebookWeight, Float8Weight
 
 _HEADROOM = 1.125  # error feedback may carry a weight past the largest that the source had

@@ -11,6 +11,8 @@ import torch  # before _native, so that both use torch's OpenMP runtime
 from torch import Tensor, nn
 
 from snugfit.kernels import _native, reference
+from snugfit.kernels.cpu.packing import in_panels
+from snugfit.kernels.cpu.panels import PanelWeight
 from snugfit.kernels.interface import (
     AttentionSettings,
     Block,
@@ -22,8 +24,6 @@ from snugfit.kernels.interface import (
     Stages,
     Step,
 )
-from snugfit.kernels.packing import in_panels
-from snugfit.kernels.panels import PanelWeight
 from snugfit.utils.errors import InputError
 from snugfit.weights import DenseWeight, Weight
 

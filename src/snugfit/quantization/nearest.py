@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from snugfit.config.constants import chunk_elements
-from snugfit.quant.grid import Grid, Scales
-from snugfit.quant.pruning import prune_smallest
+from snugfit.quantization.grid import Grid, Scales
+from snugfit.quantization.pruning import prune_smallest
 from snugfit.weights import DenseWeight, Weight
 
 _CHUNK_ELEMENTS = chunk_elements(on_gpu=False)

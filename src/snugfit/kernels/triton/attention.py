@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from snugfit.config.constants import PAGE
-from snugfit.kernels.gpu.matmul import PROGRAMS
-from snugfit.kernels.gpu.tiles import from_e4m3, within
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Step
+from snugfit.kernels.triton.matmul import PROGRAMS
+from snugfit.kernels.triton.tiles import from_e4m3, within
 from snugfit.utils.units import ceil_div
 
 _MOST_SPLITS = 32

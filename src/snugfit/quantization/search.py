@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from snugfit.kernels import _native
-from snugfit.kernels.cpu import native_cpu
-from snugfit.quant.grid import Scales
-from snugfit.quant.levels import Levels
+from snugfit.kernels.cpu.kernels import native_cpu
+from snugfit.quantization.grid import Scales
+from snugfit.quantization.levels import Levels
 
 _STRIP = 8  # columns between matrix products; inside a strip, errors pass one column at a time
 _ELEMENTS = 2**27  # candidates times rows times columns in one pass: large enough to hide a GPU's launches

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from snugfit.kernels.cpu import CpuKernels
+from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.kernels.interface import Kernels
 from snugfit.kernels.reference import ReferenceKernels
 
@@ -24,6 +24,6 @@ def kernels_for(device: torch.device, dtype: torch.dtype, is_stated: bool) -> Ke
     if not find_spec("triton"):
         log.warning("Without Triton, %s takes the slow reference path. Install snugfit's `triton` extra.", device)
         return ReferenceKernels(dtype)
-    from snugfit.kernels.gpu.kernels import GpuKernels
+    from snugfit.kernels.triton.kernels import GpuKernels
 
     return GpuKernels(dtype)

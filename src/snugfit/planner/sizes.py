@@ -17,8 +17,8 @@ from snugfit.config.constants import (
     scheme_on_loading,
 )
 from snugfit.config.scheme import Scheme
-from snugfit.placement.inventory import EMBEDDING, HEAD, Inventory, Item, Part
-from snugfit.placement.shares import Share
+from snugfit.planner.inventory import EMBEDDING, HEAD, Inventory, Item, Part
+from snugfit.planner.sharding import Share
 from snugfit.utils.units import ceil_div
 
 

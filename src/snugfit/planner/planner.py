@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from snugfit.config.settings import Settings
-from snugfit.placement.budgets import Budget
-from snugfit.placement.costs import Costs, Room
-from snugfit.placement.inventory import Inventory, inventory_of
-from snugfit.placement.seating import Seating, seat
-from snugfit.placement.shares import Share, share_out
+from snugfit.planner.budgets import Budget
+from snugfit.planner.costs import Costs, Room
+from snugfit.planner.device_map import Seating, seat
+from snugfit.planner.inventory import Inventory, inventory_of
+from snugfit.planner.sharding import Share, share_out
 from snugfit.utils.errors import InputError
 
 _CONTEXT_STEP = 256

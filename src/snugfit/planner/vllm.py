@@ -4,8 +4,8 @@ import math
 import shlex
 
 from snugfit.config.constants import MIB
-from snugfit.placement.budgets import DISK
-from snugfit.placement.planner import Placement
+from snugfit.planner.budgets import DISK
+from snugfit.planner.planner import Placement
 
 VLLM_SHARE = 0.95  # it refuses to start if less than its share is free
 

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from snugfit.quant.factor import Factor
-from snugfit.quant.grid import Grid, Scales
-from snugfit.quant.nearest import covering_scales
-from snugfit.quant.pruning import prune_in_order
-from snugfit.quant.search import Search
+from snugfit.quantization.factor import Factor
+from snugfit.quantization.grid import Grid, Scales
+from snugfit.quantization.nearest import covering_scales
+from snugfit.quantization.pruning import prune_in_order
+from snugfit.quantization.search import Search
 from snugfit.utils.units import ceil_div
 from snugfit.weights import DenseWeight, Weight
 

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels.gpu.operands import Form, Operand
-from snugfit.kernels.gpu.tiles import by_run, lift, raw_values, run_of, steps_of, tile, unit, within
+from snugfit.kernels.triton.operands import Form, Operand
+from snugfit.kernels.triton.tiles import by_run, lift, raw_values, run_of, steps_of, tile, unit, within
 from snugfit.utils.units import ceil_div
 
 PROGRAMS = 512  # that keep a large GPU busy

@@ -7,9 +7,9 @@ from functools import cached_property
 from itertools import accumulate, combinations
 
 from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, GPU_SLACK
-from snugfit.placement.budgets import CPU, DISK, Budget
-from snugfit.placement.costs import Costs, PartName
-from snugfit.placement.inventory import TOWER
+from snugfit.planner.budgets import CPU, DISK, Budget
+from snugfit.planner.costs import Costs, PartName
+from snugfit.planner.inventory import TOWER
 from snugfit.utils.units import ceil_div
 
 _LOOSE_PAGES = 4 * 2**20  # the kernel maps more of a file than was touched

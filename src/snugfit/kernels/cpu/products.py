@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snugfit.config.constants import pages_for
 from snugfit.kernels import _native
-from snugfit.kernels.cpu import CpuKernels
+from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
 from snugfit.kernels.reference import causal_attention
 from snugfit.utils.units import ceil_div

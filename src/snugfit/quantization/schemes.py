@@ -2,8 +2,8 @@
 
 from snugfit.config.scheme import Scheme
 from snugfit.formats.codecs.tensors import DTYPES
-from snugfit.quant.floats import Float8Grid, Mxfp4Grid, Nvfp4Grid
-from snugfit.quant.grid import Grid, IntegerGrid
+from snugfit.quantization.floats import Float8Grid, Mxfp4Grid, Nvfp4Grid
+from snugfit.quantization.grid import Grid, IntegerGrid
 
 
 def needs_peak(scheme: Scheme) -> bool:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from snugfit.config.presets import SCHEMES
-from snugfit.placement.budgets import CPU, DISK
-from snugfit.placement.costs import Room
-from snugfit.placement.inventory import TOWER
-from snugfit.placement.planner import Placement, Planner, context_lengths
-from snugfit.placement.seating import Seating
+from snugfit.planner.budgets import CPU, DISK
+from snugfit.planner.costs import Room
+from snugfit.planner.device_map import Seating
+from snugfit.planner.inventory import TOWER
+from snugfit.planner.planner import Placement, Planner, context_lengths
 from snugfit.utils.machine import cpu_quota, free_disk
 
 # Bytes a second that decoding is assumed to read.

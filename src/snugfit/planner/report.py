@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from snugfit.placement.advice import tokens_per_second, ways_to_fit
-from snugfit.placement.planner import Placement, Planner
-from snugfit.placement.seating import Seating, Use
+from snugfit.planner.advice import tokens_per_second, ways_to_fit
+from snugfit.planner.device_map import Seating, Use
+from snugfit.planner.planner import Placement, Planner
 from snugfit.utils.units import format_size
 
 

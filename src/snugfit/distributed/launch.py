@@ -16,7 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from snugfit.ranks.group import Group
+from snugfit.distributed.group import Group
 from snugfit.utils.errors import InputError, RankError
 from snugfit.utils.machine import torchrun_size
 

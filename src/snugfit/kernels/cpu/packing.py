@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from snugfit.config.constants import FLOAT8_GROUP, PANEL, RUN, chunk_elements
 from snugfit.kernels import _native
-from snugfit.kernels.panels import Extra, PanelWeight
+from snugfit.kernels.cpu.panels import Extra, PanelWeight
 from snugfit.utils.units import ceil_div
 from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight, Weight
 

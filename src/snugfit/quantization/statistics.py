@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from snugfit.kernels.products import Rounded
+from snugfit.kernels.cpu.products import Rounded
 
 _BAND = 256
 

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 from snugfit.architectures.spec import Shape
 from snugfit.config.constants import PANEL, RUN
-from snugfit.placement.inventory import EMBEDDING, HEAD, Inventory
+from snugfit.planner.inventory import EMBEDDING, HEAD, Inventory
 from snugfit.utils.errors import InputError
 from snugfit.utils.units import ceil_div
 
