@@ -9,7 +9,7 @@ import torch
 
 from common import describe_machine, print_table
 from snugfit.kernels.cpu.kernels import CpuKernels
-from snugfit.model.tiers import Memory
+from snugfit.model.offload import Memory
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from matrices import KINDS, of_kind

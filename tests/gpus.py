@@ -90,6 +90,6 @@ def fake_gpus(monkeypatch, count=2, size=2**34):
         patch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
         patch.setattr(torch.cuda, "Stream", nullcontext)
         patch.setattr(torch.cuda, "stream", nullcontext)
-        patch.setattr("snugfit.model.fetching.ThreadPoolExecutor", lambda *_: _AtOnce())
+        patch.setattr("snugfit.model.prefetch.ThreadPoolExecutor", lambda *_: _AtOnce())
         with FakeGpus() as mode:
             yield mode

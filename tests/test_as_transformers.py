@@ -10,8 +10,8 @@ import snugfit
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.kernels.cpu.kernels import PackedExperts
+from snugfit.model.layerwise import Batch, Walk
 from snugfit.model.loader import LazyLoader
-from snugfit.model.walk import Batch, Walk
 from tiny import (
     FAMILIES,
     MIXTURES,

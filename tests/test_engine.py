@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import snugfit
 from snugfit.config.constants import PAGE, pages_for
-from snugfit.engine.pages import PagePool
+from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sampler import Sampling, sample
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence

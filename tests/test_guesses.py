@@ -5,8 +5,8 @@ import json
 import pytest
 
 import snugfit
-from snugfit.engine.guesses import looked_up
-from snugfit.engine.pages import PagePool
+from snugfit.engine.page_pool import PagePool
+from snugfit.engine.speculative import looked_up
 from tiny import FAMILIES, make_model
 
 PROMPTS = ["abc " * 30, "x", "some words, " * 45]

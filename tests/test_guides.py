@@ -18,7 +18,7 @@ from harnessing import local_gsm8k
 from seats import seat_on
 from serving import eventually, mock_host
 from snugfit.server import starting
-from snugfit.server.runner import Runner
+from snugfit.server.engine_loop import Runner
 from test_worker import Controller
 from tiny import edit_json, make_model
 from vision import TILES, original_llava

@@ -12,7 +12,7 @@ from PIL import Image
 
 import snugfit
 from snugfit.data import read_records
-from snugfit.model.pictures import open_picture
+from snugfit.model.images import open_picture
 from tiny import QUICK, SHAPE, edit_tensors, relative_error, save_tokenizer, stock, tensors_of, write_jsonl
 
 TEMPLATE = (

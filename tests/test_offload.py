@@ -10,8 +10,10 @@ import snugfit
 from gpus import device_of, fake_gpus
 from routing import ids_without_router_ties, token_errors
 from seats import seat_on
+from snugfit.engine import model_runner as decoder
 from snugfit.engine.sequence import Sequence
-from snugfit.model import decoder, devices, fetching, placed
+from snugfit.model import devices, placed
+from snugfit.model import prefetch as fetching
 from snugfit.weights import DenseWeight
 from test_reference_checkpoints import case  # noqa: F401
 from tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error, stock, stock_logits

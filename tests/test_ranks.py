@@ -20,7 +20,7 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.distributed import group
 from snugfit.distributed.launch import Member
 from snugfit.engine import loading
-from snugfit.engine.team import follow
+from snugfit.engine.driver import follow
 from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Catalog

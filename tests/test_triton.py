@@ -74,7 +74,7 @@ def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkey
 
     make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
     judge = snugfit.load(tmp_path, dtype="float32", load_in_8bit=True)
-    monkeypatch.setattr("snugfit.model.graphs.Recorder", lambda _: SimpleNamespace(record=record))
+    monkeypatch.setattr("snugfit.engine.cuda_graphs.Recorder", lambda _: SimpleNamespace(record=record))
     monkeypatch.setattr("snugfit.kernels.triton.attention._MOST_SPLITS", 1)
     for module in (matmul, experts):  # the interpreter is slow for each program, whatever its size
         monkeypatch.setattr(module, "tiling", lambda *case, real=matmul.tiling: real(*case) | {"BN": 512})

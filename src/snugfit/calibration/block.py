@@ -11,9 +11,9 @@ from snugfit.calibration.layers import Example, LayerSolver
 from snugfit.calibration.smoothing import Smoother
 from snugfit.calibration.spill import Scratch
 from snugfit.calibration.streams import Stream
+from snugfit.model.layerwise import Batch, Rows
 from snugfit.model.lazy import release
-from snugfit.model.parts import Part, find_parts
-from snugfit.model.walk import Batch, Rows
+from snugfit.model.sublayers import Part, find_parts
 from snugfit.quantization.activations import CacheRounding
 
 _PROBE_TOKENS = 13

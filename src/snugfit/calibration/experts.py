@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from snugfit.calibration.layers import Example, LayerSolver
 from snugfit.calibration.spill import Scratch
 from snugfit.calibration.streams import Stream
+from snugfit.model.layerwise import batch_tokens
 from snugfit.model.lazy import holding
-from snugfit.model.parts import Part
 from snugfit.model.stubs import replacing
-from snugfit.model.walk import batch_tokens
+from snugfit.model.sublayers import Part
 
 TOKENS_PER_COLUMN = 2  # an expert with fewer borrows other tokens
 _BORROWED_EMPHASIS = 0.3  # of a typical routing weight

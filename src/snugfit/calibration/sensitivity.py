@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.calibration.spill import Scratch
+from snugfit.model.layerwise import Rows, Walk
 from snugfit.model.lazy import release
 from snugfit.model.stubs import Stub, replacing
-from snugfit.model.walk import Rows, Walk
 from snugfit.utils.progress import Update
 
 Sensitivity = dict[str, dict[int, float]]  # by layer and group size: proportional to the KL added at any one width

@@ -13,9 +13,9 @@ from snugfit.calibration.layers import LayerSolver
 from snugfit.calibration.streams import Stream
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.model.devices import matmul_precision
+from snugfit.model.layerwise import Batch
 from snugfit.model.lazy import release
-from snugfit.model.parts import Part
-from snugfit.model.walk import Batch
+from snugfit.model.sublayers import Part
 from snugfit.quantization.smoothing import smoothing_divisors
 from snugfit.weights import DenseWeight, Weight
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from snugfit.config.constants import FLOAT
 from snugfit.formats.codecs.tensors import bytes_of
-from snugfit.model.walk import Rows, Walk
+from snugfit.model.layerwise import Rows, Walk
 
 
 class Table:

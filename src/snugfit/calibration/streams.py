@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from snugfit.model.attention import RoundCache
-from snugfit.model.parts import Part
+from snugfit.model.layerwise import Batch, Rows, Walk
 from snugfit.model.stubs import arguments_of, replacing
-from snugfit.model.walk import Batch, Rows, Walk
+from snugfit.model.sublayers import Part
 
 
 @dataclass

@@ -19,7 +19,7 @@ from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, FLOAT, GPU
 from snugfit.data.windows import Illustrated
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.names import is_vision
-from snugfit.model.walk import batch_tokens
+from snugfit.model.layerwise import batch_tokens
 from snugfit.planner.budgets import CPU, Budget
 from snugfit.planner.costs import PER_TOKENIZER_BYTE
 from snugfit.planner.inventory import tokenizer_bytes

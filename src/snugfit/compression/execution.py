@@ -35,8 +35,8 @@ from snugfit.documents.origin import Origin
 from snugfit.documents.writing import write_documents
 from snugfit.export import gguf_file
 from snugfit.formats.codecs.finite import require_finite
+from snugfit.model.layerwise import Walk
 from snugfit.model.loader import LazyLoader
-from snugfit.model.walk import Walk
 from snugfit.proof.answers import Workspace
 from snugfit.proof.verify import prove
 from snugfit.utils.errors import DoesNotFitError, InputError, NumericalError

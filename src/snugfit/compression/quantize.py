@@ -20,8 +20,8 @@ from snugfit.conversion.destination import Destination
 from snugfit.data.windows import Window
 from snugfit.formats.codecs.tensors import write_tensors
 from snugfit.model.devices import matmul_precision
+from snugfit.model.layerwise import Walk
 from snugfit.model.loader import LazyLoader
-from snugfit.model.walk import Walk
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import return_freed_memory
 from snugfit.utils.progress import Update

@@ -17,9 +17,9 @@ from snugfit.data import read_records
 from snugfit.data.windows import Illustrated, Window, shuffled_windows, take_tokens
 from snugfit.distributed.group import Group
 from snugfit.engine.core import Engine
+from snugfit.engine.model_runner import Decoder
 from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
-from snugfit.model.decoder import Decoder
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.planner.budgets import Budget
 from snugfit.planner.inventory import Inventory

@@ -8,7 +8,7 @@ from pathlib import Path
 from snugfit.data.chats import Record
 from snugfit.data.files import READERS, TABLE_SUFFIXES, read_text
 from snugfit.data.hub import read_data_set
-from snugfit.data.shapes import ShapeReader
+from snugfit.data.schemas import ShapeReader
 from snugfit.data.source import DataFile, Rows
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, resident_memory

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from snugfit.config.constants import logit_rows
-from snugfit.engine.guesses import Guesser
-from snugfit.engine.pages import PagePool
+from snugfit.engine.model_runner import Decoder, Work
+from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sampler import sample, scores_of
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence, Sight
-from snugfit.model.decoder import Decoder, Work
+from snugfit.engine.speculative import Guesser
 from snugfit.model.vision import IMAGE, blank_picture
 from snugfit.utils.errors import ContextError, InputError, NumericalError
 from snugfit.utils.machine import return_freed_memory

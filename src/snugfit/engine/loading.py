@@ -18,8 +18,8 @@ from snugfit.config.settings import Settings
 from snugfit.distributed.group import Group
 from snugfit.distributed.launch import Member, join_torchrun, spawn
 from snugfit.engine.core import Engine
-from snugfit.engine.team import Leader, follow
-from snugfit.model.decoder import Decoder
+from snugfit.engine.driver import Leader, follow
+from snugfit.engine.model_runner import Decoder
 from snugfit.model.devices import free_memory, hold_threads_to_quota
 from snugfit.planner.budgets import CPU, DISK, Budget, Gpu, budget_of, gpus_of_ranks
 from snugfit.planner.device_map import Seating

@@ -14,10 +14,10 @@ from torch import Tensor
 from snugfit.data import Message
 from snugfit.data.windows import Illustrated, Window
 from snugfit.engine.core import Engine
-from snugfit.engine.defaults import declared_stop_tokens
 from snugfit.engine.grammar import Grammars
 from snugfit.engine.sequence import Sight
-from snugfit.model.pictures import Picture, open_picture, picture_size, read_picture
+from snugfit.model.generation_config import declared_stop_tokens
+from snugfit.model.images import Picture, open_picture, picture_size, read_picture
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.model.vision import IMAGE, Eyes, place_features
 from snugfit.utils.errors import InputError

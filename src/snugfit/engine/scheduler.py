@@ -3,7 +3,7 @@
 from collections import deque
 
 from snugfit.config.constants import PAGE
-from snugfit.engine.pages import PagePool
+from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sequence import Sequence
 
 

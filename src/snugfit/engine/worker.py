@@ -9,8 +9,8 @@ import torch
 
 from snugfit.config.settings import Settings
 from snugfit.distributed.launch import join_parent
+from snugfit.engine.driver import follow
 from snugfit.engine.loading import load_rank, open_skeleton
-from snugfit.engine.team import follow
 from snugfit.utils.errors import SnugfitError
 
 

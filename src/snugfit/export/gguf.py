@@ -13,10 +13,10 @@ from torch import Tensor
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.output import GGUF_FILE
 from snugfit.compatibility.plan import Move, Plan
-from snugfit.engine.defaults import generation_stop_tokens
 from snugfit.export.comparison import compare
 from snugfit.export.translation import translate
 from snugfit.formats.codecs.tensors import DTYPES
+from snugfit.model.generation_config import generation_stop_tokens
 from snugfit.model.rotary import frequency_divisors
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.utils.errors import InputError

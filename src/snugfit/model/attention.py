@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 
 from snugfit.kernels.cpu.products import attention
 from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, Step
-from snugfit.model.latent import LatentAttention
+from snugfit.model.mla import LatentAttention
 
 IMPLEMENTATION = "snugfit"
 RoundCache = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]

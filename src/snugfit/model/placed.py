@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from snugfit.architectures.experts import Experts
 from snugfit.architectures.meta_model import Skeleton
+from snugfit.engine.cuda_graphs import Graphs
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.kernels.dispatch import kernels_for
 from snugfit.kernels.interface import LayerCache
 from snugfit.model.devices import moved
-from snugfit.model.fetching import Fetcher
 from snugfit.model.fused import fuse, fuse_experts
-from snugfit.model.graphs import Graphs
+from snugfit.model.offload import Disk, Memory
+from snugfit.model.prefetch import Fetcher
 from snugfit.model.resident import ResidentLoader
-from snugfit.model.tiers import Disk, Memory
 from snugfit.planner.budgets import CPU, DISK
 from snugfit.planner.device_map import Seating
 from snugfit.planner.inventory import EMBEDDING, HEAD, TOWER

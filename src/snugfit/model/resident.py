@@ -14,12 +14,12 @@ from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.names import is_vision
 from snugfit.kernels.cpu.kernels import CpuKernels
-from snugfit.model.fetching import Fetcher
-from snugfit.model.latent import LatentAttention
 from snugfit.model.lazy import StoredEmbedding
 from snugfit.model.loader import Embedding, Loader
+from snugfit.model.mla import LatentAttention
+from snugfit.model.offload import Disk, Memory
+from snugfit.model.prefetch import Fetcher
 from snugfit.model.rotary import Rotary
-from snugfit.model.tiers import Disk, Memory
 from snugfit.planner.costs import Costs
 from snugfit.planner.inventory import EMBEDDING, HEAD
 from snugfit.planner.sharding import Cut

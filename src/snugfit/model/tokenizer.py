@@ -12,11 +12,11 @@ from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.llava import IMAGE_MARK
 from snugfit.data import Message, Record
 from snugfit.data.chats import ToolChat
+from snugfit.data.images import pictures_in, without_pictures
 from snugfit.data.lengths import MAX_WHOLE
-from snugfit.data.pictures import pictures_in, without_pictures
 from snugfit.data.windows import Illustrated
 from snugfit.model.conversations import conversation_name, conversation_template
-from snugfit.model.pictures import open_picture
+from snugfit.model.images import open_picture
 from snugfit.model.tokenizer_files import load_tokenizer
 from snugfit.model.tools import Tools, ToolSupport
 from snugfit.model.vision import IMAGE, Eyes

@@ -12,7 +12,7 @@ from torch import Tensor
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.architectures.spec import Tower, image_settings
 from snugfit.checkpoint.llava import IMAGE_MARK
-from snugfit.model.pictures import Picture, open_picture
+from snugfit.model.images import Picture, open_picture
 from snugfit.utils.errors import InputError
 
 IMAGE = -200  # in a list of tokens, the place of one image feature

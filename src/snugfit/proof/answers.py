@@ -10,10 +10,10 @@ from snugfit.config.settings import Settings
 from snugfit.data import Message
 from snugfit.distributed.group import Group
 from snugfit.engine.core import Engine
-from snugfit.engine.defaults import declared_stop_tokens
+from snugfit.engine.model_runner import Decoder
 from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
-from snugfit.model.decoder import Decoder
+from snugfit.model.generation_config import declared_stop_tokens
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.planner.budgets import Budget
 from snugfit.planner.costs import Room

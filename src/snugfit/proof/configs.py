@@ -9,7 +9,7 @@ from snugfit.architectures.meta_model import Skeleton
 from snugfit.architectures.spec import image_settings
 from snugfit.checkpoint.localpaths import without_local_paths
 from snugfit.checkpoint.reader import CONFIG
-from snugfit.engine.defaults import GENERATION_CONFIG, generation_config
+from snugfit.model.generation_config import GENERATION_CONFIG, generation_config
 from snugfit.proof.findings import Findings
 
 # These change no answer, or are judged with the tensors or the tokenizer.

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.data.windows import Illustrated, Window
 from snugfit.formats.layouts.names import CACHE_SCALES
+from snugfit.model.activation_peaks import Peaks
+from snugfit.model.layerwise import Walk
 from snugfit.model.lazy import release
 from snugfit.model.loader import LazyLoader
 from snugfit.model.vision import IMAGE
-from snugfit.model.walk import Walk
-from snugfit.model.watch import Peaks
 from snugfit.proof.folded import FoldedBlock, changed_norms
 from snugfit.proof.layers import errors_alone, relative_error
 from snugfit.proof.tensors import tensor_errors

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from snugfit.architectures.meta_model import Skeleton
-from snugfit.engine.defaults import declared_stop_tokens, generation_stop_tokens
+from snugfit.model.generation_config import declared_stop_tokens, generation_stop_tokens
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.proof.findings import Findings
 from snugfit.utils.machine import return_freed_memory

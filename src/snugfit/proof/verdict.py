@@ -9,7 +9,7 @@ import torch
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.record import KL_CEILING
 from snugfit.formats.layouts.names import is_vision
-from snugfit.model.watch import FLOAT16_MAX
+from snugfit.model.activation_peaks import FLOAT16_MAX
 from snugfit.proof.answers import GreedyAnswer
 from snugfit.proof.findings import Findings
 from snugfit.proof.limits import CHANCE_LIMIT, FLOAT_LIMIT, LIMITS, WALK_LIMIT, model_precision, precision

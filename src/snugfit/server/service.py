@@ -16,13 +16,13 @@ from snugfit.engine.defaults import default_sampling
 from snugfit.engine.loading import Loaded
 from snugfit.engine.prompts import Prompt, Prompts
 from snugfit.engine.sequence import Sequence
+from snugfit.server.engine_loop import Runner
 from snugfit.server.errors import Refusal
 from snugfit.server.generation import Delta, Generation, Outbox
 from snugfit.server.guards import Allowance, Ticket
 from snugfit.server.logprobs import Spelling
 from snugfit.server.metrics import Metrics
 from snugfit.server.requests import MOST_CHOICES, Body, Generating
-from snugfit.server.runner import Runner
 from snugfit.utils.errors import InputError
 
 T = TypeVar("T")

@@ -13,13 +13,13 @@ from snugfit.architectures.experts import mlp_of
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.config.constants import pages_for
 from snugfit.distributed.group import Group
+from snugfit.engine.cuda_graphs import MOST_RECORDED
 from snugfit.kernels.interface import Span, Step
+from snugfit.model.activation_peaks import FLOAT16_MAX, Peaks
 from snugfit.model.attention import PagedSequences
 from snugfit.model.devices import moved
-from snugfit.model.graphs import MOST_RECORDED
 from snugfit.model.placed import Placed, PlacedParts
 from snugfit.model.vision import IMAGE, image_features
-from snugfit.model.watch import FLOAT16_MAX, Peaks
 from snugfit.planner.planner import Placement
 
 

@@ -20,7 +20,7 @@ from snugfit.data.fields import (
     fold,
     refuse_repeats,
 )
-from snugfit.data.pictures import with_pictures
+from snugfit.data.images import with_pictures
 from snugfit.data.tools import holds_tools, number_calls, to_tools
 from snugfit.utils.errors import InputError
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from snugfit.config.constants import LONGEST_IMAGE_SIDE, MOST_IMAGE_ASPECT
-from snugfit.data.pictures import Elsewhere
+from snugfit.data.images import Elsewhere
 from snugfit.utils.errors import InputError
 
 Picture = Image.Image | str | os.PathLike[str] | bytes

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.distributed.launch import Member
-from snugfit.model.decoder import Decoder, Work
+from snugfit.engine.model_runner import Decoder, Work
 from snugfit.planner.planner import Placement
 from snugfit.utils.errors import RankError
 

@@ -4,9 +4,9 @@ from array import array
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from snugfit.engine.model_runner import Decoder, Work
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
-from snugfit.model.decoder import Decoder, Work
 
 _MATCHES = (4, 3, 2)  # tokens at a sequence's end that are looked for earlier in it
 
