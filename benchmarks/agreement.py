@@ -9,9 +9,9 @@ import torch
 import snugfit
 from common import describe_machine, print_table
 from judge import log_probabilities
-from snugfit.comparison.harness import HarnessModel
 from snugfit.engine.loading import open_skeleton
-from snugfit.proof.text import data_windows
+from snugfit.evaluation.comparison.harness import HarnessModel
+from snugfit.evaluation.verification.text import data_windows
 
 
 def perplexities(model: str, text: str, samples: int) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import snugfit
 from common import describe_machine, print_table
 from snugfit.engine.loading import open_skeleton
-from snugfit.proof.answers import QUESTIONS, Workspace, greedy_answers
+from snugfit.evaluation.verification.answers import QUESTIONS, Workspace, greedy_answers
 from snugfit.utils.progress import silent
 
 

@@ -9,7 +9,7 @@ from common import arguments_for_quality, describe_machine, measured, print_tabl
 from judge import all_samples, evaluation_sets, log_probabilities, mean_kl
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.compression.text import Amount, read_text
+from snugfit.compression.calibration_data import Amount, read_text
 from snugfit.kernels.cpu.kernels import has_fast_bfloat16
 
 

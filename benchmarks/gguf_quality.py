@@ -10,7 +10,7 @@ import snugfit
 from common import describe_machine, print_table
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.compression.text import Amount, read_text
+from snugfit.compression.calibration_data import Amount, read_text
 from snugfit.model.tokenizer import Tokenizer
 
 WINDOW = 512

@@ -11,7 +11,7 @@ from common import arguments_for_quality, measured, print_table
 from judge import all_samples, evaluation_sets, log_probabilities, mean_kl
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.compression.text import Amount, read_text
+from snugfit.compression.calibration_data import Amount, read_text
 
 # 128 does not divide SmolLM2-135M's rows of 576.
 BOTH = [

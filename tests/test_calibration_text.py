@@ -7,9 +7,9 @@ import torch
 
 import snugfit
 from snugfit.architectures.meta_model import Skeleton
-from snugfit.calibration.ranks import Ranks
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.compression.text import Amount, Author, read_text, write_text
+from snugfit.compression.calibration.data_parallel import Ranks
+from snugfit.compression.calibration_data import Amount, Author, read_text, write_text
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.utils.progress import silent
 from tiny import BOS, TEMPLATE, save_tokenizer, tensors_of, write_jsonl

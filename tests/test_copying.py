@@ -11,7 +11,7 @@ from snugfit.checkpoint.copying import SideFiles
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import changed_tensors, read_record, recorded_failure
 from snugfit.conversion import destination
-from snugfit.export.gguf import PROBLEMS_KEY
+from snugfit.conversion.gguf.writer import PROBLEMS_KEY
 from test_hub import NAME, hub  # noqa: F401
 from test_overwrite import GGUF, RTN, files_of, fill, names_in
 from tiny import edit_json, edit_tensors

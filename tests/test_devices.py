@@ -5,7 +5,7 @@ import torch
 
 import snugfit
 from gpus import fake_gpus
-from snugfit.calibration import spill
+from snugfit.compression.calibration import spill
 from snugfit.kernels.cpu.kernels import instruction_sets
 from snugfit.kernels.cpu.products import Rounded
 from snugfit.model import devices

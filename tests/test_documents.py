@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 import snugfit
-from snugfit.documents.origin import Origin, inherited_metadata
+from snugfit.compression.documents.origin import Origin, inherited_metadata
 from test_page import page  # noqa: F401
 from tiny import MIXTURES, QUICK, make_model
 

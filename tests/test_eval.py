@@ -13,9 +13,9 @@ import torch
 
 import snugfit
 from harnessing import local_gsm8k
-from snugfit.comparison.predictions import Measure
 from snugfit.engine.loading import open_skeleton
-from snugfit.proof.text import data_windows
+from snugfit.evaluation.comparison.predictions import Measure
+from snugfit.evaluation.verification.text import data_windows
 from tiny import QUICK, make_model, save_tokenizer, stock, write_jsonl
 from vision import original_llava
 
@@ -95,14 +95,14 @@ def test_pictures_reach_the_model_and_are_not_predicted(tmp_path, picture):
     ],
 )
 def test_bad_input_is_refused_before_a_model_loads(llama, cli, monkeypatch, flags, cause):
-    monkeypatch.setattr("snugfit.comparison.side_by_side.load", lambda *_, **__: pytest.fail("it loaded"))
+    monkeypatch.setattr("snugfit.evaluation.comparison.side_by_side.load", lambda *_, **__: pytest.fail("it loaded"))
     assert (refused := cli("eval", llama, *flags)).status == 2 and cause in refused.err
 
 
 def test_the_back_end_answers_and_scores_as_lm_evals_own(tmp_path, caplog):
     from lm_eval.models.huggingface import HFLM
 
-    from snugfit.comparison.harness import HarnessModel
+    from snugfit.evaluation.comparison.harness import HarnessModel
 
     model = str(make_model(tmp_path / "model"))
     theirs = HFLM(model, dtype="float32", device="cpu", max_length=96)

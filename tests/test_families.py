@@ -9,9 +9,9 @@ import snugfit
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.engine.sequence import Sequence
+from snugfit.evaluation.verification.text import built_in_windows
 from snugfit.kernels.cpu.kernels import instruction_sets
 from snugfit.model.fused import FusedBlock
-from snugfit.proof.text import built_in_windows
 from tiny import FAMILIES, QUICK, edit_json, make_model, random_ids, relative_error, stock, stock_logits
 
 IDS = random_ids(70)

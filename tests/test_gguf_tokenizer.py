@@ -14,13 +14,13 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 import snugfit
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.compatibility.plan import plan_conversion
-from snugfit.compatibility.targets import FORMATS
-from snugfit.export import gguf as gguf_module
-from snugfit.export import gguf_file
-from snugfit.export.probes import ORDINARY
-from snugfit.export.reference import ReferenceTokenizer
-from snugfit.export.vocabulary import Vocabulary
+from snugfit.conversion.compatibility.plan import plan_conversion
+from snugfit.conversion.compatibility.targets import FORMATS
+from snugfit.conversion.gguf import gguf_file
+from snugfit.conversion.gguf import writer as gguf_module
+from snugfit.conversion.gguf.probes import ORDINARY
+from snugfit.conversion.gguf.reference import ReferenceTokenizer
+from snugfit.conversion.gguf.vocabulary import Vocabulary
 from snugfit.formats.codecs import read_weight
 from tiny import TEMPLATE, edit_json, make_model
 

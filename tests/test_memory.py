@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snugfit
-from snugfit.calibration.spill import Scratch
+from snugfit.compression.calibration.spill import Scratch
 from snugfit.utils.units import format_duration, parse_sizes
 from tiny import QUICK, make_model, write_jsonl
 
@@ -45,13 +45,13 @@ def test_a_cap_that_cannot_be_kept_is_refused_before_any_work(llama, out, no_wor
     refused = cli("compress", llama, out, "--max-memory", "0.1")
     assert refused.status == 1 and "may use 102.4 MiB" in refused.err
     assert cli("compress", llama, out, "--max-memory", "0.1", "--dry-run").status == 1
-    monkeypatch.setattr("snugfit.compression.cap.available_memory", lambda: 0)
+    monkeypatch.setattr("snugfit.compression.memory_limit.available_memory", lambda: 0)
     with pytest.raises(snugfit.DoesNotFitError, match="The least that would do"):
         snugfit.compress(llama, out)
 
 
 def test_a_smaller_copy_writes_the_text_where_only_that_fits_and_then_data_is_asked_for(shared, out, monkeypatch):
-    monkeypatch.setattr("snugfit.compression.cap.available_memory", lambda: 2**40)
+    monkeypatch.setattr("snugfit.compression.memory_limit.available_memory", lambda: 2**40)
     monkeypatch.setattr("snugfit.compression.cost.resident_memory", lambda: 400 * MIB)
     roomy, tight, short = (
         snugfit.compress(shared / "configs/Phi-3-mini-4k", out, max_memory=cap, device="cpu", dry_run=True)

@@ -126,7 +126,7 @@ def test_an_interrupted_proof_keeps_the_model(llama, out, monkeypatch):
 
 def test_a_model_of_real_size_that_predicts_nothing_fails_on_its_own(tmp_path, monkeypatch, llama):
     assert "does not predict this text" in verify(llama).warnings[0]
-    monkeypatch.setattr("snugfit.proof.verdict._TOY_WEIGHTS", 1000)
+    monkeypatch.setattr("snugfit.evaluation.verification.verdict._TOY_WEIGHTS", 1000)
     assert "does not predict this text" in verify(llama).problems[0]
 
 

@@ -11,7 +11,7 @@ from foreign import to_gptq, weights_of
 from routing import ids_without_router_ties
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.proof.text import built_in_windows
+from snugfit.evaluation.verification.text import built_in_windows
 from snugfit.quantization.pruning import is_pruned
 from tiny import FAMILIES, QUICK, edit_tensors, make_model, random_ids, relative_error, stock_logits, tensors_of
 

@@ -13,10 +13,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import snugfit
 from foreign import assert_same_weights, to_gptq, weights_of
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.compatibility.architectures import TRANSFORMERS
-from snugfit.compatibility.facts import checkpoint_facts
-from snugfit.compatibility.layers import LayerFacts
-from snugfit.compatibility.rules import ENGINES
+from snugfit.conversion.compatibility.architectures import TRANSFORMERS
+from snugfit.conversion.compatibility.facts import checkpoint_facts
+from snugfit.conversion.compatibility.layers import LayerFacts
+from snugfit.conversion.compatibility.rules import ENGINES
 from snugfit.formats.layouts import Catalog
 from tiny import MIXTURES, QUICK, edit_json, edit_tensors, make_model, tensors_of
 from write_architectures import stacks_experts

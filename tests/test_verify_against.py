@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import snugfit
-from snugfit.proof import answers
-from snugfit.proof.configs import GENERATION_DEFAULTS
+from snugfit.evaluation.verification import answers
+from snugfit.evaluation.verification.configs import GENERATION_DEFAULTS
 from tiny import EOS, FAMILIES, MIXTURES, QUICK, TEMPLATE, edit_json, edit_tensors, make_model, save_tokenizer
 from vision import original_llava
 
@@ -307,7 +307,7 @@ def make_talker(folder, after_last):
 
 
 def test_greedy_answers_that_loop_fail_though_the_kl_is_small(tmp_path, monkeypatch):
-    monkeypatch.setattr("snugfit.proof.verdict.CHANCE_LIMIT", 100)
+    monkeypatch.setattr("snugfit.evaluation.verification.verdict.CHANCE_LIMIT", 100)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     stops = make_talker(tmp_path / "stops", (1.0, 0.99))
     loops = make_talker(tmp_path / "loops", (0.99, 1.0))
@@ -332,7 +332,7 @@ def test_greedy_answers_that_loop_fail_though_the_kl_is_small(tmp_path, monkeypa
     ids=["system first", "invalid", "no question", "small context", "long template"],
 )
 def test_questions_that_cannot_be_asked_as_usual_warn(tmp_path, out, monkeypatch, template, context, asked, warning):
-    monkeypatch.setattr("snugfit.proof.verdict.CHANCE_LIMIT", 100)
+    monkeypatch.setattr("snugfit.evaluation.verification.verdict.CHANCE_LIMIT", 100)
     monkeypatch.setattr(answers, "MAX_TOKENS", 24)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     source = make_model(tmp_path / "source", max_position_embeddings=context)

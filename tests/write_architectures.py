@@ -15,7 +15,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import MergeModulelist
 from transformers.models.auto import modeling_auto
 
-TABLE = Path(__file__).parents[1] / "src/snugfit/compatibility/architectures.json"
+TABLE = Path(__file__).parents[1] / "src/snugfit/conversion/compatibility/architectures.json"
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 GENERATING = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | CAUSAL
 NOT_SERVED_ALONE = ("_SPECULATIVE_DECODING_MODELS", "_TRANSFORMERS_BACKEND_MODELS")

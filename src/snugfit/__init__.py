@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 from snugfit.utils.errors import DoesNotFitError, InputError, NumericalError, RankError, SnugfitError
 
 if TYPE_CHECKING:
-    from snugfit.benchmarking import Speed, bench
-    from snugfit.comparison.side_by_side import Comparison, Scores, eval
     from snugfit.compression.pipeline import compress
     from snugfit.compression.report import Estimate, Report
     from snugfit.conversion.convert import Conversion, convert
+    from snugfit.conversion.inspection import Inspection, inspect
     from snugfit.engine.api import Model, load
     from snugfit.engine.text import Answer
-    from snugfit.inspection import Inspection, inspect
+    from snugfit.evaluation.benchmark import Speed, bench
+    from snugfit.evaluation.comparison.side_by_side import Comparison, Scores, eval
+    from snugfit.evaluation.verification.verdict import Verdict
+    from snugfit.evaluation.verification.verify import verify
     from snugfit.planner.api import plan
     from snugfit.planner.report import Plan
-    from snugfit.proof.verdict import Verdict
-    from snugfit.proof.verify import verify
 
 __all__ = [
     "Answer",
@@ -52,24 +52,24 @@ __all__ = [
 # Most of these import torch, which takes seconds, so they load on first use.
 _LAZY = {
     "Answer": "engine.text",
-    "Comparison": "comparison.side_by_side",
+    "Comparison": "evaluation.comparison.side_by_side",
     "Conversion": "conversion.convert",
     "Estimate": "compression.report",
-    "Inspection": "inspection",
+    "Inspection": "conversion.inspection",
     "Model": "engine.api",
     "Plan": "planner.report",
     "Report": "compression.report",
-    "Scores": "comparison.side_by_side",
-    "Speed": "benchmarking",
-    "Verdict": "proof.verdict",
-    "bench": "benchmarking",
+    "Scores": "evaluation.comparison.side_by_side",
+    "Speed": "evaluation.benchmark",
+    "Verdict": "evaluation.verification.verdict",
+    "bench": "evaluation.benchmark",
     "compress": "compression.pipeline",
     "convert": "conversion.convert",
-    "eval": "comparison.side_by_side",
-    "inspect": "inspection",
+    "eval": "evaluation.comparison.side_by_side",
+    "inspect": "conversion.inspection",
     "load": "engine.api",
     "plan": "planner.api",
-    "verify": "proof.verify",
+    "verify": "evaluation.verification.verify",
 }
 
 

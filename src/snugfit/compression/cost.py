@@ -9,23 +9,23 @@ from typing import NamedTuple
 
 import torch
 
-from snugfit.calibration.ranks import Ranks
-from snugfit.calibration.sensitivity import LOGIT_ROWS
 from snugfit.checkpoint.header import HeldTensor
+from snugfit.compression.calibration.data_parallel import Ranks
+from snugfit.compression.calibration.sensitivity import LOGIT_ROWS
+from snugfit.compression.calibration_data import Author
 from snugfit.compression.job import Job
-from snugfit.compression.text import Author
-from snugfit.compression.widths import SENSITIVITY_SEQ_LEN, SENSITIVITY_TOKENS
+from snugfit.compression.mixed_precision import SENSITIVITY_SEQ_LEN, SENSITIVITY_TOKENS
 from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, FLOAT, GPU_SLACK, MIB, chunk_elements
 from snugfit.data.windows import Illustrated
+from snugfit.evaluation.verification.answers import answering_placement
+from snugfit.evaluation.verification.measure import proof_rows
+from snugfit.evaluation.verification.verdict import is_toy
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.names import is_vision
 from snugfit.model.layerwise import batch_tokens
 from snugfit.planner.budgets import CPU, Budget
 from snugfit.planner.costs import PER_TOKENIZER_BYTE
 from snugfit.planner.inventory import tokenizer_bytes
-from snugfit.proof.answers import answering_placement
-from snugfit.proof.measure import proof_rows
-from snugfit.proof.verdict import is_toy
 from snugfit.quantization.solver import CPU_ELEMENTS, GPU_ELEMENTS
 from snugfit.utils.machine import resident_memory
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from snugfit.calibration.experts import TOKENS_PER_COLUMN
+from snugfit.compression.calibration.experts import TOKENS_PER_COLUMN
+from snugfit.compression.calibration_data import Author
 from snugfit.compression.cost import Cost
-from snugfit.compression.text import Author
-from snugfit.compression.widths import SENSITIVITY_TOKENS
+from snugfit.compression.mixed_precision import SENSITIVITY_TOKENS
 from snugfit.kernels.peaks import least_seconds
 from snugfit.model.devices import matmul_precision
 

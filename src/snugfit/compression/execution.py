@@ -11,34 +11,34 @@ from functools import partial
 from pathlib import Path
 
 from snugfit.architectures.meta_model import Skeleton
-from snugfit.calibration.ranks import Ranks
-from snugfit.calibration.sensitivity import measure_sensitivity
-from snugfit.calibration.spill import Scratch
 from snugfit.checkpoint.copying import copy_files
 from snugfit.checkpoint.output import claimed, emptied, is_occupied, publish, set_aside, work_folder
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import write_record
-from snugfit.compatibility.plan import plan_conversion
-from snugfit.compatibility.targets import FORMATS
-from snugfit.compression import text
+from snugfit.compression import calibration_data as text
+from snugfit.compression.calibration.data_parallel import Ranks
+from snugfit.compression.calibration.sensitivity import measure_sensitivity
+from snugfit.compression.calibration.spill import Scratch
+from snugfit.compression.documents.origin import Origin
+from snugfit.compression.documents.writing import write_documents
 from snugfit.compression.job import Job
 from snugfit.compression.journal import Journal, Step
 from snugfit.compression.layers import Layers
 from snugfit.compression.migration import side_files_at_version_1
+from snugfit.compression.mixed_precision import Widths, sensitivity_windows
 from snugfit.compression.quantize import Quantizer, Written
 from snugfit.compression.report import Report
-from snugfit.compression.widths import Widths, sensitivity_windows
+from snugfit.conversion.compatibility.plan import plan_conversion
+from snugfit.conversion.compatibility.targets import FORMATS
 from snugfit.conversion.convert import write_gguf
+from snugfit.conversion.gguf import gguf_file
 from snugfit.data.windows import Window
-from snugfit.documents.origin import Origin
-from snugfit.documents.writing import write_documents
-from snugfit.export import gguf_file
+from snugfit.evaluation.verification.answers import Workspace
+from snugfit.evaluation.verification.verify import prove
 from snugfit.formats.codecs.finite import require_finite
 from snugfit.model.layerwise import Walk
 from snugfit.model.loader import LazyLoader
-from snugfit.proof.answers import Workspace
-from snugfit.proof.verify import prove
 from snugfit.utils.errors import DoesNotFitError, InputError, NumericalError
 from snugfit.utils.machine import peak_memory, return_freed_memory
 from snugfit.utils.progress import progress_bar, silent

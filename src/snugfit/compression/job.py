@@ -11,13 +11,13 @@ from typing import Any
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.copying import SideFiles
 from snugfit.checkpoint.ownership import file_digest
-from snugfit.compression import text
+from snugfit.compression import calibration_data as text
 from snugfit.compression.layers import Layers
-from snugfit.compression.widths import Widths
+from snugfit.compression.mixed_precision import Widths
 from snugfit.conversion.destination import Destination
 from snugfit.data.windows import Illustrated, Window
+from snugfit.evaluation.verification.text import built_in_windows
 from snugfit.model.tokenizer import has_tokenizer
-from snugfit.proof.text import built_in_windows
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)

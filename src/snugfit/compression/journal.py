@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snugfit.calibration.ranks import Ranks
 from snugfit.checkpoint.durable import write_json_atomically
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.output import emptied
+from snugfit.compression.calibration.data_parallel import Ranks
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)

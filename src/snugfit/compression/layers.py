@@ -8,17 +8,17 @@ from functools import cache, cached_property
 
 from snugfit.architectures.experts import Expert
 from snugfit.architectures.meta_model import Skeleton, linear_names
-from snugfit.calibration.tasks import Task
 from snugfit.checkpoint.header import TensorSpec
-from snugfit.compatibility.facts import planned_facts
-from snugfit.compatibility.plan import Move, Plan, entries_to_write, is_dropped
-from snugfit.compatibility.rules import broken_rules, conditions
-from snugfit.compatibility.targets import FORMATS
+from snugfit.compression.calibration.tasks import Task
 from snugfit.compression.recipe import Selection
 from snugfit.compression.request import Request
 from snugfit.compression.selection import Selector
 from snugfit.config.presets import ENGINE_GROUP_SIZES, SCALE_DTYPES, WHOLE_ROW, has_free_groups, settled
 from snugfit.config.scheme import Scheme
+from snugfit.conversion.compatibility.facts import planned_facts
+from snugfit.conversion.compatibility.plan import Move, Plan, entries_to_write, is_dropped
+from snugfit.conversion.compatibility.rules import broken_rules, conditions
+from snugfit.conversion.compatibility.targets import FORMATS
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.compressed_tensors import activation_arguments

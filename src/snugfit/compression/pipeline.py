@@ -13,26 +13,26 @@ import torch
 
 from snugfit.architectures.described import skeleton_without_download
 from snugfit.architectures.meta_model import Skeleton
-from snugfit.calibration.ranks import joined
 from snugfit.checkpoint.copying import SideFiles, fetch_requested
 from snugfit.checkpoint.output import check_output, check_room_for_copies, names_a_file, work_folder
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import recorded_failure, require_unchanged
-from snugfit.compression.cap import Cap
+from snugfit.compression.calibration.data_parallel import joined
+from snugfit.compression.documents.origin import Origin
 from snugfit.compression.execution import Execution
 from snugfit.compression.fitting import Fit
 from snugfit.compression.job import Job
 from snugfit.compression.journal import Journal
 from snugfit.compression.layers import choose_layers
+from snugfit.compression.memory_limit import Cap
+from snugfit.compression.mixed_precision import Widths
 from snugfit.compression.recipe import Recipe, recipe_from_flags
 from snugfit.compression.report import Estimate, Report
 from snugfit.compression.request import Request, request_for
-from snugfit.compression.widths import Widths
 from snugfit.config.presets import check_mean_bits
 from snugfit.config.settings import Settings
+from snugfit.conversion.gguf import gguf_file
 from snugfit.data.records import require_data
-from snugfit.documents.origin import Origin
-from snugfit.export import gguf_file
 from snugfit.utils.errors import InputError, require_at_least
 
 PathLike = str | os.PathLike[str]

@@ -7,12 +7,12 @@ from itertools import count, takewhile
 
 from torch import Tensor, nn
 
-from snugfit.calibration.block import BlockCalibration
-from snugfit.calibration.layers import LayerSolver
-from snugfit.calibration.spill import Scratch, Table
-from snugfit.calibration.streams import Stream
 from snugfit.checkpoint.output import emptied
 from snugfit.checkpoint.writer import ShardWriter
+from snugfit.compression.calibration.block import BlockCalibration
+from snugfit.compression.calibration.layers import LayerSolver
+from snugfit.compression.calibration.spill import Scratch, Table
+from snugfit.compression.calibration.streams import Stream
 from snugfit.compression.journal import Journal
 from snugfit.compression.layers import Layers
 from snugfit.config.constants import FLOAT

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from snugfit.calibration.tasks import Method
+from snugfit.compression.calibration.tasks import Method
 from snugfit.config.presets import chosen_scheme
 from snugfit.config.scheme import Scheme
 from snugfit.utils.errors import InputError

@@ -11,9 +11,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from snugfit.compression.documents.origin import recipe_text
 from snugfit.compression.modifiers import MODIFIERS, Modifier
 from snugfit.compression.recipe import Recipe
-from snugfit.documents.origin import recipe_text
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from snugfit.proof.verdict import Verdict
+from snugfit.evaluation.verification.verdict import Verdict
 
 
 @dataclass(frozen=True)

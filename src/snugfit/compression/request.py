@@ -3,11 +3,11 @@
 import logging
 from dataclasses import dataclass, replace
 
-from snugfit.compatibility.rules import engine_named
-from snugfit.compatibility.targets import FORMATS, Target, engine_targets, exact_scheme, format_named
 from snugfit.compression.recipe import Recipe
 from snugfit.config.presets import has_free_groups, regrouped
 from snugfit.config.scheme import Scheme
+from snugfit.conversion.compatibility.rules import engine_named
+from snugfit.conversion.compatibility.targets import FORMATS, Target, engine_targets, exact_scheme, format_named
 from snugfit.formats.layouts.compressed_tensors import METHOD as OWN_FORMAT
 from snugfit.utils.errors import InputError
 

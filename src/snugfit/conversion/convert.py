@@ -16,14 +16,14 @@ from snugfit.checkpoint.output import check_disk, check_output, check_room_for_c
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD, recorded_failure, require_unchanged, write_record
-from snugfit.compatibility.facts import planned_facts
-from snugfit.compatibility.plan import Plan, plan_conversion, plan_for_engine
-from snugfit.compatibility.rules import broken_rules, engine_named
-from snugfit.compatibility.targets import FORMATS, format_named
+from snugfit.conversion.compatibility.facts import planned_facts
+from snugfit.conversion.compatibility.plan import Plan, plan_conversion, plan_for_engine
+from snugfit.conversion.compatibility.rules import broken_rules, engine_named
+from snugfit.conversion.compatibility.targets import FORMATS, format_named
 from snugfit.conversion.destination import Destination
+from snugfit.conversion.gguf import gguf_file
 from snugfit.conversion.refresh import refresh
 from snugfit.conversion.regrid import checked_against_data, converted_weight
-from snugfit.export import gguf_file
 from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.finite import require_finite
 from snugfit.model.tokenizer import Tokenizer
@@ -33,7 +33,7 @@ from snugfit.utils.progress import Update, progress_bar
 from snugfit.weights import Weight
 
 if TYPE_CHECKING:
-    from snugfit.export.gguf import GgufFile
+    from snugfit.conversion.gguf.writer import GgufFile
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from snugfit.checkpoint.jsonfile import write_json
 from snugfit.checkpoint.localpaths import remove_local_paths
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.checkpoint.writer import ShardWriter
-from snugfit.compatibility.plan import Move, Plan
+from snugfit.conversion.compatibility.plan import Move, Plan
 from snugfit.formats.codecs import encode_weight, read_weight
 from snugfit.formats.codecs.tensors import DTYPES, write_tensors
 from snugfit.formats.layouts.catalog import OLD_CONFIGS

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.compatibility.plan import Move, Plan
 from snugfit.config.scheme import Scheme
+from snugfit.conversion.compatibility.plan import Move, Plan
 from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.formats.layouts.gptq import V1, V2

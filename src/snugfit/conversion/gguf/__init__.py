@@ -1,0 +1,15 @@
+"""Formats that snugfit writes and does not read."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from snugfit.architectures.meta_model import Skeleton
+    from snugfit.conversion.compatibility.plan import Plan
+    from snugfit.conversion.gguf.writer import GgufFile
+
+
+def gguf_file(source: "Skeleton", plan: "Plan") -> "GgufFile":
+    """The gguf package is imported only by runs that need it."""
+    from snugfit.conversion.gguf.writer import GgufFile
+
+    return GgufFile(source, plan)

@@ -1,0 +1,187 @@
+"""A few greedy answers beside the source's. A mean KL does not show a model that loops, or that never stops."""
+
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from snugfit.architectures.meta_model import Skeleton
+from snugfit.config.settings import Settings
+from snugfit.data import Message
+from snugfit.distributed.group import Group
+from snugfit.engine.core import Engine
+from snugfit.engine.model_runner import Decoder
+from snugfit.engine.sampler import Sampling
+from snugfit.engine.sequence import Sequence
+from snugfit.evaluation.verification.findings import Findings
+from snugfit.model.generation_config import declared_stop_tokens
+from snugfit.model.tokenizer import Tokenizer
+from snugfit.planner.budgets import Budget
+from snugfit.planner.costs import Room
+from snugfit.planner.inventory import Inventory
+from snugfit.planner.planner import Placement, Planner
+from snugfit.utils.errors import InputError
+from snugfit.utils.machine import available_memory, free_disk, resident_memory, return_freed_memory
+from snugfit.utils.progress import Update
+
+MAX_TOKENS = 160
+_MIN_CACHE_TOKENS = 384  # with so few, the questions take turns
+_NGRAM = 4
+_REPEATED = 0.5  # the share of n-grams that a looping answer has written before
+_SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
+QUESTIONS = (
+    "What is the capital of Italy?",
+    "Which planet is nearest to the Sun? Answer briefly.",
+    "What is 12 plus 30?",
+    "Translate 'good morning' into French.",
+    "Name three kinds of fruit.",
+    "Who wrote Romeo and Juliet?",
+    "Say in one sentence why ice floats.",
+    "Hello! How are you today?",
+)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """What the engine may use. Weights that the memory does not hold are mapped from a file in the folder."""
+
+    memory: int  # of the whole process
+    folder: Path
+
+    @classmethod
+    def of_this_machine(cls) -> "Workspace":
+        return cls(resident_memory() + available_memory(), Settings().disk_folder)
+
+
+@dataclass(frozen=True)
+class GreedyAnswer:
+    question: str
+    text: str
+    tokens: int
+    ends: bool
+    loops: bool
+
+    @property
+    def is_endless(self) -> bool:
+        """A shorter answer without an end was cut by the context, and might have ended."""
+        return not self.ends and self.tokens >= MAX_TOKENS
+
+    def is_worse_than(self, source: "GreedyAnswer") -> bool:
+        if self.loops and not source.loops:
+            return True
+        return self.is_endless and source.ends and source.tokens <= MAX_TOKENS // 2
+
+
+def compare_answers(
+    model: Skeleton, source: Skeleton, workspace: Workspace, update: Update, findings: Findings
+) -> tuple[list[GreedyAnswer], list[GreedyAnswer]]:
+    """The model's answers, and those of them that are worse than the source's if they are too many to be chance."""
+    answers = greedy_answers(model, list(QUESTIONS), workspace, update, findings)
+    suspects = {answer.question: answer for answer in answers if answer.loops or answer.is_endless}
+    if not _are_many(list(suspects.values())):  # the source is several times larger, so it is not run for nothing
+        return answers, []
+    references = greedy_answers(source, list(suspects), workspace, update, findings)
+    worse = [suspects[other.question] for other in references if suspects[other.question].is_worse_than(other)]
+    return answers, worse if _are_many(worse) else []
+
+
+def greedy_answers(
+    skeleton: Skeleton, questions: list[str], workspace: Workspace, update: Update, findings: Findings | None = None
+) -> list[GreedyAnswer]:
+    """With the model's own tokenizer, template and end tokens. A question that cannot be asked has no answer."""
+    findings = findings or Findings()
+    sequences = _sequences(skeleton, questions, findings)
+    return_freed_memory()  # the tokenizer may have taken as much as the engine will
+    if not sequences:
+        return []
+
+    def show_progress() -> None:
+        update("answers", max(len(sequence.answer) for sequence in sequences.values()) / MAX_TOKENS)
+
+    budget = Budget({}, workspace.memory, free_disk(workspace.folder), resident_memory())
+    longest = max(sequence.prompt_tokens + sequence.max_tokens for sequence in sequences.values())
+    placement = answering_placement(skeleton.inventory, budget, workspace.folder, longest)
+    with ExitStack() as exit_stack:
+        Engine(Decoder(skeleton, placement, Group(), exit_stack)).complete(list(sequences.values()), show_progress)
+    return_freed_memory()
+    tokenizer = Tokenizer(skeleton)
+    answers = [
+        GreedyAnswer(
+            question=question,
+            text=tokenizer.decode(sequence.answer),
+            tokens=len(sequence.answer),
+            ends=sequence.finish_reason == "stop",
+            loops=sequence.finish_reason != "stop" and is_loop(sequence.answer),
+        )
+        for question, sequence in sequences.items()
+    ]
+    if any(not answer.ends and not answer.is_endless for answer in answers):
+        findings.warn_once("The context cut some greedy answers short, so those were not judged for an end token.")
+    return answers
+
+
+def answering_placement(inventory: Inventory, budget: Budget, folder: Path, longest: int = 0) -> Placement:
+    """On the CPU and without the vision tower or the tokenizer. `longest` is a question with its answer."""
+    inventory = replace(inventory, shape=replace(inventory.shape, tower=None), tower=None, tokenizer_bytes=0)
+    settings = Settings(max_num_seqs=len(QUESTIONS), round_activations=True, disk=True, disk_cache_dir=folder)
+    planner = Planner.of(inventory, settings, [budget])
+    context = min(max(longest, _MIN_CACHE_TOKENS), inventory.shape.context)
+    rooms = [Room(context, count) for count in range(1, len(QUESTIONS) + 1)]
+    return planner.largest(rooms, may_offload=True) or planner.at(rooms[0], may_offload=True)
+
+
+def is_loop(tokens: list[int]) -> bool:
+    ngrams = [tuple(tokens[start : start + _NGRAM]) for start in range(len(tokens) - _NGRAM + 1)]
+    return len(ngrams) - len(set(ngrams)) > _REPEATED * len(ngrams)
+
+
+def _sequences(skeleton: Skeleton, questions: list[str], findings: Findings) -> dict[str, Sequence]:
+    """By question, for those that leave room for an answer."""
+    tokenizer = Tokenizer(skeleton)
+    stop_tokens = declared_stop_tokens(skeleton, tokenizer)
+    context = skeleton.inventory.shape.context
+    sequences = {}
+    reason = ""
+    for question in questions:
+        try:
+            prompt = tokenizer.encode(_prompt(tokenizer, question, findings))
+        except InputError:
+            reason = "the tokenizer gives ids that the model does not have"
+            continue
+        room = context - len(prompt)
+        if room > 0:
+            sequences[question] = Sequence(prompt, min(room, MAX_TOKENS), Sampling(0.0), stop_tokens)
+        else:
+            reason = f"the prompts fill the context of {context} tokens"
+    if not sequences:
+        findings.warn_once(f"No greedy answers were compared: {reason}.")
+    elif dropped := len(questions) - len(sequences):
+        findings.warn_once(f"{dropped} of {len(questions)} questions for greedy answers were not asked: {reason}.")
+    return sequences
+
+
+def _prompt(tokenizer: Tokenizer, question: str, findings: Findings) -> str:
+    plain = f"Question: {question}\nAnswer:"
+    if not tokenizer.has_template:
+        return plain
+    if prompt := _chat_prompt(tokenizer, question, []):
+        return prompt
+    if prompt := _chat_prompt(tokenizer, question, [_SYSTEM]):
+        findings.warn_once("The chat template takes no question alone, so greedy answers follow a system turn.")
+        return prompt
+    findings.warn_once("The chat template writes no prompt for a question, so greedy answers follow plain text.")
+    return plain
+
+
+def _chat_prompt(tokenizer: Tokenizer, question: str, before: list[Message]) -> str | None:
+    """None if the template raises, or leaves the question out."""
+    try:
+        prompt = tokenizer.render([*before, {"role": "user", "content": question}], True, enable_thinking=False)
+    except InputError:
+        return None
+    # By words, since a template may escape the punctuation.
+    return prompt if all(word in prompt for word in re.findall(r"\w+", question)) else None
+
+
+def _are_many(answers: list[GreedyAnswer]) -> bool:
+    return 2 * len(answers) >= len(QUESTIONS)

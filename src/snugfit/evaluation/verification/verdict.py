@@ -1,0 +1,172 @@
+"""From measurements to a verdict."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from snugfit.architectures.meta_model import Skeleton
+from snugfit.checkpoint.record import KL_CEILING
+from snugfit.evaluation.verification.answers import GreedyAnswer
+from snugfit.evaluation.verification.findings import Findings
+from snugfit.evaluation.verification.limits import (
+    CHANCE_LIMIT,
+    FLOAT_LIMIT,
+    LIMITS,
+    WALK_LIMIT,
+    model_precision,
+    precision,
+)
+from snugfit.evaluation.verification.measure import Measurements
+from snugfit.formats.layouts.names import is_vision
+from snugfit.model.activation_peaks import FLOAT16_MAX
+
+_TOY_WEIGHTS = 20_000_000  # in blocks; smaller models are test fixtures, and not expected to know language
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Figures that need the source, or that are not finite, are None."""
+
+    passed: bool
+    problems: list[str]  # why it failed
+    warnings: list[str]
+    tokens: int
+    kl: float | None  # mean KL(source, model) a token
+    top1: float | None  # the share of tokens at which both prefer the same next token
+    perplexity: float | None
+    source_perplexity: float | None
+    fp16_headroom: float | None  # 65504 over the largest activation
+    block_errors: list[float | None]
+    layer_errors: dict[str, float | None]
+    answers: list[dict[str, Any]]  # greedy ones: question, text, tokens, ends and loops
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def verdict_of(measured: Measurements, compared: bool, answers: list[GreedyAnswer], findings: Findings) -> Verdict:
+    peak = max(measured.peaks.by_layer.values())
+    return Verdict(
+        passed=not findings.problems,
+        problems=findings.problems,
+        warnings=findings.warnings,
+        tokens=measured.tokens,
+        kl=_finite(max(measured.kl, 0.0)) if compared else None,
+        top1=min(measured.top1, 1.0) if compared else None,
+        perplexity=_finite(_exp(measured.loss)),
+        source_perplexity=_finite(_exp(measured.source_loss)) if compared else None,
+        fp16_headroom=FLOAT16_MAX / peak if 0 < peak < math.inf else None,
+        block_errors=[_finite(error) for error in measured.block_errors],
+        layer_errors={name: _finite(error) for name, error in measured.layer_errors.items()},
+        answers=[asdict(answer) for answer in answers],
+    )
+
+
+def is_toy(model: Skeleton) -> bool:
+    return sum(parameter.numel() for parameter in model.blocks.parameters()) <= _TOY_WEIGHTS
+
+
+def knows_language(model: Skeleton, loss: float) -> bool:
+    return not loss > CHANCE_LIMIT * math.log(model.config.vocab_size)
+
+
+def judge_run(model: Skeleton, measured: Measurements, findings: Findings) -> None:
+    """What shows without a source."""
+    peak_layer, peak = max(measured.peaks.by_layer.items(), key=lambda item: item[1])
+    if layer := measured.peaks.first_non_finite():
+        findings.problems.append(f"{layer} gives NaN or infinity.")
+    elif peak > FLOAT16_MAX:
+        overflow = f"{peak_layer} reaches {peak:.3g}, which overflows float16. Run the model in bfloat16."
+        (findings.problems if model.dtype == torch.float16 else findings.warnings).append(overflow)
+    if measured.walk_error > WALK_LIMIT:
+        findings.problems.append(
+            f"snugfit cannot calibrate or verify {model.model.config.model_type}: run one block at a time, its logits "
+            f"are off by {measured.walk_error:.2f} from those of its own forward."
+        )
+
+
+def judge_loss(model: Skeleton, measured: Measurements, findings: Findings) -> None:
+    if knows_language(model, measured.loss):
+        return
+    (findings.warnings if is_toy(model) else findings.problems).append(
+        f"Perplexity is {_exp(measured.loss):,.0f}: the model does not predict this text. "
+        "--against ORIGINAL finds the layer."
+    )
+
+
+def damaged_parts(model: Skeleton, measured: Measurements) -> list[str]:
+    """Layers and tensors that are further from the source's than their scheme explains."""
+    problems = []
+    for name, error in measured.layer_errors.items():
+        entry = model.entries[f"{name}.weight"]
+        limit = LIMITS[precision(entry.scheme, name in measured.pruned)].layer_error
+        if not error <= limit:
+            problems.append(f"{entry.stem} is off by {error:.2f} times the source's output; the limit is {limit}.")
+    for name, error in measured.tensor_errors.items():
+        entry = model.all_entries[name]
+        limit = LIMITS[precision(entry.scheme)].layer_error if entry.scheme else FLOAT_LIMIT
+        if not error <= limit:
+            problems.append(f"{entry.name} differs from the source's by {error:.2g} at worst; the limit is {limit}.")
+    # AutoAWQ leaves routers out of its folds, which costs about what its rounding does.
+    limit = LIMITS[model_precision(model, measured.pruned)].layer_error
+    for name, error in measured.router_errors.items():
+        if not error <= limit:
+            stem = model.entries[name].stem
+            problems.append(f"{stem} is off by {error:.2f} times the source's output; the limit is {limit}.")
+    if measured.image_error is not None:
+        bits = min(precision(entry.scheme) for name, entry in model.entries.items() if is_vision(name))
+        limit = LIMITS[bits].block_error
+        if not measured.image_error <= limit:
+            problems.append(
+                f"The vision tower's output has an error of {measured.image_error:.2f}; the limit is {limit}."
+            )
+    return problems
+
+
+def judge_distance(model: Skeleton, measured: Measurements, advice: str, findings: Findings) -> None:
+    """This comes after the other checks: only a checkpoint that has passed them is merely too lossy."""
+    if not findings.problems and measured.kl > KL_CEILING:
+        findings.problems.append(too_lossy(measured.kl, advice))
+        return
+    bits = model_precision(model, measured.pruned)
+    limits = LIMITS[bits]
+    where = f"The error grows most in {_where_error_grows(model, measured)}."
+    block_error = max(measured.block_errors)
+    if not measured.kl <= limits.kl:
+        findings.problems.append(
+            f"KL to the source is {measured.kl:.3g}; the limit at {bits} bits is {limits.kl}. {where}"
+        )
+    elif block_error > limits.block_error:
+        findings.problems.append(
+            f"A block's output has an error of {block_error:.2f}; the limit at {bits} bits is {limits.block_error}. "
+            f"{where}"
+        )
+
+
+def too_lossy(kl: float, advice: str) -> str:
+    return f"The model is too lossy: KL to the source is {kl:.3g}, and the ceiling is {KL_CEILING}. {advice}"
+
+
+def worse_answers(worse: list[GreedyAnswer], asked: int, advice: str) -> str:
+    loops = sum(answer.loops for answer in worse)
+    return (
+        f"The model is too lossy: of {asked} greedy answers, {loops} loop and {len(worse) - loops} more reach no end "
+        f"token, where the source's do not. One is to {worse[0].question!r}. {advice}"
+    )
+
+
+def _where_error_grows(model: Skeleton, measured: Measurements) -> str:
+    errors = [0.0, *(error if math.isfinite(error) else 1e30 for error in measured.block_errors)]
+    if max(errors) < 0.01:
+        return f"the final norm or {model.head_name}"
+    return model.block_names[max(range(len(model.blocks)), key=lambda index: errors[index + 1] - errors[index])]
+
+
+def _exp(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,166 @@
+"""`snugfit.verify`."""
+
+import os
+from typing import Any
+
+import torch
+
+from snugfit.architectures.meta_model import Skeleton
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.checkpoint.record import changed_tensors, read_record, recorded_failure
+from snugfit.data.records import require_data
+from snugfit.data.windows import Window
+from snugfit.evaluation.verification.answers import GreedyAnswer, Workspace, compare_answers
+from snugfit.evaluation.verification.configs import compare_configs
+from snugfit.evaluation.verification.findings import Findings
+from snugfit.evaluation.verification.limits import next_scheme
+from snugfit.evaluation.verification.measure import Measurements, measure
+from snugfit.evaluation.verification.text import built_in_windows, data_windows
+from snugfit.evaluation.verification.tokenization import compare_tokenizers
+from snugfit.evaluation.verification.verdict import (
+    Verdict,
+    damaged_parts,
+    is_toy,
+    judge_distance,
+    judge_loss,
+    judge_run,
+    knows_language,
+    verdict_of,
+    worse_answers,
+)
+from snugfit.formats.codecs.finite import non_finite_tensors
+from snugfit.formats.layouts.names import is_vision
+from snugfit.model.devices import choose_device, matmul_precision
+from snugfit.model.tokenizer import has_tokenizer
+from snugfit.utils.errors import InputError
+from snugfit.utils.progress import Update, progress_bar
+
+_MEASURING = 0.8  # of the time; the answers take the rest
+
+
+@torch.inference_mode()
+def verify(
+    model: str | os.PathLike[str],
+    *,
+    against: str | os.PathLike[str] | None = None,
+    data: str | os.PathLike[str] | None = None,
+    data_column: str | None = None,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    progress: bool = True,
+) -> Verdict:
+    """Is this checkpoint sound, and how far is it from the model that it was made from?"""
+    require_data(data, data_column)
+    compute = choose_device(device)
+    skeleton = Skeleton(Checkpoint(model), trust_remote_code)
+    source = Skeleton(Checkpoint(against), trust_remote_code) if against else None
+    if source:
+        _check_same_shape(skeleton, source)
+    quantized_tower = any(entry.scheme and is_vision(name) for name, entry in skeleton.entries.items())
+    # The tokenizers are compared apart. With the source's tokens, the figures speak of the weights alone.
+    reader = source if source and has_tokenizer(source.checkpoint.folder) else skeleton
+    if data:
+        windows = data_windows(reader, data, column=data_column)
+    else:
+        windows = built_in_windows(reader, picture=quantized_tower)
+    with progress_bar("Proving", progress) as update:
+        return prove(skeleton, source, windows, compute, update)
+
+
+def prove(
+    model: Skeleton,
+    source: Skeleton | None,
+    windows: list[Window],
+    device: torch.device,
+    update: Update,
+    workspace: Workspace | None = None,
+) -> Verdict:
+    """With no `workspace`, answers are generated in what the machine has free."""
+    record = read_record(model.checkpoint.folder) or {}
+    findings = _check_files(model, record)
+    if source:
+        _compare_files(model, source, findings)
+    with matmul_precision(device, fast=False):
+        measured = measure(model, source, windows, device, _within(update, 0.0, _MEASURING))
+    judge_run(model, measured, findings)
+    is_calibrated = _section(record, "settings").get("algorithm") != "rtn"
+    is_pruned = bool(measured.pruned or _section(record, "report").get("sparsity"))
+    advice = next_scheme(model, is_pruned, is_calibrated)
+    answers: list[GreedyAnswer] = []
+    if source:
+        findings.problems += damaged_parts(model, measured)
+        judge_distance(model, measured, advice, findings)
+        if not findings.problems and _can_answer(source, measured, findings):
+            workspace = workspace or Workspace.of_this_machine()
+            answers, worse = compare_answers(model, source, workspace, _within(update, _MEASURING, 1.0), findings)
+            if worse:
+                findings.problems.append(worse_answers(worse, len(answers), advice))
+    else:
+        findings.problems += _recorded_problems(model)
+        judge_loss(model, measured, findings)
+    return verdict_of(measured, source is not None, answers, findings)
+
+
+def _within(update: Update, start: float, end: float) -> Update:
+    return lambda step, done: update(step, start + (end - start) * done)
+
+
+def _check_files(model: Skeleton, record: dict[str, Any]) -> Findings:
+    checkpoint = model.checkpoint
+    not_finite = non_finite_tensors(checkpoint, model.all_entries.values())
+    findings = Findings([f"{name} holds NaN or infinity." for name in not_finite], model.catalog.warnings)
+    findings.problems += model.catalog.problems
+    for name in changed_tensors(checkpoint, record) if record else ():
+        findings.problems.append(f"{name} has changed or gone since compress proved it.")
+    if model.unknown:
+        findings.warnings.append(f"{len(model.unknown)} stored tensors are not used: {', '.join(model.unknown[:5])}.")
+    return findings
+
+
+def _compare_files(model: Skeleton, source: Skeleton, findings: Findings) -> None:
+    for name in source.model.state_dict():
+        if name in source.all_entries and name not in model.all_entries:
+            findings.problems.append(f"{name} is missing, and the source has it.")
+    compare_configs(model, source, findings)
+    compare_tokenizers(model, source, findings)
+    if failure := recorded_failure(source.checkpoint.folder):
+        findings.problems.append(f"The source itself failed its verification. {failure[0]}")
+
+
+def _recorded_problems(model: Skeleton) -> list[str]:
+    """What was measured against the source when the model was made."""
+    if failure := recorded_failure(model.checkpoint.folder):
+        return [f"The model failed its verification when it was made. {failure[0]}"]
+    return []
+
+
+def _can_answer(source: Skeleton, measured: Measurements, findings: Findings) -> bool:
+    if not knows_language(source, measured.source_loss) or not has_tokenizer(source.checkpoint.folder):
+        reason = "the source does not predict the text"
+    elif not source.family.is_known:
+        reason = f"snugfit's engine does not run {source.model.config.model_type}"
+    else:
+        return True
+    if not is_toy(source):
+        findings.warnings.append(f"No greedy answers were compared: {reason}.")
+    return False
+
+
+def _section(record: dict[str, Any], name: str) -> dict[str, Any]:
+    section = record.get(name)
+    return section if isinstance(section, dict) else {}
+
+
+def _check_same_shape(model: Skeleton, source: Skeleton) -> None:
+    ours = _parameter_shapes(model)
+    theirs = _parameter_shapes(source)
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            raise InputError(
+                f"{source.checkpoint.folder} is not the source of {model.checkpoint.folder}: "
+                f"{name} is {theirs.get(name, 'absent')} in one and {ours.get(name, 'absent')} in the other."
+            )
+
+
+def _parameter_shapes(skeleton: Skeleton) -> dict[str, torch.Size]:
+    return {name: values.shape for name, values in skeleton.model.named_parameters(remove_duplicate=False)}
