@@ -10,10 +10,9 @@ import snugfit
 from gpus import device_of, fake_gpus
 from routing import ids_without_router_ties, token_errors
 from seats import seat_on
-from snugfit.engine import model_runner as decoder
+from snugfit.engine import model_runner
 from snugfit.engine.sequence import Sequence
-from snugfit.model import devices, placed
-from snugfit.model import prefetch as fetching
+from snugfit.model import devices, placed, prefetch
 from snugfit.weights import DenseWeight
 from test_reference_checkpoints import case  # noqa: F401
 from tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error, stock, stock_logits
@@ -108,7 +107,7 @@ def test_loading_fails_when_any_one_move_is_taken_out(tmp_path, monkeypatch, cal
 
     source = original_llava(tmp_path / "llava")
     seat_on(monkeypatch, ["cpu", "cuda:1"], SPREAD)
-    for module in (decoder, placed, fetching):
+    for module in (model_runner, placed, prefetch):
         monkeypatch.setattr(module, "moved", moved_elsewhere)
     with fake_gpus(monkeypatch), pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
         snugfit.load(source, dtype="float32")

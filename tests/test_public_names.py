@@ -42,9 +42,9 @@ def test_the_python_api(compressed):
         else:
             found[name] = [*public_attributes(value), *getattr(value, "__dataclass_fields__", ())]
     with snugfit.load(compressed) as model:
-        options = dict(max_tokens=2, temperature=1, top_p=1, top_k=5, repetition_penalty=1, seed=0, ignore_eos=True)
+        sampling = {"temperature": 1, "top_p": 1, "top_k": 5, "repetition_penalty": 1, "seed": 0}
         found["Model"] = public_attributes(model)
-        found["Answer"] = public_attributes(model.generate("Hi", **options))
+        found["Answer"] = public_attributes(model.generate("Hi", max_tokens=2, ignore_eos=True, **sampling))
         for method in ("chat", "generate", "stream", "logits"):
             found[f"Model.{method}"] = inspect.signature(getattr(model, method)).parameters
     assert_pinned("python", found)

@@ -8,11 +8,11 @@ import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from snugfit.architectures.attention import IMPLEMENTATION
 from snugfit.architectures.experts import separate_experts
 from snugfit.architectures.families import MAX_LAYERS, Family
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.formats.layouts.names import is_vision
-from snugfit.model.attention import IMPLEMENTATION
 from snugfit.utils.errors import InputError
 
 

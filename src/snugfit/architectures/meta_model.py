@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +16,6 @@ from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.formats.layouts import Catalog, Entry
 from snugfit.formats.layouts.names import CACHE_SCALES, is_router, is_vision, published
-from snugfit.planner.inventory import Inventory, stored_inventory
 from snugfit.utils.errors import InputError
 
 _USUAL_CONTEXT = 2048
@@ -75,10 +73,6 @@ class Skeleton:
     @property
     def is_quantized(self) -> bool:
         return any(entry.scheme for entry in self.entries.values())
-
-    @cached_property
-    def inventory(self) -> Inventory:
-        return stored_inventory(self.checkpoint, self.model.config.to_dict())
 
     def linears(self, index: int) -> Iterator[tuple[str, Entry]]:
         """A block's linear layers, named from the block."""

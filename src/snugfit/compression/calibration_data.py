@@ -22,7 +22,7 @@ from snugfit.engine.sampler import Sampling
 from snugfit.engine.sequence import Sequence
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.planner.budgets import Budget
-from snugfit.planner.inventory import Inventory
+from snugfit.planner.inventory import Inventory, built_inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.utils.errors import InputError
 from snugfit.utils.progress import Update
@@ -118,7 +118,10 @@ def write_text(
     label = f"the model{f' at {author.bits} bits' if author.bits else ''}"
 
     def write(own: list[Sequence]) -> list[Window]:
-        placement, total = author.placement(skeleton.inventory, amount.seq_len, ranks.device), len(own) * amount.seq_len
+        placement, total = (
+            author.placement(built_inventory(skeleton), amount.seq_len, ranks.device),
+            len(own) * amount.seq_len,
+        )
         with ExitStack() as afterwards:
             engine = Engine(Decoder(skeleton, placement, Group(), afterwards))
             engine.complete(own, lambda: update(label, sum(len(sequence.tokens) for sequence in own) / total))

@@ -25,7 +25,7 @@ from snugfit.formats.layouts.names import is_vision
 from snugfit.model.layerwise import batch_tokens
 from snugfit.planner.budgets import CPU, Budget
 from snugfit.planner.costs import PER_TOKENIZER_BYTE
-from snugfit.planner.inventory import tokenizer_bytes
+from snugfit.planner.inventory import Inventory, built_inventory, tokenizer_bytes
 from snugfit.quantization.solver import CPU_ELEMENTS, GPU_ELEMENTS
 from snugfit.utils.machine import resident_memory
 
@@ -72,6 +72,10 @@ class Cost:
         self.result_bytes = 1.1 if job.widths else max((s.bits / 8 + 0.1 if s else 2 for s in schemes), default=2)
         self.rounds_inputs = any(scheme and scheme.activations for scheme in schemes)
         self.smooths = any(task.smoothed for task in job.layers.tasks.values())
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        return built_inventory(self.source)
 
     @cached_property
     def output_bytes(self) -> int:
@@ -203,7 +207,7 @@ class Cost:
         """The engine, with all weights on disk. It runs the result, and perhaps the source."""
         if not self._answers:
             return 0
-        source = self.source.inventory
+        source = self.inventory
         schemes = {task.scheme for task in self.job.layers.tasks.values()}
         uses = [
             answering_placement(inventory, Budget({}, 1, sys.maxsize), self.job.out).ranks[0].uses[CPU]
@@ -247,7 +251,7 @@ class Cost:
         )
 
     def _writing(self, author: Author) -> float:
-        placement = author.placement(self.source.inventory, self.job.amount.seq_len, self.ranks.device)
+        placement = author.placement(self.inventory, self.job.amount.seq_len, self.ranks.device)
         use = placement.ranks[0].uses[str(self.ranks.device)]
         return (use.total - use.overhead) / (1 if self.on_cpu else GPU_SLACK)  # a plan has its own slack
 

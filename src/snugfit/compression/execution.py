@@ -16,7 +16,7 @@ from snugfit.checkpoint.output import claimed, emptied, is_occupied, publish, se
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import write_record
-from snugfit.compression import calibration_data as text
+from snugfit.compression import calibration_data
 from snugfit.compression.calibration.data_parallel import Ranks
 from snugfit.compression.calibration.sensitivity import measure_sensitivity
 from snugfit.compression.calibration.spill import Scratch
@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 class Execution:
     job: Job
     ranks: Ranks
-    author: text.Author | None  # of the calibration text, if the model has yet to write it
+    author: calibration_data.Author | None  # of the calibration text, if the model has yet to write it
     origin: Origin
     gpu_room: int  # under the cap, beyond what the work needs
     peak_memory_bytes: int  # as estimated, which the greedy answers keep to
@@ -107,7 +107,9 @@ class Execution:
         if not self.author:
             raise InputError(f"The unfinished run in {work_folder(self.job.out)} is damaged. Pass --overwrite.")
         with progress_bar("Writing calibration text", self.progress) as update:
-            windows = text.write_text(self.job.source, self.job.amount, self.job.seed, self.ranks, self.author, update)
+            windows = calibration_data.write_text(
+                self.job.source, self.job.amount, self.job.seed, self.ranks, self.author, update
+            )
         return_freed_memory()
         return {"windows": windows}
 

@@ -11,7 +11,7 @@ from typing import Any
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.checkpoint.copying import SideFiles
 from snugfit.checkpoint.ownership import file_digest
-from snugfit.compression import calibration_data as text
+from snugfit.compression import calibration_data
 from snugfit.compression.layers import Layers
 from snugfit.compression.mixed_precision import Widths
 from snugfit.conversion.destination import Destination
@@ -31,7 +31,7 @@ class Job:
     out: Path
     overwrite: bool
     seed: int
-    amount: text.Amount
+    amount: calibration_data.Amount
     windows: list[Window]  # from --data
     proof_windows: list[Window]
     needs_text: bool
@@ -56,12 +56,14 @@ class Job:
         source, method = layers.skeleton, layers.request.recipe.method
         measured = any(task.has_static_scale or task.smoothed for task in layers.tasks.values())
         needs_text = bool(method.solves or method.cache_scales or measured or widths)
-        amount = text.Amount.choose(source, samples, seq_len, text.DATA_SEQ_LEN if data else text.OWN_SEQ_LEN)
+        amount = calibration_data.Amount.choose(
+            source, samples, seq_len, calibration_data.DATA_SEQ_LEN if data else calibration_data.OWN_SEQ_LEN
+        )
         readable = data and (has_tokenizer(source.checkpoint.folder) or not source.checkpoint.is_described)
         windows: list[Window] = []
         held_out: list[Window] = []
         if data and readable:
-            windows, held_out = text.read_text(source, data, data_column, amount, seed, max_memory)
+            windows, held_out = calibration_data.read_text(source, data, data_column, amount, seed, max_memory)
         if not needs_text:
             if data or samples or seq_len:
                 log.warning("This run does not calibrate. --data, --samples and --seq-len shape only the proof.")

@@ -23,7 +23,7 @@ from snugfit.engine.model_runner import Decoder
 from snugfit.model.devices import free_memory, hold_threads_to_quota
 from snugfit.planner.budgets import CPU, DISK, Budget, Gpu, budget_of, gpus_of_ranks
 from snugfit.planner.device_map import Seating
-from snugfit.planner.inventory import HEAD
+from snugfit.planner.inventory import HEAD, built_inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan, shortage
 from snugfit.utils import errors
@@ -84,8 +84,8 @@ def load_rank(skeleton: Skeleton, settings: Settings, member: Member, afterwards
     keep_heap_small()
     own = _all_or_none(group, lambda: _budget(settings, member))
     budgets = [Budget(**budget) for budget in group.gathered(asdict(own))]
-    draft = open_skeleton(settings.draft_model).inventory if settings.draft_model else None
-    planner = Planner.of(replace(skeleton.inventory, draft=draft), settings, budgets)
+    draft = built_inventory(open_skeleton(settings.draft_model)) if settings.draft_model else None
+    planner = Planner.of(replace(built_inventory(skeleton), draft=draft), settings, budgets)
     placement = _placement(planner)
     plan = Plan._of(planner, placement)
     if not placement.fits:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.architectures.experts import mlp_of
+from snugfit.architectures.experts import Experts, mlp_of
 from snugfit.architectures.meta_model import Skeleton
 from snugfit.config.constants import pages_for
 from snugfit.distributed.group import Group
-from snugfit.engine.cuda_graphs import MOST_RECORDED
+from snugfit.engine.cuda_graphs import MOST_RECORDED, Graphs
 from snugfit.kernels.interface import Span, Step
 from snugfit.model.activation_peaks import FLOAT16_MAX, Peaks
 from snugfit.model.attention import PagedSequences
@@ -50,7 +50,7 @@ class Decoder:
         self.skeleton, self.group, self.seating = skeleton, group, placement.ranks[group.rank]
         self.parts = PlacedParts(skeleton, self.seating, afterwards)
         self.widths = [len(rank.costs.share.vocabulary) for rank in placement.ranks[: group.tensor]]
-        self.graphs = self.parts.graphs()
+        self.graphs = self._cuda_graphs()
         self.hidden = torch.empty(0, device="cpu")  # the last step's
         for block in self.parts.blocks if group.tensor > 1 else ():
             for sublayer in block.module.self_attn, mlp_of(block.module):
@@ -100,6 +100,20 @@ class Decoder:
         tower = self.parts.tower
         assert tower
         return image_features(tower.module, tower.here(pixel_values), image_sizes)
+
+    def _cuda_graphs(self) -> Graphs | None:
+        """Where one GPU of one process holds all blocks, and nothing in them waits for the host."""
+        blocks = self.parts.blocks
+        loader = blocks[0].loader
+        settings = self.seating.costs.settings
+        if settings.ranks > 1 or settings.enforce_eager or not loader.kernels.can_replay:
+            return None
+        if any(block.loader is not loader for block in blocks):
+            return None
+        modules = (module for block in blocks for module in block.module.modules())
+        if any(isinstance(module, Experts) and not module.together for module in modules):
+            return None
+        return Graphs(loader.device, lambda: loader.kernels.can_replay)
 
     def _advance(self, work: list[Work], features: Tensor | None, unfused: bool) -> None:
         parts, group, tokens = self.parts, self.group, [token for item in work for token in item.tokens]

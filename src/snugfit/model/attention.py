@@ -3,29 +3,53 @@
 A forward pass is given `sequences=`, which says where each sequence lies and where its keys are kept.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from snugfit.kernels.cpu.products import attention
 from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, Step
 from snugfit.model.mla import LatentAttention
 
-IMPLEMENTATION = "snugfit"
 RoundCache = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-class Sequences(Protocol):
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor: ...
+class Sequences(ABC):
+    @abstractmethod
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+        """Inputs and result are [tokens, heads, dim]."""
+
+    def forward(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: None,
+        *,
+        scaling: float,
+        sliding_window: int | None = None,
+        softcap: float | None = None,
+        **_: Any,
+    ) -> Tensor:
+        """As transformers calls an attention function."""
+        settings = AttentionSettings(query.shape[1], scaling, sliding_window, softcap)
+        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+        if isinstance(latent := module._modules.get("kv_b_proj"), LatentAttention):
+            return latent.attend(query, key, partial(self.attend, settings=settings))[None]
+        narrow = value.shape[-1]  # DeepSeek's values are narrower than its keys
+        if narrow < key.shape[-1]:
+            value = nn.functional.pad(value, (0, key.shape[-1] - narrow))
+        return self.attend(query, key, value, settings)[None, ..., :narrow]
 
 
 @dataclass(frozen=True)
-class WholeSequences:
+class WholeSequences(Sequences):
     """Each is computed in one pass, so nothing is cached."""
 
     lengths: list[int]
@@ -39,36 +63,10 @@ class WholeSequences:
 
 
 @dataclass(frozen=True)
-class PagedSequences:
+class PagedSequences(Sequences):
     kernels: Kernels
     cache: LayerCache  # of the block that it is given to
     step: Step
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
         return self.kernels.attend(query, key, value, settings, self.cache, self.step)
-
-
-def _attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: None,
-    *,
-    sequences: Sequences,
-    scaling: float,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    settings = AttentionSettings(query.shape[1], scaling, sliding_window, softcap)
-    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-    if isinstance(latent := module._modules.get("kv_b_proj"), LatentAttention):
-        return latent.attend(query, key, partial(sequences.attend, settings=settings))[None], None
-    narrow = value.shape[-1]  # DeepSeek's values are narrower than its keys
-    if narrow < key.shape[-1]:
-        value = nn.functional.pad(value, (0, key.shape[-1] - narrow))
-    return sequences.attend(query, key, value, settings)[None, ..., :narrow], None
-
-
-AttentionInterface.register(IMPLEMENTATION, _attention)

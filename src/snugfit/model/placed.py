@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.architectures.experts import Experts
 from snugfit.architectures.meta_model import Skeleton
-from snugfit.engine.cuda_graphs import Graphs
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.kernels.dispatch import kernels_for
 from snugfit.kernels.interface import LayerCache
@@ -70,20 +68,6 @@ class PlacedParts:
         if self.disk:
             self._read_ahead(self.disk)
         return_freed_memory()
-
-    def graphs(self) -> Graphs | None:
-        """Where one GPU of one process holds all blocks, and nothing in them waits for the host."""
-        loader = self.blocks[0].loader
-        experts = (module for block in self.blocks for module in block.module.modules() if isinstance(module, Experts))
-        is_alone = self.costs.settings.ranks == 1 and all(block.loader is loader for block in self.blocks)
-        if (
-            is_alone
-            and loader.kernels.can_replay
-            and not self.costs.settings.enforce_eager
-            and all(e.together for e in experts)
-        ):
-            return Graphs(loader.device, lambda: loader.kernels.can_replay)
-        return None
 
     def _loader_of(self, part: int | str) -> ResidentLoader:
         return self.loader(self.seating.tiers[part])

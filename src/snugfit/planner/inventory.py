@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snugfit.architectures.parameters import Parameter, block_parameters, tower_parameters
 from snugfit.architectures.spec import Shape, shape_of
@@ -23,6 +23,9 @@ from snugfit.formats.layouts.compressed_tensors import scheme_of
 from snugfit.formats.layouts.names import is_router, is_vision, published
 from snugfit.formats.layouts.twins import expert_of, without_twin_experts
 from snugfit.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from snugfit.architectures.meta_model import Skeleton
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +110,11 @@ def inventory_of(model: str | os.PathLike[str]) -> Inventory:
         except InputError as error:
             log.warning("%s The plan goes by %s alone.", error, CONFIG)
     return described_inventory(described)
+
+
+def built_inventory(skeleton: "Skeleton") -> Inventory:
+    """By the config as transformers has read it."""
+    return stored_inventory(skeleton.checkpoint, skeleton.model.config.to_dict())
 
 
 def stored_inventory(checkpoint: Checkpoint, resolved_config: dict[str, Any] | None = None) -> Inventory:

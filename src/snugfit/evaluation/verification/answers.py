@@ -18,7 +18,7 @@ from snugfit.model.generation_config import declared_stop_tokens
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.planner.budgets import Budget
 from snugfit.planner.costs import Room
-from snugfit.planner.inventory import Inventory
+from snugfit.planner.inventory import Inventory, built_inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, free_disk, resident_memory, return_freed_memory
@@ -100,7 +100,7 @@ def greedy_answers(
 
     budget = Budget({}, workspace.memory, free_disk(workspace.folder), resident_memory())
     longest = max(sequence.prompt_tokens + sequence.max_tokens for sequence in sequences.values())
-    placement = answering_placement(skeleton.inventory, budget, workspace.folder, longest)
+    placement = answering_placement(built_inventory(skeleton), budget, workspace.folder, longest)
     with ExitStack() as exit_stack:
         Engine(Decoder(skeleton, placement, Group(), exit_stack)).complete(list(sequences.values()), show_progress)
     return_freed_memory()
@@ -139,7 +139,7 @@ def _sequences(skeleton: Skeleton, questions: list[str], findings: Findings) -> 
     """By question, for those that leave room for an answer."""
     tokenizer = Tokenizer(skeleton)
     stop_tokens = declared_stop_tokens(skeleton, tokenizer)
-    context = skeleton.inventory.shape.context
+    context = skeleton.context
     sequences = {}
     reason = ""
     for question in questions:
