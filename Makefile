@@ -23,14 +23,14 @@ lint: .venv/.installed-dev
 # With the torch and triton that $(PYTHON) has. It needs no network, but scikit-build-core and pybind11 to build with.
 gpu-check:
 	$(PYTHON) -m pip install -q --upgrade --no-index --no-deps --no-build-isolation --target build/gpu-check .
-	PYTHONPATH=build/gpu-check:$$PYTHONPATH $(PYTHON) tests/gpu_check.py
+	PYTHONPATH=build/gpu-check:$$PYTHONPATH $(PYTHON) -m tests.gpu_check
 	PYTHONPATH=build/gpu-check:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py
 
 # For machines with only AVX2. Needs SIMDe's headers. The next make target builds the real kernels again.
 test-avx512-emulated: .venv/.installed-dev
 	rm -f .venv/.installed .venv/.installed-dev
 	$(BIN)/pip install --no-deps -Ccmake.define.SNUGFIT_EMULATE_AVX512=ON -e .
-	$(BIN)/pytest tests/test_kernels.py tests/test_families.py -k avx512
+	$(BIN)/pytest tests/kernels/test_kernels.py tests/architectures/test_families.py -k avx512
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

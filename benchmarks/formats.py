@@ -11,8 +11,8 @@ from common import describe_machine, print_table
 from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.model.offload import Memory
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from matrices import KINDS, of_kind
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.helpers.matrices import KINDS, of_kind
 
 ROWS, COLUMNS, MATRICES, ROUNDS, PROMPT_TOKENS = 8192, 2048, 24, 7, 144
 

@@ -17,10 +17,10 @@ from snugfit.kernels.triton.matmul import multiply
 from snugfit.kernels.triton.operands import arranged, operand_of
 from snugfit.weights import Weight
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from gpu_cases import LLAMA_8B
-from matrices import KINDS, of_kind, random_weight
-from tiny import edit_json, make_model, tensors_of
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.helpers.gpu_cases import LLAMA_8B
+from tests.helpers.matrices import KINDS, of_kind, random_weight
+from tests.helpers.tiny import edit_json, make_model, tensors_of
 
 GPU = torch.device("cuda:0")
 BEYOND_CACHE = 2**28  # bytes of weights that are read in turn

@@ -18,11 +18,20 @@ import torch
 import triton
 
 import snugfit
-from gpu_cases import ATTENTIONS, LLAMA_8B, attention_error, experts_error, linear_error
-from matrices import KINDS
 from snugfit.config.constants import CUDA_CONTEXT
 from snugfit.model.fused import FusedBlock
-from tiny import FAMILIES, MIXTURES, QUICK, make_model, random_ids, relative_error, stock_logits, write_jsonl
+from tests.helpers.gpu_cases import ATTENTIONS, LLAMA_8B, attention_error, experts_error, linear_error
+from tests.helpers.matrices import KINDS
+from tests.helpers.tiny import (
+    FAMILIES,
+    MIXTURES,
+    QUICK,
+    make_model,
+    random_ids,
+    relative_error,
+    stock_logits,
+    write_jsonl,
+)
 
 GPU = torch.device("cuda:0")
 SCHEMES = {name: {"scheme": name} for name in ["W4A16_ASYM", "W3A16", "W8A8", "FP8_BLOCK", "FP8", "NVFP4", "MXFP4A16"]}

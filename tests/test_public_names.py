@@ -11,14 +11,14 @@ import pytest
 import requests
 
 import snugfit
-from serving import in_thread
 from snugfit.cli.main import main
 from snugfit.compression.journal import Journal
 from snugfit.compression.modifiers import MODIFIERS
 from snugfit.config.presets import SCHEMES
 from snugfit.config.settings import Settings
-from tiny import MIXTURES, QUICK, make_model
-from vision import original_llava
+from tests.helpers.serving import in_thread
+from tests.helpers.tiny import MIXTURES, QUICK, make_model
+from tests.helpers.vision import original_llava
 
 PINNED = tomllib.loads(Path(__file__).with_name("public_names.toml").read_text())
 

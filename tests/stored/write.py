@@ -17,7 +17,7 @@ import snugfit
 from snugfit.compression.journal import Journal
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tiny import make_model, random_ids, write_jsonl
+from tests.helpers.tiny import make_model, random_ids, write_jsonl
 
 COMMON = {"samples": 4, "seq_len": 24, "progress": False}
 RUNS = {

@@ -1,0 +1,105 @@
+"""The model card, read by huggingface_hub, and the report, in Chromium."""
+
+import shlex
+import shutil
+
+import pytest
+from huggingface_hub import ModelCard
+
+import snugfit
+from snugfit.compression.documents.origin import Origin, inherited_metadata
+from tests.helpers.tiny import MIXTURES, QUICK, make_model
+
+SOURCE_CARD = "---\nlicense: apache-2.0\nlanguage:\n- no\nmodel-index: [{name: x}]\n---\n# The original\n"
+MARKUP = "<img src=x onerror=alert(1)>`|"
+
+
+def test_the_card_has_the_licence_the_loss_and_a_command_that_repeats_the_bytes(source, out, data, cli, monkeypatch):
+    (source / "README.md").write_text(SOURCE_CARD)
+    options = {"scheme": "W4A16_ASYM", "ignore": ["re:.*0.mlp.*", "o_proj"], "engine": "vllm", "seed": 3}
+    report = snugfit.compress(source, out, data=data, max_memory=20, **options, **QUICK)
+    card = ModelCard.load(out / "README.md")
+    assert card.data.to_dict() == {
+        "license": "apache-2.0",
+        "language": ["no"],
+        "tags": ["snugfit", "compressed-tensors"],
+    }
+    assert f"{report.kl:.4f}" in card.text and "`vllm serve MODEL`" in card.text and "It reads only GGUF" in card.text
+    assert (out / "SOURCE_README.md").read_text() == SOURCE_CARD
+    assert all(str(out.parent.parent) not in (out / name).read_text() for name in ("README.md", "snugfit-report.html"))
+
+    monkeypatch.chdir(out.parent)
+    shutil.copy(data, out.parent)
+    assert cli(*shlex.split(card.text.split("```sh\nsnugfit")[1].split("```")[0])).status == 0
+    for name in ("model.safetensors", "README.md", "snugfit-report.html"):
+        assert (out.parent / "OUT" / name).read_bytes() == (out / name).read_bytes()
+
+    snugfit.compress(out, again := out.parent / "again", algorithm="rtn", progress=False)
+    assert ModelCard.load(again / "README.md").data.license == "apache-2.0"
+    assert "Leaving out snugfit's card" in cli("convert", out, converted := out.parent / "awq", "--format", "awq").err
+    assert not (converted / "snugfit-report.html").exists()
+    assert (again / "SOURCE_README.md").read_text() == (converted / "README.md").read_text() == SOURCE_CARD
+
+
+def test_a_recipe_is_shown_in_the_card_in_any_encoding_that_yaml_reads(llama, out, tmp_path):
+    recipe = "a_stage:\n  a_modifiers:\n    QuantizationModifier: {scheme: W8A16}  # ``` é"
+    (tmp_path / "recipe.yaml").write_text(recipe, "utf-16")
+    snugfit.compress(llama, out, recipe=tmp_path / "recipe.yaml", progress=False)
+    assert f"``````yaml\n{recipe}\n``````" in (out / "README.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("text", "licence"),
+    [
+        ("\ufeff\r\n--- \r\nLicense: mit\r\n\r\n---\r\n", "mit"),
+        ("---\nlicense: [unclosed\n---", None),
+        ("---\nlicense: [[a], {b: c}]\n---", None),
+        ("# No metadata\n---\nlicense: mit\n---", None),
+    ],
+)
+def test_a_licence_is_read_from_a_card_however_it_was_saved(tmp_path, text, licence):
+    (tmp_path / "README.md").write_bytes(text.encode())
+    assert inherited_metadata(tmp_path / "README.md").get("license") == licence
+
+
+def test_a_source_in_the_hub_cache_is_named_with_its_revision(tmp_path):
+    origin = Origin.of(
+        folder := tmp_path / "models--owner--a--b/snapshots" / ("1f" * 20), folder, {"data": "own/set:en"}
+    )
+    assert (origin.revision, origin.command) == ("1f" * 20, "snugfit compress owner/a--b OUT --data own/set:en")
+
+
+def test_the_report_draws_each_figure_fetches_nothing_and_shows_names_as_text(page, tmp_path, out):
+    source = make_model(tmp_path / MARKUP, "mixtral", **MIXTURES["mixtral"])
+    report, asked = snugfit.compress(source, out, ignore="layers.1.self_attn", **QUICK), []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(url := (out / "snugfit-report.html").as_uri())
+
+    def cells(title):
+        return page.get_by_role("img", name=title).locator("title").all_text_contents()
+
+    assert page.locator("h1").inner_text().startswith(MARKUP) and not page.locator("img").count() and asked == [url]
+    assert cells("Error by block") == [f"block {n}: {error:.1%}" for n, error in enumerate(report.block_errors)]
+    error = report.layer_errors["model.layers.0.self_attn.q_proj"]
+    assert f"block 0, self_attn.q_proj: {error:.1%}" in cells("Error by layer")
+    assert {"block 0, self_attn.q_proj: 4.13", "block 1, self_attn.q_proj: 16.00"} < set(cells("Bits by layer"))
+    assert sum(int(cell.split()[-1]) for cell in cells("Tokens by expert")) == 2 * 2 * report.calibration_tokens
+    before, after = (bar.bounding_box()["width"] for bar in page.get_by_role("img", name="Size").locator("rect").all())
+    assert after / before == pytest.approx(report.bytes / report.source_bytes, abs=0.01)
+    assert "<img" not in ModelCard.load(out / "README.md").text.split("```")[0].replace("`<img", "")
+
+
+def test_no_control_character_of_a_name_reaches_the_card_or_the_report(llama, data, out, tmp_path):
+    controls = "\x07\x1b\r\n\t\x7f\x85\x9b\u061c\u200f\u2028\u2029\u202e\u2066"
+    source = shutil.copytree(llama, tmp_path / f"a{controls}b")
+    (source / "README.md").write_text('---\nlicense: "mit\\e"\nlanguage: ["en\\u202e"]\n---\n')
+    recipe = tmp_path / f"r{controls}.yaml"
+    recipe.write_bytes("a_stage:\r\n  a_modifiers:\r\n    GPTQModifier: {scheme: W8A16}  # \u202e".encode())
+    snugfit.compress(source, out, recipe=recipe, data=shutil.copy(data, tmp_path / f"d{controls}.jsonl"), **QUICK)
+    marks = "\ufffd" * len(controls)
+    for name in ("README.md", "snugfit-report.html"):
+        text = (out / name).read_bytes().decode()
+        assert set(text) & set(controls) == {"\n"} and "a_stage:\n  a_modifiers:\n" in text
+        assert all(whole in text for whole in (f"a{marks}b", f"r{marks}.yaml", f"d{marks}.jsonl"))
+    metadata = ModelCard.load(out / "README.md").data
+    assert (metadata.license, metadata.language) == ("mit\ufffd", ["en\ufffd"])

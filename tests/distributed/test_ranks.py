@@ -1,0 +1,164 @@
+"""Tensor and pipeline parallelism. Most tests run the ranks as threads; some start real processes."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+import snugfit
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.distributed import group
+from snugfit.distributed.launch import Member
+from snugfit.engine import loading
+from snugfit.engine.driver import follow
+from snugfit.formats.codecs import read_weight
+from snugfit.formats.codecs.slices import read_slice
+from snugfit.formats.layouts import Catalog
+from tests.helpers.foreign import to_gptq
+from tests.helpers.tiny import FAMILIES, MIXTURES, edit_tensors, make_model, random_ids, relative_error, stock_logits
+from tests.helpers.vision import ask, original_llava
+
+IDS = random_ids(40)
+
+
+@pytest.fixture
+def in_threads(monkeypatch):
+    """Spares each rank the seconds of importing torch."""
+
+    def spawn(module, job, tensor, pipeline, afterwards):
+        store, count = dist.HashStore(), tensor * pipeline
+        skeleton, settings = loading.open_skeleton(job["model"]), loading.Settings(**job["settings"])
+
+        def work(rank):
+            with ExitStack() as own:
+                member = Member(group.Group(store, rank, tensor, pipeline), rank, count)
+                follow(loading.load_rank(skeleton, settings, member, own)[0])
+
+        pool = afterwards.enter_context(ThreadPoolExecutor(count))
+        for rank in range(1, count):
+            pool.submit(work, rank)
+        return Member(group.Group(store, 0, tensor, pipeline), 0, count)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(loading, "spawn", spawn)
+    monkeypatch.setattr(group, "_BEAT_SECONDS", 0.01)
+
+
+def logits_on(folder, tensor=1, pipeline=1, dtype="float32", **inputs):
+    sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
+    with snugfit.load(folder, dtype=dtype, device="cpu", **sizes) as model:
+        return model.logits(**inputs or {"input_ids": IDS})
+
+
+def test_every_format_gives_the_same_logits_on_one_two_and_three_ranks(case, in_threads):
+    one, two, three = (logits_on(case["folder"], ranks, **case["inputs"]) for ranks in (1, 2, 3))
+    assert relative_error(two, one) < 1e-5 and relative_error(three, one) < 1e-5
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *MIXTURES])
+def test_every_family_gives_stock_logits_when_cut_both_ways(tmp_path, family, in_threads):
+    folder = make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
+    expected = stock_logits(folder, IDS)
+    assert relative_error(logits_on(folder, 3), expected) < 1e-4
+    assert relative_error(logits_on(folder, 2, 2), expected) < 1e-4
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_three_groups_are_cut_two_and_one_on_the_fast_path_too(tmp_path, in_threads, shuffled):
+    to_gptq(folder := make_model(tmp_path, intermediate_size=384), group=128, shuffled=shuffled)
+    expected = logits_on(folder)
+    assert relative_error(logits_on(folder, 2), expected) < 1e-5
+    assert relative_error(logits_on(folder, 2, dtype="auto"), expected) < 0.03
+    with snugfit.load(folder, device="cpu", tensor_parallel_size=2) as model:
+        assert model._engine.decoder.seating.costs.share.inner == range(256)
+
+
+def test_any_slice_of_any_format_has_the_values_of_the_whole(case):
+    checkpoint = Checkpoint(case["folder"])
+    entry = next(e for name, e in Catalog(checkpoint).entries.items() if "o_proj.weight" in name)
+    whole = read_weight(checkpoint, entry).dequantize()
+
+    def spans(size):
+        return st.lists(st.integers(0, size // 4), min_size=2, max_size=2, unique=True).map(
+            lambda e: range(4 * min(e), 4 * max(e))
+        )
+
+    @given(*map(spans, entry.shape))
+    def check(rows, columns):
+        assert torch.equal(read_slice(checkpoint, entry, rows, columns).dequantize(), whole[rows][:, columns])
+
+    check()
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_rank_reads_only_its_own_slice(tmp_path, quantized):
+    folder = make_model(tmp_path, hidden_size=512, intermediate_size=4096, num_hidden_layers=1)
+    if quantized:
+        to_gptq(folder)
+    checkpoint = Checkpoint(folder)
+    entry, process = Catalog(checkpoint).entries["model.layers.0.mlp.down_proj.weight"], psutil.Process()
+    size = sum(checkpoint.tensors[name].nbytes for name in entry.tensors)
+    for rows, columns in ((range(128), range(4096)), (range(512), range(1024, 2048))):
+        before = process.io_counters().read_chars
+        read_slice(checkpoint, entry, rows, columns)
+        assert 0.25 * size <= process.io_counters().read_chars - before < 0.4 * size
+
+
+def test_images_and_overflows_cross_ranks(tmp_path, picture, in_threads):
+    source = original_llava(tmp_path / "llava")
+    expected = snugfit.load(source, dtype="float32").chat(ask(picture), max_tokens=6).token_ids
+    sizes = {"dtype": "float32", "device": "cpu", "tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    with snugfit.load(source, **sizes) as model:
+        assert model.chat(ask(picture), max_tokens=6).token_ids == expected
+    edit_tensors(source, lambda tensors: tensors["model.layers.1.mlp.up_proj.scales"][:, -1].fill_(torch.nan))
+    with (
+        snugfit.load(source, **sizes) as model,
+        pytest.raises(snugfit.NumericalError, match=r"1\.mlp\.up_proj gave NaN"),
+    ):
+        model.generate("Hi")
+
+
+def test_a_rank_that_dies_gives_an_error_and_leaves_no_process(compressed):
+    expected = snugfit.load(compressed, dtype="float32").generate("Hi", max_tokens=9).token_ids
+    before = set(psutil.Process().children())
+    with snugfit.load(compressed, dtype="float32", device="cpu", tensor_parallel_size=3) as model:
+        workers = set(psutil.Process().children()) - before
+        listening = [c for worker in workers for c in worker.net_connections() if c.status == "LISTEN"]
+        assert len(workers) == 2 and {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+        assert model.generate("Hi", max_tokens=9).token_ids == expected
+        stream = model.stream("Hi", max_tokens=900, ignore_eos=True)
+        next(stream)
+        max(workers, key=lambda worker: worker.pid).kill()
+        with pytest.raises(snugfit.RankError, match="Rank 2 was killed by signal 9"):
+            list(stream)
+    assert not any(worker.is_running() for worker in workers)
+
+
+def test_torchrun_starts_the_ranks_and_only_the_first_answers(compressed):
+    expected = snugfit.load(compressed, dtype="float32").chat([{"role": "user", "content": "Hi"}], max_tokens=9)
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        "2",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    flags = ["-pp", "2", "--dtype", "float32", "--device", "cpu", "--max-tokens", "9", "--json"]
+    done = subprocess.run(
+        [*torchrun, "-m", "snugfit", "run", compressed, "Hi", *flags],
+        capture_output=True,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    )
+    assert done.returncode == 0 and json.loads(done.stdout)["token_ids"] == expected.token_ids, done.stderr

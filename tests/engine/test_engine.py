@@ -1,0 +1,187 @@
+import random
+import shutil
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import snugfit
+from snugfit.config.constants import PAGE, pages_for
+from snugfit.engine.page_pool import PagePool
+from snugfit.engine.sampler import Sampling, sample
+from snugfit.engine.scheduler import Scheduler
+from snugfit.engine.sequence import Sequence
+from snugfit.engine.text import pieces
+from snugfit.kernels.cpu.kernels import PackedBlock
+from tests.helpers.tiny import edit_json, edit_tensors, random_ids, relative_error, stock_logits
+
+PROMPTS = ["a", "some words " * 9, "x" * 600, "héllo", "1 2 3 " * 5]
+LONG = {"max_tokens": 40, "ignore_eos": True}
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def model(compressed):
+    return snugfit.load(compressed)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 100), st.integers(1, 60), st.integers(0, 2)), min_size=1, max_size=8),
+    st.integers(0, 6),
+    st.integers(1, 5),
+    st.integers(1, 70),
+    st.integers(0, 3),
+)
+def test_every_sequence_ends_reads_its_own_tokens_and_loses_no_page(requests, spare_pages, most, step_tokens, ring):
+    pages = max(pages_for(prompt + answer) for prompt, answer, _ in requests) + spare_pages
+    scheduler = Scheduler(pool := PagePool(pages), PagePool(2 * ring, ring), most, step_tokens)
+    sequences = [Sequence(([7] * 40 + [own] * 60)[:prompt], answer) for prompt, answer, own in requests]
+    cache = {}
+    for sequence in sequences:
+        scheduler.add(sequence)
+    while step := scheduler.schedule():
+        assert len(step) <= most and sum(end - s.cached for s, end in step) <= step_tokens
+        assert sorted([*pool.free, *pool.idle, *{page for s in sequences for page in s.pages}]) == list(range(pages))
+        assert sorted(scheduler.rings.free + [page for s in sequences for page in s.ring]) == list(range(2 * ring))
+        for sequence, end in step:
+            assert sequence.cached < end and len(sequence.ring) >= min(ring, pages_for(end))
+            slots = [(sequence.pages[place // PAGE], place % PAGE) for place in range(end)]
+            cache |= {slots[place]: sequence.tokens[: place + 1] for place in range(sequence.cached, end)}
+            assert all(cache[slot] == sequence.tokens[: place + 1] for place, slot in enumerate(slots))
+            scheduler.computed(sequence, end)
+            if end == len(sequence.tokens):
+                sequence.append(sequences.index(sequence))
+            if sequence.finish_reason:
+                scheduler.remove(sequence)
+    assert [len(sequence.answer) for sequence in sequences] == [answer for _, answer, _ in requests]
+    assert pool.available == pages
+
+
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
+def test_a_batch_in_a_cache_too_small_for_it_answers_as_each_does_alone(compressed, dtype):
+    model = snugfit.load(compressed, dtype=dtype, device="cpu")
+    alone = [model.generate(prompt, **LONG).token_ids for prompt in PROMPTS]
+    assert [answer.token_ids for answer in model.generate(PROMPTS, **LONG)] == alone
+    model._engine.scheduler.pool = PagePool(24)
+    assert [answer.token_ids for answer in model.generate(PROMPTS, **LONG)] == alone
+
+
+def test_logits_of_a_prompt_longer_than_a_step(compressed):
+    ids = random_ids(700)
+    assert relative_error(snugfit.load(compressed, dtype="float32").logits(ids), stock_logits(compressed, ids)) < 1e-4
+
+
+def test_streams_interleave_and_threads_share_a_model(model):
+    expected = [model.generate(prompt, **LONG) for prompt in PROMPTS]
+    first, second = (model.stream(prompt, **LONG) for prompt in PROMPTS[:2])
+    opening = next(first)
+    assert ["".join(second), opening + "".join(first)] == [expected[1], expected[0]]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda prompt: model.generate(prompt, **LONG), PROMPTS)) == expected
+
+
+def test_a_stream_closed_early_frees_its_pages(model):
+    scheduler = model._engine.scheduler
+    free = scheduler.pool.available
+    stream = model.stream(HI, **LONG)
+    next(stream)
+    assert scheduler.pool.available < free
+    stream.close()
+    assert (scheduler.pool.available, scheduler.running) == (free, [])
+
+
+def test_streamed_text_never_splits_a_character():
+    text = "naïve 日本語 🙂!"
+    streamed = list(pieces(lambda ids: bytes(ids).decode(errors="replace"), [], text.encode()))
+    assert streamed == list(text)
+
+
+def test_a_prompt_cut_inside_a_character_does_not_spoil_the_answer():
+    def decode(ids):  # as SentencePiece's byte tokens: one bad byte spoils their whole run
+        try:
+            return bytes(ids).decode()
+        except UnicodeError:
+            return "\ufffd" * len(ids)
+
+    assert "".join(pieces(decode, list("🙂\n".encode()), "\n🙂 Hi".encode())) == "\n🙂 Hi"
+
+
+def test_the_models_own_stop_tokens_and_sampling_apply(compressed, tmp_path, model):
+    tokens = model.chat(HI, **LONG).token_ids
+    copy = shutil.copytree(compressed, tmp_path / "copy")
+    edit_json(copy / "generation_config.json", eos_token_id=[2, tokens[3]], do_sample=True, temperature=5.0)
+    changed = snugfit.load(copy)
+    answer = changed.chat(HI, temperature=0)
+    assert (answer.token_ids, answer.finish_reason) == (tokens[: tokens.index(tokens[3]) + 1], "stop")
+    assert changed.chat(HI, seed=1, **LONG) == changed.chat(HI, seed=1, **LONG) != changed.chat(HI, seed=2, **LONG)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "expected"),
+    [
+        (Sampling(1.0), [0.1, 0.6, 0.3]),
+        (Sampling(0.5), [1 / 46, 36 / 46, 9 / 46]),
+        (Sampling(1.0, top_k=2), [0, 2 / 3, 1 / 3]),
+        (Sampling(1.0, top_p=0.7), [0, 2 / 3, 1 / 3]),
+        (Sampling(1.0, top_p=0.5), [0, 1, 0]),
+        (Sampling(1.0, min_p=0.2), [0, 2 / 3, 1 / 3]),
+        (Sampling(0.0), [0, 1, 0]),
+        (Sampling(0.0, bias=((0, 2.0),)), [1, 0, 0]),
+        (Sampling(0.0, presence_penalty=0.5), [0, 1, 0]),
+        (Sampling(0.0, frequency_penalty=0.5), [0, 0, 1]),
+        (Sampling(0.0, repetition_penalty=3.0), [0, 0, 1]),
+    ],
+)
+def test_samples_follow_the_distribution(sampling, expected):
+    chance, logits = random.Random(0), torch.tensor([0.1, 0.6, 0.3]).log()
+    counts = Counter(sample(logits, [1, 1], sampling, chance) for _ in range(3000))
+    assert [counts[token] / 3000 for token in range(3)] == pytest.approx(expected, abs=0.025)
+
+
+def test_a_wide_nucleus_is_not_cut_short():
+    chance, logits = random.Random(0), -torch.arange(2000) * 1e-6
+    drawn = [sample(logits, [], Sampling(1.0, top_p=0.5), chance) for _ in range(200)]
+    assert 900 < max(drawn) <= 1000
+
+
+def test_the_context_ends_an_answer_and_refuses_a_longer_prompt(compressed):
+    model = snugfit.load(compressed, max_model_len=40)
+    answer = model.generate("abc", ignore_eos=True)
+    assert (answer.prompt_tokens, answer.completion_tokens, answer.finish_reason) == (4, 36, "length")
+    with pytest.raises(snugfit.InputError, match="The prompt has 51 tokens, and the context holds 40"):
+        model.generate("a" * 50)
+
+
+def test_a_fused_block_that_disagrees_is_not_used(compressed, model, monkeypatch, caplog):
+    expected = model.logits(random_ids(20))
+    monkeypatch.setattr(PackedBlock, "__call__", lambda self, hidden, *_: hidden)
+    assert relative_error(snugfit.load(compressed, device="cpu").logits(random_ids(20)), expected) < 0.02
+    assert "model.layers.1 runs unfused" in caplog.text
+
+
+def test_a_nan_on_the_fast_path_is_named_and_never_sampled(compressed, tmp_path):
+    copy = shutil.copytree(compressed, tmp_path / "copy")
+    edit_tensors(copy, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight_scale"][3].fill_(torch.nan))
+    with pytest.raises(snugfit.NumericalError, match=r"model\.layers\.1\.mlp\.up_proj gave NaN"):
+        snugfit.load(copy).chat(HI)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: model.logits(torch.tensor([[264]])),
+        lambda model: model.logits(torch.tensor([1, 2])),
+        lambda model: model.logits(torch.tensor([[1]]), pixel_values=torch.zeros(1)),
+        lambda model: model.chat("Hi"),
+        lambda model: model.generate(HI),
+        lambda model: model.generate("a", max_tokens=0),
+        lambda model: model.generate("a", temperature=-1),
+        lambda model: model.generate("a", top_p=0),
+    ],
+)
+def test_bad_arguments_are_refused(model, call):
+    with pytest.raises(snugfit.InputError):
+        call(model)

@@ -1,0 +1,154 @@
+"""`eval`, judged by stock transformers and by lm-eval's own back end."""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import snugfit
+from snugfit.engine.loading import open_skeleton
+from snugfit.evaluation.comparison.predictions import Measure
+from snugfit.evaluation.verification.text import data_windows
+from tests.helpers.lm_eval_tasks import local_gsm8k
+from tests.helpers.tiny import QUICK, make_model, save_tokenizer, stock, write_jsonl
+from tests.helpers.vision import original_llava
+
+TEXT = {"samples": 6, "seq_len": 64, "progress": False}
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@torch.no_grad()
+def test_the_figures_are_those_of_stock_transformers(llama, compressed, data, monkeypatch):
+    monkeypatch.setattr("snugfit.engine.core.logit_rows", lambda *_: 21)
+    first, second = snugfit.eval([llama, compressed], data=data, dtype="float32", **TEXT).models
+    windows = [torch.tensor([window]) for window in data_windows(open_skeleton(llama), data, 6 * 64, 64)]
+    targets = torch.cat([window[0, 1:] for window in windows])
+    theirs, ours = (
+        torch.cat([judge(window).logits[0, :-1] for window in windows]).log_softmax(1)
+        for judge in map(stock, (llama, compressed))
+    )
+    kl = (theirs.exp() * (theirs - ours)).sum(1)
+    for scores, expected in (first, theirs), (second, ours):
+        assert scores.perplexity == pytest.approx(
+            torch.nn.functional.nll_loss(expected, targets).exp().item(), rel=1e-4
+        )
+    assert (first.kl, first.top1, second.tokens) == (0, 1, len(targets))
+    assert (second.kl, second.kl_p99) == pytest.approx(
+        (kl.mean().item(), np.quantile(kl, 0.99, method="inverted_cdf")), 0.01
+    )
+    assert second.top1 == pytest.approx((ours.argmax(1) == theirs.argmax(1)).float().mean().item())
+    assert (first.bits_per_weight, second.bits_per_weight) == pytest.approx((16, 4.5), abs=0.01)
+    assert snugfit.eval(llama, data=data, **TEXT).models[0].perplexity == pytest.approx(first.perplexity, rel=0.005)
+
+
+def test_a_standard_error_counts_windows_and_not_tokens():
+    assert Measure([[1.0] * 50, [2.0] * 50, [6.0] * 50]).stderr == pytest.approx(np.std([1, 2, 6], ddof=1) / 3**0.5)
+    assert Measure([[1.0, 2.0], []]).stderr is None
+
+
+def test_activations_are_rounded_as_the_proof_rounds_them(llama, out, data):
+    snugfit.compress(llama, out, scheme="NVFP4", data=data, **QUICK)
+    proved = snugfit.verify(out, against=llama, progress=False).kl
+    rounded, alone = (
+        snugfit.eval([llama, out], progress=False, **options).models[1].kl
+        for options in ({}, {"round_activations": False})
+    )
+    assert rounded == pytest.approx(proved, rel=0.1) and alone < 0.8 * rounded
+
+
+def test_other_tokens_are_not_compared_and_the_table_says_so(llama, source, cli):
+    save_tokenizer(source, adds_bos=False)
+    done = cli("eval", llama, source, llama)
+    rows = {line[:17].strip(): line[17:].split() for line in done.out.splitlines()}
+    assert done.status == 0 and "makes other tokens" in done.err
+    assert rows["KL to the first"][:3] == ["0.0000", "-", "0.0000"] and rows["perplexity"][1] == "±"
+
+
+def test_pictures_reach_the_model_and_are_not_predicted(tmp_path, picture):
+    model, turns = original_llava(tmp_path / "llava"), [{"role": "user", "content": "<image>What?"}]
+    data = write_jsonl(tmp_path / "chats.jsonl", [{"messages": turns, "image": picture.name}])
+    (scores,) = snugfit.eval(model, data=data, dtype="float32", progress=False).models
+    (window,) = data_windows(open_skeleton(model), data)
+    assert scores.perplexity == pytest.approx(snugfit.verify(model, data=data, progress=False).perplexity, rel=0.05)
+    assert scores.tokens == len(window) - 1 - 4 - 1  # four features, and the token after them
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["absent"], "absent: no such folder"),
+        (["--limit", 5], "need --tasks"),
+        (["--samples", 5], "need --data"),
+        (["--data", "absent.txt"], "no such file"),
+        (["--tasks", "gsm8k", "--include-path", "absent"], "no such folder"),
+    ],
+)
+def test_bad_input_is_refused_before_a_model_loads(llama, cli, monkeypatch, flags, cause):
+    monkeypatch.setattr("snugfit.evaluation.comparison.side_by_side.load", lambda *_, **__: pytest.fail("it loaded"))
+    assert (refused := cli("eval", llama, *flags)).status == 2 and cause in refused.err
+
+
+def test_the_back_end_answers_and_scores_as_lm_evals_own(tmp_path, caplog):
+    from lm_eval.models.huggingface import HFLM
+
+    from snugfit.evaluation.comparison.harness import HarnessModel
+
+    model = str(make_model(tmp_path / "model"))
+    theirs = HFLM(model, dtype="float32", device="cpu", max_length=96)
+    ours = HarnessModel(model, dtype="float32", max_model_len=96, batch_size=1, device="cuda:0", progress=False)
+
+    def both(method, *arguments):
+        return (getattr(lm, method)([SimpleNamespace(args=own) for own in arguments]) for lm in (ours, theirs))
+
+    shared = "A long shared opening, which fills a page of the cache. "
+    (free,) = next(both("generate_until", (shared, {"until": [], "max_gen_toks": 20})))
+    stop = next(letter for letter in free[2:] if letter.isascii())
+    limits = [{"until": until, "max_gen_toks": 20} for until in ([], [stop], [f"{free[-1]}never"])]
+    actual, expected = both("generate_until", *((shared, own) for own in limits), (shared * 3, limits[0]))
+    assert actual == expected and len(actual[1]) < len(actual[0]) and "are empty" not in caplog.text
+    assert next(both("generate_until", (shared, {"until": [free[0]], "max_gen_toks": 20}))) == [""]
+    assert "1 of 1 answers are empty" in caplog.text
+    pairs = [(shared, "one"), (shared, "two and three"), ("", "alone"), (shared * 3, " cut")]
+    actual, expected = both("loglikelihood", *pairs)
+    assert actual == [(pytest.approx(value, abs=1e-3), is_greedy) for value, is_greedy in expected]
+    actual, expected = both("loglikelihood_rolling", (shared * 4,), ("short",))
+    assert actual == pytest.approx(expected, abs=1e-2)
+
+
+def test_tasks_outside_a_git_repository_print_no_error(llama, tmp_path, monkeypatch, capfd):
+    local_gsm8k(tmp_path, monkeypatch)
+    snugfit.eval(llama, tasks="gsm8k", limit=1, progress=False)
+    assert "fatal" not in capfd.readouterr().err
+
+
+def test_tasks_give_the_share_kept_and_lm_evals_command_knows_snugfit(llama, compressed, tmp_path, cli, monkeypatch):
+    local_gsm8k(tmp_path, monkeypatch)
+    task = {
+        **{"task": "sums", "dataset_path": "openai/gsm8k", "dataset_name": "main", "test_split": "test"},
+        **{"output_type": "multiple_choice", "doc_to_text": "question", "metric_list": [{"metric": "acc"}]},
+        **{"doc_to_choice": "{{ [question[0] ~ 'x', 'x' ~ question[0]] }}", "doc_to_target": 0},
+    }
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "tasks/sums.yaml").write_text(json.dumps(task))
+    flags = ["--tasks", "SUMS", "--include-path", "tasks", "--json"]
+    first, second = (
+        own["tasks"]["sums"]["acc,none"] for own in json.loads(cli("eval", llama, compressed, *flags).out)["models"]
+    )
+    assert 0 < first["score"] < 1 and (first["kept"], first["kept_stderr"]) == (1, 0)
+    assert first["stderr"] == pytest.approx(math.sqrt(first["score"] * (1 - first["score"]) / 11))
+    assert second["kept"] == second["score"] / first["score"] and second["kept_stderr"] is not None
+    command = [Path(sys.executable).with_name("lm_eval"), "--model", "snugfit", "--model_args", f"pretrained={llama}"]
+    subprocess.run([*command, "--tasks", "tasks/sums.yaml", "--output_path", "results"], check=True)
+    (results,) = tmp_path.glob("results/*/results*.json")
+    assert json.loads(results.read_text())["results"]["sums"]["acc,none"] == first["score"]

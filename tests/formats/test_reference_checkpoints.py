@@ -1,0 +1,41 @@
+"""Checkpoints from the formats' own writers, with the logits that those writers' code gives."""
+
+import json
+import shlex
+
+import snugfit
+from tests.helpers.foreign import assert_same_weights, weights_of
+from tests.helpers.tiny import relative_error, stock
+
+
+def test_it_gives_its_expected_logits_and_passes(case):
+    exact, fast = (
+        relative_error(snugfit.load(case["folder"], dtype=dtype).logits(**case["inputs"])[0], case["logits"])
+        for dtype in ("float32", "auto")
+    )
+    assert exact < min(0.005, case["rel_l2_vs_original"] / 3 or 1) and fast < 0.03
+    assert snugfit.verify(case["folder"], against=case["original"], progress=False).problems == []
+
+
+def test_inspect_counts_it_and_each_command_that_it_offers_works(case, cli, tmp_path):
+    found = snugfit.inspect(case["folder"])
+    assert (found.problems, found.parameters) == ([], snugfit.inspect(case["original"]).parameters)
+    for engine, verdict in found.engines.items():
+        if not verdict["fix"]:
+            continue
+        out = tmp_path / engine
+        result = cli(*[out if word == "OUT" else word for word in shlex.split(verdict["fix"])[1:]], "--json")
+        assert result.status == 0, result.err
+        if engine == "llama.cpp":
+            continue
+        assert snugfit.inspect(out).engines[engine]["ok"]
+        logits = snugfit.load(out, dtype="float32").logits(**case["inputs"])
+        if json.loads(result.out)["lossless"]:
+            # Formats differ in whether a single cache scale has a dimension.
+            before = {name: weight.squeeze() for name, weight in weights_of(case["folder"]).items() if weight.any()}
+            assert_same_weights({name: weight.squeeze() for name, weight in weights_of(out).items()}, before)
+        assert relative_error(logits[0], case["logits"]) < 0.25
+        converted = snugfit.inspect(out)
+        if engine == "transformers" and converted.format == "compressed-tensors":
+            limit = 0.1 if "activation" in str(converted.schemes) else 0.005  # it rounds them, and snugfit does not
+            assert relative_error(logits, stock(out)(**case["inputs"]).logits) < limit

@@ -1,0 +1,86 @@
+"""A stand-in for the Hugging Face hub, on the loopback address."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import unquote
+
+import pytest
+from huggingface_hub import constants
+
+NAME = "owner/tiny"
+COMMIT = "a" * 40
+SPARE = [
+    "pytorch_model.bin",
+    "model.fp16.safetensors",
+    "optimizer.pt",
+    "tiny.gguf",
+    "demo.mp4",
+    "onnx/config.json",
+    "checkpoint-500/model.safetensors",
+]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server.hub
+        file = unquote(self.path).partition("/resolve/")[2].partition("/")[2]
+        if hub.refusal:
+            status, code, message = hub.refusal
+            self.answer(status, b"", {"x-error-code": code, "x-error-message": message})
+        elif "/tree/" in self.path:
+            tree = [{"type": "file", "path": name, "size": len(hub.files[name]), "oid": "0"} for name in hub.files]
+            self.answer(200, json.dumps(tree).encode(), {})
+        elif self.path.startswith("/api/"):
+            info = {"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
+            self.answer(200, json.dumps(info).encode(), {})
+        elif file not in hub.files:
+            self.answer(404, b"", {"x-error-code": "EntryNotFound"})
+        elif part := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("range", "")):
+            self.answer(206, hub.files[file][: int(part[1]) + 1], {})
+        else:
+            if self.command == "GET":
+                hub.sent.add(file)
+            self.answer(200, hub.files[file], {"etag": hashlib.sha1(hub.files[file]).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"x-repo-commit": COMMIT, "content-length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(llama, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop():
+        server.shutdown()
+        server.server_close()
+
+    files = {path.name: path.read_bytes() for path in llama.iterdir()} | {"LICENSE": b"Free."}
+    files |= {name: name.encode() for name in SPARE}
+    server.hub = SimpleNamespace(files=files, sent=set(), refusal=None, stop=stop)
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)  # between its retries
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    yield server.hub
+    stop()

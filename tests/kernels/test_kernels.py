@@ -1,0 +1,204 @@
+"""Every native kernel beside the reference path, on every instruction set that this machine has."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import settings as tries
+from hypothesis import strategies as st
+
+import snugfit
+from snugfit.config.constants import PAGE, PANEL, RUN
+from snugfit.kernels import _native
+from snugfit.kernels.cpu.kernels import CpuKernels, PackedLinear, instruction_sets, native_cpu
+from snugfit.kernels.cpu.products import Rounded
+from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
+from snugfit.kernels.reference import ReferenceKernels
+from snugfit.weights import DenseWeight, IntegerWeight
+from tests.helpers.matrices import KINDS, of_kind, random_weight
+from tests.helpers.tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error
+
+CPU = torch.device("cpu")
+every_isa = pytest.mark.parametrize("isa", instruction_sets())
+
+
+@pytest.fixture(autouse=True, scope="module")
+def several_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def on_the_int8_grid(tokens, columns):
+    """Activations that int8 holds exactly, so that any difference from the reference is a fault."""
+    runs = torch.randint(-127, 128, (tokens, -(-columns // 32), 32)).float()
+    runs[..., 0] = 127
+    return (runs * torch.rand(*runs.shape[:2], 1)).flatten(1)[:, :columns]
+
+
+def both(isa, weight, bias, x):
+    layer = CpuKernels(isa).linear(weight, bias)
+    assert isinstance(layer, PackedLinear)
+    unpacked = torch.cat([chunk.dequantize() for chunk in layer.stored.row_chunks(1)])
+    torch.testing.assert_close(unpacked, weight.dequantize(), rtol=1e-3, atol=weight.scales.abs().max().item() * 1e-6)
+    return layer(x), ReferenceKernels(torch.float32).linear(weight, bias)(x)
+
+
+@every_isa
+@given(
+    bits=st.integers(2, 8),
+    zeros=st.booleans(),
+    rows=st.integers(1, 200),
+    grouping=st.tuples(st.integers(1, 5), st.sampled_from([32, 64, 96, 128]))
+    | st.tuples(st.just(1), st.integers(1, 300)),
+    tokens=st.integers(1, 14) | st.sampled_from([71, 72, 73, 150]),
+    scale=st.sampled_from([1e-9, 0.01, 1e6]),
+)
+@tries(max_examples=120)
+def test_linear_equals_the_reference_on_odd_shapes(isa, bits, zeros, rows, grouping, tokens, scale):
+    torch.manual_seed(rows)
+    weight = random_weight(bits, rows, *grouping, scale, zeros)
+    bias = torch.randn(rows) * scale if rows % 2 else None
+    actual, expected = both(isa, weight, bias, on_the_int8_grid(tokens, weight.shape[1]))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=scale * 2**bits * 0.01)
+
+
+@every_isa
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("tokens", [1, 5, 75])
+def test_every_kind_of_weight_runs_natively_on_its_own_values(isa, kind, tokens):
+    torch.manual_seed(0)
+    weight, bias = of_kind(kind, 150, 384), torch.randn(150) / 9
+    layer, x = CpuKernels(isa).linear(weight, bias), torch.randn(tokens, weight.shape[1]).sign()
+    held = torch.cat([chunk.dequantize() for chunk in layer.stored.row_chunks(1)])
+    assert isinstance(layer, PackedLinear) and relative_error(layer(x), x @ held.T + bias) < 1e-5
+    assert relative_error(held, weight.dequantize()) < (0.007 if kind.startswith(("nf4", "fp8")) else 1e-6)
+
+
+@every_isa
+@pytest.mark.parametrize("family", [*MIXTURES, "granite"])
+def test_native_experts_give_what_they_give_one_by_one(isa, family, tmp_path, monkeypatch):
+    monkeypatch.setenv("SNUGFIT_ISA", isa)
+    source = make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
+    model = snugfit.load(source, device="cpu", load_in_4bit=True)
+    assert all(block.fast is not block.module for block in model._engine.decoder.parts.blocks) != ("deepseek" in family)
+    for name in ("fuse_experts", "fuse"):
+        monkeypatch.setattr(f"snugfit.model.placed.{name}", lambda block, *_: block)
+    actual, expected = (
+        one.logits(random_ids(90)) for one in (model, snugfit.load(source, device="cpu", load_in_4bit=True))
+    )
+    assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.9) < 0.02
+
+
+@every_isa
+@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_extreme_codes_and_activations_do_not_saturate(isa, bits, tokens):
+    levels = torch.tensor([[-(2 ** (bits - 1))], [2 ** (bits - 1) - 1]]).expand(2, 256)
+    weight = IntegerWeight.from_levels(levels, torch.ones(2, 2).bfloat16(), bits)
+    for sign in (1, -1):
+        assert torch.equal(*both(isa, weight, None, torch.full((tokens, 256), sign * 127.0)))
+
+
+@every_isa
+def test_rounding_activations_costs_under_one_percent(isa):
+    torch.manual_seed(0)
+    assert relative_error(*both(isa, random_weight(4, 130, 4, 64), None, torch.randn(2, 5, 256))) < 0.01
+
+
+@every_isa
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_non_finite_activations_reach_their_own_row_and_no_other(isa, bad):
+    x = torch.randn(3, 64)
+    x[1, 40], x[2] = bad, 0
+    actual, _ = both(isa, random_weight(4, 10, 2, 32), None, x)
+    assert actual[0].isfinite().all() and not actual[1].isfinite().any() and not actual[2].any()
+
+
+@every_isa
+@given(
+    kv_heads=st.integers(1, 3),
+    sharing=st.integers(1, 7),
+    dim=st.sampled_from([6, 32, 48, 80, 128]),
+    window=st.none() | st.integers(1, 70),
+    softcap=st.sampled_from([None, 0.7, 50.0]),
+    sequences=st.lists(st.tuples(st.integers(1, 90), st.integers(1, 40)), min_size=1, max_size=3),
+)
+def test_paged_attention_equals_the_reference_on_odd_shapes(isa, kv_heads, sharing, dim, window, softcap, sequences):
+    torch.manual_seed(dim)
+    settings = AttentionSettings(kv_heads * sharing, dim**-0.5, window, softcap)
+    tables = torch.randperm(15).view(3, 5).tolist()
+    paths = CpuKernels(isa), ReferenceKernels(torch.bfloat16)
+    caches = [LayerCache.empty(kv_heads, 15, dim, torch.bfloat16, CPU) for _ in paths]
+    for cache in caches:  # what a page held before must not matter
+        cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+    first = [Span(0, cached, pages) for (cached, _), pages in zip(sequences, tables, strict=False)]
+    second = [Span(cached, cached + new, pages) for (cached, new), pages in zip(sequences, tables, strict=False)]
+    third = [Span(span.end, span.end + 1, span.pages) for span in second]
+    for step in (Step(spans, CPU) for spans in (first, second, third)):
+        qkv = [torch.randn(len(step.positions), heads, dim) for heads in (settings.heads, kv_heads, kv_heads)]
+        actual, expected = (path.attend(*qkv, settings, c, step) for path, c in zip(paths, caches, strict=True))
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif("avx2" not in instruction_sets(), reason="only AVX2 has it")
+@given(rows=st.integers(1, 110), columns=st.integers(1, 110), depth=st.integers(1, 300), turned=st.booleans())
+def test_rounded_products_are_close_on_odd_shapes_and_never_overflow(rows, columns, depth, turned):
+    cpu = native_cpu("avx2")[1]
+    a, b = (torch.randn(depth, n).T if turned else torch.randn(n, depth) for n in (rows, columns))
+    a[0], b[0] = 3.0, -5.0
+    left = Rounded(a, cpu)
+    assert relative_error(left.add_product(torch.ones(rows, columns), Rounded(b, cpu)), 1 + a @ b.T) < 5e-4
+    assert relative_error(left.add_product(torch.zeros(rows, rows), left).triu(), (a @ a.T).triu()) < 5e-4
+    b[-1, -1] = torch.nan
+    assert left.add_product(torch.zeros(rows, columns), Rounded(b, cpu))[:, -1].isnan().all()
+
+
+def test_a_float_weight_of_several_uneven_chunks_gives_the_plain_product_and_gradient():
+    values, x = torch.randn(2500, 1000).bfloat16(), torch.randn(3, 1000)
+    layer = ReferenceKernels(torch.float32).linear(DenseWeight(values), None)
+    assert relative_error(layer(x), x @ values.float().T) < 1e-5
+    (gradient,) = torch.autograd.grad(layer(x.requires_grad_()).sum(), x)
+    assert relative_error(gradient[0], values.float().sum(0)) < 1e-5
+
+
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_a_prompt_is_rounded_to_bfloat16_only_on_a_cpu_that_has_it(monkeypatch, has_bfloat16):
+    monkeypatch.setattr("snugfit.kernels.cpu.kernels.has_fast_bfloat16", lambda: has_bfloat16)
+    values, bias, x = torch.randn(96, 256).bfloat16(), torch.randn(96).bfloat16(), torch.randn(20, 256)
+    error = relative_error(CpuKernels().linear(DenseWeight(values), bias)(x), x @ values.float().T + bias)
+    assert 1e-4 < error < 1e-2 if has_bfloat16 else error < 1e-5
+
+
+def test_python_and_native_code_agree_on_their_sizes():
+    assert (PAGE, PANEL, RUN) == (_native.PAGE, _native.PANEL, _native.RUN)
+
+
+def test_the_instruction_set_can_be_chosen_and_a_wrong_one_is_refused(compressed, monkeypatch):
+    assert snugfit.load(compressed, device="cpu").kernels == instruction_sets()[0]
+    monkeypatch.setenv("SNUGFIT_ISA", "Portable")
+    assert snugfit.load(compressed, device="cpu").kernels == "portable"
+    monkeypatch.setenv("SNUGFIT_ISA", "mmx")
+    with pytest.raises(snugfit.InputError, match=r"SNUGFIT_ISA=mmx: this CPU has .*portable"):
+        snugfit.load(compressed, device="cpu")
+
+
+def test_a_packed_layer_is_no_larger_than_its_stored_weight():
+    weight = random_weight(4, 128, 4, 64)
+    assert CpuKernels().pack(weight).panels.nbytes == weight.nbytes == 128 * 256 * 4.25 / 8
+
+
+def test_neon_equals_the_portable_kernels_under_qemu(tmp_path):
+    if not (shutil.which(compiler := "aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("qemu and a compiler for Arm are not installed")
+    native = Path(__file__).parents[2] / "csrc"
+    sources = [native / f"{name}.cpp" for name in ("matrix", "project", "attention", "isa/portable", "isa/neon")]
+    flags = ["-O1", "-static", "-std=c++17", "-march=armv8.2-a+dotprod", "-I", native, "-o", tmp_path / "neon"]
+    subprocess.run([compiler, *flags, Path(__file__).with_name("neon.cpp"), *sources], check=True)
+    lines = subprocess.check_output(["qemu-aarch64", tmp_path / "neon"], text=True).splitlines()
+    assert len(lines) == 39 and all(float(line.split()[1]) < 1e-5 for line in lines)
