@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 import snugfit
 from snugfit.compression.journal import Journal
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.helpers.tiny import make_model, random_ids, write_jsonl
 
 COMMON = {"samples": 4, "seq_len": 24, "progress": False}
