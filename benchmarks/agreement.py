@@ -9,13 +9,13 @@ import torch
 import snugfit
 from common import describe_machine, print_table
 from judge import log_probabilities
-from snugfit.engine.loading import open_skeleton
+from snugfit.engine.loading import open_meta_model
 from snugfit.evaluation.comparison.harness import HarnessModel
 from snugfit.evaluation.verification.text import data_windows
 
 
 def perplexities(model: str, text: str, samples: int) -> list[str]:
-    windows = data_windows(open_skeleton(model), text, samples * 512, 512)
+    windows = data_windows(open_meta_model(model), text, samples * 512, 512)
     pairs = zip(log_probabilities(model, windows), windows, strict=True)
     losses = torch.cat([-own[range(len(window) - 1), window[1:]] for own, window in pairs])
     ours = snugfit.eval(model, data=text, samples=samples, progress=False).models[0].perplexity

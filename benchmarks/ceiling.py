@@ -5,7 +5,7 @@ from pathlib import Path
 
 import snugfit
 from common import describe_machine, print_table
-from snugfit.engine.loading import open_skeleton
+from snugfit.engine.loading import open_meta_model
 from snugfit.evaluation.verification.answers import QUESTIONS, Workspace, greedy_answers
 from snugfit.utils.progress import silent
 
@@ -20,7 +20,7 @@ def main() -> None:
     for folder in args.made:
         verdict = snugfit.verify(folder, against=args.source, progress=False)
         # Verification asks nothing of a model that has failed already.
-        answers = greedy_answers(open_skeleton(folder), list(QUESTIONS), Workspace.of_this_machine(), silent)
+        answers = greedy_answers(open_meta_model(folder), list(QUESTIONS), Workspace.of_this_machine(), silent)
         for answer in answers:
             print(f"{folder.name}: {answer.question} {answer.text[:160]!r}", flush=True)
         ended = sum(answer.ends for answer in answers)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from common import arguments_for_quality, describe_machine, measured, print_table
 from judge import all_samples, evaluation_sets, log_probabilities, mean_kl
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.compression.calibration_data import Amount, read_text
+from snugfit.compression.calibration_data import CalibrationSize, read_windows
 from snugfit.kernels.cpu.kernels import has_fast_bfloat16
 
 
@@ -23,7 +23,9 @@ def main() -> None:
 
     args.work.mkdir(parents=True)
     source = Checkpoint(args.model)
-    windows, _ = read_text(Skeleton(source), args.calibration, None, Amount(args.samples, args.seq_len, True), seed=0)
+    windows, _ = read_windows(
+        MetaModel(source), args.calibration, None, CalibrationSize(args.samples, args.seq_len, True), seed=0
+    )
     (args.work / "windows.json").write_text(json.dumps(windows))
 
     options = ["--data", args.calibration, "--samples", args.samples, "--seq-len", args.seq_len]

@@ -9,7 +9,7 @@ import torch
 
 from common import describe_machine, print_table
 from snugfit.kernels.cpu.kernels import CpuKernels
-from snugfit.model.offload import Memory
+from snugfit.model.offload import MemoryStore
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.helpers.matrices import KINDS, of_kind
@@ -25,7 +25,7 @@ def seconds(layers: list, tokens: int) -> float:
 
 
 def main() -> None:
-    kernels, memory, layers, stored = CpuKernels(), Memory(), {}, {}
+    kernels, memory, layers, stored = CpuKernels(), MemoryStore(), {}, {}
     for kind in (kind for kind in KINDS if "cut" not in kind):
         weight = of_kind(kind, ROWS, COLUMNS + 16 * (kind == "nvfp4"))
         packed, stored[kind] = kernels.pack(weight), weight.nbytes

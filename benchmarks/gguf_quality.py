@@ -8,9 +8,9 @@ from pathlib import Path
 
 import snugfit
 from common import describe_machine, print_table
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.compression.calibration_data import Amount, read_text
+from snugfit.compression.calibration_data import CalibrationSize, read_windows
 from snugfit.model.tokenizer import Tokenizer
 
 WINDOW = 512
@@ -38,10 +38,10 @@ def main() -> None:
     )
     snugfit.compress(args.model, ours, format="gguf", data=args.calibration, samples=args.samples, seq_len=WINDOW)
 
-    source = Skeleton(Checkpoint(args.model))
+    source = MetaModel(Checkpoint(args.model))
     tokenizer, (windows, _) = (
         Tokenizer(source),
-        read_text(source, args.calibration, None, Amount(args.samples, WINDOW, True), 0),
+        read_windows(source, args.calibration, None, CalibrationSize(args.samples, WINDOW, True), 0),
     )
     text.write_text("".join(map(tokenizer.decode, windows)))
     llama("imatrix", "-m", args.original, "-f", text, "-c", WINDOW, "-o", imatrix, "--no-ppl")

@@ -24,7 +24,7 @@ def main() -> None:
     args = parser.parse_args()
     args.work.mkdir(parents=True)
     source, data = random_model(args.work / "source", DEPTH), random_text(args.work / "text.jsonl", 6)
-    out, hidden, chance = args.work / "out", args.work / ".out.partial", random.Random(0)
+    out, hidden, rng = args.work / "out", args.work / ".out.partial", random.Random(0)
     command = [sys.executable, "-m", "snugfit", "compress", source, out, "--data", data, "--samples", "4", "--json"]
 
     def start() -> subprocess.Popen[bytes]:
@@ -46,7 +46,7 @@ def main() -> None:
         while not out.exists():
             child = start()
             try:
-                child.communicate(timeout=chance.uniform(0, duration * (0.3 if finished_blocks() < DEPTH else 1)))
+                child.communicate(timeout=rng.uniform(0, duration * (0.3 if finished_blocks() < DEPTH else 1)))
             except subprocess.TimeoutExpired:
                 child.kill()
                 child.communicate()

@@ -36,15 +36,19 @@ def peaks_of_ranks(command: list[str], prompt: str) -> tuple[list[int], dict]:
     return [peaks[pid] for pid in sorted(peaks)], answer
 
 
-def row(case: str, text: str, picture: Path) -> list[object]:
+def row(case: str, text: str, image: Path) -> list[object]:
     model, *flags = shlex.split(case)
     plan = json.loads(subprocess.check_output([*SNUGFIT, "plan", model, *flags, "--json"]))
     tokenizer = AutoTokenizer.from_pretrained(model)
     ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     prompt = tokenizer.decode(ids[: plan["max_model_len"] - plan["image_tokens"] - TEMPLATE_TOKENS])
     # The picture comes last, when the cache is full.
-    image, prompt = (["--system", prompt, "--image", str(picture)], "What?") if plan["image_tokens"] else ([], prompt)
-    peaks, answer = peaks_of_ranks([*SNUGFIT, "run", model, *flags, *image, "--max-tokens", "8", "--json"], prompt)
+    image_flags, prompt = (
+        (["--system", prompt, "--image", str(image)], "What?") if plan["image_tokens"] else ([], prompt)
+    )
+    peaks, answer = peaks_of_ranks(
+        [*SNUGFIT, "run", model, *flags, *image_flags, "--max-tokens", "8", "--json"], prompt
+    )
     planned = [next(device["total_bytes"] for device in rank if device["name"] == "cpu") for rank in plan["ranks"]]
     sizes = (", ".join(f"{size / 2**20:.0f}" for size in some) for some in (planned, peaks))
     ratios = ", ".join(f"{bound / peak:.2f}" for bound, peak in zip(planned, peaks, strict=True))
@@ -59,9 +63,9 @@ def main() -> None:
     text = " ".join(json.loads(line)["text"] for line in args.text.read_text().splitlines())[:100_000]
     with tempfile.TemporaryDirectory() as folder:
         Image.effect_mandelbrot((4096, 4096), (-2, -1.5, 1, 1.5), 20).convert("RGBA").save(
-            picture := Path(folder, "a.png")
+            image := Path(folder, "a.png")
         )
-        rows = [row(case, text, picture) for case in args.cases]
+        rows = [row(case, text, image) for case in args.cases]
     print(describe_machine())
     print_table(["model", "flags", "prompt", "plan MiB", "peak MiB", "plan / peak"], rows)
 

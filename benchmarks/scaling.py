@@ -49,8 +49,8 @@ def random_model(folder: Path, depth: int) -> Path:
 
 
 def random_text(path: Path, samples: int) -> Path:
-    chance = random.Random(0)
-    texts = (" ".join(f"w{chance.randrange(SHAPE['vocab_size'])}" for _ in range(SEQ_LEN)) for _ in range(samples))
+    rng = random.Random(0)
+    texts = (" ".join(f"w{rng.randrange(SHAPE['vocab_size'])}" for _ in range(SEQ_LEN)) for _ in range(samples))
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return path
 

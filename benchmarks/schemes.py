@@ -9,9 +9,9 @@ import torch
 
 from common import arguments_for_quality, measured, print_table
 from judge import all_samples, evaluation_sets, log_probabilities, mean_kl
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.compression.calibration_data import Amount, read_text
+from snugfit.compression.calibration_data import CalibrationSize, read_windows
 
 # 128 does not divide SmolLM2-135M's rows of 576.
 BOTH = [
@@ -37,7 +37,9 @@ def main() -> None:
 
     args.work.mkdir(parents=True, exist_ok=True)
     source = Checkpoint(args.model)
-    windows, _ = read_text(Skeleton(source), args.calibration, None, Amount(args.samples, args.seq_len, True), seed=0)
+    windows, _ = read_windows(
+        MetaModel(source), args.calibration, None, CalibrationSize(args.samples, args.seq_len, True), seed=0
+    )
     (args.work / "windows.json").write_text(json.dumps(windows))
     wiki, chats = evaluation_sets(str(source.folder), args.wiki, args.gsm8k).values()
     sets = {"WikiText": wiki[::2][:WIKI_WINDOWS], "GSM8K chats": chats[:CHATS]}

@@ -20,18 +20,18 @@ WEIGHTS = {"short": 50, "long": 5, "same start": 8, "image": 2, "schema": 5, "sc
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string", "maxLength": 9}}, "additionalProperties": False}
 
 
-def picture(chance: random.Random) -> dict:
-    size = chance.choice([(640, 150), (100, 900), (4096, 1000)])
-    Image.effect_mandelbrot(size, (-2, -1, chance.random(), 1), 9).save(data := io.BytesIO(), "PNG")
+def image(rng: random.Random) -> dict:
+    size = rng.choice([(640, 150), (100, 900), (4096, 1000)])
+    Image.effect_mandelbrot(size, (-2, -1, rng.random(), 1), 9).save(data := io.BytesIO(), "PNG")
     return {"type": "image_url", "image_url": f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"}
 
 
-def body_of(kind: str, text: str, chance: random.Random) -> dict:
-    start = chance.randrange(len(text) - 6000)
+def body_of(kind: str, text: str, rng: random.Random) -> dict:
+    start = rng.randrange(len(text) - 6000)
     content: object = text[start : start + (6000 if kind == "long" else 100)]
     content = text[:3000] + content if kind == "same start" else content
-    content = [picture(chance), {"type": "text", "text": content}] if kind == "image" else content
-    body = {"messages": [{"role": "user", "content": content}], "max_tokens": chance.randrange(1, 60)}
+    content = [image(rng), {"type": "text", "text": content}] if kind == "image" else content
+    body = {"messages": [{"role": "user", "content": content}], "max_tokens": rng.randrange(1, 60)}
     faults = [
         {"messages": [{"role": "user", "content": text}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "data:image/png;base64,AAAA"}]}]},
@@ -43,13 +43,13 @@ def body_of(kind: str, text: str, chance: random.Random) -> dict:
         "schema": {"guided_json": SCHEMA},
         "scores": {"logprobs": True, "top_logprobs": 20, "prompt_logprobs": 5, "n": 2, "stream": False},
         "leaves": {"max_tokens": 2000, "ignore_eos": True},
-        "bad": chance.choice(faults),
+        "bad": rng.choice(faults),
     }
-    return body | {"stream": chance.random() < 0.5} | extras.get(kind, {})
+    return body | {"stream": rng.random() < 0.5} | extras.get(kind, {})
 
 
-def outcome(url: str, kind: str, body: dict, chance: random.Random) -> str:
-    deadline = time.monotonic() + (patience := chance.uniform(0.1, 30) if kind == "leaves" else 3600)
+def outcome(url: str, kind: str, body: dict, rng: random.Random) -> str:
+    deadline = time.monotonic() + (patience := rng.uniform(0.1, 30) if kind == "leaves" else 3600)
     try:
         with requests.post(f"{url}/v1/chat/completions", json=body, stream=True, timeout=patience) as response:
             for line in response.iter_lines():
@@ -72,10 +72,10 @@ def main() -> None:
     text = " ".join(json.loads(line)["text"] for line in args.text.read_text().splitlines())[:200_000]
 
     def client(seed: int) -> list[tuple[str, str]]:
-        chance, results = random.Random(seed), []
+        rng, results = random.Random(seed), []
         while time.monotonic() < end:
-            (kind,) = chance.choices(list(WEIGHTS), list(WEIGHTS.values()))
-            results.append((kind, outcome(url, kind, body_of(kind, text, chance), chance)))
+            (kind,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
+            results.append((kind, outcome(url, kind, body_of(kind, text, rng), rng)))
         return results
 
     with serving(args.model, *flags) as (url, pid), ThreadPoolExecutor(args.clients) as pool:

@@ -41,8 +41,8 @@ def row(name: str, verdict: dict, vocabulary: int) -> list[str]:
         return f"{max(math.inf if value is None else value for value in values):.3g}"
 
     figures = worst([verdict["kl"]]), worst(verdict["block_errors"]), worst(verdict["layer_errors"].values())
-    chance = math.log(verdict["perplexity"] or math.inf) / math.log(vocabulary)
-    return [name, *figures, f"{chance:.2f}", "passed" if verdict["passed"] else "failed"]
+    rng = math.log(verdict["perplexity"] or math.inf) / math.log(vocabulary)
+    return [name, *figures, f"{rng:.2f}", "passed" if verdict["passed"] else "failed"]
 
 
 def spoiled_rows(folder: Path, source: str, bits: int) -> list[list[str]]:

@@ -64,14 +64,14 @@ def runs(model, gpu_memory=8, **options):
     before = torch.cuda.memory_allocated(GPU)
     with snugfit.load(model, gpu_memory=gpu_memory, **options) as fast:
         for step_tokens, length in (512, 200), (1, 70):
-            fast._engine.scheduler.step_tokens = step_tokens
+            fast._engine.scheduler.max_batched_tokens = step_tokens
             errors = (fast.logits(ids[:, :length])[0] - expected[:length]).norm(dim=1) / expected[:length].norm(dim=1)
             below(0.1, errors.quantile(0.8))  # a token may sit between two experts
-        decoder = fast._engine.decoder
+        decoder = fast._engine.runner
         assert fast.kernels == "triton" and fast.plan.offloaded == ("gpu_layers" in options)
-        assert fast.plan.offloaded or decoder.graphs.recordings
-        is_plain = decoder.skeleton.family.plain_block and "kv_cache_dtype" not in options
-        assert isinstance(decoder.parts.blocks[-1].fast, FusedBlock) == is_plain
+        assert fast.plan.offloaded or decoder.graphs.captured
+        is_plain = decoder.meta_model.family.plain_block and "kv_cache_dtype" not in options
+        assert isinstance(decoder.model.blocks[-1].fast, FusedBlock) == is_plain
         below(fast.plan.devices[0]["total_bytes"] - CUDA_CONTEXT, torch.cuda.max_memory_allocated(GPU) - before)
 
 

@@ -7,10 +7,10 @@ import torch
 import transformers
 
 import snugfit
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.kernels.cpu.kernels import PackedExperts
-from snugfit.model.layerwise import Batch, Walk
+from snugfit.model.layerwise import Batch, LayerwiseRunner
 from snugfit.model.loader import LazyLoader
 from tests.helpers.tiny import (
     FAMILIES,
@@ -104,7 +104,7 @@ def test_a_float32_router_is_not_rounded(tmp_path):
     edit_tensors(source, narrow_the_choice)
     with snugfit.load(source, dtype="bfloat16") as model:
         assert relative_error(model.logits(IDS), stock_logits(source, IDS)) < 0.05
-        router = model._engine.decoder.parts.blocks[1].module.mlp.gate
+        router = model._engine.runner.model.blocks[1].module.mlp.gate
         assert torch.equal(router.weight, tensors_of(source)["model.layers.1.mlp.gate.weight"])
 
 
@@ -133,14 +133,14 @@ def test_a_walk_gives_transformers_logits(tmp_path, family):
         tmp_path, family, torch.float32, **(FAMILIES | MIXTURES | {"gemma4_text": GEMMA4}).get(family, {})
     )
     windows = [random_ids(length, seed)[0].tolist() for seed, length in enumerate([30, 30, 11])]
-    loader = LazyLoader.of(Skeleton(Checkpoint(source)), torch.device("cpu"))
-    walk = Walk(loader, windows)
-    walk.embed(hidden := torch.empty(walk.tokens, walk.width))
+    loader = LazyLoader.of(MetaModel(Checkpoint(source)), torch.device("cpu"))
+    layerwise = LayerwiseRunner(loader, windows)
+    layerwise.embed(hidden := torch.empty(layerwise.tokens, layerwise.hidden_size))
     for index in range(2):
-        for batch in walk.batches:
-            hidden[batch.rows] = walk.run(loader.block(index), index, batch, hidden[batch.rows])
+        for batch in layerwise.batches:
+            hidden[batch.rows] = layerwise.run(loader.block(index), index, batch, hidden[batch.rows])
     expected = torch.cat([stock_logits(source, torch.tensor([window]))[0] for window in windows])
-    assert relative_error(walk.logits(hidden), expected) < 1e-4
+    assert relative_error(layerwise.logits(hidden), expected) < 1e-4
 
 
 def test_a_wrong_walk_fails_the_verification(tmp_path, monkeypatch):
@@ -159,5 +159,5 @@ def test_a_wrong_kernel_for_experts_is_named_and_not_used(tmp_path, out, monkeyp
     right = PackedExperts.__call__
     monkeypatch.setattr(PackedExperts, "__call__", lambda self, *routed: 1.5 * right(self, *routed))
     with snugfit.load(out) as model:
-        assert model._engine.decoder.parts.blocks[1].module.mlp.experts.together is None
+        assert model._engine.runner.model.blocks[1].module.mlp.experts.fused is None
     assert "The experts of model.layers.1 run one by one" in caplog.text

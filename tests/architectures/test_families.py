@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.engine.sequence import Sequence
 from snugfit.evaluation.verification.text import built_in_windows
@@ -36,7 +36,7 @@ def test_the_fast_path_is_near_the_reference_and_fused_where_it_can_be(case, isa
     monkeypatch.setenv("SNUGFIT_ISA", isa)
     model = snugfit.load(case.out, device="cpu")
     assert relative_error(model.logits(IDS), snugfit.load(case.out, dtype="float32").logits(IDS)) < 0.03
-    fused = [isinstance(block.fast, FusedBlock) for block in model._engine.decoder.parts.blocks]
+    fused = [isinstance(block.fast, FusedBlock) for block in model._engine.runner.model.blocks]
     assert fused == [not case.family.startswith("gemma")] * 2
 
 
@@ -48,7 +48,7 @@ def test_greedy_tokens_through_the_cache_are_those_of_stock_generate(case):
 
 @torch.no_grad()
 def test_the_report_gives_the_figures_that_stock_transformers_measures(case):
-    windows = [torch.tensor([window]) for window in built_in_windows(Skeleton(Checkpoint(case.source)))]
+    windows = [torch.tensor([window]) for window in built_in_windows(MetaModel(Checkpoint(case.source)))]
     p, q = (
         torch.cat([model(ids).logits[0] for ids in windows]).log_softmax(-1)
         for model in map(stock, (case.source, case.out))

@@ -20,13 +20,13 @@ specs = st.builds(
 
 
 @given(st.lists(specs, min_size=1, max_size=12), st.integers(1, 3000), st.randoms())
-def test_shards_filled_in_any_order_are_read_by_the_safetensors_library(specs, limit, chance):
+def test_shards_filled_in_any_order_are_read_by_the_safetensors_library(specs, limit, rng):
     named = {f"t{index}": spec for index, spec in enumerate(specs)}
     tensors = {name: torch.randint(99, spec.shape).to(DTYPES[spec.dtype]) for name, spec in named.items()}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         writer = ShardWriter(folder, named, limit)
-        write_tensors(writer, dict(chance.sample(list(tensors.items()), len(tensors))))
+        write_tensors(writer, dict(rng.sample(list(tensors.items()), len(tensors))))
         writer.finish()
         (folder / "config.json").write_text("{}")
         checkpoint = Checkpoint(folder)

@@ -14,8 +14,8 @@ import pytest
 
 import snugfit
 from snugfit.server import starting
-from snugfit.server.engine_loop import Runner
-from tests.helpers.device_maps import seat_on
+from snugfit.server.engine_loop import EngineLoop
+from tests.helpers.device_maps import place_on
 from tests.helpers.gpus import FakeGpus, fake_gpus
 from tests.helpers.llava_controller import Controller
 from tests.helpers.lm_eval_tasks import local_gsm8k
@@ -27,11 +27,11 @@ GUIDES = Path(__file__).parents[2] / "docs/guides"
 
 
 @pytest.fixture
-def follow(cli, tmp_path, monkeypatch, picture):
+def follow(cli, tmp_path, monkeypatch, image):
     """Gives what each command printed. A server runs until the `curl` after it has been answered."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    shutil.copy(picture, "photo.png")
+    shutil.copy(image, "photo.png")
 
     def serve(words, request, until):
         answers = []
@@ -60,7 +60,7 @@ def follow(cli, tmp_path, monkeypatch, picture):
         lines = Template("".join(blocks).replace("\\\n", "")).substitute(names).splitlines()
         commands, printed = filter(None, (shlex.split(line, comments=True) for line in lines)), []
         if gpus:
-            monkeypatch.setattr(Runner, "_run", _with_fake_gpus(Runner._run))
+            monkeypatch.setattr(EngineLoop, "_run", _with_fake_gpus(EngineLoop._run))
         with fake_gpus(monkeypatch, gpus, 24 * 2**30) if gpus else nullcontext():
             for program, *words in commands:
                 assert program == "snugfit"
@@ -90,13 +90,13 @@ def test_a_bitsandbytes_llava_is_explained_converted_and_served_on_four_ranks(fo
 
 
 def test_a_gptq_phi3_is_mended_for_vllm(follow, shared):
-    before, _, after, proof = follow("gptq-phi3.md", MODEL=shared / "checkpoints/phi3-gptq-8bit-descact-split")
+    before, _, after, verification = follow("gptq-phi3.md", MODEL=shared / "checkpoints/phi3-gptq-8bit-descact-split")
     assert "are stored split" in before and "It refuses desc_act" in before
-    assert "vllm (0.36.0): yes" in after and proof.startswith("PASSED")
+    assert "vllm (0.36.0): yes" in after and verification.startswith("PASSED")
 
 
 def test_a_llava_worker_spans_two_gpus(follow, tmp_path, monkeypatch):
-    seat_on(monkeypatch, ["cuda:0", "cuda:1"], {"embed_tokens": "cuda:0", "tower": "cuda:1", "lm_head": "cuda:1"})
+    place_on(monkeypatch, ["cuda:0", "cuda:1"], {"embed_tokens": "cuda:0", "tower": "cuda:1", "lm_head": "cuda:1"})
     model = original_llava(tmp_path / "llava-v1.6-tiny", **TILES)
     with mock_host(controller := Controller()) as host:
         names = {"MODEL": model, "CONTROLLER": f"http://{host}"}

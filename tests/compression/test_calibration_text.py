@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.compression.calibration.data_parallel import Ranks
-from snugfit.compression.calibration_data import Amount, Author, read_text, write_text
+from snugfit.compression.calibration.data_parallel import DataParallelGroup
+from snugfit.compression.calibration_data import CalibrationSize, TextGenerator, generate_windows, read_windows
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.utils.progress import silent
 from tests.helpers.tiny import BOS, TEMPLATE, save_tokenizer, tensors_of, write_jsonl
@@ -19,8 +19,8 @@ CPU = torch.device("cpu")
 
 
 @pytest.fixture(scope="module")
-def skeleton(llama):
-    return Skeleton(Checkpoint(llama))
+def meta_model(llama):
+    return MetaModel(Checkpoint(llama))
 
 
 def texts(path, *samples):
@@ -41,23 +41,28 @@ def test_the_order_of_samples_does_not_matter_and_none_is_padded(llama, tmp_path
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_long_samples_are_cut_into_full_windows_and_the_proof_gets_others(skeleton, tmp_path):
+def test_long_samples_are_cut_into_full_windows_and_the_proof_gets_others(meta_model, tmp_path):
     data = texts(tmp_path / "d.jsonl", numbered(0, 101), numbered(500, 101))
-    chosen, held_out = read_text(skeleton, data, None, Amount(10, 21, True), seed=0)
+    chosen, held_out = read_windows(meta_model, data, None, CalibrationSize(10, 21, True), seed=0)
     assert [len(window) for window in chosen] == [21] * 10
     assert all(window[0] == BOS and window.count(BOS) == 1 for window in chosen)
     assert len({tuple(window) for window in chosen + held_out}) == len(chosen + held_out) == 52
-    assert read_text(skeleton, data, None, Amount(10, 21, True), seed=1)[0] != chosen
+    assert read_windows(meta_model, data, None, CalibrationSize(10, 21, True), seed=1)[0] != chosen
 
 
-def test_a_repeated_sample_is_not_held_out(skeleton, tmp_path):
-    assert read_text(skeleton, texts(tmp_path / "d.jsonl", *["same"] * 9), None, Amount(3, 16, True), seed=0)[1] == []
+def test_a_repeated_sample_is_not_held_out(meta_model, tmp_path):
+    assert (
+        read_windows(
+            meta_model, texts(tmp_path / "d.jsonl", *["same"] * 9), None, CalibrationSize(3, 16, True), seed=0
+        )[1]
+        == []
+    )
 
 
-def test_short_samples_are_made_up_for_unless_their_number_is_given(skeleton, tmp_path):
+def test_short_samples_are_made_up_for_unless_their_number_is_given(meta_model, tmp_path):
     data = texts(tmp_path / "d.jsonl", *(numbered(index, 3) for index in range(100)))
-    assert len(read_text(skeleton, data, None, Amount(4, 64, True), seed=0)[0]) == 4
-    assert len(read_text(skeleton, data, None, Amount(4, 64, False), seed=0)[0]) == 16
+    assert len(read_windows(meta_model, data, None, CalibrationSize(4, 64, True), seed=0)[0]) == 4
+    assert len(read_windows(meta_model, data, None, CalibrationSize(4, 64, False), seed=0)[0]) == 16
 
 
 @pytest.mark.parametrize("content", ["", "\n\n", '{"text": ""}\n'])
@@ -67,16 +72,16 @@ def test_no_data_is_an_error(llama, out, tmp_path, no_work, content):
         snugfit.compress(llama, out, data=tmp_path / "empty.jsonl")
 
 
-def test_chats_go_through_the_template(skeleton, tmp_path):
+def test_chats_go_through_the_template(meta_model, tmp_path):
     data = write_jsonl(tmp_path / "d.jsonl", [{"question": "Hi", "answer": "Hello"}])
-    [window], _ = read_text(skeleton, data, None, Amount(1, 64, True), seed=0)
-    assert Tokenizer(skeleton).backend.decode(window) == "<s>[user]Hi</s>[assistant]Hello</s>"
+    [window], _ = read_windows(meta_model, data, None, CalibrationSize(1, 64, True), seed=0)
+    assert Tokenizer(meta_model).backend.decode(window) == "<s>[user]Hi</s>[assistant]Hello</s>"
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, TEMPLATE.replace("{{ bos_token }}", ""), None])
 def test_every_path_has_exactly_one_start_token(source, template):
     save_tokenizer(source, template)
-    tokenizer = Tokenizer(Skeleton(Checkpoint(source)))
+    tokenizer = Tokenizer(MetaModel(Checkpoint(source)))
     records = map(tokenizer.encode_record, ["text", "<s>text", CHAT])
     for ids in itertools.chain(records, [tokenizer.encode(tokenizer.render(CHAT[:1], awaiting_answer=True))]):
         assert ids[0] == BOS and ids.count(BOS) == 1
@@ -84,14 +89,14 @@ def test_every_path_has_exactly_one_start_token(source, template):
 
 def test_a_model_that_takes_no_start_token_gets_none(source):
     save_tokenizer(source, adds_bos=False)
-    assert BOS not in Tokenizer(Skeleton(Checkpoint(source))).encode("text")
+    assert BOS not in Tokenizer(MetaModel(Checkpoint(source))).encode("text")
 
 
 def test_a_strict_template_gets_the_system_turn_folded_in_and_other_chats_skipped(source, caplog):
     save_tokenizer(
         source, "{% if messages[0].role != 'user' %}{{ raise_exception('user first') }}{% endif %}" + TEMPLATE
     )
-    tokenizer = Tokenizer(Skeleton(Checkpoint(source)))
+    tokenizer = Tokenizer(MetaModel(Checkpoint(source)))
     folded = tokenizer.encode_record([{"role": "system", "content": "Be kind"}, *CHAT])
     assert tokenizer.decode(folded) == "[user]Be kind\n\nHi[assistant]Hello" and "no system turn" in caplog.text
     assert tokenizer.encode_record(CHAT[::-1]) == [] and "Such chats are skipped" in caplog.text
@@ -99,8 +104,10 @@ def test_a_strict_template_gets_the_system_turn_folded_in_and_other_chats_skippe
         tokenizer.encode(tokenizer.render(CHAT[::-1], awaiting_answer=True))
 
 
-def test_the_model_writes_half_chat_and_half_free_text(skeleton):
-    windows = write_text(skeleton, Amount(6, 40, True), 0, Ranks(CPU), Author(8, 4), silent)
+def test_the_model_writes_half_chat_and_half_free_text(meta_model):
+    windows = generate_windows(
+        meta_model, CalibrationSize(6, 40, True), 0, DataParallelGroup(CPU), TextGenerator(8, 4), silent
+    )
     assert [len(window) for window in windows] == [40] * 6
     assert len(set(map(tuple, windows))) == 6
-    assert sum(Tokenizer(skeleton).decode(window).startswith("[user]") for window in windows) == 3
+    assert sum(Tokenizer(meta_model).decode(window).startswith("[user]") for window in windows) == 3

@@ -6,7 +6,7 @@ import torch
 import snugfit
 from snugfit.compression.calibration import spill
 from snugfit.kernels.cpu.kernels import instruction_sets
-from snugfit.kernels.cpu.products import Rounded
+from snugfit.kernels.cpu.products import Int16Matrix
 from snugfit.model import devices
 from snugfit.quantization.search import Search
 from snugfit.utils import machine
@@ -54,7 +54,7 @@ def test_products_are_rounded_only_where_torch_has_no_wider_ones(monkeypatch, ca
     monkeypatch.setattr(devices, "has_fast_bfloat16", lambda: False)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     with devices.matmul_precision(torch.device("cpu"), fast=True):
-        assert bool(Rounded.if_faster(torch.ones(256, 256))) == rounds
+        assert bool(Int16Matrix.if_faster(torch.ones(256, 256))) == rounds
 
 
 def test_activations_on_a_gpu_or_on_disk_give_the_same_model(tmp_path, data, monkeypatch):

@@ -12,7 +12,7 @@ from PIL import Image
 
 import snugfit
 from snugfit.data import read_records
-from snugfit.model.images import open_picture
+from snugfit.model.images import open_image
 from tests.helpers.tiny import (
     QUICK,
     SHAPE,
@@ -41,10 +41,10 @@ def smolvlm(tmp_path_factory):
     tokenizer.add_tokens(MARKS, special_tokens=True)
     images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
     transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=TEMPLATE).save_pretrained(folder)
-    tower = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision_encoder = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Idefics3Config(
         text_config=SHAPE | {"model_type": "llama", "vocab_size": 272},
-        vision_config=tower | {"image_size": 32, "patch_size": 8},
+        vision_config=vision_encoder | {"image_size": 32, "patch_size": 8},
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=0,
     )
@@ -64,16 +64,16 @@ def album(tmp_path):
     )
 
 
-@pytest.mark.parametrize("tower_too", [False, True])
-def test_a_vlm_is_calibrated_on_images_and_answers_as_stock_transformers_does(smolvlm, out, album, tower_too):
-    report = snugfit.compress(smolvlm, out, data=album, quantize_vision=tower_too, **QUICK)
+@pytest.mark.parametrize("vision_encoder_too", [False, True])
+def test_a_vlm_is_calibrated_on_images_and_answers_as_stock_transformers_does(smolvlm, out, album, vision_encoder_too):
+    report = snugfit.compress(smolvlm, out, data=album, quantize_vision=vision_encoder_too, **QUICK)
     assert report.passed and report.calibration_tokens > 8 * 60
-    assert sum("_packed" in name and "text_model" not in name for name in tensors_of(out)) == 7 * tower_too
+    assert sum("_packed" in name and "text_model" not in name for name in tensors_of(out)) == 7 * vision_encoder_too
 
-    picture, processor = album.with_name("pictures") / "3.png", transformers.AutoProcessor.from_pretrained(out)
-    chat = [{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": "What?"}]}]
+    image, processor = album.with_name("pictures") / "3.png", transformers.AutoProcessor.from_pretrained(out)
+    chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "What?"}]}]
     prompt = processor.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    inputs = processor(text=prompt, images=[Image.open(picture)], return_tensors="pt", add_special_tokens=False)
+    inputs = processor(text=prompt, images=[Image.open(image)], return_tensors="pt", add_special_tokens=False)
     model, expected = snugfit.load(out, dtype="float32"), stock(out)(**inputs).logits
     assert relative_error(model.logits(inputs["input_ids"], inputs["pixel_values"]), expected) < 1e-4
     answer = model.chat(chat, max_tokens=1, temperature=0)
@@ -82,13 +82,13 @@ def test_a_vlm_is_calibrated_on_images_and_answers_as_stock_transformers_does(sm
 
 def test_a_step_sees_one_tile_and_cached_tiles_are_not_seen_again(smolvlm):
     model, seen = snugfit.load(smolvlm), []
-    engine, picture = model._engine, Image.effect_noise((60, 60), 50)
-    step, see = engine.step, engine.see
+    engine, image = model._engine, Image.effect_noise((60, 60), 50)
+    step, see = engine.step, engine.encode_images
     engine.step = lambda: seen.append(0) or step()
-    engine.see = lambda pixels, sizes: seen.append(seen.pop() + pixels.shape[1]) or see(pixels, sizes)
+    engine.encode_images = lambda pixels, sizes: seen.append(seen.pop() + pixels.shape[1]) or see(pixels, sizes)
     for question in ("What is this? " * 4, "What is this? " * 4 + "Why?"):
         model.chat(
-            [{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": question}]}],
+            [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": question}]}],
             max_tokens=1,
         )
         assert (sum(seen), max(seen)) == (5, 1)
@@ -103,7 +103,7 @@ def test_a_picture_is_seen_as_a_page_shows_it(tmp_path, mode):
     if mode == "I;16":
         image.putpixel((0, 0), 65535)
     image.save(tmp_path / "a.png", **{"transparency": 0} if mode == "P" else {})
-    assert open_picture(tmp_path / "a.png").tobytes() == bytes([255] * 3 + [100] * 3)
+    assert open_image(tmp_path / "a.png").tobytes() == bytes([255] * 3 + [100] * 3)
 
 
 def test_a_vlm_is_compressed_on_text_alone(smolvlm, out, data):

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import snugfit
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.evaluation.verification.text import built_in_windows
 from snugfit.quantization.pruning import is_pruned
@@ -51,7 +51,7 @@ def unpacked(folder):
 
 @torch.no_grad()
 def library_kl(source, out):
-    model, total, windows = unpacked(out), 0.0, built_in_windows(Skeleton(Checkpoint(source)))
+    model, total, windows = unpacked(out), 0.0, built_in_windows(MetaModel(Checkpoint(source)))
     original = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     for window in windows:
         expected, actual = (m(torch.tensor([window])).logits.log_softmax(-1) for m in (original, model))
@@ -158,7 +158,7 @@ def test_a_channel_that_is_massive_at_few_tokens_is_smoothed(source, out, data):
 def test_bits_go_where_they_matter_within_the_size_and_what_the_engine_loads(source, out, data, bits, widths):
     edit_tensors(source, lambda tensors: tensors["model.layers.1.self_attn.o_proj.weight"].mul_(12))
     report = snugfit.compress(source, out, bits=bits, data=data, **QUICK)
-    chosen = {e.stem: e.scheme.bits for e in Skeleton(Checkpoint(out)).catalog.quantized}
+    chosen = {e.stem: e.scheme.bits for e in MetaModel(Checkpoint(out)).catalog.quantized}
     assert report.passed and bits - 0.1 < report.bits_per_weight <= bits
     assert set(chosen.values()) <= widths and chosen["model.layers.1.self_attn.o_proj"] > bits
     assert snugfit.inspect(out).engines["vllm"]["ok"]

@@ -12,7 +12,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import snugfit
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.conversion.compatibility.plan import plan_conversion
 from snugfit.conversion.compatibility.targets import FORMATS
@@ -329,7 +329,7 @@ def test_the_comparison_finds_a_wrong_field(model, monkeypatch, make, damage):
 
 
 def test_a_failed_verification_is_stored(weights, tmp_path):
-    source = Skeleton(Checkpoint(weights))
+    source = MetaModel(Checkpoint(weights))
     file = gguf_file(source, plan_conversion(source.catalog, FORMATS["gguf"]))
     file.write(tmp_path, (read_weight(source.checkpoint, move.source) for move in file.moves), ["too lossy"])
     assert gguf.GGUFReader(tmp_path / "model.gguf").fields["snugfit.problems"].contents() == ["too lossy"]

@@ -6,7 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.data import read_records
 from snugfit.model.tokenizer import Tokenizer
@@ -58,7 +58,7 @@ def template(arguments):
 
 
 def prompts(source, path):
-    tokenizer = Tokenizer(Skeleton(Checkpoint(source)))
+    tokenizer = Tokenizer(MetaModel(Checkpoint(source)))
     return [tokenizer.decode(tokenizer.encode_record(record)) for record in read_records(path)]
 
 

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 import snugfit
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.distributed import group
-from snugfit.distributed.launch import Member
+from snugfit.distributed.launch import RankInfo
 from snugfit.engine import loading
-from snugfit.engine.driver import follow
+from snugfit.engine.driver import worker_loop
 from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Catalog
@@ -34,19 +34,19 @@ IDS = random_ids(40)
 def in_threads(monkeypatch):
     """Spares each rank the seconds of importing torch."""
 
-    def spawn(module, job, tensor, pipeline, afterwards):
+    def spawn(module, job, tensor, pipeline, exit_stack):
         store, count = dist.HashStore(), tensor * pipeline
-        skeleton, settings = loading.open_skeleton(job["model"]), loading.Settings(**job["settings"])
+        meta_model, settings = loading.open_meta_model(job["model"]), loading.Settings(**job["settings"])
 
         def work(rank):
             with ExitStack() as own:
-                member = Member(group.Group(store, rank, tensor, pipeline), rank, count)
-                follow(loading.load_rank(skeleton, settings, member, own)[0])
+                member = RankInfo(group.ProcessGroup(store, rank, tensor, pipeline), rank, count)
+                worker_loop(loading.load_rank(meta_model, settings, member, own)[0])
 
-        pool = afterwards.enter_context(ThreadPoolExecutor(count))
+        pool = exit_stack.enter_context(ThreadPoolExecutor(count))
         for rank in range(1, count):
             pool.submit(work, rank)
-        return Member(group.Group(store, 0, tensor, pipeline), 0, count)
+        return RankInfo(group.ProcessGroup(store, 0, tensor, pipeline), 0, count)
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(loading, "spawn", spawn)
@@ -79,7 +79,7 @@ def test_three_groups_are_cut_two_and_one_on_the_fast_path_too(tmp_path, in_thre
     assert relative_error(logits_on(folder, 2), expected) < 1e-5
     assert relative_error(logits_on(folder, 2, dtype="auto"), expected) < 0.03
     with snugfit.load(folder, device="cpu", tensor_parallel_size=2) as model:
-        assert model._engine.decoder.seating.costs.share.inner == range(256)
+        assert model._engine.runner.device_map.costs.shard_plan.intermediate == range(256)
 
 
 def test_any_slice_of_any_format_has_the_values_of_the_whole(case):
@@ -113,12 +113,12 @@ def test_a_rank_reads_only_its_own_slice(tmp_path, quantized):
         assert 0.25 * size <= process.io_counters().read_chars - before < 0.4 * size
 
 
-def test_images_and_overflows_cross_ranks(tmp_path, picture, in_threads):
+def test_images_and_overflows_cross_ranks(tmp_path, image, in_threads):
     source = original_llava(tmp_path / "llava")
-    expected = snugfit.load(source, dtype="float32").chat(ask(picture), max_tokens=6).token_ids
+    expected = snugfit.load(source, dtype="float32").chat(ask(image), max_tokens=6).token_ids
     sizes = {"dtype": "float32", "device": "cpu", "tensor_parallel_size": 2, "pipeline_parallel_size": 2}
     with snugfit.load(source, **sizes) as model:
-        assert model.chat(ask(picture), max_tokens=6).token_ids == expected
+        assert model.chat(ask(image), max_tokens=6).token_ids == expected
     edit_tensors(source, lambda tensors: tensors["model.layers.1.mlp.up_proj.scales"][:, -1].fill_(torch.nan))
     with (
         snugfit.load(source, **sizes) as model,

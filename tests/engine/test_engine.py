@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snugfit
-from snugfit.config.constants import PAGE, pages_for
+from snugfit.config.constants import PAGE_SIZE, pages_for
 from snugfit.engine.page_pool import PagePool
-from snugfit.engine.sampler import Sampling, sample
+from snugfit.engine.sampler import SamplingParams, sample
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import pieces
@@ -43,13 +43,15 @@ def test_every_sequence_ends_reads_its_own_tokens_and_loses_no_page(requests, sp
     for sequence in sequences:
         scheduler.add(sequence)
     while step := scheduler.schedule():
-        assert len(step) <= most and sum(end - s.cached for s, end in step) <= step_tokens
+        assert len(step) <= most and sum(end - s.num_computed_tokens for s, end in step) <= step_tokens
         assert sorted([*pool.free, *pool.idle, *{page for s in sequences for page in s.pages}]) == list(range(pages))
-        assert sorted(scheduler.rings.free + [page for s in sequences for page in s.ring]) == list(range(2 * ring))
+        assert sorted(scheduler.sliding_pool.free + [page for s in sequences for page in s.sliding_pages]) == list(
+            range(2 * ring)
+        )
         for sequence, end in step:
-            assert sequence.cached < end and len(sequence.ring) >= min(ring, pages_for(end))
-            slots = [(sequence.pages[place // PAGE], place % PAGE) for place in range(end)]
-            cache |= {slots[place]: sequence.tokens[: place + 1] for place in range(sequence.cached, end)}
+            assert sequence.num_computed_tokens < end and len(sequence.sliding_pages) >= min(ring, pages_for(end))
+            slots = [(sequence.pages[place // PAGE_SIZE], place % PAGE_SIZE) for place in range(end)]
+            cache |= {slots[place]: sequence.tokens[: place + 1] for place in range(sequence.num_computed_tokens, end)}
             assert all(cache[slot] == sequence.tokens[: place + 1] for place, slot in enumerate(slots))
             scheduler.computed(sequence, end)
             if end == len(sequence.tokens):
@@ -122,28 +124,28 @@ def test_the_models_own_stop_tokens_and_sampling_apply(compressed, tmp_path, mod
 @pytest.mark.parametrize(
     ("sampling", "expected"),
     [
-        (Sampling(1.0), [0.1, 0.6, 0.3]),
-        (Sampling(0.5), [1 / 46, 36 / 46, 9 / 46]),
-        (Sampling(1.0, top_k=2), [0, 2 / 3, 1 / 3]),
-        (Sampling(1.0, top_p=0.7), [0, 2 / 3, 1 / 3]),
-        (Sampling(1.0, top_p=0.5), [0, 1, 0]),
-        (Sampling(1.0, min_p=0.2), [0, 2 / 3, 1 / 3]),
-        (Sampling(0.0), [0, 1, 0]),
-        (Sampling(0.0, bias=((0, 2.0),)), [1, 0, 0]),
-        (Sampling(0.0, presence_penalty=0.5), [0, 1, 0]),
-        (Sampling(0.0, frequency_penalty=0.5), [0, 0, 1]),
-        (Sampling(0.0, repetition_penalty=3.0), [0, 0, 1]),
+        (SamplingParams(1.0), [0.1, 0.6, 0.3]),
+        (SamplingParams(0.5), [1 / 46, 36 / 46, 9 / 46]),
+        (SamplingParams(1.0, top_k=2), [0, 2 / 3, 1 / 3]),
+        (SamplingParams(1.0, top_p=0.7), [0, 2 / 3, 1 / 3]),
+        (SamplingParams(1.0, top_p=0.5), [0, 1, 0]),
+        (SamplingParams(1.0, min_p=0.2), [0, 2 / 3, 1 / 3]),
+        (SamplingParams(0.0), [0, 1, 0]),
+        (SamplingParams(0.0, logit_bias=((0, 2.0),)), [1, 0, 0]),
+        (SamplingParams(0.0, presence_penalty=0.5), [0, 1, 0]),
+        (SamplingParams(0.0, frequency_penalty=0.5), [0, 0, 1]),
+        (SamplingParams(0.0, repetition_penalty=3.0), [0, 0, 1]),
     ],
 )
 def test_samples_follow_the_distribution(sampling, expected):
-    chance, logits = random.Random(0), torch.tensor([0.1, 0.6, 0.3]).log()
-    counts = Counter(sample(logits, [1, 1], sampling, chance) for _ in range(3000))
+    rng, logits = random.Random(0), torch.tensor([0.1, 0.6, 0.3]).log()
+    counts = Counter(sample(logits, [1, 1], sampling, rng) for _ in range(3000))
     assert [counts[token] / 3000 for token in range(3)] == pytest.approx(expected, abs=0.025)
 
 
 def test_a_wide_nucleus_is_not_cut_short():
-    chance, logits = random.Random(0), -torch.arange(2000) * 1e-6
-    drawn = [sample(logits, [], Sampling(1.0, top_p=0.5), chance) for _ in range(200)]
+    rng, logits = random.Random(0), -torch.arange(2000) * 1e-6
+    drawn = [sample(logits, [], SamplingParams(1.0, top_p=0.5), rng) for _ in range(200)]
     assert 900 < max(drawn) <= 1000
 
 

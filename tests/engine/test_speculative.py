@@ -6,7 +6,7 @@ import pytest
 
 import snugfit
 from snugfit.engine.page_pool import PagePool
-from snugfit.engine.speculative import looked_up
+from snugfit.engine.speculative import ngram_lookup
 from tests.helpers.tiny import FAMILIES, make_model
 
 PROMPTS = ["abc " * 30, "x", "some words, " * 45]
@@ -58,7 +58,7 @@ def test_a_draft_with_another_vocabulary_is_refused(llama, tmp_path):
     [([1, 2, 3, 4, 9, 3, 4, 8, 1, 2, 3, 4], [9, 3, 4]), ([5, 6, 5, 6], [5, 6, 5]), ([1, 2, 3], []), ([1], [])],
 )
 def test_the_longest_match_gives_the_guess(tokens, guess):
-    assert looked_up(tokens, 3) == guess
+    assert ngram_lookup(tokens, 3) == guess
 
 
 def test_bench_reports_each_speed_within_its_range(cli, compressed):

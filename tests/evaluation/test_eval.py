@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.engine.loading import open_skeleton
+from snugfit.engine.loading import open_meta_model
 from snugfit.evaluation.comparison.predictions import Measure
 from snugfit.evaluation.verification.text import data_windows
 from tests.helpers.lm_eval_tasks import local_gsm8k
@@ -32,7 +32,7 @@ def own_folders(tmp_path, monkeypatch):
 def test_the_figures_are_those_of_stock_transformers(llama, compressed, data, monkeypatch):
     monkeypatch.setattr("snugfit.engine.core.logit_rows", lambda *_: 21)
     first, second = snugfit.eval([llama, compressed], data=data, dtype="float32", **TEXT).models
-    windows = [torch.tensor([window]) for window in data_windows(open_skeleton(llama), data, 6 * 64, 64)]
+    windows = [torch.tensor([window]) for window in data_windows(open_meta_model(llama), data, 6 * 64, 64)]
     targets = torch.cat([window[0, 1:] for window in windows])
     theirs, ours = (
         torch.cat([judge(window).logits[0, :-1] for window in windows]).log_softmax(1)
@@ -75,11 +75,11 @@ def test_other_tokens_are_not_compared_and_the_table_says_so(llama, source, cli)
     assert rows["KL to the first"][:3] == ["0.0000", "-", "0.0000"] and rows["perplexity"][1] == "±"
 
 
-def test_pictures_reach_the_model_and_are_not_predicted(tmp_path, picture):
+def test_pictures_reach_the_model_and_are_not_predicted(tmp_path, image):
     model, turns = original_llava(tmp_path / "llava"), [{"role": "user", "content": "<image>What?"}]
-    data = write_jsonl(tmp_path / "chats.jsonl", [{"messages": turns, "image": picture.name}])
+    data = write_jsonl(tmp_path / "chats.jsonl", [{"messages": turns, "image": image.name}])
     (scores,) = snugfit.eval(model, data=data, dtype="float32", progress=False).models
-    (window,) = data_windows(open_skeleton(model), data)
+    (window,) = data_windows(open_meta_model(model), data)
     assert scores.perplexity == pytest.approx(snugfit.verify(model, data=data, progress=False).perplexity, rel=0.05)
     assert scores.tokens == len(window) - 1 - 4 - 1  # four features, and the token after them
 

@@ -117,7 +117,7 @@ def test_an_interrupted_proof_keeps_the_model(llama, out, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(execution, "prove", interrupt)
+        patch.setattr(execution, "verify_loaded", interrupt)
         snugfit.compress(llama, out, **QUICK)
     assert not out.exists()
     report = snugfit.compress(llama, out, **QUICK)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.formats.codecs import read_weight
 from tests.helpers.tiny import edit_json, edit_tensors
@@ -52,8 +52,8 @@ def to_gptq(folder, bits=4, group=32, sym=True, shuffled=False, stored="gptq", l
 
 def weights_of(folder, trust_remote_code=False):
     """Every weight as snugfit reads it, by its module's name."""
-    skeleton = Skeleton(Checkpoint(folder), trust_remote_code)
-    return {name: read_weight(skeleton.checkpoint, entry).dequantize() for name, entry in skeleton.entries.items()}
+    meta_model = MetaModel(Checkpoint(folder), trust_remote_code)
+    return {name: read_weight(meta_model.checkpoint, entry).dequantize() for name, entry in meta_model.entries.items()}
 
 
 def assert_same_weights(actual, expected):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from snugfit.kernels import reference
-from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
+from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
 from snugfit.kernels.triton import attention
 from snugfit.kernels.triton.experts import Routing, Stack
 from snugfit.kernels.triton.matmul import multiply
@@ -41,18 +41,20 @@ def attention_error(case, dtype, device):
     """The worst of a prompt, a further chunk of it, and one more token."""
     torch.manual_seed(0)
     kv_heads, dim, value_dim = (1, 48, 32) if case == "latent" else (2, 40, 40)
-    settings = AttentionSettings(6, 0.3, *((37, 2.0) if "sliding" in case else ()))
+    settings = AttentionParams(6, 0.3, *((37, 2.0) if "sliding" in case else ()))
     if case == "latent":
-        cache = LayerCache.latent(8, dim, value_dim, dtype, device)
+        cache = KVCache.for_mla(8, dim, value_dim, dtype, device)
     else:
-        cache = LayerCache.empty(kv_heads, 8, dim, torch.float8_e4m3fn if case == "fp8" else dtype, device)
+        cache = KVCache.empty(kv_heads, 8, dim, torch.float8_e4m3fn if case == "fp8" else dtype, device)
     cache = replace(cache, scales=(0.5, 0.25)) if case == "fp8" else cache
     cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
     errors = []
     for spans in ([(0, 70), (0, 3)], [(70, 99), (3, 5)], [(99, 100), (5, 6)]):
-        step = Step([Span(*span, pages) for span, pages in zip(spans, ([5, 0, 7, 2], [3]), strict=True)], device)
+        step = BatchMetadata(
+            [Span(*span, pages) for span, pages in zip(spans, ([5, 0, 7, 2], [3]), strict=True)], device
+        )
         query, key, value = (
-            torch.randn(len(step.slots), n, dim, device=device).to(dtype) for n in (6, kv_heads, kv_heads)
+            torch.randn(len(step.slot_mapping), n, dim, device=device).to(dtype) for n in (6, kv_heads, kv_heads)
         )
         value = key[..., :value_dim] if case == "latent" else value
         expected = reference.paged_attention(query.float(), key, value, settings, cache, step)

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from snugfit.config.settings import Settings
 from snugfit.engine.loading import load_engine
 from snugfit.server.listening import Server, bind
-from snugfit.server.service import Options, Service
+from snugfit.server.service import Service, ServiceConfig
 
 
 class Api:
@@ -46,8 +46,8 @@ class Api:
 @contextmanager
 def in_thread(model, options=None, **memory):
     loaded = load_engine(model, Settings(serving=True, **memory))
-    service, ready = Service(loaded, Options(["m"], **options or {})), threading.Event()
-    with loaded.afterwards, bind("127.0.0.1", 0) as listener:
+    service, ready = Service(loaded, ServiceConfig(["m"], **options or {})), threading.Event()
+    with loaded.exit_stack, bind("127.0.0.1", 0) as listener:
         server = Server(service, 1, ready.set)
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from tests.helpers.foreign import to_gptq
 from tests.helpers.tiny import edit_json, make_model
 
-TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+VISION_ENCODER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 TILES = {
     "image_aspect_ratio": "anyres",
     "mm_patch_merge_type": "spatial_unpad",
@@ -20,9 +20,14 @@ def original_llava(folder, projector="mlp2x_gelu", **settings):
     make_model(folder)
     to_gptq(folder)
     (folder / "chat_template.jinja").unlink()
-    tower = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(image_size=16, patch_size=8, **TOWER))
-    tower.config.save_pretrained(folder / "tower")
-    state = {f"vision_model.{name.removeprefix('vision_model.')}": value for name, value in tower.state_dict().items()}
+    vision_encoder = transformers.CLIPVisionModel(
+        transformers.CLIPVisionConfig(image_size=16, patch_size=8, **VISION_ENCODER)
+    )
+    vision_encoder.config.save_pretrained(folder / "tower")
+    state = {
+        f"vision_model.{name.removeprefix('vision_model.')}": value
+        for name, value in vision_encoder.state_dict().items()
+    }
     save_file(state | {"text_model.unused": torch.ones(1)}, folder / "tower/model.safetensors")
     (folder / "tower/preprocessor_config.json").write_text('{"size": 16, "crop_size": 16, "resample": 3}')
     layers = {"": (128, 32)} if projector == "linear" else {"0.": (128, 32), "2.": (128, 128)}
@@ -43,6 +48,6 @@ def original_llava(folder, projector="mlp2x_gelu", **settings):
     return folder
 
 
-def ask(*pictures):
-    parts = [{"type": "image", "image": picture} for picture in pictures]
+def ask(*images):
+    parts = [{"type": "image", "image": image} for image in images]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": "What is this?"}]}]

@@ -7,17 +7,17 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from snugfit.kernels.interface import LayerCache, Norm, Span, Step
+from snugfit.kernels.interface import BatchMetadata, KVCache, Norm, Span
 from snugfit.kernels.triton.rows import gated, normalized, rotated_queries
 from tests.helpers.gpu_cases import attention_error, experts_error, linear_error
 
-CPU, H100, MOST_SHARED_BYTES = torch.device("cpu"), GPUTarget("cuda", 90, 32), 227 * 2**10
+CPU, H100, MAX_SHARED_BYTES = torch.device("cpu"), GPUTarget("cuda", 90, 32), 227 * 2**10
 launch = JITFunction.run
 
 
 def compile_only(kernel, *arguments, warmup, **options):
     compiled = launch(kernel, *arguments, warmup=True, **options)
-    assert compiled.asm["cubin"] and compiled.metadata.shared <= MOST_SHARED_BYTES
+    assert compiled.asm["cubin"] and compiled.metadata.shared <= MAX_SHARED_BYTES
     print(kernel.__name__)
 
 
@@ -41,5 +41,5 @@ experts_error("int4", 256, torch.bfloat16, CPU)
 x = torch.ones(1, 96, dtype=torch.bfloat16)
 gated(normalized(x, norm := Norm(x[0], 1e-6), x)[0])
 rotated_queries(
-    x, (norm, None), x[:, :8], x[:, :8], LayerCache.empty(1, 1, 32, x.dtype, CPU), Step([Span(0, 1, [0])], CPU)
+    x, (norm, None), x[:, :8], x[:, :8], KVCache.empty(1, 1, 32, x.dtype, CPU), BatchMetadata([Span(0, 1, [0])], CPU)
 )

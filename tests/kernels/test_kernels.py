@@ -12,11 +12,11 @@ from hypothesis import settings as tries
 from hypothesis import strategies as st
 
 import snugfit
-from snugfit.config.constants import PAGE, PANEL, RUN
+from snugfit.config.constants import ACTIVATION_GROUP_SIZE, PAGE_SIZE, PANEL_ROWS
 from snugfit.kernels import _native
 from snugfit.kernels.cpu.kernels import CpuKernels, PackedLinear, instruction_sets, native_cpu
-from snugfit.kernels.cpu.products import Rounded
-from snugfit.kernels.interface import AttentionSettings, LayerCache, Span, Step
+from snugfit.kernels.cpu.products import Int16Matrix
+from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.weights import DenseWeight, IntegerWeight
 from tests.helpers.matrices import KINDS, of_kind, random_weight
@@ -86,7 +86,7 @@ def test_native_experts_give_what_they_give_one_by_one(isa, family, tmp_path, mo
     monkeypatch.setenv("SNUGFIT_ISA", isa)
     source = make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
     model = snugfit.load(source, device="cpu", load_in_4bit=True)
-    assert all(block.fast is not block.module for block in model._engine.decoder.parts.blocks) != ("deepseek" in family)
+    assert all(block.fast is not block.module for block in model._engine.runner.model.blocks) != ("deepseek" in family)
     for name in ("fuse_experts", "fuse"):
         monkeypatch.setattr(f"snugfit.model.placed.{name}", lambda block, *_: block)
     actual, expected = (
@@ -131,16 +131,16 @@ def test_non_finite_activations_reach_their_own_row_and_no_other(isa, bad):
 )
 def test_paged_attention_equals_the_reference_on_odd_shapes(isa, kv_heads, sharing, dim, window, softcap, sequences):
     torch.manual_seed(dim)
-    settings = AttentionSettings(kv_heads * sharing, dim**-0.5, window, softcap)
+    settings = AttentionParams(kv_heads * sharing, dim**-0.5, window, softcap)
     tables = torch.randperm(15).view(3, 5).tolist()
     paths = CpuKernels(isa), ReferenceKernels(torch.bfloat16)
-    caches = [LayerCache.empty(kv_heads, 15, dim, torch.bfloat16, CPU) for _ in paths]
+    caches = [KVCache.empty(kv_heads, 15, dim, torch.bfloat16, CPU) for _ in paths]
     for cache in caches:  # what a page held before must not matter
         cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
     first = [Span(0, cached, pages) for (cached, _), pages in zip(sequences, tables, strict=False)]
     second = [Span(cached, cached + new, pages) for (cached, new), pages in zip(sequences, tables, strict=False)]
     third = [Span(span.end, span.end + 1, span.pages) for span in second]
-    for step in (Step(spans, CPU) for spans in (first, second, third)):
+    for step in (BatchMetadata(spans, CPU) for spans in (first, second, third)):
         qkv = [torch.randn(len(step.positions), heads, dim) for heads in (settings.heads, kv_heads, kv_heads)]
         actual, expected = (path.attend(*qkv, settings, c, step) for path, c in zip(paths, caches, strict=True))
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
@@ -152,11 +152,11 @@ def test_rounded_products_are_close_on_odd_shapes_and_never_overflow(rows, colum
     cpu = native_cpu("avx2")[1]
     a, b = (torch.randn(depth, n).T if turned else torch.randn(n, depth) for n in (rows, columns))
     a[0], b[0] = 3.0, -5.0
-    left = Rounded(a, cpu)
-    assert relative_error(left.add_product(torch.ones(rows, columns), Rounded(b, cpu)), 1 + a @ b.T) < 5e-4
+    left = Int16Matrix(a, cpu)
+    assert relative_error(left.add_product(torch.ones(rows, columns), Int16Matrix(b, cpu)), 1 + a @ b.T) < 5e-4
     assert relative_error(left.add_product(torch.zeros(rows, rows), left).triu(), (a @ a.T).triu()) < 5e-4
     b[-1, -1] = torch.nan
-    assert left.add_product(torch.zeros(rows, columns), Rounded(b, cpu))[:, -1].isnan().all()
+    assert left.add_product(torch.zeros(rows, columns), Int16Matrix(b, cpu))[:, -1].isnan().all()
 
 
 def test_a_float_weight_of_several_uneven_chunks_gives_the_plain_product_and_gradient():
@@ -176,7 +176,7 @@ def test_a_prompt_is_rounded_to_bfloat16_only_on_a_cpu_that_has_it(monkeypatch, 
 
 
 def test_python_and_native_code_agree_on_their_sizes():
-    assert (PAGE, PANEL, RUN) == (_native.PAGE, _native.PANEL, _native.RUN)
+    assert (PAGE_SIZE, PANEL_ROWS, ACTIVATION_GROUP_SIZE) == (_native.PAGE, _native.PANEL, _native.RUN)
 
 
 def test_the_instruction_set_can_be_chosen_and_a_wrong_one_is_refused(compressed, monkeypatch):

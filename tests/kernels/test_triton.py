@@ -12,7 +12,7 @@ from triton.runtime import interpreter
 
 import snugfit
 from snugfit.kernels.triton import experts, matmul
-from snugfit.kernels.triton.kernels import GpuKernels
+from snugfit.kernels.triton.kernels import TritonKernels
 from tests.helpers.gpu_cases import ATTENTIONS, attention_error, experts_error, linear_error
 from tests.helpers.matrices import KINDS, of_kind
 from tests.helpers.tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error
@@ -52,14 +52,14 @@ def test_experts_equal_the_reference(kind):
 
 @pytest.mark.parametrize("case", ATTENTIONS)
 def test_attention_equals_the_reference(case, monkeypatch):
-    monkeypatch.setattr("snugfit.kernels.triton.attention._MOST_SPLITS", 2)
+    monkeypatch.setattr("snugfit.kernels.triton.attention._MAX_SPLITS", 2)
     assert attention_error(case, torch.float16, CPU) < 3e-3
 
 
 @pytest.mark.parametrize("fault", [lambda x, weight: x.new_ones(len(x), 8), lambda *_: 1 / 0])
 def test_a_kernel_that_is_wrong_is_named_once_and_not_used(monkeypatch, caplog, fault):
     monkeypatch.setattr("snugfit.kernels.triton.kernels.multiply", fault)
-    kernels, weight, x = GpuKernels(torch.float16), of_kind("int4", 8, 128), torch.randn(1, 128).half()
+    kernels, weight, x = TritonKernels(torch.float16), of_kind("int4", 8, 128), torch.randn(1, 128).half()
     assert all(relative_error(kernels.linear(weight, None)(x), x.float() @ weight.dequantize().T) < 2e-3 for _ in "ab")
     assert caplog.text.count("The GPU kernel for IntegerWeight of (8, 128)") == 1 and not kernels.can_replay
 
@@ -74,13 +74,13 @@ def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkey
 
     make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
     judge = snugfit.load(tmp_path, dtype="float32", load_in_8bit=True)
-    monkeypatch.setattr("snugfit.engine.cuda_graphs.Recorder", lambda _: SimpleNamespace(record=record))
-    monkeypatch.setattr("snugfit.kernels.triton.attention._MOST_SPLITS", 1)
+    monkeypatch.setattr("snugfit.engine.cuda_graphs.GraphCapturer", lambda _: SimpleNamespace(capture=record))
+    monkeypatch.setattr("snugfit.kernels.triton.attention._MAX_SPLITS", 1)
     for module in (matmul, experts):  # the interpreter is slow for each program, whatever its size
         monkeypatch.setattr(module, "tiling", lambda *case, real=matmul.tiling: real(*case) | {"BN": 512})
-    monkeypatch.setattr("snugfit.model.placed.kernels_for", lambda _, dtype, is_stated: GpuKernels(dtype))
+    monkeypatch.setattr("snugfit.model.placed.kernels_for", lambda _, dtype, is_stated: TritonKernels(dtype))
     model = snugfit.load(tmp_path, dtype="float16", load_in_8bit=True)
-    model._engine.scheduler.step_tokens = 30  # the prompt, then single tokens across the border of a page
+    model._engine.scheduler.max_batched_tokens = 30  # the prompt, then single tokens across the border of a page
     ids, step = random_ids(34), model._engine.step
     model._engine.step = lambda: (step(), setattr(model._engine.scheduler, "step_tokens", 1))[0]
     assert relative_error(model.logits(ids)[0, 30:], judge.logits(ids)[0, 30:]) < 0.01

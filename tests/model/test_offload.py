@@ -11,7 +11,7 @@ from snugfit.engine import model_runner
 from snugfit.engine.sequence import Sequence
 from snugfit.model import devices, placed, prefetch
 from snugfit.weights import DenseWeight
-from tests.helpers.device_maps import seat_on
+from tests.helpers.device_maps import place_on
 from tests.helpers.gpus import device_of, fake_gpus
 from tests.helpers.routing import ids_without_router_ties, token_errors
 from tests.helpers.tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error, stock, stock_logits
@@ -27,7 +27,7 @@ def own_cache_folder(tmp_path, monkeypatch):
 
 
 def held_weights(model):
-    parts = model._engine.decoder.parts
+    parts = model._engine.runner.model
     return [weight for block in parts.blocks for weight in placed._weights_of(block.module)]
 
 
@@ -38,38 +38,38 @@ def test_every_format_gives_the_same_logits_on_every_tier_and_stays_packed(case,
 
     (fast, in_memory, plan), (exact, *_) = run(device="cpu"), run(device="cpu", dtype="float32")
     layers = len(plan.devices[0]["blocks"])
-    seat_on(monkeypatch, ["disk"] * layers, "disk")
+    place_on(monkeypatch, ["disk"] * layers, "disk")
     logits, on_disk, plan = run(device="cpu", disk=True)
     # On disk experts run one by one, and a last bit of difference may round an activation the other way.
     limit = 0.02 if case["folder"].name.startswith(("mixtral", "deepseek")) else 0
     assert relative_error(logits, fast) <= limit and plan.offloaded
     assert [(type(w), w.nbytes) for w in on_disk] == [(type(w), w.nbytes) for w in in_memory]
     for blocks in (["cuda:1"] * layers, ["disk", *["cuda:0"] * (layers - 1)]):
-        seat_on(monkeypatch, blocks, SPREAD)
+        place_on(monkeypatch, blocks, SPREAD)
         with fake_gpus(monkeypatch):
             assert relative_error(run(dtype="float32", disk=True)[0], exact) < 1e-5
 
 
 def test_the_plan_counts_the_bytes_that_the_blocks_hold(case):
     model = snugfit.load(case["folder"], device="cpu")
-    costs = model._engine.decoder.seating.costs
+    costs = model._engine.runner.device_map.costs
     planned = sum(costs.size(block, False).movable for block in costs.blocks)
     assert 0.99 < planned / sum(weight.nbytes for weight in held_weights(model)) < 1.06  # it counts biases too
 
 
-@pytest.mark.parametrize("least_tokens", [1, math.inf])
+@pytest.mark.parametrize("min_tokens", [1, math.inf])
 @pytest.mark.parametrize("family", ["llama", "phi3", "gemma3_text", "deepseek_v2", "granitemoe"])
 def test_offloaded_layers_give_one_answer_whether_fetched_or_computed_where_they_lie(
-    tmp_path, out, monkeypatch, family, least_tokens
+    tmp_path, out, monkeypatch, family, min_tokens
 ):
     source = make_model(tmp_path / "source", family, **(FAMILIES | MIXTURES)[family])
     snugfit.compress(source, out, algorithm="rtn", group_size=32, progress=False)
     ids = ids_without_router_ties(out, 40, margin=0.15)
     expected = snugfit.load(out, dtype="float32", device="cpu").logits(ids)
-    seat_on(monkeypatch, ["cpu", "cuda:1"], SPREAD)
+    place_on(monkeypatch, ["cpu", "cuda:1"], SPREAD)
     with fake_gpus(monkeypatch) as gpus:
         model = snugfit.load(out)
-        model._engine.decoder.parts.fetcher.least_tokens = least_tokens
+        model._engine.runner.model.prefetcher.min_tokens = min_tokens
         assert {str(device_of(t)) for weight in held_weights(model) for t in weight.tensors} == {"cpu", "cuda:1"}
         assert not any(isinstance(weight, DenseWeight) for weight in held_weights(model))
         first, second = model.logits(ids), model.logits(ids)  # the weights have been away and back twice
@@ -82,32 +82,33 @@ def test_offloaded_layers_give_one_answer_whether_fetched_or_computed_where_they
 
 
 @pytest.mark.parametrize("settings", [{}, TILES])
-def test_an_image_gets_the_same_answer_on_the_second_gpu_and_across_two(tmp_path, picture, monkeypatch, settings):
+def test_an_image_gets_the_same_answer_on_the_second_gpu_and_across_two(tmp_path, image, monkeypatch, settings):
     source = original_llava(tmp_path / "llava", **settings)
-    expected = snugfit.load(source, dtype="float32", device="cpu").chat(ask(picture), max_tokens=6).token_ids
+    expected = snugfit.load(source, dtype="float32", device="cpu").chat(ask(image), max_tokens=6).token_ids
     with fake_gpus(monkeypatch) as gpus:
         assert (
-            snugfit.load(source, dtype="float32", gpu_memory="0,8").chat(ask(picture), max_tokens=6).token_ids
-            == expected
+            snugfit.load(source, dtype="float32", gpu_memory="0,8").chat(ask(image), max_tokens=6).token_ids == expected
         )
         assert gpus.used == {"cuda:1"}
-        seat_on(monkeypatch, ["cuda:0", "cuda:1"], {"embed_tokens": "cuda:0", "tower": "cuda:1", "lm_head": "cuda:1"})
-        assert snugfit.load(source, dtype="float32").chat(ask(picture), max_tokens=6).token_ids == expected
+        place_on(monkeypatch, ["cuda:0", "cuda:1"], {"embed_tokens": "cuda:0", "tower": "cuda:1", "lm_head": "cuda:1"})
+        assert snugfit.load(source, dtype="float32").chat(ask(image), max_tokens=6).token_ids == expected
 
 
-@pytest.mark.parametrize("caller", ["<locals>.compute", "<lambda>", "_embed", "see", "__call__", "Fetcher.compute"])
+@pytest.mark.parametrize(
+    "caller", ["<locals>.compute", "<lambda>", "_embed", "encode_images", "__call__", "Prefetcher.compute"]
+)
 def test_loading_fails_when_any_one_move_is_taken_out(tmp_path, monkeypatch, caller):
     """Blocks, angles, image features, pixels, the head, and fetched layers. So the warm-up also tries an image."""
 
     def moved_elsewhere(value, device, dtype):
         frame = sys._getframe(1)
         name = (frame.f_back if frame.f_code.co_name == "here" else frame).f_code.co_qualname
-        return value if name.endswith(caller) else devices.moved(value, device, dtype)
+        return value if name.endswith(caller) else devices.to_device(value, device, dtype)
 
     source = original_llava(tmp_path / "llava")
-    seat_on(monkeypatch, ["cpu", "cuda:1"], SPREAD)
+    place_on(monkeypatch, ["cpu", "cuda:1"], SPREAD)
     for module in (model_runner, placed, prefetch):
-        monkeypatch.setattr(module, "moved", moved_elsewhere)
+        monkeypatch.setattr(module, "to_device", moved_elsewhere)
     with fake_gpus(monkeypatch), pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
         snugfit.load(source, dtype="float32")
 
@@ -119,7 +120,7 @@ def test_sliding_layers_reuse_their_pages_and_lose_nothing(tmp_path, family):
     expected = judge(ids).logits
     for dtype, limit in (("float32", 1e-4), ("auto", 0.02)):
         model = snugfit.load(folder, dtype=dtype, device="cpu", max_num_seqs=2)
-        assert min(block.cache.keys.shape[1] for block in model._engine.decoder.parts.blocks) == 2 * 19 < 2 * 32
+        assert min(block.cache.keys.shape[1] for block in model._engine.runner.model.blocks) == 2 * 19 < 2 * 32
         assert relative_error(model.logits(ids), expected) < limit
     sequences = [Sequence(ids[0, :length].tolist(), 50) for length in (590, 700)]
     snugfit.load(folder, dtype="float32", max_num_seqs=2)._engine.complete(sequences)
@@ -132,7 +133,7 @@ def test_sliding_layers_reuse_their_pages_and_lose_nothing(tmp_path, family):
 def test_the_cache_takes_what_the_plan_says(tmp_path, family, kv_cache_dtype):
     folder = make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
     model = snugfit.load(folder, device="cpu", kv_cache_dtype=kv_cache_dtype)
-    caches = [block.cache for block in model._engine.decoder.parts.blocks]
+    caches = [block.cache for block in model._engine.runner.model.blocks]
     storages = {
         t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for c in caches for t in (c.keys, c.values)
     }

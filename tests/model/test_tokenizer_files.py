@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 import snugfit
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.utils.errors import InputError
@@ -17,7 +17,7 @@ CHAT = [{"role": "user", "content": "Où?"}]
 
 
 def tokens(folder):
-    tokenizer = Tokenizer(Skeleton(Checkpoint(folder)))
+    tokenizer = Tokenizer(MetaModel(Checkpoint(folder)))
     assert tokenizer.backend.name_or_path == str(folder)
     return tokenizer.encode(tokenizer.render(CHAT, awaiting_answer=True)), tokenizer.end_token
 

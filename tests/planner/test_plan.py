@@ -16,15 +16,15 @@ from hypothesis import strategies as st
 
 import snugfit
 from snugfit.architectures.families import FAMILIES as KNOWN
-from snugfit.architectures.spec import shape_of
+from snugfit.architectures.spec import model_spec
 from snugfit.checkpoint.described import DescribedCheckpoint
 from snugfit.config.presets import SCHEMES
 from snugfit.config.settings import Settings
 from snugfit.planner.budgets import Budget
-from snugfit.planner.costs import Room
+from snugfit.planner.costs import KVCacheSize
 from snugfit.planner.inventory import inventory_of
 from snugfit.planner.planner import Planner
-from snugfit.planner.sharding import share_out
+from snugfit.planner.sharding import plan_shards
 from tests.helpers.tiny import FAMILIES, MIXTURES, make_model
 
 GIB = 2**30
@@ -88,7 +88,7 @@ def test_it_imports_no_torch_and_draws_a_bar_for_each_device(shared):
 @pytest.mark.parametrize("model_type", [*KNOWN, "llava", "llava_next", "idefics3", "gemma3"])
 def test_a_silent_config_means_what_it_means_to_transformers(tmp_path, model_type):
     checkpoint = DescribedCheckpoint(described(tmp_path, model_type=model_type))
-    assert shape_of(checkpoint) == shape_of(checkpoint, transformers.AutoConfig.for_model(model_type).to_dict())
+    assert model_spec(checkpoint) == model_spec(checkpoint, transformers.AutoConfig.for_model(model_type).to_dict())
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *MIXTURES])
@@ -196,10 +196,10 @@ def test_a_tied_embedding_is_counted_once(tmp_path):
 def test_a_placement_without_offload_is_found_whenever_there_is_one(tmp_path_factory, sizes, layers, vocabulary):
     folder = described(tmp_path_factory.mktemp("config"), num_hidden_layers=layers, vocab_size=vocabulary)
     budget = Budget({f"cuda:{index}": int(size * GIB) for index, size in enumerate(sizes)}, 64 * GIB, 0)
-    found = Planner.of(inventory_of(folder), Settings(), [budget]).at(Room(512, 1), may_offload=True).ranks[0]
-    every = (dict(zip(found.tiers, tiers, strict=True)) for tiers in product(budget.gpus, repeat=len(found.tiers)))
+    found = Planner.of(inventory_of(folder), Settings(), [budget]).at(KVCacheSize(512, 1), may_offload=True).ranks[0]
+    every = (dict(zip(found.devices, tiers, strict=True)) for tiers in product(budget.gpus, repeat=len(found.devices)))
     in_order = (tiers for tiers in every if all(tiers[a] <= tiers[b] for a, b in pairwise(range(layers))))
-    assert found.fits and found.offloaded != any(replace(found, tiers=tiers).fits for tiers in in_order)
+    assert found.fits and found.offloaded != any(replace(found, devices=tiers).fits for tiers in in_order)
 
 
 @given(st.integers(1, 6), st.integers(1, 5), st.integers(1, 9), st.lists(st.floats(1, 9), min_size=1, max_size=6))
@@ -210,15 +210,15 @@ def test_shares_cover_each_layer_once_and_keep_groups_whole(tmp_path_factory, kv
     inventory = inventory_of(folder).in_scheme(SCHEMES["W4A16"])
     if len(weights) > heads:
         with pytest.raises(snugfit.InputError, match=f"cut in {heads} at most"):
-            share_out(inventory, weights, weights)
+            plan_shards(inventory, weights, weights)
         return
-    shares = share_out(inventory, weights, weights)
+    shares = plan_shards(inventory, weights, weights)
     for key, size in {"heads": heads, "inner": 128 * groups, "vocabulary": 32000}.items():
         assert [n for share in shares for n in getattr(share, key)] == list(range(size))
     for share in shares:
-        assert share.heads and share.inner and len(share.heads) % len(share.kv_heads) == 0
+        assert share.heads and share.intermediate and len(share.heads) % len(share.kv_heads) == 0
         assert {head // sharing for head in share.heads} == set(share.kv_heads)
-        assert share.inner.start % 128 == 0 or groups < len(weights)
+        assert share.intermediate.start % 128 == 0 or groups < len(weights)
 
 
 def test_eight_heads_use_three_unequal_gpus(tmp_path):

@@ -9,7 +9,7 @@ from snugfit.quantization.levels import FLOAT4, FLOAT8
 from snugfit.quantization.nearest import round_to_nearest
 from snugfit.quantization.search import Search
 from snugfit.quantization.solver import solve
-from snugfit.quantization.statistics import Statistics
+from snugfit.quantization.statistics import LayerStatistics
 from snugfit.weights import DenseWeight
 from tests.helpers.tiny import relative_error
 
@@ -45,10 +45,10 @@ def output_error(quantized, weight, inputs):
 
 def test_statistics_are_the_plain_products_across_bands_and_batches():
     inputs, targets = torch.randn(50, 600), torch.randn(50, 7)
-    statistics = Statistics(600, 7, inputs.device)
+    statistics = LayerStatistics(600, 7, inputs.device)
     for x, y in zip(inputs.split(20), targets.split(20), strict=True):
         statistics.add(x, y)
-    torch.testing.assert_close(statistics.gram(), inputs.T @ inputs, atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(statistics.hessian(), inputs.T @ inputs, atol=1e-4, rtol=1e-5)
     torch.testing.assert_close(statistics.cross, targets.T @ inputs, atol=1e-4, rtol=1e-5)
 
 
@@ -61,10 +61,10 @@ def test_small_floats_round_as_torch_and_the_format_define_them():
 
 def test_the_factor_multiplies_back_to_the_damped_matrix_across_bands():
     inputs = correlated(2000, 600)
-    gram = inputs.T @ inputs
-    factor = factorize(gram.clone(), 2000, 128)
+    hessian = inputs.T @ inputs
+    factor = factorize(hessian.clone(), 2000, 128)
     upper = factor.feedback * factor.pivots
-    assert relative_error(upper @ upper.T, gram[factor.order][:, factor.order] + factor.added.diag()) < 1e-5
+    assert relative_error(upper @ upper.T, hessian[factor.order][:, factor.order] + factor.added.diag()) < 1e-5
     assert all((factor.order[place] // 128 == index).all() for index, place in factor.groups)
 
 
@@ -148,13 +148,13 @@ def test_five_tokens_raise_the_damping_and_do_little_harm():
 
 
 def test_damping_rises_until_the_factorisation_succeeds():
-    gram = torch.eye(300)
-    gram[0, 1] = gram[1, 0] = 1.08  # as rounding might leave it: not positive definite
-    gram[5, 299] = gram[299, 5] = 0.5
-    factor = factorize(gram.clone(), 1000, 300)
+    hessian = torch.eye(300)
+    hessian[0, 1] = hessian[1, 0] = 1.08  # as rounding might leave it: not positive definite
+    hessian[5, 299] = hessian[299, 5] = 0.5
+    factor = factorize(hessian.clone(), 1000, 300)
     upper = factor.feedback * factor.pivots
     assert factor.damping == pytest.approx(0.1)
-    torch.testing.assert_close(upper @ upper.T, gram + factor.added.diag())
+    torch.testing.assert_close(upper @ upper.T, hessian + factor.added.diag())
 
 
 def test_inputs_that_are_all_zero_give_no_factor():

@@ -127,8 +127,8 @@ def test_every_path_has_one_start_token(source, llava, template):
     with in_thread(source) as api:
         bodies = [{"messages": [{"role": "user", "content": "Hi"}]}, {"prompt": "Hi"}, {"prompt": "<s>Hi"}]
         prompts = [api.post("/tokenize", **body).json()["tokens"] for body in bodies]
-    picture = [{"role": "user", "content": showing(Image.new("RGB", (9, 9)))}]
-    prompts.append(llava.post("/tokenize", messages=picture).json()["tokens"])
+    image = [{"role": "user", "content": showing(Image.new("RGB", (9, 9)))}]
+    prompts.append(llava.post("/tokenize", messages=image).json()["tokens"])
     assert [(tokens[0], tokens.count(BOS)) for tokens in prompts] == [(BOS, 1)] * 4
 
 

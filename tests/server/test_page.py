@@ -14,14 +14,14 @@ MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 def test_a_chat_with_a_key_an_image_and_a_stop_shows_model_text_as_text(page, tmp_path, monkeypatch):
     Image.new("RGB", (40, 40), "red").save(tmp_path / "red.png")
-    asked, faults, sights = [], [], []
+    asked, faults, multimodal_items = [], [], []
     page.on("request", lambda request: asked.append(request.url))
     page.on("pageerror", lambda error: faults.append(error))
     with in_thread(original_llava(tmp_path / "llava"), {"api_keys": ["secret"]}) as api:
         script = itertools.cycle(api.service.prompts.tokenizer.encode_piece(MARKUP))
 
         def recite(sequence, logits):
-            sights.append(len(sequence.sights))
+            multimodal_items.append(len(sequence.multimodal_items))
             time.sleep(0.02)
             return next(script)
 
@@ -38,7 +38,7 @@ def test_a_chat_with_a_key_an_image_and_a_stop_shows_model_text_as_text(page, tm
         page.get_by_role("button", name="Stop").click()
         expect(page.locator(".speed")).to_contain_text("a second, stopped")
         eventually(api.is_idle)
-        assert page.locator("#turns b, .assistant img").count() == 0 and set(sights) == {1}
+        assert page.locator("#turns b, .assistant img").count() == 0 and set(multimodal_items) == {1}
 
         page.get_by_label("Message").fill("long " * 400)
         page.get_by_role("button", name="Send").click()

@@ -48,10 +48,10 @@ def test_the_official_client_shows_a_compressed_smolvlm_pictures(out):
     with as_process(out, *ON_ANY_PORT, "--max-model-len", 4096) as api:
         answer = api.chat(showing(strip, text="What colour is the circle?"), max_tokens=12)
         assert "red" in answer.choices[0].message.content.lower()
-        pictures = [strip, Image.new("RGB", (300, 420))]
+        images = [strip, Image.new("RGB", (300, 420))]
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "image"}, {"type": "text", "text": "Hi"}]}]
-        expected = processor(text=processor.apply_chat_template(chat, add_generation_prompt=True), images=pictures)
-        tokens = api.post("/tokenize", messages=[{"role": "user", "content": showing(*pictures, text="Hi")}])
+        expected = processor(text=processor.apply_chat_template(chat, add_generation_prompt=True), images=images)
+        tokens = api.post("/tokenize", messages=[{"role": "user", "content": showing(*images, text="Hi")}])
         assert tokens.json()["tokens"] == list(expected["input_ids"][0])
 
 

@@ -20,8 +20,8 @@ def chunks(worker, **body):
 
 
 def test_a_worker_registers_and_streams_all_the_text_so_far(tmp_path):
-    model, picture = original_llava(tmp_path / "llava-v1.5-tiny"), Image.new("RGB", (30, 20), "red")
-    chat = [{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": "What?"}]}]
+    model, image = original_llava(tmp_path / "llava-v1.5-tiny"), Image.new("RGB", (30, 20), "red")
+    chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "What?"}]}]
     direct = snugfit.load(model, dtype="float32")
     prompt = direct._prompts.tokenizer.render(chat, awaiting_answer=True)
     flags = ["--model-path", model, "--port", 0, "--dtype", "float32"]
@@ -33,10 +33,10 @@ def test_a_worker_registers_and_streams_all_the_text_so_far(tmp_path):
         status = {"model_names": ["llava-v1.5-tiny"], "speed": 1, "queue_length": 0}
         assert controller.workers == {api.url: status} and api.post("/worker_get_status").json() == status
         body = {"model": "llava-v1.5-tiny", "prompt": prompt, "temperature": 0.0, "top_p": 0.7, "stop": "</s>"}
-        sent = chunks(api.url, **body, max_new_tokens=12, images=[base64.b64encode(encoded(picture, "BMP")).decode()])
+        sent = chunks(api.url, **body, max_new_tokens=12, images=[base64.b64encode(encoded(image, "BMP")).decode()])
         assert sent[-1] == {"text": prompt + direct.chat(chat, max_tokens=12), "error_code": 0}
         assert all(sent[-1]["text"].startswith(chunk["text"]) for chunk in sent)
-        (refusal,) = chunks(api.url, **body, images=[base64.b64encode(encoded(picture)).decode()] * 2)
+        (refusal,) = chunks(api.url, **body, images=[base64.b64encode(encoded(image)).decode()] * 2)
         assert refusal["error_code"] == 1 and "2 images" in refusal["text"]
 
 

@@ -61,12 +61,12 @@ def _stock_model(settings: dict[str, Any], family: Family, dtype: torch.dtype) -
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
     if getattr(config.get_text_config(), "use_bidirectional_attention", False):
         raise ValueError("it sets use_bidirectional_attention, which makes the model an encoder")
-    if not family.has_tower and "vision_config" in settings:
+    if not family.has_vision_encoder and "vision_config" in settings:
         raise ValueError(f"snugfit does not know the vision tower of {settings['model_type']}")
-    auto = transformers.AutoModelForImageTextToText if family.has_tower else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModelForImageTextToText if family.has_vision_encoder else transformers.AutoModelForCausalLM
     if not family.is_known:
         return _with_real_buffers(auto, config, dtype=dtype, attn_implementation="eager", trust_remote_code=False)
-    attention = {"text_config": IMPLEMENTATION} if family.has_tower else IMPLEMENTATION
+    attention = {"text_config": IMPLEMENTATION} if family.has_vision_encoder else IMPLEMENTATION
     with torch.device("meta"):
         model = auto.from_config(config, attn_implementation=attention, dtype=dtype, trust_remote_code=False)
         separate_experts(model)

@@ -7,7 +7,7 @@ import torch
 
 from snugfit.architectures.building import build_model
 from snugfit.architectures.families import family_of
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.described import DescribedCheckpoint
 from snugfit.checkpoint.header import TORCH_NAMES, StoredTensor
 from snugfit.checkpoint.locate import is_hub_name
@@ -17,9 +17,9 @@ from snugfit.formats.layouts import Catalog
 log = logging.getLogger(__name__)
 
 
-def skeleton_without_download(model: str | os.PathLike[str], trust_remote_code: bool) -> Skeleton | None:
+def meta_model_without_download(model: str | os.PathLike[str], trust_remote_code: bool) -> MetaModel | None:
     """None for a folder that has its weights."""
-    checkpoint = DescribedCheckpoint(model, separate_tower=False)
+    checkpoint = DescribedCheckpoint(model, separate_vision_encoder=False)
     if checkpoint.weight_files and not is_hub_name(model):
         return None
     for holder in (checkpoint.config, checkpoint.config.get("text_config") or {}):
@@ -34,4 +34,4 @@ def skeleton_without_download(model: str | os.PathLike[str], trust_remote_code: 
         for name, tensor in built.state_dict().items()
         if not (tied and name == "lm_head.weight")
     }
-    return Skeleton(checkpoint, trust_remote_code, built)
+    return MetaModel(checkpoint, trust_remote_code, built)

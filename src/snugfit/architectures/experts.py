@@ -8,28 +8,28 @@ from torch import Tensor, nn
 
 
 class Expert(nn.Module):
-    def __init__(self, hidden: int, inner: int, activation: nn.Module) -> None:
+    def __init__(self, hidden: int, intermediate: int, activation: nn.Module) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(hidden, inner, bias=False)
-        self.up_proj = nn.Linear(hidden, inner, bias=False)
-        self.down_proj = nn.Linear(inner, hidden, bias=False)
+        self.gate_proj = nn.Linear(hidden, intermediate, bias=False)
+        self.up_proj = nn.Linear(hidden, intermediate, bias=False)
+        self.down_proj = nn.Linear(intermediate, hidden, bias=False)
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.inner(x))
+        return self.down_proj(self.intermediate(x))
 
-    def inner(self, x: Tensor) -> Tensor:
+    def intermediate(self, x: Tensor) -> Tensor:
         return self.activation(self.gate_proj(x)) * self.up_proj(x)
 
 
 class Experts(nn.ModuleList):
     """Those that another rank holds are None."""
 
-    together: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # a kernel that runs them all
+    fused: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # a kernel that runs them all
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`chosen` and `weights` are the router's, [tokens, top k]."""
-        return (self.together or self.one_by_one)(hidden, chosen, weights)
+        return (self.fused or self.one_by_one)(hidden, chosen, weights)
 
     def one_by_one(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         out = torch.zeros_like(hidden)

@@ -31,8 +31,8 @@ class Family:
     mlp: Sublayer = _MLP
     # Attention and MLP each read through one RMS norm and add straight to the residual stream.
     plain_block: bool = True
-    has_tower: bool = False
-    sees_images: bool = False
+    has_vision_encoder: bool = False
+    takes_images: bool = False
     # Others run their own attention, one sequence at a time. They are compressed and proved, and not served.
     is_known: bool = True
 
@@ -67,10 +67,10 @@ def text_model_type(checkpoint: Checkpoint) -> str:
 def family_of(checkpoint: Checkpoint) -> Family:
     outer, model_type = str(checkpoint.config.get("model_type")), text_model_type(checkpoint)
     if model_type not in FAMILIES:
-        return Family(plain_block=False, has_tower=outer in WRAPPERS, is_known=False)
+        return Family(plain_block=False, has_vision_encoder=outer in WRAPPERS, is_known=False)
     # Gemma 3's image tokens attend in both directions, which the engine does not do.
     sees_images = outer in WRAPPERS and outer != "gemma3"
-    return replace(FAMILIES[model_type], has_tower=outer in WRAPPERS, sees_images=sees_images)
+    return replace(FAMILIES[model_type], has_vision_encoder=outer in WRAPPERS, takes_images=sees_images)
 
 
 def require_known(checkpoint: Checkpoint) -> None:

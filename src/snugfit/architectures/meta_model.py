@@ -18,11 +18,11 @@ from snugfit.formats.layouts import Catalog, Entry
 from snugfit.formats.layouts.names import CACHE_SCALES, is_router, is_vision, published
 from snugfit.utils.errors import InputError
 
-_USUAL_CONTEXT = 2048
+_DEFAULT_CONTEXT = 2048
 _EXPERT_LAYERS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
-class Skeleton:
+class MetaModel:
     """Building one checks the config against the headers. It reads no weights."""
 
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False, built: Any = None) -> None:
@@ -44,7 +44,7 @@ class Skeleton:
         self.entries = {
             name: self._checked(name, parameter, stored.get(name))
             for name, parameter in parameters.items()
-            if (self.family.sees_images or not is_vision(name)) and (name in stored or name not in optional)
+            if (self.family.takes_images or not is_vision(name)) and (name in stored or name not in optional)
         }
         for name, entry in stored.items():  # a quantizer may give a layer a bias that the architecture lacks
             layer = self.entries.get(name.removesuffix("bias") + "weight")
@@ -60,8 +60,8 @@ class Skeleton:
         ]
 
     @property
-    def context(self) -> int:
-        positions = getattr(self.config, "max_position_embeddings", None) or _USUAL_CONTEXT
+    def max_model_len(self) -> int:
+        positions = getattr(self.config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
         return extended_context(positions, getattr(self.config, "rope_parameters", None))
 
     @property

@@ -14,14 +14,14 @@ from snugfit.utils.errors import InputError
 from snugfit.utils.units import ceil_div
 
 _DEFAULTS = tomllib.loads(Path(__file__).with_name("defaults.toml").read_text())
-_LLAVA_TOWER = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "image_size": 336}
+_LLAVA_VISION_ENCODER = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "image_size": 336}
 _LLAVA_GRIDS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
 _MOST = 2**31  # of any one dimension
 
 
-class Config(ChainMap[str, Any]):
+class ConfigWithDefaults(ChainMap[str, Any]):
     @classmethod
-    def of(cls, stated: Mapping[str, Any], model_type: str) -> "Config":
+    def of(cls, stated: Mapping[str, Any], model_type: str) -> "ConfigWithDefaults":
         own = _DEFAULTS.get(model_type, {})
         return cls(dict(stated), own, _DEFAULTS.get(own.get("like"), {}), _DEFAULTS["usual"])
 
@@ -36,64 +36,64 @@ class Config(ChainMap[str, Any]):
 
 
 @dataclass(frozen=True)
-class Latent:
+class MLASpec:
     """DeepSeek's attention, whose cache holds one compressed vector a token."""
 
-    rank: int
-    rope_dim: int
-    query_rank: int
-    value_dim: int
+    kv_lora_rank: int
+    qk_rope_head_dim: int
+    q_lora_rank: int
+    v_head_dim: int
 
 
 @dataclass(frozen=True)
-class Tower:
-    hidden: int
-    inner: int
-    layers: int
-    side: int  # of a tile, in pixels
-    patch: int
-    tiles: int  # of the largest picture
-    tokens: int  # that it becomes in the prompt
+class VisionSpec:
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    image_size: int  # of a tile, in pixels
+    patch_size: int
+    max_tiles: int  # of the largest picture
+    max_tokens: int  # that it becomes in the prompt
     pooling: int  # patches that make one token; 0 where LLaVA's projector takes them singly
 
     @property
     def patches(self) -> int:
-        return (self.side // self.patch) ** 2
+        return (self.image_size // self.patch_size) ** 2
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelSpec:
     model_type: str  # of the language model
     family: Family
-    hidden: int
-    inner: int
-    vocabulary: int
-    context: int
-    heads: int
-    kv_heads: int
+    hidden_size: int
+    intermediate_size: int
+    vocab_size: int
+    max_model_len: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int  # of queries and keys
-    window: int
-    slides: tuple[bool, ...]  # for each block, whether it sees only the window
-    tied: bool
-    experts: int
-    experts_a_token: int
-    expert_inner: int
-    shared_inner: int
-    routes: tuple[bool, ...]  # for each block, whether it has experts
+    sliding_window: int
+    is_sliding: tuple[bool, ...]  # for each block, whether it sees only the window
+    tie_word_embeddings: bool
+    num_experts: int
+    num_experts_per_token: int
+    moe_intermediate_size: int
+    shared_intermediate_size: int
+    is_moe: tuple[bool, ...]  # for each block, whether it has experts
     biased: frozenset[str]  # layers
-    latent: Latent | None
-    tower: Tower | None
+    mla: MLASpec | None
+    vision: VisionSpec | None
 
     @property
-    def layers(self) -> int:
-        return len(self.slides)
+    def num_layers(self) -> int:
+        return len(self.is_sliding)
 
     @property
     def image_tokens(self) -> int:
-        return self.tower.tokens if self.tower else 0
+        return self.vision.max_tokens if self.vision else 0
 
 
-def shape_of(checkpoint: Checkpoint, resolved: dict[str, Any] | None = None) -> Shape:
+def model_spec(checkpoint: Checkpoint, resolved: dict[str, Any] | None = None) -> ModelSpec:
     """`resolved` is the config as transformers has read it."""
     require_known(checkpoint)
     try:
@@ -102,9 +102,9 @@ def shape_of(checkpoint: Checkpoint, resolved: dict[str, Any] | None = None) -> 
         raise InputError(f"{checkpoint.folder / CONFIG} does not describe a usable model: {error}.") from None
 
 
-def _shape(checkpoint: Checkpoint, outer: dict[str, Any]) -> Shape:
+def _shape(checkpoint: Checkpoint, outer: dict[str, Any]) -> ModelSpec:
     family, model_type = family_of(checkpoint), text_model_type(checkpoint)
-    text = Config.of((outer.get("text_config") or {}) if family.has_tower else outer, model_type)
+    text = ConfigWithDefaults.of((outer.get("text_config") or {}) if family.has_vision_encoder else outer, model_type)
     hidden, heads, layers = (text.size(key) for key in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
     kv_heads, latent = text.size("num_key_value_heads", otherwise=heads), None
     head_dim = text.size("head_dim", otherwise=hidden // heads)
@@ -112,33 +112,33 @@ def _shape(checkpoint: Checkpoint, outer: dict[str, Any]) -> Shape:
         raise ValueError(f"it has {layers} layers, and {heads} heads of {head_dim} that share {kv_heads}")
     if model_type.startswith("deepseek"):
         rope, queries = text.size("qk_rope_head_dim"), text.size("q_lora_rank", otherwise=0)
-        latent = Latent(text.size("kv_lora_rank"), rope, queries, text.size("v_head_dim"))
+        latent = MLASpec(text.size("kv_lora_rank"), rope, queries, text.size("v_head_dim"))
         head_dim, kv_heads = text.size("qk_nope_head_dim") + rope, heads
     has_experts = model_type in ("mixtral", "granitemoe", "qwen3_moe") or bool(latent)
     experts = text.size("n_routed_experts", "num_experts", "num_local_experts", otherwise=0) * has_experts
     expert_inner, window = text.size("moe_intermediate_size", "intermediate_size"), _window(text, model_type)
     rope_parameters = text.get("rope_scaling") or text.get("rope_parameters")
-    return Shape(
+    return ModelSpec(
         model_type=model_type,
         family=family,
-        hidden=hidden,
-        inner=text.size("intermediate_size"),
-        vocabulary=text.size("vocab_size"),
-        context=extended_context(text.size("max_position_embeddings"), rope_parameters),
-        heads=heads,
-        kv_heads=kv_heads,
+        hidden_size=hidden,
+        intermediate_size=text.size("intermediate_size"),
+        vocab_size=text.size("vocab_size"),
+        max_model_len=extended_context(text.size("max_position_embeddings"), rope_parameters),
+        num_heads=heads,
+        num_kv_heads=kv_heads,
         head_dim=head_dim,
-        window=window,
-        slides=tuple(bool(window) and _slides(text, model_type, index) for index in range(layers)),
-        tied=bool(outer.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
-        experts=experts,
-        experts_a_token=text.size("num_experts_per_tok", otherwise=1),
-        expert_inner=expert_inner,
-        shared_inner=text.size("n_shared_experts", otherwise=0) * expert_inner,
-        routes=tuple(bool(experts) and _routes(text, index) for index in range(layers)),
+        sliding_window=window,
+        is_sliding=tuple(bool(window) and _slides(text, model_type, index) for index in range(layers)),
+        tie_word_embeddings=bool(outer.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
+        num_experts=experts,
+        num_experts_per_token=text.size("num_experts_per_tok", otherwise=1),
+        moe_intermediate_size=expert_inner,
+        shared_intermediate_size=text.size("n_shared_experts", otherwise=0) * expert_inner,
+        is_moe=tuple(bool(experts) and _routes(text, index) for index in range(layers)),
         biased=_biased(text, model_type),
-        latent=latent,
-        tower=_tower(outer, checkpoint.folder) if family.sees_images else None,
+        mla=latent,
+        vision=_vision_encoder(outer, checkpoint.folder) if family.takes_images else None,
     )
 
 
@@ -151,7 +151,7 @@ def extended_context(positions: int, rope: Mapping[str, Any] | None) -> int:
     return max(positions, int(extended))
 
 
-def _window(text: Config, model_type: str) -> int:
+def _window(text: ConfigWithDefaults, model_type: str) -> int:
     if model_type.startswith("qwen"):
         slides = bool(text.get("use_sliding_window"))
     else:
@@ -159,7 +159,7 @@ def _window(text: Config, model_type: str) -> int:
     return text.size("sliding_window", otherwise=0) if slides else 0
 
 
-def _slides(text: Config, model_type: str, index: int) -> bool:
+def _slides(text: ConfigWithDefaults, model_type: str, index: int) -> bool:
     if model_type in ("mixtral", "phi3", "qwen3_moe"):
         return True
     if kinds := text.get("layer_types"):
@@ -169,22 +169,24 @@ def _slides(text: Config, model_type: str, index: int) -> bool:
     return index >= text.size("max_window_layers", otherwise=0)
 
 
-def _routes(text: Config, index: int) -> bool:
+def _routes(text: ConfigWithDefaults, index: int) -> bool:
     is_dense = index < text.size("first_k_dense_replace", otherwise=0) or index in (text.get("mlp_only_layers") or ())
     return not is_dense and (index + 1) % text.size("decoder_sparse_step", otherwise=1) == 0
 
 
-def _biased(text: Config, model_type: str) -> frozenset[str]:
+def _biased(text: ConfigWithDefaults, model_type: str) -> frozenset[str]:
     qkv = ["q_proj", "k_proj", "v_proj"]
     attention = ["q_a_proj", "kv_a_proj_with_mqa"] if model_type.startswith("deepseek") else qkv
     layers = qkv if model_type == "qwen2" else [*attention, "o_proj"] * bool(text.get("attention_bias"))
     return frozenset(layers + ["gate_proj", "up_proj", "down_proj"] * bool(text.get("mlp_bias")))
 
 
-def _tower(outer: dict[str, Any], folder: Path) -> Tower:
+def _vision_encoder(outer: dict[str, Any], folder: Path) -> VisionSpec:
     is_llava = outer["model_type"].startswith("llava")
-    stated: Any = outer.get("vision_config") or (_LLAVA_TOWER | {"patch_size": 14} if is_llava else {})
-    own = Config.of(stated, stated.get("model_type", "clip_vision_model") if is_llava else "idefics3_vision")
+    stated: Any = outer.get("vision_config") or (_LLAVA_VISION_ENCODER | {"patch_size": 14} if is_llava else {})
+    own = ConfigWithDefaults.of(
+        stated, stated.get("model_type", "clip_vision_model") if is_llava else "idefics3_vision"
+    )
     side, patch = own.size("image_size"), own.size("patch_size")
     across, pooling = side // patch, 0
     tiles, tokens = 1, across**2 + (outer.get("vision_feature_select_strategy") == "full")
@@ -194,12 +196,12 @@ def _tower(outer: dict[str, Any], folder: Path) -> Tower:
         tokens += max(rows * across * (columns * across + 1) for rows, columns in grids)
     elif not is_llava:  # the tiles and a thumbnail, each between marks
         settings = image_settings(folder) or {}
-        longest = Config(settings.get("size") or {}).size("longest_edge", otherwise=4 * side)
+        longest = ConfigWithDefaults(settings.get("size") or {}).size("longest_edge", otherwise=4 * side)
         rows = ceil_div(longest, side) * (longest > side and settings.get("do_image_splitting", True))
-        tiles, pooling = rows**2 + 1, Config(outer).size("scale_factor", otherwise=2) ** 2
+        tiles, pooling = rows**2 + 1, ConfigWithDefaults(outer).size("scale_factor", otherwise=2) ** 2
         tokens = tiles * (across**2 // pooling + 2) + rows + 2
     sizes = (own.size(key) for key in ("hidden_size", "intermediate_size", "num_hidden_layers"))
-    return Tower(next(sizes), next(sizes), next(sizes), side, patch, tiles, tokens, pooling)
+    return VisionSpec(next(sizes), next(sizes), next(sizes), side, patch, tiles, tokens, pooling)
 
 
 def image_settings(folder: Path) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from snugfit.checkpoint import sidefiles
 from snugfit.checkpoint.hub import Repository
-from snugfit.checkpoint.legal import has_usual_name, legal_files
+from snugfit.checkpoint.legal import has_default_name, legal_files
 from snugfit.checkpoint.locate import is_hub_name
 from snugfit.checkpoint.reader import CONFIG, Checkpoint, leaves_folder
 from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, SOURCE_CARD
@@ -72,8 +72,8 @@ class SideFiles:
         rewritten = [Path(name) for name in (CONFIG, RECORD, REPORT_PAGE, *source.weight_files)]
         if (folder / REPORT_PAGE).exists():
             rewritten.append(Path(CARD))
-        if source.tower_folder and source.tower_folder.is_relative_to(folder):
-            rewritten.append(source.tower_folder.relative_to(folder))
+        if source.vision_encoder_folder and source.vision_encoder_folder.is_relative_to(folder):
+            rewritten.append(source.vision_encoder_folder.relative_to(folder))
         loading = [] if for_gguf else sidefiles.loading_files(folder)
         notices = [path for path in [*legal_files(folder), *_cards(folder)] if path not in rewritten]
         matched = {path for pattern in patterns for path in _requested(folder, pattern, rewritten)}
@@ -90,7 +90,7 @@ class SideFiles:
         if names := names_outside(self.folder, handled):
             log.warning("Leaving out what the model does not need: %s. --copy PATTERN adds files.", listed(names))
         cards = _cards(self.folder)
-        if unusual := [path for path in self.notices if path not in cards and not has_usual_name(path)]:
+        if unusual := [path for path in self.notices if path not in cards and not has_default_name(path)]:
             log.warning("Copying as licences or notices, by their names: %s.", listed(unusual))
 
 

@@ -70,8 +70,8 @@ def _model_files(repository: Repository) -> list[str]:
 
 def _model_folders(repository: Repository) -> list[Path]:
     """The original LLaVA layout may keep its vision encoder in a subfolder."""
-    tower = _config(repository).get("mm_vision_tower")
-    return [Path(), Path(tower)] if isinstance(tower, str) else [Path()]
+    vision_encoder = _config(repository).get("mm_vision_tower")
+    return [Path(), Path(vision_encoder)] if isinstance(vision_encoder, str) else [Path()]
 
 
 def _config(repository: Repository) -> dict[str, object]:

@@ -30,7 +30,7 @@ def legal_files(folder: Path) -> list[Path]:
     return sorted(path.relative_to(folder) for path in found if not path.is_dir())
 
 
-def has_usual_name(path: Path) -> bool:
+def has_default_name(path: Path) -> bool:
     return bool(_LEGAL_WORD.fullmatch(path.stem)) and path.suffix.lower() in _TEXT_SUFFIXES
 
 

@@ -11,7 +11,7 @@ from snugfit.utils.errors import InputError
 
 PROJECTOR_FILE = "mm_projector.bin"
 IMAGE_MARK = "<image>"
-_TOWER = "model.vision_tower.vision_tower."
+_VISION_ENCODER = "model.vision_tower.vision_tower."
 _RENAMES = [
     (r"^model\.vision_tower\.vision_tower\.(vision_model\.)?", "vision_tower.vision_model."),
     (r"^model\.mm_projector\.2\.", "multi_modal_projector.linear_2."),
@@ -31,14 +31,14 @@ def has_projector(names: Iterable[str]) -> bool:
     return any(name.startswith("model.mm_projector.") for name in names)
 
 
-def has_tower(names: Iterable[str]) -> bool:
-    return any(name.startswith(_TOWER) for name in names)
+def has_vision_encoder(names: Iterable[str]) -> bool:
+    return any(name.startswith(_VISION_ENCODER) for name in names)
 
 
-def tower_tensors(clip: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+def vision_encoder_tensors(clip: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """CLIP's repository also holds a text encoder, which LLaVA does not use."""
     vision = {name: tensor for name, tensor in clip.items() if name.startswith("vision_model.")} or clip
-    return {_TOWER + name: tensor for name, tensor in vision.items() if not name.endswith("position_ids")}
+    return {_VISION_ENCODER + name: tensor for name, tensor in vision.items() if not name.endswith("position_ids")}
 
 
 def renamed(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -51,10 +51,10 @@ def renamed(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     return result
 
 
-def transformers_config(config: dict[str, Any], tower_config: Path, folder: Path) -> dict[str, Any]:
-    if not tower_config.is_file():
-        raise InputError(f"{tower_config} is missing. It describes the vision tower of {folder}.")
-    tower = read_json(tower_config)
+def transformers_config(config: dict[str, Any], vision_encoder_config: Path, folder: Path) -> dict[str, Any]:
+    if not vision_encoder_config.is_file():
+        raise InputError(f"{vision_encoder_config} is missing. It describes the vision tower of {folder}.")
+    vision_encoder = read_json(vision_encoder_config)
     tiled = config.get("image_aspect_ratio") == "anyres"
     projector = config.get("mm_projector_type", "linear")
     if projector not in _ACTIVATIONS or (tiled and config.get("mm_patch_merge_type") != "spatial_unpad"):
@@ -65,7 +65,7 @@ def transformers_config(config: dict[str, Any], tower_config: Path, folder: Path
         "architectures": ["LlavaNextForConditionalGeneration" if tiled else "LlavaForConditionalGeneration"],
         "model_type": "llava_next" if tiled else "llava",
         "text_config": text | {"model_type": "mistral" if config["model_type"] == "llava_mistral" else "llama"},
-        "vision_config": tower.get("vision_config", tower) | {"model_type": "clip_vision_model"},
+        "vision_config": vision_encoder.get("vision_config", vision_encoder) | {"model_type": "clip_vision_model"},
         "image_token_index": _image_token(folder, config.get("vocab_size", 32000)),
         "projector_hidden_act": _ACTIVATIONS[projector],
         "vision_feature_layer": config.get("mm_vision_select_layer", -2),

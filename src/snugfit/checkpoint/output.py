@@ -98,16 +98,16 @@ def claimed(out: Path) -> Iterator[Path]:
         raise InputError(f"snugfit builds {out} in {work}, which holds something else. Move that, or name another OUT.")
     lock = work / _LOCK  # over NFS, a lock on the folder itself would hold on one machine only
     work.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as afterwards:
-        afterwards.callback(_remove_if_empty, work)
+    with ExitStack() as exit_stack:
+        exit_stack.callback(_remove_if_empty, work)
         try:
-            file = afterwards.enter_context(lock.open("a"))
+            file = exit_stack.enter_context(lock.open("a"))
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.path.samestat(os.fstat(file.fileno()), lock.stat()):  # its last owner removed it just now
                 raise BlockingIOError
         except (BlockingIOError, FileNotFoundError):
             raise InputError(f"Another snugfit run is writing {out}.") from None
-        afterwards.callback(lock.unlink, missing_ok=True)
+        exit_stack.callback(lock.unlink, missing_ok=True)
         undo_swap(work)
         _put_back(out)
         yield work

@@ -35,7 +35,7 @@ def holds_checkpoint(folder: Path) -> bool:
     return is_described and bool(_weight_files(folder))
 
 
-def own_files(folder: Path) -> list[Path]:
+def checkpoint_files(folder: Path) -> list[Path]:
     """Relative to the folder. There are none unless it holds a checkpoint."""
     if not holds_checkpoint(folder):
         return []

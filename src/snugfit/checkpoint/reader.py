@@ -29,16 +29,16 @@ class Checkpoint:
 
     is_described = False  # by its config alone, so that its tensors cannot be read
 
-    def __init__(self, model: str | os.PathLike[str], *, separate_tower: bool = True) -> None:
+    def __init__(self, model: str | os.PathLike[str], *, separate_vision_encoder: bool = True) -> None:
         self.folder, self.files = self._open(model)
         self._check_is_a_model()
         self.config = self.stored_config = read_json(self.folder / CONFIG)
         self.tensors: dict[str, StoredTensor] = {}
         self.weight_files: list[str] = []
         self._add_chosen_weights()
-        self.tower_folder: Path | None = None  # of the original LLaVA layout
+        self.vision_encoder_folder: Path | None = None  # of the original LLaVA layout
         if llava.is_original(self.config):
-            self._present_llava(separate_tower)
+            self._present_llava(separate_vision_encoder)
         self._settle_tie()
 
     @property
@@ -142,7 +142,7 @@ class Checkpoint:
             if ties.stores_two_matrices(self.tensors, has_values):
                 self.config = ties.untied(self.config)
 
-    def _present_llava(self, separate_tower: bool) -> None:
+    def _present_llava(self, separate_vision_encoder: bool) -> None:
         if llava.PROJECTOR_FILE in self.files:
             self.weight_files.append(llava.PROJECTOR_FILE)
             if not llava.has_projector(self.tensors):
@@ -153,15 +153,15 @@ class Checkpoint:
                 f"{self.folder / CONFIG}: mm_vision_tower is {name}, outside the model's folder. "
                 "Give a Hugging Face name there, such as openai/clip-vit-large-patch14-336, or a subfolder."
             )
-        tower = self.folder / name if (self.folder / name).is_dir() else name
-        if llava.has_tower(self.tensors) or not separate_tower:
-            self.tower_folder = locate(tower, weights=False)
+        vision_encoder = self.folder / name if (self.folder / name).is_dir() else name
+        if llava.has_vision_encoder(self.tensors) or not separate_vision_encoder:
+            self.vision_encoder_folder = locate(vision_encoder, weights=False)
         else:
-            separate = Checkpoint(tower)
-            self.tower_folder = separate.folder
-            self.tensors |= llava.tower_tensors(separate.tensors)
+            separate = Checkpoint(vision_encoder)
+            self.vision_encoder_folder = separate.folder
+            self.tensors |= llava.vision_encoder_tensors(separate.tensors)
         self.tensors = llava.renamed(self.tensors)
-        self.config = llava.transformers_config(self.stored_config, self.tower_folder / CONFIG, self.folder)
+        self.config = llava.transformers_config(self.stored_config, self.vision_encoder_folder / CONFIG, self.folder)
 
 
 def leaves_folder(path: str) -> bool:

@@ -17,19 +17,19 @@ _FIRST_BYTES = 2**17  # most headers are smaller, and so take one request
 
 def open_headers(model: str | os.PathLike[str]) -> Checkpoint:
     if not is_hub_name(model):
-        return Checkpoint(model, separate_tower=False)
+        return Checkpoint(model, separate_vision_encoder=False)
     repository = Repository.open(str(model))
     if not repository.failure:
         return RemoteCheckpoint(repository)
     fetch_weights(repository)  # nothing can be fetched, so this only checks that the cache has them
-    return Checkpoint(repository.folder, separate_tower=False)
+    return Checkpoint(repository.folder, separate_vision_encoder=False)
 
 
 class RemoteCheckpoint(Checkpoint):
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
         self.name = repository.name
-        super().__init__(repository.name, separate_tower=False)
+        super().__init__(repository.name, separate_vision_encoder=False)
 
     def peek(self, name: str, size: int) -> None:
         return None

@@ -15,7 +15,7 @@ from pathlib import Path
 from snugfit.checkpoint.copying import listed, names_outside
 from snugfit.checkpoint.durable import sync, write_json_atomically
 from snugfit.checkpoint.jsonfile import read_json
-from snugfit.checkpoint.ownership import GGUF_FILE, misleading_files, own_files
+from snugfit.checkpoint.ownership import GGUF_FILE, checkpoint_files, misleading_files
 from snugfit.checkpoint.reader import CONFIG, INDEX, SINGLE_SHARD
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _DISPLACED = "replaced"  # in the output
 def swap_checkpoint(new: Path, out: Path, work: Path) -> None:
     """`new` lies in `work`, which lies beside `out`."""
     files = sorted(path.relative_to(new) for path in new.rglob("*") if path.is_file())
-    outgoing = own_files(out)
+    outgoing = checkpoint_files(out)
     identical = {path for path in files if path not in outgoing and _is_already_there(new, out, path)}
     incoming = [path for path in files if path not in identical]
     displaced = sorted(_in_the_way(out, files) - {*outgoing, *identical})

@@ -12,7 +12,7 @@ from snugfit.cli.failed import add_allow_failed, refuse_failed
 from snugfit.cli.memory import add_memory_arguments, take_memory_options
 from snugfit.cli.terminal import is_first_rank, print_json, show
 from snugfit.config.settings import Settings
-from snugfit.utils.errors import InputError, require_at_least
+from snugfit.utils.errors import InputError, require_min
 
 log = logging.getLogger(__name__)
 
@@ -66,15 +66,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(options: dict[str, Any], as_json: bool) -> int:
     from snugfit.engine.loading import load_engine
-    from snugfit.server.service import Options, Service
-    from snugfit.server.starting import Setup, serve, settings_for
+    from snugfit.server.service import Service, ServiceConfig
+    from snugfit.server.starting import ServerConfig, serve, settings_for
 
     model, settings = _model_in(options), Settings(**take_memory_options(options))
     for name in (name for name in _NOT_NEEDED if options.pop(name, None)):
         log.warning("--%s is not needed: %s.", name.replace("_", "-"), _NOT_NEEDED[name])
     for name in options.keys() & _REFUSED:
         raise InputError(f"--{name.replace('_', '-')} is not supported. {_REFUSED[name]}")
-    require_at_least(0, **{name: options.get(name) for name in ("max_images", "max_queue", "shutdown_timeout")})
+    require_min(0, **{name: options.get(name) for name in ("max_images", "max_queue", "shutdown_timeout")})
     if key := os.environ.get("SNUGFIT_API_KEY") or os.environ.get("VLLM_API_KEY"):
         options.setdefault("api_keys", [key])
     if "" in options.get("api_keys", ()):
@@ -83,7 +83,9 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
     refuse_failed(model, options)
     # LLaVA's page chooses the conversation by this name.
     options.setdefault("names", [Path(model).absolute().name if is_worker else model])
-    setup = Setup(**{field.name: options.pop(field.name) for field in fields(Setup) if field.name in options})
+    setup = ServerConfig(
+        **{field.name: options.pop(field.name) for field in fields(ServerConfig) if field.name in options}
+    )
     if not is_first_rank():
         load_engine(model, settings_for(model, settings, setup))  # it works for the first rank, and exits with it
 
@@ -93,7 +95,7 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
         else:
             show(f"Serving {service.name} at {url}, with a context of {service.plan.max_model_len:,} tokens.")
 
-    return 0 if serve(model, settings, Options(**options), setup, announce) else 1
+    return 0 if serve(model, settings, ServiceConfig(**options), setup, announce) else 1
 
 
 def _model_in(options: dict[str, Any]) -> str:

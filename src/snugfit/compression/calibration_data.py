@@ -10,62 +10,64 @@ from itertools import islice
 
 import torch
 
-from snugfit.architectures.meta_model import Skeleton
-from snugfit.compression.calibration.data_parallel import Ranks
+from snugfit.architectures.meta_model import MetaModel
+from snugfit.compression.calibration.data_parallel import DataParallelGroup
 from snugfit.config.settings import Settings
 from snugfit.data import read_records
-from snugfit.data.windows import Illustrated, Window, shuffled_windows, take_tokens
-from snugfit.distributed.group import Group
+from snugfit.data.windows import MultimodalWindow, Window, shuffled_windows, take_tokens
+from snugfit.distributed.group import ProcessGroup
 from snugfit.engine.core import Engine
-from snugfit.engine.model_runner import Decoder
-from snugfit.engine.sampler import Sampling
+from snugfit.engine.model_runner import ModelRunner
+from snugfit.engine.sampler import SamplingParams
 from snugfit.engine.sequence import Sequence
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.planner.budgets import Budget
 from snugfit.planner.inventory import Inventory, built_inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.utils.errors import InputError
-from snugfit.utils.progress import Update
+from snugfit.utils.progress import ProgressCallback
 
 log = logging.getLogger(__name__)
 
-DATA_SEQ_LEN, OWN_SEQ_LEN = 512, 256
-_LEAST_SAMPLES = 64
+DATA_SEQ_LEN, GENERATED_SEQ_LEN = 512, 256
+_MIN_SAMPLES = 64
 _TOKENS_PER_COLUMN = 8  # of the widest layer, for a well-conditioned Gram matrix
 _HELD_OUT_TOKENS = 1024
 _CPU_STREAMS, _GPU_STREAMS = 32, 256
 
 
 @dataclass(frozen=True)
-class Amount:
+class CalibrationSize:
     samples: int
     seq_len: int
     count_samples: bool  # the user gave a number of samples; otherwise short ones are made up for with more
 
     @classmethod
-    def choose(cls, skeleton: Skeleton, samples: int | None, seq_len: int | None, default_seq_len: int) -> "Amount":
-        limit = skeleton.context
+    def choose(
+        cls, meta_model: MetaModel, samples: int | None, seq_len: int | None, default_seq_len: int
+    ) -> "CalibrationSize":
+        limit = meta_model.max_model_len
         if seq_len and seq_len > limit:
             log.warning("--seq-len %d is more than the model's context, so %d is used.", seq_len, limit)
         seq_len = min(seq_len or default_seq_len, limit)
-        widest = max((entry.shape[1] for _, entry in skeleton.linears(0)), default=0)
-        return cls(samples or max(_LEAST_SAMPLES, _TOKENS_PER_COLUMN * widest // seq_len), seq_len, samples is not None)
+        widest = max((entry.shape[1] for _, entry in meta_model.linears(0)), default=0)
+        return cls(samples or max(_MIN_SAMPLES, _TOKENS_PER_COLUMN * widest // seq_len), seq_len, samples is not None)
 
 
-def read_text(
-    skeleton: Skeleton,
+def read_windows(
+    meta_model: MetaModel,
     data: str | os.PathLike[str],
     column: str | None,
-    amount: Amount,
+    amount: CalibrationSize,
     seed: int,
     max_memory: int | None = None,
 ) -> tuple[list[Window], list[Window]]:
     """Windows to calibrate on, and others for the proof if any are left."""
     records = (
-        amount.samples + 8 if amount.count_samples else amount.samples * (8 if skeleton.family.sees_images else 32)
+        amount.samples + 8 if amount.count_samples else amount.samples * (8 if meta_model.family.takes_images else 32)
     )
     windows = shuffled_windows(
-        read_records(data, column, max_memory), Tokenizer(skeleton), amount.seq_len, seed, records
+        read_records(data, column, max_memory), Tokenizer(meta_model), amount.seq_len, seed, records
     )
     if amount.count_samples:
         chosen = list(islice(windows, amount.samples))
@@ -79,63 +81,68 @@ def read_text(
             "%s gives only %d of %d samples, %s tokens in all.", data, len(chosen), amount.samples, f"{tokens:,}"
         )
     seen = set(map(tuple, chosen))
-    whole = (window if isinstance(window, Illustrated) else window[:DATA_SEQ_LEN] for window in windows)
-    unseen = (window for window in whole if isinstance(window, Illustrated) or tuple(window) not in seen)
+    whole = (window if isinstance(window, MultimodalWindow) else window[:DATA_SEQ_LEN] for window in windows)
+    unseen = (window for window in whole if isinstance(window, MultimodalWindow) or tuple(window) not in seen)
     return chosen, take_tokens(unseen, _HELD_OUT_TOKENS)
 
 
 @dataclass(frozen=True)
-class Author:
+class TextGenerator:
     """The copy of the model that writes its own calibration text."""
 
     bits: int | None  # None is the original
-    streams: int  # windows written at once
+    batch_size: int  # windows written at once
 
     def placement(self, inventory: Inventory, seq_len: int, device: torch.device) -> Placement:
         """All on one device, without the vision tower, whatever that takes."""
-        inventory = replace(inventory, shape=replace(inventory.shape, tower=None), tower=None)
+        inventory = replace(inventory, spec=replace(inventory.spec, vision=None), vision_encoder=None)
         bits = {"load_in_4bit": self.bits == 4, "load_in_8bit": self.bits == 8}
-        settings = Settings(max_model_len=seq_len, max_num_seqs=self.streams, **bits)  # type: ignore[arg-type]
+        settings = Settings(max_model_len=seq_len, max_num_seqs=self.batch_size, **bits)  # type: ignore[arg-type]
         budget = Budget({} if device.type == "cpu" else {str(device): sys.maxsize}, sys.maxsize, 0)
         return Planner.of(inventory, settings, [budget]).best()
 
 
-def authors(device: torch.device, samples: int) -> list[Author]:
+def text_generators(device: torch.device, samples: int) -> list[TextGenerator]:
     """Best first. On a CPU, 8 bits are also faster than the original."""
     most = _CPU_STREAMS if device.type == "cpu" else _GPU_STREAMS
     widths = (8, 4) if device.type == "cpu" else (None, 8, 4)
-    return [Author(bits, min(samples, most // fewer)) for bits in widths for fewer in (1, 2, 4, 8)]
+    return [TextGenerator(bits, min(samples, most // fewer)) for bits in widths for fewer in (1, 2, 4, 8)]
 
 
-def write_text(
-    skeleton: Skeleton, amount: Amount, seed: int, ranks: Ranks, author: Author, update: Update
+def generate_windows(
+    meta_model: MetaModel,
+    amount: CalibrationSize,
+    seed: int,
+    ranks: DataParallelGroup,
+    author: TextGenerator,
+    update: ProgressCallback,
 ) -> list[Window]:
-    chance, sampling = random.Random(seed), Sampling(temperature=1.0)
+    rng, sampling = random.Random(seed), SamplingParams(temperature=1.0)
     sequences = [
-        Sequence(opening, amount.seq_len - len(opening), sampling, chance=random.Random(chance.random()))
-        for opening in _openings(skeleton, amount, chance)
+        Sequence(opening, amount.seq_len - len(opening), sampling, rng=random.Random(rng.random()))
+        for opening in _openings(meta_model, amount, rng)
     ]
     label = f"the model{f' at {author.bits} bits' if author.bits else ''}"
 
     def write(own: list[Sequence]) -> list[Window]:
         placement, total = (
-            author.placement(built_inventory(skeleton), amount.seq_len, ranks.device),
+            author.placement(built_inventory(meta_model), amount.seq_len, ranks.device),
             len(own) * amount.seq_len,
         )
-        with ExitStack() as afterwards:
-            engine = Engine(Decoder(skeleton, placement, Group(), afterwards))
+        with ExitStack() as exit_stack:
+            engine = Engine(ModelRunner(meta_model, placement, ProcessGroup(), exit_stack))
             engine.complete(own, lambda: update(label, sum(len(sequence.tokens) for sequence in own) / total))
         return [sequence.tokens for sequence in own]
 
-    return ranks.shared_out(write, sequences)
+    return ranks.map_sharded(write, sequences)
 
 
-def _openings(skeleton: Skeleton, amount: Amount, chance: random.Random) -> list[Window]:
+def _openings(meta_model: MetaModel, amount: CalibrationSize, rng: random.Random) -> list[Window]:
     """Half open a user's turn, for chat. Half are one random token, for everything else."""
-    tokenizer = Tokenizer(skeleton) if has_tokenizer(skeleton.checkpoint.folder) else None
+    tokenizer = Tokenizer(meta_model) if has_tokenizer(meta_model.checkpoint.folder) else None
     start = tokenizer.start if tokenizer else []
     turn = tokenizer.open_user_turn() if tokenizer and tokenizer.has_template else []
     return [
-        turn if index % 2 and 0 < len(turn) < amount.seq_len else [*start, chance.randrange(skeleton.config.vocab_size)]
+        turn if index % 2 and 0 < len(turn) < amount.seq_len else [*start, rng.randrange(meta_model.config.vocab_size)]
         for index in range(amount.samples)
     ]

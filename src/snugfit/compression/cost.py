@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 
 from snugfit.checkpoint.header import HeldTensor
-from snugfit.compression.calibration.data_parallel import Ranks
+from snugfit.compression.calibration.data_parallel import DataParallelGroup
 from snugfit.compression.calibration.sensitivity import LOGIT_ROWS
-from snugfit.compression.calibration_data import Author
+from snugfit.compression.calibration_data import TextGenerator
 from snugfit.compression.job import Job
 from snugfit.compression.mixed_precision import SENSITIVITY_SEQ_LEN, SENSITIVITY_TOKENS
-from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, FLOAT, GPU_SLACK, MIB, chunk_elements
-from snugfit.data.windows import Illustrated
+from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, FLOAT32_BYTES, GPU_SLACK, MIB, chunk_elements
+from snugfit.data.windows import MultimodalWindow
 from snugfit.evaluation.verification.answers import answering_placement
-from snugfit.evaluation.verification.measure import proof_rows
+from snugfit.evaluation.verification.measure import verification_rows
 from snugfit.evaluation.verification.verdict import is_toy
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.names import is_vision
@@ -33,7 +33,7 @@ _CUDA_ON_HOST = 1536 * MIB
 _CODE_AND_HEAP = 56 * MIB  # library code that the work touches, and freed memory that the allocator keeps
 _PER_THREAD = 4 * MIB
 _PER_TENSOR = 4096  # the Python objects that describe each, in the output and in the proof
-_PICTURES = 160 * MIB
+_IMAGES = 160 * MIB
 
 
 class Memory(NamedTuple):
@@ -56,20 +56,22 @@ class _Part:
 
 
 class Cost:
-    def __init__(self, job: Job, ranks: Ranks, peak_so_far: int) -> None:
+    def __init__(self, job: Job, ranks: DataParallelGroup, peak_so_far: int) -> None:
         self.job, self.ranks, self.source, self.peak_so_far = job, ranks, job.source, peak_so_far
         self.config, self.method = job.source.config, job.layers.request.recipe.method
         self.on_cpu = ranks.device.type == "cpu"
         self.destination = job.destination
-        self.lengths = ranks.share(job.lengths)
+        self.lengths = ranks.shard(job.lengths)
         self.tokens = sum(self.lengths)
-        self.proof_tokens = sum(map(len, job.proof_windows))
+        self.verification_tokens = sum(map(len, job.verification_windows))
         self.vocabulary, self.hidden = self.source.entries[f"{self.source.embedding_name}.weight"].shape
         self.top_k = getattr(self.config, "num_experts_per_tok", None) or 0
         self.blocks = [self._parts(index) for index in range(len(self.source.blocks))]
         self.parts = {part for parts in self.blocks for part in parts}
         schemes = {task.scheme for task in job.layers.tasks.values()}
-        self.result_bytes = 1.1 if job.widths else max((s.bits / 8 + 0.1 if s else 2 for s in schemes), default=2)
+        self.result_bytes = (
+            1.1 if job.mixed_precision else max((s.bits / 8 + 0.1 if s else 2 for s in schemes), default=2)
+        )
         self.rounds_inputs = any(scheme and scheme.activations for scheme in schemes)
         self.smooths = any(task.smoothed for task in job.layers.tasks.values())
 
@@ -90,26 +92,26 @@ class Cost:
         # Both streams before the block, after it, and after each of its parts.
         tables = 4 + max(2 * sum(not p.is_expert for p in set(parts)) + 4 * bool(self.top_k) for parts in self.blocks)
         kept = sum(part.inner for part in self.parts if not part.is_expert) * self.on_cpu
-        streams = sum(self.job.lengths) * (tables * self.hidden + kept) * FLOAT
+        streams = sum(self.job.lengths) * (tables * self.hidden + kept) * FLOAT32_BYTES
         measured = (
             min(self.tokens, SENSITIVITY_TOKENS + SENSITIVITY_SEQ_LEN)
-            * self.ranks.count
+            * self.ranks.world_size
             * self.hidden
             * (len(self.blocks) + 1)
-            * FLOAT
+            * FLOAT32_BYTES
         )
-        return output + max(streams, measured * bool(self.job.widths), self._answering_disk)
+        return output + max(streams, measured * bool(self.job.mixed_precision), self._answering_disk)
 
     @property
     def not_on_this_disk(self) -> int:
         """Only the first rank writes the model."""
         return 0 if self.ranks.is_first else self.output_bytes
 
-    def memory(self, author: Author | None) -> Memory:
+    def memory(self, author: TextGenerator | None) -> Memory:
         working = max(
             *(self._calibrating(part) for part in self.parts),
             self._rounding(),
-            self._measuring() if self.job.widths else 0,
+            self._measuring() if self.job.mixed_precision else 0,
             self._proving(),
             self._seeing(),
             self._writing(author) if author else 0,
@@ -118,14 +120,16 @@ class Cost:
             not self.source.family.is_known
             and type(self.source.model.get_submodule(self.source.embedding_name)) is not torch.nn.Embedding
         ):
-            working += 3 * FLOAT * self.vocabulary * self.hidden  # its own code reads it, so both models hold it whole
-        streams = 3 * self.proof_tokens * self.hidden * FLOAT + self.tokens * self.top_k * 24
+            working += (
+                3 * FLOAT32_BYTES * self.vocabulary * self.hidden
+            )  # its own code reads it, so both models hold it whole
+        streams = 3 * self.verification_tokens * self.hidden * FLOAT32_BYTES + self.tokens * self.top_k * 24
         host = self._resident + streams + _CODE_AND_HEAP + _PER_THREAD * torch.get_num_threads()
         verifying = max(self._answering, self._tokenizer)  # on the host
         if self.on_cpu:
             return Memory(max(self.peak_so_far, int(host + max(working, verifying))), 0)
-        in_transit = 3 * max(self.vocabulary * self.hidden * 2, *(FLOAT * part.largest for part in self.parts))
-        host += _CUDA_ON_HOST + max(in_transit + self._picture, verifying)
+        in_transit = 3 * max(self.vocabulary * self.hidden * 2, *(FLOAT32_BYTES * part.largest for part in self.parts))
+        host += _CUDA_ON_HOST + max(in_transit + self._image, verifying)
         return Memory(max(self.peak_so_far, int(host)), int(CUDA_CONTEXT + CUBLAS_WORKSPACES + GPU_SLACK * working))
 
     @cached_property
@@ -139,16 +143,21 @@ class Cost:
     def _calibrating(self, part: _Part) -> float:
         if not self.job.needs_text:
             return 0
-        solves, held = self.method.solves, FLOAT * part.weights if self.smooths else part.stored
-        readers = FLOAT * 3 * part.read**2 * solves
+        solves, held = self.method.solves, FLOAT32_BYTES * part.weights if self.smooths else part.stored
+        readers = FLOAT32_BYTES * 3 * part.read**2 * solves
         writer = (
-            FLOAT * part.inner * (part.inner + (self.hidden if self.source.family.is_known else part.inner)) * solves
+            FLOAT32_BYTES
+            * part.inner
+            * (part.inner + (self.hidden if self.source.family.is_known else part.inner))
+            * solves
         )
         made = part.weights * self.result_bytes
         summing = held + made + self._activations(part, self.lengths)
         piece = min(part.largest, CPU_ELEMENTS if self.on_cpu else GPU_ELEMENTS)
-        solving = 2 * made + held * part.largest / part.weights * (1 + self.smooths) + 7 * FLOAT * piece
-        probing = max(sum(FLOAT * p.weights if self.smooths else p.stored for p in set(parts)) for parts in self.blocks)
+        solving = 2 * made + held * part.largest / part.weights * (1 + self.smooths) + 7 * FLOAT32_BYTES * piece
+        probing = max(
+            sum(FLOAT32_BYTES * p.weights if self.smooths else p.stored for p in set(parts)) for parts in self.blocks
+        )
         return max(
             writer + summing, max(readers, writer) + solving, probing + self._activations(part, self.job.lengths)
         )
@@ -167,7 +176,7 @@ class Cost:
             widths, scores = part.outputs + (2 + 2 * self.rounds_inputs) * part.inner, 0
         widths += part.inner // 2 * self.on_cpu  # an input again, in int16
         dequantizing = 4 * min(part.largest, chunk_elements(not self.on_cpu))
-        return FLOAT * (batch * (widths + 7 * self.hidden) + scores + dequantizing)
+        return FLOAT32_BYTES * (batch * (widths + 7 * self.hidden) + scores + dequantizing)
 
     def _rounding(self) -> float:
         """One layer whole, with its result twice as it is joined and written."""
@@ -177,22 +186,26 @@ class Cost:
             for e in entries
         ]
         changed = [m.source for m in self.job.layers.plan.moves if m.dtype and m.source.scheme]
-        return max([0, *sizes, *(12 * prod(entry.shape) for entry in changed)]) + 6 * FLOAT * chunk_elements(False)
+        return max([0, *sizes, *(12 * prod(entry.shape) for entry in changed)]) + 6 * FLOAT32_BYTES * chunk_elements(
+            False
+        )
 
     def _measuring(self) -> float:
         """Autograd keeps a whole block's activations."""
-        lengths = self.lengths if self._has_pictures else [min(n, SENSITIVITY_SEQ_LEN) for n in self.lengths]
+        lengths = self.lengths if self._has_images else [min(n, SENSITIVITY_SEQ_LEN) for n in self.lengths]
         blocks = (
             sum(p.stored + self._activations(p, lengths) * (self.top_k if p.is_expert else 1.5) for p in set(parts))
             for parts in self.blocks
         )
-        return max(*blocks, 3 * FLOAT * max(p.largest for p in self.parts), self._logits(LOGIT_ROWS))
+        return max(*blocks, 3 * FLOAT32_BYTES * max(p.largest for p in self.parts), self._logits(LOGIT_ROWS))
 
     def _proving(self) -> float:
-        lengths = [len(window) for window in self.job.proof_windows]
+        lengths = [len(window) for window in self.job.verification_windows]
         held = max(sum(p.stored + p.weights * self.result_bytes for p in set(parts)) for parts in self.blocks)
         passing = max(self._activations(part, lengths) for part in self.parts)
-        return max(held + 1.5 * passing, self._logits(min(self.proof_tokens, proof_rows(self.vocabulary))))
+        return max(
+            held + 1.5 * passing, self._logits(min(self.verification_tokens, verification_rows(self.vocabulary)))
+        )
 
     @property
     def _tokenizer(self) -> int:
@@ -210,7 +223,7 @@ class Cost:
         source = self.inventory
         schemes = {task.scheme for task in self.job.layers.tasks.values()}
         uses = [
-            answering_placement(inventory, Budget({}, 1, sys.maxsize), self.job.out).ranks[0].uses[CPU]
+            answering_placement(inventory, Budget({}, 1, sys.maxsize), self.job.out).ranks[0].usage[CPU]
             for inventory in (source, *map(source.in_scheme, schemes))
         ]
         return max(use.total - use.overhead for use in uses)
@@ -228,31 +241,35 @@ class Cost:
         names = {self.source.embedding_name, self.source.head_name}
         is_held = not self.on_cpu or not names.isdisjoint(self.job.layers.tasks)
         heads = 2 * self._stored(self.source.entries[f"{self.source.head_name}.weight"])
-        return 6 * FLOAT * rows * self.vocabulary + 2 * FLOAT * chunk_elements(False) + heads * is_held
+        return 6 * FLOAT32_BYTES * rows * self.vocabulary + 2 * FLOAT32_BYTES * chunk_elements(False) + heads * is_held
 
     @cached_property
-    def _has_pictures(self) -> bool:
-        return any(isinstance(window, Illustrated) for window in self.job.windows + self.job.proof_windows)
+    def _has_images(self) -> bool:
+        return any(isinstance(window, MultimodalWindow) for window in self.job.windows + self.job.verification_windows)
 
     @cached_property
-    def _picture(self) -> int:
+    def _image(self) -> int:
         """Decoding and resizing the largest. Each has been through that once, as the data was read."""
-        return max(_PICTURES, self.peak_so_far - resident_memory()) * self._has_pictures
+        return max(_IMAGES, self.peak_so_far - resident_memory()) * self._has_images
 
     def _seeing(self) -> float:
-        if not self._has_pictures:
+        if not self._has_images:
             return 0
-        tower = self.source.model.config.vision_config
+        vision_encoder = self.source.model.config.vision_config
         tiles = 5 if self.source.model.config.model_type == "llava_next" else 1
-        states = 3 * tower.intermediate_size + (8 + tower.num_hidden_layers) * tower.hidden_size
+        states = (
+            3 * vision_encoder.intermediate_size + (8 + vision_encoder.num_hidden_layers) * vision_encoder.hidden_size
+        )
         weights = sum(self._stored(entry) for name, entry in self.source.entries.items() if is_vision(name))
         return (
-            weights + self._picture * self.on_cpu + FLOAT * tiles * (tower.image_size // tower.patch_size) ** 2 * states
+            weights
+            + self._image * self.on_cpu
+            + FLOAT32_BYTES * tiles * (vision_encoder.image_size // vision_encoder.patch_size) ** 2 * states
         )
 
-    def _writing(self, author: Author) -> float:
-        placement = author.placement(self.inventory, self.job.amount.seq_len, self.ranks.device)
-        use = placement.ranks[0].uses[str(self.ranks.device)]
+    def _writing(self, author: TextGenerator) -> float:
+        placement = author.placement(self.inventory, self.job.calibration_size.seq_len, self.ranks.device)
+        use = placement.ranks[0].usage[str(self.ranks.device)]
         return (use.total - use.overhead) / (1 if self.on_cpu else GPU_SLACK)  # a plan has its own slack
 
     def _parts(self, index: int) -> list[_Part]:
@@ -272,7 +289,7 @@ class Cost:
     def _stored(self, entry: Entry) -> int:
         tensors = [self.source.checkpoint.tensors[name] for name in entry.tensors]
         if entry.parts:  # joined in float32
-            return 2 * FLOAT * prod(entry.shape)
+            return 2 * FLOAT32_BYTES * prod(entry.shape)
         if entry.scheme:
             return sum(tensor.nbytes for tensor in tensors)
         return tensors[0].nbytes * prod(entry.shape) // max(1, prod(tensors[0].shape))  # it may be one of a stack

@@ -10,23 +10,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.copying import copy_files
 from snugfit.checkpoint.output import claimed, emptied, is_occupied, publish, set_aside, work_folder
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import write_record
 from snugfit.compression import calibration_data
-from snugfit.compression.calibration.data_parallel import Ranks
+from snugfit.compression.calibration.data_parallel import DataParallelGroup
 from snugfit.compression.calibration.sensitivity import measure_sensitivity
 from snugfit.compression.calibration.spill import Scratch
 from snugfit.compression.documents.origin import Origin
 from snugfit.compression.documents.writing import write_documents
 from snugfit.compression.job import Job
-from snugfit.compression.journal import Journal, Step
+from snugfit.compression.journal import Journal, JournalEntry
 from snugfit.compression.layers import Layers
 from snugfit.compression.migration import side_files_at_version_1
-from snugfit.compression.mixed_precision import Widths, sensitivity_windows
+from snugfit.compression.mixed_precision import MixedPrecision, sensitivity_windows
 from snugfit.compression.quantize import Quantizer, Written
 from snugfit.compression.report import Report
 from snugfit.conversion.compatibility.plan import plan_conversion
@@ -35,9 +35,9 @@ from snugfit.conversion.convert import write_gguf
 from snugfit.conversion.gguf import gguf_file
 from snugfit.data.windows import Window
 from snugfit.evaluation.verification.answers import Workspace
-from snugfit.evaluation.verification.verify import prove
+from snugfit.evaluation.verification.verify import verify_loaded
 from snugfit.formats.codecs.finite import require_finite
-from snugfit.model.layerwise import Walk
+from snugfit.model.layerwise import LayerwiseRunner
 from snugfit.model.loader import LazyLoader
 from snugfit.utils.errors import DoesNotFitError, InputError, NumericalError
 from snugfit.utils.machine import peak_memory, return_freed_memory
@@ -49,26 +49,26 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Execution:
     job: Job
-    ranks: Ranks
-    author: calibration_data.Author | None  # of the calibration text, if the model has yet to write it
+    ranks: DataParallelGroup
+    generator: calibration_data.TextGenerator | None  # of the calibration text, if the model has yet to write it
     origin: Origin
-    gpu_room: int  # under the cap, beyond what the work needs
+    gpu_budget: int  # under the cap, beyond what the work needs
     peak_memory_bytes: int  # as estimated, which the greedy answers keep to
     started: float
     progress: bool
 
     def run(self) -> Report:
         job = self.job
-        if job.needs_text and len(job.lengths) < self.ranks.count:
-            raise InputError(f"{self.ranks.count} ranks need as many samples, and there are {len(job.lengths)}.")
+        if job.needs_text and len(job.lengths) < self.ranks.world_size:
+            raise InputError(f"{self.ranks.world_size} ranks need as many samples, and there are {len(job.lengths)}.")
         checksum = require_finite(job.source.checkpoint, job.source.entries.values())
         with self._journal(checksum) as journal:
-            windows = journal.remembered("text", self._write_text)["windows"] if job.writes_text else job.windows
-            layers = self._with_widths(job.widths, windows, journal) if job.widths else job.layers
-            destination = replace(job.destination, plan=layers.plan) if job.widths else job.destination
+            windows = journal.remembered("text", self._write_text)["windows"] if job.generates_text else job.windows
+            layers = self._with_widths(job.mixed_precision, windows, journal) if job.mixed_precision else job.layers
+            destination = replace(job.destination, plan=layers.plan) if job.mixed_precision else job.destination
             quantizer = Quantizer(layers, destination, windows, journal)
             with progress_bar("Quantizing", self.progress) as update:
-                quantizer.run(update, self.gpu_room)
+                quantizer.run(update, self.gpu_budget)
             if fallbacks := quantizer.total.fallbacks:
                 example = ": ".join(next(iter(fallbacks.items())))
                 log.warning("%d layers were treated specially (%s). The report lists them.", len(fallbacks), example)
@@ -79,7 +79,7 @@ class Execution:
         job, ranks = self.job, self.ranks
         with claimed(job.out) if ranks.is_first else nullcontext(work_folder(job.out)) as work:
             journal = Journal(work, ranks)
-            fingerprint = partial(job.fingerprint, source_checksum, ranks.count)
+            fingerprint = partial(job.fingerprint, source_checksum, ranks.world_size)
             journal.open(
                 fingerprint([*job.side_files.loading, *job.side_files.notices]),  # --copy may change between runs
                 job.overwrite,
@@ -103,23 +103,23 @@ class Execution:
                 journal.streams.rmdir()
                 work.rmdir()
 
-    def _write_text(self) -> Step:
-        if not self.author:
+    def _write_text(self) -> JournalEntry:
+        if not self.generator:
             raise InputError(f"The unfinished run in {work_folder(self.job.out)} is damaged. Pass --overwrite.")
         with progress_bar("Writing calibration text", self.progress) as update:
-            windows = calibration_data.write_text(
-                self.job.source, self.job.amount, self.job.seed, self.ranks, self.author, update
+            windows = calibration_data.generate_windows(
+                self.job.source, self.job.calibration_size, self.job.seed, self.ranks, self.generator, update
             )
         return_freed_memory()
         return {"windows": windows}
 
-    def _with_widths(self, widths: Widths, windows: list[Window], journal: Journal) -> Layers:
-        def choose() -> Step:
-            own = sensitivity_windows(self.ranks.share(windows))
-            walk = Walk(LazyLoader.of(self.job.source, self.ranks.device), own)
-            with Scratch(journal.streams, walk) as scratch, progress_bar("Measuring", self.progress) as update:
-                shares = self.ranks.gathered(
-                    measure_sensitivity(walk, widths.group_sizes, scratch, self.job.seed, update)
+    def _with_widths(self, widths: MixedPrecision, windows: list[Window], journal: Journal) -> Layers:
+        def choose() -> JournalEntry:
+            own = sensitivity_windows(self.ranks.shard(windows))
+            layerwise = LayerwiseRunner(LazyLoader.of(self.job.source, self.ranks.device), own)
+            with Scratch(journal.streams, layerwise) as scratch, progress_bar("Measuring", self.progress) as update:
+                shares = self.ranks.all_gather_object(
+                    measure_sensitivity(layerwise, widths.group_sizes, scratch, self.job.seed, update)
                 )
             total = {
                 name: {size: sum(s[name][size] for s in shares) for size in sizes} for name, sizes in shares[0].items()
@@ -136,7 +136,7 @@ class Execution:
 
     def _prove_and_publish(self, quantizer: Quantizer, windows: list[Window], journal: Journal) -> Report:
         job, folder, layers, done = self.job, journal.model, quantizer.layers, quantizer.total
-        quantizer.walk = None  # it may hold a vision tower
+        quantizer.layerwise = None  # it may hold a vision tower
         request, source = layers.request, job.source
         settings = {
             "algorithm": "auto" if request.recipe.method.solves else "rtn",
@@ -145,13 +145,13 @@ class Execution:
             "samples": len(windows),
         }
         write_record(folder, done.checksums, settings=settings)  # the proof checks the tensors against it
-        written = Skeleton(Checkpoint(folder), source.trust_remote_code)
-        workspace = Workspace(self.peak_memory_bytes, journal.work)
+        written = MetaModel(Checkpoint(folder), source.trust_remote_code)
+        workspace = Workspace(self.peak_memory_bytes, journal.work_dir)
         with progress_bar("Proving", self.progress) as update:
-            verdict = prove(written, source, job.proof_windows, self.ranks.device, update, workspace)
+            verdict = verify_loaded(written, source, job.verification_windows, self.ranks.device, update, workspace)
         size = quantizer.destination.tensor_bytes
         if request.is_gguf:
-            folder, done = emptied(journal.work / "new"), Written(fallbacks=done.fallbacks)
+            folder, done = emptied(journal.work_dir / "new"), Written(fallbacks=done.fallbacks)
             size = _repack_as_gguf(written, folder, [] if verdict.passed else verdict.problems)
             copy_files(job.side_files.folder, [*job.side_files.notices, *job.side_files.requested], folder)
         report = Report(
@@ -182,7 +182,7 @@ class Execution:
         return report
 
 
-def _repack_as_gguf(proved: Skeleton, folder: Path, failure: list[str]) -> int:
+def _repack_as_gguf(proved: MetaModel, folder: Path, failure: list[str]) -> int:
     """The proof read compressed-tensors, which was written on GGUF's grid. So this step is exact."""
     gguf = gguf_file(proved, plan_conversion(proved.catalog, FORMATS["gguf"]))
     return write_gguf(proved, gguf, folder, silent, failure)

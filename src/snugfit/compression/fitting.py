@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from snugfit.config.presets import chosen_scheme
 from snugfit.config.settings import Settings
-from snugfit.planner.budgets import imagined_budgets
-from snugfit.planner.costs import Room
+from snugfit.planner.budgets import stated_budgets
+from snugfit.planner.costs import KVCacheSize
 from snugfit.planner.inventory import Inventory, inventory_of
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan, shortage
@@ -16,7 +16,7 @@ from snugfit.utils.errors import DoesNotFitError
 
 log = logging.getLogger(__name__)
 
-_USUAL_CONTEXT = 4096
+_DEFAULT_CONTEXT = 4096
 _MARGIN = 0.05  # bits: mixed widths make some blocks larger than the mean
 
 
@@ -32,7 +32,7 @@ class Choice:
 class Fit:
     def __init__(self, settings: Settings) -> None:
         settings.check()
-        self.settings, self.budgets = settings, imagined_budgets(settings)
+        self.settings, self.budgets = settings, stated_budgets(settings)
         if settings.gpu_memory and settings.cpu_memory is None and self.budgets[0].gpus:  # perhaps another machine's
             self.budgets = [replace(budget, cpu=0, disk=0) for budget in self.budgets]
 
@@ -54,7 +54,7 @@ class Fit:
             choices |= {bits: Choice("W4A16", bits) for bits in means if not 4.05 < bits < 4.35}
         ordered = [choices[bits] for bits in sorted(choices)]
         if count := bisect_left(ordered, True, key=lambda choice: not planned(choice)[1].fits):
-            context = planned(best := ordered[count - 1])[1].room.context
+            context = planned(best := ordered[count - 1])[1].cache_size.max_model_len
             log.warning(
                 "--fit chose %s, the most that runs with a context of %s and nothing offloaded.", best, f"{context:,}"
             )
@@ -68,7 +68,7 @@ class Fit:
             log.warning("The widths came out unevenly. %s", shortage(Plan._of(planner, placement)))
 
     def _planned(self, inventory: Inventory) -> tuple[Planner, Placement]:
-        shape, settings = inventory.shape, self.settings
-        context = settings.context or min(shape.context, max(_USUAL_CONTEXT, 2 * shape.image_tokens))
+        shape, settings = inventory.spec, self.settings
+        context = settings.context or min(shape.max_model_len, max(_DEFAULT_CONTEXT, 2 * shape.image_tokens))
         planner = Planner.of(inventory, settings, self.budgets)
-        return planner, planner.at(Room(context, settings.max_num_seqs or 1), may_offload=False)
+        return planner, planner.at(KVCacheSize(context, settings.max_num_seqs or 1), may_offload=False)

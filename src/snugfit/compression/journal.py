@@ -10,29 +10,29 @@ from typing import Any
 from snugfit.checkpoint.durable import write_json_atomically
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.output import emptied
-from snugfit.compression.calibration.data_parallel import Ranks
+from snugfit.compression.calibration.data_parallel import DataParallelGroup
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
 VERSION = 2
-Step = dict[str, Any]
+JournalEntry = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Journal:
     """Only the first rank keeps one. Every rank calls each method, and gets the first's answer."""
 
-    work: Path
-    ranks: Ranks
+    work_dir: Path
+    ranks: DataParallelGroup
 
     @property
     def model(self) -> Path:
-        return self.work / "model"
+        return self.work_dir / "model"
 
     @property
     def streams(self) -> Path:
-        return self.work / f"rank-{self.ranks.index}"
+        return self.work_dir / f"rank-{self.ranks.rank}"
 
     @property
     def has_progress(self) -> bool:
@@ -42,26 +42,26 @@ class Journal:
         """On this rank's disk."""
         return self._path(name).exists()
 
-    def open(self, settings: Step, overwrite: bool, at_version_1: Callable[[], Step]) -> None:
+    def open(self, settings: JournalEntry, overwrite: bool, at_version_1: Callable[[], JournalEntry]) -> None:
         """Goes on from a run with the same settings. One with others is given up only if that is asked for.
 
         `at_version_1` gives the same settings as a journal of that version holds them.
         """
         wanted = {"version": VERSION} | settings
-        if len(set(map(repr, self.ranks.gathered(wanted)))) > 1:
+        if len(set(map(repr, self.ranks.all_gather_object(wanted)))) > 1:
             raise InputError("The ranks differ in their options, data or source model. Give all the same.")
         self.ranks.from_first(lambda: self._open(wanted, overwrite, at_version_1))
         self.streams.mkdir(parents=True, exist_ok=True)
 
-    def read(self, name: str) -> Step | None:
+    def read(self, name: str) -> JournalEntry | None:
         return self.ranks.from_first(lambda: self._read(name))
 
-    def write(self, name: str, step: Step) -> None:
+    def write(self, name: str, step: JournalEntry) -> None:
         """Returns once all ranks have come this far and the step is on disk."""
-        self.ranks.gathered(None)
+        self.ranks.all_gather_object(None)
         self.ranks.from_first(lambda: self._write(name, step))
 
-    def remembered(self, name: str, compute: Callable[[], Step]) -> Step:
+    def remembered(self, name: str, compute: Callable[[], JournalEntry]) -> JournalEntry:
         if (step := self.read(name)) is None:
             self.write(name, step := compute())
         return step
@@ -73,10 +73,10 @@ class Journal:
 
     def discard(self) -> None:
         if self.ranks.is_first:
-            for folder in (self._path("").parent, self.model, self.work / "new", *self.work.glob("rank-*")):
+            for folder in (self._path("").parent, self.model, self.work_dir / "new", *self.work_dir.glob("rank-*")):
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _open(self, wanted: Step, overwrite: bool, at_version_1: Callable[[], Step]) -> None:
+    def _open(self, wanted: JournalEntry, overwrite: bool, at_version_1: Callable[[], JournalEntry]) -> None:
         earlier = self._read("settings")
         if earlier == wanted:
             return
@@ -90,7 +90,7 @@ class Journal:
             changed = ", ".join(key for key in comparable if earlier.get(key) != comparable[key])
             if not overwrite:
                 raise InputError(
-                    f"An unfinished run in {self.work} differs from this one in: {changed}.\n"
+                    f"An unfinished run in {self.work_dir} differs from this one in: {changed}.\n"
                     "Repeat its command to finish it, or pass --overwrite to start again."
                 )
             log.warning("Starting again: the unfinished run differs in: %s.", changed)
@@ -98,15 +98,15 @@ class Journal:
         emptied(self._path("").parent)
         self._write("settings", wanted)
 
-    def _read(self, name: str) -> Step | None:
+    def _read(self, name: str) -> JournalEntry | None:
         try:
             return read_json(self._path(name)) if self.has(name) else None
         except InputError as error:
             log.warning("%s That step is done again.", error)
             return None
 
-    def _write(self, name: str, step: Step) -> None:
+    def _write(self, name: str, step: JournalEntry) -> None:
         write_json_atomically(self._path(name), step)
 
     def _path(self, name: str) -> Path:
-        return self.work / "journal" / f"{name}.json"
+        return self.work_dir / "journal" / f"{name}.json"

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from snugfit.checkpoint.output import disk_shortage
-from snugfit.compression.calibration.data_parallel import Ranks
-from snugfit.compression.calibration_data import Author, authors
+from snugfit.compression.calibration.data_parallel import DataParallelGroup
+from snugfit.compression.calibration_data import TextGenerator, text_generators
 from snugfit.compression.cost import Cost, Memory
 from snugfit.compression.duration import expected_seconds
 from snugfit.compression.job import Job
@@ -27,8 +27,8 @@ _ADVICE_STEP = 2**24  # resident memory differs a little from one start to the n
 
 
 @dataclass(frozen=True)
-class Cap:
-    ranks: Ranks
+class MemoryLimit:
+    ranks: DataParallelGroup
     host: int
     gpu: int
     host_is_stated: bool
@@ -36,8 +36,11 @@ class Cap:
 
     @classmethod
     def of(
-        cls, max_memory: str | float | None, gpu_memory: str | float | Sequence[str | float] | None, ranks: Ranks
-    ) -> "Cap":
+        cls,
+        max_memory: str | float | None,
+        gpu_memory: str | float | Sequence[str | float] | None,
+        ranks: DataParallelGroup,
+    ) -> "MemoryLimit":
         """Each is for one process. Ranks on one machine share what it has."""
         device = ranks.device
         host = resident_memory() + available_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -51,19 +54,19 @@ class Cap:
                 raise InputError(f"--gpu-memory gives {len(gpus)} sizes, and none for {device}.")
             own = gpus[(device.index or 0) if len(gpus) > 1 else 0 :][:1]
             gpu = min([free_memory(device) + CUDA_CONTEXT, *own])
-            if len(gpus) > ranks.count:
+            if len(gpus) > ranks.world_size:
                 log.warning("Each process uses one GPU, here %s. torchrun shares the work over several.", device)
         elif gpus:
             log.warning("--gpu-memory is not needed: this run is on the CPU.")
         is_stated = stated is not None and stated <= host
         return cls(ranks, host if stated is None else min(host, stated), gpu, is_stated, peak_memory())
 
-    def estimate(self, job: Job, has_text: bool, dry_run: bool) -> tuple[Estimate, Author | None]:
+    def estimate(self, job: Job, has_text: bool, dry_run: bool) -> tuple[Estimate, TextGenerator | None]:
         """With the best way for the model to write its own text that fits, or else the smallest."""
         peak_so_far = peak_memory() if peak_memory() > self.earlier_peak else 0  # the data has been read
         cost, author = Cost(job, self.ranks, peak_so_far), None
-        if job.writes_text and not has_text:
-            choices = authors(self.ranks.device, ceil_div(job.amount.samples, self.ranks.count))
+        if job.generates_text and not has_text:
+            choices = text_generators(self.ranks.device, ceil_div(job.calibration_size.samples, self.ranks.world_size))
             author = next((choice for choice in choices if self._holds(cost.memory(choice))), choices[-1])
         memory = cost.memory(author)
         estimate = Estimate(

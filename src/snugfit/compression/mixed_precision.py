@@ -11,7 +11,7 @@ from snugfit.compression.layers import Layers
 from snugfit.config.presets import ENGINE_GROUP_SIZES
 from snugfit.config.scheme import Scheme
 from snugfit.conversion.compatibility.targets import FORMATS, Target
-from snugfit.data.windows import Illustrated, Window, take_tokens
+from snugfit.data.windows import MultimodalWindow, Window, take_tokens
 from snugfit.formats.layouts.compressed_tensors import METHOD
 from snugfit.formats.layouts.names import fused_set
 from snugfit.utils.errors import InputError
@@ -23,13 +23,13 @@ _USUAL = replace(FORMATS[METHOD], bits=(4, 8), zero_point_bits=(4,))
 
 
 @dataclass(frozen=True)
-class Widths:
+class MixedPrecision:
     layers: Layers
     options: dict[str, list[Scheme]]  # by layer
     budget: float  # in bits, for those layers
 
     @classmethod
-    def allowed(cls, layers: Layers, bits: float, groups_are_stated: bool) -> "Widths":
+    def allowed(cls, layers: Layers, bits: float, groups_are_stated: bool) -> "MixedPrecision":
         """4 and 8 bits if those are small enough, and otherwise all that the format and the engine take."""
         request = layers.request
         if request.target.format != METHOD:
@@ -44,13 +44,13 @@ class Widths:
         )
 
     @classmethod
-    def _for_target(cls, layers: Layers, bits: float, target: Target, groups_are_stated: bool) -> "Widths":
+    def _for_target(cls, layers: Layers, bits: float, target: Target, groups_are_stated: bool) -> "MixedPrecision":
         options, budget = {}, 0.0
         for name, task in layers.tasks.items():
             if not (scheme := task.scheme):
                 continue
             budget += bits * prod(task.shape)
-            if not name.startswith(layers.skeleton.blocks_name):
+            if not name.startswith(layers.meta_model.blocks_name):
                 budget -= _bits_of(task.shape, scheme)
                 continue
             whole, cut = task.shape[1], layers.request.columns_on_a_rank(name, task.shape[1])
@@ -125,7 +125,7 @@ class Widths:
 
 
 def sensitivity_windows(windows: list[Window]) -> list[Window]:
-    cut = (window if isinstance(window, Illustrated) else window[:SENSITIVITY_SEQ_LEN] for window in windows)
+    cut = (window if isinstance(window, MultimodalWindow) else window[:SENSITIVITY_SEQ_LEN] for window in windows)
     return take_tokens(cut, SENSITIVITY_TOKENS)
 
 

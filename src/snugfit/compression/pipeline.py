@@ -11,21 +11,21 @@ from typing import Any
 
 import torch
 
-from snugfit.architectures.described import skeleton_without_download
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.described import meta_model_without_download
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.copying import SideFiles, fetch_requested
 from snugfit.checkpoint.output import check_output, check_room_for_copies, names_a_file, work_folder
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import recorded_failure, require_unchanged
-from snugfit.compression.calibration.data_parallel import joined
+from snugfit.compression.calibration.data_parallel import join_data_parallel
 from snugfit.compression.documents.origin import Origin
 from snugfit.compression.execution import Execution
 from snugfit.compression.fitting import Fit
 from snugfit.compression.job import Job
 from snugfit.compression.journal import Journal
 from snugfit.compression.layers import choose_layers
-from snugfit.compression.memory_limit import Cap
-from snugfit.compression.mixed_precision import Widths
+from snugfit.compression.memory_limit import MemoryLimit
+from snugfit.compression.mixed_precision import MixedPrecision
 from snugfit.compression.recipe import Recipe, recipe_from_flags
 from snugfit.compression.report import Estimate, Report
 from snugfit.compression.request import Request, request_for
@@ -33,7 +33,7 @@ from snugfit.config.presets import check_mean_bits
 from snugfit.config.settings import Settings
 from snugfit.conversion.gguf import gguf_file
 from snugfit.data.records import require_data
-from snugfit.utils.errors import InputError, require_at_least
+from snugfit.utils.errors import InputError, require_min
 
 PathLike = str | os.PathLike[str]
 log = logging.getLogger(__name__)
@@ -86,8 +86,8 @@ def compress(
     """
     stated = _stated_options(locals())
     started, out = time.perf_counter(), Path(out).expanduser()
-    require_at_least(1, samples=samples, tensor_parallel_size=tensor_parallel_size)
-    require_at_least(3, seq_len=seq_len)
+    require_min(1, samples=samples, tensor_parallel_size=tensor_parallel_size)
+    require_min(3, seq_len=seq_len)
     require_data(data, data_column)
     target = Settings(**memory)
     if fit:
@@ -129,11 +129,11 @@ def compress(
     if request.is_gguf:
         check_room_for_copies(out, patterns)
 
-    with joined(device) as ranks:
-        cap = Cap.of(max_memory, gpu_memory, ranks)
-        source = skeleton_without_download(model, trust_remote_code) if dry_run else None
-        source = source or Skeleton(Checkpoint(model), trust_remote_code)
-        if source.checkpoint.tower_folder:
+    with join_data_parallel(device) as ranks:
+        cap = MemoryLimit.of(max_memory, gpu_memory, ranks)
+        source = meta_model_without_download(model, trust_remote_code) if dry_run else None
+        source = source or MetaModel(Checkpoint(model), trust_remote_code)
+        if source.checkpoint.vision_encoder_folder:
             raise InputError(f"{model} has the original LLaVA layout. First `snugfit convert --for transformers`.")
         if recorded_failure(source.checkpoint.folder):
             log.warning("%s failed its verification, so what is made from it will fail too.", model)
@@ -146,7 +146,7 @@ def compress(
         if ranks.is_first and not (request.is_gguf and names_a_file(out)):
             side_files.note_left_out()
         layers = choose_layers(source, request)
-        widths = None if bits is None else Widths.allowed(layers, bits, groups_are_stated=bool(group_size))
+        widths = None if bits is None else MixedPrecision.allowed(layers, bits, groups_are_stated=bool(group_size))
         (layers.with_schemes(widths.smallest) if widths else layers).check_engine()
         if request.is_gguf and not source.checkpoint.is_described:
             gguf_file(source, layers.plan)  # it refuses now what it could not write later

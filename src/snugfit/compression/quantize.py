@@ -15,16 +15,16 @@ from snugfit.compression.calibration.spill import Scratch, Table
 from snugfit.compression.calibration.streams import Stream
 from snugfit.compression.journal import Journal
 from snugfit.compression.layers import Layers
-from snugfit.config.constants import FLOAT
+from snugfit.config.constants import FLOAT32_BYTES
 from snugfit.conversion.destination import Destination
 from snugfit.data.windows import Window
 from snugfit.formats.codecs.tensors import write_tensors
 from snugfit.model.devices import matmul_precision
-from snugfit.model.layerwise import Walk
+from snugfit.model.layerwise import LayerwiseRunner
 from snugfit.model.loader import LazyLoader
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import return_freed_memory
-from snugfit.utils.progress import Update
+from snugfit.utils.progress import ProgressCallback
 from snugfit.weights import Weight
 
 log = logging.getLogger(__name__)
@@ -48,14 +48,14 @@ class Written:
 class Quantizer:
     def __init__(self, layers: Layers, destination: Destination, windows: list[Window], journal: Journal) -> None:
         self.layers, self.destination, self.journal = layers, destination, journal
-        self.source, self.ranks = layers.skeleton, journal.ranks
+        self.source, self.ranks = layers.meta_model, journal.ranks
         self.loader = LazyLoader.of(self.source, self.ranks.device)
-        self.walk = Walk(self.loader, self.ranks.share(windows)) if windows else None
+        self.layerwise = LayerwiseRunner(self.loader, self.ranks.shard(windows)) if windows else None
         self.writer: ShardWriter | None = None  # only the first rank writes
         self.total, self._step = Written(), Written()
         self.resumed_layers = 0
 
-    def run(self, update: Update, gpu_room: int) -> None:
+    def run(self, update: ProgressCallback, gpu_budget: int) -> None:
         """`gpu_room` is the memory that activations may take there."""
         blocks = len(self.source.blocks)
         if not (steps := self._resume()):
@@ -63,7 +63,7 @@ class Quantizer:
         self.resumed_layers = first = max(0, steps - 1)
         if first:
             log.warning("Resuming after layer %d of %d.", first, blocks)
-        scratch = Scratch(self.journal.streams, self.walk, gpu_room) if self.walk else None
+        scratch = Scratch(self.journal.streams, self.layerwise, gpu_budget) if self.layerwise else None
         with scratch or nullcontext(), matmul_precision(self.ranks.device, fast=True):
             for index in range(first, blocks):
                 update(f"layer {index + 1}/{blocks}", (index - first) / (blocks - first))
@@ -100,7 +100,9 @@ class Quantizer:
             self.total.add(step)
         if self.ranks.is_first:
             self.writer = self.destination.reopen(self.journal.model, self.total.checksums)
-        if all(self.ranks.gathered(self._streams_are_whole(len(steps) - 1) and self._tensors_are_whole(steps[1:]))):
+        if all(
+            self.ranks.all_gather_object(self._streams_are_whole(len(steps) - 1) and self._tensors_are_whole(steps[1:]))
+        ):
             if self.writer:
                 self.destination.renew_side_files(self.writer)
             return len(steps)
@@ -109,10 +111,13 @@ class Quantizer:
         return 0
 
     def _streams_are_whole(self, step: int) -> bool:
-        if not self.walk or step == len(self.source.blocks):
+        if not self.layerwise or step == len(self.source.blocks):
             return True
         paths = [self.journal.streams / f"{name}-{step}" for name in _STREAMS]
-        return all(p.is_file() and p.stat().st_size == self.walk.tokens * self.walk.width * FLOAT for p in paths)
+        return all(
+            p.is_file() and p.stat().st_size == self.layerwise.tokens * self.layerwise.hidden_size * FLOAT32_BYTES
+            for p in paths
+        )
 
     def _tensors_are_whole(self, steps: list[Written]) -> bool:
         """The proof checks the rest. An unfinished block may have changed them, and will again."""
@@ -132,11 +137,11 @@ class Quantizer:
             self.writer = self.destination.begin(emptied(self.journal.model))
             around = {name: t for name, t in self.layers.tasks.items() if not name.startswith(self.source.blocks_name)}
             self._solver(self.loader.layers(around), "").round_the_rest()
-        if walk := self.walk:
-            with Scratch(self.journal.streams, walk) as scratch:
+        if layerwise := self.layerwise:
+            with Scratch(self.journal.streams, layerwise) as scratch:
                 original, quantized = _tables(scratch, 0)
-                walk.embed(original)
-                for batch in walk.batches:
+                layerwise.embed(original)
+                for batch in layerwise.batches:
                     quantized[batch.rows] = original[batch.rows]
                 original.sync()
                 quantized.sync()
@@ -145,13 +150,13 @@ class Quantizer:
     def _quantize_block(self, index: int, scratch: Scratch | None) -> None:
         block = self.loader.block(index)
         solver = self._solver(block, f"{self.source.block_names[index]}.")
-        if not ((walk := self.walk) and scratch):
+        if not ((layerwise := self.layerwise) and scratch):
             if self.ranks.is_first:
                 solver.round_the_rest()
             return
-        with Scratch(self.journal.streams, walk) as named, scratch.lending():
+        with Scratch(self.journal.streams, layerwise) as named, scratch.lending():
             tables = map(scratch.at_hand, _tables(named, index))
-            original, quantized = (Stream(walk, index, block, table) for table in tables)
+            original, quantized = (Stream(layerwise, index, block, table) for table in tables)
             following = _tables(named, index + 1)
             BlockCalibration(original, quantized, solver, scratch).run(*following)
             for table in following:
@@ -178,4 +183,4 @@ class Quantizer:
 
 
 def _tables(scratch: Scratch, step: int) -> list[Table]:
-    return [scratch.kept(f"{name}-{step}", scratch.walk.width) for name in _STREAMS]
+    return [scratch.kept(f"{name}-{step}", scratch.layerwise.hidden_size) for name in _STREAMS]

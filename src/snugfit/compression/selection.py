@@ -7,7 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.compression.recipe import Selection, kind_of
 from snugfit.formats.layouts.compressed_tensors import matches
 from snugfit.formats.layouts.names import aliases
@@ -19,9 +19,9 @@ log = logging.getLogger(__name__)
 class Selector:
     """A pattern may use a layer's module name or its stored one, and selects all that lies inside what it names."""
 
-    def __init__(self, skeleton: Skeleton) -> None:
-        self.skeleton = skeleton
-        self.modules = dict(skeleton.model.named_modules())
+    def __init__(self, meta_model: MetaModel) -> None:
+        self.meta_model = meta_model
+        self.modules = dict(meta_model.model.named_modules())
         self._hits: dict[str, set[str]] = {}
 
     def select(self, selection: Selection, among: Collection[str]) -> list[str]:
@@ -31,7 +31,7 @@ class Selector:
     def matching(self, patterns: Collection[str]) -> set[str]:
         return set().union(*map(self._matching, patterns))
 
-    def share_out(self, selections: Sequence[Selection], among: Collection[str]) -> list[list[str]]:
+    def assign(self, selections: Sequence[Selection], among: Collection[str]) -> list[list[str]]:
         """Each layer goes to one. As in llm-compressor, a name comes before a pattern, and that before a class."""
         owners: dict[str, int] = {}
         for kind in ("name", "pattern", "class"):
@@ -64,10 +64,10 @@ class Selector:
 
     @cached_property
     def _by_alias(self) -> dict[str, str]:
-        skeleton = self.skeleton
+        meta_model = self.meta_model
         names: dict[str, str] = {}
         for name in self.modules:
-            entry = skeleton.entries.get(f"{name}.weight")
-            if entry and name != skeleton.head_name:  # a tied one is stored as the embedding
-                names |= dict.fromkeys(aliases(entry.stem, skeleton.model.config.model_type), name)
+            entry = meta_model.entries.get(f"{name}.weight")
+            if entry and name != meta_model.head_name:  # a tied one is stored as the embedding
+                names |= dict.fromkeys(aliases(entry.stem, meta_model.model.config.model_type), name)
         return names | {name: name for name in self.modules}

@@ -6,25 +6,25 @@ from snugfit.config.scheme import Scheme
 from snugfit.utils.units import ceil_div
 
 MIB = 2**20
-FLOAT = 4  # bytes
-PAGE = 32  # tokens of the cache
-STEP_TOKENS = 512
-RUN = 32  # activations that share a scale in the native kernels
-PANEL = 64  # weight rows that they interleave
-FLOAT8_GROUP = RUN  # of the int8 that they run FP8 as
+FLOAT32_BYTES = 4  # bytes
+PAGE_SIZE = 32  # tokens of the cache
+MAX_BATCHED_TOKENS = 512
+ACTIVATION_GROUP_SIZE = 32  # activations that share a scale in the native kernels
+PANEL_ROWS = 64  # weight rows that they interleave
+FP8_GROUP_SIZE = ACTIVATION_GROUP_SIZE  # of the int8 that they run FP8 as
 CUDA_CONTEXT = 640 * MIB
 CUBLAS_WORKSPACES = 2 * 32 * MIB  # on an H100, for the usual stream and for that of CUDA graphs
 GPU_SLACK = 1.15  # torch's allocator rounds blocks up and keeps them
-HEAD_PIECE = 2**22  # weights of the output layer that a CPU reads, rounds and packs at a time
+HEAD_CHUNK_ELEMENTS = 2**22  # weights of the output layer that a CPU reads, rounds and packs at a time
 REQUEST_BYTES = 160 * MIB  # that all a server's open requests may hold
 
-USUAL_IMAGE_PIXELS = 4096**2
-LONGEST_IMAGE_SIDE = 2048  # larger pictures are shrunk before the model's own processor sees them
-MOST_IMAGE_ASPECT = 50
+DEFAULT_IMAGE_PIXELS = 4096**2
+MAX_IMAGE_SIDE = 2048  # larger pictures are shrunk before the model's own processor sees them
+MAX_IMAGE_ASPECT = 50
 
 
 def pages_for(tokens: int) -> int:
-    return ceil_div(tokens, PAGE)
+    return ceil_div(tokens, PAGE_SIZE)
 
 
 def chunk_elements(on_gpu: bool) -> int:
@@ -33,15 +33,17 @@ def chunk_elements(on_gpu: bool) -> int:
 
 
 def logit_rows(vocabulary: int, on_gpu: bool) -> int:
-    return max(1, min(STEP_TOKENS, chunk_elements(on_gpu) // vocabulary))
+    return max(1, min(MAX_BATCHED_TOKENS, chunk_elements(on_gpu) // vocabulary))
 
 
-def is_native(scheme: Scheme) -> bool:
+def has_native_kernel(scheme: Scheme) -> bool:
     if scheme.kind in ("fp8", "float") or scheme.shuffled:
         return scheme.kind != "float"
-    return (scheme.group_size or RUN) % (RUN // 2 if scheme.bits == 4 and scheme.symmetric else RUN) == 0
+    return (scheme.group_size or ACTIVATION_GROUP_SIZE) % (
+        ACTIVATION_GROUP_SIZE // 2 if scheme.bits == 4 and scheme.symmetric else ACTIVATION_GROUP_SIZE
+    ) == 0
 
 
 def scheme_on_loading(bits: int, columns: int) -> Scheme:
-    group = math.gcd(columns, 128 if bits == 8 else RUN)
-    return Scheme(bits, None if group % RUN else group, scale_dtype="BF16")
+    group = math.gcd(columns, 128 if bits == 8 else ACTIVATION_GROUP_SIZE)
+    return Scheme(bits, None if group % ACTIVATION_GROUP_SIZE else group, scale_dtype="BF16")

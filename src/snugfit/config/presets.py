@@ -7,20 +7,20 @@ from snugfit.config.scheme import Scheme
 from snugfit.utils.errors import InputError
 
 WHOLE_ROW = -1
-USUAL_GROUP_SIZE = 128
+DEFAULT_GROUP_SIZE = 128
 ENGINE_GROUP_SIZES = (128, 64, 32)  # what vLLM's kernels take, beside a whole row
 SCALE_DTYPES = {"nvfp4": "F8_E4M3", "mxfp4": "U8"}  # other kinds' scales are floats
-_LEAST_GROUP_SIZE = 8
+_MIN_GROUP_SIZE = 8
 
 # Under llm-compressor's names.
 SCHEMES: dict[str, Scheme | None] = {
-    **{f"W{bits}A16": Scheme(bits, USUAL_GROUP_SIZE) for bits in range(2, 9)},
-    "W4A16_ASYM": Scheme(4, USUAL_GROUP_SIZE, symmetric=False),
-    "W4A8": Scheme(4, USUAL_GROUP_SIZE, activations="dynamic"),
+    **{f"W{bits}A16": Scheme(bits, DEFAULT_GROUP_SIZE) for bits in range(2, 9)},
+    "W4A16_ASYM": Scheme(4, DEFAULT_GROUP_SIZE, symmetric=False),
+    "W4A8": Scheme(4, DEFAULT_GROUP_SIZE, activations="dynamic"),
     "W8A8": Scheme(8, None, activations="dynamic"),
     "FP8": Scheme(8, None, "fp8", block_rows=None, activations="static"),
     "FP8_DYNAMIC": Scheme(8, None, "fp8", activations="dynamic"),
-    "FP8_BLOCK": Scheme(8, USUAL_GROUP_SIZE, "fp8", block_rows=USUAL_GROUP_SIZE, activations="dynamic"),
+    "FP8_BLOCK": Scheme(8, DEFAULT_GROUP_SIZE, "fp8", block_rows=DEFAULT_GROUP_SIZE, activations="dynamic"),
     "NVFP4": Scheme(4, 16, "nvfp4", activations="static"),
     "NVFP4A16": Scheme(4, 16, "nvfp4"),
     "MXFP4": Scheme(4, 32, "mxfp4", activations="dynamic"),
@@ -36,7 +36,7 @@ def chosen_scheme(name: str, group_size: int | None) -> tuple[str, Scheme | None
         return name, scheme
     if not scheme or not has_free_groups(scheme):
         raise InputError(f"--group-size does not apply to {name}, whose scales are laid out in one way only.")
-    if group_size < _LEAST_GROUP_SIZE and (group_size != WHOLE_ROW or scheme.kind != "int"):
+    if group_size < _MIN_GROUP_SIZE and (group_size != WHOLE_ROW or scheme.kind != "int"):
         raise InputError(f"--group-size {group_size}: use 32, 64 or 128, or with integers -1 for one scale a row.")
     return name, regrouped(scheme, group_size)
 
@@ -60,7 +60,9 @@ def regrouped(scheme: Scheme, size: int) -> Scheme:
     return replace(scheme, group_size=None if size == WHOLE_ROW else size)
 
 
-def settled(scheme: Scheme, widths: Collection[int], allowed: Sequence[int] = ENGINE_GROUP_SIZES) -> Scheme:
+def with_dividing_groups(
+    scheme: Scheme, widths: Collection[int], allowed: Sequence[int] = ENGINE_GROUP_SIZES
+) -> Scheme:
     """In the groups that divide most of these rows, and no larger than those asked for."""
     if not (has_free_groups(scheme) and (asked := scheme.group_size)):
         return scheme

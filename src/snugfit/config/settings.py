@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from snugfit.config.constants import USUAL_IMAGE_PIXELS
-from snugfit.utils.errors import InputError, require_at_least
+from snugfit.config.constants import DEFAULT_IMAGE_PIXELS
+from snugfit.utils.errors import InputError, require_min
 from snugfit.utils.units import parse_sizes
 
 log = logging.getLogger(__name__)
 
 Size = str | float
-USUAL_SEQUENCES = 16
-MOST_SEQUENCES, MOST_RANKS = 4096, 1024
-_USUAL_GUESSES, _MOST_GUESSES = 3, 15
+DEFAULT_SEQUENCES = 16
+MAX_SEQUENCES, MAX_RANKS = 4096, 1024
+_DEFAULT_GUESSES, _MAX_GUESSES = 3, 15
 _DTYPES = {
     "auto": None,
     **dict.fromkeys(["float32", "float", "fp32"], "F32"),
@@ -37,7 +37,7 @@ class Settings:
     disk_cache_dir: str | os.PathLike[str] | None = None
     max_model_len: int | str | None = None
     max_num_seqs: int | None = None
-    max_image_pixels: int = USUAL_IMAGE_PIXELS
+    max_image_pixels: int = DEFAULT_IMAGE_PIXELS
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     kv_cache_dtype: str = "auto"
@@ -58,11 +58,11 @@ class Settings:
 
     def check(self) -> None:
         counts = ("max_num_seqs", "max_image_pixels", "tensor_parallel_size", "pipeline_parallel_size")
-        require_at_least(1, max_model_len=self.context, **{name: getattr(self, name) for name in counts})
-        if not 0 <= self.guesses <= _MOST_GUESSES or (self.draft_model and not self.guesses):
-            raise InputError(f"--speculate {self.speculate}: give 1 to {_MOST_GUESSES} tokens.")
-        if self.sequences > MOST_SEQUENCES or self.ranks > MOST_RANKS:
-            raise InputError(f"The limits are {MOST_SEQUENCES:,} for --max-num-seqs, and {MOST_RANKS:,} ranks.")
+        require_min(1, max_model_len=self.context, **{name: getattr(self, name) for name in counts})
+        if not 0 <= self.num_draft_tokens <= _MAX_GUESSES or (self.draft_model and not self.num_draft_tokens):
+            raise InputError(f"--speculate {self.speculate}: give 1 to {_MAX_GUESSES} tokens.")
+        if self.sequences > MAX_SEQUENCES or self.ranks > MAX_RANKS:
+            raise InputError(f"The limits are {MAX_SEQUENCES:,} for --max-num-seqs, and {MAX_RANKS:,} ranks.")
         _ = self.compute_dtype, self.cache_dtype, self.cpu_bytes, self.gpu_bytes
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device_name):
             raise InputError(f"--device {self.device}: choose auto, cpu, cuda or cuda:N.")
@@ -74,7 +74,7 @@ class Settings:
             raise InputError(f"--cpu-offload-gb {self.cpu_offload_gb}: give a number of GiB, 0 or more.")
         if self.device_name == "cpu" and any(self.gpu_bytes or ()):
             raise InputError("--gpu-memory cannot go with --device cpu.")
-        if self.cpu_bytes == 0 and (self.cpu_offload_gb or self.most_gpu_blocks is not None):
+        if self.cpu_bytes == 0 and (self.cpu_offload_gb or self.max_gpu_blocks is not None):
             raise InputError("--cpu-memory 0 forbids offload, so it cannot go with --gpu-layers or --cpu-offload-gb.")
         if self.disk_cache_dir and not self.disk:
             raise InputError("--disk-cache-dir needs --disk.")
@@ -132,11 +132,11 @@ class Settings:
 
     @property
     def sequences(self) -> int:
-        return self.max_num_seqs or USUAL_SEQUENCES
+        return self.max_num_seqs or DEFAULT_SEQUENCES
 
     @property
-    def guesses(self) -> int:
-        return _USUAL_GUESSES * bool(self.draft_model) if self.speculate is None else self.speculate
+    def num_draft_tokens(self) -> int:
+        return _DEFAULT_GUESSES * bool(self.draft_model) if self.speculate is None else self.speculate
 
     @property
     def ranks(self) -> int:
@@ -152,7 +152,7 @@ class Settings:
         return 4 if self.load_in_4bit else 8 if self.load_in_8bit else None
 
     @property
-    def most_gpu_blocks(self) -> int | None:
+    def max_gpu_blocks(self) -> int | None:
         """text-generation-webui gives one for each GPU, each counted from the first block."""
         counts = [self.gpu_layers] if isinstance(self.gpu_layers, int) else list(self.gpu_layers or [-1])
         return None if min(counts) < 0 else max(counts)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.copying import SideFiles, copy_files, fetch_requested
 from snugfit.checkpoint.output import check_disk, check_output, check_room_for_copies, names_a_file, staged
 from snugfit.checkpoint.ownership import file_digests
@@ -29,7 +29,7 @@ from snugfit.formats.codecs.finite import require_finite
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.model.vision import save_processor
 from snugfit.utils.errors import InputError
-from snugfit.utils.progress import Update, progress_bar
+from snugfit.utils.progress import ProgressCallback, progress_bar
 from snugfit.weights import Weight
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def convert(
     check_output(out, checkpoint.folder, overwrite, is_gguf=is_gguf)
     if is_gguf:
         check_room_for_copies(out, patterns)
-    source = Skeleton(checkpoint, trust_remote_code)
+    source = MetaModel(checkpoint, trust_remote_code)
     require_unchanged(checkpoint)
     fetch_requested(model, patterns)
     failure = recorded_failure(checkpoint.folder)
@@ -109,7 +109,7 @@ def convert(
         else:
             write = partial(_write_gguf_folder, source, gguf, _side_files(checkpoint, patterns, for_gguf=True))
     else:
-        tokenizer = Tokenizer(source) if checkpoint.tower_folder else None
+        tokenizer = Tokenizer(source) if checkpoint.vision_encoder_folder else None
         plan, changes = _with_image_token(source, plan, tokenizer.add_image_token()) if tokenizer else (plan, {})
         destination = Destination(checkpoint, plan, _side_files(checkpoint, patterns, for_gguf=False))
         disk_bytes = destination.disk_bytes
@@ -122,7 +122,7 @@ def convert(
     return Conversion(plan.format, not losses, losses, size)
 
 
-def write_gguf(source: Skeleton, gguf: "GgufFile", folder: Path, update: Update, failure: list[str]) -> int:
+def write_gguf(source: MetaModel, gguf: "GgufFile", folder: Path, update: ProgressCallback, failure: list[str]) -> int:
     def weight_of(index: int) -> Weight:
         move = gguf.moves[index]
         update(move.target.stem, index / len(gguf.moves))
@@ -139,7 +139,7 @@ def _side_files(checkpoint: Checkpoint, patterns: tuple[str, ...], for_gguf: boo
     return side_files
 
 
-def _announce(source: Skeleton, plan: Plan, allow_lossy: bool, bits: int | None) -> list[str]:
+def _announce(source: MetaModel, plan: Plan, allow_lossy: bool, bits: int | None) -> list[str]:
     losses = [f"{cause} ({len(layers)} tensors, such as {layers[0]})" for cause, layers in plan.losses.items()]
     if losses and not allow_lossy:
         raise InputError(
@@ -176,7 +176,12 @@ def _announce(source: Skeleton, plan: Plan, allow_lossy: bool, bits: int | None)
 
 
 def _write_gguf_folder(
-    source: Skeleton, gguf: "GgufFile", side_files: SideFiles, folder: Path, update: Update, failure: list[str]
+    source: MetaModel,
+    gguf: "GgufFile",
+    side_files: SideFiles,
+    folder: Path,
+    update: ProgressCallback,
+    failure: list[str],
 ) -> int:
     size = write_gguf(source, gguf, folder, update, failure)
     copy_files(side_files.folder, side_files.paths, folder)
@@ -186,12 +191,12 @@ def _write_gguf_folder(
 
 
 def _write_checkpoint(
-    source: Skeleton,
+    source: MetaModel,
     destination: Destination,
     tokenizer: Tokenizer | None,
     changes: dict[str, Any],
     folder: Path,
-    update: Update,
+    update: ProgressCallback,
     failure: list[str],
 ) -> int:
     checkpoint, plan = source.checkpoint, destination.plan
@@ -221,7 +226,7 @@ def _write_record(folder: Path, checksums: dict[str, int], failure: list[str]) -
     write_record(folder, checksums, **mark, files=file_digests(folder))
 
 
-def _with_image_token(source: Skeleton, plan: Plan, token: int) -> tuple[Plan, dict[str, Any]]:
+def _with_image_token(source: MetaModel, plan: Plan, token: int) -> tuple[Plan, dict[str, Any]]:
     """transformers looks the image token up in the embedding, so it needs a row there."""
     changes: dict[str, Any] = {"image_token_index": token}
     if token < (size := source.config.vocab_size):

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint import sidefiles
 from snugfit.checkpoint.copying import SideFiles, check_inside, copy_files
 from snugfit.checkpoint.jsonfile import read_json, write_json
@@ -26,7 +26,9 @@ _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _SHAPE_KEYS = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
 
 
-def refresh(model: Skeleton, side_files: SideFiles, source: str | os.PathLike[str], out: Path, overwrite: bool) -> None:
+def refresh(
+    model: MetaModel, side_files: SideFiles, source: str | os.PathLike[str], out: Path, overwrite: bool
+) -> None:
     folder = model.checkpoint.folder
     newer = locate_without_weights(source)
     check_output(out, newer, overwrite)
@@ -55,10 +57,10 @@ def _weights_and_their_descriptions(checkpoint: Checkpoint) -> set[Path]:
     """The weights do not change, so what describes them is still true."""
     folder = checkpoint.folder
     others = files_named(folder, CARD, REPORT_PAGE, *sidefiles.QUANTIZATION_CONFIGS)
-    tower = checkpoint.tower_folder
-    if tower and tower.is_relative_to(folder):
-        in_tower = files_named(tower, CONFIG, *SETTINGS, *sidefiles.INDEXES)
-        others += [(tower / path).relative_to(folder) for path in in_tower]
+    vision_encoder = checkpoint.vision_encoder_folder
+    if vision_encoder and vision_encoder.is_relative_to(folder):
+        in_vision_encoder = files_named(vision_encoder, CONFIG, *SETTINGS, *sidefiles.INDEXES)
+        others += [(vision_encoder / path).relative_to(folder) for path in in_vision_encoder]
     check_inside(folder, others)
     stored = {tensor.path for tensor in checkpoint.tensors.values() if tensor.path.is_relative_to(folder)}
     return {*map(Path, checkpoint.weight_files), *(path.relative_to(folder) for path in stored), *others}
@@ -74,7 +76,7 @@ def _with_token_ids(config: dict[str, Any], newer: dict[str, Any], source: Path)
     return config | changes
 
 
-def _check_vocabulary(model: Skeleton, newer: Path) -> None:
+def _check_vocabulary(model: MetaModel, newer: Path) -> None:
     """Special tokens are often renamed. A word that moves to another row of the embedding would be misread."""
     theirs = Tokenizer(model, newer).backend
     if not has_tokenizer(model.checkpoint.folder):

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from snugfit.data.fields import PICTURES, TOOLS, find_shape, fold, usable_fields
+from snugfit.data.fields import IMAGES, TOOLS, find_schema, fold, usable_fields
 
 UNREAD = object()  # stands for the value of a column that is not decoded
 
 
 def columns_to_read(schema: Any, column: str | None) -> list[str]:
     usable = usable_fields(schema.names, column)
-    if find_shape(schema.names, column):
+    if find_schema(schema.names, column):
         return usable
     texts = {field.name for field in schema if _holds_text(field.type)}
-    return [name for name in usable if name in texts or fold(name) in PICTURES]
+    return [name for name in usable if name in texts or fold(name) in IMAGES]
 
 
 def as_saved(row: dict[str, Any], names: list[str]) -> dict[str, Any]:

@@ -71,8 +71,8 @@ def _to_message(item: dict[str, Any]) -> Message:
     if ROLES[fold(role)] == "tool" and _is_structured(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     parts = [_to_part(part) for part in (content if isinstance(content, list) else [content])]
-    has_pictures = any(part["type"] == "image" for part in parts)
-    return {"role": ROLES[fold(role)], "content": parts if has_pictures else text_of(parts), **fields}
+    has_images = any(part["type"] == "image" for part in parts)
+    return {"role": ROLES[fold(role)], "content": parts if has_images else text_of(parts), **fields}
 
 
 def _is_structured(result: Any) -> bool:

@@ -16,7 +16,7 @@ class Elsewhere(str):
     """An image that the data names and does not hold. That is an error only for a model that needs it."""
 
 
-def with_pictures(chat: list[Message], given: list[Any], folder: Path | None) -> list[Message]:
+def with_images(chat: list[Message], given: list[Any], folder: Path | None) -> list[Message]:
     """`given` fill the places that the chat marks. With none marked, they open the user's first turn."""
     turns = [_parts(turn["content"], split=bool(given)) for turn in chat]
     places = [part for parts in turns for part in parts if part["type"] == "image"]
@@ -28,19 +28,19 @@ def with_pictures(chat: list[Message], given: list[Any], folder: Path | None) ->
         places += empty
     if len(empty) != len(given):
         raise InputError(f"the chat marks {len(empty)} places for images, and the record has {len(given)}.")
-    for part, picture in zip(empty, given, strict=True):
-        part["image"] = picture
+    for part, image in zip(empty, given, strict=True):
+        part["image"] = image
     for part in places:
         part["image"] = _located(part["image"], folder)
     return [turn | {"content": parts} for turn, parts in zip(chat, turns, strict=True)]
 
 
-def pictures_in(chat: list[Message]) -> list[str | bytes]:
+def images_in(chat: list[Message]) -> list[str | bytes]:
     contents = (turn["content"] for turn in chat if isinstance(turn["content"], list))
     return [part["image"] for parts in contents for part in parts if part["type"] == "image"]
 
 
-def without_pictures(chat: list[Message]) -> list[Message]:
+def without_images(chat: list[Message]) -> list[Message]:
     return [turn | {"content": text_of(turn["content"])} for turn in chat]
 
 
@@ -54,18 +54,18 @@ def _parts(content: str | list[dict[str, Any]], split: bool) -> list[dict[str, A
     return [part for part in parts if part.get("text") != ""] or parts
 
 
-def _located(picture: Any, folder: Path | None) -> str | bytes:
-    if isinstance(picture, dict):  # Parquet's form, or OpenAI's
-        picture = picture.get("bytes") or picture.get("url") or picture.get("path")
-    if isinstance(picture, bytes):
-        return picture
-    if not isinstance(picture, str):
-        raise InputError(f"{picture!r:.40} is not an image. Give a path, a data URL or a file's bytes.")
-    if picture.startswith("data:"):
+def _located(image: Any, folder: Path | None) -> str | bytes:
+    if isinstance(image, dict):  # Parquet's form, or OpenAI's
+        image = image.get("bytes") or image.get("url") or image.get("path")
+    if isinstance(image, bytes):
+        return image
+    if not isinstance(image, str):
+        raise InputError(f"{image!r:.40} is not an image. Give a path, a data URL or a file's bytes.")
+    if image.startswith("data:"):
         try:
-            return base64.b64decode(picture.partition(",")[2])
+            return base64.b64decode(image.partition(",")[2])
         except binascii.Error:
             raise InputError("an image's data URL is not valid base64.") from None
-    if "://" in picture or folder is None:  # a hub's data set may not name files on this machine
-        return Elsewhere(picture)
-    return str(folder / picture.replace("\\", "/"))
+    if "://" in image or folder is None:  # a hub's data set may not name files on this machine
+        return Elsewhere(image)
+    return str(folder / image.replace("\\", "/"))

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from snugfit.data.chats import is_chat, is_message
-from snugfit.data.fields import find_shape, fold, refuse_repeats
+from snugfit.data.fields import find_schema, fold, refuse_repeats
 from snugfit.data.jsonstream import JsonStream
 from snugfit.data.literals import parse_json
 from snugfit.data.shelf import Shelf, temporary_shelf
@@ -140,7 +140,7 @@ class _Document:
     def _of_object(self, members: list[_Member]) -> Iterable[Any]:
         named = {fold(member.name): member for member in members}
         lists = {name: member for name, member in named.items() if member.kind is list}
-        if shape := find_shape(named, self.file.column):
+        if shape := find_schema(named, self.file.column):
             lead = named[shape[0]]
             if lead.is_column():
                 return self._of_columns([member for member in members if member.kind is lead.kind])
@@ -171,7 +171,7 @@ class _Document:
         labels = members[0].labels()
         if all(map(str.isdigit, labels)):
             return is_numbered and len(labels) == 1  # one column is likelier than one row
-        return is_numbered or bool(find_shape(labels, self.file.column))
+        return is_numbered or bool(find_schema(labels, self.file.column))
 
     def _of_split(self, columns: list[Any], rows: _Member, is_series: bool = False) -> Iterator[dict[str, Any]]:
         names = [str(name) for name in columns]
@@ -183,7 +183,7 @@ class _Document:
             yield dict(zip(names, cells, strict=True))
 
     def _of_columns(self, members: list[_Member]) -> Iterator[dict[str, Any]]:
-        shape = find_shape((member.name for member in members), self.file.column)
+        shape = find_schema((member.name for member in members), self.file.column)
         needed = [member for member in members if not shape or fold(member.name) in shape]
         columns = [member for member in members if member.count == needed[0].count]
         unequal = InputError(

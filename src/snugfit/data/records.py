@@ -8,7 +8,7 @@ from pathlib import Path
 from snugfit.data.chats import Record
 from snugfit.data.files import READERS, TABLE_SUFFIXES, read_text
 from snugfit.data.hub import read_data_set
-from snugfit.data.schemas import ShapeReader
+from snugfit.data.schemas import SchemaReader
 from snugfit.data.source import DataFile, Rows
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, resident_memory
@@ -34,7 +34,7 @@ def read_records(
     source = os.fspath(source)
     path = Path(source)
     spare_memory = available_memory() if max_memory is None else max_memory - resident_memory()
-    shapes = ShapeReader(source, _folder_of(path), column, is_table=_suffix_of(path) in TABLE_SUFFIXES)
+    shapes = SchemaReader(source, _folder_of(path), column, is_table=_suffix_of(path) in TABLE_SUFFIXES)
     found = False
     try:
         for place, value in _rows(source, column, max(spare_memory, MIN_SPARE_MEMORY)):

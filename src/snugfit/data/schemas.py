@@ -10,17 +10,17 @@ from snugfit.data.chats import Message, Record, ToolChat, is_blank, is_chat, is_
 from snugfit.data.fields import (
     CHATS,
     CONTEXTS,
-    PICTURES,
+    IMAGES,
     PROMPTS,
     REPLIES,
     SYSTEMS,
     TEXTS,
     TOOLS,
-    find_shape,
+    find_schema,
     fold,
     refuse_repeats,
 )
-from snugfit.data.images import with_pictures
+from snugfit.data.images import with_images
 from snugfit.data.tools import holds_tools, number_calls, to_tools
 from snugfit.utils.errors import InputError
 
@@ -31,7 +31,7 @@ _SPELT_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:"
 _INDEXES = ("", "unnamed: 0", "__index_level_0__")  # pandas' names for one that had none
 
 
-class ShapeReader:
+class SchemaReader:
     """Reads the values of one source, and says once which fields it guessed or left out."""
 
     def __init__(self, source: str, folder: Path | None, column: str | None, is_table: bool) -> None:
@@ -39,8 +39,8 @@ class ShapeReader:
         self.column = column
         self.is_table = is_table  # so that every cell is a string, even one that spells a chat
         self.folder = folder  # that the paths of images start from
-        self.saw_known_shape = False
-        self.guessed_field: str | None = None
+        self.saw_known_schema = False
+        self.inferred_field: str | None = None
         self.ignored: set[str] = set()
 
     def read(self, value: Any) -> Record | None:
@@ -67,18 +67,18 @@ class ShapeReader:
         refuse_repeats(list(row), column)
         fields = {fold(name): value for name, value in row.items()}
         if column is not None and fields:
-            chosen = find_shape(fields, column)
+            chosen = find_schema(fields, column)
             if not chosen:
                 raise InputError(f"--data-column {column} is not among the fields {_listed(row)}.")
             if len(chosen) == 1 and isinstance(fields[chosen[0]], dict):
                 return self._read_fields(fields[chosen[0]], None)
-        pictures = [one for name in PICTURES for one in _as_list(fields.pop(name, None)) if not is_blank(one)]
+        images = [one for name in IMAGES for one in _as_list(fields.pop(name, None)) if not is_blank(one)]
         filled = {name: value for name, value in fields.items() if not is_blank(value)}
         if not filled:
             return ""
         # A table that mixes shapes gives every row all columns, so the filled ones decide.
-        shape = find_shape(filled, column) or find_shape(fields, column)
-        self.saw_known_shape |= bool(shape)
+        shape = find_schema(filled, column) or find_schema(fields, column)
+        self.saw_known_schema |= bool(shape)
         if column is not None and not shape:
             raise InputError(f"--data-column {column} names images. Name the text that goes with them.")
         shape = shape or (self._only_string_field(fields),)
@@ -88,13 +88,13 @@ class ShapeReader:
         if unused and column is None:
             log.warning("%s: reading %s and ignoring %s.", self.source, _listed(shape), _listed(unused))
             self.ignored.update(unused)
-        if isinstance(record, str) and pictures:  # a caption
+        if isinstance(record, str) and images:  # a caption
             record = [{"role": "user", "content": ""}, {"role": "assistant", "content": record}]
-        return record if isinstance(record, str) else self._completed(record, pictures, tools)
+        return record if isinstance(record, str) else self._completed(record, images, tools)
 
-    def _completed(self, chat: list[Message], pictures: list[Any], tools: list[dict[str, Any]]) -> list[Message]:
+    def _completed(self, chat: list[Message], images: list[Any], tools: list[dict[str, Any]]) -> list[Message]:
         number_calls(chat)
-        chat = with_pictures(chat, pictures, self.folder)
+        chat = with_images(chat, images, self.folder)
         return ToolChat(chat, tools) if tools else chat
 
     def _only_string_field(self, fields: dict[str, Any]) -> str:
@@ -106,13 +106,13 @@ class ShapeReader:
         ]
         strings = [name for name in strings if name not in _INDEXES] or strings
         # Among records of a known shape, a lone string is a broken record and not a text.
-        if self.guessed_field is None and not self.saw_known_shape and len(strings) == 1:
-            self.guessed_field = strings[0]
+        if self.inferred_field is None and not self.saw_known_schema and len(strings) == 1:
+            self.inferred_field = strings[0]
             log.warning("%s: taking the only string field, %s, as the text.", self.source, _listed(strings))
-        if self.guessed_field in fields and strings in ([], [self.guessed_field]):
-            return self.guessed_field
+        if self.inferred_field in fields and strings in ([], [self.inferred_field]):
+            return self.inferred_field
         blanks = [name for name, value in fields.items() if name and is_blank(value)]
-        if len(blanks) == 1 and not strings and not self.saw_known_shape:
+        if len(blanks) == 1 and not strings and not self.saw_known_schema:
             return blanks[0]  # An empty text with a label, before any row has shown which field is the text.
         raise InputError(
             f"no known shape has the fields {_listed(fields)}. Name the one to read with --data-column NAME, or a "

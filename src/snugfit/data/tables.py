@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal
 
-from snugfit.data.fields import find_shape, refuse_repeats
+from snugfit.data.fields import find_schema, refuse_repeats
 from snugfit.data.source import MAX_RECORD, PIECE, DataFile, Rows
 from snugfit.utils.errors import InputError
 
@@ -40,7 +40,7 @@ def read_table(file: DataFile) -> Rows:
     rows = _rows(file, layout)
     place, header = next(rows)
     refuse_repeats(header, file.column, f"{file.path}, {place}: ")
-    is_one_column = len(header) == 1 and bool(find_shape(header, file.column))
+    is_one_column = len(header) == 1 and bool(find_schema(header, file.column))
     told = False
     cells: list[str] = []
     for place, cells in rows:
@@ -131,7 +131,7 @@ def _find_layout(file: DataFile) -> _Layout:
         above = [head[earlier] for earlier in filled if earlier < index]
         # A row may hold a word such as "text" too. A name that the user gave is no such accident.
         may_be_header = file.column is not None or all(_is_title(line, head[index], separator) for line in above)
-        return not (may_be_header and find_shape(names, file.column)), index, -len(names)
+        return not (may_be_header and find_schema(names, file.column)), index, -len(names)
 
     separators = "\t,;" if file.path.suffix.lower() == ".tsv" else ",;\t"
     start, separator = min(((index, separator) for index in filled for separator in separators), key=unlikeness)

@@ -17,10 +17,10 @@ Window = list[int]
 _LAST_TURN = sys.maxsize
 
 
-class Illustrated(list[int]):
+class MultimodalWindow(list[int]):
     """A window with a place for each feature of its pictures."""
 
-    pictures: list[str | bytes]
+    images: list[str | bytes]
     last_feature: int
 
 
@@ -38,7 +38,7 @@ def shuffled_windows(
         _draw((part for record in records for part in shortened(record)), seed, most, drawn)
         for position, record in enumerate(drawn):
             tokens = encoder.encode_record(record)
-            if isinstance(tokens, Illustrated):  # never cut through a picture
+            if isinstance(tokens, MultimodalWindow):  # never cut through a picture
                 del tokens[tokens.last_feature + length :]
                 yield tokens
                 continue

@@ -18,35 +18,35 @@ _CONNECTING, _IDLING = timedelta(minutes=10), timedelta(days=3650)
 _LOOKING_UP = timedelta(seconds=0.5)
 
 
-class Group:
+class ProcessGroup:
     """Ranks are numbered stage after stage. A rank alone needs no store, and all its exchanges do nothing."""
 
-    def __init__(self, store: Any = None, rank: int = 0, tensor: int = 1, pipeline: int = 1) -> None:
-        self.store, self.rank, self.tensor, self.pipeline = store, rank, tensor, pipeline
-        self.stage, self.place = divmod(rank, tensor)
+    def __init__(self, store: Any = None, rank: int = 0, tp_size: int = 1, pp_size: int = 1) -> None:
+        self.store, self.rank, self.tp_size, self.pp_size = store, rank, tp_size, pp_size
+        self.pp_rank, self.tp_rank = divmod(rank, tp_size)
         self.is_lost = False
         self._links: dict[str, Any] = {}
         self._leaving = threading.Event()
         if store is not None:
-            self._everyone, pulse = (self._link(name, rank, tensor * pipeline) for name in ("everyone", "pulse"))
+            self._everyone, pulse = (self._link(name, rank, tp_size * pp_size) for name in ("everyone", "pulse"))
             self._watch = threading.Thread(target=self._beat, args=(pulse,), name="snugfit-pulse", daemon=True)
             self._watch.start()
 
     def connect(self, device: torch.device) -> None:
         """Opens the links that carry activations, which pass through `device`."""
         self.device = device
-        if self.tensor > 1:
-            self._links["stage"] = self._link(f"stage-{self.stage}", self.place, self.tensor, device)
-        for sender in range(self.pipeline if self.pipeline > 1 else 0):
-            if self.stage in (sender, (sender + 1) % self.pipeline):
-                link = self._link(f"hop-{sender}-{self.place}", int(self.stage != sender), 2, device)
-                self._links["next" if self.stage == sender else "previous"] = link
+        if self.tp_size > 1:
+            self._links["stage"] = self._link(f"stage-{self.pp_rank}", self.tp_rank, self.tp_size, device)
+        for sender in range(self.pp_size if self.pp_size > 1 else 0):
+            if self.pp_rank in (sender, (sender + 1) % self.pp_size):
+                link = self._link(f"hop-{sender}-{self.tp_rank}", int(self.pp_rank != sender), 2, device)
+                self._links["next" if self.pp_rank == sender else "previous"] = link
 
-    def gathered(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Every rank's, through JSON."""
-        return [self.announced(value, rank) for rank in range(self.tensor * self.pipeline)]
+        return [self.broadcast_object(value, rank) for rank in range(self.tp_size * self.pp_size)]
 
-    def announced(self, value: Any, by: int = 0) -> Any:
+    def broadcast_object(self, value: Any, by: int = 0) -> Any:
         if self.store is None:
             return value
         text = bytearray(json.dumps(value).encode())
@@ -55,22 +55,22 @@ class Group:
         self._broadcast(self._everyone, torch.frombuffer(text, dtype=torch.uint8), by)
         return json.loads(text)
 
-    def summed(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Over the ranks of this stage."""
         self._wait(self._links["stage"].allreduce([tensor := tensor.contiguous()]), tensor)
         return tensor
 
-    def joined(self, tensor: Tensor, widths: list[int]) -> Tensor:
+    def gather_columns(self, tensor: Tensor, widths: list[int]) -> Tensor:
         """The columns that each rank of this stage has, side by side."""
         padded = torch.nn.functional.pad(tensor, (0, max(widths) - tensor.shape[-1]))
         parts = [torch.empty_like(padded) for _ in widths]
         self._wait(self._links["stage"].allgather([parts], [padded]), tensor)
         return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
 
-    def pass_on(self, tensor: Tensor) -> None:
+    def send_to_next_stage(self, tensor: Tensor) -> None:
         self._broadcast(self._links["next"], tensor.contiguous(), 0)
 
-    def received(self, into: Tensor) -> Tensor:
+    def recv_from_previous_stage(self, into: Tensor) -> Tensor:
         return self._broadcast(self._links["previous"], into, 0)
 
     def leave(self) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from snugfit.distributed.group import Group
+from snugfit.distributed.group import ProcessGroup
 from snugfit.utils.errors import InputError, RankError
 from snugfit.utils.machine import torchrun_size
 
@@ -25,8 +25,8 @@ _LOADS = itertools.count()  # each model that ranks load together has its own ke
 
 
 @dataclass(frozen=True)
-class Member:
-    group: Group
+class RankInfo:
+    group: ProcessGroup
     local_rank: int = 0
     local_count: int = 1
     children: tuple[subprocess.Popen[bytes], ...] = ()
@@ -39,41 +39,41 @@ class Member:
         return " ".join(killed or [f"Rank {rank} exited with status {status}." for rank, status in ended.items()])
 
 
-def join_torchrun(tensor: int, pipeline: int) -> Member:
+def join_torchrun(tensor: int, pipeline: int) -> RankInfo:
     if tensor * pipeline != torchrun_size():
         raise InputError(f"torchrun started {torchrun_size()} ranks, and -tp times -pp is {tensor * pipeline}.")
     store, rank, _ = next(dist.rendezvous("env://"))
     prefix = f"snugfit-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_LOADS)}"
-    group = Group(dist.PrefixStore(prefix, store), rank, tensor, pipeline)
-    return Member(group, int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    group = ProcessGroup(dist.PrefixStore(prefix, store), rank, tensor, pipeline)
+    return RankInfo(group, int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def spawn(module: str, job: dict[str, Any], tensor: int, pipeline: int, afterwards: ExitStack) -> Member:
+def spawn(module: str, job: dict[str, Any], tensor: int, pipeline: int, exit_stack: ExitStack) -> RankInfo:
     """Each child runs `module`, which calls `join_parent`. They meet through a file, and talk on loopback."""
-    count, path = tensor * pipeline, f"{afterwards.enter_context(tempfile.TemporaryDirectory())}/store"
-    afterwards.enter_context(_on_loopback())
+    count, path = tensor * pipeline, f"{exit_stack.enter_context(tempfile.TemporaryDirectory())}/store"
+    exit_stack.enter_context(_on_loopback())
     children = []
     for rank in range(1, count):
         # In a session of its own, Ctrl-C does not reach it. -P keeps the current folder out of its imports.
         child = subprocess.Popen([sys.executable, "-P", "-m", module], stdin=subprocess.PIPE, start_new_session=True)
-        children.append(afterwards.enter_context(child))
-        afterwards.callback(child.kill)
+        children.append(exit_stack.enter_context(child))
+        exit_stack.callback(child.kill)
         assert child.stdin
         child.stdin.write(json.dumps([path, rank, tensor, pipeline, job], default=str).encode() + b"\n")
         child.stdin.flush()
     store = dist.FileStore(path, -1)
     while not store.check([f"started-{rank}" for rank in range(1, count)]):
         if any(child.poll() is not None for child in children):
-            raise RankError(f"A rank did not start. {Member(Group(), children=tuple(children)).deaths()}")
+            raise RankError(f"A rank did not start. {RankInfo(ProcessGroup(), children=tuple(children)).deaths()}")
         time.sleep(0.05)
-    return Member(Group(store, 0, tensor, pipeline), 0, count, tuple(children))
+    return RankInfo(ProcessGroup(store, 0, tensor, pipeline), 0, count, tuple(children))
 
 
-def join_parent() -> tuple[Member, dict[str, Any]]:
+def join_parent() -> tuple[RankInfo, dict[str, Any]]:
     path, rank, tensor, pipeline, job = json.loads(sys.stdin.readline())
     threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()  # the pipe ends with it
     (store := dist.FileStore(path, -1)).set(f"started-{rank}", "")
-    return Member(Group(store, rank, tensor, pipeline), rank, tensor * pipeline), job
+    return RankInfo(ProcessGroup(store, rank, tensor, pipeline), rank, tensor * pipeline), job
 
 
 @contextmanager

@@ -16,11 +16,11 @@ from snugfit.config.settings import Settings
 from snugfit.data import Message
 from snugfit.engine.core import Engine
 from snugfit.engine.defaults import default_sampling
-from snugfit.engine.loading import Loaded, load_engine
-from snugfit.engine.prompts import Prompt, Prompts
+from snugfit.engine.loading import LoadedEngine, load_engine
+from snugfit.engine.prompts import InputProcessor, Prompt
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import Answer, pieces
-from snugfit.utils.errors import InputError, require_at_least
+from snugfit.utils.errors import InputError, require_min
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -49,11 +49,11 @@ def load(
 class Model:
     """Made by `snugfit.load`. It may be used in a `with` statement."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedEngine) -> None:
         self.plan = loaded.plan
-        self._close = weakref.finalize(self, loaded.afterwards.close)
-        self._open_prompts: Prompts | None = Prompts(loaded.engine)
-        self._sampling = default_sampling(loaded.engine.decoder.skeleton)
+        self._close = weakref.finalize(self, loaded.exit_stack.close)
+        self._open_prompts: InputProcessor | None = InputProcessor(loaded.engine)
+        self._sampling = default_sampling(loaded.engine.runner.meta_model)
 
     def close(self) -> None:
         """Stops the other ranks, and frees the memory."""
@@ -70,14 +70,14 @@ class Model:
     @property
     def kernels(self) -> str:
         """triton, avx512, avx2, neon, portable or reference, on the fastest tier."""
-        return self._engine.decoder.parts.blocks[-1].loader.kernels.name
+        return self._engine.runner.model.blocks[-1].loader.kernels.name
 
     @property
     def _engine(self) -> Engine:
         return self._prompts.engine
 
     @property
-    def _prompts(self) -> Prompts:
+    def _prompts(self) -> InputProcessor:
         if not self._open_prompts:
             raise InputError("The model has been closed.")
         return self._open_prompts
@@ -112,7 +112,7 @@ class Model:
         if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or (pixel_values is not None and len(ids) > 1):
             raise InputError("input_ids must be [1, tokens] of integers.")
         prompts = (self._prompts.ids(row, pixel_values, image_sizes) for row in ids.tolist())
-        return torch.stack([self._engine.logits(prompt.tokens, prompt.sights) for prompt in prompts])
+        return torch.stack([self._engine.logits(prompt.tokens, prompt.multimodal_items) for prompt in prompts])
 
     def _text_sequence(self, text: str, options: GenerationOptions) -> Sequence:
         if not isinstance(text, str):
@@ -131,10 +131,10 @@ class Model:
             )
         given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
         max_tokens, seed = given.pop("max_tokens", sys.maxsize), given.pop("seed", None)
-        require_at_least(1, max_tokens=max_tokens)
+        require_min(1, max_tokens=max_tokens)
         stop_tokens = frozenset() if given.pop("ignore_eos", False) else self._prompts.stop_tokens
         sampling = replace(self._sampling, **given)
-        return Sequence(prompt.tokens, max_tokens, sampling, stop_tokens, random.Random(seed), prompt.sights)
+        return Sequence(prompt.tokens, max_tokens, sampling, stop_tokens, random.Random(seed), prompt.multimodal_items)
 
     def _complete(self, sequences: list[Sequence], continues_text: bool) -> list[Answer]:
         with self._engine.submitted(sequences):

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from snugfit.config.constants import logit_rows
-from snugfit.engine.model_runner import Decoder, Work
+from snugfit.engine.model_runner import ModelRunner, ScheduledSequence
 from snugfit.engine.page_pool import PagePool
-from snugfit.engine.sampler import sample, scores_of
+from snugfit.engine.sampler import logprobs_of, sample
 from snugfit.engine.scheduler import Scheduler
-from snugfit.engine.sequence import Sequence, Sight
-from snugfit.engine.speculative import Guesser
-from snugfit.model.vision import IMAGE, blank_picture
+from snugfit.engine.sequence import MultimodalItem, Sequence
+from snugfit.engine.speculative import Proposer
+from snugfit.model.vision import IMAGE_TOKEN, blank_image
 from snugfit.utils.errors import ContextError, InputError, NumericalError
 from snugfit.utils.machine import return_freed_memory
 
@@ -27,15 +27,17 @@ _WARM_UP_TOKENS = 4
 class Engine:
     """Any number of threads and open streams may share one. Whoever needs a token runs the next step for all."""
 
-    def __init__(self, decoder: Decoder, draft: Decoder | None = None) -> None:
-        costs = decoder.seating.costs
-        self.decoder, self.max_model_len = decoder, costs.room.context
-        rings = PagePool(costs.ring * costs.room.contexts, costs.ring)
-        self.scheduler = Scheduler(PagePool(costs.room.pages), rings, costs.settings.sequences, costs.step_tokens)
-        vocabulary, most = decoder.skeleton.config.vocab_size, costs.settings.guesses
-        self.guesser = Guesser(most, costs.logit_rows, vocabulary, draft) if most else None
-        if (switch := decoder.parts.rotary.switch) and switch < self.max_model_len:
-            self.scheduler.shares_prefixes = False  # a page's keys depend on how long its sequence grows
+    def __init__(self, runner: ModelRunner, draft: ModelRunner | None = None) -> None:
+        costs = runner.device_map.costs
+        self.runner, self.max_model_len = runner, costs.cache_size.max_model_len
+        rings = PagePool(costs.sliding_pages * costs.cache_size.num_seqs, costs.sliding_pages)
+        self.scheduler = Scheduler(
+            PagePool(costs.cache_size.num_pages), rings, costs.settings.sequences, costs.max_batched_tokens
+        )
+        vocabulary, most = runner.meta_model.config.vocab_size, costs.settings.num_draft_tokens
+        self.proposer = Proposer(most, costs.logit_rows, vocabulary, draft) if most else None
+        if (switch := runner.model.rotary.long_rope_threshold) and switch < self.max_model_len:
+            self.scheduler.enable_prefix_caching = False  # a page's keys depend on how long its sequence grows
             if most:
                 raise InputError(f"With this model's long rope, guessing needs --max-model-len {switch} or less.")
         self._lock = threading.RLock()
@@ -43,14 +45,14 @@ class Engine:
     def warm_up(self) -> None:
         """A fault of placement shows now, and not at the first request or the first image."""
         tokens, features = [0] * _WARM_UP_TOKENS, None
-        if tower := self.decoder.seating.costs.inventory.shape.tower:
-            features = self.see(*blank_picture(tower, self.decoder.skeleton.model.config))[0][:1]
-            tokens[1] = IMAGE
-        self.decoder.forward([Work(tokens, 0, len(tokens), [0], [0])], [-1], features)
+        if vision_encoder := self.runner.device_map.costs.inventory.spec.vision:
+            features = self.encode_images(*blank_image(vision_encoder, self.runner.meta_model.model.config))[0][:1]
+            tokens[1] = IMAGE_TOKEN
+        self.runner.forward([ScheduledSequence(tokens, 0, len(tokens), [0], [0])], [-1], features)
 
-    def see(self, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
+    def encode_images(self, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
         with self._lock:
-            features = self.decoder.see(pixel_values, image_sizes)
+            features = self.runner.encode_images(pixel_values, image_sizes)
             return_freed_memory()
             return features
 
@@ -112,25 +114,25 @@ class Engine:
             self._compute(work, features)
         return [sequence for sequence, _ in scheduled]
 
-    def logits(self, tokens: list[int], sights: tuple[Sight, ...] = ()) -> Tensor:
+    def logits(self, tokens: list[int], multimodal_items: tuple[MultimodalItem, ...] = ()) -> Tensor:
         """[tokens, vocabulary], on the CPU."""
 
         def keep(start: int, rows: Tensor) -> None:
             result[start : start + len(rows)].copy_(rows)
 
-        self.fit(sequence := Sequence(tokens, 0, sights=sights, observe=keep))
-        result = torch.empty(len(tokens), self.decoder.skeleton.config.vocab_size, device="cpu")
+        self.fit(sequence := Sequence(tokens, 0, multimodal_items=multimodal_items, observe=keep))
+        result = torch.empty(len(tokens), self.runner.meta_model.config.vocab_size, device="cpu")
         self.complete([sequence])
         return result
 
-    def _compute(self, work: dict[Sequence, Work], features: dict[Sequence, list[Tensor]]) -> None:
-        guesses = self.guesser.guesses(work, self.scheduler) if self.guesser else {}
+    def _compute(self, work: dict[Sequence, ScheduledSequence], features: dict[Sequence, list[Tensor]]) -> None:
+        guesses = self.proposer.propose(work, self.scheduler) if self.proposer else {}
         items = {s: replace(item, tokens=item.tokens + guesses.get(s, [])) for s, item in work.items()}
         # Every span's last token gets logits, so that an overflow is found in the step that caused it.
         ends = list(accumulate(len(item.tokens) for item in items.values()))
         counts = [1 + len(guesses.get(sequence, ())) for sequence in work]
         rows = [row for end, count in zip(ends, counts, strict=True) for row in range(end - count, end)]
-        logits = self.decoder.forward(list(items.values()), rows, _joined(features.values()))
+        logits = self.runner.forward(list(items.values()), rows, _joined(features.values()))
         finite = (all(own.tolist()) for own in logits.sum(1).isfinite().cpu().split(counts))
         is_finite = dict(zip(work, finite, strict=True))
         for (sequence, item), own, end in zip(items.items(), logits.split(counts), ends, strict=True):
@@ -144,7 +146,7 @@ class Engine:
                         self._advance(sequence, len(sequence.tokens), own[place])
         for sequence in (sequence for sequence in work if not is_finite[sequence]):
             with self._failing(sequence):
-                raise NumericalError(self.decoder.explain_non_finite([items[sequence]], _joined([features[sequence]])))
+                raise NumericalError(self.runner.explain_non_finite([items[sequence]], _joined([features[sequence]])))
 
     @contextmanager
     def _failing(self, sequence: Sequence) -> Iterator[None]:
@@ -154,25 +156,36 @@ class Engine:
             sequence.finish_reason, sequence.error = "error", error.with_traceback(None)
             self.scheduler.remove(sequence)
 
-    def _work(self, sequence: Sequence, end: int) -> tuple[Work, list[Tensor]]:
+    def _work(self, sequence: Sequence, end: int) -> tuple[ScheduledSequence, list[Tensor]]:
         """With the features of the pictures that it reaches."""
-        start, tokens, features, held = sequence.cached, sequence.tokens, [], sequence.features
+        start, tokens, features, held = sequence.num_computed_tokens, sequence.tokens, [], sequence.features
         sequence.features = {}
-        for sight in (sight for sight in sequence.sights if sight.places.start < end and start < sight.places.stop):
-            rows, first = held[sight] if sight in held else sight.features(), sight.places.start
-            features.append(rows[tokens[first:start].count(IMAGE) : tokens[first:end].count(IMAGE)])
-            if end < sight.places.stop:
-                sequence.features[sight] = rows
-        return Work(tokens[start:end], start, len(tokens), sequence.pages, sequence.ring), features
+        for multimodal_item in (
+            multimodal_item
+            for multimodal_item in sequence.multimodal_items
+            if multimodal_item.places.start < end and start < multimodal_item.places.stop
+        ):
+            rows, first = (
+                held[multimodal_item] if multimodal_item in held else multimodal_item.features(),
+                multimodal_item.places.start,
+            )
+            features.append(rows[tokens[first:start].count(IMAGE_TOKEN) : tokens[first:end].count(IMAGE_TOKEN)])
+            if end < multimodal_item.places.stop:
+                sequence.features[multimodal_item] = rows
+        return ScheduledSequence(
+            tokens[start:end], start, len(tokens), sequence.pages, sequence.sliding_pages
+        ), features
 
     def _show_prompt(self, sequence: Sequence, end: int, offset: int) -> None:
         """`offset` turns a position into a row of the step."""
         if sequence.observe:
-            end, head = min(end, sequence.prompt_tokens), self.decoder.parts.head
-            count = logit_rows(self.decoder.skeleton.config.vocab_size, bool(head and head.loader.device.type != "cpu"))
+            end, head = min(end, sequence.prompt_tokens), self.runner.model.head
+            count = logit_rows(
+                self.runner.meta_model.config.vocab_size, bool(head and head.loader.device.type != "cpu")
+            )
             for start in range(sequence.observed, end, count):
                 rows = range(start + offset, min(start + count, end) + offset)
-                sequence.observe(start, self.decoder.logits(list(rows)))
+                sequence.observe(start, self.runner.logits(list(rows)))
             sequence.observed = max(sequence.observed, end)
 
     def _advance(self, sequence: Sequence, end: int, logits: Tensor) -> None:
@@ -185,8 +198,8 @@ class Engine:
             sequence.finish_reason = "length"
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
-        elif sequence.cached == self.decoder.parts.rotary.switch:
-            sequence.cached = 0
+        elif sequence.num_computed_tokens == self.runner.model.rotary.long_rope_threshold:
+            sequence.num_computed_tokens = 0
 
 
 def _joined(features: Iterable[list[Tensor]]) -> Tensor | None:
@@ -202,7 +215,7 @@ def _choose(sequence: Sequence, logits: Tensor) -> int:
         allowed = logits.index_fill(0, torch.tensor(stops, dtype=torch.long, device=logits.device), -math.inf)
     if allowed is not logits and not allowed.max().isfinite():
         raise InputError("No token is left that may come next.")
-    token = sample(allowed, sequence.tokens, sequence.sampling, sequence.chance, sequence.prompt_tokens)
-    if sequence.alternatives is not None:
-        sequence.scores += scores_of(logits[None], [token], sequence.alternatives)
+    token = sample(allowed, sequence.tokens, sequence.sampling, sequence.rng, sequence.prompt_tokens)
+    if sequence.num_logprobs is not None:
+        sequence.logprobs += logprobs_of(logits[None], [token], sequence.num_logprobs)
     return token

@@ -9,25 +9,25 @@ from torch import Tensor
 
 log = logging.getLogger(__name__)
 
-MOST_RECORDED = 32  # larger steps hide the launches themselves
+MAX_CAPTURED_BATCH = 32  # larger steps hide the launches themselves
 _TOLERANCE = 0.03
 
 
-class _Recording(NamedTuple):
+class _CapturedGraph(NamedTuple):
     graph: Any
     inputs: list[Tensor]
     output: Tensor
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(self, device: torch.device, can_replay: Callable[[], bool]) -> None:
         self.can_replay = can_replay
-        self.recordings: dict[int, _Recording] = {}
-        self.has_failed, self.recorder = False, Recorder(device)
+        self.captured: dict[int, _CapturedGraph] = {}
+        self.has_failed, self.capturer = False, GraphCapturer(device)
 
     def run(self, sequences: int, inputs: list[Tensor], compute: Callable[[], Tensor]) -> Tensor:
         """`compute` may depend on nothing that changes but `inputs`. The result lasts until the next step."""
-        if (recording := self.recordings.get(sequences)) and self.can_replay():
+        if (recording := self.captured.get(sequences)) and self.can_replay():
             for kept, new in zip(recording.inputs, inputs, strict=True):
                 kept.copy_(new)
             recording.graph.replay()
@@ -35,29 +35,29 @@ class Graphs:
         expected = compute()  # it also compiles and checks each kernel
         if not self.has_failed and self.can_replay() and expected.isfinite().all():
             try:
-                self.recordings[sequences] = self._record(inputs, compute, expected)
+                self.captured[sequences] = self._record(inputs, compute, expected)
             except RuntimeError as error:
                 log.warning("Decoding runs without CUDA graphs, and slower: %.200s", error)
                 self.has_failed = True
                 compute()  # a wrong replay has written to the cache
         return expected
 
-    def _record(self, inputs: list[Tensor], compute: Callable[[], Tensor], expected: Tensor) -> _Recording:
-        graph, output = self.recorder.record(compute)
+    def _record(self, inputs: list[Tensor], compute: Callable[[], Tensor], expected: Tensor) -> _CapturedGraph:
+        graph, output = self.capturer.capture(compute)
         graph.replay()
         if not (output.float() - expected).norm() <= _TOLERANCE * expected.float().norm():
             raise RuntimeError("a replay gave another result.")
-        return _Recording(graph, inputs, output)
+        return _CapturedGraph(graph, inputs, output)
 
 
-class Recorder:
+class GraphCapturer:
     """A model's graphs share memory, and a stream, for which cuBLAS keeps a workspace in that memory."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device)
         self.pool: Any = None
 
-    def record(self, compute: Callable[[], Tensor]) -> tuple[Any, Tensor]:
+    def capture(self, compute: Callable[[], Tensor]) -> tuple[Any, Tensor]:
         graph = torch.cuda.CUDAGraph()
         capture = torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local")
         with torch.cuda.stream(self.stream), capture:  # alone, one that fails leaves the thread on its stream

@@ -8,38 +8,38 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from snugfit.architectures.meta_model import Skeleton
-from snugfit.distributed.launch import Member
-from snugfit.engine.model_runner import Decoder, Work
+from snugfit.architectures.meta_model import MetaModel
+from snugfit.distributed.launch import RankInfo
+from snugfit.engine.model_runner import ModelRunner, ScheduledSequence
 from snugfit.planner.planner import Placement
 from snugfit.utils.errors import RankError
 
 
-class Leader(Decoder):
-    def __init__(self, skeleton: Skeleton, placement: Placement, member: Member, afterwards: ExitStack) -> None:
-        super().__init__(skeleton, placement, member.group, afterwards)
-        self.member, self.afterwards = member, afterwards
+class Driver(ModelRunner):
+    def __init__(self, meta_model: MetaModel, placement: Placement, member: RankInfo, exit_stack: ExitStack) -> None:
+        super().__init__(meta_model, placement, member.group, exit_stack)
+        self.member, self.exit_stack = member, exit_stack
         # Calls run in a thread that Ctrl-C does not reach: half a step would leave the others waiting for ever.
         self.caller = ThreadPoolExecutor(1, "snugfit-leader", self._choose_gpu)
 
     def leading(self) -> Self:
         """Once the others follow."""
-        self.afterwards.callback(self._dismiss)
+        self.exit_stack.callback(self._dismiss)
         return self
 
-    def forward(self, work: list[Work], rows: list[int], features: Tensor | None = None) -> Tensor:
+    def forward(self, work: list[ScheduledSequence], rows: list[int], features: Tensor | None = None) -> Tensor:
         return self._together(["forward", _plain(work), rows], super().forward, work, rows, features)
 
     def logits(self, rows: list[int]) -> Tensor:
         return self._together(["logits", None, rows], super().logits, rows)
 
-    def explain_non_finite(self, work: list[Work], features: Tensor | None = None) -> str:
+    def explain_non_finite(self, work: list[ScheduledSequence], features: Tensor | None = None) -> str:
         return self._together(["explain_non_finite", _plain(work), None], super().explain_non_finite, work, features)
 
     def _together(self, message: list[Any], call: Callable[..., Any], *arguments: Any) -> Any:
         def run() -> Any:
             try:
-                self.group.announced(message)
+                self.group.broadcast_object(message)
                 return call(*arguments)
             except Exception:
                 self.group.is_lost = True  # the others are in the middle of this call
@@ -57,15 +57,15 @@ class Leader(Decoder):
     def _dismiss(self) -> None:
         self.caller.shutdown()
         with suppress(RankError):
-            self.group.announced(None)
+            self.group.broadcast_object(None)
 
 
-def follow(decoder: Decoder) -> None:
-    while message := decoder.group.announced(None):
+def worker_loop(decoder: ModelRunner) -> None:
+    while message := decoder.group.broadcast_object(None):
         name, work, rows = message
-        arguments = [[Work(*item) for item in work]] if work else []
+        arguments = [[ScheduledSequence(*item) for item in work]] if work else []
         getattr(decoder, name)(*arguments, *([] if rows is None else [rows]))
 
 
-def _plain(work: list[Work]) -> list[Any]:
+def _plain(work: list[ScheduledSequence]) -> list[Any]:
     return [list(vars(item).values()) for item in work]

@@ -9,7 +9,7 @@ from torch import Tensor
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.utils.errors import InputError
 
-_MOST_LEXER_STATES = 20_000  # of about 1 KiB each
+_MAX_LEXER_STATES = 20_000  # of about 1 KiB each
 # With free whitespace, a small model may write nothing else.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -58,7 +58,7 @@ class Grammars:
             raise InputError(f"llguidance cannot read this model's tokenizer: {error}") from None
 
     def for_schema(self, schema: dict[str, Any]) -> Grammar:
-        limits = self.library.LLParserLimits(max_lexer_states=_MOST_LEXER_STATES, verbose_errors=False)
+        limits = self.library.LLParserLimits(max_lexer_states=_MAX_LEXER_STATES, verbose_errors=False)
         try:
             source = self.library.LLMatcher.grammar_from_json_schema(schema, _LAYOUT)
         except ValueError as error:

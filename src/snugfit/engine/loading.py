@@ -10,19 +10,19 @@ from typing import TypeVar
 import torch
 
 from snugfit.architectures.families import require_known
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import recorded_failure
-from snugfit.config.constants import CUDA_CONTEXT, RUN, is_native
+from snugfit.config.constants import ACTIVATION_GROUP_SIZE, CUDA_CONTEXT, has_native_kernel
 from snugfit.config.settings import Settings
-from snugfit.distributed.group import Group
-from snugfit.distributed.launch import Member, join_torchrun, spawn
+from snugfit.distributed.group import ProcessGroup
+from snugfit.distributed.launch import RankInfo, join_torchrun, spawn
 from snugfit.engine.core import Engine
-from snugfit.engine.driver import Leader, follow
-from snugfit.engine.model_runner import Decoder
+from snugfit.engine.driver import Driver, worker_loop
+from snugfit.engine.model_runner import ModelRunner
 from snugfit.model.devices import free_memory, hold_threads_to_quota
 from snugfit.planner.budgets import CPU, DISK, Budget, Gpu, budget_of, gpus_of_ranks
-from snugfit.planner.device_map import Seating
+from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.inventory import HEAD, built_inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan, shortage
@@ -37,91 +37,95 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedEngine:
     engine: Engine
     plan: Plan
-    afterwards: ExitStack  # stops the other ranks, and closes files
+    exit_stack: ExitStack  # stops the other ranks, and closes files
 
 
-def load_engine(model: str | os.PathLike[str], settings: Settings) -> Loaded:
+def load_engine(model: str | os.PathLike[str], settings: Settings) -> LoadedEngine:
     """Under torchrun, ranks other than the first work for it until it ends, and then exit."""
     settings.check()
     hold_threads_to_quota()
-    skeleton = open_skeleton(model)
-    with ExitStack() as afterwards:
+    meta_model = open_meta_model(model)
+    with ExitStack() as exit_stack:
         sizes = settings.tensor_parallel_size, settings.pipeline_parallel_size
         if settings.ranks == 1:
-            member = Member(Group())
+            member = RankInfo(ProcessGroup())
         elif torchrun_size() > 1:
             member = join_torchrun(*sizes)
         else:
             job = {
-                "model": skeleton.checkpoint.folder,
+                "model": meta_model.checkpoint.folder,
                 "settings": asdict(settings),
                 "threads": torch.get_num_threads(),
             }
             gpus_of_ranks(settings, torch.cuda.device_count(), settings.ranks)  # it refuses before anything starts
-            member = spawn("snugfit.engine.worker", job, *sizes, afterwards)
-            afterwards.callback(torch.set_num_threads, torch.get_num_threads())
+            member = spawn("snugfit.engine.worker", job, *sizes, exit_stack)
+            exit_stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(max(1, torch.get_num_threads() // settings.ranks))
-        decoder, plan = load_rank(skeleton, settings, member, afterwards)
+        decoder, plan = load_rank(meta_model, settings, member, exit_stack)
         if member.group.rank:
-            follow(decoder)
+            worker_loop(decoder)
             raise SystemExit(0)
-        (engine := Engine(decoder, _load_draft(decoder.seating, afterwards))).warm_up()
-        return Loaded(engine, plan, afterwards.pop_all())
+        (engine := Engine(decoder, _load_draft(decoder.device_map, exit_stack))).warm_up()
+        return LoadedEngine(engine, plan, exit_stack.pop_all())
 
 
-def open_skeleton(model: str | os.PathLike[str]) -> Skeleton:
+def open_meta_model(model: str | os.PathLike[str]) -> MetaModel:
     require_known(checkpoint := Checkpoint(model))
-    return Skeleton(checkpoint)
+    return MetaModel(checkpoint)
 
 
-def load_rank(skeleton: Skeleton, settings: Settings, member: Member, afterwards: ExitStack) -> tuple[Decoder, Plan]:
+def load_rank(
+    meta_model: MetaModel, settings: Settings, member: RankInfo, exit_stack: ExitStack
+) -> tuple[ModelRunner, Plan]:
     """Every rank makes the same plan, from the budgets of all."""
     group = member.group
-    afterwards.callback(group.leave)
+    exit_stack.callback(group.leave)
     keep_heap_small()
     own = _all_or_none(group, lambda: _budget(settings, member))
-    budgets = [Budget(**budget) for budget in group.gathered(asdict(own))]
-    draft = built_inventory(open_skeleton(settings.draft_model)) if settings.draft_model else None
-    planner = Planner.of(replace(built_inventory(skeleton), draft=draft), settings, budgets)
+    budgets = [Budget(**budget) for budget in group.all_gather_object(asdict(own))]
+    draft = built_inventory(open_meta_model(settings.draft_model)) if settings.draft_model else None
+    planner = Planner.of(replace(built_inventory(meta_model), draft=draft), settings, budgets)
     placement = _placement(planner)
     plan = Plan._of(planner, placement)
     if not placement.fits:
         raise DoesNotFitError(shortage(plan))
     if group.rank == 0:
-        settings.note_what_is_not_needed(bool(own.gpus), skeleton.is_quantized)
-        _note_checkpoint(skeleton, settings)
+        settings.note_what_is_not_needed(bool(own.gpus), meta_model.is_quantized)
+        _note_checkpoint(meta_model, settings)
         _note_placement(placement, plan)
     for name, size in own.gpus.items() if settings.gpu_memory or settings.gpu_memory_utilization else ():
-        _hold_gpu_to(torch.device(name), size, afterwards)
+        _hold_gpu_to(torch.device(name), size, exit_stack)
     group.connect(torch.device(next(iter(own.gpus), CPU)))
     if group.rank == 0 and settings.ranks > 1:
-        return _all_or_none(group, lambda: Leader(skeleton, placement, member, afterwards)).leading(), plan
-    return _all_or_none(group, lambda: Decoder(skeleton, placement, group, afterwards)), plan
+        return _all_or_none(group, lambda: Driver(meta_model, placement, member, exit_stack)).leading(), plan
+    return _all_or_none(group, lambda: ModelRunner(meta_model, placement, group, exit_stack)), plan
 
 
-def _load_draft(seating: Seating, afterwards: ExitStack) -> Decoder | None:
-    if not ((costs := seating.costs.draft) and (name := seating.costs.settings.draft_model)):
+def _load_draft(device_map: DeviceMap, exit_stack: ExitStack) -> ModelRunner | None:
+    if not ((costs := device_map.costs.draft) and (name := device_map.costs.settings.draft_model)):
         return None
-    tiers = dict.fromkeys(costs.parts, CPU if seating.tiers[HEAD] == DISK else seating.tiers[HEAD])
-    return Decoder(open_skeleton(name), Placement([Seating(costs, seating.budget, tiers)]), Group(), afterwards)
+    tiers = dict.fromkeys(costs.parts, CPU if device_map.devices[HEAD] == DISK else device_map.devices[HEAD])
+    return ModelRunner(
+        open_meta_model(name), Placement([DeviceMap(costs, device_map.budget, tiers)]), ProcessGroup(), exit_stack
+    )
 
 
-def _all_or_none(group: Group, work: Callable[[], T]) -> T:
+def _all_or_none(group: ProcessGroup, work: Callable[[], T]) -> T:
     """If it fails on any rank, all raise that error."""
     try:
         result = work()
     except Exception as error:
-        group.gathered([type(error).__name__, f"Rank {group.rank}: {error}"])
+        group.all_gather_object([type(error).__name__, f"Rank {group.rank}: {error}"])
         raise
-    for name, message in filter(None, group.gathered(None)):
+    for name, message in filter(None, group.all_gather_object(None)):
         raise getattr(errors, name, SnugfitError)(message)
     return result
 
 
-def _budget(settings: Settings, member: Member) -> Budget:
+def _budget(settings: Settings, member: RankInfo) -> Budget:
     own = gpus_of_ranks(settings, torch.cuda.device_count(), member.local_count)[member.local_rank]
     if own and settings.ranks > 1:
         torch.cuda.set_device(own[0])
@@ -144,41 +148,45 @@ def _placement(planner: Planner) -> Placement:
     return alone
 
 
-def _hold_gpu_to(device: torch.device, size: int, afterwards: ExitStack) -> None:
+def _hold_gpu_to(device: torch.device, size: int, exit_stack: ExitStack) -> None:
     """torch then frees the blocks that it has cached, rather than pass the budget."""
     share = (size - CUDA_CONTEXT + torch.cuda.memory_reserved(device)) / torch.cuda.mem_get_info(device)[1]
     torch.cuda.set_per_process_memory_fraction(min(max(share, 0.0), 1.0), device)
-    afterwards.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
+    exit_stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
 
 
-def _note_checkpoint(skeleton: Skeleton, settings: Settings) -> None:
-    if failure := recorded_failure(skeleton.checkpoint.folder):
+def _note_checkpoint(meta_model: MetaModel, settings: Settings) -> None:
+    if failure := recorded_failure(meta_model.checkpoint.folder):
         log.warning("This model failed its verification. %s", failure[0])
-    if unknown := skeleton.unknown:
+    if unknown := meta_model.unknown:
         log.warning("%d stored tensors are not part of the model: %s.", len(unknown), ", ".join(unknown[:5]))
-    for problem in skeleton.catalog.problems:
+    for problem in meta_model.catalog.problems:
         log.warning("%s snugfit goes by the zero points.", problem)
     if not settings.round_activations and any(
-        entry.scheme and entry.scheme.activations for entry in skeleton.entries.values()
+        entry.scheme and entry.scheme.activations for entry in meta_model.entries.values()
     ):
         log.warning("The checkpoint's activation scales are not applied. --round-activations applies them.")
 
 
 def _note_placement(placement: Placement, plan: Plan) -> None:
     costs = placement.ranks[0].costs
-    shape, settings = costs.inventory.shape, costs.settings
-    if not settings.context and plan.max_model_len < shape.context:
+    shape, settings = costs.inventory.spec, costs.settings
+    if not settings.context and plan.max_model_len < shape.max_model_len:
         log.warning(
             "Using a context of %s tokens, which fits, of the model's %s.",
-            *map("{:,}".format, (plan.max_model_len, shape.context)),
+            *map("{:,}".format, (plan.max_model_len, shape.max_model_len)),
         )
     if plan.offloaded:
         held = (f"{len(device['blocks'])} on {device['name']}" for device in plan.devices if device["blocks"])
-        log.warning("Weights are offloaded. Of %d blocks: %s.", shape.layers, ", ".join(held))
-    on_cpu = any(tier in (CPU, DISK) for rank in placement.ranks for tier in rank.tiers.values())
-    if on_cpu and not settings.compute_dtype and (slow := [s for s in costs.inventory.schemes if not is_native(s)]):
+        log.warning("Weights are offloaded. Of %d blocks: %s.", shape.num_layers, ", ".join(held))
+    on_cpu = any(tier in (CPU, DISK) for rank in placement.ranks for tier in rank.devices.values())
+    if (
+        on_cpu
+        and not settings.compute_dtype
+        and (slow := [s for s in costs.inventory.schemes if not has_native_kernel(s)])
+    ):
         log.warning(
             "Layers of %s take the slow general path. Fast kernels need groups of a multiple of %d.",
             slow[0],
-            RUN,
+            ACTIVATION_GROUP_SIZE,
         )

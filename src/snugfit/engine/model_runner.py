@@ -10,54 +10,58 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.architectures.experts import Experts, mlp_of
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.config.constants import pages_for
-from snugfit.distributed.group import Group
-from snugfit.engine.cuda_graphs import MOST_RECORDED, Graphs
-from snugfit.kernels.interface import Span, Step
-from snugfit.model.activation_peaks import FLOAT16_MAX, Peaks
+from snugfit.distributed.group import ProcessGroup
+from snugfit.engine.cuda_graphs import MAX_CAPTURED_BATCH, CudaGraphs
+from snugfit.kernels.interface import BatchMetadata, Span
+from snugfit.model.activation_peaks import FLOAT16_MAX, ActivationPeaks
 from snugfit.model.attention import PagedSequences
-from snugfit.model.devices import moved
-from snugfit.model.placed import Placed, PlacedParts
-from snugfit.model.vision import IMAGE, image_features
+from snugfit.model.devices import to_device
+from snugfit.model.placed import PlacedModel, PlacedModule
+from snugfit.model.vision import IMAGE_TOKEN, image_features
 from snugfit.planner.planner import Placement
 
 
 @dataclass(frozen=True)
-class Work:
+class ScheduledSequence:
     """One sequence's share of a step. It is plain data, which passes to every rank."""
 
     tokens: list[int]  # from `start` on
     start: int
-    length: int  # of the whole sequence so far
+    seq_len: int  # of the whole sequence so far
     pages: list[int]
-    ring: list[int]  # the pages that sliding layers use in turn
+    sliding_pages: list[int]  # the pages that sliding layers use in turn
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
     def span(self, slides: bool = False) -> Span:
-        pages = [self.ring[n % len(self.ring)] for n in range(pages_for(self.end))] if slides else self.pages
+        pages = (
+            [self.sliding_pages[n % len(self.sliding_pages)] for n in range(pages_for(self.end))]
+            if slides
+            else self.pages
+        )
         return Span(self.start, self.end, pages)
 
 
-class Decoder:
+class ModelRunner:
     """With several ranks, each makes the same calls in the same order. Only the first has images, and gets logits."""
 
     @torch.inference_mode()
-    def __init__(self, skeleton: Skeleton, placement: Placement, group: Group, afterwards: ExitStack) -> None:
-        self.skeleton, self.group, self.seating = skeleton, group, placement.ranks[group.rank]
-        self.parts = PlacedParts(skeleton, self.seating, afterwards)
-        self.widths = [len(rank.costs.share.vocabulary) for rank in placement.ranks[: group.tensor]]
+    def __init__(self, meta_model: MetaModel, placement: Placement, group: ProcessGroup, exit_stack: ExitStack) -> None:
+        self.meta_model, self.group, self.device_map = meta_model, group, placement.ranks[group.rank]
+        self.model = PlacedModel(meta_model, self.device_map, exit_stack)
+        self.vocab_shard_sizes = [len(rank.costs.shard_plan.vocab) for rank in placement.ranks[: group.tp_size]]
         self.graphs = self._cuda_graphs()
         self.hidden = torch.empty(0, device="cpu")  # the last step's
-        for block in self.parts.blocks if group.tensor > 1 else ():
+        for block in self.model.blocks if group.tp_size > 1 else ():
             for sublayer in block.module.self_attn, mlp_of(block.module):
                 sublayer.register_forward_hook(self._sum_output)
 
     @torch.inference_mode()
-    def forward(self, work: list[Work], rows: list[int], features: Tensor | None = None) -> Tensor:
+    def forward(self, work: list[ScheduledSequence], rows: list[int], features: Tensor | None = None) -> Tensor:
         """Float32 logits at these rows of the step. `features` has a row for each IMAGE in it."""
         self._advance(work, features, unfused=False)
         return self._logits(rows)
@@ -68,15 +72,15 @@ class Decoder:
         return self._logits(rows)
 
     @torch.inference_mode()
-    def explain_non_finite(self, work: list[Work], features: Tensor | None = None) -> str:
+    def explain_non_finite(self, work: list[ScheduledSequence], features: Tensor | None = None) -> str:
         """Runs a step again, watching every layer."""
         with ExitStack() as hooks:
-            peaks, places = Peaks(), {}
-            watched = [(self.skeleton.block_names[block.index], block) for block in self.parts.blocks]
+            peaks, places = ActivationPeaks(), {}
+            watched = [(self.meta_model.block_names[block.index], block) for block in self.model.blocks]
             ends = [
-                (self.skeleton.embedding_name, self.parts.embedding),
+                (self.meta_model.embedding_name, self.model.embedding),
                 *watched,
-                (self.skeleton.head_name, self.parts.head),
+                (self.meta_model.head_name, self.model.head),
             ]
             for name, part in ends:
                 if part:
@@ -87,62 +91,62 @@ class Decoder:
         layer, found = peaks.first_non_finite(), None
         if layer:
             part = next(part for name, part in places.items() if f"{layer}.".startswith(f"{name}."))
-            depth = getattr(part, "index", -1 if part is self.parts.embedding else len(self.skeleton.blocks))
+            depth = getattr(part, "index", -1 if part is self.model.embedding else len(self.meta_model.blocks))
             found = [depth, list(peaks.by_layer).index(layer), layer, part.loader.dtype == torch.float16]
-        findings: list[Any] = [one for one in self.group.gathered(found) if one]
+        findings: list[Any] = [one for one in self.group.all_gather_object(found) if one]
         _, _, layer, is_half = min(findings or [[0, 0, "the model", False]])
         if is_half:
             return f"{layer} overflows float16, whose largest value is {FLOAT16_MAX:.0f}. Use --dtype bfloat16."
         return f"{layer} gave NaN or infinity. Check the checkpoint with `snugfit verify`."
 
     @torch.inference_mode()
-    def see(self, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
-        tower = self.parts.tower
-        assert tower
-        return image_features(tower.module, tower.here(pixel_values), image_sizes)
+    def encode_images(self, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
+        vision_encoder = self.model.vision_encoder
+        assert vision_encoder
+        return image_features(vision_encoder.module, vision_encoder.to_device(pixel_values), image_sizes)
 
-    def _cuda_graphs(self) -> Graphs | None:
+    def _cuda_graphs(self) -> CudaGraphs | None:
         """Where one GPU of one process holds all blocks, and nothing in them waits for the host."""
-        blocks = self.parts.blocks
+        blocks = self.model.blocks
         loader = blocks[0].loader
-        settings = self.seating.costs.settings
+        settings = self.device_map.costs.settings
         if settings.ranks > 1 or settings.enforce_eager or not loader.kernels.can_replay:
             return None
         if any(block.loader is not loader for block in blocks):
             return None
         modules = (module for block in blocks for module in block.module.modules())
-        if any(isinstance(module, Experts) and not module.together for module in modules):
+        if any(isinstance(module, Experts) and not module.fused for module in modules):
             return None
-        return Graphs(loader.device, lambda: loader.kernels.can_replay)
+        return CudaGraphs(loader.device, lambda: loader.kernels.can_replay)
 
-    def _advance(self, work: list[Work], features: Tensor | None, unfused: bool) -> None:
-        parts, group, tokens = self.parts, self.group, [token for item in work for token in item.tokens]
+    def _advance(self, work: list[ScheduledSequence], features: Tensor | None, unfused: bool) -> None:
+        parts, group, tokens = self.model, self.group, [token for item in work for token in item.tokens]
         hidden = self._embed(parts.embedding, tokens, features) if parts.embedding else self._received(len(tokens))
         hidden = self._through_blocks(hidden, work, unfused)
-        if group.pipeline > 1:  # the last stage sends to the first, which has the head
-            group.pass_on(moved(hidden, group.device, torch.float32))
+        if group.pp_size > 1:  # the last stage sends to the first, which has the head
+            group.send_to_next_stage(to_device(hidden, group.device, torch.float32))
             hidden = self._received(len(tokens)) if parts.head else hidden
         self.hidden = hidden[0]
 
-    def _through_blocks(self, hidden: Tensor, work: list[Work], unfused: bool) -> Tensor:
-        rotary, fetcher = self.parts.rotary, self.parts.fetcher
-        unfused |= hidden.shape[1] >= (fetcher.least_tokens if fetcher else math.inf)
-        graphs = self.graphs if not unfused and hidden.shape[1] == len(work) <= MOST_RECORDED else None
-        pages = pages_for(self.seating.costs.room.context) if graphs else 0
-        step = cache(lambda device, slides: Step([item.span(slides) for item in work], device, pages))
-        computed = cache(lambda kind: rotary.angles([(item.span(), item.length) for item in work], kind))
-        angles = cache(lambda kind, device, dtype: moved(computed(kind), device, dtype))
+    def _through_blocks(self, hidden: Tensor, work: list[ScheduledSequence], unfused: bool) -> Tensor:
+        rotary, prefetcher = self.model.rotary, self.model.prefetcher
+        unfused |= hidden.shape[1] >= (prefetcher.min_tokens if prefetcher else math.inf)
+        graphs = self.graphs if not unfused and hidden.shape[1] == len(work) <= MAX_CAPTURED_BATCH else None
+        pages = pages_for(self.device_map.costs.cache_size.max_model_len) if graphs else 0
+        step = cache(lambda device, slides: BatchMetadata([item.span(slides) for item in work], device, pages))
+        computed = cache(lambda kind: rotary.cos_sin([(item.span(), item.seq_len) for item in work], kind))
+        angles = cache(lambda kind, device, dtype: to_device(computed(kind), device, dtype))
         given = [
-            (angles(rotary.kinds[b.index], b.loader.device, b.loader.dtype), step(b.loader.device, b.slides))
-            for b in self.parts.blocks
+            (angles(rotary.layer_types[b.index], b.loader.device, b.loader.dtype), step(b.loader.device, b.is_sliding))
+            for b in self.model.blocks
         ]
-        first = self.parts.blocks[0].here(hidden)
+        first = self.model.blocks[0].to_device(hidden)
 
         def compute() -> Tensor:
             hidden = first
-            for block, (own_angles, own_step) in zip(self.parts.blocks, given, strict=True):
+            for block, (own_angles, own_step) in zip(self.model.blocks, given, strict=True):
                 hidden = (block.module if unfused else block.fast)(
-                    block.here(hidden),
+                    block.to_device(hidden),
                     position_embeddings=own_angles,
                     attention_mask=None,
                     sequences=PagedSequences(block.loader.kernels, block.cache, own_step),
@@ -154,37 +158,41 @@ class Decoder:
         tensors = (t for own, step in given for t in [*(own if isinstance(own, tuple) else [own]), *step.tensors])
         return graphs.run(len(work), [first, *dict.fromkeys(tensors)], compute)
 
-    def _embed(self, embedding: Placed, tokens: list[int], features: Tensor | None) -> Tensor:
-        own, device = self.seating.costs.share.vocabulary, embedding.loader.device
+    def _embed(self, embedding: PlacedModule, tokens: list[int], features: Tensor | None) -> Tensor:
+        own, device = self.device_map.costs.shard_plan.vocab, embedding.loader.device
         ids = torch.tensor([[token - own.start if token in own else 0 for token in tokens]], device=device)
-        hidden = embedding.here(embedding.module(ids))
+        hidden = embedding.to_device(embedding.module(ids))
         if foreign := [place for place, token in enumerate(tokens) if token not in own]:
             hidden[0, foreign] = 0
         if features is not None:
-            hidden[0, [place for place, token in enumerate(tokens) if token == IMAGE]] = embedding.here(features)
-        hidden = self._summed(hidden) if self.group.tensor > 1 else hidden
-        return hidden * getattr(self.skeleton.config, "embedding_multiplier", 1.0)
+            hidden[0, [place for place, token in enumerate(tokens) if token == IMAGE_TOKEN]] = embedding.to_device(
+                features
+            )
+        hidden = self._summed(hidden) if self.group.tp_size > 1 else hidden
+        return hidden * getattr(self.meta_model.config, "embedding_multiplier", 1.0)
 
     def _logits(self, rows: list[int]) -> Tensor:
-        norm, head, config = self.parts.norm, self.parts.head, self.skeleton.config
+        norm, head, config = self.model.norm, self.model.head, self.meta_model.config
         if not (norm and head):
             return self.hidden[:0]
         logits = head(norm(self.hidden[rows])).float()
-        if self.group.tensor > 1:
-            logits = self.group.joined(moved(logits, self.group.device, torch.float32), self.widths)
+        if self.group.tp_size > 1:
+            logits = self.group.gather_columns(
+                to_device(logits, self.group.device, torch.float32), self.vocab_shard_sizes
+            )
         # transformers leaves the cap out where Gemma 3 has a tower.
-        if (cap := getattr(config, "final_logit_softcapping", None)) and not self.skeleton.family.has_tower:
+        if (cap := getattr(config, "final_logit_softcapping", None)) and not self.meta_model.family.has_vision_encoder:
             logits = logits.div_(cap).tanh_().mul_(cap)
         return logits.div_(scale) if (scale := getattr(config, "logits_scaling", None)) else logits
 
     def _received(self, tokens: int) -> Tensor:
-        shape = 1, tokens, self.skeleton.config.hidden_size
-        return self.group.received(torch.empty(shape, dtype=torch.float32, device=self.group.device))
+        shape = 1, tokens, self.meta_model.config.hidden_size
+        return self.group.recv_from_previous_stage(torch.empty(shape, dtype=torch.float32, device=self.group.device))
 
     def _summed(self, x: Tensor) -> Tensor:
         """In one dtype, since another rank may have offloaded this part."""
-        dtype = self.parts.dtype or (torch.float32 if self.group.device.type == "cpu" else self.skeleton.dtype)
-        return moved(self.group.summed(moved(x, self.group.device, dtype)), x.device, x.dtype)
+        dtype = self.model.dtype or (torch.float32 if self.group.device.type == "cpu" else self.meta_model.dtype)
+        return to_device(self.group.all_reduce(to_device(x, self.group.device, dtype)), x.device, x.dtype)
 
     def _sum_output(self, module: nn.Module, inputs: Any, output: Any) -> Any:
         return (self._summed(output[0]), *output[1:]) if isinstance(output, tuple) else self._summed(output)

@@ -10,9 +10,11 @@ from snugfit.config.constants import pages_for
 class PagePool:
     """Lends the lowest pages first: on a CPU, pages that are never touched take no memory."""
 
-    def __init__(self, pages: int, most_held: int | None = None) -> None:
+    def __init__(self, pages: int, max_pages_per_seq: int | None = None) -> None:
         self.size, self.free = pages, list(range(pages))
-        self.most_held = pages if most_held is None else most_held  # a sequence then uses its pages in turn
+        self.max_pages_per_seq = (
+            pages if max_pages_per_seq is None else max_pages_per_seq
+        )  # a sequence then uses its pages in turn
         self.holders = Counter[int]()
         self.idle = OrderedDict[int, None]()  # remembered, held by none, and longest so first
         self._page_of: dict[bytes, int] = {}
@@ -24,7 +26,7 @@ class PagePool:
 
     def grow(self, held: list[int], tokens: int) -> bool:
         """Extends `held` to hold that many tokens, or leaves it as it is and returns False."""
-        missing = min(pages_for(tokens), self.most_held) - len(held)
+        missing = min(pages_for(tokens), self.max_pages_per_seq) - len(held)
         if missing > self.available:
             return False
         for _ in range(missing):

@@ -15,7 +15,7 @@ _LIKELY_NUCLEUS = 512  # tried first, because sorting a whole vocabulary takes m
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
@@ -23,7 +23,7 @@ class Sampling:
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    bias: tuple[tuple[int, float], ...] = ()  # tokens, each with what is added to its logit
+    logit_bias: tuple[tuple[int, float], ...] = ()  # tokens, each with what is added to its logit
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -38,26 +38,28 @@ class Sampling:
             raise InputError(f"--repetition-penalty must be from 0.001 to 1000, not {self.repetition_penalty}.")
 
 
-class Score(NamedTuple):
+class Logprob(NamedTuple):
     """Of the model's own distribution, before any penalty or temperature."""
 
     logprob: float
     rank: int
-    likeliest: list[tuple[int, float]]
+    top_logprobs: list[tuple[int, float]]
 
 
-def scores_of(logits: Tensor, tokens: list[int], alternatives: int) -> list[Score]:
+def logprobs_of(logits: Tensor, tokens: list[int], alternatives: int) -> list[Logprob]:
     """A row of logits for each token."""
     scores = []
     for row, token in zip(logits, tokens, strict=True):
         row = row.log_softmax(0)
         values, likeliest = row.topk(min(alternatives, len(row)))
         pairs = list(zip(likeliest.tolist(), values.tolist(), strict=True))
-        scores.append(Score(float(row[token]), int((row > row[token]).sum()) + 1, pairs))
+        scores.append(Logprob(float(row[token]), int((row > row[token]).sum()) + 1, pairs))
     return scores
 
 
-def sample(logits: Tensor, seen: list[int], sampling: Sampling, chance: random.Random, prompt_tokens: int = 0) -> int:
+def sample(
+    logits: Tensor, seen: list[int], sampling: SamplingParams, rng: random.Random, prompt_tokens: int = 0
+) -> int:
     logits = _penalised(logits, seen, sampling, prompt_tokens)
     if sampling.temperature < 1e-5:
         return int(logits.max(0).indices)
@@ -67,16 +69,16 @@ def sample(logits: Tensor, seen: list[int], sampling: Sampling, chance: random.R
         probabilities /= probabilities.sum()
     weights, candidates = _candidates(probabilities, sampling)
     cumulative = weights.cumsum(0, dtype=torch.float64)
-    index = torch.searchsorted(cumulative, cumulative[-1] * (1 - chance.random()))
+    index = torch.searchsorted(cumulative, cumulative[-1] * (1 - rng.random()))
     return int(index if candidates is None else candidates[index])
 
 
-def _penalised(logits: Tensor, seen: list[int], sampling: Sampling, prompt_tokens: int) -> Tensor:
+def _penalised(logits: Tensor, seen: list[int], sampling: SamplingParams, prompt_tokens: int) -> Tensor:
     if (penalty := sampling.repetition_penalty) != 1:
         tokens = torch.tensor([token for token in set(seen) if token >= 0], device=logits.device)
         repeated = logits[tokens]
         logits = logits.index_put((tokens,), torch.where(repeated > 0, repeated / penalty, repeated * penalty))
-    changes = list(sampling.bias)
+    changes = list(sampling.logit_bias)
     if sampling.presence_penalty or sampling.frequency_penalty:  # as in OpenAI's API, these count only the answer
         counts = Counter(seen[prompt_tokens:])
         changes += [(token, -sampling.presence_penalty - sampling.frequency_penalty * n) for token, n in counts.items()]
@@ -86,7 +88,7 @@ def _penalised(logits: Tensor, seen: list[int], sampling: Sampling, prompt_token
     return logits.index_add(0, torch.tensor(places, device=logits.device), logits.new_tensor(amounts))
 
 
-def _candidates(probabilities: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | None]:
+def _candidates(probabilities: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tensor | None]:
     """The weights of the tokens that top-k and then top-p leave, and those tokens if they are not all."""
     if not sampling.top_k and sampling.top_p == 1:
         return probabilities, None

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from snugfit.config.constants import PAGE
+from snugfit.config.constants import PAGE_SIZE
 from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sequence import Sequence
 
@@ -13,11 +13,11 @@ class Scheduler:
     The pool must be able to hold any one sequence, so the oldest always makes progress.
     """
 
-    def __init__(self, pool: PagePool, rings: PagePool, max_sequences: int, step_tokens: int) -> None:
-        self.pool, self.rings = pool, rings  # for layers that see everything, and for sliding ones
-        self.max_sequences = max_sequences
-        self.step_tokens = step_tokens
-        self.shares_prefixes = not rings.most_held  # a ring has forgotten how its sequence began
+    def __init__(self, pool: PagePool, sliding_pool: PagePool, max_num_seqs: int, max_batched_tokens: int) -> None:
+        self.pool, self.sliding_pool = pool, sliding_pool  # for layers that see everything, and for sliding ones
+        self.max_num_seqs = max_num_seqs
+        self.max_batched_tokens = max_batched_tokens
+        self.enable_prefix_caching = not sliding_pool.max_pages_per_seq  # a ring has forgotten how its sequence began
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -35,22 +35,29 @@ class Scheduler:
         """Sequences, each with the position that this step takes it to."""
         self._make_room()
         self._admit()
-        step, room, sights = [], self.step_tokens, 1  # all wait while the tower works
+        step, room, multimodal_items = [], self.max_batched_tokens, 1  # all wait while the tower works
         for sequence in self.running:
-            unseen = sequence.unseen
-            if (end := min(len(sequence.tokens), sequence.cached + room, *unseen[sights:])) > sequence.cached:
+            unseen = sequence.unencoded_starts
+            if (
+                end := min(len(sequence.tokens), sequence.num_computed_tokens + room, *unseen[multimodal_items:])
+            ) > sequence.num_computed_tokens:
                 step.append((sequence, end))
-                room, sights = room - end + sequence.cached, sights - sum(start < end for start in unseen)
+                room, multimodal_items = (
+                    room - end + sequence.num_computed_tokens,
+                    multimodal_items - sum(start < end for start in unseen),
+                )
         return step
 
     def computed(self, sequence: Sequence, end: int) -> None:
-        for index in range(sequence.cached // PAGE, end // PAGE) if self.shares_prefixes else ():
+        for index in (
+            range(sequence.num_computed_tokens // PAGE_SIZE, end // PAGE_SIZE) if self.enable_prefix_caching else ()
+        ):
             self.pool.remember(sequence.pages[index], sequence.page_key(index))
-        sequence.cached = end
+        sequence.num_computed_tokens = end
 
     def grow(self, sequence: Sequence, beyond: int = 0) -> bool:
         tokens = len(sequence.tokens) + beyond
-        return self.pool.grow(sequence.pages, tokens) and self.rings.grow(sequence.ring, tokens)
+        return self.pool.grow(sequence.pages, tokens) and self.sliding_pool.grow(sequence.sliding_pages, tokens)
 
     def _make_room(self) -> None:
         for sequence in list(self.running):
@@ -61,21 +68,23 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Only while the step has room, so that a later sequence can reuse what an earlier one computes."""
-        room = self.step_tokens - sum(len(sequence.tokens) - sequence.cached for sequence in self.running)
-        while room > 0 and self.waiting and len(self.running) < self.max_sequences:
+        room = self.max_batched_tokens - sum(
+            len(sequence.tokens) - sequence.num_computed_tokens for sequence in self.running
+        )
+        while room > 0 and self.waiting and len(self.running) < self.max_num_seqs:
             sequence = self.waiting[0]
-            if self.shares_prefixes:
-                self.pool.reuse(sequence.pages, map(sequence.page_key, range(sequence.skippable // PAGE)))
-            sequence.cached = len(sequence.pages) * PAGE
+            if self.enable_prefix_caching:
+                self.pool.reuse(sequence.pages, map(sequence.page_key, range(sequence.skippable // PAGE_SIZE)))
+            sequence.num_computed_tokens = len(sequence.pages) * PAGE_SIZE
             if not self.grow(sequence):
                 self._release(sequence)
                 return
             if not sequence.answer:
-                sequence.reused = sequence.cached
-            room -= len(sequence.tokens) - sequence.cached
+                sequence.num_cached_tokens = sequence.num_computed_tokens
+            room -= len(sequence.tokens) - sequence.num_computed_tokens
             self.running.append(self.waiting.popleft())
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
-        self.rings.release(sequence.ring)
-        sequence.cached, sequence.features = 0, {}
+        self.sliding_pool.release(sequence.sliding_pages)
+        sequence.num_computed_tokens, sequence.features = 0, {}

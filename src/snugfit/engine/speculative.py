@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from snugfit.engine.model_runner import Decoder, Work
+from snugfit.engine.model_runner import ModelRunner, ScheduledSequence
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
 
@@ -12,33 +12,36 @@ _MATCHES = (4, 3, 2)  # tokens at a sequence's end that are looked for earlier i
 
 
 @dataclass(frozen=True)
-class Guesser:
-    most: int  # for one sequence
-    rows: int  # of logits that a step may make
-    vocabulary: int
-    draft: Decoder | None
+class Proposer:
+    max_draft_tokens: int  # for one sequence
+    max_logit_rows: int  # of logits that a step may make
+    vocab_size: int
+    draft: ModelRunner | None
 
-    def guesses(self, work: dict[Sequence, Work], scheduler: Scheduler) -> dict[Sequence, list[int]]:
+    def propose(self, work: dict[Sequence, ScheduledSequence], scheduler: Scheduler) -> dict[Sequence, list[int]]:
         """For those that this step brings to their end. They get only what the step has to spare."""
         ending = [sequence for sequence, item in work.items() if item.end == len(sequence.tokens)]
-        spare = min(self.rows - len(work), scheduler.step_tokens - sum(len(item.tokens) for item in work.values()))
+        spare = min(
+            self.max_logit_rows - len(work),
+            scheduler.max_batched_tokens - sum(len(item.tokens) for item in work.values()),
+        )
         counts = {}
         for sequence in ending:
-            count = min(self.most, spare // len(ending), sequence.max_tokens - len(sequence.answer) - 1)
+            count = min(self.max_draft_tokens, spare // len(ending), sequence.max_tokens - len(sequence.answer) - 1)
             if count > 0 and scheduler.grow(sequence, count):
                 counts[sequence] = count
         if self.draft:
             return self._drafted(self.draft, work, counts)
-        return {sequence: looked_up(sequence.tokens, count) for sequence, count in counts.items()}
+        return {sequence: ngram_lookup(sequence.tokens, count) for sequence, count in counts.items()}
 
     def _drafted(
-        self, draft: Decoder, work: dict[Sequence, Work], counts: dict[Sequence, int]
+        self, draft: ModelRunner, work: dict[Sequence, ScheduledSequence], counts: dict[Sequence, int]
     ) -> dict[Sequence, list[int]]:
         """The draft takes every step too, in pages of the same numbers. So it needs no scheduler of its own."""
         guesses: dict[Sequence, list[int]] = {sequence: [] for sequence in counts}
         while work:
             lasts = [end - 1 for end in accumulate(len(item.tokens) for item in work.values())]
-            tokens = draft.forward(list(work.values()), lasts)[:, : self.vocabulary].argmax(1).tolist()
+            tokens = draft.forward(list(work.values()), lasts)[:, : self.vocab_size].argmax(1).tolist()
             work = {
                 sequence: replace(item, tokens=[token], start=item.end)
                 for (sequence, item), token in zip(work.items(), tokens, strict=True)
@@ -49,7 +52,7 @@ class Guesser:
         return guesses
 
 
-def looked_up(tokens: list[int], count: int) -> list[int]:
+def ngram_lookup(tokens: list[int], count: int) -> list[int]:
     """What followed the last time that the sequence read as it now ends."""
     text, size = (packed := array("i", tokens)).tobytes(), packed.itemsize
     for length in _MATCHES:

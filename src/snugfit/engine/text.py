@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from snugfit.engine.sequence import Sequence
 
 _CONTEXT = 4  # tokens of the prompt that decide the first token's leading space
-_MOST_PENDING = 32  # tokens that make no text, or no whole character
+_MAX_PENDING = 32  # tokens that make no text, or no whole character
 
 
 class Detokenizer:
@@ -20,7 +20,7 @@ class Detokenizer:
     def add(self, token: int) -> str:
         self.pending.append(token)
         piece = self.rest()
-        if len(self.pending) < _MOST_PENDING and (not piece or piece.endswith("\ufffd")):
+        if len(self.pending) < _MAX_PENDING and (not piece or piece.endswith("\ufffd")):
             return ""
         self.shown, self.pending = self.pending if piece else self.shown, []
         return piece

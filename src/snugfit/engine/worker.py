@@ -9,8 +9,8 @@ import torch
 
 from snugfit.config.settings import Settings
 from snugfit.distributed.launch import join_parent
-from snugfit.engine.driver import follow
-from snugfit.engine.loading import load_rank, open_skeleton
+from snugfit.engine.driver import worker_loop
+from snugfit.engine.loading import load_rank, open_meta_model
 from snugfit.utils.errors import SnugfitError
 
 
@@ -19,8 +19,8 @@ def main() -> int:
     member, job = join_parent()
     torch.set_num_threads(max(1, job["threads"] // member.local_count))
     try:
-        with ExitStack() as afterwards:
-            follow(load_rank(open_skeleton(job["model"]), Settings(**job["settings"]), member, afterwards)[0])
+        with ExitStack() as exit_stack:
+            worker_loop(load_rank(open_meta_model(job["model"]), Settings(**job["settings"]), member, exit_stack)[0])
     except SnugfitError:
         return 1
     except Exception:

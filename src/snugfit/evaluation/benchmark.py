@@ -11,13 +11,13 @@ from typing import Any
 
 from snugfit.config.settings import Settings
 from snugfit.engine.core import Engine
-from snugfit.engine.loading import Loaded, load_engine
+from snugfit.engine.loading import LoadedEngine, load_engine
 from snugfit.engine.sequence import Sequence
 from snugfit.kernels.peaks import matmul_peak, memory_bandwidth
 from snugfit.model.loader import Loader
-from snugfit.planner.device_map import Seating
-from snugfit.planner.inventory import EMBEDDING, TOWER
-from snugfit.utils.errors import InputError, require_at_least
+from snugfit.planner.device_map import DeviceMap
+from snugfit.planner.inventory import EMBEDDING, VISION_ENCODER
+from snugfit.utils.errors import InputError, require_min
 
 _SHORT_PROMPT = 4
 
@@ -50,16 +50,16 @@ def bench(
     **memory: Any,
 ) -> Speed:
     """On random tokens, through the scheduler and sampler. It takes the memory options of `load`."""
-    require_at_least(1, prompt_tokens=prompt_tokens, decode_tokens=decode_tokens, rounds=rounds)
-    if (settings := Settings(**memory)).guesses:
+    require_min(1, prompt_tokens=prompt_tokens, decode_tokens=decode_tokens, rounds=rounds)
+    if (settings := Settings(**memory)).num_draft_tokens:
         raise InputError("--speculate and --draft-model cannot go with bench: random tokens say nothing of them.")
-    speeds, loader, seating = _measured(load_engine(model, settings), prompt_tokens, decode_tokens, rounds)
+    speeds, loader, device_map = _measured(load_engine(model, settings), prompt_tokens, decode_tokens, rounds)
     name, device, dtype = loader.kernels.name, loader.device, loader.dtype
     del loader  # with the model gone, the probes take its memory
     bandwidth, peak = memory_bandwidth(device), matmul_peak(name, device, dtype)
     prompt, decode, batch = map(statistics.median, speeds.values())
-    is_alone = settings.ranks == 1 and len({seating.tiers[part] for part in _read_parts(seating)}) == 1
-    read = sum(seating.costs.size(part, device.type != "cpu").active for part in _read_parts(seating))
+    is_alone = settings.ranks == 1 and len({device_map.devices[part] for part in _read_parts(device_map)}) == 1
+    read = sum(device_map.costs.size(part, device.type != "cpu").active for part in _read_parts(device_map))
     return Speed(
         *(prompt, decode, batch),
         ranges={name: (min(values), max(values)) for name, values in speeds.items()},
@@ -68,13 +68,15 @@ def bench(
         bandwidth_bytes_per_second=bandwidth,
         matmul_ops_per_second=peak,
         bandwidth_share=decode * read / bandwidth if is_alone else None,
-        matmul_share=prompt * 2 * _weights_a_token(seating) / peak if is_alone else None,
+        matmul_share=prompt * 2 * _weights_a_token(device_map) / peak if is_alone else None,
     )
 
 
-def _measured(loaded: Loaded, prompt: int, answer: int, rounds: int) -> tuple[dict[str, list[float]], Loader, Seating]:
+def _measured(
+    loaded: LoadedEngine, prompt: int, answer: int, rounds: int
+) -> tuple[dict[str, list[float]], Loader, DeviceMap]:
     engine, timed = loaded.engine, partial(_timed, loaded.engine, random.Random(0))
-    with loaded.afterwards:
+    with loaded.exit_stack:
         if (longest := max(prompt, _SHORT_PROMPT + answer)) >= engine.max_model_len:
             raise InputError(f"This needs {longest + 1:,} tokens, and the context holds {engine.max_model_len:,}.")
         speeds = {
@@ -82,30 +84,28 @@ def _measured(loaded: Loaded, prompt: int, answer: int, rounds: int) -> tuple[di
             "decode_tps": [answer / timed(1, _SHORT_PROMPT, answer)[1] for _ in range(rounds)],
             "batch_tps": [answer / timed(loaded.plan.max_num_seqs, _SHORT_PROMPT, answer)[1] for _ in range(rounds)],
         }
-    return speeds, engine.decoder.parts.blocks[-1].loader, engine.decoder.seating
+    return speeds, engine.runner.model.blocks[-1].loader, engine.runner.device_map
 
 
-def _timed(engine: Engine, chance: random.Random, streams: int, prompt: int, answer: int) -> tuple[float, float]:
+def _timed(engine: Engine, rng: random.Random, streams: int, prompt: int, answer: int) -> tuple[float, float]:
     """Seconds until the first token, and after it for each stream."""
-    vocabulary = range(engine.decoder.skeleton.config.vocab_size)
-    sequences = [
-        Sequence(chance.choices(vocabulary, k=prompt), 1 + answer, salt=chance.randbytes(8)) for _ in range(streams)
-    ]
+    vocabulary = range(engine.runner.meta_model.config.vocab_size)
+    sequences = [Sequence(rng.choices(vocabulary, k=prompt), 1 + answer, salt=rng.randbytes(8)) for _ in range(streams)]
     engine.complete(sequences)
     first = min(sequence.first_token_at for sequence in sequences)
     return first - sequences[0].created_at, (time.perf_counter() - first) / streams
 
 
-def _read_parts(seating: Seating) -> list[int | str]:
-    return [part for part in seating.tiers if part not in (EMBEDDING, TOWER)]
+def _read_parts(device_map: DeviceMap) -> list[int | str]:
+    return [part for part in device_map.devices if part not in (EMBEDDING, VISION_ENCODER)]
 
 
-def _weights_a_token(seating: Seating) -> float:
-    inventory = seating.costs.inventory
+def _weights_a_token(device_map: DeviceMap) -> float:
+    inventory = device_map.costs.inventory
     return sum(
         prod(item.shape)
         * count
-        * (inventory.shape.experts_a_token / inventory.shape.experts if ".experts." in item.name else 1)
+        * (inventory.spec.num_experts_per_token / inventory.spec.num_experts if ".experts." in item.name else 1)
         for block in inventory.blocks
         for item, count in block.items.items()
         if item.is_linear

@@ -24,6 +24,6 @@ def kernels_for(device: torch.device, dtype: torch.dtype, is_stated: bool) -> Ke
     if not find_spec("triton"):
         log.warning("Without Triton, %s takes the slow reference path. Install snugfit's `triton` extra.", device)
         return ReferenceKernels(dtype)
-    from snugfit.kernels.triton.kernels import GpuKernels
+    from snugfit.kernels.triton.kernels import TritonKernels
 
-    return GpuKernels(dtype)
+    return TritonKernels(dtype)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from snugfit.config.constants import PAGE
+from snugfit.config.constants import PAGE_SIZE
 from snugfit.weights import Weight
 
 
 @dataclass(frozen=True)
-class AttentionSettings:
+class AttentionParams:
     heads: int
     scale: float
     window: int | None = None
@@ -22,22 +22,22 @@ class AttentionSettings:
 
 
 @dataclass(frozen=True)
-class LayerCache:
+class KVCache:
     keys: Tensor  # [heads, pages, dim, PAGE]: transposed, so that one vector holds many tokens' scores
     values: Tensor  # [heads, pages, PAGE, dim rounded up to PAGE]
     scales: tuple[float, float] = (1.0, 1.0)  # of keys and values in FP8
 
     @classmethod
-    def empty(cls, heads: int, pages: int, dim: int, dtype: torch.dtype, device: torch.device) -> "LayerCache":
+    def empty(cls, heads: int, pages: int, dim: int, dtype: torch.dtype, device: torch.device) -> "KVCache":
         return cls(
-            torch.empty(heads, pages, dim, PAGE, dtype=dtype, device=device),
-            torch.empty(heads, pages, PAGE, dim + -dim % PAGE, dtype=dtype, device=device),
+            torch.empty(heads, pages, dim, PAGE_SIZE, dtype=dtype, device=device),
+            torch.empty(heads, pages, PAGE_SIZE, dim + -dim % PAGE_SIZE, dtype=dtype, device=device),
         )
 
     @classmethod
-    def latent(cls, pages: int, dim: int, rank: int, dtype: torch.dtype, device: torch.device) -> "LayerCache":
+    def for_mla(cls, pages: int, dim: int, rank: int, dtype: torch.dtype, device: torch.device) -> "KVCache":
         """One head, whose values are the start of its keys."""
-        keys = torch.empty(1, pages, dim, PAGE, dtype=dtype, device=device)
+        keys = torch.empty(1, pages, dim, PAGE_SIZE, dtype=dtype, device=device)
         return cls(keys, keys[:, :, :rank].mT)
 
 
@@ -50,34 +50,34 @@ class Span:
     pages: list[int]
 
 
-class Step:
+class BatchMetadata:
     """The tokens of one forward pass, sequence after sequence, with no padding."""
 
-    def __init__(self, spans: list[Span], device: torch.device, least_pages: int = 0) -> None:
-        self.spans, self.furthest = spans, max(span.end for span in spans)
-        self.longest = max(span.end - span.start for span in spans)
+    def __init__(self, spans: list[Span], device: torch.device, min_pages: int = 0) -> None:
+        self.spans, self.max_seq_len = spans, max(span.end for span in spans)
+        self.max_query_len = max(span.end - span.start for span in spans)
         starts, positions, slots = [0], [], []
         for span in spans:
             for position in range(span.start, span.end):
                 positions.append(position)
-                slots.append(span.pages[position // PAGE] * PAGE + position % PAGE)
+                slots.append(span.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
             starts.append(len(positions))
         width = max(len(span.pages) for span in spans)
         table = [span.pages + [0] * (width - len(span.pages)) for span in spans]
-        self.starts, self.positions, self.slots, self.table = (
+        self.query_starts, self.positions, self.slot_mapping, self.page_table = (
             torch.tensor(values, device=device) for values in (starts, positions, slots, table)
         )
-        if least_pages > width:
-            self.table = pad(self.table, (0, least_pages - width))
+        if min_pages > width:
+            self.page_table = pad(self.page_table, (0, min_pages - width))
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.starts, self.positions, self.slots, self.table]
+        return [self.query_starts, self.positions, self.slot_mapping, self.page_table]
 
 
 Stages = Sequence[Sequence[nn.Module]]  # linear layers in order of use. Those of a stage read the same input.
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]  # given the tokens, and the router's choices and weights
-Block = Callable[[Tensor, Tensor, Tensor, AttentionSettings, LayerCache, Step], Tensor]  # given tokens, cos and sin
+Block = Callable[[Tensor, Tensor, Tensor, AttentionParams, KVCache, BatchMetadata], Tensor]  # given tokens, cos and sin
 
 
 class Norm(NamedTuple):
@@ -85,7 +85,7 @@ class Norm(NamedTuple):
     epsilon: float
 
 
-class Mixture(NamedTuple):
+class MoE(NamedTuple):
     module: nn.Module  # the router and the experts
     experts: RunExperts | None  # as these kernels run them
     router: Tensor
@@ -101,7 +101,7 @@ class PlainBlock(NamedTuple):
     key_norm: Norm | None
     mlp_norm: Norm
     attention: Stages
-    mlp: Stages | Mixture
+    mlp: Stages | MoE
     residual: float  # multiplies what is added
 
 
@@ -124,7 +124,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
+        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams, cache: KVCache, step: BatchMetadata
     ) -> Tensor:
         """Stores the keys and values, then attends. Inputs and result are [tokens, heads, dim]."""
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from snugfit.config.constants import PAGE, chunk_elements, pages_for
-from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, Step
+from snugfit.config.constants import PAGE_SIZE, chunk_elements, pages_for
+from snugfit.kernels.interface import AttentionParams, BatchMetadata, Kernels, KVCache
 from snugfit.weights import DenseWeight, Weight
 
 _FLOAT8 = torch.float8_e4m3fn
@@ -38,7 +38,7 @@ class Linear(nn.Module):
         return (buffer[: len(part)].copy_(part) for part in parts)
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams) -> Tensor:
     """One whole sequence, as [tokens, heads, dim]."""
     if settings.softcap is not None or len(key) > (settings.window or len(key)):
         return _in_chunks(query, key, value, settings)
@@ -48,13 +48,13 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: Attent
     return scaled_dot_product_attention(query, key, value, is_causal=True, scale=settings.scale)[0].transpose(0, 1)
 
 
-def _by_page(cache: LayerCache, value_dim: int) -> tuple[Tensor, Tensor]:
+def _by_page(cache: KVCache, value_dim: int) -> tuple[Tensor, Tensor]:
     """All keys and values, as [pages, PAGE, heads, dim]."""
     return cache.keys.permute(1, 3, 0, 2), cache.values.permute(1, 2, 0, 3)[..., :value_dim]
 
 
-def store(key: Tensor, value: Tensor, cache: LayerCache, step: Step) -> None:
-    places = step.slots // PAGE, step.slots % PAGE
+def store(key: Tensor, value: Tensor, cache: KVCache, step: BatchMetadata) -> None:
+    places = step.slot_mapping // PAGE_SIZE, step.slot_mapping % PAGE_SIZE
     for own, new, scale in zip(_by_page(cache, value.shape[-1]), (key, value), cache.scales, strict=True):
         if own.dtype == _FLOAT8:
             new = (new / scale).clamp_(-torch.finfo(_FLOAT8).max, torch.finfo(_FLOAT8).max)
@@ -62,14 +62,14 @@ def store(key: Tensor, value: Tensor, cache: LayerCache, step: Step) -> None:
 
 
 def paged_attention(
-    query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
+    query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams, cache: KVCache, step: BatchMetadata
 ) -> Tensor:
     store(key, value, cache, step)
     return attend_to_cache(query, value.shape[-1], settings, cache, step)
 
 
 def attend_to_cache(
-    query: Tensor, value_dim: int, settings: AttentionSettings, cache: LayerCache, step: Step
+    query: Tensor, value_dim: int, settings: AttentionParams, cache: KVCache, step: BatchMetadata
 ) -> Tensor:
     stores = _by_page(cache, value_dim)
 
@@ -79,20 +79,20 @@ def attend_to_cache(
         )
         return (keys, values) if cache.scales == (1, 1) else (keys.mul_(cache.scales[0]), values.mul_(cache.scales[1]))
 
-    padded = step.table.numel() * max(stores[0][0].numel(), PAGE * settings.heads)
+    padded = step.page_table.numel() * max(stores[0][0].numel(), PAGE_SIZE * settings.heads)
     if len(query) == len(step.spans) > 1 and padded <= chunk_elements(not query.is_cpu) // 2:
-        return _decode_together(query, *gathered(step.table), settings, step.positions)
+        return _decode_together(query, *gathered(step.page_table), settings, step.positions)
     out = []
     for span, own, pages in zip(
-        step.spans, query.split([s.end - s.start for s in step.spans]), step.table, strict=True
+        step.spans, query.split([s.end - s.start for s in step.spans]), step.page_table, strict=True
     ):
-        first = max(0, span.start + 1 - (settings.window or span.end)) // PAGE
-        keys, values = (x[: span.end - first * PAGE] for x in gathered(pages[first : pages_for(span.end)]))
+        first = max(0, span.start + 1 - (settings.window or span.end)) // PAGE_SIZE
+        keys, values = (x[: span.end - first * PAGE_SIZE] for x in gathered(pages[first : pages_for(span.end)]))
         out.append(_in_chunks(own, keys, values, settings))
     return torch.cat(out)
 
 
-def _in_chunks(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+def _in_chunks(query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams) -> Tensor:
     """The queries are the last tokens. Only so many are taken at a time that their scores stay small."""
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
     parts, end = [], key.shape[2] - query.shape[2]
@@ -106,7 +106,7 @@ def _in_chunks(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSet
 
 
 def _decode_together(
-    query: Tensor, keys: Tensor, values: Tensor, settings: AttentionSettings, positions: Tensor
+    query: Tensor, keys: Tensor, values: Tensor, settings: AttentionParams, positions: Tensor
 ) -> Tensor:
     """One token of each sequence over its padded pages, so that a GPU is not launched once a sequence."""
     keys, values = keys.transpose(1, 2), values.transpose(1, 2)
@@ -116,7 +116,7 @@ def _decode_together(
 
 
 def _masked_attention(
-    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, settings: AttentionSettings
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, settings: AttentionParams
 ) -> Tensor:
     """All are [sequences, heads, tokens, dim]. `positions` [sequences, tokens] are the queries'."""
     distance = positions[:, None, None, :, None] - torch.arange(key.shape[2], device=key.device)
@@ -143,6 +143,6 @@ class ReferenceKernels(Kernels):
         return Linear(weight, bias)
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
+        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams, cache: KVCache, step: BatchMetadata
     ) -> Tensor:
         return paged_attention(query, key, value, settings, cache, step)

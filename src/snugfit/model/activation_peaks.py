@@ -11,7 +11,7 @@ from torch import Tensor, nn
 FLOAT16_MAX = 65504.0
 
 
-class Peaks:
+class ActivationPeaks:
     def __init__(self) -> None:
         self.by_layer: dict[str, float] = {}  # in order of use; infinity stands for NaN too
 

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.kernels.cpu.products import attention
-from snugfit.kernels.interface import AttentionSettings, Kernels, LayerCache, Step
-from snugfit.model.mla import LatentAttention
+from snugfit.kernels.interface import AttentionParams, BatchMetadata, Kernels, KVCache
+from snugfit.model.mla import MLAAttention
 
 RoundCache = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Sequences(ABC):
     @abstractmethod
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams) -> Tensor:
         """Inputs and result are [tokens, heads, dim]."""
 
     def forward(
@@ -38,9 +38,9 @@ class Sequences(ABC):
         **_: Any,
     ) -> Tensor:
         """As transformers calls an attention function."""
-        settings = AttentionSettings(query.shape[1], scaling, sliding_window, softcap)
+        settings = AttentionParams(query.shape[1], scaling, sliding_window, softcap)
         query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-        if isinstance(latent := module._modules.get("kv_b_proj"), LatentAttention):
+        if isinstance(latent := module._modules.get("kv_b_proj"), MLAAttention):
             return latent.attend(query, key, partial(self.attend, settings=settings))[None]
         narrow = value.shape[-1]  # DeepSeek's values are narrower than its keys
         if narrow < key.shape[-1]:
@@ -55,7 +55,7 @@ class WholeSequences(Sequences):
     lengths: list[int]
     round_cache: RoundCache | None = None
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams) -> Tensor:
         if self.round_cache:
             key, value = self.round_cache(key, value)
         parts = zip(*(x.split(self.lengths) for x in (query, key, value)), strict=True)
@@ -65,8 +65,8 @@ class WholeSequences(Sequences):
 @dataclass(frozen=True)
 class PagedSequences(Sequences):
     kernels: Kernels
-    cache: LayerCache  # of the block that it is given to
-    step: Step
+    cache: KVCache  # of the block that it is given to
+    step: BatchMetadata
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams) -> Tensor:
         return self.kernels.attend(query, key, value, settings, self.cache, self.step)

@@ -30,10 +30,10 @@ def hold_threads_to_quota() -> None:
         torch.set_num_threads(quota)
 
 
-def moved(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Every activation that crosses from one device to another does so here. Floats take the new one's dtype."""
     if isinstance(value, tuple):
-        return tuple(moved(part, device, dtype) for part in value)
+        return tuple(to_device(part, device, dtype) for part in value)
     return value.to(device, dtype if value.is_floating_point() else value.dtype)
 
 

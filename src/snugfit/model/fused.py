@@ -9,23 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.architectures.experts import Experts, mlp_of
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.kernels.interface import (
-    AttentionSettings,
+    AttentionParams,
+    BatchMetadata,
     Block,
-    LayerCache,
-    Mixture,
+    KVCache,
+    MoE,
     Norm,
     PlainBlock,
     RunExperts,
     Span,
     Stages,
-    Step,
 )
 from snugfit.model.attention import PagedSequences
-from snugfit.model.devices import moved
+from snugfit.model.devices import to_device
 from snugfit.model.loader import Loader
-from snugfit.model.rotary import Rotary
+from snugfit.model.rotary import RotaryEmbedding
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ _TOLERANCE = 0.03
 
 
 class FusedBlock(nn.Module):
-    def __init__(self, packed: Block, settings: AttentionSettings) -> None:
+    def __init__(self, packed: Block, settings: AttentionParams) -> None:
         super().__init__()
         self.packed, self.settings = packed, settings
 
@@ -51,24 +51,24 @@ class FusedBlock(nn.Module):
 class _Probe(PagedSequences):
     """Notes the settings that a block asks for, which no config states reliably."""
 
-    settings: AttentionSettings
+    settings: AttentionParams
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams) -> Tensor:
         self.settings = settings
         return super().attend(query, key, value, settings)
 
 
 def fuse_experts(block: nn.Module, index: int, loader: Loader) -> None:
-    skeleton = loader.skeleton
+    meta_model = loader.meta_model
     for experts in (module for module in block.modules() if isinstance(module, Experts)):
-        if skeleton.config.hidden_act != "silu":
+        if meta_model.config.hidden_act != "silu":
             return
         stages = [[] if expert is None else _layers(expert, _EXPERT_STAGES) for expert in experts]
         together = loader.kernels.experts(stages, experts.one_by_one)
         if together is None or _agrees(together, experts, index, loader):
-            experts.together = together
+            experts.fused = together
         else:
-            name = skeleton.block_names[index]
+            name = meta_model.block_names[index]
             log.warning("The experts of %s run one by one and slower: together they gave another result.", name)
 
 
@@ -76,8 +76,8 @@ def _agrees(together: RunExperts, experts: Experts, seed: int, loader: Loader) -
     """Each token goes to two neighbours, so every expert is tried."""
     rng = torch.Generator().manual_seed(seed)
     count = len(experts)
-    hidden = torch.randn(count, loader.skeleton.config.hidden_size, generator=rng, device="cpu")
-    hidden = moved(hidden, loader.device, loader.dtype)
+    hidden = torch.randn(count, loader.meta_model.config.hidden_size, generator=rng, device="cpu")
+    hidden = to_device(hidden, loader.device, loader.dtype)
     chosen = torch.tensor([[first, (first + 1) % count] for first in range(count)], device=loader.device)
     weights = torch.tensor([[0.75, 0.25]] * count, dtype=loader.dtype, device=loader.device)
     expected = experts.one_by_one(hidden, chosen, weights).float()
@@ -87,27 +87,27 @@ def _agrees(together: RunExperts, experts: Experts, seed: int, loader: Loader) -
     return bool((is_close | ~expected.isfinite().all(dim=-1)).all())
 
 
-def fuse(block: Any, index: int, loader: Loader, rotary: Rotary, cache: LayerCache) -> nn.Module:
+def fuse(block: Any, index: int, loader: Loader, rotary: RotaryEmbedding, cache: KVCache) -> nn.Module:
     """The fused block, or `block` itself where it has another shape."""
-    skeleton, kernels = loader.skeleton, loader.kernels
-    if not skeleton.family.plain_block or skeleton.config.hidden_act != "silu":
+    meta_model, kernels = loader.meta_model, loader.kernels
+    if not meta_model.family.plain_block or meta_model.config.hidden_act != "silu":
         return block
-    if not (packed := kernels.block(plain := _plain(block, skeleton))):
+    if not (packed := kernels.block(plain := _plain(block, meta_model))):
         return block
 
-    shape, chance = (1, _PROBE_TOKENS, skeleton.config.hidden_size), torch.Generator().manual_seed(index)
-    hidden = moved(torch.randn(shape, generator=chance, device="cpu") * _PROBE_SIZE, loader.device, loader.dtype)
-    probe = _Probe(kernels, cache, Step([span := Span(0, _PROBE_TOKENS, [0])], loader.device))
-    angles = moved(rotary.angles([(span, _PROBE_TOKENS)], None), loader.device, loader.dtype)
+    shape, rng = (1, _PROBE_TOKENS, meta_model.config.hidden_size), torch.Generator().manual_seed(index)
+    hidden = to_device(torch.randn(shape, generator=rng, device="cpu") * _PROBE_SIZE, loader.device, loader.dtype)
+    probe = _Probe(kernels, cache, BatchMetadata([span := Span(0, _PROBE_TOKENS, [0])], loader.device))
+    angles = to_device(rotary.cos_sin([(span, _PROBE_TOKENS)], None), loader.device, loader.dtype)
     with _experts_one_by_one(block):
         expected = block(hidden, position_embeddings=angles, sequences=probe).float()
     fused = FusedBlock(packed, probe.settings)
     actual = fused(hidden.clone(), position_embeddings=angles, sequences=probe)
     errors = (actual - expected).norm(dim=-1) / (expected - hidden).norm(dim=-1)
     # One token may sit between two experts.
-    if errors.sort().values[0, -2 if isinstance(plain.mlp, Mixture) else -1] <= _TOLERANCE:
+    if errors.sort().values[0, -2 if isinstance(plain.mlp, MoE) else -1] <= _TOLERANCE:
         return fused
-    log.warning("%s runs unfused and slower: the fused block gave another result.", skeleton.block_names[index])
+    log.warning("%s runs unfused and slower: the fused block gave another result.", meta_model.block_names[index])
     return block
 
 
@@ -116,20 +116,20 @@ def _experts_one_by_one(block: nn.Module) -> Iterator[None]:
     """The fused block has the same kernel for its experts, which cannot be its own judge."""
     with ExitStack() as exit_stack:
         for experts in (module for module in block.modules() if isinstance(module, Experts)):
-            exit_stack.callback(setattr, experts, "together", experts.together)
-            experts.together = None
+            exit_stack.callback(setattr, experts, "fused", experts.fused)
+            experts.fused = None
         yield
 
 
-def _plain(block: Any, skeleton: Skeleton) -> PlainBlock:
-    modules, stages = dict(block.named_modules()), skeleton.family.stages
+def _plain(block: Any, meta_model: MetaModel) -> PlainBlock:
+    modules, stages = dict(block.named_modules()), meta_model.family.stages
     norms: list[Any] = [Norm(modules[n].weight, modules[n].variance_epsilon) if n in modules else None for n in _NORMS]
     module = mlp_of(block)
-    mlp: Stages | Mixture
+    mlp: Stages | MoE
     if hasattr(module, "experts"):
         router = getattr(module, "gate", None) or module.router
         renormalizes = getattr(router, "norm_topk_prob", True)
-        mlp = Mixture(module, module.experts.together, router.weight, router.top_k, renormalizes)
+        mlp = MoE(module, module.experts.fused, router.weight, router.top_k, renormalizes)
     else:
         mlp = _layers(block, stages[2:])
     return PlainBlock._make([*norms, _layers(block, stages[:2]), mlp, getattr(block, "residual_multiplier", 1.0)])

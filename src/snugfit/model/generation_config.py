@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.model.tokenizer import Tokenizer
 
@@ -10,11 +10,12 @@ GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
 
-def declared_stop_tokens(skeleton: Skeleton, tokenizer: Tokenizer) -> frozenset[int]:
+def declared_stop_tokens(meta_model: MetaModel, tokenizer: Tokenizer) -> frozenset[int]:
     """Models name them in any of five places, and seldom the same in all."""
-    config, folder = skeleton.checkpoint.config, skeleton.checkpoint.folder
+    config, folder = meta_model.checkpoint.config, meta_model.checkpoint.folder
     declared = [
-        source.get("eos_token_id") for source in (config, config.get("text_config") or {}, generation_config(skeleton))
+        source.get("eos_token_id")
+        for source in (config, config.get("text_config") or {}, generation_config(meta_model))
     ]
     for path in (path for name in _TOKENIZER_FILES if (path := folder / name).is_file()):
         name = named["content"] if isinstance(named := read_json(path).get("eos_token"), dict) else named
@@ -22,11 +23,11 @@ def declared_stop_tokens(skeleton: Skeleton, tokenizer: Tokenizer) -> frozenset[
     return _token_set([*declared, tokenizer.end_token])
 
 
-def generation_stop_tokens(skeleton: Skeleton) -> frozenset[int]:
+def generation_stop_tokens(meta_model: MetaModel) -> frozenset[int]:
     """Those that transformers' `generate` stops at."""
-    if config := generation_config(skeleton):
+    if config := generation_config(meta_model):
         return _token_set([config.get("eos_token_id")])
-    return _token_set([getattr(skeleton.config, "eos_token_id", None)])
+    return _token_set([getattr(meta_model.config, "eos_token_id", None)])
 
 
 def _token_set(declared: list[Any]) -> frozenset[int]:
@@ -34,6 +35,6 @@ def _token_set(declared: list[Any]) -> frozenset[int]:
     return frozenset(token for token in tokens if isinstance(token, int) and token >= 0)
 
 
-def generation_config(skeleton: Skeleton) -> dict[str, Any]:
-    path = skeleton.checkpoint.folder / GENERATION_CONFIG
+def generation_config(meta_model: MetaModel) -> dict[str, Any]:
+    path = meta_model.checkpoint.folder / GENERATION_CONFIG
     return read_json(path) if path.is_file() else {}

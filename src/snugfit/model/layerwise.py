@@ -7,12 +7,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from snugfit.data.windows import Illustrated, Window
+from snugfit.data.windows import MultimodalWindow, Window
 from snugfit.model.attention import RoundCache, WholeSequences
 from snugfit.model.lazy import release
 from snugfit.model.loader import LazyLoader
 from snugfit.model.stubs import Stub, arguments_of, first_of, replacing
-from snugfit.model.vision import IMAGE, Eyes
+from snugfit.model.vision import IMAGE_TOKEN, ImageEncoder
 
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 8192
 
@@ -51,26 +51,26 @@ def batches_of(windows: list[Window], limit: int) -> list[Batch]:
     return batches
 
 
-class Walk:
+class LayerwiseRunner:
     """The model's own code makes each block's arguments, with stubs in place of the blocks. Nothing is traced."""
 
     def __init__(self, loader: LazyLoader, windows: list[Window]) -> None:
-        self.loader, self.skeleton, self.device = loader, loader.skeleton, loader.device
-        self.batches = batches_of(windows, batch_tokens(self.device) if self.skeleton.family.is_known else 0)
+        self.loader, self.meta_model, self.device = loader, loader.meta_model, loader.device
+        self.batches = batches_of(windows, batch_tokens(self.device) if self.meta_model.family.is_known else 0)
         self.tokens = sum(map(len, windows))
-        self.shell = loader.shell(vision=any(isinstance(window, Illustrated) for window in windows))
+        self.shell = loader.shell(vision=any(isinstance(window, MultimodalWindow) for window in windows))
         self._stream: Tensor | None = None  # what the stubs return; None passes their input on
         self._in_tuples = False
         self._last: tuple[object, tuple[Any, ...], dict[str, Any]] = None, (), {}  # most batches are of one shape
         self.shell.set_submodule(
-            self.skeleton.blocks_name, nn.ModuleList(Stub(self._pass, block) for block in self.skeleton.blocks)
+            self.meta_model.blocks_name, nn.ModuleList(Stub(self._pass, block) for block in self.meta_model.blocks)
         )
-        if not self.skeleton.family.is_known:
+        if not self.meta_model.family.is_known:
             probe = Batch([[0, 0]], slice(0, 2))
             self._in_tuples = not isinstance(self._call(loader.block(0), 0, probe, self.entry(probe)), Tensor)
 
     @cached_property
-    def width(self) -> int:
+    def hidden_size(self) -> int:
         return self.entry(Batch([[0]], slice(0, 1))).shape[-1]
 
     def embed(self, into: Rows) -> None:
@@ -82,12 +82,13 @@ class Walk:
         """[tokens, features], as they reach the first block."""
         ids = batch.ids(self.device)
         inputs = {"input_ids": ids}
-        if pictures := [p for window in batch.windows if isinstance(window, Illustrated) for p in window.pictures]:
-            eyes, embedded = Eyes(self.skeleton), self.shell.get_input_embeddings()(ids.clamp(min=0))
+        if images := [p for window in batch.windows if isinstance(window, MultimodalWindow) for p in window.images]:
+            image_encoder, embedded = ImageEncoder(self.meta_model), self.shell.get_input_embeddings()(ids.clamp(min=0))
             seen = (
-                eyes.features(self.shell, eyes.prepare(picture), self.device, torch.float32) for picture in pictures
+                image_encoder.features(self.shell, image_encoder.prepare(image), self.device, torch.float32)
+                for image in images
             )
-            embedded[ids == IMAGE] = torch.cat(list(seen))
+            embedded[ids == IMAGE_TOKEN] = torch.cat(list(seen))
             inputs = {"inputs_embeds": embedded}
         positional, keywords = self._arguments(0, batch, None, **inputs)
         return (positional[0] if positional else keywords["hidden_states"])[0]
@@ -112,8 +113,8 @@ class Walk:
         def run(index: int, *positional: Any, **keywords: Any) -> Any:
             return self.loader.block(index)(*positional, **keywords)
 
-        stubs = (Stub(partial(run, index), block) for index, block in enumerate(self.skeleton.blocks))
-        with replacing(self.shell, {self.skeleton.blocks_name: nn.ModuleList(stubs)}):
+        stubs = (Stub(partial(run, index), block) for index, block in enumerate(self.meta_model.blocks))
+        with replacing(self.shell, {self.meta_model.blocks_name: nn.ModuleList(stubs)}):
             return self._forward(torch.tensor([window], device=self.device))
 
     def _forward(self, ids: Tensor) -> Tensor:
@@ -124,7 +125,7 @@ class Walk:
         self, block: nn.Module, index: int, batch: Batch, hidden: Tensor, round_cache: RoundCache | None = None
     ) -> Any:
         shape = index, [len(window) for window in batch.windows], id(round_cache)  # the keywords keep it alive
-        if not (self.skeleton.family.is_known and shape == self._last[0]):
+        if not (self.meta_model.family.is_known and shape == self._last[0]):
             ids = batch.ids(self.device).clamp(min=0)  # a block's arguments may be looked up by token
             with torch.no_grad():
                 positional, keywords = self._arguments(index, batch, round_cache, input_ids=ids)
@@ -135,11 +136,13 @@ class Walk:
     def _arguments(
         self, index: int, batch: Batch, round_cache: RoundCache | None, **inputs: Any
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if self.skeleton.family.is_known:
+        if self.meta_model.family.is_known:
             lengths = [len(window) for window in batch.windows]
             positions = torch.cat([torch.arange(length, device=self.device) for length in lengths])[None]
             inputs |= {"position_ids": positions, "sequences": WholeSequences(lengths, round_cache)}
-        return arguments_of(self.shell, self.skeleton.block_names[index], lambda: self.shell(**inputs, use_cache=False))
+        return arguments_of(
+            self.shell, self.meta_model.block_names[index], lambda: self.shell(**inputs, use_cache=False)
+        )
 
     def _pass(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
         hidden = hidden_states if self._stream is None else self._stream

@@ -13,7 +13,7 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.constants import chunk_elements
 from snugfit.formats.codecs.tensors import read_rows
 from snugfit.formats.layouts import Entry
-from snugfit.kernels.cpu.products import Rounded
+from snugfit.kernels.cpu.products import Int16Matrix
 from snugfit.kernels.reference import Linear
 from snugfit.weights import Weight
 
@@ -37,11 +37,12 @@ class LazyLinear(nn.Module):
         weight = self.held or self.read()
         self.held = weight if self.holds else None
         x = self.round_inputs(x) if self.round_inputs else x
-        if not (rounded := Rounded.if_faster(x.flatten(0, -2))):
+        if not (rounded := Int16Matrix.if_faster(x.flatten(0, -2))):
             return Linear(weight, self.bias)(x)
         chunks = (rows.dequantize() for rows in weight.row_chunks(_ELEMENTS))
         first, *others = (
-            rounded.add_product(x.new_zeros(*x.shape[:-1], len(rows)), Rounded(rows, rounded.cpu)) for rows in chunks
+            rounded.add_product(x.new_zeros(*x.shape[:-1], len(rows)), Int16Matrix(rows, rounded.cpu))
+            for rows in chunks
         )
         out = torch.cat([first, *others], -1) if others else first
         return out if self.bias is None else out.add_(self.bias)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.architectures.meta_model import Skeleton, linear_names
+from snugfit.architectures.meta_model import MetaModel, linear_names
 from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.tensors import read_tensor
 from snugfit.formats.layouts import Entry
@@ -19,7 +19,7 @@ from snugfit.formats.layouts.names import is_vision
 from snugfit.kernels.interface import Kernels
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.model.lazy import LazyLinear, StoredEmbedding, StoredHead
-from snugfit.quantization.activations import CacheRounding, Rounding
+from snugfit.quantization.activations import ActivationQuantizer, KVCacheQuantizer
 from snugfit.weights import Weight
 
 
@@ -35,56 +35,56 @@ class Embedding(nn.Module):
 
 @dataclass(frozen=True)
 class Loader(ABC):
-    skeleton: Skeleton
+    meta_model: MetaModel
     kernels: Kernels
     device: torch.device
     dtype: torch.dtype
 
     def block(self, index: int) -> nn.Module:
         block = self._empty_block(index)
-        self._fill(block, f"{self.skeleton.block_names[index]}.")
+        self._fill(block, f"{self.meta_model.block_names[index]}.")
         return block
 
     def cache_scales(self, index: int) -> tuple[Tensor, Tensor] | None:
-        stem = f"{self.skeleton.block_names[index]}.self_attn"
+        stem = f"{self.meta_model.block_names[index]}.self_attn"
         keys, values, both = (self._tensor(f"{stem}.{part}_scale") for part in ("k", "v", "kv"))
         keys, values = (both if scale is None else scale for scale in (keys, values))
         return None if keys is None or values is None else (keys, values)
 
     def _empty_block(self, index: int) -> Any:
-        return copy.deepcopy(self.skeleton.blocks[index], {id(self.skeleton.config): self.skeleton.config}).eval()
+        return copy.deepcopy(self.meta_model.blocks[index], {id(self.meta_model.config): self.meta_model.config}).eval()
 
     def _frame(self) -> Any:
         """The model without its blocks, and as yet without weights."""
-        model = copy.deepcopy(self.skeleton.model, {id(self.skeleton.blocks): nn.ModuleList()}).eval()
-        if self.skeleton.family.is_known:
+        model = copy.deepcopy(self.meta_model.model, {id(self.meta_model.blocks): nn.ModuleList()}).eval()
+        if self.meta_model.family.is_known:
             self._compute_buffers(model)
         return model
 
     @property
     def _embedding_scale(self) -> float:
-        return getattr(self.skeleton.model.get_submodule(self.skeleton.embedding_name), "scalar_embed_scale", 1.0)
+        return getattr(self.meta_model.model.get_submodule(self.meta_model.embedding_name), "scalar_embed_scale", 1.0)
 
     @abstractmethod
     def _linear(self, module: str) -> nn.Module: ...
 
     def _entry(self, module: str) -> Entry:
-        return self.skeleton.entries[f"{module}.weight"]
+        return self.meta_model.entries[f"{module}.weight"]
 
     def _read(self, entry: Entry) -> Weight:
-        return read_weight(self.skeleton.checkpoint, entry).to(self.device)
+        return read_weight(self.meta_model.checkpoint, entry).to(self.device)
 
     def _tensor(self, name: str) -> Tensor | None:
-        entry = self.skeleton.entries.get(name)
+        entry = self.meta_model.entries.get(name)
         return None if entry is None else self._read(entry).dequantize(self.dtype)
 
-    def _rounding(self, entry: Entry) -> Rounding | None:
+    def _rounding(self, entry: Entry) -> ActivationQuantizer | None:
         """Of a layer's inputs, where the checkpoint tells engines to round them."""
         if not (entry.scheme and (arguments := activation_arguments(entry.scheme, entry))):
             return None
         parts = {part: f"{entry.stem}.{part}" for part in ACTIVATION_PARTS if entry.has(part)}
-        stored = {p: read_tensor(self.skeleton.checkpoint, n).float().to(self.device) for p, n in parts.items()}
-        return replace(Rounding.described_by(arguments), stored=stored)
+        stored = {p: read_tensor(self.meta_model.checkpoint, n).float().to(self.device) for p, n in parts.items()}
+        return replace(ActivationQuantizer.described_by(arguments), stored=stored)
 
     def _fill(self, root: nn.Module, prefix: str, wanted: Callable[[str], bool] = lambda name: True) -> None:
         for name in linear_names(root):
@@ -93,12 +93,12 @@ class Loader(ABC):
         for name, _ in list(root.named_parameters()):
             if wanted(name):
                 owner, _, leaf = name.rpartition(".")
-                dtype = torch.float32 if self.skeleton.stays_float32(prefix + name) else self.dtype
-                values = self._read(self.skeleton.entries[prefix + name]).dequantize(dtype)
+                dtype = torch.float32 if self.meta_model.stays_float32(prefix + name) else self.dtype
+                values = self._read(self.meta_model.entries[prefix + name]).dequantize(dtype)
                 setattr(root.get_submodule(owner), leaf, nn.Parameter(values, requires_grad=False))
         for name, buffer in list(root.named_buffers()):
-            if entry := self.skeleton.entries.get(prefix + name):
-                buffer = read_tensor(self.skeleton.checkpoint, entry.name)
+            if entry := self.meta_model.entries.get(prefix + name):
+                buffer = read_tensor(self.meta_model.checkpoint, entry.name)
             owner, _, leaf = name.rpartition(".")
             dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
             setattr(root.get_submodule(owner), leaf, buffer.to(self.device, dtype))
@@ -120,15 +120,15 @@ class LazyLoader(Loader):
     simulates: bool = False  # rounds activations and the cache, where the checkpoint tells engines to
 
     @classmethod
-    def of(cls, skeleton: Skeleton, device: torch.device, simulates: bool = False) -> "LazyLoader":
-        return cls(skeleton, ReferenceKernels(torch.float32), device, torch.float32, simulates=simulates)
+    def of(cls, meta_model: MetaModel, device: torch.device, simulates: bool = False) -> "LazyLoader":
+        return cls(meta_model, ReferenceKernels(torch.float32), device, torch.float32, simulates=simulates)
 
     def shell(self, vision: bool = False) -> Any:
         """The model without its blocks. The caller puts in its own."""
-        skeleton, model = self.skeleton, self._frame()
-        if skeleton.family.is_known or type(model.get_submodule(skeleton.embedding_name)) is nn.Embedding:
-            model.set_submodule(skeleton.embedding_name, self._embedding())
-        model.set_submodule(skeleton.head_name, self._head())
+        meta_model, model = self.meta_model, self._frame()
+        if meta_model.family.is_known or type(model.get_submodule(meta_model.embedding_name)) is nn.Embedding:
+            model.set_submodule(meta_model.embedding_name, self._embedding())
+        model.set_submodule(meta_model.head_name, self._head())
         self._fill(model, "", lambda name: vision or not is_vision(name))
         # The model's code takes its own device from its first parameter, which may be an unloaded tower's.
         for name in [name for name, parameter in model.named_parameters() if parameter.is_meta]:
@@ -146,21 +146,21 @@ class LazyLoader(Loader):
             root.set_submodule(name, self._linear(name))
         return root
 
-    def cache_rounding(self, index: int) -> CacheRounding | None:
+    def cache_rounding(self, index: int) -> KVCacheQuantizer | None:
         scales = self.cache_scales(index) if self.simulates else None
-        return CacheRounding(scales) if scales else None
+        return KVCacheQuantizer(scales) if scales else None
 
     def _embedding(self) -> nn.Module:
-        entry = self._entry(self.skeleton.embedding_name)
+        entry = self._entry(self.meta_model.embedding_name)
         if entry.scheme:
             return Embedding(self._read(entry), self._embedding_scale, self.dtype)
-        return StoredEmbedding(self.skeleton.checkpoint, entry, self.device, self._embedding_scale)
+        return StoredEmbedding(self.meta_model.checkpoint, entry, self.device, self._embedding_scale)
 
     def _head(self) -> nn.Module:
-        name = self.skeleton.head_name
+        name = self.meta_model.head_name
         if self._entry(name).scheme or self.device.type != "cpu":  # a GPU would wait on the disk
             return self._linear(name)
-        head = StoredHead(self.skeleton.checkpoint, self._entry(name), self.device)
+        head = StoredHead(self.meta_model.checkpoint, self._entry(name), self.device)
         head.bias = self._tensor(f"{name}.bias")
         return head
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 
-class LatentAttention(nn.Module):
+class MLAAttention(nn.Module):
     """Stands in for kv_b_proj, whose two halves it applies to the queries and to the result instead."""
 
     def __init__(self, expansion: Tensor, key_dim: int, value_dim: int) -> None:

@@ -26,7 +26,7 @@ _HUGE_PAGE = 2**21  # the kernel may map this much around a page that is touched
 _READ_AHEAD = 2**20  # it cuts longer requests short
 
 
-class Memory:
+class MemoryStore:
     """Weights lie end to end on huge pages: decoding then misses the TLB less, and the heap has no holes."""
 
     def __init__(self) -> None:
@@ -57,14 +57,14 @@ class _Region(NamedTuple):
     size: int
 
 
-class Disk:
+class DiskStore:
     """Float weights are mapped from the checkpoint itself. Packed ones are first written to a file with no name."""
 
-    def __init__(self, folder: Path, capacity: int, afterwards: ExitStack) -> None:
-        self.folder, self.capacity, self.afterwards = folder, capacity, afterwards
+    def __init__(self, folder: Path, capacity: int, exit_stack: ExitStack) -> None:
+        self.folder, self.capacity, self.exit_stack = folder, capacity, exit_stack
         self.files: dict[Path | None, _File] = {}  # None is our own
         self.written = 0
-        self.reader = afterwards.enter_context(ThreadPoolExecutor(1, "snugfit-disk"))
+        self.reader = exit_stack.enter_context(ThreadPoolExecutor(1, "snugfit-disk"))
 
     def view(self, stored: StoredTensor, start: int, shape: tuple[int, ...]) -> Tensor | None:
         """From element `start` of a stored tensor, or None where that cannot be mapped."""
@@ -72,7 +72,7 @@ class Disk:
         if type(stored) is not StoredTensor or stored.offset % dtype.itemsize:
             return None
         if stored.path not in self.files:
-            self._map(stored.path, self.afterwards.enter_context(stored.path.open("rb")))
+            self._map(stored.path, self.exit_stack.enter_context(stored.path.open("rb")))
         data = self.files[stored.path].data[stored.offset + start * dtype.itemsize :]
         return data[: prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
@@ -114,7 +114,7 @@ class Disk:
         try:
             if None not in self.files:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                file = self.afterwards.enter_context(tempfile.TemporaryFile(dir=self.folder))  # noqa: SIM115
+                file = self.exit_stack.enter_context(tempfile.TemporaryFile(dir=self.folder))  # noqa: SIM115
                 file.truncate(self.capacity)  # it stays sparse until it is written
                 self._map(None, file)
             own, start = self.files[None], self.written

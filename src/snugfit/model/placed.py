@@ -9,92 +9,101 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.kernels.dispatch import kernels_for
-from snugfit.kernels.interface import LayerCache
-from snugfit.model.devices import moved
+from snugfit.kernels.interface import KVCache
+from snugfit.model.devices import to_device
 from snugfit.model.fused import fuse, fuse_experts
-from snugfit.model.offload import Disk, Memory
-from snugfit.model.prefetch import Fetcher
+from snugfit.model.offload import DiskStore, MemoryStore
+from snugfit.model.prefetch import Prefetcher
 from snugfit.model.resident import ResidentLoader
 from snugfit.planner.budgets import CPU, DISK
-from snugfit.planner.device_map import Seating
-from snugfit.planner.inventory import EMBEDDING, HEAD, TOWER
+from snugfit.planner.device_map import DeviceMap
+from snugfit.planner.inventory import EMBEDDING, HEAD, VISION_ENCODER
 from snugfit.utils.machine import return_freed_memory
 from snugfit.weights import Weight
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedModule:
     module: Any
     loader: ResidentLoader
 
-    def here(self, value: Any) -> Any:
-        return moved(value, self.loader.device, self.loader.dtype)
+    def to_device(self, value: Any) -> Any:
+        return to_device(value, self.loader.device, self.loader.dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.module(self.here(x))
+        return self.module(self.to_device(x))
 
 
 @dataclass(frozen=True)
-class PlacedBlock(Placed):
+class PlacedBlock(PlacedModule):
     index: int
     fast: nn.Module  # fused, or else the module itself
-    cache: LayerCache
-    slides: bool  # and so uses a ring of pages
+    cache: KVCache
+    is_sliding: bool  # and so uses a ring of pages
 
 
-class PlacedParts:
-    def __init__(self, skeleton: Skeleton, seating: Seating, afterwards: ExitStack) -> None:
-        self.skeleton, self.seating, self.costs = skeleton, seating, seating.costs
+class PlacedModel:
+    def __init__(self, meta_model: MetaModel, device_map: DeviceMap, exit_stack: ExitStack) -> None:
+        self.meta_model, self.device_map, self.costs = meta_model, device_map, device_map.costs
         self.dtype = DTYPES.get(self.costs.settings.compute_dtype or "")  # None is the fast path
         self.disk = None
-        if DISK in seating.tiers.values():  # its file is sparse, so room to spare costs nothing
-            self.disk = Disk(self.costs.settings.disk_folder, 2 * seating.uses[DISK].total + 2**30, afterwards)
+        if DISK in device_map.devices.values():  # its file is sparse, so room to spare costs nothing
+            self.disk = DiskStore(self.costs.settings.disk_folder, 2 * device_map.usage[DISK].total + 2**30, exit_stack)
         self.loader = cache(self._loader)
-        self.fetcher = None
-        if gpu := seating.fetching_gpu and self.loader(seating.fetching_gpu):
-            self.fetcher = Fetcher(gpu.kernels, gpu.device, gpu.dtype)
-            afterwards.enter_context(self.fetcher.courier)
+        self.prefetcher = None
+        if gpu := device_map.prefetch_gpu and self.loader(device_map.prefetch_gpu):
+            self.prefetcher = Prefetcher(gpu.kernels, gpu.device, gpu.dtype)
+            exit_stack.enter_context(self.prefetcher.courier)
 
-        ends: tuple[Placed | None, ...] = self._ends() if self.costs.has_ends else (None, None, None)
+        ends: tuple[PlacedModule | None, ...] = self._ends() if self.costs.has_ends else (None, None, None)
         self.embedding, self.norm, self.head = ends
         self.rotary = self._loader_of(self.costs.blocks[-1]).rotary()
         self.blocks = [self._block(index) for index in self.costs.blocks]
-        self.tower = Placed(self._loader_of(TOWER).tower(), self._loader_of(TOWER)) if TOWER in seating.tiers else None
-        if self.fetcher:
-            self.fetcher.time_both_ways(self.blocks[0].loader.dtype)
+        self.vision_encoder = (
+            PlacedModule(self._loader_of(VISION_ENCODER).vision_encoder(), self._loader_of(VISION_ENCODER))
+            if VISION_ENCODER in device_map.devices
+            else None
+        )
+        if self.prefetcher:
+            self.prefetcher.time_both_ways(self.blocks[0].loader.dtype)
         if self.disk:
             self._read_ahead(self.disk)
         return_freed_memory()
 
     def _loader_of(self, part: int | str) -> ResidentLoader:
-        return self.loader(self.seating.tiers[part])
+        return self.loader(self.device_map.devices[part])
 
     def _loader(self, tier: str) -> ResidentLoader:
         on_host = tier in (CPU, DISK)
-        dtype = self.dtype or (torch.float32 if on_host else self.skeleton.dtype)
-        store = self.disk if tier == DISK else Memory() if on_host else None
+        dtype = self.dtype or (torch.float32 if on_host else self.meta_model.dtype)
+        store = self.disk if tier == DISK else MemoryStore() if on_host else None
         device = torch.device(CPU if on_host else tier)
         kernels = kernels_for(device, dtype, is_stated=bool(self.dtype))
         return ResidentLoader(
-            self.skeleton, kernels, device, dtype, self.costs, store, self.fetcher if on_host else None
+            self.meta_model, kernels, device, dtype, self.costs, store, self.prefetcher if on_host else None
         )
 
-    def _ends(self) -> tuple[Placed, Placed, Placed]:
-        first, last = self._loader_of(EMBEDDING if EMBEDDING in self.seating.tiers else HEAD), self._loader_of(HEAD)
+    def _ends(self) -> tuple[PlacedModule, PlacedModule, PlacedModule]:
+        first, last = (
+            self._loader_of(EMBEDDING if EMBEDDING in self.device_map.devices else HEAD),
+            self._loader_of(HEAD),
+        )
         embedding, head = first.ends(True, first is last)
         return (
-            Placed(embedding, first),
-            Placed(last.final_norm(), last),
-            Placed(head or last.ends(False, True)[1], last),
+            PlacedModule(embedding, first),
+            PlacedModule(last.final_norm(), last),
+            PlacedModule(head or last.ends(False, True)[1], last),
         )
 
     def _block(self, index: int) -> PlacedBlock:
         costs, loader = self.costs, self._loader_of(index)
         block = fast = loader.block(index)
-        if not (isinstance(loader.store, Disk) or loader.fetcher):  # those give back, or send, one expert at a time
+        if not (
+            isinstance(loader.store, DiskStore) or loader.prefetcher
+        ):  # those give back, or send, one expert at a time
             fuse_experts(block, index, loader)
         if costs.settings.may_fuse:
             fast = fuse(block, index, loader, self.rotary, self._cache(index, 1))
@@ -102,20 +111,22 @@ class PlacedParts:
             self.disk.release_all()
             self.disk.release_after(fast, _weights_of(block) if fast is not block else [])
         return_freed_memory()
-        slides = bool(costs.ring) and costs.inventory.shape.slides[index]
-        pages = costs.ring * costs.room.contexts if slides else costs.room.pages
+        slides = bool(costs.sliding_pages) and costs.inventory.spec.is_sliding[index]
+        pages = costs.sliding_pages * costs.cache_size.num_seqs if slides else costs.cache_size.num_pages
         return PlacedBlock(block, loader, index, fast, self._cache(index, pages), slides)
 
-    def _cache(self, index: int, pages: int) -> LayerCache:
-        shape, loader, stated = self.costs.inventory.shape, self._loader_of(index), self.costs.settings.cache_dtype
+    def _cache(self, index: int, pages: int) -> KVCache:
+        shape, loader, stated = self.costs.inventory.spec, self._loader_of(index), self.costs.settings.cache_dtype
         dtype = DTYPES[stated] if stated else loader.kernels.cache_dtype
-        if latent := shape.latent:
-            return LayerCache.latent(pages, latent.rank + latent.rope_dim, latent.rank, dtype, loader.device)
-        empty = LayerCache.empty(len(self.costs.share.kv_heads), pages, shape.head_dim, dtype, loader.device)
+        if latent := shape.mla:
+            return KVCache.for_mla(
+                pages, latent.kv_lora_rank + latent.qk_rope_head_dim, latent.kv_lora_rank, dtype, loader.device
+            )
+        empty = KVCache.empty(len(self.costs.shard_plan.kv_heads), pages, shape.head_dim, dtype, loader.device)
         scales = loader.cache_scales(index) if stated else None
         return replace(empty, scales=(float(scales[0].max()), float(scales[1].max()))) if scales else empty
 
-    def _read_ahead(self, disk: Disk) -> None:
+    def _read_ahead(self, disk: DiskStore) -> None:
         """While one block is computed, the kernel reads the next. The first follows the last."""
         on_disk = [block for block in self.blocks if block.loader.store is disk]
         for block, following in pairwise([*on_disk, *on_disk[:1]]):

@@ -8,24 +8,24 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.kernels.interface import Kernels
-from snugfit.kernels.peaks import least_seconds
-from snugfit.model.devices import moved
+from snugfit.kernels.peaks import best_seconds
+from snugfit.model.devices import to_device
 from snugfit.weights import Weight
 
 _TIMED_TOKENS = 32
 
 
-class Fetcher:
+class Prefetcher:
     def __init__(self, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
         self.kernels, self.device, self.dtype = kernels, device, dtype
-        self.least_tokens = math.inf  # for which fetching is faster
-        self.layers: list[Fetched] = []
+        self.min_tokens = math.inf  # for which fetching is faster
+        self.layers: list[PrefetchedLinear] = []
         self.courier, self.stream = ThreadPoolExecutor(1, "snugfit-fetch"), torch.cuda.Stream(device)
-        self.coming: tuple[Fetched, Future[Weight]] | None = None
+        self.coming: tuple[PrefetchedLinear, Future[Weight]] | None = None
 
-    def wrap(self, layer: nn.Module, is_expert: bool) -> "Fetched":
+    def wrap(self, layer: nn.Module, is_expert: bool) -> "PrefetchedLinear":
         """Layers must come in order of use. Which experts come next is not known, so they are not sent ahead."""
-        wrapped = Fetched(layer, self)
+        wrapped = PrefetchedLinear(layer, self)
         if not is_expert:
             if self.layers:
                 self.layers[-1].following = [wrapped]
@@ -36,28 +36,30 @@ class Fetcher:
         layer = max(self.layers, key=lambda layer: layer.stored.nbytes)
         x = torch.ones(_TIMED_TOKENS, layer.stored.shape[1], dtype=dtype, device="cpu")
         fetched, here = (
-            least_seconds(run, x.device, 0) for run in (lambda: self.compute(layer, x), lambda: layer.here(x))
+            best_seconds(run, x.device, 0) for run in (lambda: self.compute(layer, x), lambda: layer.here(x))
         )
-        self.least_tokens = max(2, _TIMED_TOKENS * fetched / here)
+        self.min_tokens = max(2, _TIMED_TOKENS * fetched / here)
 
-    def compute(self, layer: "Fetched", x: Tensor) -> Tensor:
+    def compute(self, layer: "PrefetchedLinear", x: Tensor) -> Tensor:
         coming, self.coming = self.coming, None
         weight = coming[1].result() if coming and coming[0] is layer else self._brought(layer.stored)
         for following in layer.following:
             self.coming = following, self.courier.submit(self._brought, following.stored)
-        bias = None if layer.here.bias is None else moved(layer.here.bias, self.device, self.dtype)
-        return moved(self.kernels.linear(weight, bias)(moved(x, self.device, self.dtype)), x.device, x.dtype)
+        bias = None if layer.here.bias is None else to_device(layer.here.bias, self.device, self.dtype)
+        return to_device(self.kernels.linear(weight, bias)(to_device(x, self.device, self.dtype)), x.device, x.dtype)
 
     def _brought(self, weight: Weight) -> Weight:
         with torch.cuda.stream(self.stream):  # beside the computation. It returns once the copy has ended.
             return weight.to(self.device)
 
 
-class Fetched(nn.Module):
-    def __init__(self, here: Any, fetcher: Fetcher) -> None:
+class PrefetchedLinear(nn.Module):
+    def __init__(self, here: Any, prefetcher: Prefetcher) -> None:
         super().__init__()
-        self.here, self.fetcher, self.stored = here, fetcher, here.stored
-        self.following: list[Fetched] = []  # a list, so that it is not taken for a submodule
+        self.here, self.prefetcher, self.stored = here, prefetcher, here.stored
+        self.following: list[PrefetchedLinear] = []  # a list, so that it is not taken for a submodule
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fetcher.compute(self, x) if x.numel() >= self.fetcher.least_tokens * x.shape[-1] else self.here(x)
+        return (
+            self.prefetcher.compute(self, x) if x.numel() >= self.prefetcher.min_tokens * x.shape[-1] else self.here(x)
+        )

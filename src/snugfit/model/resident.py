@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.architectures.experts import Experts
-from snugfit.config.constants import HEAD_PIECE, PANEL, scheme_on_loading
+from snugfit.config.constants import HEAD_CHUNK_ELEMENTS, PANEL_ROWS, scheme_on_loading
 from snugfit.formats.codecs.finite import require_finite_fp8
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
@@ -16,20 +16,20 @@ from snugfit.formats.layouts.names import is_vision
 from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.model.lazy import StoredEmbedding
 from snugfit.model.loader import Embedding, Loader
-from snugfit.model.mla import LatentAttention
-from snugfit.model.offload import Disk, Memory
-from snugfit.model.prefetch import Fetcher
-from snugfit.model.rotary import Rotary
+from snugfit.model.mla import MLAAttention
+from snugfit.model.offload import DiskStore, MemoryStore
+from snugfit.model.prefetch import Prefetcher
+from snugfit.model.rotary import RotaryEmbedding
 from snugfit.planner.costs import Costs
 from snugfit.planner.inventory import EMBEDDING, HEAD
-from snugfit.planner.sharding import Cut
-from snugfit.quantization.activations import Rounding
+from snugfit.planner.sharding import Shard
+from snugfit.quantization.activations import ActivationQuantizer
 from snugfit.quantization.nearest import round_to_nearest
 from snugfit.quantization.schemes import grid_of
 from snugfit.weights import DenseWeight, Weight
 
 
-class Joined(nn.ModuleList):
+class ConcatenatedLinear(nn.ModuleList):
     """A layer whose rows are held in pieces, each perhaps on its own grid."""
 
     bias = None
@@ -38,8 +38,8 @@ class Joined(nn.ModuleList):
         return torch.cat([part(x) for part in self], -1)
 
 
-class WithRoundedInputs(nn.Module):
-    def __init__(self, layer: nn.Module, rounding: Rounding) -> None:
+class QuantizedInputLinear(nn.Module):
+    def __init__(self, layer: nn.Module, rounding: ActivationQuantizer) -> None:
         super().__init__()
         self.layer, self.rounding = layer, rounding
 
@@ -50,18 +50,18 @@ class WithRoundedInputs(nn.Module):
 @dataclass(frozen=True)
 class ResidentLoader(Loader):
     costs: Costs
-    store: Memory | Disk | None  # None is a GPU's own memory
-    fetcher: Fetcher | None = None
+    store: MemoryStore | DiskStore | None  # None is a GPU's own memory
+    prefetcher: Prefetcher | None = None
 
     def block(self, index: int) -> nn.Module:
-        block, share = self._empty_block(index), self.costs.share
+        block, share = self._empty_block(index), self.costs.shard_plan
         for experts in (module for module in block.modules() if isinstance(module, Experts)):
             for foreign in set(range(len(experts))) - set(share.experts):
                 experts.register_module(str(foreign), None)
         if hasattr(attention := block.self_attn, "qkv_proj"):  # Phi-3 splits its output by these
             attention.config, attention.num_key_value_heads = copy.copy(attention.config), len(share.kv_heads)
             attention.config.num_attention_heads = len(share.heads)
-        self._fill(block, f"{self.skeleton.block_names[index]}.")
+        self._fill(block, f"{self.meta_model.block_names[index]}.")
         return block
 
     def ends(self, with_embedding: bool, with_head: bool) -> tuple[nn.Module | None, nn.Module | None]:
@@ -71,36 +71,40 @@ class ResidentLoader(Loader):
         return embedding, self._head(embedding.stored if is_tied else None) if with_head else None  # type: ignore[union-attr,arg-type]
 
     def final_norm(self) -> nn.Module:
-        norm = copy.deepcopy(self.skeleton.model.get_decoder().norm)
-        self._fill(norm, self.skeleton.blocks_name.rpartition(".")[0] + ".norm.")
+        norm = copy.deepcopy(self.meta_model.model.get_decoder().norm)
+        self._fill(norm, self.meta_model.blocks_name.rpartition(".")[0] + ".norm.")
         return norm
 
-    def rotary(self) -> Rotary:
-        return Rotary(self._frame().get_decoder().rotary_emb, self.skeleton.config, self.device)
+    def rotary(self) -> RotaryEmbedding:
+        return RotaryEmbedding(self._frame().get_decoder().rotary_emb, self.meta_model.config, self.device)
 
-    def tower(self) -> Any:
+    def vision_encoder(self) -> Any:
         self._fill(model := self._frame(), "", is_vision)
         return model
 
     def _embedding(self) -> nn.Module:
-        entry = self._entry(self.skeleton.embedding_name)
+        entry = self._entry(self.meta_model.embedding_name)
         cut = self._cut(EMBEDDING, entry)
-        if isinstance(self.store, Disk) and not entry.scheme:
+        if isinstance(self.store, DiskStore) and not entry.scheme:
             own = replace(entry, shape=cut.shape, first_row=cut.rows[0].start)
-            return StoredEmbedding(self.skeleton.checkpoint, own, self.device, self._embedding_scale)
+            return StoredEmbedding(self.meta_model.checkpoint, own, self.device, self._embedding_scale)
         weight = self._slice(entry, cut.rows[0], cut.columns)
         weight = (weight if entry.scheme else self.kernels.pack(weight)).to(self.device)
-        if not isinstance(self.store, Disk):  # a copy into the arena would hold the largest matrix twice
+        if not isinstance(self.store, DiskStore):  # a copy into the arena would hold the largest matrix twice
             return Embedding(weight, self._embedding_scale, self.dtype)
         embedding = Embedding(self.store.keep(weight), self._embedding_scale, self.dtype)
         self.store.release_after(embedding, [embedding.stored])
         return embedding
 
     def _head(self, shared: Weight | None) -> nn.Module:
-        name = self.skeleton.head_name
+        name = self.meta_model.head_name
         entry, bias = self._entry(name), self._tensor(f"{name}.bias")
         rows, columns = self._cut(HEAD, entry).rows[0], range(entry.shape[1])
-        step = len(rows) if entry.scheme or self.store is None else max(1, HEAD_PIECE // len(columns) // PANEL) * PANEL
+        step = (
+            len(rows)
+            if entry.scheme or self.store is None
+            else max(1, HEAD_CHUNK_ELEMENTS // len(columns) // PANEL_ROWS) * PANEL_ROWS
+        )
         bits = 8 if isinstance(self.kernels, CpuKernels) and self.costs.inventory.schemes else None
         pieces = []
         for start in range(0, len(rows), step):
@@ -108,46 +112,46 @@ class ResidentLoader(Loader):
             weight = shared.rows(slice(start, start + step)) if shared else self._slice(entry, own, columns)
             own_bias = None if bias is None else bias[own.start : own.stop]
             pieces.append(self._layer(_rounded(weight, bits), own_bias, shared))
-        return Joined(pieces) if len(pieces) > 1 else pieces[0]
+        return ConcatenatedLinear(pieces) if len(pieces) > 1 else pieces[0]
 
     def _linear(self, module: str) -> nn.Module:
         entry = self._entry(module)
         if is_vision(module):
             return self._layer(self._slice(entry, *map(range, entry.shape)), self._tensor(f"{module}.bias"))
         if entry.parts:
-            return Joined(self._block_linear(part.stem, part, None) for part in entry.parts)
+            return ConcatenatedLinear(self._block_linear(part.stem, part, None) for part in entry.parts)
         return self._block_linear(module, entry, self._tensor(f"{module}.bias"))
 
     def _block_linear(self, name: str, entry: Entry, bias: Tensor | None) -> nn.Module:
         cut = self._cut(name, entry)
         first, *others = (self._slice(entry, rows, cut.columns) for rows in cut.rows)
-        bits = None if self.skeleton.is_quantized else self.costs.settings.round_to
+        bits = None if self.meta_model.is_quantized else self.costs.settings.round_to
         weight = _rounded(first.joined(others) if others else first, bits)
-        if (latent := self.costs.inventory.shape.latent) and name.endswith("kv_b_proj"):
-            key_dim = self.costs.inventory.shape.head_dim - latent.rope_dim
-            return LatentAttention(weight.dequantize(self.dtype).to(self.device, copy=True), key_dim, latent.value_dim)
+        if (latent := self.costs.inventory.spec.mla) and name.endswith("kv_b_proj"):
+            key_dim = self.costs.inventory.spec.head_dim - latent.qk_rope_head_dim
+            return MLAAttention(weight.dequantize(self.dtype).to(self.device, copy=True), key_dim, latent.v_head_dim)
         if bias is not None:  # where the ranks' outputs are summed, only the first adds it
             bias = None if cut.columns.start else torch.cat([bias[rows.start : rows.stop] for rows in cut.rows])
         layer = self._layer(weight, bias)
-        layer = self.fetcher.wrap(layer, ".experts." in name) if self.fetcher else layer
+        layer = self.prefetcher.wrap(layer, ".experts." in name) if self.prefetcher else layer
         rounding = self._rounding(entry) if self.costs.settings.round_activations else None
-        return WithRoundedInputs(layer, rounding) if rounding else layer
+        return QuantizedInputLinear(layer, rounding) if rounding else layer
 
     def _layer(self, weight: Weight, bias: Tensor | None, shared: Weight | None = None) -> nn.Module:
         packed = self.kernels.pack(weight)
         if not (shared and _same_memory(packed, shared)):
             packed = self.store.keep(packed) if self.store else packed.to(self.device)
         layer = self.kernels.linear(packed, bias)
-        if isinstance(self.store, Disk):
+        if isinstance(self.store, DiskStore):
             self.store.release_after(layer, [packed])
         return layer
 
-    def _cut(self, name: str, entry: Entry) -> Cut:
-        return self.costs.share.cut(self.costs.inventory.shape, name, *entry.shape)
+    def _cut(self, name: str, entry: Entry) -> Shard:
+        return self.costs.shard_plan.shard(self.costs.inventory.spec, name, *entry.shape)
 
     def _slice(self, entry: Entry, rows: range, columns: range) -> Weight:
-        checkpoint, width = self.skeleton.checkpoint, entry.shape[1]
-        if isinstance(self.store, Disk) and not entry.scheme and len(columns) == width:
+        checkpoint, width = self.meta_model.checkpoint, entry.shape[1]
+        if isinstance(self.store, DiskStore) and not entry.scheme and len(columns) == width:
             start = (entry.first_row + rows.start) * width
             if (values := self.store.view(checkpoint.tensors[entry.tensors[0]], start, (len(rows), width))) is not None:
                 return DenseWeight(values)

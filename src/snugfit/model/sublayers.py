@@ -15,7 +15,7 @@ from snugfit.model.stubs import Stub, first_of
 
 
 @dataclass
-class Part:
+class Sublayer:
     """A module that holds linear layers or experts: attention, say, or an MLP. All names are from the block."""
 
     name: str
@@ -32,7 +32,7 @@ class Part:
         return Stub(lambda *_, **__: result, real)
 
 
-def find_parts(block: nn.Module, run: Callable[[], object], tokens: int) -> list[Part]:
+def find_sublayers(block: nn.Module, run: Callable[[], object], tokens: int) -> list[Sublayer]:
     """In order of use. A layer that does not see each of the `tokens` exactly once is in none."""
     modules = {name: module for name, module in block.named_modules() if ".experts." not in f".{name}"}
     calls: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
@@ -47,15 +47,15 @@ def find_parts(block: nn.Module, run: Callable[[], object], tokens: int) -> list
     once = {name: seen[0] for name, seen in calls.items() if len(seen) == 1}
     norms = {name: output for name, (_, output) in once.items() if _is_norm(modules[name])}
 
-    parts: dict[str, Part] = {}
+    parts: dict[str, Sublayer] = {}
     for name, (x, output) in once.items():
         if isinstance(modules[name], Experts):
-            parts[name] = Part(name, None, 2)
+            parts[name] = Sublayer(name, None, 2)
         elif isinstance(modules[name], LazyLinear) and x is not None and x.shape[:-1].numel() == tokens:
             owner = name.rpartition(".")[0]
             whole = once.get(owner, (None, output))[1]
             length = len(whole) if isinstance(whole, tuple) else None
-            part = parts.setdefault(owner, Part(owner, length, first_of(whole).ndim))
+            part = parts.setdefault(owner, Sublayer(owner, length, first_of(whole).ndim))
             place = next((i for i, stage in enumerate(part.stages) if _same(once[stage[0]][0], x)), len(part.stages))
             part.stages[place : place + 1] = [(*part.stages[place], name) if place < len(part.stages) else (name,)]
             part.writes = (

@@ -8,18 +8,18 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.llava import IMAGE_MARK
 from snugfit.data import Message, Record
 from snugfit.data.chats import ToolChat
-from snugfit.data.images import pictures_in, without_pictures
+from snugfit.data.images import images_in, without_images
 from snugfit.data.lengths import MAX_WHOLE
-from snugfit.data.windows import Illustrated
+from snugfit.data.windows import MultimodalWindow
 from snugfit.model.conversations import conversation_name, conversation_template
-from snugfit.model.images import open_picture
+from snugfit.model.images import open_image
 from snugfit.model.tokenizer_files import load_tokenizer
 from snugfit.model.tools import Tools, ToolSupport
-from snugfit.model.vision import IMAGE, Eyes
+from snugfit.model.vision import IMAGE_TOKEN, ImageEncoder
 from snugfit.utils.errors import ContextError, InputError
 
 log = logging.getLogger(__name__)
@@ -35,21 +35,21 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 class Tokenizer:
-    def __init__(self, skeleton: Skeleton, folder: Path | None = None, most_tokens: int | None = None) -> None:
-        self.most_tokens = most_tokens  # a text far beyond it is refused before it takes memory
-        self._skeleton = skeleton
-        self.folder = folder or skeleton.checkpoint.folder
-        self.vocabulary_size: int = skeleton.config.vocab_size
+    def __init__(self, meta_model: MetaModel, folder: Path | None = None, max_tokens: int | None = None) -> None:
+        self.max_tokens = max_tokens  # a text far beyond it is refused before it takes memory
+        self._meta_model = meta_model
+        self.folder = folder or meta_model.checkpoint.folder
+        self.vocabulary_size: int = meta_model.config.vocab_size
         if not has_tokenizer(self.folder):
             raise InputError(f"{self.folder} has no tokenizer.json or tokenizer.model, so it cannot read text.")
-        self.backend = load_tokenizer(self.folder, skeleton.model.config, skeleton.trust_remote_code)
-        if self.backend.chat_template is None and skeleton.checkpoint.tower_folder:
+        self.backend = load_tokenizer(self.folder, meta_model.model.config, meta_model.trust_remote_code)
+        if self.backend.chat_template is None and meta_model.checkpoint.vision_encoder_folder:
             log.warning(
                 "Using LLaVA's %s conversation. A chat_template.jinja in the folder overrides it.",
-                conversation_name(skeleton.checkpoint),
+                conversation_name(meta_model.checkpoint),
             )
-            self.backend.chat_template = conversation_template(skeleton.checkpoint)
-        self.takes_parts = skeleton.family.sees_images  # such templates may skip content that is a plain string
+            self.backend.chat_template = conversation_template(meta_model.checkpoint)
+        self.takes_parts = meta_model.family.takes_images  # such templates may skip content that is a plain string
         bos = self.backend.bos_token_id
         self.start: list[int] = [bos] if self.backend("a").input_ids[:1] == [bos] else []
         self._noted: set[str] = set()
@@ -68,15 +68,13 @@ class Tokenizer:
     def encode_piece(self, text: str) -> list[int]:
         """With no start token."""
         text = text.encode(errors="replace").decode()  # a lone surrogate is not text to the tokenizer
-        if self.most_tokens and len(text) > _PIECE:
+        if self.max_tokens and len(text) > _PIECE:
             counts = accumulate(
                 len(self.unlimited_ids(text[start : start + _PIECE])) for start in range(0, len(text), _PIECE)
             )
-            if len(text) > _PIECE + _LONGEST_TOKENS * self.most_tokens or any(
-                n > 1.1 * self.most_tokens for n in counts
-            ):
+            if len(text) > _PIECE + _LONGEST_TOKENS * self.max_tokens or any(n > 1.1 * self.max_tokens for n in counts):
                 raise ContextError(
-                    f"The prompt has {len(text):,} characters, and the context holds {self.most_tokens:,} tokens."
+                    f"The prompt has {len(text):,} characters, and the context holds {self.max_tokens:,} tokens."
                 )
         ids = self.unlimited_ids(text)
         if ids and max(ids) >= self.vocabulary_size:
@@ -92,9 +90,9 @@ class Tokenizer:
                 f"The prompt marks {text.count(IMAGE_MARK)} places with {IMAGE_MARK}, for {images} images."
             )
         if (mark := self.backend.get_added_vocab().get(IMAGE_MARK)) is not None and mark < self.vocabulary_size:
-            return [IMAGE if token == mark else token for token in self.encode(text)]
+            return [IMAGE_TOKEN if token == mark else token for token in self.encode(text)]
         first, *others = map(self.encode, text.split(IMAGE_MARK))
-        return first + [token for other in others for token in [IMAGE, *other[len(self.start) :]]]
+        return first + [token for other in others for token in [IMAGE_TOKEN, *other[len(self.start) :]]]
 
     def add_image_token(self) -> int:
         self.backend.add_tokens([IMAGE_MARK], special_tokens=True)
@@ -105,32 +103,34 @@ class Tokenizer:
         if isinstance(record, str):
             return self.encode(record)
         tools = record.tools if isinstance(record, ToolChat) else []
-        pictures = pictures_in(record)
-        if pictures and not self.takes_parts:
+        images = images_in(record)
+        if images and not self.takes_parts:
             self.note_once("images", f"{self.folder} is run on text only, so the data's images are left out.")
-            record = without_pictures(record)
-            pictures = []
+            record = without_images(record)
+            images = []
         try:
             text = self._render_record(record, tools)
             if len(text) > _MAX_RENDERED:
                 text = text[:_MAX_RENDERED]
-                pictures = pictures[: text.count(IMAGE_MARK)]
-            tokens = self.encode_marked(text, len(pictures))
+                images = images[: text.count(IMAGE_MARK)]
+            tokens = self.encode_marked(text, len(images))
         except InputError as error:
             self.note_once("refused", f"{error} Such chats are skipped.")
             return []
-        if not pictures:
+        if not images:
             return tokens
         # Each is prepared now, so that a damaged one is found, and its memory known, before any work.
-        sizes = (image.size for image in map(open_picture, pictures) if self._eyes.prepare(image))
-        layouts = (self._eyes.layout(size, self.encode_piece) for size in sizes)
-        window = Illustrated(new for token in tokens for new in (next(layouts) if token == IMAGE else [token]))
-        window.pictures = pictures
-        window.last_feature = len(window) - 1 - window[::-1].index(IMAGE)
-        if window.last_feature >= self._skeleton.context:
+        sizes = (image.size for image in map(open_image, images) if self._image_encoder.prepare(image))
+        layouts = (self._image_encoder.layout(size, self.encode_piece) for size in sizes)
+        window = MultimodalWindow(
+            new for token in tokens for new in (next(layouts) if token == IMAGE_TOKEN else [token])
+        )
+        window.images = images
+        window.last_feature = len(window) - 1 - window[::-1].index(IMAGE_TOKEN)
+        if window.last_feature >= self._meta_model.max_model_len:
             self.note_once("long", "Samples whose images alone pass the model's context are skipped.")
             return []
-        del window[self._skeleton.context :]
+        del window[self._meta_model.max_model_len :]
         return window
 
     def _render_record(self, chat: list[Message], tools: Tools) -> str:
@@ -151,8 +151,8 @@ class Tokenizer:
         return ToolSupport.of(tried)
 
     @cached_property
-    def _eyes(self) -> Eyes:
-        return Eyes(self._skeleton)
+    def _image_encoder(self) -> ImageEncoder:
+        return ImageEncoder(self._meta_model)
 
     def open_user_turn(self) -> list[int]:
         """The tokens that come before a user's first word."""

@@ -7,31 +7,38 @@ from dataclasses import replace
 
 from snugfit.config.presets import SCHEMES
 from snugfit.planner.budgets import CPU, DISK
-from snugfit.planner.costs import Room
-from snugfit.planner.device_map import Seating
-from snugfit.planner.inventory import TOWER
+from snugfit.planner.costs import KVCacheSize
+from snugfit.planner.device_map import DeviceMap
+from snugfit.planner.inventory import VISION_ENCODER
 from snugfit.planner.planner import Placement, Planner, context_lengths
 from snugfit.utils.machine import cpu_quota, free_disk
 
 # Bytes a second that decoding is assumed to read.
-_GPU_SPEED, _CORE_SPEED, _MOST_CPU_SPEED, _DISK_SPEED = 600e9, 15e9, 60e9, 2e9
-_LEAST_CONTEXT = 256
+_GPU_SPEED, _CORE_SPEED, _MAX_CPU_SPEED, _DISK_SPEED = 600e9, 15e9, 60e9, 2e9
+_MIN_CONTEXT = 256
 
 
 def ways_to_fit(planner: Planner, failed: Placement) -> Iterator[str]:
     """Each has been planned, and fits."""
-    inventory, settings, room = planner.inventory, planner.settings, failed.room
+    inventory, settings, room = planner.inventory, planner.settings, failed.cache_size
 
     def would(advice: str, **changes: object) -> Iterator[str]:
         if (placement := replace(planner, **changes).at(room, may_offload=True)).fits:  # type: ignore[arg-type]
             yield advice + ", with offload" * (placement.offloaded and "offload" not in advice)
 
-    if (least := inventory.shape.image_tokens + _LEAST_CONTEXT) < room.context:
-        rooms = [Room(length, room.contexts) for length in context_lengths(least, room.context)]
+    if (least := inventory.spec.image_tokens + _MIN_CONTEXT) < room.max_model_len:
+        rooms = [KVCacheSize(length, room.num_seqs) for length in context_lengths(least, room.max_model_len)]
         if shorter := planner.largest(rooms, may_offload=False) or planner.largest(rooms, may_offload=True):
-            yield f"a shorter context: --max-model-len {shorter.room.context}" + ", with offload" * shorter.offloaded
-    if fewer := planner.largest([Room(room.context, count + 1) for count in range(room.contexts)], may_offload=True):
-        yield f"fewer sequences at once: --max-num-seqs {fewer.room.contexts}" + ", with offload" * fewer.offloaded
+            yield (
+                f"a shorter context: --max-model-len {shorter.cache_size.max_model_len}"
+                + ", with offload" * shorter.offloaded
+            )
+    if fewer := planner.largest(
+        [KVCacheSize(room.max_model_len, count + 1) for count in range(room.num_seqs)], may_offload=True
+    ):
+        yield (
+            f"fewer sequences at once: --max-num-seqs {fewer.cache_size.num_seqs}" + ", with offload" * fewer.offloaded
+        )
     if not settings.cache_dtype:
         yield from would("an FP8 cache: --kv-cache-dtype fp8", settings=replace(settings, kv_cache_dtype="fp8"))
     widest = max((scheme.bits for scheme in inventory.schemes), default=16)
@@ -48,18 +55,18 @@ def ways_to_fit(planner: Planner, failed: Placement) -> Iterator[str]:
         yield from would("offload to disk: --disk", budgets=[replace(budget, disk=disk) for budget in planner.budgets])
     roomy = replace(planner, budgets=[replace(budget, cpu=2**50) for budget in planner.budgets]).at(room, True)
     if roomy.fits:
-        need = max(rank.uses[CPU].total for rank in roomy.ranks) * settings.ranks / 2**30
+        need = max(rank.usage[CPU].total for rank in roomy.ranks) * settings.ranks / 2**30
         yield f"{'offload to ' * roomy.offloaded}more CPU memory: --cpu-memory {math.ceil(need * 10 + 0.2) / 10}"
 
 
 def tokens_per_second(placement: Placement) -> float:
     """Of one sequence, if reading the weights is all that takes time."""
     together = placement.ranks[0].costs.settings.tensor_parallel_size
-    cpu = min(_MOST_CPU_SPEED, _CORE_SPEED * (cpu_quota() or os.cpu_count() or 1))
+    cpu = min(_MAX_CPU_SPEED, _CORE_SPEED * (cpu_quota() or os.cpu_count() or 1))
     speeds = {CPU: cpu / together, DISK: _DISK_SPEED / together}
 
-    def seconds(rank: Seating) -> float:
-        tiers = {part: tier for part, tier in rank.tiers.items() if part != TOWER}
+    def seconds(rank: DeviceMap) -> float:
+        tiers = {part: tier for part, tier in rank.devices.items() if part != VISION_ENCODER}
         return sum(
             rank.costs.size(p, tier not in speeds).active / speeds.get(tier, _GPU_SPEED) for p, tier in tiers.items()
         )

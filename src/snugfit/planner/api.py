@@ -7,11 +7,11 @@ from typing import Any
 
 from snugfit.config.presets import check_mean_bits, chosen_scheme
 from snugfit.config.settings import Settings
-from snugfit.planner.budgets import imagined_budgets
+from snugfit.planner.budgets import stated_budgets
 from snugfit.planner.inventory import inventory_of
 from snugfit.planner.planner import Planner
 from snugfit.planner.report import Plan
-from snugfit.planner.vllm import VLLM_SHARE, vllm_command
+from snugfit.planner.vllm import VLLM_GPU_UTILIZATION, vllm_command
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -36,11 +36,13 @@ def plan(
         check_mean_bits(bits, name, [own])
     if is_changed := bool(scheme or group_size is not None or bits):
         inventory = inventory.in_scheme(chosen_scheme(scheme or "W4A16", group_size)[1], bits)
-    budgets = imagined_budgets(settings)
+    budgets = stated_budgets(settings)
     settings.note_what_is_not_needed(bool(budgets[0].gpus), bool(inventory.schemes))
     if engine == "vllm" and budgets[0].gpus and not settings.gpu_memory_utilization:
-        settings = replace(settings, gpu_memory_utilization=VLLM_SHARE)
-        budgets = [replace(b, gpus={name: int(size * VLLM_SHARE) for name, size in b.gpus.items()}) for b in budgets]
+        settings = replace(settings, gpu_memory_utilization=VLLM_GPU_UTILIZATION)
+        budgets = [
+            replace(b, gpus={name: int(size * VLLM_GPU_UTILIZATION) for name, size in b.gpus.items()}) for b in budgets
+        ]
     planner = Planner.of(inventory, settings, budgets)
     placement = planner.best()
     if not placement.fits and budgets[0].gpus and settings.gpu_memory and settings.cpu_memory is None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from snugfit.config.constants import MIB
-from snugfit.config.settings import MOST_RANKS, Settings
+from snugfit.config.settings import MAX_RANKS, Settings
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, free_disk
 from snugfit.utils.units import format_size
@@ -31,17 +31,17 @@ class Budget:
     resident: int = 0  # what the process holds already, where that is known
 
     @property
-    def tiers(self) -> dict[str, int]:
+    def devices(self) -> dict[str, int]:
         """Fastest first."""
         return {name: size for name, size in (self.gpus | {CPU: self.cpu, DISK: self.disk}).items() if size}
 
 
-def imagined_budgets(settings: Settings) -> list[Budget]:
+def stated_budgets(settings: Settings) -> list[Budget]:
     """For each rank. A stated size is believed, since a plan may be for another machine."""
     stated = settings.gpu_bytes
     gpus = _gpus_here() if stated is None else [Gpu(size, size) for size in stated]
     if stated and settings.device_name.startswith("cuda:"):
-        gpus *= min(int(settings.device_name[5:]), MOST_RANKS) + 1
+        gpus *= min(int(settings.device_name[5:]), MAX_RANKS) + 1
     cpu = available_memory() if settings.cpu_bytes is None else settings.cpu_bytes
     return [
         budget_of(settings, {index: gpus[index] for index in own}, cpu, settings.ranks)

@@ -7,20 +7,20 @@ from pathlib import Path
 
 from snugfit.checkpoint.header import DTYPE_BITS
 from snugfit.config.constants import (
-    FLOAT,
-    LONGEST_IMAGE_SIDE,
+    FLOAT32_BYTES,
+    MAX_BATCHED_TOKENS,
+    MAX_IMAGE_SIDE,
     MIB,
-    PAGE,
+    PAGE_SIZE,
     REQUEST_BYTES,
-    STEP_TOKENS,
     chunk_elements,
     logit_rows,
     pages_for,
 )
 from snugfit.config.settings import Settings
-from snugfit.planner.inventory import EMBEDDING, HEAD, TOWER, Inventory
-from snugfit.planner.sharding import Share, share_out
-from snugfit.planner.sizes import Mode, Size, embedding_size, head_size, part_size
+from snugfit.planner.inventory import EMBEDDING, HEAD, VISION_ENCODER, Inventory
+from snugfit.planner.sharding import ShardPlan, plan_shards
+from snugfit.planner.sizes import ComputeMode, PartSize, embedding_size, head_size, part_size
 
 PartName = int | str  # a block's index, or one of the parts around the blocks
 
@@ -30,35 +30,35 @@ _TOUCHED_LATER = 34 * MIB  # their code that a run reaches, and freed memory tha
 _CUDA_LIBRARIES, _CUDA_ON_HOST = 400 * MIB, 640 * MIB
 _PER_LAYER = 6 * 2**10  # the Python objects of one layer, in the skeleton and again in the model
 _LINKS = 20 * MIB  # to other ranks
-_PICTURE_CODE = 16 * MIB
+_IMAGE_CODE = 16 * MIB
 _SERVER, _PER_GRAMMAR = 40 * MIB, 4 * MIB  # its libraries, and the state of an answer under a schema
 PER_TOKENIZER_BYTE = 19
 _PER_PIXEL = 8  # a decoded picture, and one copy
 
 
 @dataclass(frozen=True)
-class Room:
+class KVCacheSize:
     """What the cache holds."""
 
-    context: int
-    contexts: int
+    max_model_len: int
+    num_seqs: int
 
     @property
-    def pages(self) -> int:
-        return pages_for(self.context) * self.contexts
+    def num_pages(self) -> int:
+        return pages_for(self.max_model_len) * self.num_seqs
 
-    def ring(self, window: int, step_tokens: int) -> int:
+    def sliding_pages(self, window: int, step_tokens: int) -> int:
         """The pages that one sequence uses in turn in a sliding layer, or 0 where that would save nothing."""
         pages = pages_for(window + step_tokens) + 1
-        return pages if window and pages < pages_for(self.context) else 0
+        return pages if window and pages < pages_for(self.max_model_len) else 0
 
 
 @dataclass(frozen=True)
 class Costs:
     inventory: Inventory
     settings: Settings
-    room: Room
-    share: Share
+    cache_size: KVCacheSize
+    shard_plan: ShardPlan
     blocks: range
     has_ends: bool  # the embedding and the head
     is_first: bool  # the rank that reads text and pictures
@@ -67,8 +67,8 @@ class Costs:
     def parts(self) -> list[PartName]:
         """In the order in which they leave a full device. An embedding is only looked up, and loses least."""
         embedding = [EMBEDDING] * (self.has_ends and self.inventory.head is not None)
-        tower = [TOWER] * (self.is_first and self.inventory.tower is not None)
-        return [*embedding, *self.blocks, *tower, *[HEAD] * self.has_ends]
+        vision_encoder = [VISION_ENCODER] * (self.is_first and self.inventory.vision_encoder is not None)
+        return [*embedding, *self.blocks, *vision_encoder, *[HEAD] * self.has_ends]
 
     @cached_property
     def draft(self) -> "Costs | None":
@@ -76,34 +76,36 @@ class Costs:
             return None
         alone = replace(self.settings, tensor_parallel_size=1, pipeline_parallel_size=1, disk=False, draft_model=None)
         alone = replace(alone, load_in_4bit=False, load_in_8bit=False)
-        return Costs(own, alone, self.room, share_out(own, [1], [1])[0], range(own.shape.layers), True, False)
+        return Costs(
+            own, alone, self.cache_size, plan_shards(own, [1], [1])[0], range(own.spec.num_layers), True, False
+        )
 
     @property
     def logit_rows(self) -> int:
         """That a step may make."""
-        return max(self.settings.sequences, 1 + self.settings.guesses)
+        return max(self.settings.sequences, 1 + self.settings.num_draft_tokens)
 
     @property
-    def step_tokens(self) -> int:
-        return max(STEP_TOKENS, self.settings.sequences)
+    def max_batched_tokens(self) -> int:
+        return max(MAX_BATCHED_TOKENS, self.settings.sequences)
 
     @property
-    def ring(self) -> int:
-        return self.room.ring(self.inventory.shape.window, self.step_tokens)
+    def sliding_pages(self) -> int:
+        return self.cache_size.sliding_pages(self.inventory.spec.sliding_window, self.max_batched_tokens)
 
-    def mode(self, on_gpu: bool) -> Mode:
+    def mode(self, on_gpu: bool) -> ComputeMode:
         dtype = self.settings.compute_dtype
         if dtype is None and not on_gpu:
-            return Mode(on_gpu, True, FLOAT)
-        return Mode(on_gpu, False, DTYPE_BITS[dtype or self.inventory.dtype] // 8)
+            return ComputeMode(on_gpu, True, FLOAT32_BYTES)
+        return ComputeMode(on_gpu, False, DTYPE_BITS[dtype or self.inventory.dtype] // 8)
 
-    def size(self, part: PartName, on_gpu: bool) -> Size:
+    def size(self, part: PartName, on_gpu: bool) -> PartSize:
         inventory, mode = self.inventory, self.mode(on_gpu)
         if isinstance(part, int):
-            return part_size(inventory, inventory.blocks[part], self.share, mode)
-        if part == TOWER and inventory.tower:
-            return part_size(inventory, inventory.tower, self.share, mode)
-        size = (head_size if part == HEAD else embedding_size)(inventory, self.share, mode)
+            return part_size(inventory, inventory.blocks[part], self.shard_plan, mode)
+        if part == VISION_ENCODER and inventory.vision_encoder:
+            return part_size(inventory, inventory.vision_encoder, self.shard_plan, mode)
+        size = (head_size if part == HEAD else embedding_size)(inventory, self.shard_plan, mode)
         if part != HEAD or not self.draft:
             return size
         drafts = [self.draft.size(own, on_gpu) for own in self.draft.parts]
@@ -113,8 +115,13 @@ class Costs:
     def cache(self, part: PartName, on_gpu: bool) -> int:
         if not isinstance(part, int):
             return sum(self.draft.cache(own, on_gpu) for own in self.draft.blocks) if self.draft and part == HEAD else 0
-        ring = self.inventory.shape.slides[part] and self.ring
-        return (ring * self.room.contexts or self.room.pages) * PAGE * self._cached_width * self._cached_number(on_gpu)
+        ring = self.inventory.spec.is_sliding[part] and self.sliding_pages
+        return (
+            (ring * self.cache_size.num_seqs or self.cache_size.num_pages)
+            * PAGE_SIZE
+            * self._cached_width
+            * self._cached_number(on_gpu)
+        )
 
     def is_fused(self, on_gpu: bool) -> bool:
         """Whether blocks run as one native call. They do not, if one of their layers has no native kernel."""
@@ -122,29 +129,33 @@ class Costs:
         is_whole = settings.may_fuse
         is_packed = inventory.schemes and not self.size(self.blocks[-1], on_gpu).dequantizing
         is_whole &= not (settings.round_activations and any(scheme.activations for scheme in inventory.schemes))
-        is_whole &= not (any(inventory.shape.routes) and (settings.disk or settings.gpu_memory))
-        return bool(self.mode(on_gpu).is_native and inventory.shape.family.plain_block and is_whole and is_packed)
+        is_whole &= not (any(inventory.spec.is_moe) and (settings.disk or settings.gpu_memory))
+        return bool(self.mode(on_gpu).is_native and inventory.spec.family.plain_block and is_whole and is_packed)
 
     def step(self, on_gpu: bool) -> int:
         """The activations of a full step, at their widest."""
-        shape, share, number = self.inventory.shape, self.share, self.mode(on_gpu).number
-        tokens = min(self.step_tokens, self.room.pages * PAGE)
+        shape, share, number = self.inventory.spec, self.shard_plan, self.mode(on_gpu).itemsize
+        tokens = min(self.max_batched_tokens, self.cache_size.num_pages * PAGE_SIZE)
         qkv = (len(share.heads) + 2 * len(share.kv_heads)) * shape.head_dim
-        if shape.latent:
+        if shape.mla:
             qkv = len(share.heads) * (self._cached_width + shape.head_dim)
         inner = max(
-            len(share.inner) * (not all(shape.routes)), len(share.shared_inner), shape.expert_inner * any(shape.routes)
+            len(share.intermediate) * (not all(shape.is_moe)),
+            len(share.shared_intermediate),
+            shape.moe_intermediate_size * any(shape.is_moe),
         )
         if self.is_fused(on_gpu):
-            routed = (2 * inner + 2 * shape.hidden) * any(shape.routes)
-            return int(tokens * FLOAT * (max(2 * inner, qkv) + 0.4 * inner + qkv + 4 * shape.hidden + routed))
-        widest = max(4 * qkv * number, 4 * inner * number, 4 * shape.hidden * FLOAT)
+            routed = (2 * inner + 2 * shape.hidden_size) * any(shape.is_moe)
+            return int(
+                tokens * FLOAT32_BYTES * (max(2 * inner, qkv) + 0.4 * inner + qkv + 4 * shape.hidden_size + routed)
+            )
+        widest = max(4 * qkv * number, 4 * inner * number, 4 * shape.hidden_size * FLOAT32_BYTES)
         dequantizing = max(self.size(part, on_gpu).dequantizing for part in {self.blocks[0], self.blocks[-1]})
-        return tokens * (widest + 5 * shape.hidden * number) + max(dequantizing, self._attending(on_gpu))
+        return tokens * (widest + 5 * shape.hidden_size * number) + max(dequantizing, self._attending(on_gpu))
 
     def beyond_step(self, part: PartName, on_gpu: bool) -> int:
         """Scratch that the head or the tower needs, where that of a step is not enough."""
-        if part not in (HEAD, TOWER):
+        if part not in (HEAD, VISION_ENCODER):
             return 0
         own = (self._logits if part == HEAD else self._seeing)(on_gpu) + self.size(part, on_gpu).dequantizing
         own += self.draft.step(on_gpu) if self.draft and part == HEAD else 0
@@ -152,15 +163,17 @@ class Costs:
 
     def features(self, on_gpu: bool) -> int:
         """Of the pictures that one step reaches."""
-        tokens = min(self.room.pages * PAGE, 2 * (self.inventory.shape.image_tokens + self.step_tokens))
-        return tokens * self.inventory.shape.hidden * self.mode(on_gpu).number
+        tokens = min(
+            self.cache_size.num_pages * PAGE_SIZE, 2 * (self.inventory.spec.image_tokens + self.max_batched_tokens)
+        )
+        return tokens * self.inventory.spec.hidden_size * self.mode(on_gpu).itemsize
 
-    def picture(self) -> int:
+    def image_decoding(self) -> int:
         """Decoding the largest, or cutting it into tiles."""
-        if not (self.is_first and (tower := self.inventory.shape.tower)):
+        if not (self.is_first and (vision_encoder := self.inventory.spec.vision)):
             return 0
-        shrunk = min(self.settings.max_image_pixels, LONGEST_IMAGE_SIDE**2)
-        tiling = 3 * tower.tiles * tower.side**2 * 3 * FLOAT + 16 * shrunk
+        shrunk = min(self.settings.max_image_pixels, MAX_IMAGE_SIDE**2)
+        tiling = 3 * vision_encoder.max_tiles * vision_encoder.image_size**2 * 3 * FLOAT32_BYTES + 16 * shrunk
         return max(_PER_PIXEL * self.settings.max_image_pixels, tiling)
 
     def overhead(self, has_gpu: bool) -> int:
@@ -170,11 +183,11 @@ class Costs:
 
     def overhead_from(self, resident: int) -> int:
         """Of a process that holds this much as it starts to load."""
-        for_pictures = _PICTURE_CODE * (TOWER in self.parts)
+        for_images = _IMAGE_CODE * (VISION_ENCODER in self.parts)
         grammars = _PER_GRAMMAR * self.settings.sequences + self.tokenizer  # they hold the vocabulary again
         serving = (_SERVER + REQUEST_BYTES + grammars) * (self.is_first and self.settings.serving)
         linked = _LINKS * (self.settings.ranks > 1)
-        return resident + linked + serving + _TOUCHED_LATER + for_pictures + _PER_LAYER * self._layers + self.tokenizer
+        return resident + linked + serving + _TOUCHED_LATER + for_images + _PER_LAYER * self._layers + self.tokenizer
 
     @property
     def tokenizer(self) -> int:
@@ -186,38 +199,47 @@ class Costs:
 
     @cached_property
     def _cached_width(self) -> int:
-        shape = self.inventory.shape
-        if shape.latent:
-            return shape.latent.rank + shape.latent.rope_dim
-        return len(self.share.kv_heads) * (2 * shape.head_dim + -shape.head_dim % PAGE)
+        shape = self.inventory.spec
+        if shape.mla:
+            return shape.mla.kv_lora_rank + shape.mla.qk_rope_head_dim
+        return len(self.shard_plan.kv_heads) * (2 * shape.head_dim + -shape.head_dim % PAGE_SIZE)
 
     def _cached_number(self, on_gpu: bool) -> int:
         mode = self.mode(on_gpu)
-        return 1 if self.settings.cache_dtype else 2 if mode.is_native else mode.number
+        return 1 if self.settings.cache_dtype else 2 if mode.is_native else mode.itemsize
 
     def _attending(self, on_gpu: bool) -> int:
         """The reference path gathers a sequence's keys and values, and makes its scores a chunk at a time."""
-        shape = self.inventory.shape
-        if self.mode(on_gpu).is_native and not (shape.latent or self.settings.cache_dtype):
+        shape = self.inventory.spec
+        if self.mode(on_gpu).is_native and not (shape.mla or self.settings.cache_dtype):
             return 0
-        seen = self.ring * PAGE if all(shape.slides) and self.ring else self.room.context
-        chunk, heads = chunk_elements(on_gpu), len(self.share.heads)
-        scores = max(heads * seen, min(chunk, heads * seen * self.step_tokens))
-        gathered = seen * self._cached_width * (2 if shape.latent else 1)
-        return 3 * FLOAT * scores + (self._cached_number(on_gpu) + 2 * FLOAT) * gathered
+        seen = (
+            self.sliding_pages * PAGE_SIZE
+            if all(shape.is_sliding) and self.sliding_pages
+            else self.cache_size.max_model_len
+        )
+        chunk, heads = chunk_elements(on_gpu), len(self.shard_plan.heads)
+        scores = max(heads * seen, min(chunk, heads * seen * self.max_batched_tokens))
+        gathered = seen * self._cached_width * (2 if shape.mla else 1)
+        return 3 * FLOAT32_BYTES * scores + (self._cached_number(on_gpu) + 2 * FLOAT32_BYTES) * gathered
 
     def _logits(self, on_gpu: bool) -> int:
-        vocabulary = self.inventory.shape.vocabulary
-        rows = max(self.logit_rows, min(logit_rows(vocabulary, on_gpu), self.room.context))
-        return FLOAT * vocabulary * (2 * rows + 8)  # and sorting one row for top-p
+        vocabulary = self.inventory.spec.vocab_size
+        rows = max(self.logit_rows, min(logit_rows(vocabulary, on_gpu), self.cache_size.max_model_len))
+        return FLOAT32_BYTES * vocabulary * (2 * rows + 8)  # and sorting one row for top-p
 
     def _seeing(self, on_gpu: bool) -> int:
-        if not (tower := self.inventory.shape.tower):
+        if not (vision_encoder := self.inventory.spec.vision):
             return 0
         # LLaVA takes all tiles together, and keeps every layer's output.
-        tiles, kept = (1, 0) if tower.pooling else (tower.tiles, tower.layers)
-        widths = max(4 * tower.inner, 3 * self.inventory.shape.hidden) + (8 + kept) * tower.hidden
-        return self.mode(on_gpu).number * (tiles * (tower.patches + 1) * widths + 3 * tower.tiles * tower.side**2)
+        tiles, kept = (1, 0) if vision_encoder.pooling else (vision_encoder.max_tiles, vision_encoder.num_layers)
+        widths = (
+            max(4 * vision_encoder.intermediate_size, 3 * self.inventory.spec.hidden_size)
+            + (8 + kept) * vision_encoder.hidden_size
+        )
+        return self.mode(on_gpu).itemsize * (
+            tiles * (vision_encoder.patches + 1) * widths + 3 * vision_encoder.max_tiles * vision_encoder.image_size**2
+        )
 
 
 @cache

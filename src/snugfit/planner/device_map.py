@@ -9,14 +9,14 @@ from itertools import accumulate, combinations
 from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, GPU_SLACK
 from snugfit.planner.budgets import CPU, DISK, Budget
 from snugfit.planner.costs import Costs, PartName
-from snugfit.planner.inventory import TOWER
+from snugfit.planner.inventory import VISION_ENCODER
 from snugfit.utils.units import ceil_div
 
 _LOOSE_PAGES = 4 * 2**20  # the kernel maps more of a file than was touched
 
 
 @dataclass
-class Use:
+class MemoryUsage:
     weights: int = 0
     vision: int = 0
     cache: int = 0
@@ -29,74 +29,77 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Seating:
+class DeviceMap:
     """A part on disk is computed on the CPU, and a block's cache lies where it is computed."""
 
     costs: Costs
     budget: Budget
-    tiers: dict[PartName, str]
+    devices: dict[PartName, str]
 
     @cached_property
-    def uses(self) -> dict[str, Use]:
-        uses = {name: self._gpu_use(name) for name in self.budget.gpus} | {CPU: self._host_use(), DISK: Use()}
+    def usage(self) -> dict[str, MemoryUsage]:
+        uses = {name: self._gpu_use(name) for name in self.budget.gpus} | {CPU: self._host_use(), DISK: MemoryUsage()}
         for part in self._on(DISK):
             size = self.costs.size(part, False)
             _add(uses[DISK], part, size.movable + size.derived)
-        return {name: uses[name] for name in self.budget.tiers}
+        return {name: uses[name] for name in self.budget.devices}
 
     @property
     def fits(self) -> bool:
-        return all(use.total <= self.budget.tiers[name] for name, use in self.uses.items())
+        return all(use.total <= self.budget.devices[name] for name, use in self.usage.items())
 
     @property
     def offloaded(self) -> bool:
         lower = (CPU, DISK) if self.budget.gpus else (DISK,)
-        return any(part != TOWER for part in self._on(*lower))
+        return any(part != VISION_ENCODER for part in self._on(*lower))
 
     @property
-    def fetching_gpu(self) -> str | None:
+    def prefetch_gpu(self) -> str | None:
         """The one that offloaded matrices are brought to, for long steps."""
         return _largest_gpu(self.budget) if _fetching(self.costs, self.budget, self._on(CPU, DISK)) else None
 
     def _on(self, *tiers: str) -> list[PartName]:
-        return [part for part, tier in self.tiers.items() if tier in tiers]
+        return [part for part, tier in self.devices.items() if tier in tiers]
 
-    def _gpu_use(self, name: str) -> Use:
-        costs, parts, use = self.costs, self._on(name), Use()
-        if parts or name == self.fetching_gpu:
-            use = Use(scratch=_working(costs), overhead=CUDA_CONTEXT)
-            use.scratch += _fetching(costs, self.budget, self._on(CPU, DISK)) * (name == self.fetching_gpu)
+    def _gpu_use(self, name: str) -> MemoryUsage:
+        costs, parts, use = self.costs, self._on(name), MemoryUsage()
+        if parts or name == self.prefetch_gpu:
+            use = MemoryUsage(scratch=_working(costs), overhead=CUDA_CONTEXT)
+            use.scratch += _fetching(costs, self.budget, self._on(CPU, DISK)) * (name == self.prefetch_gpu)
         for part in parts:
             _add_to_gpu(use, costs, part)
         return use
 
-    def _host_use(self) -> Use:
-        costs, use = self.costs, Use(overhead=self.costs.overhead(bool(self.budget.gpus)))
+    def _host_use(self) -> MemoryUsage:
+        costs, use = self.costs, MemoryUsage(overhead=self.costs.overhead(bool(self.budget.gpus)))
         use.overhead = max(use.overhead, costs.overhead_from(self.budget.resident))
         here = {part: costs.size(part, False) for part in self._on(CPU, DISK)}
         for part, size in here.items():
-            in_memory = self.tiers[part] == CPU
+            in_memory = self.devices[part] == CPU
             _add(use, part, size.pinned + size.movable * in_memory)
             use.cache += costs.cache(part, False)
             use.scratch += size.derived * in_memory
         # A fused block reads all its matrices in one call.
         fused = costs.is_fused(False)
         mapped = (
-            s.movable if fused and isinstance(p, int) else s.largest for p, s in here.items() if self.tiers[p] == DISK
+            s.movable if fused and isinstance(p, int) else s.largest for p, s in here.items() if self.devices[p] == DISK
         )
         use.scratch += max((size + _LOOSE_PAGES for size in mapped), default=0)
 
         step = costs.step(False) * bool(here)
-        working = step + max((costs.beyond_step(part, False) for part in here if part != TOWER), default=0)
-        seeing = max(costs.picture() + step * fused, step + costs.beyond_step(TOWER, False) if TOWER in here else 0)
-        loading = max(costs.size(part, part not in here).loading for part in self.tiers)
+        working = step + max((costs.beyond_step(part, False) for part in here if part != VISION_ENCODER), default=0)
+        seeing = max(
+            costs.image_decoding() + step * fused,
+            step + costs.beyond_step(VISION_ENCODER, False) if VISION_ENCODER in here else 0,
+        )
+        loading = max(costs.size(part, part not in here).loading for part in self.devices)
         loading -= use.cache + costs.tokenizer  # they come later
         use.scratch += use.overhead + max(working, loading)
-        use.vision += max(0, seeing - max(working, loading)) + costs.features(False) * (TOWER in here)
+        use.vision += max(0, seeing - max(working, loading)) + costs.features(False) * (VISION_ENCODER in here)
         return use
 
 
-def seat(costs: Costs, budget: Budget, may_offload: bool) -> Seating:
+def assign_devices(costs: Costs, budget: Budget, may_offload: bool) -> DeviceMap:
     """With as little offloaded as can be. Where nothing fits, the result shows by how much."""
     parts = costs.parts
     down, on_gpus = len(parts), {}
@@ -107,13 +110,13 @@ def seat(costs: Costs, budget: Budget, may_offload: bool) -> Seating:
         down = _first(choices, lambda count: _Gpus(costs, budget, count).packed(1.0) is not None)
         on_gpus = _Gpus(costs, budget, down).balanced()
 
-    def with_on_disk(count: int) -> Seating:
-        return Seating(
+    def with_on_disk(count: int) -> DeviceMap:
+        return DeviceMap(
             costs, budget, dict.fromkeys(parts[:count], DISK) | dict.fromkeys(parts[count:down], CPU) | on_gpus
         )
 
     def host_holds(count: int) -> bool:
-        return with_on_disk(count).uses[CPU].total <= budget.cpu
+        return with_on_disk(count).usage[CPU].total <= budget.cpu
 
     return with_on_disk(_first(range(down + 1), host_holds) if budget.disk and may_offload else 0)
 
@@ -174,8 +177,8 @@ def _first(choices: Sequence[int], is_enough: Callable[[int], bool]) -> int:
 
 def _forced_down(costs: Costs, gpus: int) -> int:
     """The parts that --gpu-layers and --cpu-offload-gb send to the host, whatever would fit."""
-    settings, layers = costs.settings, costs.inventory.shape.layers
-    most = layers if settings.most_gpu_blocks is None else settings.most_gpu_blocks
+    settings, layers = costs.settings, costs.inventory.spec.num_layers
+    most = layers if settings.max_gpu_blocks is None else settings.max_gpu_blocks
     by_count = ceil_div(max(0, layers - most) * len(costs.blocks), layers)
     sizes = list(accumulate((costs.size(block, True).movable for block in costs.blocks), initial=0))
     blocks = min(len(costs.blocks), max(by_count, bisect_left(sizes, settings.cpu_offload_gb * gpus * 2**30)))
@@ -198,22 +201,22 @@ def _largest_gpu(budget: Budget) -> str:
 
 
 def _on_gpu(costs: Costs, part: PartName) -> int:
-    _add_to_gpu(use := Use(), costs, part)
+    _add_to_gpu(use := MemoryUsage(), costs, part)
     return use.total
 
 
-def _add_to_gpu(use: Use, costs: Costs, part: PartName) -> None:
+def _add_to_gpu(use: MemoryUsage, costs: Costs, part: PartName) -> None:
     size, scratch = costs.size(part, True), int(GPU_SLACK * costs.beyond_step(part, True))
     _add(use, part, size.movable + size.pinned)
     use.cache += costs.cache(part, True)
-    if part == TOWER:
+    if part == VISION_ENCODER:
         use.vision += scratch + costs.features(True)
     else:
         use.scratch += scratch
 
 
-def _add(use: Use, part: PartName, size: int) -> None:
-    if part == TOWER:
+def _add(use: MemoryUsage, part: PartName, size: int) -> None:
+    if part == VISION_ENCODER:
         use.vision += size
     else:
         use.weights += size

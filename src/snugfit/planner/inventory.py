@@ -10,13 +10,13 @@ from functools import cache, cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from snugfit.architectures.parameters import Parameter, block_parameters, tower_parameters
-from snugfit.architectures.spec import Shape, shape_of
+from snugfit.architectures.parameters import Parameter, block_parameters, vision_encoder_parameters
+from snugfit.architectures.spec import ModelSpec, model_spec
 from snugfit.checkpoint.described import DescribedCheckpoint
 from snugfit.checkpoint.locate import locate
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.config.constants import scheme_on_loading
-from snugfit.config.presets import SCALE_DTYPES, settled
+from snugfit.config.presets import SCALE_DTYPES, with_dividing_groups
 from snugfit.config.scheme import Scheme
 from snugfit.formats.layouts import Catalog
 from snugfit.formats.layouts.compressed_tensors import scheme_of
@@ -25,16 +25,16 @@ from snugfit.formats.layouts.twins import expert_of, without_twin_experts
 from snugfit.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from snugfit.architectures.meta_model import Skeleton
+    from snugfit.architectures.meta_model import MetaModel
 
 log = logging.getLogger(__name__)
 
-EMBEDDING, HEAD, TOWER = "embed_tokens", "lm_head", "tower"
+EMBEDDING, HEAD, VISION_ENCODER = "embed_tokens", "lm_head", "tower"
 _IN_BLOCK = re.compile(r".*?\blayers\.(\d+)\.(.*)")
 
 
 @dataclass(frozen=True)
-class Item:
+class ParameterInfo:
     name: str  # from its block, and without an expert's number
     shape: tuple[int, ...]
     dtype: str
@@ -50,25 +50,25 @@ class Item:
 class Part:
     """What is placed as one. Blocks that are alike are the same object, and so are sized once."""
 
-    items: Counter[Item]
+    items: Counter[ParameterInfo]
 
 
 @dataclass(frozen=True, eq=False)
 class Inventory:
-    shape: Shape
+    spec: ModelSpec
     dtype: str  # that a GPU runs it in
     blocks: tuple[Part, ...]
-    embedding: Item
-    head: Item | None  # None where it is the embedding
-    tower: Part | None
+    embedding: ParameterInfo
+    head: ParameterInfo | None  # None where it is the embedding
+    vision_encoder: Part | None
     tokenizer_bytes: int  # of its file
     draft: "Inventory | None" = None  # it lies with the output layer
 
     @cached_property
     def parameters(self) -> int:
-        parts = Counter([*self.blocks, *filter(None, [self.tower])])
+        parts = Counter([*self.blocks, *filter(None, [self.vision_encoder])])
         inside = sum(prod(item.shape) * n * times for part, times in parts.items() for item, n in part.items.items())
-        return inside + self.shape.hidden + prod(self.embedding.shape) * (2 if self.head else 1)
+        return inside + self.spec.hidden_size + prod(self.embedding.shape) * (2 if self.head else 1)
 
     @cached_property
     def schemes(self) -> set[Scheme]:
@@ -78,12 +78,14 @@ class Inventory:
         """As `compress` would leave it."""
         if scheme:
             widths = [item.shape[1] for item in self.blocks[-1].items.elements() if item.is_linear]
-            scheme = replace(settled(scheme, widths), scale_dtype=SCALE_DTYPES.get(scheme.kind, self.dtype))
+            scheme = replace(
+                with_dividing_groups(scheme, widths), scale_dtype=SCALE_DTYPES.get(scheme.kind, self.dtype)
+            )
 
-        def changed(item: Item) -> Item:
+        def changed(item: ParameterInfo) -> ParameterInfo:
             if scheme and item.shape[1] % (scheme.group_size or 1) == 0:
                 return replace(item, scheme=scheme, mean_bits=mean_bits)
-            return Item(item.name, item.shape, self.dtype if item.scheme else item.dtype)
+            return ParameterInfo(item.name, item.shape, self.dtype if item.scheme else item.dtype)
 
         return self._with_linears(changed)
 
@@ -92,7 +94,7 @@ class Inventory:
             lambda item: replace(item, scheme=item.scheme or scheme_on_loading(bits, item.shape[1]))
         )
 
-    def _with_linears(self, change: Callable[[Item], Item]) -> "Inventory":
+    def _with_linears(self, change: Callable[[ParameterInfo], ParameterInfo]) -> "Inventory":
         @cache
         def changed(block: Part) -> Part:
             return _part((change(item) if item.is_linear else item, count) for item, count in block.items.items())
@@ -103,60 +105,70 @@ class Inventory:
 def inventory_of(model: str | os.PathLike[str]) -> Inventory:
     """No weights are downloaded."""
     folder = locate(model, weights=False)
-    described = DescribedCheckpoint(folder, separate_tower=False)
+    described = DescribedCheckpoint(folder, separate_vision_encoder=False)
     if any(not file.endswith(".json") for file in described.weight_files) or _has_pickled_shards(described):
         try:
-            return stored_inventory(Checkpoint(folder, separate_tower=False))
+            return stored_inventory(Checkpoint(folder, separate_vision_encoder=False))
         except InputError as error:
             log.warning("%s The plan goes by %s alone.", error, CONFIG)
     return described_inventory(described)
 
 
-def built_inventory(skeleton: "Skeleton") -> Inventory:
+def built_inventory(meta_model: "MetaModel") -> Inventory:
     """By the config as transformers has read it."""
-    return stored_inventory(skeleton.checkpoint, skeleton.model.config.to_dict())
+    return stored_inventory(meta_model.checkpoint, meta_model.model.config.to_dict())
 
 
 def stored_inventory(checkpoint: Checkpoint, resolved_config: dict[str, Any] | None = None) -> Inventory:
-    shape, (sample, twins) = shape_of(checkpoint, resolved_config), without_twin_experts(checkpoint)
+    shape, (sample, twins) = model_spec(checkpoint, resolved_config), without_twin_experts(checkpoint)
     catalog = Catalog(sample)
-    parts: dict[int | str, Counter[Item]] = defaultdict(Counter)
+    parts: dict[int | str, Counter[ParameterInfo]] = defaultdict(Counter)
     for name, whole in published({entry.name: entry for entry in catalog.parameters}, shape.model_type).items():
         for entry in whole.parts or [whole]:
             own, place = entry.name if whole.parts else name, name.rpartition(".")[0].rpartition(".")[2]
             dtype = checkpoint.tensors[entry.tensors[0]].dtype
             match = None if is_vision(name) else _IN_BLOCK.fullmatch(own)
-            item = Item(
+            item = ParameterInfo(
                 re.sub(r"experts\.\d+", "experts", match[2]) if match else own, entry.shape, dtype, entry.scheme
             )
-            key = int(match[1]) if match else TOWER if is_vision(name) else place
+            key = int(match[1]) if match else VISION_ENCODER if is_vision(name) else place
             parts[key][item] += 1 + twins[expert_of(entry.tensors[0])]
-    if missing := [key for key in (EMBEDDING, *range(shape.layers)) if key not in parts]:
+    if missing := [key for key in (EMBEDDING, *range(shape.num_layers)) if key not in parts]:
         raise InputError(f"{checkpoint.folder}: {CONFIG} calls for the layer {missing[0]}, which is not stored.")
     alike: dict[object, Part] = {}
-    blocks = tuple(alike.setdefault(frozenset(parts[i].items()), Part(parts[i])) for i in range(shape.layers))
+    blocks = tuple(alike.setdefault(frozenset(parts[i].items()), Part(parts[i])) for i in range(shape.num_layers))
     embedding, head = (next((item for item in parts[key] if item.is_linear), None) for key in (EMBEDDING, HEAD))
-    tower = Part(parts[TOWER]) if shape.tower else None
-    if shape.tower and not any(TOWER in item.name or "vision" in item.name for item in parts[TOWER]):
-        tower = _listed(tower_parameters(shape.tower, shape.hidden), "F32")  # it lies in a repository of its own
-    embedding = embedding or Item(EMBEDDING, (shape.vocabulary, shape.hidden), catalog.model_dtype)
+    vision_encoder = Part(parts[VISION_ENCODER]) if shape.vision else None
+    if shape.vision and not any(VISION_ENCODER in item.name or "vision" in item.name for item in parts[VISION_ENCODER]):
+        vision_encoder = _listed(
+            vision_encoder_parameters(shape.vision, shape.hidden_size), "F32"
+        )  # it lies in a repository of its own
+    embedding = embedding or ParameterInfo(EMBEDDING, (shape.vocab_size, shape.hidden_size), catalog.model_dtype)
     return Inventory(
-        shape, catalog.model_dtype, blocks, embedding, head, tower, tokenizer_bytes(checkpoint, shape.vocabulary)
+        shape,
+        catalog.model_dtype,
+        blocks,
+        embedding,
+        head,
+        vision_encoder,
+        tokenizer_bytes(checkpoint, shape.vocab_size),
     )
 
 
 def described_inventory(checkpoint: Checkpoint) -> Inventory:
-    shape, catalog = shape_of(checkpoint), Catalog(checkpoint)
-    dtype, ends = catalog.model_dtype, (shape.vocabulary, shape.hidden)
-    kinds = {routes: _listed(block_parameters(shape, routes), dtype) for routes in set(shape.routes)}
+    shape, catalog = model_spec(checkpoint), Catalog(checkpoint)
+    dtype, ends = catalog.model_dtype, (shape.vocab_size, shape.hidden_size)
+    kinds = {routes: _listed(block_parameters(shape, routes), dtype) for routes in set(shape.is_moe)}
     inventory = Inventory(
         shape,
         dtype,
-        blocks=tuple(kinds[routes] for routes in shape.routes),
-        embedding=Item(EMBEDDING, ends, dtype),
-        head=None if shape.tied else Item(HEAD, ends, dtype),
-        tower=_listed(tower_parameters(shape.tower, shape.hidden), dtype) if shape.tower else None,
-        tokenizer_bytes=tokenizer_bytes(checkpoint, shape.vocabulary),
+        blocks=tuple(kinds[routes] for routes in shape.is_moe),
+        embedding=ParameterInfo(EMBEDDING, ends, dtype),
+        head=None if shape.tie_word_embeddings else ParameterInfo(HEAD, ends, dtype),
+        vision_encoder=_listed(vision_encoder_parameters(shape.vision, shape.hidden_size), dtype)
+        if shape.vision
+        else None,
+        tokenizer_bytes=tokenizer_bytes(checkpoint, shape.vocab_size),
     )
     try:
         return inventory.in_scheme(_stated_scheme(catalog))
@@ -190,11 +202,11 @@ def tokenizer_bytes(checkpoint: Checkpoint, vocabulary: int) -> int:
 
 
 def _listed(parameters: Iterable[Parameter], dtype: str) -> Part:
-    return _part((Item(name, shape, dtype), count) for name, shape, count in parameters)
+    return _part((ParameterInfo(name, shape, dtype), count) for name, shape, count in parameters)
 
 
-def _part(counts: Iterable[tuple[Item, int]]) -> Part:
-    items = Counter[Item]()
+def _part(counts: Iterable[tuple[ParameterInfo, int]]) -> Part:
+    items = Counter[ParameterInfo]()
     for item, count in counts:
         items[item] += count
     return Part(items)

@@ -7,10 +7,10 @@ from itertools import accumulate, pairwise
 
 from snugfit.config.settings import Settings
 from snugfit.planner.budgets import Budget
-from snugfit.planner.costs import Costs, Room
-from snugfit.planner.device_map import Seating, seat
+from snugfit.planner.costs import Costs, KVCacheSize
+from snugfit.planner.device_map import DeviceMap, assign_devices
 from snugfit.planner.inventory import Inventory, inventory_of
-from snugfit.planner.sharding import Share, share_out
+from snugfit.planner.sharding import ShardPlan, plan_shards
 from snugfit.utils.errors import InputError
 
 _CONTEXT_STEP = 256
@@ -20,7 +20,7 @@ _REBALANCINGS = 4
 
 @dataclass(frozen=True)
 class Placement:
-    ranks: list[Seating]  # stage after stage
+    ranks: list[DeviceMap]  # stage after stage
 
     @property
     def fits(self) -> bool:
@@ -31,8 +31,8 @@ class Placement:
         return any(rank.offloaded for rank in self.ranks)
 
     @property
-    def room(self) -> Room:
-        return self.ranks[0].costs.room
+    def cache_size(self) -> KVCacheSize:
+        return self.ranks[0].costs.cache_size
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,15 @@ class Planner:
 
     @classmethod
     def of(cls, inventory: Inventory, settings: Settings, budgets: list[Budget]) -> "Planner":
-        shape = inventory.shape
-        if settings.context and settings.context > shape.context:
+        shape = inventory.spec
+        if settings.context and settings.context > shape.max_model_len:
             raise InputError(
-                f"--max-model-len {settings.context} is more than the {shape.context} tokens "
+                f"--max-model-len {settings.context} is more than the {shape.max_model_len} tokens "
                 "that the model was made for."
             )
-        if settings.pipeline_parallel_size > shape.layers:
+        if settings.pipeline_parallel_size > shape.num_layers:
             raise InputError(
-                f"--pipeline-parallel-size {settings.pipeline_parallel_size}: there are {shape.layers} blocks."
+                f"--pipeline-parallel-size {settings.pipeline_parallel_size}: there are {shape.num_layers} blocks."
             )
         if settings.round_to and not inventory.schemes:
             inventory = inventory.rounded_on_loading(settings.round_to)
@@ -63,22 +63,22 @@ class Planner:
 
     def best(self) -> Placement:
         """An unstated context gives way, first in number and then in length, before any weight is offloaded."""
-        shape, wanted = self.inventory.shape, self.settings.max_num_seqs or 1
+        shape, wanted = self.inventory.spec, self.settings.max_num_seqs or 1
         if context := self.settings.context:
-            return self.at(Room(context, wanted), may_offload=True)
-        useful = min(shape.context, max(_USEFUL_CONTEXT, shape.image_tokens + 2 * _CONTEXT_STEP))
+            return self.at(KVCacheSize(context, wanted), may_offload=True)
+        useful = min(shape.max_model_len, max(_USEFUL_CONTEXT, shape.image_tokens + 2 * _CONTEXT_STEP))
         least = min(useful, shape.image_tokens + _CONTEXT_STEP)
-        rooms = [Room(length, 1) for length in context_lengths(useful, shape.context)]
-        rooms += [Room(shape.context, count) for count in range(2, wanted + 1)]
+        rooms = [KVCacheSize(length, 1) for length in context_lengths(useful, shape.max_model_len)]
+        rooms += [KVCacheSize(shape.max_model_len, count) for count in range(2, wanted + 1)]
         if found := self.largest(rooms, may_offload=False):
             return found
-        shorter = [Room(length, 1) for length in context_lengths(least, useful)]
-        return self.largest(shorter, may_offload=True) or self.at(Room(useful, 1), may_offload=True)
+        shorter = [KVCacheSize(length, 1) for length in context_lengths(least, useful)]
+        return self.largest(shorter, may_offload=True) or self.at(KVCacheSize(useful, 1), may_offload=True)
 
-    def largest(self, rooms: Sequence[Room], may_offload: bool) -> Placement | None:
+    def largest(self, rooms: Sequence[KVCacheSize], may_offload: bool) -> Placement | None:
         """The last of these that fits."""
 
-        def placed(room: Room) -> Placement:
+        def placed(room: KVCacheSize) -> Placement:
             return self.at(room, may_offload)
 
         if (whole := placed(rooms[-1])).fits:
@@ -87,7 +87,7 @@ class Planner:
             return None
         return placed(rooms[bisect_left(rooms, True, 1, key=lambda room: not placed(room).fits) - 1])
 
-    def at(self, room: Room, may_offload: bool) -> Placement:
+    def at(self, room: KVCacheSize, may_offload: bool) -> Placement:
         attempts = []
         for shares in self._ways_to_share(room):
             attempts.append(placement := self._seated(room, shares, may_offload=False))
@@ -96,21 +96,21 @@ class Planner:
         best = max(attempts, key=lambda attempt: (attempt.fits, min(map(_slack, attempt.ranks))))
         if best.fits or not may_offload:
             return best
-        shares = [rank.costs.share for rank in best.ranks[: self.settings.tensor_parallel_size]]
+        shares = [rank.costs.shard_plan for rank in best.ranks[: self.settings.tensor_parallel_size]]
         return self._seated(room, shares, may_offload=True)
 
-    def _ways_to_share(self, room: Room) -> Iterator[list[Share]]:
+    def _ways_to_share(self, room: KVCacheSize) -> Iterator[list[ShardPlan]]:
         """Evenly, which is fastest; then by budget; then with what is easily cut making up for the heads."""
         count = self.settings.tensor_parallel_size
-        yield share_out(self.inventory, [1] * count, [1] * count)
+        yield plan_shards(self.inventory, [1] * count, [1] * count)
         if count == 1:
             return
         for_heads = for_the_rest = [min(map(_top_budget, self.budgets[index::count])) for index in range(count)]
         for _ in range(_REBALANCINGS):
-            yield (shares := share_out(self.inventory, for_heads, for_the_rest))
+            yield (shares := plan_shards(self.inventory, for_heads, for_the_rest))
             ranks = self._seated(room, shares, may_offload=False).ranks
             slack = [min(map(_slack, ranks[index::count])) for index in range(count)]
-            weights = sum(use.weights for rank in ranks for use in rank.uses.values()) * count / len(ranks)
+            weights = sum(use.weights for rank in ranks for use in rank.usage.values()) * count / len(ranks)
             parts = (
                 w / sum(for_the_rest) + (s - sum(slack) / count) / weights
                 for w, s in zip(for_the_rest, slack, strict=True)
@@ -121,11 +121,11 @@ class Planner:
         """Sharing differently moves bytes between ranks. It saves a few only where copies of heads fall away."""
         return sum(map(_slack, placement.ranks)) > -0.02 * sum(map(_top_budget, self.budgets))
 
-    def _seated(self, room: Room, shares: list[Share], may_offload: bool) -> Placement:
-        def stage(index: int, blocks: range, offload: bool = False) -> list[Seating]:
+    def _seated(self, room: KVCacheSize, shares: list[ShardPlan], may_offload: bool) -> Placement:
+        def stage(index: int, blocks: range, offload: bool = False) -> list[DeviceMap]:
             budgets = self.budgets[index * len(shares) :]
             return [
-                seat(
+                assign_devices(
                     Costs(self.inventory, self.settings, room, share, blocks, not index, not index + n),
                     budgets[n],
                     offload,
@@ -136,9 +136,9 @@ class Planner:
         stages = self._stages(stage)
         return Placement([rank for index, blocks in enumerate(stages) for rank in stage(index, blocks, may_offload)])
 
-    def _stages(self, stage: Callable[[int, range], list[Seating]]) -> list[range]:
+    def _stages(self, stage: Callable[[int, range], list[DeviceMap]]) -> list[range]:
         """Each further block goes to the stage with the most room left."""
-        count, layers = self.settings.pipeline_parallel_size, self.inventory.shape.layers
+        count, layers = self.settings.pipeline_parallel_size, self.inventory.spec.num_layers
         if count == 1:
             return [range(layers)]
         slack = [float(min(map(_slack, stage(index, range(layers - 1, layers))))) for index in range(count)]
@@ -151,10 +151,10 @@ class Planner:
 
 
 def _suited(draft: Inventory, target: Inventory) -> Inventory:
-    own, wanted = draft.shape.vocabulary, target.shape.vocabulary
+    own, wanted = draft.spec.vocab_size, target.spec.vocab_size
     if abs(own - wanted) > wanted // 100:  # one family pads its sizes differently
         raise InputError(f"--draft-model has {own:,} tokens and the model {wanted:,}. They need the same tokenizer.")
-    return replace(draft, shape=replace(draft.shape, window=0))  # it uses the model's pages, and so no ring
+    return replace(draft, spec=replace(draft.spec, sliding_window=0))  # it uses the model's pages, and so no ring
 
 
 def context_lengths(least: int, most: int) -> list[int]:
@@ -166,6 +166,6 @@ def _top_budget(budget: Budget) -> float:
     return sum(budget.gpus.values()) or budget.cpu
 
 
-def _slack(rank: Seating) -> float:
+def _slack(rank: DeviceMap) -> float:
     """On its fastest tier."""
-    return _top_budget(rank.budget) - sum(rank.uses[name].total for name in rank.budget.gpus or ["cpu"])
+    return _top_budget(rank.budget) - sum(rank.usage[name].total for name in rank.budget.gpus or ["cpu"])

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from snugfit.planner.advice import tokens_per_second, ways_to_fit
-from snugfit.planner.device_map import Seating, Use
+from snugfit.planner.device_map import DeviceMap, MemoryUsage
 from snugfit.planner.planner import Placement, Planner
 from snugfit.utils.units import format_size
 
@@ -28,15 +28,15 @@ class Plan:
 
     @classmethod
     def _of(cls, planner: Planner, placement: Placement) -> "Plan":
-        inventory, room = planner.inventory, placement.room
+        inventory, room = planner.inventory, placement.cache_size
         return cls(
             fits=placement.fits,
             offloaded=placement.offloaded,
             parameters=inventory.parameters,
-            max_model_len=room.context,
+            max_model_len=room.max_model_len,
             max_num_seqs=planner.settings.sequences,
-            cache_tokens=room.context * room.contexts,
-            image_tokens=inventory.shape.image_tokens,
+            cache_tokens=room.max_model_len * room.num_seqs,
+            image_tokens=inventory.spec.image_tokens,
             devices=_devices(placement.ranks),
             ranks=[_devices([rank]) for rank in placement.ranks],
             tokens_per_second=tokens_per_second(placement),
@@ -57,18 +57,18 @@ def shortage(plan: Plan) -> str:
     return "\n  ".join([problem + " These would fit:" * bool(plan.suggestions), *plan.suggestions])
 
 
-def _devices(ranks: list[Seating]) -> list[dict[str, Any]]:
-    names = dict.fromkeys([*(name for rank in ranks for name in rank.budget.gpus), *ranks[0].budget.tiers])
-    return [_device(name, [rank for rank in ranks if name in rank.uses]) for name in names]
+def _devices(ranks: list[DeviceMap]) -> list[dict[str, Any]]:
+    names = dict.fromkeys([*(name for rank in ranks for name in rank.budget.gpus), *ranks[0].budget.devices])
+    return [_device(name, [rank for rank in ranks if name in rank.usage]) for name in names]
 
 
-def _device(name: str, ranks: list[Seating]) -> dict[str, Any]:
-    keys = [*(field.name for field in fields(Use)), "total"]
-    parts = {part for rank in ranks for part, tier in rank.tiers.items() if tier == name}
+def _device(name: str, ranks: list[DeviceMap]) -> dict[str, Any]:
+    keys = [*(field.name for field in fields(MemoryUsage)), "total"]
+    parts = {part for rank in ranks for part, tier in rank.devices.items() if tier == name}
     return {
         "name": name,
-        "budget_bytes": sum(rank.budget.tiers[name] for rank in ranks),
-        **{f"{key}_bytes": sum(getattr(rank.uses[name], key) for rank in ranks) for key in keys},
+        "budget_bytes": sum(rank.budget.devices[name] for rank in ranks),
+        **{f"{key}_bytes": sum(getattr(rank.usage[name], key) for rank in ranks) for key in keys},
         "blocks": sorted(part for part in parts if isinstance(part, int)),
         "parts": sorted(part for part in parts if isinstance(part, str)),
     }

@@ -7,23 +7,23 @@ from snugfit.config.constants import MIB
 from snugfit.planner.budgets import DISK
 from snugfit.planner.planner import Placement
 
-VLLM_SHARE = 0.95  # it refuses to start if less than its share is free
+VLLM_GPU_UTILIZATION = 0.95  # it refuses to start if less than its share is free
 
 
-def cuts_heads(heads: int, kv_heads: int, ranks: int) -> bool:
+def can_shard_heads(heads: int, kv_heads: int, ranks: int) -> bool:
     return heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
 
 
 def vllm_command(model: str, placement: Placement) -> tuple[str, list[str]]:
     """With the ways in which vLLM will differ from the plan."""
     first = placement.ranks[0].costs
-    settings, shape, notes = first.settings, first.inventory.shape, []
-    gpus = {name: size for rank in placement.ranks for name, size in rank.budget.gpus.items() if rank.uses[name].total}
+    settings, shape, notes = first.settings, first.inventory.spec, []
+    gpus = {name: size for rank in placement.ranks for name, size in rank.budget.gpus.items() if rank.usage[name].total}
     tensor, pipeline = settings.tensor_parallel_size, settings.pipeline_parallel_size
     if len(gpus) > settings.ranks:  # it does not spread one process over several
         tensor, pipeline = len(gpus), 1
-    if not cuts_heads(shape.heads, shape.kv_heads, tensor):
-        notes.append(f"vLLM cannot cut {shape.heads} heads in {tensor}, so its line uses a pipeline.")
+    if not can_shard_heads(shape.num_heads, shape.num_kv_heads, tensor):
+        notes.append(f"vLLM cannot cut {shape.num_heads} heads in {tensor}, so its line uses a pipeline.")
         tensor, pipeline = 1, tensor * pipeline
     if min(gpus.values(), default=0) < 0.9 * max(gpus.values(), default=0):
         notes.append("vLLM gives each GPU an equal part, so the smallest decides whether it fits.")
@@ -31,13 +31,13 @@ def vllm_command(model: str, placement: Placement) -> tuple[str, list[str]]:
         notes.append("This counts memory only. `snugfit inspect` says whether vLLM loads the checkpoint.")
     if settings.round_to:
         notes.append(f"vLLM has no --load-in-{settings.round_to}bit. Compress the model first.")
-    if any(tier == DISK for rank in placement.ranks for tier in rank.tiers.values()):
+    if any(tier == DISK for rank in placement.ranks for tier in rank.devices.values()):
         notes.append("vLLM does not offload to disk.")
-    below = [use for rank in placement.ranks for name, use in rank.uses.items() if name not in rank.budget.gpus]
+    below = [use for rank in placement.ranks for name, use in rank.usage.items() if name not in rank.budget.gpus]
     # Its cache stays on the GPU, so as much again of the weights must leave.
     offloaded = sum(use.weights + use.cache for use in below) * placement.offloaded
     flags = {
-        "--max-model-len": placement.room.context,
+        "--max-model-len": placement.cache_size.max_model_len,
         "--max-num-seqs": settings.sequences,
         "--tensor-parallel-size": tensor > 1 and tensor,
         "--pipeline-parallel-size": pipeline > 1 and pipeline,

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from snugfit.quantization.floats import mxfp4_steps, nvfp4_steps
-from snugfit.quantization.grid import LEAST_SCALE, as_stored
+from snugfit.quantization.grid import MIN_SCALE, as_stored
 from snugfit.quantization.levels import FLOAT4, FLOAT8, Levels
 
 _HEADROOM = 2.0  # other text will have larger activations than the calibration's, and floats lose little by it
 
 
 @dataclass(frozen=True)
-class Rounding:
+class ActivationQuantizer:
     """Where a static scale is not stored yet, each input's own range stands in for it."""
 
     levels: Levels
@@ -26,16 +26,16 @@ class Rounding:
     stored: Mapping[str, Tensor] = field(default_factory=dict)  # by the ends of their names
 
     @classmethod
-    def described_by(cls, arguments: dict[str, Any]) -> "Rounding":
+    def described_by(cls, arguments: dict[str, Any]) -> "ActivationQuantizer":
         bits, is_integer = arguments.get("num_bits", 8), arguments.get("type", "int") == "int"
         levels = Levels.integers(bits) if is_integer else FLOAT8 if bits == 8 else FLOAT4
         size = arguments.get("group_size")
         strategy = arguments.get("strategy") or ("group" if size else "tensor")
         return cls(levels, strategy, size if "group" in strategy else None, arguments.get("symmetric", True))
 
-    def calibrated(self, peak: Tensor, dtype: torch.dtype) -> "Rounding":
+    def calibrated(self, peak: Tensor, dtype: torch.dtype) -> "ActivationQuantizer":
         """With the static scale for activations that reach `peak`."""
-        peak = peak.view(1).clamp(min=LEAST_SCALE) * (_HEADROOM if self.levels.spacing else 1.0)
+        peak = peak.view(1).clamp(min=MIN_SCALE) * (_HEADROOM if self.levels.spacing else 1.0)
         if self.strategy == "tensor_group":
             return replace(self, stored={"input_global_scale": FLOAT8.high * FLOAT4.high / peak})
         return replace(self, stored={"input_scale": as_stored(peak / self._half_span, dtype)})
@@ -59,7 +59,7 @@ class Rounding:
             low, high = low.min(), high.max()
         if not self.symmetric:
             low, high = low.clamp(max=0), high.clamp(min=0)
-            steps = ((high - low) / (2 * self._half_span)).clamp_(min=LEAST_SCALE)
+            steps = ((high - low) / (2 * self._half_span)).clamp_(min=MIN_SCALE)
             return steps, (self.levels.low - low / steps).round_()
         peaks = torch.maximum(high, -low)
         if self.strategy == "tensor_group":
@@ -67,17 +67,17 @@ class Rounding:
             return nvfp4_steps(peaks / FLOAT4.high, stored["input_global_scale"]), None
         if self.levels == FLOAT4:
             return mxfp4_steps(peaks), None
-        return (peaks / self._half_span).clamp_(min=LEAST_SCALE), None
+        return (peaks / self._half_span).clamp_(min=MIN_SCALE), None
 
 
 @dataclass(frozen=True)
-class CacheRounding:
+class KVCacheQuantizer:
     """An FP8 cache, with one scale for the keys and one for the values."""
 
     scales: tuple[Tensor, Tensor]
 
     @classmethod
-    def calibrated(cls, peaks: Tensor, dtype: torch.dtype) -> "CacheRounding":
+    def calibrated(cls, peaks: Tensor, dtype: torch.dtype) -> "KVCacheQuantizer":
         keys, values = as_stored(peaks * _HEADROOM / FLOAT8.high, dtype)
         return cls((keys, values))
 

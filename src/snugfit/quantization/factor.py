@@ -11,7 +11,7 @@ _BAND = 256
 
 
 @dataclass(frozen=True)
-class Factor:
+class HessianFactor:
     """With columns taken in `order`, H + diag(added) = feedback diag(pivots)^2 feedback^T."""
 
     order: Tensor
@@ -32,21 +32,23 @@ class Factor:
         return torch.linalg.solve_triangular(self.feedback.T, half, upper=False, unitriangular=True)
 
 
-def factorize(gram: Tensor, tokens: int, group_size: int, unit: int = 1, damping: float = DAMPING) -> Factor | None:
+def factorize(
+    hessian: Tensor, tokens: int, group_size: int, unit: int = 1, damping: float = DAMPING
+) -> HessianFactor | None:
     """Uses `gram` up. Runs of `unit` columns stay together. None if no damping makes it positive definite."""
-    order, groups = _column_order(gram.diagonal(), group_size, unit)
-    for start in range(0, len(gram), _BAND):
-        gram[start : start + _BAND] = gram[start : start + _BAND].index_select(1, order)
-    for start in range(0, len(gram), _BAND):
-        gram[:, start : start + _BAND] = gram[:, start : start + _BAND].index_select(0, order)
-    energy = gram.diagonal().clone()
+    order, groups = _column_order(hessian.diagonal(), group_size, unit)
+    for start in range(0, len(hessian), _BAND):
+        hessian[start : start + _BAND] = hessian[start : start + _BAND].index_select(1, order)
+    for start in range(0, len(hessian), _BAND):
+        hessian[:, start : start + _BAND] = hessian[:, start : start + _BAND].index_select(0, order)
+    energy = hessian.diagonal().clone()
     # Fewer tokens than columns leave directions that the data says nothing about.
-    damping *= max(1.0, len(gram) / max(tokens, 1))
+    damping *= max(1.0, len(hessian) / max(tokens, 1))
     for attempt in (damping, damping * 10, damping * 100):
         added = (1 + _DIAGONAL_RAISE) * attempt * energy.mean() + _DIAGONAL_RAISE * energy
-        if _factor_in_place(gram, energy + added):
-            pivots = gram.diagonal().clone()
-            return Factor(order, groups, gram.triu_().div_(pivots), pivots, added, attempt)
+        if _factor_in_place(hessian, energy + added):
+            pivots = hessian.diagonal().clone()
+            return HessianFactor(order, groups, hessian.triu_().div_(pivots), pivots, added, attempt)
     return None
 
 

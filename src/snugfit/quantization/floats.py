@@ -11,8 +11,8 @@ from snugfit.weights import CodebookWeight, Float8Weight
 
 _HEADROOM = 1.125  # error feedback may carry a weight past the largest that the source had
 _TWO_LEVELS = 448 / 384  # as much room, with that weight still on a level: it may be one that the model hangs on
-_LEAST_FLOAT8 = 2.0**-9
-_LEAST_POWER = 2.0**-100
+_MIN_FLOAT8 = 2.0**-9
+_MIN_POWER = 2.0**-100
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,9 @@ class Mxfp4Grid(Grid):
 
 
 def nvfp4_steps(wanted: Tensor, divisor: float | Tensor) -> Tensor:
-    return FLOAT8.nearest(wanted * divisor).clamp_(min=_LEAST_FLOAT8) / divisor
+    return FLOAT8.nearest(wanted * divisor).clamp_(min=_MIN_FLOAT8) / divisor
 
 
 def mxfp4_steps(peaks: Tensor) -> Tensor:
     """A peak lands between 3.5 and 7, as engines choose for activations."""
-    return power_below(peaks + power_below(peaks) / 4).clamp_(min=_LEAST_POWER) / 4
+    return power_below(peaks + power_below(peaks) / 4).clamp_(min=_MIN_POWER) / 4

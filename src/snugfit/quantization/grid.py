@@ -11,7 +11,7 @@ from snugfit.quantization.levels import Levels
 from snugfit.weights import IntegerWeight, Weight
 
 # A group of zeros still needs a scale to divide by. This is the least that float16 holds.
-LEAST_SCALE = 2.0**-24
+MIN_SCALE = 2.0**-24
 
 
 class Scales(NamedTuple):
@@ -107,10 +107,10 @@ class IntegerGrid(Grid):
         The grid has one more level below zero than above. A negative scale turns that side to where it is needed.
         """
         below, above = 0.5 - self.levels.low, 0.5 + self.levels.high
-        positive = torch.maximum(largest / above, -smallest / below).clamp(min=LEAST_SCALE)
+        positive = torch.maximum(largest / above, -smallest / below).clamp(min=MIN_SCALE)
         if self.positive_scales:
             return positive, positive
-        negative = -torch.maximum(largest / below, -smallest / above).clamp(min=LEAST_SCALE)
+        negative = -torch.maximum(largest / below, -smallest / above).clamp(min=MIN_SCALE)
         flip = -negative < positive
         return torch.where(flip, negative, positive), torch.where(flip, positive, negative)
 
@@ -128,4 +128,4 @@ def multiples(scale: Tensor, low: float, high: float, count: int) -> Tensor:
 
 
 def as_stored(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    return scales.abs().clamp(LEAST_SCALE, torch.finfo(dtype).max).copysign(scales).to(dtype).float()
+    return scales.abs().clamp(MIN_SCALE, torch.finfo(dtype).max).copysign(scales).to(dtype).float()

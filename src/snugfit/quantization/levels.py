@@ -13,7 +13,7 @@ class Levels:
     low: float
     high: float
     spacing: float = 0.0  # of floats between 1 and 2; 0 for integers
-    least_normal: float = 0.0
+    min_normal: float = 0.0
 
     @classmethod
     def integers(cls, bits: int) -> "Levels":
@@ -26,7 +26,7 @@ class Levels:
         values = values.clamp(self.low, self.high)
         if not self.spacing:
             return values.round_()
-        steps = power_below(values).clamp_(min=self.least_normal).mul_(self.spacing)
+        steps = power_below(values).clamp_(min=self.min_normal).mul_(self.spacing)
         return values.div_(steps).round_().mul_(steps)
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from snugfit.quantization.factor import Factor
+from snugfit.quantization.factor import HessianFactor
 from snugfit.quantization.grid import Grid, Scales
 from snugfit.quantization.nearest import covering_scales
 from snugfit.quantization.pruning import prune_in_order
@@ -26,7 +26,7 @@ def row_slices(shape: tuple[int, int], grid: Grid | None, device: torch.device, 
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def solve(weight: Tensor, cross: Tensor, factor: Factor, grid: Grid | None, sparse: bool = False) -> Weight:
+def solve(weight: Tensor, cross: Tensor, factor: HessianFactor, grid: Grid | None, sparse: bool = False) -> Weight:
     """Finds Q near `weight` with the least |X Q^T - T|, given cross = T^T X. With no grid, Q stays in float."""
     order = factor.order
     target = factor.divide(cross[:, order].addcmul_(weight[:, order], factor.added).T).contiguous()
@@ -39,7 +39,7 @@ def solve(weight: Tensor, cross: Tensor, factor: Factor, grid: Grid | None, spar
     return _round_in_order(target, factor, grid, sparse)
 
 
-def _round_in_order(target: Tensor, factor: Factor, grid: Grid, sparse: bool) -> Weight:
+def _round_in_order(target: Tensor, factor: HessianFactor, grid: Grid, sparse: bool) -> Weight:
     """`target` is [ordered columns, rows], and is used up."""
     unorder, importance = factor.order.argsort(), factor.importance
     fixed = None if grid.is_searched else covering_scales(target[unorder].T, grid)

@@ -14,7 +14,7 @@ from snugfit.server.generation import Delta
 from snugfit.server.media import check_images, image_at
 from snugfit.server.requests import ChatBody, ChatMessage, Conversation, ImagePart, Tool
 from snugfit.server.responses import Choice, envelope, scored_prompt, streamed
-from snugfit.server.service import Served, Service, Wishes
+from snugfit.server.service import RequestOptions, Served, Service
 from snugfit.utils.errors import InputError
 
 router = APIRouter()
@@ -30,9 +30,9 @@ async def chat(body: ChatBody, request: Request, service: Served) -> Response:
     offered, forced = tools.offered(body), tools.forced_schema(body)
     most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     alternatives = (body.top_logprobs or 0) if body.logprobs else None
-    wishes = Wishes(most, alternatives, body.prompt_logprobs, forced or body.answer_schema)
+    request_options = RequestOptions(most, alternatives, body.prompt_logprobs, forced or body.answer_schema)
     run = await service.start(
-        request, body, [await chat_prompt(service, request, body.messages, body, offered)], wishes
+        request, body, [await chat_prompt(service, request, body.messages, body, offered)], request_options
     )
     readers: dict[int, tools.CallReader] = defaultdict(lambda: tools.CallReader(offered, body.parallel_tool_calls))
 
@@ -72,22 +72,22 @@ async def chat_prompt(
     parts = (part for message in given if isinstance(message.content, list) for part in message.content)
     urls = [part.image_url.url for part in parts if isinstance(part, ImagePart)]
     check_images(service, len(urls))
-    pictures = iter([await image_at(url, service, request.state.ticket) for url in urls])
+    images = iter([await image_at(url, service, request.state.ticket) for url in urls])
 
     def read() -> Prompt:
-        messages = [_plain(message, pictures) for message in given]
+        messages = [_plain(message, images) for message in given]
         messages, variables = tools.for_template(service.prompts.tokenizer, messages, offered)
         return service.prompts.chat(messages, body.add_generation_prompt, **variables, **body.chat_template_kwargs)
 
     return await service.read(read)
 
 
-def _plain(message: ChatMessage, pictures: Iterator[bytes]) -> Message:
+def _plain(message: ChatMessage, images: Iterator[bytes]) -> Message:
     plain = message.model_dump(exclude={"content", "tool_calls"}, exclude_none=True)
     plain["role"], plain["content"] = message.role.replace("developer", "system"), message.content
     if isinstance(message.content, list):
         parts = [
-            {"type": "image", "image": next(pictures)} if isinstance(p, ImagePart) else p.model_dump()
+            {"type": "image", "image": next(images)} if isinstance(p, ImagePart) else p.model_dump()
             for p in message.content
         ]
         texts = [str(part["text"]) for part in parts if "text" in part]

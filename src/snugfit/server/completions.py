@@ -10,7 +10,7 @@ from snugfit.server.errors import json_response
 from snugfit.server.generation import Delta
 from snugfit.server.requests import CompletionBody, DetokenizeBody, TokenizeBody
 from snugfit.server.responses import Choice, envelope, scored_prompt, streamed
-from snugfit.server.service import Served, Wishes
+from snugfit.server.service import RequestOptions, Served
 from snugfit.utils.errors import InputError
 
 router = APIRouter()
@@ -31,8 +31,10 @@ async def complete(body: CompletionBody, request: Request, service: Served) -> R
         return service.prompts.text(one) if body.add_special_tokens else Prompt(tokenizer.encode_piece(one))
 
     counts = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
-    wishes = Wishes(body.max_tokens, body.logprobs, max(counts, default=None), body.answer_schema, continues_text=True)
-    run = await service.start(request, body, await service.read(lambda: list(map(read, given))), wishes)
+    request_options = RequestOptions(
+        body.max_tokens, body.logprobs, max(counts, default=None), body.answer_schema, continues_text=True
+    )
+    run = await service.start(request, body, await service.read(lambda: list(map(read, given))), request_options)
     offsets: dict[int, int] = {}
 
     def choice(delta: Delta) -> Choice:
@@ -68,7 +70,7 @@ async def tokenize(body: TokenizeBody, request: Request, service: Served) -> Res
         )
     elif body.messages:
         tokens = (await chat_prompt(service, request, body.messages, body, body.tools)).tokens
-        tokens = [token if token >= 0 else service.prompts.skeleton.model.config.image_token_id for token in tokens]
+        tokens = [token if token >= 0 else service.prompts.meta_model.model.config.image_token_id for token in tokens]
     else:
         raise InputError("Give prompt or messages.")
     return json_response({"count": len(tokens), "max_model_len": service.engine.max_model_len, "tokens": tokens})

@@ -11,7 +11,7 @@ from functools import partial
 from snugfit.engine.core import Engine
 from snugfit.engine.sequence import Sequence
 from snugfit.kernels.cpu.kernels import release_threads
-from snugfit.server.errors import Refusal
+from snugfit.server.errors import APIError
 from snugfit.server.generation import Delta, Generation, Outbox
 from snugfit.server.metrics import Metrics
 from snugfit.utils.errors import RankError, SnugfitError
@@ -22,10 +22,10 @@ log = logging.getLogger(__name__)
 _IDLE_SECONDS = 0.5  # between looks at the other ranks
 
 
-class Runner:
+class EngineLoop:
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self.engine, self.metrics = engine, metrics
-        self.death: Refusal | None = None
+        self.death: APIError | None = None
         self._active: dict[Sequence, tuple[Generation, Outbox]] = {}
         self._jobs = queue.SimpleQueue[Callable[[], None] | None]()
         self._news: list[tuple[Outbox, Delta | Exception]] = []
@@ -47,19 +47,19 @@ class Runner:
     def cancel(self, generations: list[Generation]) -> None:
         self._jobs.put(partial(self._drop, generations))
 
-    def give_up(self, why: Refusal) -> None:
+    def give_up(self, why: APIError) -> None:
         self._jobs.put(partial(self._fail_all, why))
 
     def _run(self) -> None:
         while self._do_jobs():
             try:
-                if self.engine.decoder.group.is_lost and not self.death:
+                if self.engine.runner.group.is_lost and not self.death:
                     raise RankError("A rank has died, or cannot be reached.")
                 if self._active:
                     self._step()
             except Exception as error:  # the cache may be in any state
                 cause = str(error) if isinstance(error, SnugfitError) else f"{type(error).__name__}: {error}"
-                self.death = Refusal(503, f"The engine has stopped: {cause}")
+                self.death = APIError(503, f"The engine has stopped: {cause}")
                 log.error("%s", self.death)
                 self._fail_all(self.death)
             news, self._news = self._news, []
@@ -67,7 +67,7 @@ class Runner:
                 with suppress(RuntimeError):  # the loop has closed
                     self._loop.call_soon_threadsafe(_deliver, news)
 
-    def _fail_all(self, why: Refusal) -> None:
+    def _fail_all(self, why: APIError) -> None:
         self._news += [(outbox, why) for _, outbox in self._active.values()]
         self._active.clear()
 
@@ -101,7 +101,7 @@ class Runner:
             del self._active[sequence]
             self.engine.scheduler.remove(sequence)
             self.metrics.finish(sequence)
-            if sequence.sights or sequence.observe or sequence.grammar:  # these leave much on the heap
+            if sequence.multimodal_items or sequence.observe or sequence.grammar:  # these leave much on the heap
                 sequence.grammar = None
                 return_freed_memory()
 

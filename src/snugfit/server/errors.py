@@ -13,14 +13,14 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_err
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
-class Refusal(SnugfitError):
+class APIError(SnugfitError):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
-        if isinstance(error, Refusal):
+    def of(cls, error: Exception) -> "APIError":
+        if isinstance(error, APIError):
             return error
         if isinstance(error, RequestValidationError):
             return _invalid(error)
@@ -45,18 +45,18 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
-    response = Refusal.of(error).response()
+    response = APIError.of(error).response()
     response.headers.update(getattr(error, "headers", None) or {})
     return response
 
 
-def _invalid(error: RequestValidationError) -> Refusal:
+def _invalid(error: RequestValidationError) -> APIError:
     fault = max(error.errors(), key=lambda fault: len(fault["loc"]))  # of a union's branches, the one that got furthest
     if fault["type"] == "value_error" and len(fault["loc"]) == 1:
-        return Refusal(400, f"{fault['msg'].removeprefix('Value error, ')}.")
+        return APIError(400, f"{fault['msg'].removeprefix('Value error, ')}.")
     if fault["type"] == "json_invalid" or len(fault["loc"]) == 1:
-        return Refusal(400, f"The body must be a JSON object, sent as application/json. {fault['msg']}.")
+        return APIError(400, f"The body must be a JSON object, sent as application/json. {fault['msg']}.")
     place = ".".join(str(step) for step in fault["loc"][1:] if "[" not in str(step))
-    return Refusal(
+    return APIError(
         400, f"{place:.200}: {fault['msg'].removeprefix('Value error, ').rstrip('.')}.", param=str(fault["loc"][1])
     )

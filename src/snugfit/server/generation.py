@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from snugfit.engine.sampler import Score, scores_of
+from snugfit.engine.sampler import Logprob, logprobs_of
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import AnswerText, Detokenizer
 from snugfit.model.tokenizer import Tokenizer
@@ -16,7 +16,7 @@ from snugfit.model.tokenizer import Tokenizer
 class Delta:
     index: int
     text: str = ""
-    scored: list[tuple[int, Score]] = field(default_factory=list)  # tokens, if scores were asked for
+    scored: list[tuple[int, Logprob]] = field(default_factory=list)  # tokens, if scores were asked for
     finish_reason: str | None = None
 
     def extend(self, later: "Delta") -> None:
@@ -41,14 +41,14 @@ class Generation:
         decode = partial(tokenizer.decode, skip_special=skip_special)
         detokenizer = Detokenizer(decode, sequence.tokens if continues_text else [])
         self.text = AnswerText(detokenizer, stops, sequence.stop_tokens)
-        self.prompt_scores: list[Score | None] = [None]  # nothing predicts the first token
+        self.prompt_scores: list[Logprob | None] = [None]  # nothing predicts the first token
 
     def score_prompt(self, alternatives: int) -> None:
         tokens, scores, length = self.sequence.tokens, self.prompt_scores, self.sequence.prompt_tokens
 
         def observe(start: int, logits: Tensor) -> None:
             following = tokens[start + 1 : min(length, start + 1 + len(logits))]
-            found = scores_of(logits[: len(following)], [max(0, token) for token in following], alternatives)
+            found = logprobs_of(logits[: len(following)], [max(0, token) for token in following], alternatives)
             scores.extend(score if token >= 0 else None for token, score in zip(following, found, strict=True))
 
         self.sequence.observe = observe
@@ -65,7 +65,7 @@ class Generation:
         if self.text.has_stopped:
             sequence.finish_reason = "stop"
         delta.scored, delta.finish_reason = (
-            list(zip(new, sequence.scores[first:], strict=False)),
+            list(zip(new, sequence.logprobs[first:], strict=False)),
             sequence.finish_reason,
         )
         return delta if new or delta.finish_reason else None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import uvicorn
 
 from snugfit.server.app import make_app
-from snugfit.server.errors import Refusal
+from snugfit.server.errors import APIError
 from snugfit.server.service import Service
 from snugfit.utils.errors import InputError
 
@@ -44,17 +44,17 @@ class Server(uvicorn.Server):
         self.service, self.drain_seconds, self.when_ready = service, drain_seconds, when_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self.service.runner.start()
+        self.service.engine_loop.start()
         await super().startup(sockets)
         self.when_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        why = Refusal(503, "The server is shutting down.")
-        asyncio.get_running_loop().call_later(self.drain_seconds, self.service.runner.give_up, why)
+        why = APIError(503, "The server is shutting down.")
+        asyncio.get_running_loop().call_later(self.drain_seconds, self.service.engine_loop.give_up, why)
         await super().shutdown(sockets)
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         try:
             super().run(sockets)
         finally:
-            self.service.runner.stop()
+            self.service.engine_loop.stop()

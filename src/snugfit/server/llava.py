@@ -14,7 +14,7 @@ from fastapi.responses import StreamingResponse
 from snugfit.checkpoint.llava import IMAGE_MARK
 from snugfit.server.media import check_images, decoded
 from snugfit.server.requests import Generating, WorkerBody
-from snugfit.server.service import Served, Service, Wishes
+from snugfit.server.service import RequestOptions, Served, Service
 from snugfit.utils.errors import SnugfitError
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ async def get_status(service: Served) -> dict[str, Any]:
 async def generate_stream(body: WorkerBody, request: Request, service: Served) -> Response:
     """Its clients read errors from the chunks, and never from the status."""
     prompt = body.prompt
-    if service.prompts.skeleton.checkpoint.stored_config.get("mm_use_im_start_end"):
+    if service.prompts.meta_model.checkpoint.stored_config.get("mm_use_im_start_end"):
         prompt = prompt.replace(IMAGE_MARK, f"<im_start>{IMAGE_MARK}<im_end>")
     is_greedy = body.temperature <= 0.001 or not body.top_p
     options = Generating(temperature=0 if is_greedy else body.temperature, top_p=body.top_p or 1, stop=body.stop)
@@ -41,7 +41,7 @@ async def generate_stream(body: WorkerBody, request: Request, service: Served) -
         service.check(options, 1)
         check_images(service, len(body.images))
         read = await service.read(lambda: service.prompts.text(prompt, [decoded(image) for image in body.images]))
-        run = await service.start(request, options, [read], Wishes(body.max_new_tokens, continues_text=True))
+        run = await service.start(request, options, [read], RequestOptions(body.max_new_tokens, continues_text=True))
     except SnugfitError as error:
         return Response(_chunk(str(error), 1))
 
@@ -66,7 +66,7 @@ class Heartbeat(threading.Thread):
 
     def run(self) -> None:
         is_known, pause, last_error = False, 0.0, ""
-        while not self.stopping.wait(pause) and not self.service.runner.death:
+        while not self.stopping.wait(pause) and not self.service.engine_loop.death:
             status = _status(self.service)
             try:
                 if not (is_known and self._post("receive_heart_beat", queue_length=status["queue_length"])["exist"]):

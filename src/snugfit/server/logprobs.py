@@ -5,14 +5,14 @@ from itertools import accumulate
 from typing import Any
 
 from snugfit.checkpoint.llava import IMAGE_MARK
-from snugfit.engine.prompts import Prompts
-from snugfit.engine.sampler import Score
+from snugfit.engine.prompts import InputProcessor
+from snugfit.engine.sampler import Logprob
 
 Scored = list[tuple[int, Any]]  # tokens, each with its Score or None
 
 
-class Spelling:
-    def __init__(self, prompts: Prompts) -> None:
+class LogprobFormatter:
+    def __init__(self, prompts: InputProcessor) -> None:
         self.prompts, self.tokenizer = prompts, prompts.tokenizer
         self.anchor = self.tokenizer.encode_piece("a")[-1:]  # some tokenizers drop a first token's space
         self.text = lru_cache(4096)(self._text)
@@ -23,15 +23,15 @@ class Spelling:
 
         return {
             "content": [
-                entry(token, score.logprob) | {"top_logprobs": [entry(*other) for other in score.likeliest]}
+                entry(token, score.logprob) | {"top_logprobs": [entry(*other) for other in score.top_logprobs]}
                 for token, score in scored
             ]
         }
 
     def for_completion(self, scored: Scored, offset: int) -> dict[str, Any]:
-        def table(token: int, score: Score) -> dict[str, float]:
+        def table(token: int, score: Logprob) -> dict[str, float]:
             found: dict[str, float] = {}
-            for other, logprob in [*score.likeliest, (token, score.logprob)]:
+            for other, logprob in [*score.top_logprobs, (token, score.logprob)]:
                 found.setdefault(self.text(other), logprob)  # parts of characters are spelt alike
             return found
 
@@ -46,8 +46,11 @@ class Spelling:
     def for_prompt(self, scored: Scored) -> list[dict[int, Any] | None]:
         """vLLM's prompt_logprobs."""
 
-        def table(token: int, score: Score) -> dict[int, Any]:
-            ranked = [(token, score.logprob, score.rank), *((*other, n) for n, other in enumerate(score.likeliest, 1))]
+        def table(token: int, score: Logprob) -> dict[int, Any]:
+            ranked = [
+                (token, score.logprob, score.rank),
+                *((*other, n) for n, other in enumerate(score.top_logprobs, 1)),
+            ]
             return {one: {"logprob": p, "rank": rank, "decoded_token": self.text(one)} for one, p, rank in ranked}
 
         return [score and table(token, score) for token, score in scored]

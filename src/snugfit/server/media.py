@@ -8,7 +8,7 @@ from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
-from snugfit.server.guards import MOST_BODY_BYTES, Ticket
+from snugfit.server.guards import MAX_BODY_BYTES, Reservation
 from snugfit.server.service import Service
 from snugfit.utils.errors import InputError
 from snugfit.utils.units import format_size
@@ -36,7 +36,7 @@ def decoded(text: str) -> bytes:
         raise InputError("An image is not valid base64.") from None
 
 
-async def image_at(url: str, service: Service, ticket: Ticket) -> bytes:
+async def image_at(url: str, service: Service, ticket: Reservation) -> bytes:
     if url[:5].lower() == "data:":
         return await service.read(lambda: decoded(url.partition(",")[2]))
     try:
@@ -52,12 +52,12 @@ async def image_at(url: str, service: Service, ticket: Ticket) -> bytes:
         raise InputError(f"The image at {url!a:.200} is not fetched: {error}.") from None
 
 
-def _fetch(url: str, ticket: Ticket) -> bytes:
+def _fetch(url: str, ticket: Reservation) -> bytes:
     data, deadline = bytearray(), time.monotonic() + _FETCH_SECONDS
     with urllib.request.build_opener(_NoRedirects).open(url, timeout=_FETCH_SECONDS) as response:
         while chunk := response.read1(_CHUNK):
             ticket.take(2 * len(chunk), "Its images")
             data += chunk
-            if len(data) > MOST_BODY_BYTES or time.monotonic() > deadline:
-                raise ValueError(f"it takes more than {format_size(MOST_BODY_BYTES)} or {_FETCH_SECONDS} seconds")
+            if len(data) > MAX_BODY_BYTES or time.monotonic() > deadline:
+                raise ValueError(f"it takes more than {format_size(MAX_BODY_BYTES)} or {_FETCH_SECONDS} seconds")
     return bytes(data)

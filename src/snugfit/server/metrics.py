@@ -42,8 +42,8 @@ class Metrics:
         self.generated.inc(gained)
         if not sequence.error and len(sequence.tokens) - sequence.prompt_tokens == gained:
             self.prompt.inc(sequence.prompt_tokens)
-            self.queries.inc(sequence.prompt_tokens * self.scheduler.shares_prefixes)
-            self.hits.inc(sequence.reused)
+            self.queries.inc(sequence.prompt_tokens * self.scheduler.enable_prefix_caching)
+            self.hits.inc(sequence.num_cached_tokens)
             self.first.observe(time.perf_counter() - sequence.created_at)
 
     def finish(self, sequence: Sequence) -> None:

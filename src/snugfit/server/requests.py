@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 log = logging.getLogger(__name__)
 
-MOST_CHOICES, MOST_ALTERNATIVES = 256, 20
-MOST_SCHEMA_DEPTH, MOST_SCHEMA_BYTES = 64, 2**18
+MAX_CHOICES, MAX_ALTERNATIVES = 256, 20
+MAX_SCHEMA_DEPTH, MAX_SCHEMA_BYTES = 64, 2**18
 _NOT_SUPPORTED = {
     "allowed_token_ids", "audio", "bad_words", "chat_template", "continue_final_message", "functions", "guided_choice",
     "guided_grammar", "guided_regex", "include_stop_str_in_output", "prompt_embeds", "structured_outputs", "suffix",
@@ -21,16 +21,16 @@ _noted: set[str] = set()
 
 def _within_limits(value: dict[str, Any]) -> dict[str, Any]:
     level: list[Any] = [value]
-    for _ in range(MOST_SCHEMA_DEPTH):
+    for _ in range(MAX_SCHEMA_DEPTH):
         inner = (node.values() if isinstance(node, dict) else node for node in level)
         level = [node for nodes in inner for node in nodes if isinstance(node, dict | list)]
-    if level or len(json.dumps(value, allow_nan=False)) > MOST_SCHEMA_BYTES:
-        raise ValueError(f"it may have {MOST_SCHEMA_DEPTH} levels and {MOST_SCHEMA_BYTES:,} characters")
+    if level or len(json.dumps(value, allow_nan=False)) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"it may have {MAX_SCHEMA_DEPTH} levels and {MAX_SCHEMA_BYTES:,} characters")
     return value
 
 
 Schema = Annotated[dict[str, Any], AfterValidator(_within_limits)]
-Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Stop = Annotated[str, Field(max_length=256)]
 Stops = Annotated[list[Stop], Field(max_length=64)] | Stop
@@ -78,7 +78,7 @@ class StreamOptions(Part):
 class Generating(Body):
     max_tokens: Count | None = None
     min_tokens: Count = 0
-    n: int = Field(default=1, ge=1, le=MOST_CHOICES)
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     temperature: float | None = Field(default=None, ge=0, le=100)
     top_p: float | None = Field(default=None, gt=0, le=1)

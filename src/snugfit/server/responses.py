@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
-from snugfit.server.errors import Refusal
+from snugfit.server.errors import APIError
 from snugfit.server.generation import Delta, Generation
 from snugfit.server.logprobs import Scored
 from snugfit.server.requests import Generating
@@ -43,7 +43,7 @@ async def streamed(
                     yield text
             if body.stream_options.include_usage:
                 yield _event(head | {"choices": [], "usage": run.usage})
-        except Refusal as refusal:
+        except APIError as refusal:
             yield _event(refusal.body)
         yield "data: [DONE]\n\n"
 

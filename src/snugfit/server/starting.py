@@ -14,14 +14,14 @@ from snugfit.engine.loading import load_engine
 from snugfit.formats.layouts import Catalog
 from snugfit.server.listening import Server, bind
 from snugfit.server.llava import Heartbeat
-from snugfit.server.service import Options, Service
+from snugfit.server.service import Service, ServiceConfig
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Setup:
+class ServerConfig:
     host: str = "127.0.0.1"
     port: int = 8000
     chat_template: str | None = None
@@ -33,19 +33,23 @@ class Setup:
 
 
 def serve(
-    model: str, settings: Settings, options: Options, setup: Setup, announce: Callable[[str, Service], None]
+    model: str,
+    settings: Settings,
+    options: ServiceConfig,
+    setup: ServerConfig,
+    announce: Callable[[str, Service], None],
 ) -> bool:
     """Returns once it has been stopped, with whether the engine was still alive."""
     template = setup.chat_template and _template(setup.chat_template)
-    with ExitStack() as afterwards:
-        listener = afterwards.enter_context(bind(setup.host, setup.port))
+    with ExitStack() as exit_stack:
+        listener = exit_stack.enter_context(bind(setup.host, setup.port))
         address, port = listener.getsockname()[:2]
         if not (ipaddress.ip_address(address).is_loopback or options.api_keys):
             log.warning("Anyone who can reach %s can use this server. --api-key limits that.", address)
         loaded = load_engine(model, settings_for(model, settings, setup))
-        afterwards.enter_context(loaded.afterwards)
+        exit_stack.enter_context(loaded.exit_stack)
         service = Service(loaded, options)
-        loaded.engine.scheduler.shares_prefixes &= setup.enable_prefix_caching
+        loaded.engine.scheduler.enable_prefix_caching &= setup.enable_prefix_caching
         tokenizer = service.prompts.tokenizer
         if template:
             tokenizer.backend.chat_template = template
@@ -56,15 +60,15 @@ def serve(
         def when_ready() -> None:
             if setup.controller:
                 (heartbeat := Heartbeat(service, setup.controller, setup.worker or url)).start()
-                afterwards.callback(heartbeat.stopping.set)
+                exit_stack.callback(heartbeat.stopping.set)
             announce(url, service)
 
         with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has drained
             Server(service, setup.shutdown_timeout, when_ready).run([listener])
-        return not service.runner.death
+        return not service.engine_loop.death
 
 
-def settings_for(model: str, settings: Settings, setup: Setup) -> Settings:
+def settings_for(model: str, settings: Settings, setup: ServerConfig) -> Settings:
     """--quantization and --model-format must agree with the checkpoint, which says for itself what it is."""
     settings, stated = (
         replace(settings, serving=True),

@@ -29,7 +29,7 @@ class RankError(SnugfitError):
     """One of the processes that run the model has died."""
 
 
-def require_at_least(least: int, **options: int | None) -> None:
+def require_min(least: int, **options: int | None) -> None:
     for name, value in options.items():
         if value is not None and (not isinstance(value, int) or value < least):
             raise InputError(f"--{name.replace('_', '-')} must be a whole number, {least} or more, not {value!r}.")

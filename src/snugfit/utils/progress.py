@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from snugfit.utils.machine import resident_memory
 from snugfit.utils.units import format_size
 
-Update = Callable[[str, float], None]  # what is being worked on, and the share that is done
+ProgressCallback = Callable[[str, float], None]  # what is being worked on, and the share that is done
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -20,7 +20,7 @@ def silent(label: str, done: float) -> None:
 
 
 @contextmanager
-def progress_bar(title: str, shown: bool = True) -> Iterator[Update]:
+def progress_bar(title: str, shown: bool = True) -> Iterator[ProgressCallback]:
     if not shown:
         yield silent
         return

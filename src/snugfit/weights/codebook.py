@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snugfit.weights.base import Weight, groups_within
-from snugfit.weights.packing import cut_fields, pack, unpack
+from snugfit.weights.packing import pack, slice_fields, unpack
 
 _E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 
@@ -46,4 +46,4 @@ class CodebookWeight(Weight):
     def inputs(self, columns: range) -> "CodebookWeight":
         groups, _ = groups_within(columns, self.columns // self.scales.shape[1], self.columns)
         scales = torch.stack([self.scales[:, group] for group in groups], 1)  # torch cannot index its smallest floats
-        return replace(self, words=cut_fields(self.words, 4, columns), scales=scales, columns=len(columns))
+        return replace(self, words=slice_fields(self.words, 4, columns), scales=scales, columns=len(columns))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snugfit.weights.base import Weight, groups_within
-from snugfit.weights.packing import cut_fields, pack, unpack
+from snugfit.weights.packing import pack, slice_fields, unpack
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,5 +83,8 @@ class IntegerWeight(Weight):
         else:
             groups, group_of = self.group_of[columns.start : columns.stop].unique(return_inverse=True)
             group_of = group_of.int()
-        words, zeros = cut_fields(self.words, self.bits, columns), None if self.zeros is None else self.zeros[:, groups]
+        words, zeros = (
+            slice_fields(self.words, self.bits, columns),
+            None if self.zeros is None else self.zeros[:, groups],
+        )
         return IntegerWeight(words, self.scales[:, groups], self.bits, len(columns), zeros, group_of)

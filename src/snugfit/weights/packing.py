@@ -25,7 +25,7 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     return _split(stream, bits, 8 // bits)[..., :count]
 
 
-def cut_fields(words: Tensor, bits: int, fields: range) -> Tensor:
+def slice_fields(words: Tensor, bits: int, fields: range) -> Tensor:
     width = 8 * words.itemsize
     if fields.start * bits % width == fields.stop * bits % width == 0:
         return words[..., fields.start * bits // width : fields.stop * bits // width]

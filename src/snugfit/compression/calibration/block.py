@@ -13,8 +13,8 @@ from snugfit.compression.calibration.spill import Scratch
 from snugfit.compression.calibration.streams import Stream
 from snugfit.model.layerwise import Batch, Rows
 from snugfit.model.lazy import release
-from snugfit.model.sublayers import Part, find_parts
-from snugfit.quantization.activations import CacheRounding
+from snugfit.model.sublayers import Sublayer, find_sublayers
+from snugfit.quantization.activations import KVCacheQuantizer
 
 _PROBE_TOKENS = 13
 
@@ -30,7 +30,7 @@ class BlockCalibration:
         """Also carries the two streams on to the next block."""
         window = self._batches[0].windows[0][:_PROBE_TOKENS]
         probe = Batch([window], slice(0, len(window)))
-        parts = find_parts(self.original.block, lambda: self.original.output(probe), probe.tokens)
+        parts = find_sublayers(self.original.block, lambda: self.original.output(probe), probe.tokens)
         if any(task.smoothed for task in self.solver.tasks.values()):
             Smoother(self.original, self.solver, probe).smooth(parts)
         release(self.original.block)
@@ -52,7 +52,7 @@ class BlockCalibration:
 
     @property
     def _batches(self) -> list[Batch]:
-        return self.original.walk.batches
+        return self.original.layerwise.batches
 
     def _solve_readers(self, stage: tuple[str, ...]) -> None:
         """They share an input, and so share sums taken against the original's input."""
@@ -60,14 +60,14 @@ class BlockCalibration:
         examples = (Example(*(stream.input_of(batch, stage[0]) for stream in streams)) for batch in self._batches)
         self.quantized.layers |= self.solver.fit(stage, examples, to_outputs=False)
 
-    def _solve_writer(self, part: Part) -> None:
+    def _solve_writer(self, part: Sublayer) -> None:
         """It narrows its input, so sums against the original's output are the cheaper ones."""
-        (name,), walk = part.stages[-1], self.original.walk
+        (name,), layerwise = part.stages[-1], self.original.layerwise
         source = self.original.layer(name)
-        rows, columns = walk.skeleton.entries[f"{self.solver.prefix}{name}.weight"].shape
+        rows, columns = layerwise.meta_model.entries[f"{self.solver.prefix}{name}.weight"].shape
         expected, actual = self.scratch.borrowed(rows), self.scratch.borrowed(rows)
         # A CPU reads the inputs back faster than it computes them again. A GPU does not.
-        kept = self.scratch.borrowed(columns) if walk.device.type == "cpu" else None
+        kept = self.scratch.borrowed(columns) if layerwise.device.type == "cpu" else None
 
         def example(batch: Batch) -> Example:
             expected[batch.rows] = outputs = source(self.original.input_of(batch, name))
@@ -85,8 +85,8 @@ class BlockCalibration:
         self.original.settle(part, expected)
         self.quantized.settle(part, actual)
 
-    def _measure_cache(self, part: Part) -> None:
-        peaks = torch.zeros(2, device=self.original.walk.device)
+    def _measure_cache(self, part: Sublayer) -> None:
+        peaks = torch.zeros(2, device=self.original.layerwise.device)
 
         def observe(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             torch.maximum(peaks, torch.stack([key.abs().max(), value.abs().max()]), out=peaks)
@@ -95,8 +95,8 @@ class BlockCalibration:
         self.quantized.round_cache = observe
         for batch in self._batches:
             self.quantized.input_of(batch, part.stages[-1][0])
-        self.quantized.round_cache = rounding = CacheRounding.calibrated(
-            self.solver.ranks.largest(peaks), self.solver.dtype
+        self.quantized.round_cache = rounding = KVCacheQuantizer.calibrated(
+            self.solver.ranks.all_reduce_max(peaks), self.solver.dtype
         )
         for letter, scale in zip("kv", rounding.scales, strict=True):
             self.solver.results.scale(f"{self.solver.prefix}{part.name}.{letter}_scale", scale)

@@ -23,31 +23,31 @@ _PATIENCE = timedelta(hours=24)  # others wait while the first proves. torchrun 
 
 
 @dataclass(frozen=True)
-class Ranks:
+class DataParallelGroup:
     device: torch.device
-    index: int = 0
-    count: int = 1
+    rank: int = 0
+    world_size: int = 1
 
     @property
     def is_first(self) -> bool:
-        return self.index == 0
+        return self.rank == 0
 
-    def share(self, items: Sequence[T]) -> list[T]:
-        return list(items[self.index :: self.count])
+    def shard(self, items: Sequence[T]) -> list[T]:
+        return list(items[self.rank :: self.world_size])
 
-    def add_up(self, *tensors: Tensor) -> None:
-        for tensor in tensors if self.count > 1 else ():
+    def all_reduce(self, *tensors: Tensor) -> None:
+        for tensor in tensors if self.world_size > 1 else ():
             dist.all_reduce(tensor)
 
-    def largest(self, tensor: Tensor) -> Tensor:
-        if self.count > 1:
+    def all_reduce_max(self, tensor: Tensor) -> Tensor:
+        if self.world_size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor
 
-    def gathered(self, value: T) -> list[T]:
-        if self.count == 1:
+    def all_gather_object(self, value: T) -> list[T]:
+        if self.world_size == 1:
             return [value]
-        buffer, packets = io.BytesIO(), [b""] * self.count
+        buffer, packets = io.BytesIO(), [b""] * self.world_size
         torch.save(value, buffer)  # plain pickle cannot carry FP8 tensors
         dist.all_gather_object(packets, buffer.getvalue())
         return [torch.load(io.BytesIO(packet), weights_only=False) for packet in packets]
@@ -57,22 +57,24 @@ class Ranks:
         try:
             value = compute() if self.is_first else None
         except Exception as error:
-            self.gathered(error if isinstance(error, SnugfitError | OSError) else SnugfitError(f"Rank 0: {error!r}"))
+            self.all_gather_object(
+                error if isinstance(error, SnugfitError | OSError) else SnugfitError(f"Rank 0: {error!r}")
+            )
             raise
-        if isinstance(value := self.gathered(value)[0], Exception):
+        if isinstance(value := self.all_gather_object(value)[0], Exception):
             raise value
         return value  # type: ignore[return-value]
 
-    def shared_out(self, work: Callable[[list[T]], list[R]], items: Sequence[T]) -> list[R]:
+    def map_sharded(self, work: Callable[[list[T]], list[R]], items: Sequence[T]) -> list[R]:
         """Each works on its share, and all get every result, in order."""
-        shares = self.gathered(work(self.share(items)))
-        return [shares[place % self.count][place // self.count] for place in range(len(items))]
+        shares = self.all_gather_object(work(self.shard(items)))
+        return [shares[place % self.world_size][place // self.world_size] for place in range(len(items))]
 
 
 @contextmanager
-def joined(device_name: str) -> Iterator[Ranks]:
+def join_data_parallel(device_name: str) -> Iterator[DataParallelGroup]:
     if torchrun_size() == 1:
-        yield Ranks(choose_device(device_name))
+        yield DataParallelGroup(choose_device(device_name))
         return
     device = choose_device(device_name)
     if device.type == "cuda":
@@ -82,6 +84,6 @@ def joined(device_name: str) -> Iterator[Ranks]:
         torch.cuda.set_device(device)
     if ours := not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
-    yield Ranks(device, dist.get_rank(), dist.get_world_size())
+    yield DataParallelGroup(device, dist.get_rank(), dist.get_world_size())
     if ours:  # not after an error: that would wait for ranks that are waiting for this one
         dist.destroy_process_group()

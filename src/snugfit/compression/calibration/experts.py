@@ -12,7 +12,7 @@ from snugfit.compression.calibration.streams import Stream
 from snugfit.model.layerwise import batch_tokens
 from snugfit.model.lazy import holding
 from snugfit.model.stubs import replacing
-from snugfit.model.sublayers import Part
+from snugfit.model.sublayers import Sublayer
 
 TOKENS_PER_COLUMN = 2  # an expert with fewer borrows other tokens
 _BORROWED_EMPHASIS = 0.3  # of a typical routing weight
@@ -21,11 +21,11 @@ _BORROWED_EMPHASIS = 0.3  # of a typical routing weight
 class _Routing:
     """What one stream gives the experts, and the sum of what they give back."""
 
-    def __init__(self, stream: Stream, part: Part, scratch: Scratch) -> None:
-        self.device, self.width = stream.walk.device, stream.walk.width
+    def __init__(self, stream: Stream, part: Sublayer, scratch: Scratch) -> None:
+        self.device, self.width = stream.layerwise.device, stream.layerwise.hidden_size
         self.inputs, self.outputs = scratch.borrowed(self.width), scratch.borrowed(self.width)
         choices = []
-        for batch in stream.walk.batches:
+        for batch in stream.layerwise.batches:
             self.inputs[batch.rows], chosen, weights = stream.arguments_of(batch, part.name)
             self.outputs[batch.rows] = torch.zeros(batch.tokens, self.width, device=self.device)
             choices.append((chosen.to("cpu", torch.int16), weights.cpu()))
@@ -49,7 +49,9 @@ class _Routing:
             self.outputs[rows] = so_far.addcmul_(expert(self.read(rows)), weights[rows].to(self.device))
 
 
-def calibrate_experts(part: Part, original: Stream, quantized: Stream, solver: LayerSolver, scratch: Scratch) -> None:
+def calibrate_experts(
+    part: Sublayer, original: Stream, quantized: Stream, solver: LayerSolver, scratch: Scratch
+) -> None:
     theirs, ours = _Routing(original, part, scratch), _Routing(quantized, part, scratch)
     experts: Any = original.block.get_submodule(part.name)
     for index, expert in enumerate(experts):
@@ -62,10 +64,10 @@ def calibrate_experts(part: Part, original: Stream, quantized: Stream, solver: L
 def _calibrate(index: int, expert: Any, prefix: str, theirs: _Routing, ours: _Routing, solver: LayerSolver) -> None:
     routed, weights = ours.weights_of(index)
     widest = max([ours.width, *(t.shape[1] for name, t in solver.tasks.items() if name.startswith(prefix))])
-    borrowed = _spread(~routed, TOKENS_PER_COLUMN * widest // solver.ranks.count - int(routed.sum()))
+    borrowed = _spread(~routed, TOKENS_PER_COLUMN * widest // solver.ranks.world_size - int(routed.sum()))
     # An expert's error reaches the model times its routing weight.
     emphasis = weights.abs() / ours.weights.abs().mean() + _BORROWED_EMPHASIS * borrowed[:, None]
-    counts = solver.ranks.gathered((int(routed.sum()), int(borrowed.sum())))
+    counts = solver.ranks.all_gather_object((int(routed.sum()), int(borrowed.sum())))
     if own := next((name for name in solver.tasks if name.startswith(prefix)), None):
         solver.results.expert(solver.prefix + own, *map(sum, zip(*counts, strict=True)))
 
@@ -76,7 +78,7 @@ def _calibrate(index: int, expert: Any, prefix: str, theirs: _Routing, ours: _Ro
     def through_readers(example: Example) -> Example:
         targets = expert(example.targets)
         with replacing(solver.root, layers):
-            return Example(expert.inner(example.inputs), targets, example.emphasis)
+            return Example(expert.intermediate(example.inputs), targets, example.emphasis)
 
     layers = solver.fit([f"{prefix}gate_proj", f"{prefix}up_proj"], examples(), to_outputs=False)
     layers |= solver.fit([f"{prefix}down_proj"], map(through_readers, examples()), to_outputs=True)

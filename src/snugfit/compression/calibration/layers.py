@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from snugfit.compression.calibration.data_parallel import Ranks
+from snugfit.compression.calibration.data_parallel import DataParallelGroup
 from snugfit.compression.calibration.tasks import Method, Results, Task
 from snugfit.formats.layouts.names import fused_set
 from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.model.devices import matmul_precision
 from snugfit.model.lazy import LazyLinear, release
-from snugfit.quantization.factor import Factor, factorize
+from snugfit.quantization.factor import HessianFactor, factorize
 from snugfit.quantization.grid import Grid
 from snugfit.quantization.nearest import largest_magnitude, round_to_nearest
 from snugfit.quantization.pruning import QUAD
 from snugfit.quantization.schemes import grid_of, needs_peak
 from snugfit.quantization.solver import row_slices, solve
-from snugfit.quantization.statistics import Statistics
+from snugfit.quantization.statistics import LayerStatistics
 from snugfit.utils.errors import InputError, NumericalError
 from snugfit.utils.machine import return_freed_memory
 from snugfit.weights import CodebookWeight, DenseWeight, IntegerWeight, Weight
@@ -41,7 +41,7 @@ class LayerSolver:
     prefix: str
     tasks: dict[str, Task]
     method: Method
-    ranks: Ranks
+    ranks: DataParallelGroup
     results: Results
     dtype: torch.dtype  # that engines will run the model in
     done: set[str] = field(default_factory=set)
@@ -55,16 +55,16 @@ class LayerSolver:
         statistics, peak = self._sum(names[0], examples, to_outputs, wanted=bool(solved))
         release(self.root)
         return_freed_memory()
-        factors: dict[tuple[int, int], Factor | None] = {}
+        factors: dict[tuple[int, int], HessianFactor | None] = {}
         layers = {}
         for name in names:
             weight, grid = self._source(name).read(), self._grid(name)
             if statistics and name in solved:
                 order = grid.group_size if grid else weight.shape[1], QUAD if self.tasks[name].sparse else 1
                 if order not in factors:  # siblings nearly always share one
-                    gram = statistics.gram().clone() if len(solved) > 1 else statistics.gram()
+                    hessian = statistics.hessian().clone() if len(solved) > 1 else statistics.hessian()
                     with matmul_precision(self.ranks.device, fast=False):
-                        factors[order] = factorize(gram, statistics.tokens, *order, self.method.damping)
+                        factors[order] = factorize(hessian, statistics.tokens, *order, self.method.damping)
                 weight = self._solve(name, weight, statistics.cross, factors[order], grid, to_outputs)
             else:
                 weight = round_to_nearest(weight, grid, self.tasks[name].sparse)
@@ -83,10 +83,10 @@ class LayerSolver:
 
     def _sum(
         self, name: str, examples: Iterable[Example], to_outputs: bool, wanted: bool
-    ) -> tuple[Statistics | None, Tensor]:
+    ) -> tuple[LayerStatistics | None, Tensor]:
         task, device = self.tasks[name], self.ranks.device
         rows, columns = task.shape
-        statistics = Statistics(columns, rows if to_outputs else columns, device) if wanted else None
+        statistics = LayerStatistics(columns, rows if to_outputs else columns, device) if wanted else None
         peak = torch.zeros((), device=device)
         for inputs, targets, emphasis in examples:
             peak = torch.maximum(peak, torch.stack(inputs.aminmax()).abs().max().nan_to_num(torch.inf, torch.inf))
@@ -94,9 +94,9 @@ class LayerSolver:
                 statistics.add(*((inputs, targets) if emphasis is None else (inputs * emphasis, targets * emphasis)))
             del inputs, targets  # before the next are made
         if statistics:
-            self.ranks.add_up(*statistics.totals)
-            statistics.tokens = sum(self.ranks.gathered(statistics.tokens))
-        if not self.ranks.largest(peak).isfinite() or (statistics and not statistics.is_finite()):
+            self.ranks.all_reduce(*statistics.totals)
+            statistics.tokens = sum(self.ranks.all_gather_object(statistics.tokens))
+        if not self.ranks.all_reduce_max(peak).isfinite() or (statistics and not statistics.is_finite()):
             raise NumericalError(
                 f"The activations at {self.prefix}{name} are not finite, though the weights are: the source model "
                 "overflows float32 on the calibration text."
@@ -104,7 +104,13 @@ class LayerSolver:
         return statistics, peak
 
     def _solve(
-        self, name: str, weight: Weight, cross: Tensor, factor: Factor | None, grid: Grid | None, to_outputs: bool
+        self,
+        name: str,
+        weight: Weight,
+        cross: Tensor,
+        factor: HessianFactor | None,
+        grid: Grid | None,
+        to_outputs: bool,
     ) -> Weight:
         sparse, device = self.tasks[name].sparse, self.ranks.device
         if factor is None:
@@ -118,9 +124,9 @@ class LayerSolver:
             solved = solve(values, cross[rows] if to_outputs else values @ cross, factor, grid, sparse)
             return (solved if grid else DenseWeight(solved.dequantize(self.dtype))).to(torch.device("cpu"))
 
-        pieces = row_slices(weight.shape, grid, device, self.ranks.count)
+        pieces = row_slices(weight.shape, grid, device, self.ranks.world_size)
         with matmul_precision(device, fast=False):
-            first, *others = self.ranks.shared_out(lambda some: list(map(solve_rows, some)), pieces)
+            first, *others = self.ranks.map_sharded(lambda some: list(map(solve_rows, some)), pieces)
         return first.joined(others).to(device)
 
     def _finish(self, name: str, weight: Weight, peak: Tensor) -> nn.Module:

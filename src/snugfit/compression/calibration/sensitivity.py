@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.compression.calibration.spill import Scratch
-from snugfit.model.layerwise import Rows, Walk
+from snugfit.model.layerwise import LayerwiseRunner, Rows
 from snugfit.model.lazy import release
 from snugfit.model.stubs import Stub, replacing
-from snugfit.utils.progress import Update
+from snugfit.utils.progress import ProgressCallback
 
 Sensitivity = dict[str, dict[int, float]]  # by layer and group size: proportional to the KL added at any one width
 
@@ -55,29 +55,29 @@ class _Fisher:
 
 
 def measure_sensitivity(
-    walk: Walk, sizes: dict[str, set[int]], scratch: Scratch, seed: int, update: Update
+    layerwise: LayerwiseRunner, sizes: dict[str, set[int]], scratch: Scratch, seed: int, update: ProgressCallback
 ) -> Sensitivity:
     """`sizes` has the group sizes that each layer may take."""
-    names, steps = walk.skeleton.block_names, 3 * len(walk.skeleton.blocks)
-    streams = [scratch.table(walk.width) for _ in range(len(names) + 1)]
-    walk.embed(streams[0])
+    names, steps = layerwise.meta_model.block_names, 3 * len(layerwise.meta_model.blocks)
+    streams = [scratch.table(layerwise.hidden_size) for _ in range(len(names) + 1)]
+    layerwise.embed(streams[0])
     for index in range(len(names)):
         update(f"forward, layer {index + 1}/{len(names)}", index / steps)
-        block = walk.loader.block(index)
-        for batch in walk.batches:
-            streams[index + 1][batch.rows] = walk.run(block, index, batch, streams[index][batch.rows])
+        block = layerwise.loader.block(index)
+        for batch in layerwise.batches:
+            streams[index + 1][batch.rows] = layerwise.run(block, index, batch, streams[index][batch.rows])
     gradients = streams.pop()
-    _head_gradients(walk, gradients, seed)
+    _head_gradients(layerwise, gradients, seed)
 
     sensitivity: Sensitivity = {}
     for index, prefix in reversed(list(enumerate(names))):
         update(f"back, layer {index + 1}/{len(names)}", 1 - 2 * (index + 1) / steps)
-        block, inputs = walk.loader.block(index), streams.pop()
-        layers: dict[str, Any] = {name: block.get_submodule(name) for name, _ in walk.skeleton.linears(index)}
+        block, inputs = layerwise.loader.block(index), streams.pop()
+        layers: dict[str, Any] = {name: block.get_submodule(name) for name, _ in layerwise.meta_model.linears(index)}
         fishers = {name: _Fisher() for name in layers}
         with replacing(block, {name: _watched(layer, fishers[name].observe) for name, layer in layers.items()}):
-            for batch in walk.batches:
-                _step_back(partial(walk.run, block, index, batch), inputs[batch.rows], gradients, batch.rows)
+            for batch in layerwise.batches:
+                _step_back(partial(layerwise.run, block, index, batch), inputs[batch.rows], gradients, batch.rows)
         inputs.close()
         release(block)
         for name, layer in layers.items():
@@ -87,17 +87,17 @@ def measure_sensitivity(
     return sensitivity
 
 
-def _head_gradients(walk: Walk, table: Rows, seed: int) -> None:
+def _head_gradients(layerwise: LayerwiseRunner, table: Rows, seed: int) -> None:
     """Turns the last block's outputs into the gradients of the loss on tokens that the model itself would pick."""
-    name, chance = walk.skeleton.head_name, torch.Generator(walk.device).manual_seed(seed)
-    with replacing(walk.shell, {name: _watched(walk.shell.get_submodule(name), None)}), torch.enable_grad():
-        for start in range(0, walk.tokens, LOGIT_ROWS):
-            rows = slice(start, min(start + LOGIT_ROWS, walk.tokens))
+    name, rng = layerwise.meta_model.head_name, torch.Generator(layerwise.device).manual_seed(seed)
+    with replacing(layerwise.shell, {name: _watched(layerwise.shell.get_submodule(name), None)}), torch.enable_grad():
+        for start in range(0, layerwise.tokens, LOGIT_ROWS):
+            rows = slice(start, min(start + LOGIT_ROWS, layerwise.tokens))
             hidden = table[rows].requires_grad_()
-            logits = walk.logits(hidden)
-            picked = torch.multinomial(logits.detach().softmax(-1), 1, generator=chance)[:, 0]
+            logits = layerwise.logits(hidden)
+            picked = torch.multinomial(logits.detach().softmax(-1), 1, generator=rng)[:, 0]
             table[rows] = torch.autograd.grad(nn.functional.cross_entropy(logits, picked, reduction="sum"), hidden)[0]
-    release(walk.shell)
+    release(layerwise.shell)
 
 
 def _step_back(run: Callable[[Tensor], Tensor], hidden: Tensor, gradients: Rows, rows: slice) -> None:

@@ -15,7 +15,7 @@ from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.model.devices import matmul_precision
 from snugfit.model.layerwise import Batch
 from snugfit.model.lazy import release
-from snugfit.model.sublayers import Part
+from snugfit.model.sublayers import Sublayer
 from snugfit.quantization.smoothing import smoothing_divisors
 from snugfit.weights import DenseWeight, Weight
 
@@ -39,14 +39,14 @@ class Smoother:
     solver: LayerSolver
     probe: Batch
 
-    def smooth(self, parts: list[Part]) -> None:
+    def smooth(self, parts: list[Sublayer]) -> None:
         # A router reads the same input as its experts, and is left as it is.
         mixtures = tuple(part.name.rpartition(".")[0] for part in parts if not part.stages)
         parts = [part for part in parts if part.norms and not part.name.startswith(mixtures)]
         if not parts:
             return
         sizes = self._channel_sizes([stage for part in parts for stage in part.stages])
-        with matmul_precision(self.stream.walk.device, fast=False):
+        with matmul_precision(self.stream.layerwise.device, fast=False):
             expected = self.stream.output(self.probe)
             for part in parts:
                 stages = [stage for stage in part.norms if self._all_wanted(stage)]
@@ -77,15 +77,15 @@ class Smoother:
 
         def combined(stage: Stage) -> Tensor:
             if self._has_one_scale(stage):
-                return self.solver.ranks.largest(torch.stack(seen[stage]).amax(0))
-            self.solver.ranks.add_up(squares := torch.stack(seen[stage]).sum(0))
+                return self.solver.ranks.all_reduce_max(torch.stack(seen[stage]).amax(0))
+            self.solver.ranks.all_reduce(squares := torch.stack(seen[stage]).sum(0))
             return squares.sqrt()
 
         with ExitStack() as hooks:
             for stage in stages[:-1]:
                 hook = partial(lambda stage, _, inputs: record(stage, inputs[0]), stage)
                 hooks.enter_context(self._module(stage[0]).register_forward_pre_hook(hook))
-            for batch in self.stream.walk.batches[:_BATCHES]:
+            for batch in self.stream.layerwise.batches[:_BATCHES]:
                 record(stages[-1], self.stream.input_of(batch, stages[-1][0]))
         return {stage: combined(stage) for stage in stages}
 
@@ -110,7 +110,7 @@ class Smoother:
             divisors = ((offset + norm.weight) / (offset + weight)).nan_to_num(1.0)
             yield _Fold(stage, {f"{name}.weight": weight} | self._divided_bias(name, divisors), divisors)
 
-    def _into_rows(self, stage: Stage, part: Part, reader: str, sizes: Tensor) -> Iterator[_Fold]:
+    def _into_rows(self, stage: Stage, part: Sublayer, reader: str, sizes: Tensor) -> Iterator[_Fold]:
         """Values make attention's output, and `up` the MLP's product. Each is the last rows of the last reader."""
         module = self._module(part.name)
         sharing, head = getattr(module, "num_key_value_groups", 1), getattr(module, "head_dim", 1)
@@ -127,7 +127,7 @@ class Smoother:
         for fold in folds:
             with self._applied(fold) as undo:
                 errors = (self.stream.output(self.probe) - expected).norm(dim=-1)
-                if all(self.solver.ranks.gathered(bool((errors <= allowed).all()))):
+                if all(self.solver.ranks.all_gather_object(bool((errors <= allowed).all()))):
                     undo.pop_all()
                     for name, values in fold.parameters.items():
                         self.solver.results.weight(self.solver.prefix + name, DenseWeight(values))
@@ -163,8 +163,8 @@ class Smoother:
         return {} if bias is None else {f"{name}.bias": bias / divisors}
 
     def _as_stored(self, name: str, values: Tensor) -> Tensor:
-        skeleton = self.stream.walk.skeleton
-        stored = skeleton.checkpoint.tensors[skeleton.entries[self.solver.prefix + name].tensors[0]]
+        meta_model = self.stream.layerwise.meta_model
+        stored = meta_model.checkpoint.tensors[meta_model.entries[self.solver.prefix + name].tensors[0]]
         return values.to(DTYPES[stored.dtype]).float()
 
     def _module(self, name: str) -> Any:

@@ -13,9 +13,9 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from snugfit.config.constants import FLOAT
+from snugfit.config.constants import FLOAT32_BYTES
 from snugfit.formats.codecs.tensors import bytes_of
-from snugfit.model.layerwise import Rows, Walk
+from snugfit.model.layerwise import LayerwiseRunner, Rows
 
 
 class Table:
@@ -24,7 +24,7 @@ class Table:
     def __init__(self, file: IO[bytes], rows: int, width: int, is_for_gpu: bool) -> None:
         self.file, self.width = file, width
         self._buffer = partial(torch.empty, dtype=torch.float32, device="cpu", pin_memory=is_for_gpu)
-        file.truncate(rows * width * FLOAT)
+        file.truncate(rows * width * FLOAT32_BYTES)
 
     def __getitem__(self, index: slice | Tensor) -> Tensor:
         count = index.stop - index.start if isinstance(index, slice) else len(index)
@@ -47,7 +47,7 @@ class Table:
 
     def _runs(self, index: slice | Tensor, values: Tensor) -> Iterator[memoryview]:
         """The bytes of each run of adjacent rows, with the file's position at that run."""
-        data, size = bytes_of(values), self.width * FLOAT
+        data, size = bytes_of(values), self.width * FLOAT32_BYTES
         if isinstance(index, slice):
             starts, places = [0], [index.start]
         else:
@@ -72,9 +72,9 @@ class GpuTable:
 class Scratch(ExitStack):
     """Tables with a row for each token. All are closed with it."""
 
-    def __init__(self, folder: Path, walk: Walk, gpu_room: int = 0) -> None:
+    def __init__(self, folder: Path, layerwise: LayerwiseRunner, gpu_budget: int = 0) -> None:
         super().__init__()
-        self.folder, self.walk, self.gpu_room = folder, walk, gpu_room
+        self.folder, self.layerwise, self.gpu_budget = folder, layerwise, gpu_budget
         self._spare: dict[int, list[Rows]] = defaultdict(list)
         self._lent: list[tuple[int, Rows]] = []
 
@@ -96,24 +96,26 @@ class Scratch(ExitStack):
         """A copy on the GPU, if there is room, until `lending` ends."""
         if not (copy := self._on_gpu(table.width)):
             return table
-        for batch in self.walk.batches:
+        for batch in self.layerwise.batches:
             copy[batch.rows] = table[batch.rows]
         self._lent.append((table.width, copy))
         return copy
 
     @contextmanager
     def lending(self) -> Iterator[None]:
-        room = self.gpu_room
+        room = self.gpu_budget
         yield
         for width, table in self._lent:
             self._spare[width] += [table] * isinstance(table, Table)
-        self._lent, self.gpu_room = [], room
+        self._lent, self.gpu_budget = [], room
 
     def _on_gpu(self, width: int) -> GpuTable | None:
-        if (size := self.walk.tokens * width * FLOAT) > self.gpu_room:
+        if (size := self.layerwise.tokens * width * FLOAT32_BYTES) > self.gpu_budget:
             return None
-        self.gpu_room -= size
-        return GpuTable(torch.empty(self.walk.tokens, width, dtype=torch.float32, device=self.walk.device))
+        self.gpu_budget -= size
+        return GpuTable(torch.empty(self.layerwise.tokens, width, dtype=torch.float32, device=self.layerwise.device))
 
     def _table(self, file: IO[bytes], width: int) -> Table:
-        return self.enter_context(closing(Table(file, self.walk.tokens, width, self.walk.device.type != "cpu")))
+        return self.enter_context(
+            closing(Table(file, self.layerwise.tokens, width, self.layerwise.device.type != "cpu"))
+        )

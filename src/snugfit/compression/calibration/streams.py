@@ -6,19 +6,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from snugfit.model.attention import RoundCache
-from snugfit.model.layerwise import Batch, Rows, Walk
+from snugfit.model.layerwise import Batch, LayerwiseRunner, Rows
 from snugfit.model.stubs import arguments_of, replacing
-from snugfit.model.sublayers import Part
+from snugfit.model.sublayers import Sublayer
 
 
 @dataclass
 class Stream:
-    walk: Walk
+    layerwise: LayerwiseRunner
     index: int
     block: nn.Module  # the source's, shared by both streams
     hidden: Rows
     layers: dict[str, nn.Module] = field(default_factory=dict)  # that run in place of the block's own
-    settled: list[tuple[Part, Rows]] = field(default_factory=list)  # outputs that are final, and so are replayed
+    settled: list[tuple[Sublayer, Rows]] = field(default_factory=list)  # outputs that are final, and so are replayed
     round_cache: RoundCache | None = None
 
     def output(self, batch: Batch) -> Tensor:
@@ -37,15 +37,15 @@ class Stream:
     def layer(self, name: str) -> nn.Module:
         return self.layers.get(name) or self.block.get_submodule(name)
 
-    def settle(self, part: Part, outputs: Rows) -> None:
+    def settle(self, part: Sublayer, outputs: Rows) -> None:
         self.settled.append((part, outputs))
         self.layers = {name: layer for name, layer in self.layers.items() if not name.startswith(f"{part.name}.")}
 
     def _stand_ins(self, batch: Batch) -> dict[str, nn.Module]:
         return self.layers | {
-            part.name: part.replay(outputs[batch.rows].to(self.walk.device), self.block.get_submodule(part.name))
+            part.name: part.replay(outputs[batch.rows].to(self.layerwise.device), self.block.get_submodule(part.name))
             for part, outputs in self.settled
         }
 
     def _run(self, batch: Batch) -> Tensor:
-        return self.walk.run(self.block, self.index, batch, self.hidden[batch.rows], self.round_cache)
+        return self.layerwise.run(self.block, self.index, batch, self.hidden[batch.rows], self.round_cache)

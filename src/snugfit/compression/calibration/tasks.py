@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from snugfit.config.scheme import Scheme
-from snugfit.quantization.activations import Rounding
+from snugfit.quantization.activations import ActivationQuantizer
 from snugfit.quantization.factor import DAMPING
 from snugfit.weights import Weight
 
@@ -19,7 +19,7 @@ class Task:
     scheme: Scheme | None  # None leaves the weights in float
     sparse: bool = False
     smoothed: bool = False
-    rounding: Rounding | None = None  # of its inputs
+    rounding: ActivationQuantizer | None = None  # of its inputs
 
     @property
     def has_static_scale(self) -> bool:

@@ -8,7 +8,7 @@ from math import prod
 from statistics import fmean
 from typing import Any
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.formats.layouts.names import is_vision
 
 _IN_BLOCK = re.compile(r".*?\.(\d+)\.(.+)")
@@ -28,7 +28,7 @@ class HeatMap:
         return max(value for row in self.rows.values() for value in row.values())
 
 
-def heat_maps(report: Mapping[str, Any], written: Skeleton) -> list[HeatMap]:
+def heat_maps(report: Mapping[str, Any], written: MetaModel) -> list[HeatMap]:
     blocks, tensors = len(written.blocks), written.checkpoint.tensors
     bits = {
         name.removesuffix(".weight"): 8 * sum(tensors[own].nbytes for own in entry.tensors) / prod(entry.shape)

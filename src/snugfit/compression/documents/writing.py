@@ -12,7 +12,7 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 from markupsafe import Markup
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.copying import NEWER_SOURCE_CARD
 from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD
 from snugfit.compression.documents.origin import Origin, inherited_metadata
@@ -24,7 +24,12 @@ _CONTROL_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # Cf has the marks that re
 
 
 def write_documents(
-    folder: Path, report: Mapping[str, Any], origin: Origin, source: Skeleton, side_files: list[Path], proved: Skeleton
+    folder: Path,
+    report: Mapping[str, Any],
+    origin: Origin,
+    source: MetaModel,
+    side_files: list[Path],
+    proved: MetaModel,
 ) -> None:
     """`proved` is the checkpoint in `folder`, or the one that its GGUF was made from."""
     kept = SOURCE_CARD if Path(SOURCE_CARD) in side_files else None
@@ -44,7 +49,7 @@ def write_documents(
         "front_matter": _front_matter({**metadata, **lineage, "tags": ["snugfit", report["format"]]}),
         "licence": licence if isinstance(licence, str) else ", ".join(licence),
         "engines": {} if report["format"] == "gguf" else inspect(folder).engines,
-        "task": "image-text-to-text" if proved.family.has_tower else "text-generation",
+        "task": "image-text-to-text" if proved.family.has_vision_encoder else "text-generation",
         "maps": heat_maps(report, proved),
     }
     templates = Environment(

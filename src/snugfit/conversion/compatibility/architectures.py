@@ -26,7 +26,7 @@ def class_names(config: Config) -> list[str]:
     return [str(name) for name in stated] if isinstance(stated, list) else []
 
 
-def has_own_code(config: Config) -> bool:
+def has_remote_code(config: Config) -> bool:
     auto_map = config.get("auto_map")
     return isinstance(auto_map, dict) and "AutoConfig" in auto_map
 
@@ -38,7 +38,9 @@ def transformers_code(config: Config) -> str:
     if outer in TRANSFORMERS["model_types"] and (outer not in WRAPPERS or text in TRANSFORMERS["model_types"]):
         return "built-in"
     return (
-        "remote" if has_own_code(config) and any(key.startswith("AutoModel") for key in config["auto_map"]) else "none"
+        "remote"
+        if has_remote_code(config) and any(key.startswith("AutoModel") for key in config["auto_map"])
+        else "none"
     )
 
 
@@ -49,7 +51,7 @@ def vllm_code(config: Config) -> str:
         return "built-in" if outer in VLLM["backend_model_types"] else "none"
     if outer in VLLM["own_model_types"] or transformers_code(config) == "built-in":
         return "built-in"
-    return "remote" if has_own_code(config) else "none"
+    return "remote" if has_remote_code(config) else "none"
 
 
 def vllm_quantizes_embedding(config: Config) -> bool:

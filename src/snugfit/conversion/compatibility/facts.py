@@ -75,7 +75,7 @@ def checkpoint_facts(catalog: Catalog) -> Facts:
 
 def _config_faults(catalog: Catalog) -> Iterator[str]:
     checkpoint, config = catalog.checkpoint, catalog.config
-    if checkpoint.tower_folder:
+    if checkpoint.vision_encoder_folder:
         yield "original-llava"
     is_found = catalog.config_file == CONFIG and checkpoint.weight_files[0] in STANDARD_WEIGHTS
     if catalog.quantized and not (catalog.method and is_found):

@@ -11,7 +11,7 @@ from snugfit.utils.errors import InputError
 _WIDTHS = (2, 3, 4, 8)
 _ANY_WIDTH = (2, 3, 4, 5, 6, 7, 8)
 _FLOATS = ("fp8", "nvfp4", "mxfp4")
-_USUAL_GROUPS = (32, 64, 128, -1)
+_DEFAULT_GROUPS = (32, 64, 128, -1)
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,9 @@ def rounded_scheme(bits: int, columns: int, target: Target, model_dtype: str) ->
     """For weights that must be rounded again. None leaves them in float."""
     if target.format == "fp8":
         return Scheme(8, None, "fp8", "F32", block_rows=None, activations="dynamic")
-    sizes = [size for size in _USUAL_GROUPS if size in (target.group_sizes or _USUAL_GROUPS) and columns % size == 0]
+    sizes = [
+        size for size in _DEFAULT_GROUPS if size in (target.group_sizes or _DEFAULT_GROUPS) and columns % size == 0
+    ]
     if not target.bits or not sizes:
         return None
     width = min((width for width in target.bits if width >= max(bits, 4)), default=max(target.bits))

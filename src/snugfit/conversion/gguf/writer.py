@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.output import GGUF_FILE
 from snugfit.conversion.compatibility.plan import Move, Plan
 from snugfit.conversion.gguf.comparison import compare
@@ -38,7 +38,7 @@ _ARCHITECTURES = {
 class GgufFile:
     """Making one checks that the model can be written, and that llama.cpp will give its tokenizer's ids."""
 
-    def __init__(self, source: Skeleton, plan: Plan) -> None:
+    def __init__(self, source: MetaModel, plan: Plan) -> None:
         self.source = source
         self.config = source.config
         folder = source.checkpoint.folder

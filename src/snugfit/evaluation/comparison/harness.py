@@ -16,7 +16,7 @@ from torch import Tensor
 from snugfit.config.settings import Settings
 from snugfit.data import Message
 from snugfit.engine.api import Model, load
-from snugfit.engine.sampler import Sampling
+from snugfit.engine.sampler import SamplingParams
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import AnswerText, Detokenizer
 from snugfit.utils.errors import InputError
@@ -25,8 +25,8 @@ from snugfit.utils.progress import progress_bar
 log = logging.getLogger(__name__)
 
 _AT_A_TIME = 1024  # requests that wait in the scheduler
-_USUAL_ANSWER = 256  # tokens, as in lm-eval's own back ends
-_SAMPLING = {field.name for field in fields(Sampling)}
+_DEFAULT_ANSWER = 256  # tokens, as in lm-eval's own back ends
+_SAMPLING = {field.name for field in fields(SamplingParams)}
 Pair = tuple[list[int], list[int]]  # a context and its continuation
 
 
@@ -112,7 +112,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return results
 
     def _answering(self, pieces: list[str], context: str, stated: dict[str, Any]) -> Sequence:
-        options = dict(normalize_gen_kwargs(stated, _USUAL_ANSWER))
+        options = dict(normalize_gen_kwargs(stated, _DEFAULT_ANSWER))
         until, longest, _ = (options.pop(key) for key in ("until", "max_gen_toks", "do_sample"))
         if options.pop("num_beams", 1) != 1 or options.keys() - _SAMPLING:
             raise InputError(f"A task generates with {stated}, and snugfit has only {', '.join(sorted(_SAMPLING))}.")
@@ -120,8 +120,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             raise InputError(f"A task's answers may have {longest:,} tokens. Raise --max-model-len above that.")
         tokens = self._last(self.tok_encode(context), self.model.max_model_len - longest)
         stop_tokens = self.prompts.stop_tokens | {self.special[stop] for stop in until if stop in self.special}
-        chance = random.Random(random.random())  # lm-eval has seeded it
-        sequence = Sequence(tokens, longest, Sampling(**options), stop_tokens, chance)
+        rng = random.Random(random.random())  # lm-eval has seeded it
+        sequence = Sequence(tokens, longest, SamplingParams(**options), stop_tokens, rng)
         text = AnswerText(Detokenizer(self.prompts.tokenizer.decode, tokens), until, stop_tokens)
 
         def ends_with(token: int) -> bool:

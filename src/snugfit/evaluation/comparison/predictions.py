@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from snugfit.data.windows import Window
-from snugfit.engine.prompts import Prompts
+from snugfit.engine.prompts import InputProcessor
 from snugfit.engine.sequence import Sequence
 from snugfit.formats.codecs.tensors import bytes_of
-from snugfit.model.vision import IMAGE
-from snugfit.utils.progress import Update
+from snugfit.model.vision import IMAGE_TOKEN
+from snugfit.utils.progress import ProgressCallback
 from snugfit.utils.units import ceil_div
 
 HALF_BYTES = 2
@@ -70,7 +70,7 @@ class Predictions:
         self.keep, self.against = keep, against
         self.loss, self.kl, self.agreement = Measure(), Measure(), Measure()
 
-    def make(self, prompts: Prompts, windows: list[Window], update: Update) -> None:
+    def make(self, prompts: InputProcessor, windows: list[Window], update: ProgressCallback) -> None:
         if self.against:
             self.against.file.seek(0)
         for index, window in enumerate(windows):
@@ -78,12 +78,14 @@ class Predictions:
             for measure in (self.loss, self.kl, self.agreement):
                 measure.windows.append([])
             prompt = prompts.window(window)
-            sequence = Sequence(prompt.tokens, 0, sights=prompt.sights, observe=partial(self._observe, window))
+            sequence = Sequence(
+                prompt.tokens, 0, multimodal_items=prompt.multimodal_items, observe=partial(self._observe, window)
+            )
             prompts.engine.complete([sequence])
 
     def _observe(self, window: Window, start: int, logits: Tensor) -> None:
         places = range(start, min(start + len(logits), len(window) - 1))
-        judged = [place for place in places if IMAGE not in window[place : place + 2]]
+        judged = [place for place in places if IMAGE_TOKEN not in window[place : place + 2]]
         step = ceil_div(len(logits), _PIECES)
         for own in (judged[first : first + step] for first in range(0, len(judged), step)):
             self._add(logits[[place - start for place in own]], [window[place + 1] for place in own])

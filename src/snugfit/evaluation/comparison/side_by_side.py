@@ -10,17 +10,17 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.config.settings import Settings
 from snugfit.conversion.inspection import inspect
 from snugfit.data.records import require_data
 from snugfit.data.windows import Window
 from snugfit.engine.api import load
-from snugfit.engine.loading import open_skeleton
+from snugfit.engine.loading import open_meta_model
 from snugfit.evaluation.comparison.predictions import HALF_BYTES, FirstLogits, Predictions
 from snugfit.evaluation.comparison.tasks import Tasks, TaskScores
 from snugfit.evaluation.verification.text import built_in_windows, data_windows
-from snugfit.utils.errors import DoesNotFitError, InputError, require_at_least
+from snugfit.utils.errors import DoesNotFitError, InputError, require_min
 from snugfit.utils.machine import free_disk, return_freed_memory, torchrun_size
 from snugfit.utils.progress import progress_bar
 from snugfit.utils.units import format_size
@@ -28,7 +28,7 @@ from snugfit.utils.units import format_size
 log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-_USUAL_SAMPLES, _USUAL_SEQ_LEN = 32, 512
+_DEFAULT_SAMPLES, _DEFAULT_SEQ_LEN = 32, 512
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ def eval(
 ) -> Comparison:
     """Perplexity, distance from the first model, and lm-eval's tasks. It takes the memory options of `load`."""
     names = [models] if isinstance(models, str | os.PathLike) else list(models)
-    require_at_least(1, samples=samples, limit=limit)
-    require_at_least(3, seq_len=seq_len)
-    require_at_least(0, num_fewshot=num_fewshot)
+    require_min(1, samples=samples, limit=limit)
+    require_min(3, seq_len=seq_len)
+    require_min(0, num_fewshot=num_fewshot)
     if not names or (len(names) > 1 and torchrun_size() > 1):
         raise InputError("Give a MODEL or more. Under torchrun give one, as the other ranks end with it.")
     require_data(data, data_column)
@@ -86,25 +86,27 @@ def eval(
         raise InputError("--limit, --num-fewshot, --apply-chat-template and --include-path need --tasks.")
     memory.setdefault("round_activations", True)
     (settings := Settings(**memory)).check()
-    require_at_least(3, max_model_len=settings.context)
+    require_min(3, max_model_len=settings.context)
     if settings.round_to:
         log.warning("Size and bits are those of the files, before --load-in-%dbit.", settings.round_to)
-    skeletons = list(map(open_skeleton, names))
-    length = min(seq_len or _USUAL_SEQ_LEN, settings.context or math.inf, *(own.context for own in skeletons))
+    meta_models = list(map(open_meta_model, names))
+    length = min(seq_len or _DEFAULT_SEQ_LEN, settings.context or math.inf, *(own.max_model_len for own in meta_models))
     if seq_len and length < seq_len:
         log.warning("--seq-len %d is more than the context, so %d is used.", seq_len, length)
     if not data:
         log.warning("The built-in text is short. --data gives figures with smaller errors.")
-    texts = [_windows(skeleton, data, data_column, samples or _USUAL_SAMPLES, int(length)) for skeleton in skeletons]
+    texts = [
+        _windows(meta_model, data, data_column, samples or _DEFAULT_SAMPLES, int(length)) for meta_model in meta_models
+    ]
     options = {"limit": limit, "num_fewshot": num_fewshot, "apply_chat_template": apply_chat_template}
     suite = (
         Tasks(tasks, Path(include_path).expanduser() if include_path else None, progress, **options) if tasks else None
     )
 
-    with ExitStack() as afterwards:
-        first = _room_for_logits(skeletons[0], texts[0], settings, afterwards) if texts[0] in texts[1:] else None
-        folders, scores = [skeleton.checkpoint.folder for skeleton in skeletons], list[Scores]()
-        del skeletons
+    with ExitStack() as exit_stack:
+        first = _room_for_logits(meta_models[0], texts[0], settings, exit_stack) if texts[0] in texts[1:] else None
+        folders, scores = [meta_model.checkpoint.folder for meta_model in meta_models], list[Scores]()
+        del meta_models
         for name, folder, windows in zip(map(str, names), folders, texts, strict=True):
             if windows != texts[0]:
                 log.warning(
@@ -121,23 +123,25 @@ def eval(
     return Comparison(scores)
 
 
-def _windows(skeleton: Skeleton, data: PathLike | None, column: str | None, samples: int, length: int) -> list[Window]:
+def _windows(
+    meta_model: MetaModel, data: PathLike | None, column: str | None, samples: int, length: int
+) -> list[Window]:
     if data:
-        return data_windows(skeleton, data, samples * length, length, column)
-    return built_in_windows(skeleton, length=length)
+        return data_windows(meta_model, data, samples * length, length, column)
+    return built_in_windows(meta_model, length=length)
 
 
 def _room_for_logits(
-    skeleton: Skeleton, windows: list[Window], settings: Settings, afterwards: ExitStack
+    meta_model: MetaModel, windows: list[Window], settings: Settings, exit_stack: ExitStack
 ) -> FirstLogits:
-    width, folder = skeleton.config.vocab_size, settings.disk_folder
+    width, folder = meta_model.config.vocab_size, settings.disk_folder
     if (size := sum(map(len, windows)) * width * HALF_BYTES) > (free := free_disk(folder)):
         raise DoesNotFitError(
             f"The first model's logits need {format_size(size)} in {folder}, and {format_size(free)} is free. "
             "Use fewer --samples, or set XDG_CACHE_HOME."
         )
     folder.mkdir(parents=True, exist_ok=True)
-    return FirstLogits(afterwards.enter_context(TemporaryFile(dir=folder)), width)
+    return FirstLogits(exit_stack.enter_context(TemporaryFile(dir=folder)), width)
 
 
 def _scores(name: str, folder: Path, predictions: Predictions, tasks: TaskScores, is_first: bool) -> Scores:

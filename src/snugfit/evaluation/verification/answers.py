@@ -5,24 +5,24 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.config.settings import Settings
 from snugfit.data import Message
-from snugfit.distributed.group import Group
+from snugfit.distributed.group import ProcessGroup
 from snugfit.engine.core import Engine
-from snugfit.engine.model_runner import Decoder
-from snugfit.engine.sampler import Sampling
+from snugfit.engine.model_runner import ModelRunner
+from snugfit.engine.sampler import SamplingParams
 from snugfit.engine.sequence import Sequence
 from snugfit.evaluation.verification.findings import Findings
 from snugfit.model.generation_config import declared_stop_tokens
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.planner.budgets import Budget
-from snugfit.planner.costs import Room
+from snugfit.planner.costs import KVCacheSize
 from snugfit.planner.inventory import Inventory, built_inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, free_disk, resident_memory, return_freed_memory
-from snugfit.utils.progress import Update
+from snugfit.utils.progress import ProgressCallback
 
 MAX_TOKENS = 160
 _MIN_CACHE_TOKENS = 384  # with so few, the questions take turns
@@ -73,7 +73,7 @@ class GreedyAnswer:
 
 
 def compare_answers(
-    model: Skeleton, source: Skeleton, workspace: Workspace, update: Update, findings: Findings
+    model: MetaModel, source: MetaModel, workspace: Workspace, update: ProgressCallback, findings: Findings
 ) -> tuple[list[GreedyAnswer], list[GreedyAnswer]]:
     """The model's answers, and those of them that are worse than the source's if they are too many to be chance."""
     answers = greedy_answers(model, list(QUESTIONS), workspace, update, findings)
@@ -86,11 +86,15 @@ def compare_answers(
 
 
 def greedy_answers(
-    skeleton: Skeleton, questions: list[str], workspace: Workspace, update: Update, findings: Findings | None = None
+    meta_model: MetaModel,
+    questions: list[str],
+    workspace: Workspace,
+    update: ProgressCallback,
+    findings: Findings | None = None,
 ) -> list[GreedyAnswer]:
     """With the model's own tokenizer, template and end tokens. A question that cannot be asked has no answer."""
     findings = findings or Findings()
-    sequences = _sequences(skeleton, questions, findings)
+    sequences = _sequences(meta_model, questions, findings)
     return_freed_memory()  # the tokenizer may have taken as much as the engine will
     if not sequences:
         return []
@@ -100,11 +104,13 @@ def greedy_answers(
 
     budget = Budget({}, workspace.memory, free_disk(workspace.folder), resident_memory())
     longest = max(sequence.prompt_tokens + sequence.max_tokens for sequence in sequences.values())
-    placement = answering_placement(built_inventory(skeleton), budget, workspace.folder, longest)
+    placement = answering_placement(built_inventory(meta_model), budget, workspace.folder, longest)
     with ExitStack() as exit_stack:
-        Engine(Decoder(skeleton, placement, Group(), exit_stack)).complete(list(sequences.values()), show_progress)
+        Engine(ModelRunner(meta_model, placement, ProcessGroup(), exit_stack)).complete(
+            list(sequences.values()), show_progress
+        )
     return_freed_memory()
-    tokenizer = Tokenizer(skeleton)
+    tokenizer = Tokenizer(meta_model)
     answers = [
         GreedyAnswer(
             question=question,
@@ -122,11 +128,11 @@ def greedy_answers(
 
 def answering_placement(inventory: Inventory, budget: Budget, folder: Path, longest: int = 0) -> Placement:
     """On the CPU and without the vision tower or the tokenizer. `longest` is a question with its answer."""
-    inventory = replace(inventory, shape=replace(inventory.shape, tower=None), tower=None, tokenizer_bytes=0)
+    inventory = replace(inventory, spec=replace(inventory.spec, vision=None), vision_encoder=None, tokenizer_bytes=0)
     settings = Settings(max_num_seqs=len(QUESTIONS), round_activations=True, disk=True, disk_cache_dir=folder)
     planner = Planner.of(inventory, settings, [budget])
-    context = min(max(longest, _MIN_CACHE_TOKENS), inventory.shape.context)
-    rooms = [Room(context, count) for count in range(1, len(QUESTIONS) + 1)]
+    context = min(max(longest, _MIN_CACHE_TOKENS), inventory.spec.max_model_len)
+    rooms = [KVCacheSize(context, count) for count in range(1, len(QUESTIONS) + 1)]
     return planner.largest(rooms, may_offload=True) or planner.at(rooms[0], may_offload=True)
 
 
@@ -135,11 +141,11 @@ def is_loop(tokens: list[int]) -> bool:
     return len(ngrams) - len(set(ngrams)) > _REPEATED * len(ngrams)
 
 
-def _sequences(skeleton: Skeleton, questions: list[str], findings: Findings) -> dict[str, Sequence]:
+def _sequences(meta_model: MetaModel, questions: list[str], findings: Findings) -> dict[str, Sequence]:
     """By question, for those that leave room for an answer."""
-    tokenizer = Tokenizer(skeleton)
-    stop_tokens = declared_stop_tokens(skeleton, tokenizer)
-    context = skeleton.context
+    tokenizer = Tokenizer(meta_model)
+    stop_tokens = declared_stop_tokens(meta_model, tokenizer)
+    context = meta_model.max_model_len
     sequences = {}
     reason = ""
     for question in questions:
@@ -150,7 +156,7 @@ def _sequences(skeleton: Skeleton, questions: list[str], findings: Findings) -> 
             continue
         room = context - len(prompt)
         if room > 0:
-            sequences[question] = Sequence(prompt, min(room, MAX_TOKENS), Sampling(0.0), stop_tokens)
+            sequences[question] = Sequence(prompt, min(room, MAX_TOKENS), SamplingParams(0.0), stop_tokens)
         else:
             reason = f"the prompts fill the context of {context} tokens"
     if not sequences:

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.architectures.spec import image_settings
 from snugfit.checkpoint.localpaths import without_local_paths
 from snugfit.checkpoint.reader import CONFIG
@@ -82,13 +82,13 @@ GENERATION_DEFAULTS: dict[str, Any] = {
 _SAMPLING = re.compile(r"temperature|top_[kph]|(min|typical)_p|(epsilon|eta)_cutoff|repetition_penalty")
 
 
-def compare_configs(model: Skeleton, source: Skeleton, findings: Findings) -> None:
+def compare_configs(model: MetaModel, source: MetaModel, findings: Findings) -> None:
     """The configs are compared as transformers resolves them, so an older spelling is no difference."""
     _compare(CONFIG, _resolved(model), _resolved(source), findings)
     _compare_generation(
         _published(generation_config(model), model), _published(generation_config(source), source), findings
     )
-    if source_settings := source.family.has_tower and image_settings(source.checkpoint.folder):
+    if source_settings := source.family.has_vision_encoder and image_settings(source.checkpoint.folder):
         if settings := image_settings(model.checkpoint.folder):
             _compare(
                 "The image processor's config",
@@ -100,12 +100,12 @@ def compare_configs(model: Skeleton, source: Skeleton, findings: Findings) -> No
             findings.problems.append("The image processor's config is missing, and the source has one.")
 
 
-def _resolved(skeleton: Skeleton) -> dict[str, Any]:
-    return _published(skeleton.model.config.to_dict(), skeleton)
+def _resolved(meta_model: MetaModel) -> dict[str, Any]:
+    return _published(meta_model.model.config.to_dict(), meta_model)
 
 
-def _published(config: dict[str, Any], skeleton: Skeleton) -> dict[str, Any]:
-    return without_local_paths(config, skeleton.checkpoint.folder)
+def _published(config: dict[str, Any], meta_model: MetaModel) -> dict[str, Any]:
+    return without_local_paths(config, meta_model.checkpoint.folder)
 
 
 def _compare_generation(config: dict[str, Any], source_config: dict[str, Any], findings: Findings) -> None:

@@ -4,14 +4,14 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.record import KL_CEILING
 from snugfit.config.scheme import Scheme
 
 FLOAT_LIMIT = 0.05  # of a tensor that was copied, and at most changed its dtype
-WALK_LIMIT = 0.01
+LAYERWISE_LIMIT = 0.01
 # With no source to compare with: the share of a blind guess's loss, ln(vocabulary), that a model may reach.
-CHANCE_LIMIT = 0.6
+RANDOM_LOSS_LIMIT = 0.6
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def precision(scheme: Scheme | None, pruned: bool = False) -> int:
     return max(known for known in LIMITS if known <= bits)
 
 
-def model_precision(model: Skeleton, pruned: set[str]) -> int:
+def model_precision(model: MetaModel, pruned: set[str]) -> int:
     """That with the mean squared error of the layers that were changed. One coarse layer does not excuse them all."""
     sizes: Counter[int] = Counter()
     for name, entry in model.entries.items():
@@ -57,7 +57,7 @@ def model_precision(model: Skeleton, pruned: set[str]) -> int:
     return max(bits for bits in LIMITS if sizes.total() * 4 ** (8 - bits) >= error)
 
 
-def next_scheme(model: Skeleton, is_pruned: bool, is_calibrated: bool) -> str:
+def next_scheme(model: MetaModel, is_pruned: bool, is_calibrated: bool) -> str:
     """A sentence that names the next finer one."""
     sizes: Counter[Scheme] = Counter()
     for entry in model.entries.values():

@@ -7,33 +7,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.architectures.meta_model import Skeleton
-from snugfit.data.windows import Illustrated, Window
+from snugfit.architectures.meta_model import MetaModel
+from snugfit.data.windows import MultimodalWindow, Window
 from snugfit.evaluation.verification.folded import FoldedBlock, changed_norms
 from snugfit.evaluation.verification.layers import errors_alone, relative_error
 from snugfit.evaluation.verification.tensors import tensor_errors
 from snugfit.formats.layouts.names import CACHE_SCALES
-from snugfit.model.activation_peaks import Peaks
-from snugfit.model.layerwise import Walk
+from snugfit.model.activation_peaks import ActivationPeaks
+from snugfit.model.layerwise import LayerwiseRunner
 from snugfit.model.lazy import release
 from snugfit.model.loader import LazyLoader
-from snugfit.model.vision import IMAGE
+from snugfit.model.vision import IMAGE_TOKEN
 from snugfit.quantization.pruning import is_pruned
 from snugfit.utils.machine import return_freed_memory
-from snugfit.utils.progress import Update
+from snugfit.utils.progress import ProgressCallback
 
 _LOGIT_ELEMENTS = 2**22  # logits made at a time
-_LEAST_LOGIT_ROWS = 128
-_WALK_TOKENS = 32  # on which a walk is checked
+_MIN_LOGIT_ROWS = 128
+_LAYERWISE_TOKENS = 32  # on which a walk is checked
 _PRUNED_ROWS = 64  # enough to tell 2:4 sparsity from chance
 
 
 @dataclass
 class Measurements:
     tokens: int
-    peaks: Peaks = field(default_factory=Peaks)
+    peaks: ActivationPeaks = field(default_factory=ActivationPeaks)
     loss: float = 0.0  # mean negative log-likelihood
-    walk_error: float = 0.0  # of the logits, block by block against the model's own forward
+    layerwise_error: float = 0.0  # of the logits, block by block against the model's own forward
     # These need the source.
     source_loss: float = 0.0
     kl: float = 0.0
@@ -46,43 +46,45 @@ class Measurements:
     image_error: float | None = None  # of what the tower and projector make of the pictures
 
 
-def proof_rows(vocabulary: int) -> int:
-    return max(_LEAST_LOGIT_ROWS, _LOGIT_ELEMENTS // vocabulary)
+def verification_rows(vocabulary: int) -> int:
+    return max(_MIN_LOGIT_ROWS, _LOGIT_ELEMENTS // vocabulary)
 
 
 class _Pass:
     """One model's way through the text."""
 
     def __init__(self, loader: LazyLoader, windows: list[Window]) -> None:
-        self.loader, self.walk = loader, Walk(loader, windows)
-        self.hidden = torch.empty(self.walk.tokens, self.walk.width, device="cpu")
-        self.walk.embed(self.hidden)
+        self.loader, self.layerwise = loader, LayerwiseRunner(loader, windows)
+        self.hidden = torch.empty(self.layerwise.tokens, self.layerwise.hidden_size, device="cpu")
+        self.layerwise.embed(self.hidden)
 
     def advance(self, block: nn.Module, index: int, batches: slice = slice(None)) -> None:
         round_cache = self.loader.cache_rounding(index)
-        for batch in self.walk.batches[batches]:
-            self.hidden[batch.rows] = self.walk.run(block, index, batch, self.hidden[batch.rows], round_cache).cpu()
+        for batch in self.layerwise.batches[batches]:
+            self.hidden[batch.rows] = self.layerwise.run(
+                block, index, batch, self.hidden[batch.rows], round_cache
+            ).cpu()
 
-    def walk_error(self, window: Window) -> float:
+    def layerwise_error(self, window: Window) -> float:
         """Both models take the same walk, so a wrong one would not show between them."""
-        tokens = window[:_WALK_TOKENS]
-        expected = self.walk.logits_in_one_pass(tokens)
-        return relative_error(self.walk.logits(self.hidden[: len(tokens)]), expected)
+        tokens = window[:_LAYERWISE_TOKENS]
+        expected = self.layerwise.logits_in_one_pass(tokens)
+        return relative_error(self.layerwise.logits(self.hidden[: len(tokens)]), expected)
 
-    def log_probabilities(self, rows: Tensor, peaks: Peaks) -> Tensor:
-        name = self.loader.skeleton.head_name
-        with peaks.watching(self.walk.shell.get_submodule(name), name):
-            return self.walk.logits(self.hidden[rows]).log_softmax(-1)
+    def log_probabilities(self, rows: Tensor, peaks: ActivationPeaks) -> Tensor:
+        name = self.loader.meta_model.head_name
+        with peaks.watching(self.layerwise.shell.get_submodule(name), name):
+            return self.layerwise.logits(self.hidden[rows]).log_softmax(-1)
 
 
 def measure(
-    model: Skeleton, source: Skeleton | None, windows: list[Window], device: torch.device, update: Update
+    model: MetaModel, source: MetaModel | None, windows: list[Window], device: torch.device, update: ProgressCallback
 ) -> Measurements:
-    result = Measurements(sum(token != IMAGE for window in windows for token in window))
+    result = Measurements(sum(token != IMAGE_TOKEN for window in windows for token in window))
     ours = _Pass(LazyLoader.of(model, device, simulates=True), windows)
     theirs = _Pass(LazyLoader.of(source, device), windows) if source else None
-    if theirs and any(isinstance(window, Illustrated) for window in windows):
-        seen = torch.tensor([token == IMAGE for window in windows for token in window], device="cpu")
+    if theirs and any(isinstance(window, MultimodalWindow) for window in windows):
+        seen = torch.tensor([token == IMAGE_TOKEN for window in windows for token in window], device="cpu")
         result.image_error = relative_error(ours.hidden[seen], theirs.hidden[seen])
     steps = len(model.blocks) + 1
     for index, name in enumerate(model.block_names):
@@ -92,7 +94,7 @@ def measure(
     update("logits", 1 - 1 / steps)
     _score(result, ours, theirs, windows)
     if not model.family.is_known:  # the others' walk is tested against transformers
-        result.walk_error = (theirs or ours).walk_error(windows[0])
+        result.layerwise_error = (theirs or ours).layerwise_error(windows[0])
     if source:
         in_blocks = f"{model.blocks_name}."
         names = [name for name in _shared_names(model, source) if not name.startswith(in_blocks)]
@@ -106,8 +108,8 @@ def _measure_block(result: Measurements, ours: _Pass, theirs: _Pass | None, inde
         ours.advance(block, index)
     if not theirs:
         return
-    model = ours.loader.skeleton
-    source = theirs.loader.skeleton
+    model = ours.loader.meta_model
+    source = theirs.loader.meta_model
     source_block = theirs.loader.block(index)
     layers = [layer for layer, _ in model.linears(index)]
     sparse = [layer for layer in layers if _is_sparse(block, layer)]
@@ -118,8 +120,8 @@ def _measure_block(result: Measurements, ours: _Pass, theirs: _Pass | None, inde
     }
     run_source = partial(theirs.advance, source_block, index, slice(1))
     if changed_norms(block, source_block):
-        first = theirs.walk.batches[0]
-        run = partial(ours.walk.run, block, index, first, theirs.hidden[first.rows].clone())
+        first = theirs.layerwise.batches[0]
+        run = partial(ours.layerwise.run, block, index, first, theirs.hidden[first.rows].clone())
         folded = FoldedBlock(block, source_block, layers, model.family.is_known)
         folded.compare(run, run_source)
         errors = folded.layer_errors
@@ -139,7 +141,7 @@ def _measure_block(result: Measurements, ours: _Pass, theirs: _Pass | None, inde
     result.tensor_errors |= tensor_errors(model, source, [prefix + tensor for tensor in stored if tensor not in judged])
 
 
-def _shared_names(model: Skeleton, source: Skeleton) -> list[str]:
+def _shared_names(model: MetaModel, source: MetaModel) -> list[str]:
     """Each quantizer measures its own cache scales."""
     return [name for name in model.all_entries if name in source.all_entries and not name.endswith(CACHE_SCALES)]
 
@@ -153,18 +155,18 @@ def _score(result: Measurements, ours: _Pass, theirs: _Pass | None, windows: lis
     """What a model predicts in the middle of an image is never used, so it is not judged."""
     tokens = torch.tensor([token for window in windows for token in window], device="cpu")
     following = torch.tensor([token for window in windows for token in [*window[1:], -1]], device="cpu").clamp(min=-1)
-    places = (tokens != IMAGE).nonzero()[:, 0]
+    places = (tokens != IMAGE_TOKEN).nonzero()[:, 0]
     scored = max(1, int((following[places] >= 0).sum()))
 
     def loss(log_probabilities: Tensor, rows: Tensor) -> float:
         targets = following[rows].to(log_probabilities.device)
         return nn.functional.nll_loss(log_probabilities, targets, ignore_index=-1, reduction="sum").item() / scored
 
-    for rows in places.split(proof_rows(ours.loader.skeleton.config.vocab_size)):
+    for rows in places.split(verification_rows(ours.loader.meta_model.config.vocab_size)):
         actual = ours.log_probabilities(rows, result.peaks)
         result.loss += loss(actual, rows)
         if theirs:
-            expected = theirs.log_probabilities(rows, Peaks())
+            expected = theirs.log_probabilities(rows, ActivationPeaks())
             result.source_loss += loss(expected, rows)
             result.top1 += (actual.max(-1).indices == expected.max(-1).indices).sum().item() / result.tokens
             result.kl -= actual.sub_(expected).mul_(expected.exp_()).sum().item() / result.tokens

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.constants import chunk_elements
 from snugfit.formats.codecs import read_weight
@@ -16,7 +16,7 @@ from snugfit.formats.layouts import Entry
 _SMALL_ROW = 0.1  # of the rows' root mean square. Below it, rounding is measured against that size.
 
 
-def tensor_errors(model: Skeleton, source: Skeleton, names: Iterable[str]) -> dict[str, float]:
+def tensor_errors(model: MetaModel, source: MetaModel, names: Iterable[str]) -> dict[str, float]:
     """Each one's relative error in its worst row. A vector's rows are its elements."""
     errors = {}
     compared = set()
@@ -28,7 +28,7 @@ def tensor_errors(model: Skeleton, source: Skeleton, names: Iterable[str]) -> di
     return errors
 
 
-def _worst_row_error(model: Skeleton, source: Skeleton, name: str) -> float:
+def _worst_row_error(model: MetaModel, source: MetaModel, name: str) -> float:
     entry = model.all_entries[name]
     if not math.prod(entry.shape):
         return 0.0

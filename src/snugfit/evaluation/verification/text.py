@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.data import Message, read_records
 from snugfit.data.windows import Window, shuffled_windows, take_tokens
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
@@ -21,29 +21,29 @@ _WINDOW_TOKENS = 512
 _BUILT_IN_TOKENS, _DATA_TOKENS = 2048, 8192
 
 
-def built_in_windows(skeleton: Skeleton, picture: bool = False, length: int = _WINDOW_TOKENS) -> list[Window]:
+def built_in_windows(meta_model: MetaModel, image: bool = False, length: int = _WINDOW_TOKENS) -> list[Window]:
     """`picture` adds a chat about a drawn one, for a model whose vision tower is quantized."""
-    if not has_tokenizer(skeleton.checkpoint.folder):
-        if not skeleton.checkpoint.is_described:
-            log.warning("%s has no tokenizer, so random tokens are used.", skeleton.checkpoint.folder)
-        chance, length = random.Random(0), min(128, length, skeleton.context)
-        return [chance.choices(range(skeleton.config.vocab_size), k=length) for _ in range(8)]
-    tokenizer = Tokenizer(skeleton)
-    windows = _windows(skeleton, tokenizer, _PASSAGES, _BUILT_IN_TOKENS, length)
-    return [*windows, tokenizer.encode_record(_picture_chat())] if picture else windows
+    if not has_tokenizer(meta_model.checkpoint.folder):
+        if not meta_model.checkpoint.is_described:
+            log.warning("%s has no tokenizer, so random tokens are used.", meta_model.checkpoint.folder)
+        rng, length = random.Random(0), min(128, length, meta_model.max_model_len)
+        return [rng.choices(range(meta_model.config.vocab_size), k=length) for _ in range(8)]
+    tokenizer = Tokenizer(meta_model)
+    windows = _windows(meta_model, tokenizer, _PASSAGES, _BUILT_IN_TOKENS, length)
+    return [*windows, tokenizer.encode_record(_image_chat())] if image else windows
 
 
 def data_windows(
-    skeleton: Skeleton,
+    meta_model: MetaModel,
     data: str | os.PathLike[str],
     tokens: int = _DATA_TOKENS,
     length: int = _WINDOW_TOKENS,
     column: str | None = None,
 ) -> list[Window]:
-    return _windows(skeleton, Tokenizer(skeleton), data, tokens, length, column)
+    return _windows(meta_model, Tokenizer(meta_model), data, tokens, length, column)
 
 
-def _picture_chat() -> list[Message]:
+def _image_chat() -> list[Message]:
     image, file = Image.new("RGB", (512, 256), "white"), io.BytesIO()
     ImageDraw.Draw(image).ellipse((32, 48, 192, 208), "red")
     ImageDraw.Draw(image).rectangle((304, 48, 464, 208), "blue")
@@ -54,7 +54,7 @@ def _picture_chat() -> list[Message]:
 
 
 def _windows(
-    skeleton: Skeleton,
+    meta_model: MetaModel,
     tokenizer: Tokenizer,
     data: str | os.PathLike[str],
     tokens: int,
@@ -64,7 +64,7 @@ def _windows(
     records = read_records(data, column)
     if data == _PASSAGES and not tokenizer.has_template:
         records = (record for record in records if isinstance(record, str))
-    length = min(length, skeleton.context)
+    length = min(length, meta_model.max_model_len)
     windows = take_tokens(shuffled_windows(records, tokenizer, length, seed=0, most=max(1, tokens // 8)), tokens)
     if not any(len(window) > 1 for window in windows):
         raise InputError(f"{data} holds no sample of two tokens or more.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.evaluation.verification.findings import Findings
 from snugfit.model.generation_config import declared_stop_tokens, generation_stop_tokens
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
@@ -57,7 +57,7 @@ class _Behaviour:
     generation_stop_tokens: list[int]
 
 
-def compare_tokenizers(model: Skeleton, source: Skeleton, findings: Findings) -> None:
+def compare_tokenizers(model: MetaModel, source: MetaModel, findings: Findings) -> None:
     if not has_tokenizer(source.checkpoint.folder):
         findings.warnings.append("The source has no tokenizer to compare with.")
         return
@@ -116,9 +116,9 @@ def _compare_templates(ours: _Behaviour, theirs: _Behaviour, findings: Findings)
         findings.warnings.append("The chat template is not the source's, though it wrote the same prompts.")
 
 
-def _behaviour(skeleton: Skeleton, size: int | None) -> _Behaviour:
+def _behaviour(meta_model: MetaModel, size: int | None) -> _Behaviour:
     """`size` is that of the source's vocabulary."""
-    tokenizer = Tokenizer(skeleton)
+    tokenizer = Tokenizer(meta_model)
     backend = tokenizer.backend
     vocabulary = backend.get_vocab()
     ids = sorted(vocabulary.values())[:size]
@@ -139,8 +139,8 @@ def _behaviour(skeleton: Skeleton, size: int | None) -> _Behaviour:
         checksums=checksums,
         template=backend.chat_template,
         prompts={chat: _prompt(backend, *arguments) for chat, arguments in _CHATS.items()},
-        stop_tokens=sorted(declared_stop_tokens(skeleton, tokenizer)),
-        generation_stop_tokens=sorted(generation_stop_tokens(skeleton)),
+        stop_tokens=sorted(declared_stop_tokens(meta_model, tokenizer)),
+        generation_stop_tokens=sorted(generation_stop_tokens(meta_model)),
     )
 
 

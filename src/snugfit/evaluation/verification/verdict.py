@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.record import KL_CEILING
 from snugfit.evaluation.verification.answers import GreedyAnswer
 from snugfit.evaluation.verification.findings import Findings
 from snugfit.evaluation.verification.limits import (
-    CHANCE_LIMIT,
     FLOAT_LIMIT,
+    LAYERWISE_LIMIT,
     LIMITS,
-    WALK_LIMIT,
+    RANDOM_LOSS_LIMIT,
     model_precision,
     precision,
 )
@@ -64,15 +64,15 @@ def verdict_of(measured: Measurements, compared: bool, answers: list[GreedyAnswe
     )
 
 
-def is_toy(model: Skeleton) -> bool:
+def is_toy(model: MetaModel) -> bool:
     return sum(parameter.numel() for parameter in model.blocks.parameters()) <= _TOY_WEIGHTS
 
 
-def knows_language(model: Skeleton, loss: float) -> bool:
-    return not loss > CHANCE_LIMIT * math.log(model.config.vocab_size)
+def knows_language(model: MetaModel, loss: float) -> bool:
+    return not loss > RANDOM_LOSS_LIMIT * math.log(model.config.vocab_size)
 
 
-def judge_run(model: Skeleton, measured: Measurements, findings: Findings) -> None:
+def judge_run(model: MetaModel, measured: Measurements, findings: Findings) -> None:
     """What shows without a source."""
     peak_layer, peak = max(measured.peaks.by_layer.items(), key=lambda item: item[1])
     if layer := measured.peaks.first_non_finite():
@@ -80,14 +80,14 @@ def judge_run(model: Skeleton, measured: Measurements, findings: Findings) -> No
     elif peak > FLOAT16_MAX:
         overflow = f"{peak_layer} reaches {peak:.3g}, which overflows float16. Run the model in bfloat16."
         (findings.problems if model.dtype == torch.float16 else findings.warnings).append(overflow)
-    if measured.walk_error > WALK_LIMIT:
+    if measured.layerwise_error > LAYERWISE_LIMIT:
         findings.problems.append(
             f"snugfit cannot calibrate or verify {model.model.config.model_type}: run one block at a time, its logits "
-            f"are off by {measured.walk_error:.2f} from those of its own forward."
+            f"are off by {measured.layerwise_error:.2f} from those of its own forward."
         )
 
 
-def judge_loss(model: Skeleton, measured: Measurements, findings: Findings) -> None:
+def judge_loss(model: MetaModel, measured: Measurements, findings: Findings) -> None:
     if knows_language(model, measured.loss):
         return
     (findings.warnings if is_toy(model) else findings.problems).append(
@@ -96,7 +96,7 @@ def judge_loss(model: Skeleton, measured: Measurements, findings: Findings) -> N
     )
 
 
-def damaged_parts(model: Skeleton, measured: Measurements) -> list[str]:
+def damaged_parts(model: MetaModel, measured: Measurements) -> list[str]:
     """Layers and tensors that are further from the source's than their scheme explains."""
     problems = []
     for name, error in measured.layer_errors.items():
@@ -125,7 +125,7 @@ def damaged_parts(model: Skeleton, measured: Measurements) -> list[str]:
     return problems
 
 
-def judge_distance(model: Skeleton, measured: Measurements, advice: str, findings: Findings) -> None:
+def judge_distance(model: MetaModel, measured: Measurements, advice: str, findings: Findings) -> None:
     """This comes after the other checks: only a checkpoint that has passed them is merely too lossy."""
     if not findings.problems and measured.kl > KL_CEILING:
         findings.problems.append(too_lossy(measured.kl, advice))
@@ -157,7 +157,7 @@ def worse_answers(worse: list[GreedyAnswer], asked: int, advice: str) -> str:
     )
 
 
-def _where_error_grows(model: Skeleton, measured: Measurements) -> str:
+def _where_error_grows(model: MetaModel, measured: Measurements) -> str:
     errors = [0.0, *(error if math.isfinite(error) else 1e30 for error in measured.block_errors)]
     if max(errors) < 0.01:
         return f"the final norm or {model.head_name}"

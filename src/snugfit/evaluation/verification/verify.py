@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from snugfit.architectures.meta_model import Skeleton
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import changed_tensors, read_record, recorded_failure
 from snugfit.data.records import require_data
@@ -33,7 +33,7 @@ from snugfit.formats.layouts.names import is_vision
 from snugfit.model.devices import choose_device, matmul_precision
 from snugfit.model.tokenizer import has_tokenizer
 from snugfit.utils.errors import InputError
-from snugfit.utils.progress import Update, progress_bar
+from snugfit.utils.progress import ProgressCallback, progress_bar
 
 _MEASURING = 0.8  # of the time; the answers take the rest
 
@@ -52,27 +52,27 @@ def verify(
     """Is this checkpoint sound, and how far is it from the model that it was made from?"""
     require_data(data, data_column)
     compute = choose_device(device)
-    skeleton = Skeleton(Checkpoint(model), trust_remote_code)
-    source = Skeleton(Checkpoint(against), trust_remote_code) if against else None
+    meta_model = MetaModel(Checkpoint(model), trust_remote_code)
+    source = MetaModel(Checkpoint(against), trust_remote_code) if against else None
     if source:
-        _check_same_shape(skeleton, source)
-    quantized_tower = any(entry.scheme and is_vision(name) for name, entry in skeleton.entries.items())
+        _check_same_shape(meta_model, source)
+    quantized_vision_encoder = any(entry.scheme and is_vision(name) for name, entry in meta_model.entries.items())
     # The tokenizers are compared apart. With the source's tokens, the figures speak of the weights alone.
-    reader = source if source and has_tokenizer(source.checkpoint.folder) else skeleton
+    reader = source if source and has_tokenizer(source.checkpoint.folder) else meta_model
     if data:
         windows = data_windows(reader, data, column=data_column)
     else:
-        windows = built_in_windows(reader, picture=quantized_tower)
+        windows = built_in_windows(reader, image=quantized_vision_encoder)
     with progress_bar("Proving", progress) as update:
-        return prove(skeleton, source, windows, compute, update)
+        return verify_loaded(meta_model, source, windows, compute, update)
 
 
-def prove(
-    model: Skeleton,
-    source: Skeleton | None,
+def verify_loaded(
+    model: MetaModel,
+    source: MetaModel | None,
     windows: list[Window],
     device: torch.device,
-    update: Update,
+    update: ProgressCallback,
     workspace: Workspace | None = None,
 ) -> Verdict:
     """With no `workspace`, answers are generated in what the machine has free."""
@@ -101,11 +101,11 @@ def prove(
     return verdict_of(measured, source is not None, answers, findings)
 
 
-def _within(update: Update, start: float, end: float) -> Update:
+def _within(update: ProgressCallback, start: float, end: float) -> ProgressCallback:
     return lambda step, done: update(step, start + (end - start) * done)
 
 
-def _check_files(model: Skeleton, record: dict[str, Any]) -> Findings:
+def _check_files(model: MetaModel, record: dict[str, Any]) -> Findings:
     checkpoint = model.checkpoint
     not_finite = non_finite_tensors(checkpoint, model.all_entries.values())
     findings = Findings([f"{name} holds NaN or infinity." for name in not_finite], model.catalog.warnings)
@@ -117,7 +117,7 @@ def _check_files(model: Skeleton, record: dict[str, Any]) -> Findings:
     return findings
 
 
-def _compare_files(model: Skeleton, source: Skeleton, findings: Findings) -> None:
+def _compare_files(model: MetaModel, source: MetaModel, findings: Findings) -> None:
     for name in source.model.state_dict():
         if name in source.all_entries and name not in model.all_entries:
             findings.problems.append(f"{name} is missing, and the source has it.")
@@ -127,14 +127,14 @@ def _compare_files(model: Skeleton, source: Skeleton, findings: Findings) -> Non
         findings.problems.append(f"The source itself failed its verification. {failure[0]}")
 
 
-def _recorded_problems(model: Skeleton) -> list[str]:
+def _recorded_problems(model: MetaModel) -> list[str]:
     """What was measured against the source when the model was made."""
     if failure := recorded_failure(model.checkpoint.folder):
         return [f"The model failed its verification when it was made. {failure[0]}"]
     return []
 
 
-def _can_answer(source: Skeleton, measured: Measurements, findings: Findings) -> bool:
+def _can_answer(source: MetaModel, measured: Measurements, findings: Findings) -> bool:
     if not knows_language(source, measured.source_loss) or not has_tokenizer(source.checkpoint.folder):
         reason = "the source does not predict the text"
     elif not source.family.is_known:
@@ -151,7 +151,7 @@ def _section(record: dict[str, Any], name: str) -> dict[str, Any]:
     return section if isinstance(section, dict) else {}
 
 
-def _check_same_shape(model: Skeleton, source: Skeleton) -> None:
+def _check_same_shape(model: MetaModel, source: MetaModel) -> None:
     ours = _parameter_shapes(model)
     theirs = _parameter_shapes(source)
     for name in ours | theirs:
@@ -162,5 +162,5 @@ def _check_same_shape(model: Skeleton, source: Skeleton) -> None:
             )
 
 
-def _parameter_shapes(skeleton: Skeleton) -> dict[str, torch.Size]:
-    return {name: values.shape for name, values in skeleton.model.named_parameters(remove_duplicate=False)}
+def _parameter_shapes(meta_model: MetaModel) -> dict[str, torch.Size]:
+    return {name: values.shape for name, values in meta_model.model.named_parameters(remove_duplicate=False)}

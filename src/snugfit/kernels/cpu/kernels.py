@@ -14,15 +14,15 @@ from snugfit.kernels import _native, reference
 from snugfit.kernels.cpu.packing import in_panels
 from snugfit.kernels.cpu.panels import PanelWeight
 from snugfit.kernels.interface import (
-    AttentionSettings,
+    AttentionParams,
+    BatchMetadata,
     Block,
     Kernels,
-    LayerCache,
-    Mixture,
+    KVCache,
+    MoE,
     PlainBlock,
     RunExperts,
     Stages,
-    Step,
 )
 from snugfit.utils.errors import InputError
 from snugfit.weights import DenseWeight, Weight
@@ -98,7 +98,7 @@ class CpuKernels(Kernels):
         return reference.Linear(weight, bias)
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
+        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams, cache: KVCache, step: BatchMetadata
     ) -> Tensor:
         if cache.keys.dtype != self.cache_dtype or not cache.values.is_contiguous():  # FP8, or latent
             return reference.paged_attention(query, key, value, settings, cache, step)
@@ -112,7 +112,7 @@ class CpuKernels(Kernels):
         return PackedExperts(self, experts) if all(map(_are_packed, experts)) else None
 
     def block(self, plain: PlainBlock) -> Block | None:
-        if isinstance(plain.mlp, Mixture):
+        if isinstance(plain.mlp, MoE):
             mlp = plain.mlp.experts
         else:
             mlp = PackedExperts(self, [plain.mlp]) if _are_packed(plain.mlp) else None
@@ -143,7 +143,7 @@ class PackedBlock:
         self.cpu, self.width = kernels.cpu, len(plain.attention_norm.weight)
         self.kept_alive: list[object] = [plain, mlp]
         router = _native.Router(0, 0, False)
-        if isinstance(mixture := plain.mlp, Mixture):
+        if isinstance(mixture := plain.mlp, MoE):
             self.kept_alive.append(weight := _floats(mixture.router, self.width))
             router = _native.Router(weight.data_ptr(), mixture.top_k, mixture.renormalizes)
         norms = (
@@ -152,7 +152,7 @@ class PackedBlock:
         self.block = _native.Block(*norms, *_matrices(plain.attention), mlp.mixture, router, plain.residual)
 
     def __call__(
-        self, hidden: Tensor, cos: Tensor, sin: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, settings: AttentionParams, cache: KVCache, step: BatchMetadata
     ) -> Tensor:
         """Updates `hidden` in place."""
         dim = cos.shape[-1]
@@ -177,7 +177,7 @@ def _floats(x: Tensor, width: int) -> Tensor:
     return x.contiguous()
 
 
-def _attention(settings: AttentionSettings, cache: LayerCache) -> _native.Attention:
+def _attention(settings: AttentionParams, cache: KVCache) -> _native.Attention:
     kv_heads, pages, dim, _ = cache.keys.shape
     return _native.Attention(
         *(settings.heads, kv_heads, dim, settings.window or 0, settings.scale, settings.softcap or 0, pages),
@@ -186,6 +186,11 @@ def _attention(settings: AttentionSettings, cache: LayerCache) -> _native.Attent
 
 
 @lru_cache(maxsize=2)  # every layer asks for the same step, or for its sliding twin
-def _step(step: Step) -> _native.Step:
-    addresses = step.starts.data_ptr(), step.positions.data_ptr(), step.slots.data_ptr(), step.table.data_ptr()
-    return _native.Step(len(step.positions), len(step.spans), step.table.shape[1], *addresses)
+def _step(step: BatchMetadata) -> _native.Step:
+    addresses = (
+        step.query_starts.data_ptr(),
+        step.positions.data_ptr(),
+        step.slot_mapping.data_ptr(),
+        step.page_table.data_ptr(),
+    )
+    return _native.Step(len(step.positions), len(step.spans), step.page_table.shape[1], *addresses)

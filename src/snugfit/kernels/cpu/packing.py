@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from snugfit.config.constants import FLOAT8_GROUP, PANEL, RUN, chunk_elements
+from snugfit.config.constants import ACTIVATION_GROUP_SIZE, FP8_GROUP_SIZE, PANEL_ROWS, chunk_elements
 from snugfit.kernels import _native
 from snugfit.kernels.cpu.panels import Extra, PanelWeight
 from snugfit.utils.units import ceil_div
@@ -18,13 +18,16 @@ def in_panels(weight: Weight, cpu: _native.Cpu) -> Weight:
     if isinstance(weight, Float8Weight):
         return _of_float8(weight, cpu)
     if isinstance(weight, IntegerWeight):
-        if weight.group_of is not None or weight.group_size % RUN == 0 or weight.scales.shape[1] == 1:
+        if weight.group_of is not None or weight.group_size % ACTIVATION_GROUP_SIZE == 0 or weight.scales.shape[1] == 1:
             return _of_integers(weight, cpu)
-        if weight.bits == 4 and weight.zeros is None and weight.group_size % (RUN // 2) == 0:
+        if weight.bits == 4 and weight.zeros is None and weight.group_size % (ACTIVATION_GROUP_SIZE // 2) == 0:
             return in_panels(
                 CodebookWeight(weight.words, weight.scales, torch.arange(-8.0, 8, device="cpu"), weight.columns), cpu
             )
-    if isinstance(weight, CodebookWeight) and weight.columns // weight.scales.shape[1] % (RUN // 2) == 0:
+    if (
+        isinstance(weight, CodebookWeight)
+        and weight.columns // weight.scales.shape[1] % (ACTIVATION_GROUP_SIZE // 2) == 0
+    ):
         return _of_codebook(weight, cpu)
     return weight
 
@@ -45,10 +48,10 @@ def _of_codebook(weight: CodebookWeight, cpu: _native.Cpu) -> PanelWeight:
     best = (levels * steps - weight.codebook).norm(dim=1).argmin()
     scales, multipliers = _in_float16_range(weight.scales)
     size = weight.columns // scales.shape[1]
-    if size % RUN:
-        scales = scales.repeat_interleave(size // (RUN // 2), 1)
+    if size % ACTIVATION_GROUP_SIZE:
+        scales = scales.repeat_interleave(size // (ACTIVATION_GROUP_SIZE // 2), 1)
         scales = pad(scales, (0, scales.shape[1] % 2)).unflatten(1, (-1, 2))
-    extra, table = Extra.HALVES if size % RUN else Extra.NONE, (levels[best] + 128).to(torch.uint8)
+    extra, table = Extra.HALVES if size % ACTIVATION_GROUP_SIZE else Extra.NONE, (levels[best] + 128).to(torch.uint8)
     empty = PanelWeight(scales, multipliers * steps[best] / weight.divisor, 4, weight.columns, extra, table)
     return _filled(empty, weight.words, scales, cpu)
 
@@ -57,7 +60,7 @@ def _of_float8(weight: Float8Weight, cpu: _native.Cpu) -> PanelWeight:
     """CPUs have no FP8 products. int8 in small groups adds a twentieth to FP8's own squared error."""
 
     def rounded(chunk: Weight) -> IntegerWeight:
-        groups = pad(chunk.dequantize(), (0, -chunk.shape[1] % FLOAT8_GROUP)).unflatten(1, (-1, FLOAT8_GROUP))
+        groups = pad(chunk.dequantize(), (0, -chunk.shape[1] % FP8_GROUP_SIZE)).unflatten(1, (-1, FP8_GROUP_SIZE))
         scales = (groups.abs().amax(-1) / 127).clamp_(min=2.0**-100).bfloat16()
         codes = groups.div_(scales[..., None]).round_().clamp_(-127, 127).add_(128).to(torch.uint8).flatten(1)
         return IntegerWeight(codes.view(torch.int32), scales, 8, chunk.shape[1])
@@ -76,7 +79,7 @@ def _in_float16_range(scales: Tensor) -> tuple[Tensor, Tensor]:
 def _order(group_of: Tensor, groups: int) -> Tensor:
     """The columns of each group side by side, each group padded to the longest."""
     sizes = group_of.bincount(minlength=groups)
-    width = ceil_div(int(sizes.max()), RUN) * RUN
+    width = ceil_div(int(sizes.max()), ACTIVATION_GROUP_SIZE) * ACTIVATION_GROUP_SIZE
     order = group_of.new_full((groups, width), len(group_of), dtype=torch.int32)
     order[torch.arange(width, device="cpu") < sizes[:, None]] = group_of.argsort(stable=True).int()
     return order.flatten()
@@ -85,8 +88,8 @@ def _order(group_of: Tensor, groups: int) -> Tensor:
 def _filled(weight: PanelWeight, words: Tensor, numbers: Tensor, cpu: _native.Cpu) -> PanelWeight:
     """`numbers` is [rows, groups], or [rows, groups, 2] with the extras."""
     (rows, groups), words, numbers = numbers.shape[:2], words.contiguous(), numbers.half().contiguous()
-    runs = ceil_div(weight.columns if weight.order is None else len(weight.order), RUN * groups)
-    size = PANEL * (numbers[0, 0].nbytes + runs * RUN * weight.bits // 8)
-    weight = replace(weight, panels=words.new_empty(ceil_div(rows, PANEL), groups, size, dtype=torch.uint8))
+    runs = ceil_div(weight.columns if weight.order is None else len(weight.order), ACTIVATION_GROUP_SIZE * groups)
+    size = PANEL_ROWS * (numbers[0, 0].nbytes + runs * ACTIVATION_GROUP_SIZE * weight.bits // 8)
+    weight = replace(weight, panels=words.new_empty(ceil_div(rows, PANEL_ROWS), groups, size, dtype=torch.uint8))
     weight.matrix(weight.multipliers).fill(cpu, words.data_ptr(), words[0].nbytes, numbers.data_ptr())
     return weight

@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from snugfit.config.constants import PANEL, RUN
+from snugfit.config.constants import ACTIVATION_GROUP_SIZE, PANEL_ROWS
 from snugfit.kernels import _native
 from snugfit.weights import Weight
 
@@ -38,36 +38,36 @@ class PanelWeight(Weight):
     def matrix(self, bias: Tensor) -> _native.Matrix:
         """A view, which this weight and the bias must outlive."""
         _, groups, size = self.panels.shape
-        runs = (size - self._number_bytes) // (PANEL * RUN * self.bits // 8)
+        runs = (size - self._number_bytes) // (PANEL_ROWS * ACTIVATION_GROUP_SIZE * self.bits // 8)
         tensors = self.panels, self.table, self.order, self.multipliers, bias
         addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
         return _native.Matrix(self.bits, *self.shape, groups, runs, self.extra, *addresses)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         numbers = self.panels[..., : self._number_bytes].contiguous().view(torch.float16).float()
-        scales, *extras = numbers[:, :, None, None, :, None].split(PANEL, -2)
+        scales, *extras = numbers[:, :, None, None, :, None].split(PANEL_ROWS, -2)
         codes = self._codes()
         values = codes.float().sub_(2 ** (self.bits - 1)) if self.table is None else (self.table - 128.0)[codes.int()]
         if self.extra == Extra.ZEROS:
             values += extras[0]
         if self.extra == Extra.HALVES:
-            scales = torch.cat([scales, *extras], 3).repeat_interleave(RUN // 8, 3)
+            scales = torch.cat([scales, *extras], 3).repeat_interleave(ACTIVATION_GROUP_SIZE // 8, 3)
         rows = values.mul_(scales).movedim(-2, 1).flatten(2).flatten(0, 1)[: self.shape[0]]
         rows = rows[:, : self.columns] if self.order is None else rows[:, self.order.argsort()[: self.columns]]
         return rows.mul_(self.multipliers[:, None]).to(dtype)
 
     def row_chunks(self, elements: int) -> Iterator["PanelWeight"]:
-        step = max(1, elements // self.columns // PANEL)
-        for panels, multipliers in zip(self.panels.split(step), self.multipliers.split(step * PANEL), strict=True):
+        step = max(1, elements // self.columns // PANEL_ROWS)
+        for panels, multipliers in zip(self.panels.split(step), self.multipliers.split(step * PANEL_ROWS), strict=True):
             yield replace(self, panels=panels, multipliers=multipliers)
 
     @property
     def _number_bytes(self) -> int:
-        return 2 * PANEL * (2 if self.extra else 1)
+        return 2 * PANEL_ROWS * (2 if self.extra else 1)
 
     def _codes(self) -> Tensor:
         """[panels, groups, runs, quads, rows, 4]"""
-        words = self.panels[..., self._number_bytes :].unflatten(-1, (-1, self.bits, PANEL, 4))
+        words = self.panels[..., self._number_bytes :].unflatten(-1, (-1, self.bits, PANEL_ROWS, 4))
         planes, done = [], 0
         for width in (width for width in (8, 4, 2, 1) if self.bits & width):
             own = words[:, :, :, done : done + width]

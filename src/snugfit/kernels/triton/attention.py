@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.config.constants import PAGE
-from snugfit.kernels.interface import AttentionSettings, LayerCache, Step
+from snugfit.config.constants import PAGE_SIZE
+from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache
 from snugfit.kernels.triton.matmul import PROGRAMS
 from snugfit.kernels.triton.tiles import from_e4m3, within
 from snugfit.utils.units import ceil_div
 
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class _Heads:
     value_steps: tuple[int, ...]  # between pages, tokens and numbers
     window: int
     softcap: float
-    page: int = PAGE
+    page: int = PAGE_SIZE
 
 
 @triton.jit
@@ -118,19 +118,19 @@ def tiling(queries: int, dim: int, is_fp8: bool) -> dict[str, int]:
     return {"BQ": 16 if queries <= 16 else 64, "BT": 64 if dim <= 128 else 32, "num_stages": stages}
 
 
-def attend(query: Tensor, value_dim: int, settings: AttentionSettings, cache: LayerCache, step: Step) -> Tensor:
+def attend(query: Tensor, value_dim: int, settings: AttentionParams, cache: KVCache, step: BatchMetadata) -> Tensor:
     """The step's keys and values are in the cache already."""
     (tokens, count, dim), (kv_heads, pages, *_), sequences = query.shape, cache.keys.shape, len(step.spans)
     limits = settings.window or 0, settings.softcap or 0.0
     heads = _Heads(kv_heads, count // kv_heads, dim, value_dim, cache.values.stride()[1:], *limits)
-    sizes = tiling(step.longest * heads.sharing, dim, cache.keys.itemsize == 1)
-    tiles = ceil_div(step.longest * heads.sharing, sizes["BQ"])
-    splits = max(1, min(_MOST_SPLITS, PROGRAMS // (tiles * sequences * kv_heads))) if step.longest <= 16 else 1
+    sizes = tiling(step.max_query_len * heads.sharing, dim, cache.keys.itemsize == 1)
+    tiles = ceil_div(step.max_query_len * heads.sharing, sizes["BQ"])
+    splits = max(1, min(_MAX_SPLITS, PROGRAMS // (tiles * sequences * kv_heads))) if step.max_query_len <= 16 else 1
     out = query.new_empty(tokens, count, value_dim)
     parts = out if splits == 1 else query.new_empty(tokens, count, splits, value_dim)
     weights = query.new_empty(tokens, count, splits, dtype=torch.float32)
     keys, values = (x.view(torch.uint8) if x.itemsize == 1 else x for x in (cache.keys, cache.values))
-    places = step.starts, step.positions, step.table, step.table.shape[1], pages
+    places = step.query_starts, step.positions, step.page_table, step.page_table.shape[1], pages
     key_width = max(16, 1 << dim.bit_length() - 1)
     rest, value_width = (max(16, triton.next_power_of_2(size)) for size in (max(1, dim - key_width), value_dim))
     with torch.cuda.device_of(query):
@@ -139,5 +139,5 @@ def attend(query: Tensor, value_dim: int, settings: AttentionSettings, cache: La
             HEADS=heads, BD=key_width, BR=rest * (dim > key_width), BV=value_width, **sizes,
         )  # fmt: skip
         if splits > 1:
-            join_splits[tokens * count,](parts, weights, out, splits, value_dim, _MOST_SPLITS, value_width)
+            join_splits[tokens * count,](parts, weights, out, splits, value_dim, _MAX_SPLITS, value_width)
     return out if cache.scales[1] == 1 else out * cache.scales[1]

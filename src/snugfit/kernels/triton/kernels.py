@@ -12,14 +12,14 @@ from torch.nn.functional import silu
 
 from snugfit.kernels import reference
 from snugfit.kernels.interface import (
-    AttentionSettings,
+    AttentionParams,
+    BatchMetadata,
     Block,
-    LayerCache,
-    Mixture,
+    KVCache,
+    MoE,
     PlainBlock,
     RunExperts,
     Stages,
-    Step,
 )
 from snugfit.kernels.triton import attention
 from snugfit.kernels.triton.experts import Routing, Stack
@@ -35,7 +35,7 @@ _TOLERANCE = 0.03
 Layer = Callable[[Tensor], Tensor]
 
 
-class GpuKernels(reference.ReferenceKernels):
+class TritonKernels(reference.ReferenceKernels):
     name = "triton"
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -50,20 +50,20 @@ class GpuKernels(reference.ReferenceKernels):
         return arranged(super().pack(weight))
 
     def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
-        return GpuLinear(weight, bias, self)
+        return TritonLinear(weight, bias, self)
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
+        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams, cache: KVCache, step: BatchMetadata
     ) -> Tensor:
         reference.store(key, value, cache, step)
         return self.attend_to_cache(query, value.shape[-1], settings, cache, step)
 
     def attend_to_cache(
-        self, query: Tensor, value_dim: int, settings: AttentionSettings, cache: LayerCache, step: Step
+        self, query: Tensor, value_dim: int, settings: AttentionParams, cache: KVCache, step: BatchMetadata
     ) -> Tensor:
         arguments = query, value_dim, settings, cache, step
         # One page tells little, so a longer sequence is checked again.
-        case = "attention", settings, step.longest == 1, step.longest > 16, step.furthest > 128
+        case = "attention", settings, step.max_query_len == 1, step.max_query_len > 16, step.max_seq_len > 128
         return self.checked(case, partial(attention.attend, *arguments), partial(reference.attend_to_cache, *arguments))
 
     def experts(self, experts: Sequence[Stages], one_by_one: RunExperts) -> RunExperts | None:
@@ -91,17 +91,17 @@ class GpuKernels(reference.ReferenceKernels):
         return run
 
     def block(self, plain: PlainBlock) -> Block:
-        return GpuBlock(self, plain)
+        return TritonBlock(self, plain)
 
     def joined(self, layers: Sequence[Any]) -> Layer:
         """One launch for layers that read one input, if they are alike. Each then holds a view of its own rows."""
         first, *others = layers
         if not others:
             return first
-        if not all(isinstance(layer, GpuLinear) and first.can_join(layer) for layer in layers):
+        if not all(isinstance(layer, TritonLinear) and first.can_join(layer) for layer in layers):
             return lambda x: torch.cat([layer(x) for layer in layers], -1)
         bias = None if first.bias is None else torch.cat([layer.bias for layer in layers])
-        whole = GpuLinear(first.stored.joined([layer.stored for layer in others]), bias, self)
+        whole = TritonLinear(first.stored.joined([layer.stored for layer in others]), bias, self)
         borders = [0, *accumulate(layer.stored.shape[0] for layer in layers)]
         for layer, (start, stop) in zip(layers, pairwise(borders), strict=True):
             layer.hold(whole.stored.rows(slice(start, stop)))
@@ -124,8 +124,8 @@ class GpuKernels(reference.ReferenceKernels):
         return expected if fault else result
 
 
-class GpuLinear(reference.Linear):
-    def __init__(self, weight: Weight, bias: Tensor | None, kernels: GpuKernels) -> None:
+class TritonLinear(reference.Linear):
+    def __init__(self, weight: Weight, bias: Tensor | None, kernels: TritonKernels) -> None:
         super().__init__(weight, bias)
         self.kernels, self.label = kernels, f"{type(weight).__name__} of {weight.shape}"
         self.hold(weight)
@@ -133,7 +133,7 @@ class GpuLinear(reference.Linear):
     def hold(self, weight: Weight) -> None:
         self.stored, self.operand = weight, operand_of(weight)
 
-    def can_join(self, other: "GpuLinear") -> bool:
+    def can_join(self, other: "TritonLinear") -> bool:
         return self.stored.is_like(other.stored) and (self.bias is None) == (other.bias is None)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -149,20 +149,20 @@ class GpuLinear(reference.Linear):
         return self.kernels.checked(case, fast, partial(super().forward, x))
 
 
-class GpuBlock:
+class TritonBlock:
     """Eleven launches, where transformers' code takes about forty."""
 
-    def __init__(self, kernels: GpuKernels, plain: PlainBlock) -> None:
+    def __init__(self, kernels: TritonKernels, plain: PlainBlock) -> None:
         self.kernels, self.plain = kernels, plain
         self.qkv, self.out = map(kernels.joined, plain.attention)
-        if isinstance(mixture := plain.mlp, Mixture):
+        if isinstance(mixture := plain.mlp, MoE):
             self.mlp: Layer = lambda x: mixture.module(x[None])[0]
         else:
             gate_up, down = map(kernels.joined, mixture)
             self.mlp = lambda x: down(gated(gate_up(x)))
 
     def __call__(
-        self, hidden: Tensor, cos: Tensor, sin: Tensor, settings: AttentionSettings, cache: LayerCache, step: Step
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, settings: AttentionParams, cache: KVCache, step: BatchMetadata
     ) -> Tensor:
         plain = self.plain
         with torch.cuda.device_of(hidden):

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.config.constants import PAGE
-from snugfit.kernels.interface import LayerCache, Norm, Step
+from snugfit.config.constants import PAGE_SIZE
+from snugfit.kernels.interface import BatchMetadata, KVCache, Norm
 from snugfit.utils.units import ceil_div
 
 _GATED = 1024  # values a program
@@ -56,7 +56,7 @@ def _rotated(head, weight, epsilon, cos, sin, DIM: tl.constexpr, TURNED: tl.cons
 def rotate(
     qkv, out, keys, values, slots, pages, cos, sin, query_weight, query_epsilon, key_weight, key_epsilon,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, TURNED: tl.constexpr, PADDED: tl.constexpr,
-    PAGE: tl.constexpr, BD: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, BD: tl.constexpr,
 ):  # fmt: skip
     token, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, BD)
     own, cos, sin = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM, cos + token * TURNED, sin + token * TURNED
@@ -66,11 +66,11 @@ def rotate(
     else:
         slot, value = tl.load(slots + token), tl.load(own + KV_HEADS * DIM + d, d < DIM)
         page, key = (
-            (head - HEADS) * pages + slot // PAGE,
+            (head - HEADS) * pages + slot // PAGE_SIZE,
             _rotated(own, key_weight, key_epsilon, cos, sin, DIM, TURNED, BD),
         )
-        tl.store(keys + (page * DIM + d) * PAGE + slot % PAGE, key, d < DIM)
-        tl.store(values + (page * PAGE + slot % PAGE) * PADDED + d, value, d < DIM)
+        tl.store(keys + (page * DIM + d) * PAGE_SIZE + slot % PAGE_SIZE, key, d < DIM)
+        tl.store(values + (page * PAGE_SIZE + slot % PAGE_SIZE) * PADDED + d, value, d < DIM)
 
 
 def normalized(x: Tensor, norm: Norm, added: Tensor | None = None, multiplier: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -92,15 +92,25 @@ def gated(both: Tensor) -> Tensor:
 
 
 def rotated_queries(
-    qkv: Tensor, norms: tuple[Norm | None, ...], cos: Tensor, sin: Tensor, cache: LayerCache, step: Step
+    qkv: Tensor, norms: tuple[Norm | None, ...], cos: Tensor, sin: Tensor, cache: KVCache, step: BatchMetadata
 ) -> Tensor:
     """Keys and values go into the cache. The norms are those of queries and of keys."""
     tokens, (kv_heads, pages, dim, _) = qkv.shape[0], cache.keys.shape
     out = qkv.new_empty(tokens, heads := qkv.shape[1] // dim - 2 * kv_heads, dim)
     query_norm, key_norm = (norm or (None, 0.0) for norm in norms)
     angles = cos.contiguous(), sin.contiguous()
-    sizes = heads, kv_heads, dim, cos.shape[-1], cache.values.shape[-1], PAGE, triton.next_power_of_2(dim)
+    sizes = heads, kv_heads, dim, cos.shape[-1], cache.values.shape[-1], PAGE_SIZE, triton.next_power_of_2(dim)
     rotate[tokens, heads + kv_heads](
-        qkv, out, cache.keys, cache.values, step.slots, pages, *angles, *query_norm, *key_norm, *sizes, num_warps=1
+        qkv,
+        out,
+        cache.keys,
+        cache.values,
+        step.slot_mapping,
+        pages,
+        *angles,
+        *query_norm,
+        *key_norm,
+        *sizes,
+        num_warps=1,
     )
     return out
