@@ -59,7 +59,7 @@ def quantizes_embedding(vllm, module):
     if not path.is_file():
         return False
     code = path.read_text()
-    calls = [node for node in ast.layerwise(ast.parse(code)) if isinstance(node, ast.Call)]
+    calls = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call)]
     embeddings = [call for call in calls if ast.unparse(call.func) == "VocabParallelEmbedding"]
     if not embeddings:
         return "(LlamaModel)" in code or "(LlamaForCausalLM)" in code

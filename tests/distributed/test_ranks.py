@@ -16,6 +16,9 @@ from hypothesis import strategies as st
 
 import snugfit
 from snugfit.checkpoint.reader import Checkpoint
+from snugfit.config.engine_config import (
+    EngineConfig,
+)
 from snugfit.distributed import group
 from snugfit.distributed.launch import RankInfo
 from snugfit.engine import loading
@@ -36,7 +39,7 @@ def in_threads(monkeypatch):
 
     def spawn(module, job, tensor, pipeline, exit_stack):
         store, count = dist.HashStore(), tensor * pipeline
-        meta_model, settings = loading.open_meta_model(job["model"]), loading.Settings(**job["settings"])
+        meta_model, settings = loading.open_meta_model(job["model"]), EngineConfig.from_dict(job["config"])
 
         def work(rank):
             with ExitStack() as own:

@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 
 import snugfit
 from snugfit.config.constants import PAGE_SIZE, pages_for
+from snugfit.config.engine_config import (
+    SchedulerConfig,
+)
 from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sampler import SamplingParams, sample
 from snugfit.engine.scheduler import Scheduler
@@ -37,7 +40,9 @@ def model(compressed):
 )
 def test_every_sequence_ends_reads_its_own_tokens_and_loses_no_page(requests, spare_pages, most, step_tokens, ring):
     pages = max(pages_for(prompt + answer) for prompt, answer, _ in requests) + spare_pages
-    scheduler = Scheduler(pool := PagePool(pages), PagePool(2 * ring, ring), most, step_tokens)
+    scheduler = Scheduler(
+        SchedulerConfig(most, step_tokens), pool := PagePool(pages), PagePool(2 * ring, ring), not ring
+    )
     sequences = [Sequence(([7] * 40 + [own] * 60)[:prompt], answer) for prompt, answer, own in requests]
     cache = {}
     for sequence in sequences:

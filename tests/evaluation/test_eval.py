@@ -95,7 +95,9 @@ def test_pictures_reach_the_model_and_are_not_predicted(tmp_path, image):
     ],
 )
 def test_bad_input_is_refused_before_a_model_loads(llama, cli, monkeypatch, flags, cause):
-    monkeypatch.setattr("snugfit.evaluation.comparison.side_by_side.load", lambda *_, **__: pytest.fail("it loaded"))
+    monkeypatch.setattr(
+        "snugfit.evaluation.comparison.side_by_side.load_engine", lambda *_, **__: pytest.fail("it loaded")
+    )
     assert (refused := cli("eval", llama, *flags)).status == 2 and cause in refused.err
 
 

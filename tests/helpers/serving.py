@@ -45,7 +45,7 @@ class Api:
 
 @contextmanager
 def in_thread(model, options=None, **memory):
-    loaded = load_engine(model, Settings(serving=True, **memory))
+    loaded = load_engine(model, Settings(serving=True, **memory).resolve())
     service, ready = Service(loaded, ServiceConfig(["m"], **options or {})), threading.Event()
     with loaded.exit_stack, bind("127.0.0.1", 0) as listener:
         server = Server(service, 1, ready.set)

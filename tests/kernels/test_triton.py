@@ -78,7 +78,7 @@ def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkey
     monkeypatch.setattr("snugfit.kernels.triton.attention._MAX_SPLITS", 1)
     for module in (matmul, experts):  # the interpreter is slow for each program, whatever its size
         monkeypatch.setattr(module, "tiling", lambda *case, real=matmul.tiling: real(*case) | {"BN": 512})
-    monkeypatch.setattr("snugfit.model.placed.kernels_for", lambda _, dtype, is_stated: TritonKernels(dtype))
+    monkeypatch.setattr("snugfit.model.placed.kernels_for", lambda _, dtype, *__: TritonKernels(dtype))
     model = snugfit.load(tmp_path, dtype="float16", load_in_8bit=True)
     model._engine.scheduler.max_batched_tokens = 30  # the prompt, then single tokens across the border of a page
     ids, step = random_ids(34), model._engine.step

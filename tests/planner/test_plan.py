@@ -18,8 +18,10 @@ import snugfit
 from snugfit.architectures.families import FAMILIES as KNOWN
 from snugfit.architectures.spec import model_spec
 from snugfit.checkpoint.described import DescribedCheckpoint
+from snugfit.config.engine_config import (
+    EngineConfig,
+)
 from snugfit.config.presets import SCHEMES
-from snugfit.config.settings import Settings
 from snugfit.planner.budgets import Budget
 from snugfit.planner.costs import KVCacheSize
 from snugfit.planner.inventory import inventory_of
@@ -196,7 +198,9 @@ def test_a_tied_embedding_is_counted_once(tmp_path):
 def test_a_placement_without_offload_is_found_whenever_there_is_one(tmp_path_factory, sizes, layers, vocabulary):
     folder = described(tmp_path_factory.mktemp("config"), num_hidden_layers=layers, vocab_size=vocabulary)
     budget = Budget({f"cuda:{index}": int(size * GIB) for index, size in enumerate(sizes)}, 64 * GIB, 0)
-    found = Planner.of(inventory_of(folder), Settings(), [budget]).at(KVCacheSize(512, 1), may_offload=True).ranks[0]
+    found = (
+        Planner.of(inventory_of(folder), EngineConfig(), [budget]).at(KVCacheSize(512, 1), may_offload=True).ranks[0]
+    )
     every = (dict(zip(found.devices, tiers, strict=True)) for tiers in product(budget.gpus, repeat=len(found.devices)))
     in_order = (tiers for tiers in every if all(tiers[a] <= tiers[b] for a, b in pairwise(range(layers))))
     assert found.fits and found.offloaded != any(replace(found, devices=tiers).fits for tiers in in_order)

@@ -1,7 +1,9 @@
 """A model with no weights, and the stored tensor that belongs in each of its parameters."""
 
+import logging
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,6 +19,8 @@ from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.formats.layouts import Catalog, Entry
 from snugfit.formats.layouts.names import CACHE_SCALES, is_router, is_vision, published
 from snugfit.utils.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_CONTEXT = 2048
 _EXPERT_LAYERS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
@@ -59,9 +63,12 @@ class MetaModel:
             if name not in self.all_entries and not self._is_in_prediction_layer(name)
         ]
 
-    @property
+    @cached_property
     def max_model_len(self) -> int:
-        positions = getattr(self.config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
+        positions = getattr(self.config, "max_position_embeddings", None)
+        if not positions:
+            log.warning("%s has no max_position_embeddings, so a context of %d is assumed.", CONFIG, _DEFAULT_CONTEXT)
+            positions = _DEFAULT_CONTEXT
         return extended_context(positions, getattr(self.config, "rope_parameters", None))
 
     @property

@@ -67,11 +67,13 @@ class ModelSpec:
     family: Family
     hidden_size: int
     intermediate_size: int
+    hidden_act: str
     vocab_size: int
     max_model_len: int
     num_heads: int
     num_kv_heads: int
     head_dim: int  # of queries and keys
+    long_rope_threshold: int | None  # the length at which long RoPE changes its frequencies
     sliding_window: int
     is_sliding: tuple[bool, ...]  # for each block, whether it sees only the window
     tie_word_embeddings: bool
@@ -123,11 +125,13 @@ def _shape(checkpoint: Checkpoint, outer: dict[str, Any]) -> ModelSpec:
         family=family,
         hidden_size=hidden,
         intermediate_size=text.size("intermediate_size"),
+        hidden_act=str(text.get("hidden_act", "silu")),
         vocab_size=text.size("vocab_size"),
         max_model_len=extended_context(text.size("max_position_embeddings"), rope_parameters),
         num_heads=heads,
         num_kv_heads=kv_heads,
         head_dim=head_dim,
+        long_rope_threshold=_long_rope_threshold(text, rope_parameters),
         sliding_window=window,
         is_sliding=tuple(bool(window) and _slides(text, model_type, index) for index in range(layers)),
         tie_word_embeddings=bool(outer.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
@@ -149,6 +153,12 @@ def extended_context(positions: int, rope: Mapping[str, Any] | None) -> int:
     original = rope.get("original_max_position_embeddings") or positions
     extended = min(float(original) * float(rope["factor"]), _MOST)
     return max(positions, int(extended))
+
+
+def _long_rope_threshold(text: ConfigWithDefaults, rope: Mapping[str, Any] | None) -> int | None:
+    if not rope or rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
+        return None
+    return ConfigWithDefaults(dict(rope), text).size("original_max_position_embeddings", "max_position_embeddings")
 
 
 def _window(text: ConfigWithDefaults, model_type: str) -> int:

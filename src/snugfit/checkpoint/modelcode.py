@@ -61,7 +61,7 @@ def _parse(path: Path) -> ast.Module:
 
 def _relative_imports(tree: ast.Module, path: Path) -> Iterator[Path]:
     """Every file that they may mean. transformers finds no other imports in a model's folder."""
-    for node in ast.layerwise(tree):
+    for node in ast.walk(tree):
         if not isinstance(node, ast.ImportFrom) or not 0 < node.level <= len(path.parents):
             continue
         package = path.parents[node.level - 1]
@@ -75,7 +75,7 @@ def _relative_imports(tree: ast.Module, path: Path) -> Iterator[Path]:
 
 
 def _vocabulary_files(tree: ast.Module) -> Iterator[Path]:
-    for node in ast.layerwise(tree):
+    for node in ast.walk(tree):
         if not isinstance(node, ast.Assign | ast.AnnAssign) or not isinstance(node.value, ast.Dict):
             continue
         target = node.targets[0] if isinstance(node, ast.Assign) else node.target

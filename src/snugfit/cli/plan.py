@@ -47,6 +47,9 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
     show(f"It fits{', with offload' * plan.offloaded}. Very roughly {speed:,.10g} tokens a second.")
     if plan.vllm_command:
         show(plan.vllm_command)
+        return 0
+    for sentence in plan.slow_paths:
+        show(f"  {sentence}")
     return 0
 
 

@@ -67,7 +67,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(options: dict[str, Any], as_json: bool) -> int:
     from snugfit.engine.loading import load_engine
     from snugfit.server.service import Service, ServiceConfig
-    from snugfit.server.starting import ServerConfig, serve, settings_for
+    from snugfit.server.starting import ServerConfig, serve, serving_config
 
     model, settings = _model_in(options), Settings(**take_memory_options(options))
     for name in (name for name in _NOT_NEEDED if options.pop(name, None)):
@@ -86,8 +86,9 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
     setup = ServerConfig(
         **{field.name: options.pop(field.name) for field in fields(ServerConfig) if field.name in options}
     )
+    config = serving_config(model, settings, setup)
     if not is_first_rank():
-        load_engine(model, settings_for(model, settings, setup))  # it works for the first rank, and exits with it
+        load_engine(model, config)  # it works for the first rank, and exits with it
 
     def announce(url: str, service: Service) -> None:
         if as_json:
@@ -95,7 +96,7 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
         else:
             show(f"Serving {service.name} at {url}, with a context of {service.plan.max_model_len:,} tokens.")
 
-    return 0 if serve(model, settings, ServiceConfig(**options), setup, announce) else 1
+    return 0 if serve(model, config, ServiceConfig(**options), setup, announce) else 1
 
 
 def _model_in(options: dict[str, Any]) -> str:

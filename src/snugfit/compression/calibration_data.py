@@ -12,7 +12,12 @@ import torch
 
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.compression.calibration.data_parallel import DataParallelGroup
-from snugfit.config.settings import Settings
+from snugfit.config.engine_config import (
+    CacheConfig,
+    EngineConfig,
+    ModelConfig,
+    SchedulerConfig,
+)
 from snugfit.data import read_records
 from snugfit.data.windows import MultimodalWindow, Window, shuffled_windows, take_tokens
 from snugfit.distributed.group import ProcessGroup
@@ -96,10 +101,13 @@ class TextGenerator:
     def placement(self, inventory: Inventory, seq_len: int, device: torch.device) -> Placement:
         """All on one device, without the vision tower, whatever that takes."""
         inventory = replace(inventory, spec=replace(inventory.spec, vision=None), vision_encoder=None)
-        bits = {"load_in_4bit": self.bits == 4, "load_in_8bit": self.bits == 8}
-        settings = Settings(max_model_len=seq_len, max_num_seqs=self.batch_size, **bits)  # type: ignore[arg-type]
+        config = EngineConfig(
+            model=ModelConfig(load_in_bits=self.bits),
+            cache=CacheConfig(max_model_len=seq_len, num_seqs=self.batch_size),
+            scheduler=SchedulerConfig(max_num_seqs=self.batch_size),
+        )
         budget = Budget({} if device.type == "cpu" else {str(device): sys.maxsize}, sys.maxsize, 0)
-        return Planner.of(inventory, settings, [budget]).best()
+        return Planner.of(inventory, config, [budget]).best()
 
 
 def text_generators(device: torch.device, samples: int) -> list[TextGenerator]:
@@ -130,7 +138,7 @@ def generate_windows(
             len(own) * amount.seq_len,
         )
         with ExitStack() as exit_stack:
-            engine = Engine(ModelRunner(meta_model, placement, ProcessGroup(), exit_stack))
+            engine = Engine(ModelRunner(meta_model, placement, ProcessGroup(), exit_stack), placement.config)
             engine.complete(own, lambda: update(label, sum(len(sequence.tokens) for sequence in own) / total))
         return [sequence.tokens for sequence in own]
 

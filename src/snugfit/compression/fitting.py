@@ -5,8 +5,10 @@ import os
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
+from snugfit.config.engine_config import (
+    EngineConfig,
+)
 from snugfit.config.presets import chosen_scheme
-from snugfit.config.settings import Settings
 from snugfit.planner.budgets import stated_budgets
 from snugfit.planner.costs import KVCacheSize
 from snugfit.planner.inventory import Inventory, inventory_of
@@ -30,10 +32,11 @@ class Choice:
 
 
 class Fit:
-    def __init__(self, settings: Settings) -> None:
-        settings.check()
-        self.settings, self.budgets = settings, stated_budgets(settings)
-        if settings.gpu_memory and settings.cpu_memory is None and self.budgets[0].gpus:  # perhaps another machine's
+    def __init__(self, config: EngineConfig) -> None:
+        self.config, self.budgets = config, stated_budgets(config.device, config.parallel.world_size)
+        if (
+            config.device.gpu_memory and config.device.cpu_memory is None and self.budgets[0].gpus
+        ):  # perhaps another machine's
             self.budgets = [replace(budget, cpu=0, disk=0) for budget in self.budgets]
 
     def choose(
@@ -68,7 +71,7 @@ class Fit:
             log.warning("The widths came out unevenly. %s", shortage(Plan._of(planner, placement)))
 
     def _planned(self, inventory: Inventory) -> tuple[Planner, Placement]:
-        shape, settings = inventory.spec, self.settings
-        context = settings.context or min(shape.max_model_len, max(_DEFAULT_CONTEXT, 2 * shape.image_tokens))
-        planner = Planner.of(inventory, settings, self.budgets)
-        return planner, planner.at(KVCacheSize(context, settings.max_num_seqs or 1), may_offload=False)
+        shape, config = inventory.spec, self.config
+        context = config.cache.max_model_len or min(shape.max_model_len, max(_DEFAULT_CONTEXT, 2 * shape.image_tokens))
+        planner = Planner.of(inventory, config, self.budgets)
+        return planner, planner.at(KVCacheSize(context, config.cache.num_seqs), may_offload=False)

@@ -44,7 +44,7 @@ class MemoryLimit:
         """Each is for one process. Ranks on one machine share what it has."""
         device = ranks.device
         host = resident_memory() + available_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        stated = None if max_memory is None else parse_sizes(max_memory, "--max-memory", most=1)[0]
+        stated = None if max_memory is None else parse_sizes(max_memory, "--max-memory", max_count=1)[0]
         if stated is not None and stated > host:
             log.warning("--max-memory is more than the %s that is free, so that is the cap.", format_size(host))
         gpus = [] if gpu_memory is None else parse_sizes(gpu_memory, "--gpu-memory")

@@ -102,7 +102,7 @@ def compress(
             **_rounding_of(target),
         )
         machine = {"gpu_memory": gpu_memory, "kv_cache_dtype": kv_cache_dtype or "auto"}
-        fitting = Fit(replace(target, tensor_parallel_size=tensor_parallel_size, **machine))  # type: ignore[arg-type]
+        fitting = Fit(replace(target, tensor_parallel_size=tensor_parallel_size, **machine).resolve())  # type: ignore[arg-type]
         choice = fitting.choose(model, group_size, *_widths_of(format, engine))
         scheme, bits, gpu_memory, kv_cache_dtype = choice.scheme, choice.bits, None, None
     elif memory:
@@ -201,7 +201,7 @@ def _widths_of(format: str | None, engine: str | None) -> tuple[tuple[int, ...],
 
 
 def _rounding_of(settings: Settings) -> dict[str, object]:
-    return {f"load_in_{settings.round_to}bit": settings.round_to, "disk": settings.disk or None}
+    return {name: getattr(settings, name) or None for name in ("load_in_4bit", "load_in_8bit", "disk")}
 
 
 def _refuse_beside(flag: str, reason: str, **flags: object) -> None:

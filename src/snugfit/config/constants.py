@@ -9,6 +9,7 @@ MIB = 2**20
 FLOAT32_BYTES = 4  # bytes
 PAGE_SIZE = 32  # tokens of the cache
 MAX_BATCHED_TOKENS = 512
+MAX_CAPTURED_BATCH = 32  # of CUDA graphs. Larger steps hide the launches themselves.
 ACTIVATION_GROUP_SIZE = 32  # activations that share a scale in the native kernels
 PANEL_ROWS = 64  # weight rows that they interleave
 FP8_GROUP_SIZE = ACTIVATION_GROUP_SIZE  # of the int8 that they run FP8 as

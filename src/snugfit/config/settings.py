@@ -1,23 +1,33 @@
-"""The memory options, which are the same for every command that runs a model."""
+"""The memory options as users give them, which are the same for every command that runs a model."""
 
 import logging
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
-from snugfit.config.constants import DEFAULT_IMAGE_PIXELS
+from snugfit.config.constants import DEFAULT_IMAGE_PIXELS, MAX_BATCHED_TOKENS
+from snugfit.config.engine_config import (
+    DEFAULT_NUM_SEQS,
+    CacheConfig,
+    DeviceConfig,
+    EngineConfig,
+    ModelConfig,
+    ParallelConfig,
+    SchedulerConfig,
+    default_disk_folder,
+)
 from snugfit.utils.errors import InputError, require_min
 from snugfit.utils.units import parse_sizes
 
 log = logging.getLogger(__name__)
 
 Size = str | float
-DEFAULT_SEQUENCES = 16
-MAX_SEQUENCES, MAX_RANKS = 4096, 1024
-_DEFAULT_GUESSES, _MAX_GUESSES = 3, 15
+MAX_SEQUENCES = 4096
+MAX_RANKS = 1024
+_DEFAULT_DRAFT_TOKENS = 3
+_MAX_DRAFT_TOKENS = 15
 _DTYPES = {
     "auto": None,
     **dict.fromkeys(["float32", "float", "fp32"], "F32"),
@@ -25,11 +35,12 @@ _DTYPES = {
     **dict.fromkeys(["float16", "half", "fp16"], "F16"),
 }
 _CACHE_DTYPES = {"auto": None, "fp8": "F8_E4M3", "fp8_e4m3": "F8_E4M3"}
+_LENGTH_UNITS = {"": 1, "k": 1000, "K": 1024}  # as in vLLM
 
 
 @dataclass(frozen=True)
 class Settings:
-    """As the user gave them. docs/memory.md explains each."""
+    """Each field is a flag, and a keyword of `snugfit.load`. docs/memory.md explains them."""
 
     gpu_memory: Size | Sequence[Size] | None = None
     cpu_memory: Size | None = None
@@ -56,109 +67,142 @@ class Settings:
     round_activations: bool = False
     serving: bool = False  # `serve` and `plan --for serve` set it
 
-    def check(self) -> None:
-        counts = ("max_num_seqs", "max_image_pixels", "tensor_parallel_size", "pipeline_parallel_size")
-        require_min(1, max_model_len=self.context, **{name: getattr(self, name) for name in counts})
-        if not 0 <= self.num_draft_tokens <= _MAX_GUESSES or (self.draft_model and not self.num_draft_tokens):
-            raise InputError(f"--speculate {self.speculate}: give 1 to {_MAX_GUESSES} tokens.")
-        if self.sequences > MAX_SEQUENCES or self.ranks > MAX_RANKS:
+    def resolve(self) -> EngineConfig:
+        """Checks every option. Each command calls it once, at its entry."""
+        config = EngineConfig(
+            model=self._model_config(),
+            device=self._device_config(),
+            cache=self._cache_config(),
+            scheduler=self._scheduler_config(),
+            parallel=self._parallel_config(),
+            draft_model=os.fspath(self.draft_model) if self.draft_model else None,
+            serving=bool(self.serving),
+        )
+        if config.scheduler.max_num_seqs > MAX_SEQUENCES or config.parallel.world_size > MAX_RANKS:
             raise InputError(f"The limits are {MAX_SEQUENCES:,} for --max-num-seqs, and {MAX_RANKS:,} ranks.")
-        _ = self.compute_dtype, self.cache_dtype, self.cpu_bytes, self.gpu_bytes
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device_name):
-            raise InputError(f"--device {self.device}: choose auto, cpu, cuda or cuda:N.")
+        if self.auto_devices:
+            _note_unneeded("--auto-devices", "every run is planned over all devices")
+        if self.cache_max_entry_count is not None:
+            _note_unneeded("--cache-max-entry-count", "--max-model-len and --max-num-seqs size the KV cache")
+        return config
+
+    def _model_config(self) -> ModelConfig:
+        require_min(1, max_image_pixels=self.max_image_pixels)
+        dtype = str(self.dtype).lower().removeprefix("torch.")
+        if dtype not in _DTYPES:
+            raise InputError(f"--dtype {dtype}: choose auto, float32, bfloat16 or float16.")
         if self.load_in_4bit and self.load_in_8bit:
             raise InputError("Give --load-in-4bit or --load-in-8bit, not both.")
+        load_in_bits = None
+        if self.load_in_4bit:
+            load_in_bits = 4
+        elif self.load_in_8bit:
+            load_in_bits = 8
+        return ModelConfig(
+            dtype=_DTYPES[dtype],
+            load_in_bits=load_in_bits,
+            round_activations=bool(self.round_activations),
+            max_image_pixels=self.max_image_pixels,
+            enforce_eager=bool(self.enforce_eager),
+        )
+
+    def _device_config(self) -> DeviceConfig:
+        name = str(self.device).lower()
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+            raise InputError(f"--device {self.device}: choose auto, cpu, cuda or cuda:N.")
         if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
             raise InputError(f"--gpu-memory-utilization {self.gpu_memory_utilization}: give a share above 0, up to 1.")
         if not 0 <= self.cpu_offload_gb < 2**20:
             raise InputError(f"--cpu-offload-gb {self.cpu_offload_gb}: give a number of GiB, 0 or more.")
-        if self.device_name == "cpu" and any(self.gpu_bytes or ()):
-            raise InputError("--gpu-memory cannot go with --device cpu.")
-        if self.cpu_bytes == 0 and (self.cpu_offload_gb or self.max_gpu_blocks is not None):
-            raise InputError("--cpu-memory 0 forbids offload, so it cannot go with --gpu-layers or --cpu-offload-gb.")
         if self.disk_cache_dir and not self.disk:
             raise InputError("--disk-cache-dir needs --disk.")
 
-    def note_what_is_not_needed(self, has_gpu: bool, is_quantized: bool) -> None:
-        for_gpus = "no GPU is in use" * (not has_gpu)
-        reasons = {
-            "--auto-devices": self.auto_devices and "every run is planned over all devices",
-            "--cache-max-entry-count": self.cache_max_entry_count is not None
-            and "--max-model-len and --max-num-seqs size the cache",
-            "--gpu-memory-utilization": self.gpu_memory_utilization and for_gpus,
-            "--enforce-eager": self.enforce_eager and for_gpus,
-            "--cpu-offload-gb": self.cpu_offload_gb and for_gpus,
-            "--gpu-layers": self.gpu_layers is not None and for_gpus,
-            f"--load-in-{self.round_to}bit": self.round_to and is_quantized and "the model is quantized already",
-        }
-        for flag, reason in reasons.items():
-            if reason:
-                log.warning("%s is not needed: %s.", flag, reason)
+        gpu_memory = None
+        if self.gpu_memory is not None:
+            gpu_memory = tuple(parse_sizes(self.gpu_memory, "--gpu-memory"))
+        if name == "cpu" and any(gpu_memory or ()):
+            raise InputError("--gpu-memory cannot go with --device cpu.")
 
-    @cached_property
-    def context(self) -> int | None:
-        """vLLM's forms too: 8k is 8,000 and 8K is 8,192."""
-        if (text := str(self.max_model_len).strip()).lower() in ("none", "auto", "-1"):
+        cpu_memory = None
+        if self.cpu_memory is not None:
+            cpu_memory = parse_sizes(self.cpu_memory, "--cpu-memory", max_count=1)[0]
+        max_gpu_blocks = self._max_gpu_blocks()
+        if cpu_memory == 0 and (self.cpu_offload_gb or max_gpu_blocks is not None):
+            raise InputError("--cpu-memory 0 forbids offload, so it cannot go with --gpu-layers or --cpu-offload-gb.")
+
+        return DeviceConfig(
+            name=name,
+            gpu_memory=gpu_memory,
+            cpu_memory=cpu_memory,
+            gpu_memory_utilization=self.gpu_memory_utilization,
+            cpu_offload_gb=self.cpu_offload_gb,
+            max_gpu_blocks=max_gpu_blocks,
+            disk=bool(self.disk),
+            disk_folder=Path(self.disk_cache_dir).expanduser() if self.disk_cache_dir else default_disk_folder(),
+        )
+
+    def _cache_config(self) -> CacheConfig:
+        dtype = str(self.kv_cache_dtype).lower()
+        if dtype not in _CACHE_DTYPES:
+            raise InputError(f"--kv-cache-dtype {dtype}: choose auto or fp8, which is E4M3.")
+        max_model_len = self._max_model_len()
+        require_min(1, max_model_len=max_model_len)
+        return CacheConfig(dtype=_CACHE_DTYPES[dtype], max_model_len=max_model_len, num_seqs=self.max_num_seqs or 1)
+
+    def _scheduler_config(self) -> SchedulerConfig:
+        require_min(1, max_num_seqs=self.max_num_seqs)
+        num_draft_tokens = self._num_draft_tokens()
+        min_draft_tokens = 1 if self.draft_model else 0
+        if not min_draft_tokens <= num_draft_tokens <= _MAX_DRAFT_TOKENS:
+            raise InputError(f"--speculate {self.speculate}: give 1 to {_MAX_DRAFT_TOKENS} tokens.")
+        max_num_seqs = self.max_num_seqs or DEFAULT_NUM_SEQS
+        return SchedulerConfig(
+            max_num_seqs=max_num_seqs,
+            max_batched_tokens=max(MAX_BATCHED_TOKENS, max_num_seqs),
+            num_draft_tokens=num_draft_tokens,
+        )
+
+    def _parallel_config(self) -> ParallelConfig:
+        require_min(1, tensor_parallel_size=self.tensor_parallel_size)
+        require_min(1, pipeline_parallel_size=self.pipeline_parallel_size)
+        return ParallelConfig(self.tensor_parallel_size, self.pipeline_parallel_size)
+
+    def _max_model_len(self) -> int | None:
+        text = str(self.max_model_len).strip()
+        if text.lower() in ("none", "auto", "-1"):
             return None
-        if not (match := re.fullmatch(r"(\d{1,12})([kK]?)", text)):
+        match = re.fullmatch(r"(\d{1,12})([kK]?)", text)
+        if not match:
             raise InputError(f"--max-model-len {text}: give a number of tokens, 1 or more, or auto.")
-        return int(match[1]) * {"": 1, "k": 1000, "K": 1024}[match[2]]
+        return int(match[1]) * _LENGTH_UNITS[match[2]]
 
-    @cached_property
-    def gpu_bytes(self) -> list[int] | None:
-        return None if self.gpu_memory is None else parse_sizes(self.gpu_memory, "--gpu-memory")
+    def _num_draft_tokens(self) -> int:
+        if self.speculate is not None:
+            return self.speculate
+        return _DEFAULT_DRAFT_TOKENS if self.draft_model else 0
 
-    @cached_property
-    def cpu_bytes(self) -> int | None:
-        return None if self.cpu_memory is None else parse_sizes(self.cpu_memory, "--cpu-memory", most=1)[0]
+    def _max_gpu_blocks(self) -> int | None:
+        """text-generation-webui gives one count for each GPU, each from the first block. A negative one is all."""
+        counts = [self.gpu_layers] if isinstance(self.gpu_layers, int) else list(self.gpu_layers or ())
+        if not counts or min(counts) < 0:
+            return None
+        return max(counts)
 
-    @cached_property
-    def compute_dtype(self) -> str | None:
-        """None is the fast path."""
-        if (name := str(self.dtype).lower().removeprefix("torch.")) not in _DTYPES:
-            raise InputError(f"--dtype {name}: choose auto, float32, bfloat16 or float16.")
-        return _DTYPES[name]
 
-    @cached_property
-    def cache_dtype(self) -> str | None:
-        """None is the kernels' own."""
-        if (name := str(self.kv_cache_dtype).lower()) not in _CACHE_DTYPES:
-            raise InputError(f"--kv-cache-dtype {name}: choose auto or fp8, which is E4M3.")
-        return _CACHE_DTYPES[name]
+def note_unneeded_flags(config: EngineConfig, has_gpu: bool, is_quantized: bool) -> None:
+    """Those that turn out to have no effect on this machine or this model."""
+    gpu_flags = {
+        "--gpu-memory-utilization": config.device.gpu_memory_utilization,
+        "--enforce-eager": config.model.enforce_eager,
+        "--cpu-offload-gb": config.device.cpu_offload_gb,
+        "--gpu-layers": config.device.max_gpu_blocks is not None,
+    }
+    for flag, is_given in gpu_flags.items():
+        if is_given and not has_gpu:
+            _note_unneeded(flag, "no GPU is in use")
+    if config.model.load_in_bits and is_quantized:
+        _note_unneeded(f"--load-in-{config.model.load_in_bits}bit", "the model is quantized already")
 
-    @property
-    def device_name(self) -> str:
-        return str(self.device).lower()
 
-    @property
-    def sequences(self) -> int:
-        return self.max_num_seqs or DEFAULT_SEQUENCES
-
-    @property
-    def num_draft_tokens(self) -> int:
-        return _DEFAULT_GUESSES * bool(self.draft_model) if self.speculate is None else self.speculate
-
-    @property
-    def ranks(self) -> int:
-        return self.tensor_parallel_size * self.pipeline_parallel_size
-
-    @property
-    def may_fuse(self) -> bool:
-        """A fused block neither sums over ranks nor writes an FP8 cache."""
-        return self.tensor_parallel_size == 1 and not self.cache_dtype
-
-    @property
-    def round_to(self) -> int | None:
-        return 4 if self.load_in_4bit else 8 if self.load_in_8bit else None
-
-    @property
-    def max_gpu_blocks(self) -> int | None:
-        """text-generation-webui gives one for each GPU, each counted from the first block."""
-        counts = [self.gpu_layers] if isinstance(self.gpu_layers, int) else list(self.gpu_layers or [-1])
-        return None if min(counts) < 0 else max(counts)
-
-    @property
-    def disk_folder(self) -> Path:
-        """Not the temporary folder, which may itself be memory."""
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "snugfit")
-        return Path(self.disk_cache_dir or usual).expanduser()
+def _note_unneeded(flag: str, reason: str) -> None:
+    log.warning("%s is not needed: %s.", flag, reason)

@@ -43,7 +43,7 @@ def load(
 
     With dtype="float32" nothing is rounded: that is the reference path.
     """
-    return Model(load_engine(model, Settings(**memory)))
+    return Model(load_engine(model, Settings(**memory).resolve()))
 
 
 class Model:
@@ -52,7 +52,7 @@ class Model:
     def __init__(self, loaded: LoadedEngine) -> None:
         self.plan = loaded.plan
         self._close = weakref.finalize(self, loaded.exit_stack.close)
-        self._open_prompts: InputProcessor | None = InputProcessor(loaded.engine)
+        self._open_prompts: InputProcessor | None = InputProcessor(loaded.engine, loaded.config.model)
         self._sampling = default_sampling(loaded.engine.runner.meta_model)
 
     def close(self) -> None:

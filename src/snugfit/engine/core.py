@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 
 from snugfit.config.constants import logit_rows
+from snugfit.config.engine_config import (
+    EngineConfig,
+)
 from snugfit.engine.model_runner import ModelRunner, ScheduledSequence
 from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sampler import logprobs_of, sample
@@ -27,25 +30,31 @@ _WARM_UP_TOKENS = 4
 class Engine:
     """Any number of threads and open streams may share one. Whoever needs a token runs the next step for all."""
 
-    def __init__(self, runner: ModelRunner, draft: ModelRunner | None = None) -> None:
-        costs = runner.device_map.costs
-        self.runner, self.max_model_len = runner, costs.cache_size.max_model_len
-        rings = PagePool(costs.sliding_pages * costs.cache_size.num_seqs, costs.sliding_pages)
+    def __init__(self, runner: ModelRunner, config: EngineConfig, draft: ModelRunner | None = None) -> None:
+        self.runner = runner
+        self.max_model_len = runner.cache_size.max_model_len
         self.scheduler = Scheduler(
-            PagePool(costs.cache_size.num_pages), rings, costs.settings.sequences, costs.max_batched_tokens
+            config.scheduler,
+            pool=PagePool(runner.cache_size.num_pages),
+            sliding_pool=PagePool(
+                runner.sliding_pages_per_seq * runner.cache_size.num_seqs, runner.sliding_pages_per_seq
+            ),
+            enable_prefix_caching=config.cache.enable_prefix_caching and not runner.prefix_caching_obstacle,
         )
-        vocabulary, most = runner.meta_model.config.vocab_size, costs.settings.num_draft_tokens
-        self.proposer = Proposer(most, costs.logit_rows, vocabulary, draft) if most else None
-        if (switch := runner.model.rotary.long_rope_threshold) and switch < self.max_model_len:
-            self.scheduler.enable_prefix_caching = False  # a page's keys depend on how long its sequence grows
-            if most:
-                raise InputError(f"With this model's long rope, guessing needs --max-model-len {switch} or less.")
+        self.proposer = None
+        if config.scheduler.num_draft_tokens:
+            threshold = runner.spec.long_rope_threshold
+            if threshold and threshold < self.max_model_len:
+                raise InputError(
+                    f"With this model's long RoPE, speculative decoding needs --max-model-len {threshold} or less."
+                )
+            self.proposer = Proposer(config.scheduler, runner.spec.vocab_size, draft)
         self._lock = threading.RLock()
 
     def warm_up(self) -> None:
         """A fault of placement shows now, and not at the first request or the first image."""
         tokens, features = [0] * _WARM_UP_TOKENS, None
-        if vision_encoder := self.runner.device_map.costs.inventory.spec.vision:
+        if vision_encoder := self.runner.spec.vision:
             features = self.encode_images(*blank_image(vision_encoder, self.runner.meta_model.model.config))[0][:1]
             tokens[1] = IMAGE_TOKEN
         self.runner.forward([ScheduledSequence(tokens, 0, len(tokens), [0], [0])], [-1], features)

@@ -1,15 +1,13 @@
 """CUDA graphs: a decoding step is recorded once for each batch size, and then replayed with no Python in between."""
 
-import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-log = logging.getLogger(__name__)
+from snugfit.utils.slow_path_log import SlowPathLog
 
-MAX_CAPTURED_BATCH = 32  # larger steps hide the launches themselves
 _TOLERANCE = 0.03
 
 
@@ -20,7 +18,8 @@ class _CapturedGraph(NamedTuple):
 
 
 class CudaGraphs:
-    def __init__(self, device: torch.device, can_replay: Callable[[], bool]) -> None:
+    def __init__(self, device: torch.device, can_replay: Callable[[], bool], slow_paths: SlowPathLog) -> None:
+        self.slow_paths = slow_paths
         self.can_replay = can_replay
         self.captured: dict[int, _CapturedGraph] = {}
         self.has_failed, self.capturer = False, GraphCapturer(device)
@@ -37,7 +36,7 @@ class CudaGraphs:
             try:
                 self.captured[sequences] = self._record(inputs, compute, expected)
             except RuntimeError as error:
-                log.warning("Decoding runs without CUDA graphs, and slower: %.200s", error)
+                self.slow_paths.report(f"Decoding runs without CUDA graphs: {error!s:.200}")
                 self.has_failed = True
                 compute()  # a wrong replay has written to the cache
         return expected

@@ -13,11 +13,19 @@ from snugfit.distributed.launch import RankInfo
 from snugfit.engine.model_runner import ModelRunner, ScheduledSequence
 from snugfit.planner.planner import Placement
 from snugfit.utils.errors import RankError
+from snugfit.utils.slow_path_log import SlowPathLog
 
 
 class Driver(ModelRunner):
-    def __init__(self, meta_model: MetaModel, placement: Placement, member: RankInfo, exit_stack: ExitStack) -> None:
-        super().__init__(meta_model, placement, member.group, exit_stack)
+    def __init__(
+        self,
+        meta_model: MetaModel,
+        placement: Placement,
+        member: RankInfo,
+        exit_stack: ExitStack,
+        slow_paths: SlowPathLog,
+    ) -> None:
+        super().__init__(meta_model, placement, member.group, exit_stack, slow_paths)
         self.member, self.exit_stack = member, exit_stack
         # Calls run in a thread that Ctrl-C does not reach: half a step would leave the others waiting for ever.
         self.caller = ThreadPoolExecutor(1, "snugfit-leader", self._choose_gpu)

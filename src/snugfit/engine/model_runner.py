@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from snugfit.architectures.experts import Experts, mlp_of
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.config.constants import pages_for
+from snugfit.config.constants import MAX_CAPTURED_BATCH, pages_for
 from snugfit.distributed.group import ProcessGroup
-from snugfit.engine.cuda_graphs import MAX_CAPTURED_BATCH, CudaGraphs
+from snugfit.engine.cuda_graphs import CudaGraphs
 from snugfit.kernels.interface import BatchMetadata, Span
 from snugfit.model.activation_peaks import FLOAT16_MAX, ActivationPeaks
 from snugfit.model.attention import PagedSequences
@@ -21,6 +21,8 @@ from snugfit.model.devices import to_device
 from snugfit.model.placed import PlacedModel, PlacedModule
 from snugfit.model.vision import IMAGE_TOKEN, image_features
 from snugfit.planner.planner import Placement
+from snugfit.planner.slow_paths import cuda_graphs_obstacle
+from snugfit.utils.slow_path_log import SlowPathLog
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,25 @@ class ModelRunner:
     """With several ranks, each makes the same calls in the same order. Only the first has images, and gets logits."""
 
     @torch.inference_mode()
-    def __init__(self, meta_model: MetaModel, placement: Placement, group: ProcessGroup, exit_stack: ExitStack) -> None:
+    def __init__(
+        self,
+        meta_model: MetaModel,
+        placement: Placement,
+        group: ProcessGroup,
+        exit_stack: ExitStack,
+        slow_paths: SlowPathLog | None = None,
+    ) -> None:
+        self.slow_paths = slow_paths or SlowPathLog()
         self.meta_model, self.group, self.device_map = meta_model, group, placement.ranks[group.rank]
-        self.model = PlacedModel(meta_model, self.device_map, exit_stack)
+        costs = self.device_map.costs
+        self.spec = costs.inventory.spec
+        self.cache_size = costs.cache_size
+        self.sliding_pages_per_seq = costs.sliding_pages
+        self.prefix_caching_obstacle = costs.prefix_caching_obstacle
+        self.local_vocab = costs.shard_plan.vocab
+        self.model = PlacedModel(meta_model, self.device_map, placement.config, self.slow_paths, exit_stack)
         self.vocab_shard_sizes = [len(rank.costs.shard_plan.vocab) for rank in placement.ranks[: group.tp_size]]
-        self.graphs = self._cuda_graphs()
+        self.graphs = None if cuda_graphs_obstacle(placement) else self._cuda_graphs()
         self.hidden = torch.empty(0, device="cpu")  # the last step's
         for block in self.model.blocks if group.tp_size > 1 else ():
             for sublayer in block.module.self_attn, mlp_of(block.module):
@@ -106,18 +122,14 @@ class ModelRunner:
         return image_features(vision_encoder.module, vision_encoder.to_device(pixel_values), image_sizes)
 
     def _cuda_graphs(self) -> CudaGraphs | None:
-        """Where one GPU of one process holds all blocks, and nothing in them waits for the host."""
-        blocks = self.model.blocks
-        loader = blocks[0].loader
-        settings = self.device_map.costs.settings
-        if settings.ranks > 1 or settings.enforce_eager or not loader.kernels.can_replay:
+        loader = self.model.blocks[0].loader
+        if not loader.kernels.can_replay:
             return None
-        if any(block.loader is not loader for block in blocks):
-            return None
-        modules = (module for block in blocks for module in block.module.modules())
+        modules = (module for block in self.model.blocks for module in block.module.modules())
         if any(isinstance(module, Experts) and not module.fused for module in modules):
+            self.slow_paths.report("Decoding runs without CUDA graphs: the experts run one by one.")
             return None
-        return CudaGraphs(loader.device, lambda: loader.kernels.can_replay)
+        return CudaGraphs(loader.device, lambda: loader.kernels.can_replay, self.slow_paths)
 
     def _advance(self, work: list[ScheduledSequence], features: Tensor | None, unfused: bool) -> None:
         parts, group, tokens = self.model, self.group, [token for item in work for token in item.tokens]
@@ -132,7 +144,7 @@ class ModelRunner:
         rotary, prefetcher = self.model.rotary, self.model.prefetcher
         unfused |= hidden.shape[1] >= (prefetcher.min_tokens if prefetcher else math.inf)
         graphs = self.graphs if not unfused and hidden.shape[1] == len(work) <= MAX_CAPTURED_BATCH else None
-        pages = pages_for(self.device_map.costs.cache_size.max_model_len) if graphs else 0
+        pages = pages_for(self.cache_size.max_model_len) if graphs else 0
         step = cache(lambda device, slides: BatchMetadata([item.span(slides) for item in work], device, pages))
         computed = cache(lambda kind: rotary.cos_sin([(item.span(), item.seq_len) for item in work], kind))
         angles = cache(lambda kind, device, dtype: to_device(computed(kind), device, dtype))
@@ -159,7 +171,7 @@ class ModelRunner:
         return graphs.run(len(work), [first, *dict.fromkeys(tensors)], compute)
 
     def _embed(self, embedding: PlacedModule, tokens: list[int], features: Tensor | None) -> Tensor:
-        own, device = self.device_map.costs.shard_plan.vocab, embedding.loader.device
+        own, device = self.local_vocab, embedding.loader.device
         ids = torch.tensor([[token - own.start if token in own else 0 for token in tokens]], device=device)
         hidden = embedding.to_device(embedding.module(ids))
         if foreign := [place for place, token in enumerate(tokens) if token not in own]:

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snugfit.config.engine_config import (
+    ModelConfig,
+)
 from snugfit.data import Message
 from snugfit.data.windows import MultimodalWindow, Window
 from snugfit.engine.core import Engine
@@ -30,9 +33,9 @@ class Prompt:
 
 
 class InputProcessor:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, config: ModelConfig) -> None:
         self.engine, self.meta_model = engine, engine.runner.meta_model
-        self.max_pixels = engine.runner.device_map.costs.settings.max_image_pixels
+        self.max_pixels = config.max_image_pixels
         self._prepared: tuple[ImageSource, Mapping[str, Any]] | None = None
 
     @cached_property

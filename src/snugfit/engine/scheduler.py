@@ -3,6 +3,9 @@
 from collections import deque
 
 from snugfit.config.constants import PAGE_SIZE
+from snugfit.config.engine_config import (
+    SchedulerConfig,
+)
 from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sequence import Sequence
 
@@ -13,11 +16,12 @@ class Scheduler:
     The pool must be able to hold any one sequence, so the oldest always makes progress.
     """
 
-    def __init__(self, pool: PagePool, sliding_pool: PagePool, max_num_seqs: int, max_batched_tokens: int) -> None:
+    def __init__(
+        self, config: SchedulerConfig, pool: PagePool, sliding_pool: PagePool, enable_prefix_caching: bool
+    ) -> None:
         self.pool, self.sliding_pool = pool, sliding_pool  # for layers that see everything, and for sliding ones
-        self.max_num_seqs = max_num_seqs
-        self.max_batched_tokens = max_batched_tokens
-        self.enable_prefix_caching = not sliding_pool.max_pages_per_seq  # a ring has forgotten how its sequence began
+        self.config = config
+        self.enable_prefix_caching = enable_prefix_caching
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -35,7 +39,7 @@ class Scheduler:
         """Sequences, each with the position that this step takes it to."""
         self._make_room()
         self._admit()
-        step, room, multimodal_items = [], self.max_batched_tokens, 1  # all wait while the tower works
+        step, room, multimodal_items = [], self.config.max_batched_tokens, 1  # all wait while the tower works
         for sequence in self.running:
             unseen = sequence.unencoded_starts
             if (
@@ -68,10 +72,10 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Only while the step has room, so that a later sequence can reuse what an earlier one computes."""
-        room = self.max_batched_tokens - sum(
+        room = self.config.max_batched_tokens - sum(
             len(sequence.tokens) - sequence.num_computed_tokens for sequence in self.running
         )
-        while room > 0 and self.waiting and len(self.running) < self.max_num_seqs:
+        while room > 0 and self.waiting and len(self.running) < self.config.max_num_seqs:
             sequence = self.waiting[0]
             if self.enable_prefix_caching:
                 self.pool.reuse(sequence.pages, map(sequence.page_key, range(sequence.skippable // PAGE_SIZE)))

@@ -4,6 +4,9 @@ from array import array
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from snugfit.config.engine_config import (
+    SchedulerConfig,
+)
 from snugfit.engine.model_runner import ModelRunner, ScheduledSequence
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
@@ -13,8 +16,7 @@ _MATCHES = (4, 3, 2)  # tokens at a sequence's end that are looked for earlier i
 
 @dataclass(frozen=True)
 class Proposer:
-    max_draft_tokens: int  # for one sequence
-    max_logit_rows: int  # of logits that a step may make
+    config: SchedulerConfig
     vocab_size: int
     draft: ModelRunner | None
 
@@ -22,12 +24,14 @@ class Proposer:
         """For those that this step brings to their end. They get only what the step has to spare."""
         ending = [sequence for sequence, item in work.items() if item.end == len(sequence.tokens)]
         spare = min(
-            self.max_logit_rows - len(work),
-            scheduler.max_batched_tokens - sum(len(item.tokens) for item in work.values()),
+            self.config.max_logit_rows - len(work),
+            self.config.max_batched_tokens - sum(len(item.tokens) for item in work.values()),
         )
         counts = {}
         for sequence in ending:
-            count = min(self.max_draft_tokens, spare // len(ending), sequence.max_tokens - len(sequence.answer) - 1)
+            count = min(
+                self.config.num_draft_tokens, spare // len(ending), sequence.max_tokens - len(sequence.answer) - 1
+            )
             if count > 0 and scheduler.grow(sequence, count):
                 counts[sequence] = count
         if self.draft:

@@ -7,7 +7,9 @@ from contextlib import ExitStack
 
 import torch
 
-from snugfit.config.settings import Settings
+from snugfit.config.engine_config import (
+    EngineConfig,
+)
 from snugfit.distributed.launch import join_parent
 from snugfit.engine.driver import worker_loop
 from snugfit.engine.loading import load_rank, open_meta_model
@@ -20,7 +22,9 @@ def main() -> int:
     torch.set_num_threads(max(1, job["threads"] // member.local_count))
     try:
         with ExitStack() as exit_stack:
-            worker_loop(load_rank(open_meta_model(job["model"]), Settings(**job["settings"]), member, exit_stack)[0])
+            worker_loop(
+                load_rank(open_meta_model(job["model"]), EngineConfig.from_dict(job["config"]), member, exit_stack)[0]
+            )
     except SnugfitError:
         return 1
     except Exception:

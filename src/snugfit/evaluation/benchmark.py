@@ -51,19 +51,22 @@ def bench(
 ) -> Speed:
     """On random tokens, through the scheduler and sampler. It takes the memory options of `load`."""
     require_min(1, prompt_tokens=prompt_tokens, decode_tokens=decode_tokens, rounds=rounds)
-    if (settings := Settings(**memory)).num_draft_tokens:
+    config = Settings(**memory).resolve()
+    if config.scheduler.num_draft_tokens:
         raise InputError("--speculate and --draft-model cannot go with bench: random tokens say nothing of them.")
-    speeds, loader, device_map = _measured(load_engine(model, settings), prompt_tokens, decode_tokens, rounds)
+    speeds, loader, device_map = _measured(load_engine(model, config), prompt_tokens, decode_tokens, rounds)
     name, device, dtype = loader.kernels.name, loader.device, loader.dtype
     del loader  # with the model gone, the probes take its memory
     bandwidth, peak = memory_bandwidth(device), matmul_peak(name, device, dtype)
     prompt, decode, batch = map(statistics.median, speeds.values())
-    is_alone = settings.ranks == 1 and len({device_map.devices[part] for part in _read_parts(device_map)}) == 1
+    is_alone = (
+        config.parallel.world_size == 1 and len({device_map.devices[part] for part in _read_parts(device_map)}) == 1
+    )
     read = sum(device_map.costs.size(part, device.type != "cpu").active for part in _read_parts(device_map))
     return Speed(
         *(prompt, decode, batch),
         ranges={name: (min(values), max(values)) for name, values in speeds.items()},
-        streams=settings.sequences,
+        streams=config.scheduler.max_num_seqs,
         kernels=name,
         bandwidth_bytes_per_second=bandwidth,
         matmul_ops_per_second=peak,

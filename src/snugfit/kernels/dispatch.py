@@ -1,29 +1,35 @@
 """Which kernels a device gets."""
 
-import logging
 import os
 from importlib.util import find_spec
 
 import torch
 
+from snugfit.kernels import _native
 from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.kernels.interface import Kernels
 from snugfit.kernels.reference import ReferenceKernels
-
-log = logging.getLogger(__name__)
+from snugfit.utils.slow_path_log import SlowPathLog
 
 NO_TRITON_VARIABLE = "SNUGFIT_NO_TRITON"
 
 
-def kernels_for(device: torch.device, dtype: torch.dtype, is_stated: bool) -> Kernels:
-    """`is_stated` says that the user chose the dtype."""
+def kernels_for(device: torch.device, dtype: torch.dtype, is_stated: bool, slow_paths: SlowPathLog) -> Kernels:
+    """`is_stated` says that the user chose the dtype. What follows from the dtype is in the plan already."""
     if device.type == "cpu":
-        return ReferenceKernels(dtype) if is_stated else CpuKernels()
-    if dtype == torch.float32 or os.environ.get(NO_TRITON_VARIABLE):
+        if is_stated:
+            return ReferenceKernels(dtype)
+        if not _native.THREADED:
+            slow_paths.report("The native kernels use one thread: snugfit was built without OpenMP.")
+        return CpuKernels()
+    if dtype == torch.float32:
+        return ReferenceKernels(dtype)
+    if os.environ.get(NO_TRITON_VARIABLE):
+        slow_paths.report(f"GPUs take the reference path, without CUDA graphs: {NO_TRITON_VARIABLE} is set.")
         return ReferenceKernels(dtype)
     if not find_spec("triton"):
-        log.warning("Without Triton, %s takes the slow reference path. Install snugfit's `triton` extra.", device)
+        slow_paths.report("GPUs take the reference path, without CUDA graphs: install snugfit's `triton` extra.")
         return ReferenceKernels(dtype)
     from snugfit.kernels.triton.kernels import TritonKernels
 
-    return TritonKernels(dtype)
+    return TritonKernels(dtype, slow_paths)

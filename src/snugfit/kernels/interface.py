@@ -108,6 +108,7 @@ class PlainBlock(NamedTuple):
 class Kernels(ABC):
     name: str
     cache_dtype: torch.dtype
+    can_fuse = False  # blocks and experts
 
     @property
     def can_replay(self) -> bool:

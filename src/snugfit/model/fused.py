@@ -1,6 +1,5 @@
 """Replaces a plain block, or its experts, by the kernels' fused form, after checking that the two agree."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -26,8 +25,7 @@ from snugfit.model.attention import PagedSequences
 from snugfit.model.devices import to_device
 from snugfit.model.loader import Loader
 from snugfit.model.rotary import RotaryEmbedding
-
-log = logging.getLogger(__name__)
+from snugfit.utils.slow_path_log import SlowPathLog
 
 _NORMS = ("input_layernorm", "self_attn.q_norm", "self_attn.k_norm", "post_attention_layernorm")
 _EXPERT_STAGES = (("gate_proj", "up_proj"), ("down_proj",))
@@ -58,18 +56,19 @@ class _Probe(PagedSequences):
         return super().attend(query, key, value, settings)
 
 
-def fuse_experts(block: nn.Module, index: int, loader: Loader) -> None:
-    meta_model = loader.meta_model
+def fuse_experts(block: nn.Module, index: int, loader: Loader, slow_paths: SlowPathLog) -> None:
+    name = loader.meta_model.block_names[index]
     for experts in (module for module in block.modules() if isinstance(module, Experts)):
-        if meta_model.config.hidden_act != "silu":
-            return
         stages = [[] if expert is None else _layers(expert, _EXPERT_STAGES) for expert in experts]
-        together = loader.kernels.experts(stages, experts.one_by_one)
-        if together is None or _agrees(together, experts, index, loader):
-            experts.fused = together
+        if not any(stages):  # other ranks hold them all
+            continue
+        fused = loader.kernels.experts(stages, experts.one_by_one)
+        if fused is None:
+            slow_paths.report("Some experts run one by one: no fused kernel takes their weights.")
+        elif _agrees(fused, experts, index, loader):
+            experts.fused = fused
         else:
-            name = meta_model.block_names[index]
-            log.warning("The experts of %s run one by one and slower: together they gave another result.", name)
+            slow_paths.report(f"The experts of {name} run one by one: the fused kernel gave another result.")
 
 
 def _agrees(together: RunExperts, experts: Experts, seed: int, loader: Loader) -> bool:
@@ -87,12 +86,15 @@ def _agrees(together: RunExperts, experts: Experts, seed: int, loader: Loader) -
     return bool((is_close | ~expected.isfinite().all(dim=-1)).all())
 
 
-def fuse(block: Any, index: int, loader: Loader, rotary: RotaryEmbedding, cache: KVCache) -> nn.Module:
-    """The fused block, or `block` itself where it has another shape."""
+def fuse(
+    block: Any, index: int, loader: Loader, rotary: RotaryEmbedding, cache: KVCache, slow_paths: SlowPathLog
+) -> nn.Module:
+    """The fused block, or `block` itself where that cannot be had."""
     meta_model, kernels = loader.meta_model, loader.kernels
-    if not meta_model.family.plain_block or meta_model.config.hidden_act != "silu":
-        return block
-    if not (packed := kernels.block(plain := _plain(block, meta_model))):
+    plain = _plain(block, meta_model)
+    packed = kernels.block(plain)
+    if not packed:
+        slow_paths.report("Some blocks run unfused: no fused kernel takes their weights as they are stored.")
         return block
 
     shape, rng = (1, _PROBE_TOKENS, meta_model.config.hidden_size), torch.Generator().manual_seed(index)
@@ -107,7 +109,7 @@ def fuse(block: Any, index: int, loader: Loader, rotary: RotaryEmbedding, cache:
     # One token may sit between two experts.
     if errors.sort().values[0, -2 if isinstance(plain.mlp, MoE) else -1] <= _TOLERANCE:
         return fused
-    log.warning("%s runs unfused and slower: the fused block gave another result.", meta_model.block_names[index])
+    slow_paths.report(f"{meta_model.block_names[index]} runs unfused: the fused block gave another result.")
     return block
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from snugfit.config.constants import MAX_IMAGE_SIDE, MAX_IMAGE_ASPECT
+from snugfit.config.constants import MAX_IMAGE_ASPECT, MAX_IMAGE_SIDE
 from snugfit.data.images import Elsewhere
 from snugfit.utils.errors import InputError
 

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.architectures.meta_model import MetaModel
+from snugfit.config.engine_config import (
+    EngineConfig,
+)
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.kernels.dispatch import kernels_for
 from snugfit.kernels.interface import KVCache
@@ -21,7 +24,9 @@ from snugfit.model.resident import ResidentLoader
 from snugfit.planner.budgets import CPU, DISK
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.inventory import EMBEDDING, HEAD, VISION_ENCODER
+from snugfit.planner.slow_paths import block_obstacles
 from snugfit.utils.machine import return_freed_memory
+from snugfit.utils.slow_path_log import SlowPathLog
 from snugfit.weights import Weight
 
 
@@ -46,12 +51,21 @@ class PlacedBlock(PlacedModule):
 
 
 class PlacedModel:
-    def __init__(self, meta_model: MetaModel, device_map: DeviceMap, exit_stack: ExitStack) -> None:
+    def __init__(
+        self,
+        meta_model: MetaModel,
+        device_map: DeviceMap,
+        config: EngineConfig,
+        slow_paths: SlowPathLog,
+        exit_stack: ExitStack,
+    ) -> None:
+        self.config = config
+        self.slow_paths = slow_paths
         self.meta_model, self.device_map, self.costs = meta_model, device_map, device_map.costs
-        self.dtype = DTYPES.get(self.costs.settings.compute_dtype or "")  # None is the fast path
+        self.dtype = DTYPES.get(self.config.model.dtype or "")  # None is the fast path
         self.disk = None
         if DISK in device_map.devices.values():  # its file is sparse, so room to spare costs nothing
-            self.disk = DiskStore(self.costs.settings.disk_folder, 2 * device_map.usage[DISK].total + 2**30, exit_stack)
+            self.disk = DiskStore(self.config.device.disk_folder, 2 * device_map.usage[DISK].total + 2**30, exit_stack)
         self.loader = cache(self._loader)
         self.prefetcher = None
         if gpu := device_map.prefetch_gpu and self.loader(device_map.prefetch_gpu):
@@ -81,9 +95,17 @@ class PlacedModel:
         dtype = self.dtype or (torch.float32 if on_host else self.meta_model.dtype)
         store = self.disk if tier == DISK else MemoryStore() if on_host else None
         device = torch.device(CPU if on_host else tier)
-        kernels = kernels_for(device, dtype, is_stated=bool(self.dtype))
+        kernels = kernels_for(device, dtype, bool(self.dtype), self.slow_paths)
         return ResidentLoader(
-            self.meta_model, kernels, device, dtype, self.costs, store, self.prefetcher if on_host else None
+            meta_model=self.meta_model,
+            kernels=kernels,
+            device=device,
+            dtype=dtype,
+            config=self.config.model,
+            inventory=self.costs.inventory,
+            shard_plan=self.costs.shard_plan,
+            store=store,
+            prefetcher=self.prefetcher if on_host else None,
         )
 
     def _ends(self) -> tuple[PlacedModule, PlacedModule, PlacedModule]:
@@ -101,12 +123,11 @@ class PlacedModel:
     def _block(self, index: int) -> PlacedBlock:
         costs, loader = self.costs, self._loader_of(index)
         block = fast = loader.block(index)
-        if not (
-            isinstance(loader.store, DiskStore) or loader.prefetcher
-        ):  # those give back, or send, one expert at a time
-            fuse_experts(block, index, loader)
-        if costs.settings.may_fuse:
-            fast = fuse(block, index, loader, self.rotary, self._cache(index, 1))
+        obstacles = block_obstacles(self.device_map, self.config, index)
+        if loader.kernels.can_fuse and not obstacles.fused_experts:
+            fuse_experts(block, index, loader, self.slow_paths)
+        if loader.kernels.can_fuse and not obstacles.fused_block:
+            fast = fuse(block, index, loader, self.rotary, self._cache(index, 1), self.slow_paths)
         if self.disk and loader.store is self.disk:
             self.disk.release_all()
             self.disk.release_after(fast, _weights_of(block) if fast is not block else [])
@@ -116,7 +137,7 @@ class PlacedModel:
         return PlacedBlock(block, loader, index, fast, self._cache(index, pages), slides)
 
     def _cache(self, index: int, pages: int) -> KVCache:
-        shape, loader, stated = self.costs.inventory.spec, self._loader_of(index), self.costs.settings.cache_dtype
+        shape, loader, stated = self.costs.inventory.spec, self._loader_of(index), self.config.cache.dtype
         dtype = DTYPES[stated] if stated else loader.kernels.cache_dtype
         if latent := shape.mla:
             return KVCache.for_mla(

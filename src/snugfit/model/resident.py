@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from snugfit.architectures.experts import Experts
 from snugfit.config.constants import HEAD_CHUNK_ELEMENTS, PANEL_ROWS, scheme_on_loading
+from snugfit.config.engine_config import (
+    ModelConfig,
+)
 from snugfit.formats.codecs.finite import require_finite_fp8
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
@@ -20,9 +23,8 @@ from snugfit.model.mla import MLAAttention
 from snugfit.model.offload import DiskStore, MemoryStore
 from snugfit.model.prefetch import Prefetcher
 from snugfit.model.rotary import RotaryEmbedding
-from snugfit.planner.costs import Costs
-from snugfit.planner.inventory import EMBEDDING, HEAD
-from snugfit.planner.sharding import Shard
+from snugfit.planner.inventory import EMBEDDING, HEAD, Inventory
+from snugfit.planner.sharding import Shard, ShardPlan
 from snugfit.quantization.activations import ActivationQuantizer
 from snugfit.quantization.nearest import round_to_nearest
 from snugfit.quantization.schemes import grid_of
@@ -49,12 +51,14 @@ class QuantizedInputLinear(nn.Module):
 
 @dataclass(frozen=True)
 class ResidentLoader(Loader):
-    costs: Costs
+    config: ModelConfig
+    inventory: Inventory
+    shard_plan: ShardPlan
     store: MemoryStore | DiskStore | None  # None is a GPU's own memory
     prefetcher: Prefetcher | None = None
 
     def block(self, index: int) -> nn.Module:
-        block, share = self._empty_block(index), self.costs.shard_plan
+        block, share = self._empty_block(index), self.shard_plan
         for experts in (module for module in block.modules() if isinstance(module, Experts)):
             for foreign in set(range(len(experts))) - set(share.experts):
                 experts.register_module(str(foreign), None)
@@ -67,7 +71,7 @@ class ResidentLoader(Loader):
     def ends(self, with_embedding: bool, with_head: bool) -> tuple[nn.Module | None, nn.Module | None]:
         """If the two are one matrix, they share its memory."""
         embedding = self._embedding() if with_embedding else None
-        is_tied = self.costs.inventory.head is None and isinstance(embedding, Embedding)
+        is_tied = self.inventory.head is None and isinstance(embedding, Embedding)
         return embedding, self._head(embedding.stored if is_tied else None) if with_head else None  # type: ignore[union-attr,arg-type]
 
     def final_norm(self) -> nn.Module:
@@ -105,7 +109,7 @@ class ResidentLoader(Loader):
             if entry.scheme or self.store is None
             else max(1, HEAD_CHUNK_ELEMENTS // len(columns) // PANEL_ROWS) * PANEL_ROWS
         )
-        bits = 8 if isinstance(self.kernels, CpuKernels) and self.costs.inventory.schemes else None
+        bits = 8 if isinstance(self.kernels, CpuKernels) and self.inventory.schemes else None
         pieces = []
         for start in range(0, len(rows), step):
             own = rows[start : start + step]
@@ -125,16 +129,16 @@ class ResidentLoader(Loader):
     def _block_linear(self, name: str, entry: Entry, bias: Tensor | None) -> nn.Module:
         cut = self._cut(name, entry)
         first, *others = (self._slice(entry, rows, cut.columns) for rows in cut.rows)
-        bits = None if self.meta_model.is_quantized else self.costs.settings.round_to
+        bits = None if self.meta_model.is_quantized else self.config.load_in_bits
         weight = _rounded(first.joined(others) if others else first, bits)
-        if (latent := self.costs.inventory.spec.mla) and name.endswith("kv_b_proj"):
-            key_dim = self.costs.inventory.spec.head_dim - latent.qk_rope_head_dim
+        if (latent := self.inventory.spec.mla) and name.endswith("kv_b_proj"):
+            key_dim = self.inventory.spec.head_dim - latent.qk_rope_head_dim
             return MLAAttention(weight.dequantize(self.dtype).to(self.device, copy=True), key_dim, latent.v_head_dim)
         if bias is not None:  # where the ranks' outputs are summed, only the first adds it
             bias = None if cut.columns.start else torch.cat([bias[rows.start : rows.stop] for rows in cut.rows])
         layer = self._layer(weight, bias)
         layer = self.prefetcher.wrap(layer, ".experts." in name) if self.prefetcher else layer
-        rounding = self._rounding(entry) if self.costs.settings.round_activations else None
+        rounding = self._rounding(entry) if self.config.round_activations else None
         return QuantizedInputLinear(layer, rounding) if rounding else layer
 
     def _layer(self, weight: Weight, bias: Tensor | None, shared: Weight | None = None) -> nn.Module:
@@ -147,7 +151,7 @@ class ResidentLoader(Loader):
         return layer
 
     def _cut(self, name: str, entry: Entry) -> Shard:
-        return self.costs.shard_plan.shard(self.costs.inventory.spec, name, *entry.shape)
+        return self.shard_plan.shard(self.inventory.spec, name, *entry.shape)
 
     def _slice(self, entry: Entry, rows: range, columns: range) -> Weight:
         checkpoint, width = self.meta_model.checkpoint, entry.shape[1]

@@ -20,7 +20,7 @@ _MIN_CONTEXT = 256
 
 def ways_to_fit(planner: Planner, failed: Placement) -> Iterator[str]:
     """Each has been planned, and fits."""
-    inventory, settings, room = planner.inventory, planner.settings, failed.cache_size
+    inventory, config, room = planner.inventory, planner.config, failed.cache_size
 
     def would(advice: str, **changes: object) -> Iterator[str]:
         if (placement := replace(planner, **changes).at(room, may_offload=True)).fits:  # type: ignore[arg-type]
@@ -39,8 +39,10 @@ def ways_to_fit(planner: Planner, failed: Placement) -> Iterator[str]:
         yield (
             f"fewer sequences at once: --max-num-seqs {fewer.cache_size.num_seqs}" + ", with offload" * fewer.offloaded
         )
-    if not settings.cache_dtype:
-        yield from would("an FP8 cache: --kv-cache-dtype fp8", settings=replace(settings, kv_cache_dtype="fp8"))
+    if not config.cache.dtype:
+        yield from would(
+            "an FP8 cache: --kv-cache-dtype fp8", config=replace(config, cache=replace(config.cache, dtype="F8_E4M3"))
+        )
     widest = max((scheme.bits for scheme in inventory.schemes), default=16)
     for bits in (bits for bits in (8, 4, 3, 2) if bits < widest):
         quickly = f", or --load-in-{bits}bit" * (bits > 3 and widest == 16)
@@ -50,18 +52,18 @@ def ways_to_fit(planner: Planner, failed: Placement) -> Iterator[str]:
             yield found[0] + quickly * (on_loading.fits and not on_loading.offloaded)
             if "offload" not in found[0]:
                 break
-    if not settings.disk and all(budget.cpu for budget in planner.budgets):
-        disk = free_disk(settings.disk_folder) // settings.ranks
+    if not config.device.disk and all(budget.cpu for budget in planner.budgets):
+        disk = free_disk(config.device.disk_folder) // config.parallel.world_size
         yield from would("offload to disk: --disk", budgets=[replace(budget, disk=disk) for budget in planner.budgets])
     roomy = replace(planner, budgets=[replace(budget, cpu=2**50) for budget in planner.budgets]).at(room, True)
     if roomy.fits:
-        need = max(rank.usage[CPU].total for rank in roomy.ranks) * settings.ranks / 2**30
+        need = max(rank.usage[CPU].total for rank in roomy.ranks) * config.parallel.world_size / 2**30
         yield f"{'offload to ' * roomy.offloaded}more CPU memory: --cpu-memory {math.ceil(need * 10 + 0.2) / 10}"
 
 
 def tokens_per_second(placement: Placement) -> float:
     """Of one sequence, if reading the weights is all that takes time."""
-    together = placement.ranks[0].costs.settings.tensor_parallel_size
+    together = placement.config.parallel.tensor_parallel_size
     cpu = min(_MAX_CPU_SPEED, _CORE_SPEED * (cpu_quota() or os.cpu_count() or 1))
     speeds = {CPU: cpu / together, DISK: _DISK_SPEED / together}
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from snugfit.config.presets import check_mean_bits, chosen_scheme
-from snugfit.config.settings import Settings
+from snugfit.config.settings import Settings, note_unneeded_flags
 from snugfit.planner.budgets import stated_budgets
 from snugfit.planner.inventory import inventory_of
 from snugfit.planner.planner import Planner
@@ -29,23 +29,23 @@ def plan(
     """For the model as it is, or as `compress` would leave it. It takes the memory options of `load`."""
     if (engine := engine and engine.lower()) not in (None, "vllm", "serve"):
         raise InputError(f"--for {engine}: choose vllm, or serve for snugfit's own server.")
-    (settings := Settings(**memory, serving=engine == "serve")).check()
+    config = Settings(**memory, serving=engine == "serve").resolve()
     inventory = inventory_of(model)
     if bits is not None:
         name, own = chosen_scheme(scheme or "W4A16", None)
         check_mean_bits(bits, name, [own])
     if is_changed := bool(scheme or group_size is not None or bits):
         inventory = inventory.in_scheme(chosen_scheme(scheme or "W4A16", group_size)[1], bits)
-    budgets = stated_budgets(settings)
-    settings.note_what_is_not_needed(bool(budgets[0].gpus), bool(inventory.schemes))
-    if engine == "vllm" and budgets[0].gpus and not settings.gpu_memory_utilization:
-        settings = replace(settings, gpu_memory_utilization=VLLM_GPU_UTILIZATION)
+    budgets = stated_budgets(config.device, config.parallel.world_size)
+    note_unneeded_flags(config, bool(budgets[0].gpus), bool(inventory.schemes))
+    if engine == "vllm" and budgets[0].gpus and not config.device.gpu_memory_utilization:
+        config = replace(config, device=replace(config.device, gpu_memory_utilization=VLLM_GPU_UTILIZATION))
         budgets = [
             replace(b, gpus={name: int(size * VLLM_GPU_UTILIZATION) for name, size in b.gpus.items()}) for b in budgets
         ]
-    planner = Planner.of(inventory, settings, budgets)
+    planner = Planner.of(inventory, config, budgets)
     placement = planner.best()
-    if not placement.fits and budgets[0].gpus and settings.gpu_memory and settings.cpu_memory is None:
+    if not placement.fits and budgets[0].gpus and config.device.gpu_memory and config.device.cpu_memory is None:
         # The GPUs may be another machine's, so this one's memory must not count against them.
         elsewhere = replace(planner, budgets=[replace(budget, cpu=0, disk=0) for budget in budgets]).best()
         if elsewhere.fits:

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from snugfit.config.constants import MIB
-from snugfit.config.settings import MAX_RANKS, Settings
+from snugfit.config.engine_config import (
+    DeviceConfig,
+)
+from snugfit.config.settings import MAX_RANKS
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, free_disk
 from snugfit.utils.units import format_size
@@ -36,22 +39,22 @@ class Budget:
         return {name: size for name, size in (self.gpus | {CPU: self.cpu, DISK: self.disk}).items() if size}
 
 
-def stated_budgets(settings: Settings) -> list[Budget]:
+def stated_budgets(config: DeviceConfig, ranks: int) -> list[Budget]:
     """For each rank. A stated size is believed, since a plan may be for another machine."""
-    stated = settings.gpu_bytes
+    stated = config.gpu_memory
     gpus = _gpus_here() if stated is None else [Gpu(size, size) for size in stated]
-    if stated and settings.device_name.startswith("cuda:"):
-        gpus *= min(int(settings.device_name[5:]), MAX_RANKS) + 1
-    cpu = available_memory() if settings.cpu_bytes is None else settings.cpu_bytes
+    if stated and config.name.startswith("cuda:"):
+        gpus *= min(int(config.name[5:]), MAX_RANKS) + 1
+    cpu = available_memory() if config.cpu_memory is None else config.cpu_memory
     return [
-        budget_of(settings, {index: gpus[index] for index in own}, cpu, settings.ranks)
-        for own in gpus_of_ranks(settings, len(gpus), settings.ranks)
+        budget_of(config, {index: gpus[index] for index in own}, cpu, ranks)
+        for own in gpus_of_ranks(config, len(gpus), ranks)
     ]
 
 
-def gpus_of_ranks(settings: Settings, present: int, ranks: int) -> list[list[int]]:
+def gpus_of_ranks(config: DeviceConfig, present: int, ranks: int) -> list[list[int]]:
     """For the ranks of one machine. A lone process may use every GPU."""
-    stated, device = settings.gpu_bytes, settings.device_name
+    stated, device = config.gpu_memory, config.name
     usable = list(range(present)) if stated is None else [index for index, size in enumerate(stated) if size]
     if device.startswith("cuda:"):
         if stated is not None and len(stated) > 1:
@@ -72,17 +75,17 @@ def gpus_of_ranks(settings: Settings, present: int, ranks: int) -> list[list[int
     return [usable] if ranks == 1 else [[index] for index in usable[:ranks]]
 
 
-def budget_of(settings: Settings, gpus: dict[int, Gpu], free_cpu: int, ranks: int, resident: int = 0) -> Budget:
+def budget_of(config: DeviceConfig, gpus: dict[int, Gpu], free_cpu: int, ranks: int, resident: int = 0) -> Budget:
     """Of one of the ranks of a machine, which share its memory and disk equally."""
-    sizes, stated = {}, settings.gpu_bytes
+    sizes, stated = {}, config.gpu_memory
     for index, gpu in gpus.items():
         wanted = stated and stated[min(index, len(stated) - 1)]
         free = _within(f"--gpu-memory of cuda:{index}", wanted or None, gpu.free)
-        sizes[f"cuda:{index}"] = min(free, int((settings.gpu_memory_utilization or 1) * gpu.total))
-    cpu = _within("--cpu-memory", settings.cpu_bytes, free_cpu)
-    if not cpu and (settings.disk or not sizes):
+        sizes[f"cuda:{index}"] = min(free, int((config.gpu_memory_utilization or 1) * gpu.total))
+    cpu = _within("--cpu-memory", config.cpu_memory, free_cpu)
+    if not cpu and (config.disk or not sizes):
         raise InputError(f"--cpu-memory 0 leaves nothing to {'read the disk into' if sizes else 'run on'}.")
-    return Budget(sizes, cpu // ranks, free_disk(settings.disk_folder) // ranks if settings.disk else 0, resident)
+    return Budget(sizes, cpu // ranks, free_disk(config.disk_folder) // ranks if config.disk else 0, resident)
 
 
 def _within(flag: str, stated: int | None, free: int) -> int:

@@ -8,7 +8,6 @@ from pathlib import Path
 from snugfit.checkpoint.header import DTYPE_BITS
 from snugfit.config.constants import (
     FLOAT32_BYTES,
-    MAX_BATCHED_TOKENS,
     MAX_IMAGE_SIDE,
     MIB,
     PAGE_SIZE,
@@ -17,8 +16,12 @@ from snugfit.config.constants import (
     logit_rows,
     pages_for,
 )
-from snugfit.config.settings import Settings
+from snugfit.config.engine_config import (
+    EngineConfig,
+    ParallelConfig,
+)
 from snugfit.planner.inventory import EMBEDDING, HEAD, VISION_ENCODER, Inventory
+from snugfit.planner.obstacles import fused_block_obstacle, native_attention_obstacle, prefix_caching_obstacle
 from snugfit.planner.sharding import ShardPlan, plan_shards
 from snugfit.planner.sizes import ComputeMode, PartSize, embedding_size, head_size, part_size
 
@@ -56,7 +59,7 @@ class KVCacheSize:
 @dataclass(frozen=True)
 class Costs:
     inventory: Inventory
-    settings: Settings
+    config: EngineConfig
     cache_size: KVCacheSize
     shard_plan: ShardPlan
     blocks: range
@@ -74,27 +77,29 @@ class Costs:
     def draft(self) -> "Costs | None":
         if not (self.is_first and (own := self.inventory.draft)):
             return None
-        alone = replace(self.settings, tensor_parallel_size=1, pipeline_parallel_size=1, disk=False, draft_model=None)
-        alone = replace(alone, load_in_4bit=False, load_in_8bit=False)
+        alone = replace(
+            self.config,
+            model=replace(self.config.model, load_in_bits=None),
+            device=replace(self.config.device, disk=False),
+            parallel=ParallelConfig(),
+            draft_model=None,
+        )
         return Costs(
             own, alone, self.cache_size, plan_shards(own, [1], [1])[0], range(own.spec.num_layers), True, False
         )
 
     @property
-    def logit_rows(self) -> int:
-        """That a step may make."""
-        return max(self.settings.sequences, 1 + self.settings.num_draft_tokens)
-
-    @property
-    def max_batched_tokens(self) -> int:
-        return max(MAX_BATCHED_TOKENS, self.settings.sequences)
-
-    @property
     def sliding_pages(self) -> int:
-        return self.cache_size.sliding_pages(self.inventory.spec.sliding_window, self.max_batched_tokens)
+        return self.cache_size.sliding_pages(
+            self.inventory.spec.sliding_window, self.config.scheduler.max_batched_tokens
+        )
+
+    @property
+    def prefix_caching_obstacle(self) -> str | None:
+        return prefix_caching_obstacle(self.inventory.spec, self.cache_size.max_model_len, bool(self.sliding_pages))
 
     def mode(self, on_gpu: bool) -> ComputeMode:
-        dtype = self.settings.compute_dtype
+        dtype = self.config.model.dtype
         if dtype is None and not on_gpu:
             return ComputeMode(on_gpu, True, FLOAT32_BYTES)
         return ComputeMode(on_gpu, False, DTYPE_BITS[dtype or self.inventory.dtype] // 8)
@@ -125,17 +130,17 @@ class Costs:
 
     def is_fused(self, on_gpu: bool) -> bool:
         """Whether blocks run as one native call. They do not, if one of their layers has no native kernel."""
-        inventory, settings = self.inventory, self.settings
-        is_whole = settings.may_fuse
-        is_packed = inventory.schemes and not self.size(self.blocks[-1], on_gpu).dequantizing
-        is_whole &= not (settings.round_activations and any(scheme.activations for scheme in inventory.schemes))
-        is_whole &= not (any(inventory.spec.is_moe) and (settings.disk or settings.gpu_memory))
-        return bool(self.mode(on_gpu).is_native and inventory.spec.family.plain_block and is_whole and is_packed)
+        spec = self.inventory.spec
+        if not self.mode(on_gpu).is_native:
+            return False
+        if any(spec.is_moe) and (self.config.device.disk or self.config.device.gpu_memory):  # experts may be offloaded
+            return False
+        return not fused_block_obstacle(spec, self.inventory.blocks[self.blocks[-1]], self.config, on_gpu)
 
     def step(self, on_gpu: bool) -> int:
         """The activations of a full step, at their widest."""
         shape, share, number = self.inventory.spec, self.shard_plan, self.mode(on_gpu).itemsize
-        tokens = min(self.max_batched_tokens, self.cache_size.num_pages * PAGE_SIZE)
+        tokens = min(self.config.scheduler.max_batched_tokens, self.cache_size.num_pages * PAGE_SIZE)
         qkv = (len(share.heads) + 2 * len(share.kv_heads)) * shape.head_dim
         if shape.mla:
             qkv = len(share.heads) * (self._cached_width + shape.head_dim)
@@ -164,7 +169,8 @@ class Costs:
     def features(self, on_gpu: bool) -> int:
         """Of the pictures that one step reaches."""
         tokens = min(
-            self.cache_size.num_pages * PAGE_SIZE, 2 * (self.inventory.spec.image_tokens + self.max_batched_tokens)
+            self.cache_size.num_pages * PAGE_SIZE,
+            2 * (self.inventory.spec.image_tokens + self.config.scheduler.max_batched_tokens),
         )
         return tokens * self.inventory.spec.hidden_size * self.mode(on_gpu).itemsize
 
@@ -172,9 +178,9 @@ class Costs:
         """Decoding the largest, or cutting it into tiles."""
         if not (self.is_first and (vision_encoder := self.inventory.spec.vision)):
             return 0
-        shrunk = min(self.settings.max_image_pixels, MAX_IMAGE_SIDE**2)
+        shrunk = min(self.config.model.max_image_pixels, MAX_IMAGE_SIDE**2)
         tiling = 3 * vision_encoder.max_tiles * vision_encoder.image_size**2 * 3 * FLOAT32_BYTES + 16 * shrunk
-        return max(_PER_PIXEL * self.settings.max_image_pixels, tiling)
+        return max(_PER_PIXEL * self.config.model.max_image_pixels, tiling)
 
     def overhead(self, has_gpu: bool) -> int:
         """Of the process, on the host."""
@@ -184,9 +190,9 @@ class Costs:
     def overhead_from(self, resident: int) -> int:
         """Of a process that holds this much as it starts to load."""
         for_images = _IMAGE_CODE * (VISION_ENCODER in self.parts)
-        grammars = _PER_GRAMMAR * self.settings.sequences + self.tokenizer  # they hold the vocabulary again
-        serving = (_SERVER + REQUEST_BYTES + grammars) * (self.is_first and self.settings.serving)
-        linked = _LINKS * (self.settings.ranks > 1)
+        grammars = _PER_GRAMMAR * self.config.scheduler.max_num_seqs + self.tokenizer  # they hold the vocabulary again
+        serving = (_SERVER + REQUEST_BYTES + grammars) * (self.is_first and self.config.serving)
+        linked = _LINKS * (self.config.parallel.world_size > 1)
         return resident + linked + serving + _TOUCHED_LATER + for_images + _PER_LAYER * self._layers + self.tokenizer
 
     @property
@@ -206,12 +212,12 @@ class Costs:
 
     def _cached_number(self, on_gpu: bool) -> int:
         mode = self.mode(on_gpu)
-        return 1 if self.settings.cache_dtype else 2 if mode.is_native else mode.itemsize
+        return 1 if self.config.cache.dtype else 2 if mode.is_native else mode.itemsize
 
     def _attending(self, on_gpu: bool) -> int:
         """The reference path gathers a sequence's keys and values, and makes its scores a chunk at a time."""
         shape = self.inventory.spec
-        if self.mode(on_gpu).is_native and not (shape.mla or self.settings.cache_dtype):
+        if self.mode(on_gpu).is_native and not native_attention_obstacle(shape, self.config.cache):
             return 0
         seen = (
             self.sliding_pages * PAGE_SIZE
@@ -219,13 +225,15 @@ class Costs:
             else self.cache_size.max_model_len
         )
         chunk, heads = chunk_elements(on_gpu), len(self.shard_plan.heads)
-        scores = max(heads * seen, min(chunk, heads * seen * self.max_batched_tokens))
+        scores = max(heads * seen, min(chunk, heads * seen * self.config.scheduler.max_batched_tokens))
         gathered = seen * self._cached_width * (2 if shape.mla else 1)
         return 3 * FLOAT32_BYTES * scores + (self._cached_number(on_gpu) + 2 * FLOAT32_BYTES) * gathered
 
     def _logits(self, on_gpu: bool) -> int:
         vocabulary = self.inventory.spec.vocab_size
-        rows = max(self.logit_rows, min(logit_rows(vocabulary, on_gpu), self.cache_size.max_model_len))
+        rows = max(
+            self.config.scheduler.max_logit_rows, min(logit_rows(vocabulary, on_gpu), self.cache_size.max_model_len)
+        )
         return FLOAT32_BYTES * vocabulary * (2 * rows + 8)  # and sorting one row for top-p
 
     def _seeing(self, on_gpu: bool) -> int:

@@ -177,11 +177,11 @@ def _first(choices: Sequence[int], is_enough: Callable[[int], bool]) -> int:
 
 def _forced_down(costs: Costs, gpus: int) -> int:
     """The parts that --gpu-layers and --cpu-offload-gb send to the host, whatever would fit."""
-    settings, layers = costs.settings, costs.inventory.spec.num_layers
-    most = layers if settings.max_gpu_blocks is None else settings.max_gpu_blocks
+    config, layers = costs.config, costs.inventory.spec.num_layers
+    most = layers if config.device.max_gpu_blocks is None else config.device.max_gpu_blocks
     by_count = ceil_div(max(0, layers - most) * len(costs.blocks), layers)
     sizes = list(accumulate((costs.size(block, True).movable for block in costs.blocks), initial=0))
-    blocks = min(len(costs.blocks), max(by_count, bisect_left(sizes, settings.cpu_offload_gb * gpus * 2**30)))
+    blocks = min(len(costs.blocks), max(by_count, bisect_left(sizes, config.device.cpu_offload_gb * gpus * 2**30)))
     return blocks and costs.parts.index(costs.blocks[blocks - 1]) + 1
 
 

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from snugfit.config.settings import Settings
+from snugfit.config.engine_config import (
+    EngineConfig,
+)
 from snugfit.planner.budgets import Budget
 from snugfit.planner.costs import Costs, KVCacheSize
 from snugfit.planner.device_map import DeviceMap, assign_devices
@@ -20,6 +22,7 @@ _REBALANCINGS = 4
 
 @dataclass(frozen=True)
 class Placement:
+    config: EngineConfig
     ranks: list[DeviceMap]  # stage after stage
 
     @property
@@ -38,33 +41,34 @@ class Placement:
 @dataclass(frozen=True)
 class Planner:
     inventory: Inventory
-    settings: Settings
+    config: EngineConfig
     budgets: list[Budget]  # for each rank
 
     @classmethod
-    def of(cls, inventory: Inventory, settings: Settings, budgets: list[Budget]) -> "Planner":
+    def of(cls, inventory: Inventory, config: EngineConfig, budgets: list[Budget]) -> "Planner":
         shape = inventory.spec
-        if settings.context and settings.context > shape.max_model_len:
+        if config.cache.max_model_len and config.cache.max_model_len > shape.max_model_len:
             raise InputError(
-                f"--max-model-len {settings.context} is more than the {shape.max_model_len} tokens "
+                f"--max-model-len {config.cache.max_model_len} is more than the {shape.max_model_len} tokens "
                 "that the model was made for."
             )
-        if settings.pipeline_parallel_size > shape.num_layers:
+        if config.parallel.pipeline_parallel_size > shape.num_layers:
             raise InputError(
-                f"--pipeline-parallel-size {settings.pipeline_parallel_size}: there are {shape.num_layers} blocks."
+                f"--pipeline-parallel-size {config.parallel.pipeline_parallel_size}: "
+                f"there are {shape.num_layers} blocks."
             )
-        if settings.round_to and not inventory.schemes:
-            inventory = inventory.rounded_on_loading(settings.round_to)
-        if settings.draft_model:
+        if config.model.load_in_bits and not inventory.schemes:
+            inventory = inventory.rounded_on_loading(config.model.load_in_bits)
+        if config.draft_model:
             inventory = replace(
-                inventory, draft=_suited(inventory.draft or inventory_of(settings.draft_model), inventory)
+                inventory, draft=_suited(inventory.draft or inventory_of(config.draft_model), inventory)
             )
-        return cls(inventory, settings, budgets)
+        return cls(inventory, config, budgets)
 
     def best(self) -> Placement:
         """An unstated context gives way, first in number and then in length, before any weight is offloaded."""
-        shape, wanted = self.inventory.spec, self.settings.max_num_seqs or 1
-        if context := self.settings.context:
+        shape, wanted = self.inventory.spec, self.config.cache.num_seqs
+        if context := self.config.cache.max_model_len:
             return self.at(KVCacheSize(context, wanted), may_offload=True)
         useful = min(shape.max_model_len, max(_USEFUL_CONTEXT, shape.image_tokens + 2 * _CONTEXT_STEP))
         least = min(useful, shape.image_tokens + _CONTEXT_STEP)
@@ -96,12 +100,12 @@ class Planner:
         best = max(attempts, key=lambda attempt: (attempt.fits, min(map(_slack, attempt.ranks))))
         if best.fits or not may_offload:
             return best
-        shares = [rank.costs.shard_plan for rank in best.ranks[: self.settings.tensor_parallel_size]]
+        shares = [rank.costs.shard_plan for rank in best.ranks[: self.config.parallel.tensor_parallel_size]]
         return self._seated(room, shares, may_offload=True)
 
     def _ways_to_share(self, room: KVCacheSize) -> Iterator[list[ShardPlan]]:
         """Evenly, which is fastest; then by budget; then with what is easily cut making up for the heads."""
-        count = self.settings.tensor_parallel_size
+        count = self.config.parallel.tensor_parallel_size
         yield plan_shards(self.inventory, [1] * count, [1] * count)
         if count == 1:
             return
@@ -126,7 +130,7 @@ class Planner:
             budgets = self.budgets[index * len(shares) :]
             return [
                 assign_devices(
-                    Costs(self.inventory, self.settings, room, share, blocks, not index, not index + n),
+                    Costs(self.inventory, self.config, room, share, blocks, not index, not index + n),
                     budgets[n],
                     offload,
                 )
@@ -134,11 +138,13 @@ class Planner:
             ]
 
         stages = self._stages(stage)
-        return Placement([rank for index, blocks in enumerate(stages) for rank in stage(index, blocks, may_offload)])
+        return Placement(
+            self.config, [rank for index, blocks in enumerate(stages) for rank in stage(index, blocks, may_offload)]
+        )
 
     def _stages(self, stage: Callable[[int, range], list[DeviceMap]]) -> list[range]:
         """Each further block goes to the stage with the most room left."""
-        count, layers = self.settings.pipeline_parallel_size, self.inventory.spec.num_layers
+        count, layers = self.config.parallel.pipeline_parallel_size, self.inventory.spec.num_layers
         if count == 1:
             return [range(layers)]
         slack = [float(min(map(_slack, stage(index, range(layers - 1, layers))))) for index in range(count)]

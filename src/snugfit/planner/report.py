@@ -1,11 +1,12 @@
 """A placement as users see it."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from snugfit.planner.advice import tokens_per_second, ways_to_fit
 from snugfit.planner.device_map import DeviceMap, MemoryUsage
 from snugfit.planner.planner import Placement, Planner
+from snugfit.planner.slow_paths import slow_paths_of
 from snugfit.utils.units import format_size
 
 
@@ -25,6 +26,7 @@ class Plan:
     tokens_per_second: float  # rough
     suggestions: list[str]  # what would fit, if this does not
     vllm_command: str | None = None
+    slow_paths: list[str] = field(default_factory=list)  # each with its reason
 
     @classmethod
     def _of(cls, planner: Planner, placement: Placement) -> "Plan":
@@ -34,13 +36,14 @@ class Plan:
             offloaded=placement.offloaded,
             parameters=inventory.parameters,
             max_model_len=room.max_model_len,
-            max_num_seqs=planner.settings.sequences,
+            max_num_seqs=planner.config.scheduler.max_num_seqs,
             cache_tokens=room.max_model_len * room.num_seqs,
             image_tokens=inventory.spec.image_tokens,
             devices=_devices(placement.ranks),
             ranks=[_devices([rank]) for rank in placement.ranks],
             tokens_per_second=tokens_per_second(placement),
             suggestions=[] if placement.fits else list(ways_to_fit(planner, placement)),
+            slow_paths=slow_paths_of(placement),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -63,7 +66,7 @@ def _devices(ranks: list[DeviceMap]) -> list[dict[str, Any]]:
 
 
 def _device(name: str, ranks: list[DeviceMap]) -> dict[str, Any]:
-    keys = [*(field.name for field in fields(MemoryUsage)), "total"]
+    keys = [*(usage.name for usage in fields(MemoryUsage)), "total"]
     parts = {part for rank in ranks for part, tier in rank.devices.items() if tier == name}
     return {
         "name": name,

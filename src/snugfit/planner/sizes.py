@@ -27,7 +27,7 @@ class ComputeMode:
     """How a device computes."""
 
     on_gpu: bool
-    has_native_kernel: bool
+    is_native: bool
     itemsize: int  # bytes of an activation
 
 

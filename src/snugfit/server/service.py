@@ -57,7 +57,7 @@ class RequestOptions:
 class Service:
     def __init__(self, loaded: LoadedEngine, options: ServiceConfig) -> None:
         self.engine, self.plan, self.options, self.name = loaded.engine, loaded.plan, options, options.names[0]
-        self.prompts, self.allowance = InputProcessor(self.engine), MemoryQuota()
+        self.prompts, self.allowance = InputProcessor(self.engine, loaded.config.model), MemoryQuota()
         self.sampling = default_sampling(self.prompts.meta_model, always_samples=True)
         self.metrics = Metrics(self.name, self.engine.scheduler)
         self.engine_loop = EngineLoop(self.engine, self.metrics)

@@ -9,6 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snugfit.checkpoint.reader import Checkpoint
+from snugfit.config.engine_config import (
+    EngineConfig,
+)
 from snugfit.config.settings import Settings
 from snugfit.engine.loading import load_engine
 from snugfit.formats.layouts import Catalog
@@ -34,7 +37,7 @@ class ServerConfig:
 
 def serve(
     model: str,
-    settings: Settings,
+    config: EngineConfig,
     options: ServiceConfig,
     setup: ServerConfig,
     announce: Callable[[str, Service], None],
@@ -46,10 +49,9 @@ def serve(
         address, port = listener.getsockname()[:2]
         if not (ipaddress.ip_address(address).is_loopback or options.api_keys):
             log.warning("Anyone who can reach %s can use this server. --api-key limits that.", address)
-        loaded = load_engine(model, settings_for(model, settings, setup))
+        loaded = load_engine(model, config)
         exit_stack.enter_context(loaded.exit_stack)
         service = Service(loaded, options)
-        loaded.engine.scheduler.enable_prefix_caching &= setup.enable_prefix_caching
         tokenizer = service.prompts.tokenizer
         if template:
             tokenizer.backend.chat_template = template
@@ -68,24 +70,26 @@ def serve(
         return not service.engine_loop.death
 
 
-def settings_for(model: str, settings: Settings, setup: ServerConfig) -> Settings:
-    """--quantization and --model-format must agree with the checkpoint, which says for itself what it is."""
-    settings, stated = (
-        replace(settings, serving=True),
-        str(setup.quantization).lower().replace("_marlin", "").replace("_", "-"),
-    )
+def serving_config(model: str, settings: Settings, setup: ServerConfig) -> EngineConfig:
+    if _loads_in_4bit(model, setup.quantization):
+        settings = replace(settings, load_in_4bit=True)
+    config = replace(settings, serving=True).resolve()
+    return replace(config, cache=replace(config.cache, enable_prefix_caching=setup.enable_prefix_caching))
+
+
+def _loads_in_4bit(model: str, quantization: str | None) -> bool:
+    """Otherwise --quantization and --model-format must agree with the checkpoint, which says what it is."""
+    stated = str(quantization).lower().replace("_marlin", "").replace("_", "-")
     if stated in ("none", "hf", "auto"):
-        return settings
+        return False
     catalog = Catalog(Checkpoint(model))
     if stated == "bitsandbytes" and not catalog.quantized:
         log.warning("--quantization bitsandbytes runs as --load-in-4bit.")
-        return replace(settings, load_in_4bit=True)
+        return True
     if stated != catalog.format:
-        raise InputError(
-            f"--quantization {setup.quantization}: the checkpoint is {catalog.format}. Leave the flag out."
-        )
+        raise InputError(f"--quantization {quantization}: the checkpoint is {catalog.format}. Leave the flag out.")
     log.warning("--quantization is not needed: the checkpoint says what it is.")
-    return settings
+    return False
 
 
 def _template(given: str) -> str:

@@ -8,12 +8,12 @@ from snugfit.utils.errors import InputError
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)(?:([kmgt])(i?b|i?)|(b))?", re.IGNORECASE)
 
 
-def parse_sizes(value: str | float | Sequence[str | float], flag: str, most: int | None = None) -> list[int]:
+def parse_sizes(value: str | float | Sequence[str | float], flag: str, max_count: int | None = None) -> list[int]:
     """Commas or spaces separate them. A bare number is GiB; GB is decimal, and GiB and G are binary."""
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     sizes: list[int] = []
     for word in re.split(r"[,\s]+", re.sub(r"\s+(?=[a-z])", "", text.strip(), flags=re.IGNORECASE)):
-        if not (match := _SIZE.fullmatch(word)) or (most and len(sizes) == most):
+        if not (match := _SIZE.fullmatch(word)) or (max_count and len(sizes) == max_count):
             raise InputError(f"{flag} {text}: give a size such as 7GiB, 900MiB or 1.5, which is in GiB.")
         power = 0 if match[4] else "kmgt".index((match[2] or "g").lower()) + 1
         sizes.append(int(float(match[1]) * (1000 if (match[3] or "").lower() == "b" else 1024) ** power))

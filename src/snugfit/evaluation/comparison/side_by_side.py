@@ -15,8 +15,8 @@ from snugfit.config.settings import Settings
 from snugfit.conversion.inspection import inspect
 from snugfit.data.records import require_data
 from snugfit.data.windows import Window
-from snugfit.engine.api import load
-from snugfit.engine.loading import open_meta_model
+from snugfit.engine.api import Model
+from snugfit.engine.loading import load_engine, open_meta_model
 from snugfit.evaluation.comparison.predictions import HALF_BYTES, FirstLogits, Predictions
 from snugfit.evaluation.comparison.tasks import Tasks, TaskScores
 from snugfit.evaluation.verification.text import built_in_windows, data_windows
@@ -85,12 +85,14 @@ def eval(
     if not tasks and (limit or num_fewshot is not None or apply_chat_template or include_path):
         raise InputError("--limit, --num-fewshot, --apply-chat-template and --include-path need --tasks.")
     memory.setdefault("round_activations", True)
-    (settings := Settings(**memory)).check()
-    require_min(3, max_model_len=settings.context)
-    if settings.round_to:
-        log.warning("Size and bits are those of the files, before --load-in-%dbit.", settings.round_to)
+    config = Settings(**memory).resolve()
+    require_min(3, max_model_len=config.cache.max_model_len)
+    if config.model.load_in_bits:
+        log.warning("Size and bits are those of the files, before --load-in-%dbit.", config.model.load_in_bits)
     meta_models = list(map(open_meta_model, names))
-    length = min(seq_len or _DEFAULT_SEQ_LEN, settings.context or math.inf, *(own.max_model_len for own in meta_models))
+    length = min(
+        seq_len or _DEFAULT_SEQ_LEN, config.cache.max_model_len or math.inf, *(own.max_model_len for own in meta_models)
+    )
     if seq_len and length < seq_len:
         log.warning("--seq-len %d is more than the context, so %d is used.", seq_len, length)
     if not data:
@@ -104,7 +106,11 @@ def eval(
     )
 
     with ExitStack() as exit_stack:
-        first = _room_for_logits(meta_models[0], texts[0], settings, exit_stack) if texts[0] in texts[1:] else None
+        first = (
+            _room_for_logits(meta_models[0], texts[0], config.device.disk_folder, exit_stack)
+            if texts[0] in texts[1:]
+            else None
+        )
         folders, scores = [meta_model.checkpoint.folder for meta_model in meta_models], list[Scores]()
         del meta_models
         for name, folder, windows in zip(map(str, names), folders, texts, strict=True):
@@ -115,7 +121,7 @@ def eval(
             predictions = (
                 Predictions(against=first if windows == texts[0] else None) if scores else Predictions(keep=first)
             )
-            with load(folder, **memory) as model:
+            with Model(load_engine(folder, config)) as model:
                 with progress_bar(f"Reading with model {len(scores) + 1}", progress) as update:
                     predictions.make(model._prompts, windows, update)
                 scores.append(_scores(name, folder, predictions, suite.score(model) if suite else {}, not scores))
@@ -131,10 +137,8 @@ def _windows(
     return built_in_windows(meta_model, length=length)
 
 
-def _room_for_logits(
-    meta_model: MetaModel, windows: list[Window], settings: Settings, exit_stack: ExitStack
-) -> FirstLogits:
-    width, folder = meta_model.config.vocab_size, settings.disk_folder
+def _room_for_logits(meta_model: MetaModel, windows: list[Window], folder: Path, exit_stack: ExitStack) -> FirstLogits:
+    width = meta_model.config.vocab_size
     if (size := sum(map(len, windows)) * width * HALF_BYTES) > (free := free_disk(folder)):
         raise DoesNotFitError(
             f"The first model's logits need {format_size(size)} in {folder}, and {format_size(free)} is free. "

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.config.settings import Settings
+from snugfit.config.engine_config import (
+    DeviceConfig,
+    EngineConfig,
+    ModelConfig,
+    SchedulerConfig,
+    default_disk_folder,
+)
 from snugfit.data import Message
 from snugfit.distributed.group import ProcessGroup
 from snugfit.engine.core import Engine
@@ -50,7 +56,7 @@ class Workspace:
 
     @classmethod
     def of_this_machine(cls) -> "Workspace":
-        return cls(resident_memory() + available_memory(), Settings().disk_folder)
+        return cls(resident_memory() + available_memory(), default_disk_folder())
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,7 @@ def greedy_answers(
     longest = max(sequence.prompt_tokens + sequence.max_tokens for sequence in sequences.values())
     placement = answering_placement(built_inventory(meta_model), budget, workspace.folder, longest)
     with ExitStack() as exit_stack:
-        Engine(ModelRunner(meta_model, placement, ProcessGroup(), exit_stack)).complete(
+        Engine(ModelRunner(meta_model, placement, ProcessGroup(), exit_stack), placement.config).complete(
             list(sequences.values()), show_progress
         )
     return_freed_memory()
@@ -129,8 +135,12 @@ def greedy_answers(
 def answering_placement(inventory: Inventory, budget: Budget, folder: Path, longest: int = 0) -> Placement:
     """On the CPU and without the vision tower or the tokenizer. `longest` is a question with its answer."""
     inventory = replace(inventory, spec=replace(inventory.spec, vision=None), vision_encoder=None, tokenizer_bytes=0)
-    settings = Settings(max_num_seqs=len(QUESTIONS), round_activations=True, disk=True, disk_cache_dir=folder)
-    planner = Planner.of(inventory, settings, [budget])
+    config = EngineConfig(
+        model=ModelConfig(round_activations=True),
+        device=DeviceConfig(disk=True, disk_folder=folder),
+        scheduler=SchedulerConfig(max_num_seqs=len(QUESTIONS)),
+    )
+    planner = Planner.of(inventory, config, [budget])
     context = min(max(longest, _MIN_CACHE_TOKENS), inventory.spec.max_model_len)
     rooms = [KVCacheSize(context, count) for count in range(1, len(QUESTIONS) + 1)]
     return planner.largest(rooms, may_offload=True) or planner.at(rooms[0], may_offload=True)

@@ -81,11 +81,10 @@ class Bfloat16Linear(reference.Linear):
 
 class CpuKernels(Kernels):
     cache_dtype = torch.bfloat16
+    can_fuse = True
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self.name, self.cpu = native_cpu(instruction_set)
-        if not _native.THREADED:
-            log.warning("snugfit was built without OpenMP, so its kernels use one thread.")
 
     def pack(self, weight: Weight) -> Weight:
         return in_panels(weight, self.cpu)

@@ -1,6 +1,5 @@
 """The Triton kernels behind the common interface. Each is compared with the reference when it is first used."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -26,9 +25,8 @@ from snugfit.kernels.triton.experts import Routing, Stack
 from snugfit.kernels.triton.matmul import multiply, tiling
 from snugfit.kernels.triton.operands import arranged, operand_of
 from snugfit.kernels.triton.rows import gated, normalized, rotated_queries
-from snugfit.weights import Weight
-
-log = logging.getLogger(__name__)
+from snugfit.utils.slow_path_log import SlowPathLog
+from snugfit.weights import DenseWeight, Weight
 
 _TOLERANCE = 0.03
 
@@ -37,9 +35,11 @@ Layer = Callable[[Tensor], Tensor]
 
 class TritonKernels(reference.ReferenceKernels):
     name = "triton"
+    can_fuse = True
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, slow_paths: SlowPathLog | None = None) -> None:
         super().__init__(dtype)
+        self.slow_paths = slow_paths or SlowPathLog()
         self.verdicts: dict[tuple[Any, ...], bool] = {}
 
     @property
@@ -116,10 +116,14 @@ class TritonKernels(reference.ReferenceKernels):
             result = fast()
             error = float((result.float() - expected).norm() / expected.float().norm().clamp(min=1e-20))
             fault = None if error <= _TOLERANCE else f"differs from the reference by {error:.3g}"
+        except torch.OutOfMemoryError:  # that says nothing of the kernel, which is checked again next time
+            raise
         except Exception as failure:  # it does not compile for this GPU, or needs more than it has
             fault = f"does not run here ({type(failure).__name__}: {str(failure)[-300:]})"
         if fault:
-            log.warning("The GPU kernel for %s %s. The slow reference path takes its place.", case[0], fault)
+            self.slow_paths.report(
+                f"The GPU kernel for {case[0]} {fault}. The reference path takes its place, without CUDA graphs."
+            )
         self.verdicts[case] = not fault
         return expected if fault else result
 
@@ -129,6 +133,8 @@ class TritonLinear(reference.Linear):
         super().__init__(weight, bias)
         self.kernels, self.label = kernels, f"{type(weight).__name__} of {weight.shape}"
         self.hold(weight)
+        if not self.operand and not isinstance(weight, DenseWeight):
+            kernels.slow_paths.report(f"The reference path runs {self.label}: no Triton kernel takes that weight.")
 
     def hold(self, weight: Weight) -> None:
         self.stored, self.operand = weight, operand_of(weight)

@@ -1,0 +1,101 @@
+"""The options of a run, checked and resolved. A module takes only the config that it needs."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from snugfit.config.constants import DEFAULT_IMAGE_PIXELS, MAX_BATCHED_TOKENS
+
+DEFAULT_NUM_SEQS = 16
+
+
+def default_disk_folder() -> Path:
+    """Not the temporary folder, which may itself be memory."""
+    cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(cache_home, "snugfit").expanduser()
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """How the model is loaded and computed. Dtypes have their safetensors names."""
+
+    dtype: str | None = None  # None is the fast path
+    load_in_bits: int | None = None  # that a float model is rounded to as it loads
+    round_activations: bool = False
+    max_image_pixels: int = DEFAULT_IMAGE_PIXELS
+    enforce_eager: bool = False
+
+
+@dataclass(frozen=True)
+class DeviceConfig:
+    """Which devices may hold the model. Memory is in bytes, and None is whatever is free."""
+
+    name: str = "auto"  # or cpu, cuda or cuda:N
+    gpu_memory: tuple[int, ...] | None = None
+    cpu_memory: int | None = None
+    gpu_memory_utilization: float | None = None
+    cpu_offload_gb: float = 0
+    max_gpu_blocks: int | None = None
+    disk: bool = False
+    disk_folder: Path = field(default_factory=default_disk_folder)
+
+
+@dataclass(frozen=True)
+class CacheConfig:
+    """What is asked of the KV cache. The planner settles its size."""
+
+    dtype: str | None = None  # None is the kernels' choice
+    max_model_len: int | None = None  # None is the longest that fits
+    num_seqs: int = 1  # that each have pages for a full context
+    enable_prefix_caching: bool = True
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    """The limits of one step."""
+
+    max_num_seqs: int = DEFAULT_NUM_SEQS
+    max_batched_tokens: int = MAX_BATCHED_TOKENS
+    num_draft_tokens: int = 0  # for one sequence
+
+    @property
+    def max_logit_rows(self) -> int:
+        return max(self.max_num_seqs, 1 + self.num_draft_tokens)
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    device: DeviceConfig = field(default_factory=DeviceConfig)
+    cache: CacheConfig = field(default_factory=CacheConfig)
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    draft_model: str | None = None
+    serving: bool = False  # a server's memory is planned too
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "EngineConfig":
+        """From the JSON in which a worker process gets it."""
+        device = values["device"] | {"disk_folder": Path(values["device"]["disk_folder"])}
+        if device["gpu_memory"] is not None:
+            device["gpu_memory"] = tuple(device["gpu_memory"])
+        return cls(
+            model=ModelConfig(**values["model"]),
+            device=DeviceConfig(**device),
+            cache=CacheConfig(**values["cache"]),
+            scheduler=SchedulerConfig(**values["scheduler"]),
+            parallel=ParallelConfig(**values["parallel"]),
+            draft_model=values["draft_model"],
+            serving=values["serving"],
+        )

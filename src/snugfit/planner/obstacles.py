@@ -1,0 +1,85 @@
+"""Why a fast path cannot be taken. Each function gives the reason, or None. The plan and the loader both go by them."""
+
+from functools import lru_cache
+
+from snugfit.architectures.spec import ModelSpec
+from snugfit.config.constants import ACTIVATION_GROUP_SIZE, has_native_kernel
+from snugfit.config.engine_config import CacheConfig, EngineConfig, ModelConfig
+from snugfit.planner.inventory import ParameterInfo, Part
+
+_DTYPE_NAMES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+
+
+def kernels_obstacle(config: ModelConfig, model_dtype: str, on_gpu: bool) -> str | None:
+    """To all native or Triton kernels, so that the reference path runs."""
+    if not on_gpu:
+        return f"--dtype {_DTYPE_NAMES[config.dtype]} was given" if config.dtype else None
+    if (config.dtype or model_dtype) == "F32":
+        return "the Triton kernels do not compute in float32"
+    return None
+
+
+def fused_block_obstacle(spec: ModelSpec, block: Part, config: EngineConfig, on_gpu: bool) -> str | None:
+    if not spec.family.plain_block:
+        return "only blocks of Llama's structure have a fused kernel"
+    if spec.hidden_act != "silu":
+        return f"the fused kernel has SiLU, and the model {spec.hidden_act}"
+    if config.parallel.tensor_parallel_size > 1:
+        return "the fused kernel does not sum over tensor-parallel ranks"
+    if config.cache.dtype:
+        return "the fused kernel does not write an FP8 KV cache"
+    if on_gpu:
+        return None
+    return _native_obstacle(block, config.model.round_activations, only_experts=False)
+
+
+def fused_experts_obstacle(spec: ModelSpec, block: Part, config: ModelConfig, on_gpu: bool) -> str | None:
+    if spec.hidden_act != "silu":
+        return f"the fused kernel has SiLU, and the model {spec.hidden_act}"
+    if not on_gpu:
+        return _native_obstacle(block, config.round_activations, only_experts=True)
+    for layer in _linear_layers(block, only_experts=True):
+        if obstacle := _quantized_obstacle(layer, config.round_activations):
+            return obstacle
+    return None
+
+
+def native_attention_obstacle(spec: ModelSpec, config: CacheConfig) -> str | None:
+    if spec.mla:
+        return "the native kernel has no MLA"
+    if config.dtype:
+        return "the native kernel does not read an FP8 KV cache"
+    return None
+
+
+def prefix_caching_obstacle(spec: ModelSpec, max_model_len: int, has_sliding_pages: bool) -> str | None:
+    if has_sliding_pages:
+        return "sliding-window pages do not keep the start of a sequence"
+    if spec.long_rope_threshold and spec.long_rope_threshold < max_model_len:
+        return f"long RoPE changes every key once a sequence passes {spec.long_rope_threshold:,} tokens"
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _native_obstacle(block: Part, round_activations: bool, only_experts: bool) -> str | None:
+    for layer in _linear_layers(block, only_experts):
+        if obstacle := _quantized_obstacle(layer, round_activations):
+            return obstacle
+        if layer.scheme and not has_native_kernel(layer.scheme):
+            return f"the native kernels need groups of a multiple of {ACTIVATION_GROUP_SIZE}"
+    return None
+
+
+def _quantized_obstacle(layer: ParameterInfo, round_activations: bool) -> str | None:
+    if not layer.scheme or layer.scheme.kind == "float":
+        return "the fused kernel needs quantized weights"
+    if round_activations and layer.scheme.activations:
+        return "--round-activations rounds each layer's input"
+    return None
+
+
+def _linear_layers(block: Part, only_experts: bool) -> list[ParameterInfo]:
+    layers = [parameter for parameter in block.items if parameter.is_linear]
+    if only_experts:
+        return [layer for layer in layers if ".experts." in layer.name]
+    return layers

@@ -1,0 +1,124 @@
+"""Which parts of a placed model will run on a slow path, and why."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from snugfit.config.constants import ACTIVATION_GROUP_SIZE, MAX_CAPTURED_BATCH, has_native_kernel
+from snugfit.config.engine_config import EngineConfig
+from snugfit.planner import obstacles
+from snugfit.planner.budgets import CPU, DISK
+from snugfit.planner.device_map import DeviceMap
+from snugfit.planner.planner import Placement
+
+
+@dataclass(frozen=True)
+class BlockObstacles:
+    """What keeps one block from each fast path. With an obstacle to the kernels, the others do not matter."""
+
+    kernels: str | None = None
+    fused_block: str | None = None
+    fused_experts: str | None = None
+    attention: str | None = None
+
+
+def block_obstacles(device_map: DeviceMap, config: EngineConfig, index: int) -> BlockObstacles:
+    inventory = device_map.costs.inventory
+    spec = inventory.spec
+    block = inventory.blocks[index]
+    device = device_map.devices[index]
+    on_gpu = device not in (CPU, DISK)
+    if reason := obstacles.kernels_obstacle(config.model, inventory.dtype, on_gpu):
+        return BlockObstacles(kernels=reason)
+
+    fused_experts = None
+    if spec.is_moe[index]:
+        fused_experts = obstacles.fused_experts_obstacle(spec, block, config.model, on_gpu)
+        if device == DISK:
+            fused_experts = "offloaded experts are read from disk one at a time"
+        elif device == CPU and device_map.prefetch_gpu:
+            fused_experts = "offloaded experts are sent to the GPU one at a time"
+
+    fused_block = obstacles.fused_block_obstacle(spec, block, config, on_gpu)
+    if on_gpu:
+        return BlockObstacles(fused_block=fused_block, fused_experts=fused_experts)
+    return BlockObstacles(
+        fused_block=fused_block or fused_experts,  # the native block runs its experts itself
+        fused_experts=fused_experts,
+        attention=obstacles.native_attention_obstacle(spec, config.cache),
+    )
+
+
+def cuda_graphs_obstacle(placement: Placement) -> str | None:
+    """A graph needs one GPU of one process to hold all blocks, and nothing in them to wait for the host."""
+    config = placement.config
+    device_map = placement.ranks[0]
+    if config.model.enforce_eager:
+        return "--enforce-eager was given"
+    if config.parallel.world_size > 1:
+        return "the model is split between ranks"
+    if len({device_map.devices[index] for index in device_map.costs.blocks}) > 1:
+        return "the blocks are on several devices"
+    for index in device_map.costs.blocks:
+        found = block_obstacles(device_map, config, index)
+        if found.kernels:
+            return found.kernels
+        if found.fused_experts:
+            return "the experts run one by one"
+    return None
+
+
+def slow_paths_of(placement: Placement) -> list[str]:
+    """A sentence for each."""
+    sentences = [*_slow_blocks(placement), *_slow_layers(placement), *_without_cuda_graphs(placement)]
+    reason = placement.ranks[0].costs.prefix_caching_obstacle
+    if reason and placement.config.cache.enable_prefix_caching:
+        sentences.append(f"Prefix caching is off: {reason}.")
+    return sentences
+
+
+def _slow_blocks(placement: Placement) -> Iterator[str]:
+    blocks_by_path = defaultdict(set)
+    for device_map in placement.ranks:
+        for index in device_map.costs.blocks:
+            found = block_obstacles(device_map, placement.config, index)
+            paths = {
+                "take the reference path": found.kernels,
+                "run unfused": found.fused_block,
+                "run their experts one by one": found.fused_experts,
+                "take the reference attention": found.attention,
+            }
+            for path, reason in paths.items():
+                if reason:
+                    blocks_by_path[path, reason].add(index)
+    num_layers = placement.ranks[0].costs.inventory.spec.num_layers
+    for (path, reason), blocks in blocks_by_path.items():
+        yield f"{len(blocks)} of {num_layers} blocks {path}: {reason}."
+
+
+def _slow_layers(placement: Placement) -> Iterator[str]:
+    if placement.config.model.dtype or not _block_devices(placement) & {CPU, DISK}:
+        return
+    for scheme in sorted(placement.ranks[0].costs.inventory.schemes, key=str):
+        if scheme.kind != "float" and not has_native_kernel(scheme):
+            yield (
+                f"Layers of {scheme} take the reference path: "
+                f"the native kernels need groups of a multiple of {ACTIVATION_GROUP_SIZE}."
+            )
+
+
+def _without_cuda_graphs(placement: Placement) -> Iterator[str]:
+    if _block_devices(placement) <= {CPU, DISK}:
+        return
+    if reason := cuda_graphs_obstacle(placement):
+        yield f"Decoding runs without CUDA graphs: {reason}."
+        return
+    scheduler = placement.config.scheduler
+    if scheduler.max_num_seqs > MAX_CAPTURED_BATCH:
+        yield f"Steps of more than {MAX_CAPTURED_BATCH} sequences run without CUDA graphs: none is captured for them."
+    if scheduler.num_draft_tokens:
+        yield "Steps with draft tokens run without CUDA graphs: a graph takes one token a sequence."
+
+
+def _block_devices(placement: Placement) -> set[str]:
+    return {device_map.devices[index] for device_map in placement.ranks for index in device_map.costs.blocks}

@@ -1,0 +1,99 @@
+"""Each slow path is in the plan and the log, with its reason. What the loaded model does is the judge."""
+
+import json
+
+import pytest
+
+import snugfit
+from snugfit.architectures.experts import Experts
+from snugfit.model.fused import FusedBlock
+from tests.helpers.device_maps import place_on
+from tests.helpers.tiny import edit_json, make_model
+
+ROUNDED = {"load_in_8bit": True}
+
+
+def sentences_with(plan, words):
+    return [sentence for sentence in plan.slow_paths if words in sentence]
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "options", "reason"),
+    [
+        ("llama", {}, ROUNDED, None),
+        ("mixtral", {}, ROUNDED, None),
+        ("llama", {}, {}, "needs quantized weights"),
+        ("mixtral", {}, {}, "needs quantized weights"),
+        ("llama", {"hidden_act": "gelu"}, ROUNDED, "the model gelu"),
+        ("mixtral", {"hidden_act": "gelu"}, ROUNDED, "the model gelu"),
+        ("llama", {}, ROUNDED | {"kv_cache_dtype": "fp8"}, "FP8 KV cache"),
+        ("gemma2", {}, ROUNDED, "Llama's structure"),
+        ("deepseek_v2", {}, ROUNDED, "Llama's structure"),
+    ],
+)
+def test_the_plan_says_which_blocks_and_experts_are_not_fused(tmp_path, caplog, family, config, options, reason):
+    folder = make_model(tmp_path, family, **config)
+    with snugfit.load(folder, max_model_len=16, **options) as model:
+        blocks = model._engine.runner.model.blocks
+        experts = [module for block in blocks for module in block.module.modules() if isinstance(module, Experts)]
+        assert all(isinstance(block.fast, FusedBlock) == (reason is None) for block in blocks)
+        unfused = sentences_with(model.plan, "2 of 2 blocks run unfused")
+        assert [reason in sentence for sentence in unfused] == ([True] if reason else [])
+        assert bool(sentences_with(model.plan, "one by one")) == any(not module.fused for module in experts)
+        assert model.plan.slow_paths == snugfit.plan(folder, max_model_len=16, **options).slow_paths
+        assert all(sentence in caplog.text for sentence in model.plan.slow_paths)
+
+
+def test_a_quantized_model_with_no_options_takes_no_slow_path(compressed):
+    assert snugfit.load(compressed).plan.slow_paths == []
+
+
+def test_experts_on_disk_are_reported(tmp_path, monkeypatch):
+    folder = make_model(tmp_path / "model", "mixtral")
+    place_on(monkeypatch, ["disk", "cpu"], "cpu")
+    model = snugfit.load(folder, disk=True, disk_cache_dir=tmp_path, **ROUNDED)
+    assert sentences_with(model.plan, "1 of 2 blocks run their experts one by one: offloaded experts")
+
+
+def test_a_slow_path_that_is_found_while_loading_joins_the_plan(compressed, monkeypatch):
+    monkeypatch.setattr("snugfit.model.fused._TOLERANCE", -1)
+    assert len(sentences_with(snugfit.load(compressed).plan, "gave another result")) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"dtype": "float32"}, "take the reference path: --dtype float32"),
+        ({"kv_cache_dtype": "fp8"}, "take the reference attention"),
+        ({"tensor_parallel_size": 2}, "tensor-parallel ranks"),
+        ({"gpu_memory": 8, "enforce_eager": True}, "without CUDA graphs: --enforce-eager"),
+        ({"gpu_memory": "8,8", "pipeline_parallel_size": 2}, "without CUDA graphs: the model is split"),
+        ({"gpu_memory": 8, "gpu_layers": 1}, "without CUDA graphs: the blocks are on several devices"),
+        ({"gpu_memory": 8, "max_num_seqs": 33}, "more than 32 sequences"),
+        ({"gpu_memory": 8, "speculate": 2}, "draft tokens"),
+    ],
+)
+def test_an_option_that_costs_a_fast_path_is_named(compressed, options, words):
+    assert sentences_with(snugfit.plan(compressed, **options), words)
+
+
+def test_one_gpu_takes_no_slow_path(compressed):
+    assert snugfit.plan(compressed, gpu_memory=8).slow_paths == []
+
+
+def test_long_rope_turns_prefix_caching_off_only_past_its_threshold(tmp_path):
+    folder = make_model(tmp_path, "phi3")
+    factors = [1.0] * 16
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": factors, "long_factor": factors}
+    edit_json(folder / "config.json", rope_parameters=rope, original_max_position_embeddings=64, sliding_window=None)
+    for max_model_len in (64, 65):
+        model = snugfit.load(folder, max_model_len=max_model_len)
+        is_reported = bool(sentences_with(model.plan, "Prefix caching is off: long RoPE"))
+        assert is_reported == (max_model_len > 64)
+        assert model._engine.scheduler.enable_prefix_caching != is_reported
+
+
+def test_the_command_prints_them(cli, llama):
+    sentences = json.loads(cli("plan", llama, "--json").out)["slow_paths"]
+    assert sentences
+    assert sentences[0] in cli("plan", llama).out
