@@ -93,7 +93,7 @@ def test_tied_embeddings_are_stored_once(tmp_path, out, caplog, quantize_embeddi
     assert report.passed
     assert relative_error(snugfit.load(out).logits(IDS), stock_logits(source, IDS)) < 0.04
     if quantize_embedding:
-        assert "transformers does not load it" in caplog.text
+        assert "transformers does not load a quantized embedding" in caplog.text
     else:
         assert_stock_agrees(out)
 

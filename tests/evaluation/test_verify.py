@@ -94,6 +94,7 @@ def test_a_nan_of_one_byte_is_named_and_not_converted(llama, tmp_path, out, cli,
     snugfit.compress(llama, folder, scheme=scheme, **QUICK)
     edit_tensors(folder, lambda tensors: tensors[name][3, 1].fill_(-torch.nan))
     assert verify(folder).problems[0] == f"{name} holds NaN or infinity."
+    (folder / "snugfit.json").unlink()  # its checksums would refuse the model first
     result = cli("convert", folder, out, "--format", "compressed-tensors")
     assert result.status == 2 and f"{name} holds NaN" in result.err
 

@@ -102,6 +102,6 @@ def test_flags_that_cannot_work_are_refused(cli, compressed, flags, words):
     assert result.status and words in json.loads(result.out)["error"]
 
 
-def test_a_taken_port_is_named_before_the_model_loads(cli):
+def test_a_taken_port_is_named_before_the_model_loads(cli, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "already in use" in cli("serve", "absent", "--port", taken.getsockname()[1]).err
+        assert "already in use" in cli("serve", tmp_path, "--port", taken.getsockname()[1]).err

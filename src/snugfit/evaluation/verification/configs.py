@@ -1,5 +1,6 @@
 """A checkpoint's config, generation config and image settings beside its source's."""
 
+import json
 import re
 import reprlib
 from collections.abc import Mapping
@@ -11,12 +12,14 @@ from snugfit.checkpoint.localpaths import without_local_paths
 from snugfit.checkpoint.reader import CONFIG
 from snugfit.evaluation.verification.findings import Findings
 from snugfit.model.generation_config import GENERATION_CONFIG, generation_config
+from snugfit.model.vision import image_processor
 
 # These change no answer, or are judged with the tensors or the tokenizer.
 _IGNORED = re.compile(
     r"_.*|.*_version|.*dropout.*|output_.*|(bos|eos|pad)_token_id|(torch_)?dtype|(quantization|compression)_config"
     r"|auto_map|use_cache|cache_implementation|tie_word_embeddings|initializer_(range|factor)|pretraining_tp"
-    r"|gradient_checkpointing|router_aux_loss_coef|id2label|label2id|(image_)?processor_(class|type)"
+    r"|gradient_checkpointing|router_aux_loss_coef|id2label|label2id"
+    r"|(image_)?processor_(class|type)|image_seq_length"
 )
 # transformers reads these from any model's config, though its class lacks them: in the masks, the cache, the rotary
 # embedding and the loader. Each has the value that does what leaving it out does.
@@ -88,16 +91,24 @@ def compare_configs(model: MetaModel, source: MetaModel, findings: Findings) -> 
     _compare_generation(
         _published(generation_config(model), model), _published(generation_config(source), source), findings
     )
-    if source_settings := source.family.has_vision_encoder and image_settings(source.checkpoint.folder):
-        if settings := image_settings(model.checkpoint.folder):
-            _compare(
-                "The image processor's config",
-                _published(settings, model),
-                _published(source_settings, source),
-                findings,
-            )
-        else:
-            findings.problems.append("The image processor's config is missing, and the source has one.")
+    source_settings = _image_settings(source)
+    if not source_settings:
+        return
+    if settings := _image_settings(model):
+        _compare("The image processor's config", settings, source_settings, findings)
+    else:
+        findings.problems.append("The image processor's config is missing, and the source has one.")
+
+
+def _image_settings(meta_model: MetaModel) -> dict[str, Any] | None:
+    """As the processor resolves them, where snugfit builds one. The original LLaVA keeps them with its vision encoder."""
+    checkpoint = meta_model.checkpoint
+    if not meta_model.family.has_vision_encoder:
+        return None
+    settings = image_settings(checkpoint.vision_encoder_folder or checkpoint.folder)
+    if settings and meta_model.family.takes_images:
+        settings = json.loads(image_processor(meta_model).to_json_string())
+    return settings and _published(settings, meta_model)
 
 
 def _resolved(meta_model: MetaModel) -> dict[str, Any]:
