@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from common import describe_machine, measured, print_table
 
-SHAPE = {
+DIMENSIONS = {
     "vocab_size": 4096,
     "hidden_size": 512,
     "intermediate_size": 1280,
@@ -38,11 +38,11 @@ DEPTH, SAMPLES, SEQ_LEN = 3, 16, 256
 
 def random_model(folder: Path, depth: int) -> Path:
     torch.manual_seed(0)
-    config = transformers.DeepseekV2Config(num_hidden_layers=depth, **SHAPE)
+    config = transformers.DeepseekV2Config(num_hidden_layers=depth, **DIMENSIONS)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.get_input_embeddings().weight.data.normal_()  # or the blocks would swamp it, and routing would be chaotic
     model.save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(SHAPE["vocab_size"])}, "w0"))
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(DIMENSIONS["vocab_size"])}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     return folder
@@ -50,7 +50,7 @@ def random_model(folder: Path, depth: int) -> Path:
 
 def random_text(path: Path, samples: int) -> Path:
     rng = random.Random(0)
-    texts = (" ".join(f"w{rng.randrange(SHAPE['vocab_size'])}" for _ in range(SEQ_LEN)) for _ in range(samples))
+    texts = (" ".join(f"w{rng.randrange(DIMENSIONS['vocab_size'])}" for _ in range(SEQ_LEN)) for _ in range(samples))
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return path
 

@@ -24,7 +24,7 @@ from tests.helpers.gpu_cases import ATTENTIONS, LLAMA_8B, attention_error, exper
 from tests.helpers.matrices import KINDS
 from tests.helpers.tiny import (
     FAMILIES,
-    MIXTURES,
+    MOE_FAMILIES,
     QUICK,
     make_model,
     random_ids,
@@ -76,7 +76,7 @@ def runs(model, gpu_memory=8, **options):
 
 
 def family_runs(family, folder):
-    make_model(folder, family, **(FAMILIES | MIXTURES)[family])
+    make_model(folder, family, **(FAMILIES | MOE_FAMILIES)[family])
     with snugfit.load(folder, dtype="float32", gpu_memory=8) as exact:
         below(1e-4, relative_error(exact.logits(random_ids(40)), stock_logits(folder, random_ids(40))))
     runs(folder, load_in_4bit=True)
@@ -114,7 +114,7 @@ CHECKS = {
     f"{name} {case}": partial(check, case)
     for name, check, cases in [
         ("compress, run and offload", real_shape_works, ["llama", "mixtral"]),
-        ("family", family_runs, FAMILIES | MIXTURES),
+        ("family", family_runs, FAMILIES | MOE_FAMILIES),
         ("scheme", scheme_works, SCHEMES),
         ("matmul", multiplies, KINDS),
         ("experts", routes, ["int4", "int4 shuffled", "nvfp4"]),

@@ -17,7 +17,7 @@ from snugfit.compression.modifiers import MODIFIERS
 from snugfit.config.presets import SCHEMES
 from snugfit.config.settings import Settings
 from tests.helpers.serving import in_thread
-from tests.helpers.tiny import MIXTURES, QUICK, make_model
+from tests.helpers.tiny import MOE_FAMILIES, QUICK, make_model
 from tests.helpers.vision import original_llava
 
 PINNED = tomllib.loads(Path(__file__).with_name("public_names.toml").read_text())
@@ -94,7 +94,7 @@ def test_json_keys(cli, llama, compressed, out, tmp_path):
 
 
 def test_stored_files(tmp_path, out, monkeypatch):
-    source = make_model(tmp_path / "source", next(iter(MIXTURES)))
+    source = make_model(tmp_path / "source", next(iter(MOE_FAMILIES)))
     (source / "README.md").write_text("A model.")
     steps = []
     write = Journal.write

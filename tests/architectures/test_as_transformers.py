@@ -14,7 +14,7 @@ from snugfit.model.layerwise import Batch, LayerwiseRunner
 from snugfit.model.loader import LazyLoader
 from tests.helpers.tiny import (
     FAMILIES,
-    MIXTURES,
+    MOE_FAMILIES,
     VOCABULARY,
     edit_json,
     edit_tensors,
@@ -100,7 +100,7 @@ def test_a_float32_router_is_not_rounded(tmp_path):
         tensors["model.layers.1.mlp.gate.e_score_correction_bias"] = 8 + torch.tensor([0.0, 0.01, 0.02, 0.03])
         tensors["model.layers.1.mlp.gate.weight"] = tensors["model.layers.1.mlp.gate.weight"].float() / 201
 
-    source = make_model(tmp_path, "deepseek_v3", **MIXTURES["deepseek_v3"])
+    source = make_model(tmp_path, "deepseek_v3", **MOE_FAMILIES["deepseek_v3"])
     edit_tensors(source, narrow_the_choice)
     with snugfit.load(source, dtype="bfloat16") as model:
         assert relative_error(model.logits(IDS), stock_logits(source, IDS)) < 0.05
@@ -118,7 +118,7 @@ def test_a_nan_in_fp8_is_refused_on_every_path(llama, out, tmp_path, scheme, par
 
 
 def test_a_prediction_layer_is_no_fault(tmp_path, out, caplog):
-    source = make_model(tmp_path / "source", "deepseek_v3", **MIXTURES["deepseek_v3"], num_hidden_layers=3)
+    source = make_model(tmp_path / "source", "deepseek_v3", **MOE_FAMILIES["deepseek_v3"], num_hidden_layers=3)
     edit_json(source / "config.json", num_hidden_layers=2, num_nextn_predict_layers=1)
     edit_tensors(source, lambda tensors: tensors.update({"model.layers.2.embed_tokens.weight": -tensors[EMBEDDING]}))
     assert relative_error(logits(source), stock_logits(source, IDS)) < 1e-4
@@ -126,11 +126,11 @@ def test_a_prediction_layer_is_no_fault(tmp_path, out, caplog):
     assert report.passed and report.warnings == [] and "not part of the model" not in caplog.text
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *MIXTURES, "gpt_neox", "gemma4_text"])
+@pytest.mark.parametrize("family", [*FAMILIES, *MOE_FAMILIES, "gpt_neox", "gemma4_text"])
 @torch.no_grad()
 def test_a_walk_gives_transformers_logits(tmp_path, family):
     source = make_model(
-        tmp_path, family, torch.float32, **(FAMILIES | MIXTURES | {"gemma4_text": GEMMA4}).get(family, {})
+        tmp_path, family, torch.float32, **(FAMILIES | MOE_FAMILIES | {"gemma4_text": GEMMA4}).get(family, {})
     )
     windows = [random_ids(length, seed)[0].tolist() for seed, length in enumerate([30, 30, 11])]
     loader = LazyLoader.of(MetaModel(Checkpoint(source)), torch.device("cpu"))
@@ -153,7 +153,7 @@ def test_a_wrong_walk_fails_the_verification(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
 def test_a_wrong_kernel_for_experts_is_named_and_not_used(tmp_path, out, monkeypatch, caplog, family):
-    snugfit.compress(make_model(tmp_path / "source", family, **MIXTURES[family]), out, group_size=32, **ROUNDED)
+    snugfit.compress(make_model(tmp_path / "source", family, **MOE_FAMILIES[family]), out, group_size=32, **ROUNDED)
     logits(out, dtype="auto")
     assert "one by one" not in caplog.text
     right = PackedExperts.__call__

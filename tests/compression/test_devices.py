@@ -11,7 +11,7 @@ from snugfit.model import devices
 from snugfit.quantization.search import Search
 from snugfit.utils import machine
 from tests.helpers.gpus import fake_gpus
-from tests.helpers.tiny import MIXTURES, QUICK, make_model, random_ids, relative_error, stock_logits
+from tests.helpers.tiny import MOE_FAMILIES, QUICK, make_model, random_ids, relative_error, stock_logits
 
 
 def test_no_tensor_is_made_on_the_default_device(llama, compressed, out, data):
@@ -29,7 +29,7 @@ def test_no_tensor_is_made_on_the_default_device(llama, compressed, out, data):
     "options", [{"scheme": "NVFP4", "sparsity": "2:4", "kv_cache_dtype": "fp8"}, {"bits": 4.5}, {"scheme": "W8A8"}]
 )
 def test_nor_is_one_by_any_scheme_or_by_experts(tmp_path, out, data, options, monkeypatch):
-    source = make_model(tmp_path / "source", "mixtral", **MIXTURES["mixtral"])
+    source = make_model(tmp_path / "source", "mixtral", **MOE_FAMILIES["mixtral"])
     monkeypatch.setattr(Search, "native", Search.in_torch)  # as on a GPU
     with torch.device("meta"):
         assert snugfit.compress(source, out, device="cpu", data=data, **options, **QUICK).passed
@@ -58,7 +58,7 @@ def test_products_are_rounded_only_where_torch_has_no_wider_ones(monkeypatch, ca
 
 
 def test_activations_on_a_gpu_or_on_disk_give_the_same_model(tmp_path, data, monkeypatch):
-    source, tables = make_model(tmp_path / "source", "deepseek_v2", **MIXTURES["deepseek_v2"]), []
+    source, tables = make_model(tmp_path / "source", "deepseek_v2", **MOE_FAMILIES["deepseek_v2"]), []
     monkeypatch.setattr(spill, "GpuTable", lambda values, real=spill.GpuTable: tables.append(1) or real(values))
     made = {}
     for share in (0, 3e-5, 0.75):  # of 16 GiB: no table, some, and all

@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard
 
 import snugfit
 from snugfit.compression.documents.origin import Origin, inherited_metadata
-from tests.helpers.tiny import MIXTURES, QUICK, make_model
+from tests.helpers.tiny import MOE_FAMILIES, QUICK, make_model
 
 SOURCE_CARD = "---\nlicense: apache-2.0\nlanguage:\n- no\nmodel-index: [{name: x}]\n---\n# The original\n"
 MARKUP = "<img src=x onerror=alert(1)>`|"
@@ -70,7 +70,7 @@ def test_a_source_in_the_hub_cache_is_named_with_its_revision(tmp_path):
 
 
 def test_the_report_draws_each_figure_fetches_nothing_and_shows_names_as_text(page, tmp_path, out):
-    source = make_model(tmp_path / MARKUP, "mixtral", **MIXTURES["mixtral"])
+    source = make_model(tmp_path / MARKUP, "mixtral", **MOE_FAMILIES["mixtral"])
     report, asked = snugfit.compress(source, out, ignore="layers.1.self_attn", **QUICK), []
     page.on("request", lambda request: asked.append(request.url))
     page.goto(url := (out / "snugfit-report.html").as_uri())

@@ -8,7 +8,7 @@ import snugfit
 from tests.helpers.foreign import weights_of
 from tests.helpers.routing import ids_without_router_ties, token_errors
 from tests.helpers.tiny import (
-    MIXTURES,
+    MOE_FAMILIES,
     QUICK,
     edit_tensors,
     make_model,
@@ -22,9 +22,9 @@ IDS = random_ids(40)
 ROUTER = "model.layers.0.block_sparse_moe.gate.weight"
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_every_expert_is_calibrated_and_routers_stay_float(tmp_path, out, data, family):
-    source = make_model(tmp_path / "source", family, **MIXTURES[family])
+    source = make_model(tmp_path / "source", family, **MOE_FAMILIES[family])
     assert relative_error(snugfit.load(source, dtype="float32").logits(IDS), stock_logits(source, IDS)) < 1e-4
     options = {"group_size": 32, "data": data, "samples": 16, "seq_len": 64, "progress": False}
     report = snugfit.compress(source, out, **options)
@@ -56,7 +56,7 @@ def test_fused_and_separate_experts_give_the_same_weights_at_the_predicted_size(
             tensors |= {f"{block}mlp.experts.gate_up_proj": torch.cat([w1, w3], 1), f"{block}mlp.experts.down_proj": w2}
             tensors[f"{block}mlp.gate.weight"] = tensors.pop(f"{block}block_sparse_moe.gate.weight")
 
-    sources = [make_model(tmp_path / name, "mixtral", **MIXTURES["mixtral"]) for name in ("apart", "fused")]
+    sources = [make_model(tmp_path / name, "mixtral", **MOE_FAMILIES["mixtral"]) for name in ("apart", "fused")]
     edit_tensors(sources[1], fuse)
     for source in sources:
         predicted = snugfit.compress(source, source.with_suffix(".out"), data=data, dry_run=True, **QUICK)
@@ -92,7 +92,7 @@ def test_an_expert_that_gets_no_token_is_calibrated_on_borrowed_ones_and_works(t
 
 
 def test_granites_experts_stay_stacked_if_they_stay_in_float(tmp_path, out, data):
-    source = make_model(tmp_path / "source", "granitemoe", **MIXTURES["granitemoe"])
+    source = make_model(tmp_path / "source", "granitemoe", **MOE_FAMILIES["granitemoe"])
     assert snugfit.compress(source, out, ignore="experts", engine="transformers", data=data, **QUICK).passed
     assert relative_error(snugfit.load(out, dtype="float32").logits(IDS), stock_logits(out, IDS)) < 1e-4
     pruned = {"scheme": "none", "sparsity": "2:4", "engine": "transformers"}
@@ -101,7 +101,7 @@ def test_granites_experts_stay_stacked_if_they_stay_in_float(tmp_path, out, data
 
 
 def test_a_partial_block_of_fp8_is_handled(tmp_path, out, data):
-    settings = MIXTURES["deepseek_v2"] | {"kv_lora_rank": 64, "qk_rope_head_dim": 8}
+    settings = MOE_FAMILIES["deepseek_v2"] | {"kv_lora_rank": 64, "qk_rope_head_dim": 8}
     source = make_model(tmp_path / "source", "deepseek_v2", **settings)
     assert snugfit.compress(source, out, scheme="FP8_BLOCK", group_size=16, data=data, **QUICK).passed
     stem, tensors = "model.layers.0.self_attn.kv_a_proj_with_mqa", tensors_of(out)
@@ -132,7 +132,7 @@ UNCONVERTED = "issues during automatic conversion of the weights"
     ],
 )
 def test_inspect_says_whether_transformers_reads_a_mixture_rightly(tmp_path, out, family, options, outcome):
-    source = make_model(tmp_path / "source", family, **MIXTURES[family])
+    source = make_model(tmp_path / "source", family, **MOE_FAMILIES[family])
     assert snugfit.compress(source, out, algorithm="rtn", progress=False, **options).passed
     assert snugfit.inspect(out).engines["transformers"]["ok"] == (outcome == "right")
     if outcome == UNCONVERTED:
@@ -151,7 +151,7 @@ def test_inspect_says_whether_transformers_reads_a_mixture_rightly(tmp_path, out
 
 @pytest.mark.parametrize("family", ["granitemoe", "granitemoeshared"])
 def test_convert_leaves_experts_stacked_where_transformers_could_not_stack_them(tmp_path, out, family):
-    source = make_model(tmp_path / "source", family, torch.float32, **MIXTURES["granitemoe"])
+    source = make_model(tmp_path / "source", family, torch.float32, **MOE_FAMILIES["granitemoe"])
     snugfit.convert(source, out, format="bf16", allow_lossy=True, progress=False)
     assert snugfit.inspect(out).engines["transformers"]["ok"]
     torch.testing.assert_close(tensors_of(out), {name: t.bfloat16() for name, t in tensors_of(source).items()})

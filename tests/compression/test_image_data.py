@@ -14,8 +14,8 @@ import snugfit
 from snugfit.data import read_records
 from snugfit.model.images import open_image
 from tests.helpers.tiny import (
+    DIMENSIONS,
     QUICK,
-    SHAPE,
     edit_tensors,
     relative_error,
     save_tokenizer,
@@ -43,7 +43,7 @@ def smolvlm(tmp_path_factory):
     transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=TEMPLATE).save_pretrained(folder)
     vision_encoder = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Idefics3Config(
-        text_config=SHAPE | {"model_type": "llama", "vocab_size": 272},
+        text_config=DIMENSIONS | {"model_type": "llama", "vocab_size": 272},
         vision_config=vision_encoder | {"image_size": 32, "patch_size": 8},
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=0,

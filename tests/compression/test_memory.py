@@ -89,7 +89,7 @@ def test_sizes_take_units(text, sizes):
 @pytest.mark.parametrize("text", ["", "-1", "1,5", "1.5.2", "7 gigs", "nan"])
 def test_what_is_not_one_size_is_refused(text):
     with pytest.raises(snugfit.InputError, match="give a size such as"):
-        parse_sizes(text, "--max-memory", most=1)
+        parse_sizes(text, "--max-memory", max_count=1)
 
 
 def test_an_estimate_of_time_has_one_unit():

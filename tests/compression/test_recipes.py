@@ -4,7 +4,7 @@ import pytest
 
 import snugfit
 from snugfit.compression.recipe_file import read_recipe
-from tests.helpers.tiny import MIXTURES, QUICK, make_model, random_ids, relative_error, stock_logits, tensors_of
+from tests.helpers.tiny import MOE_FAMILIES, QUICK, make_model, random_ids, relative_error, stock_logits, tensors_of
 
 PLAIN = """\
 first_stage:
@@ -35,7 +35,7 @@ def saved(tmp_path):
     ],
 )
 def test_the_recipes_that_users_have_run(shared, tmp_path, out, data, name, scheme, sparsity):
-    source = make_model(tmp_path / "source", "mixtral", **MIXTURES["mixtral"])
+    source = make_model(tmp_path / "source", "mixtral", **MOE_FAMILIES["mixtral"])
     report = snugfit.compress(source, out, recipe=shared / "recipes" / f"{name}.yaml", data=data, **QUICK)
     assert (report.passed, report.schemes, report.sparsity) == (True, {scheme: 32}, sparsity)
     norm = "model.layers.0.input_layernorm.weight"

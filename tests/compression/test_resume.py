@@ -13,7 +13,7 @@ import pytest
 import snugfit
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.compression.journal import Journal
-from tests.helpers.tiny import MIXTURES, QUICK, edit_tensors, make_model, write_jsonl
+from tests.helpers.tiny import MOE_FAMILIES, QUICK, edit_tensors, make_model, write_jsonl
 
 FLAGS = ["--samples", "8", "--seq-len", "48", "--json"]
 
@@ -69,7 +69,7 @@ def test_a_killed_process_is_resumed_by_the_same_command(deep, out, work, data, 
     ids=str,
 )
 def test_scales_folds_widths_own_text_and_the_report_survive(tmp_path, out, data, monkeypatch, options):
-    source, options = make_model(tmp_path / "source", "mixtral", **MIXTURES["mixtral"]), {"data": data} | options
+    source, options = make_model(tmp_path / "source", "mixtral", **MOE_FAMILIES["mixtral"]), {"data": data} | options
     stop_at(monkeypatch, "block-2", source, out, **options)
     resumed, unbroken = (snugfit.compress(source, folder, **options, **QUICK) for folder in (out, tmp_path / "whole"))
     assert (resumed.resumed_layers, unbroken.resumed_layers) == (1, 0)
@@ -122,7 +122,7 @@ def test_damaged_work_is_done_again(llama, out, work, data, tmp_path, monkeypatc
 
 
 def test_two_ranks_give_one_ranks_result(tmp_path, out, data):
-    source = make_model(tmp_path / "source", "mixtral", **MIXTURES["mixtral"])
+    source = make_model(tmp_path / "source", "mixtral", **MOE_FAMILIES["mixtral"])
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
     options = ["--data", data, "--scheme", "FP8", "--smoothing", "0.5", *FLAGS]
     command = [*launch, "--master-port", str(20000 + os.getpid() % 9000), "-m", "snugfit", "compress", source, out]

@@ -9,7 +9,6 @@ import torch
 import transformers
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from write_architectures import stacks_experts
 
 import snugfit
 from snugfit.checkpoint.reader import Checkpoint
@@ -19,7 +18,8 @@ from snugfit.conversion.compatibility.layers import LayerFacts
 from snugfit.conversion.compatibility.rules import ENGINES
 from snugfit.formats.layouts import Catalog
 from tests.helpers.foreign import assert_same_weights, to_gptq, weights_of
-from tests.helpers.tiny import MIXTURES, QUICK, edit_json, edit_tensors, make_model, tensors_of
+from tests.helpers.tiny import MOE_FAMILIES, QUICK, edit_json, edit_tensors, make_model, tensors_of
+from tests.write_architectures import stacks_experts
 
 ROUNDED = {"algorithm": "rtn", "progress": False}
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
@@ -35,7 +35,7 @@ FP8 = INT8 | {"type": "float"}
 
 @pytest.fixture(scope="module")
 def mixtral(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("mixtral"), "mixtral", **MIXTURES["mixtral"])
+    return make_model(tmp_path_factory.mktemp("mixtral"), "mixtral", **MOE_FAMILIES["mixtral"])
 
 
 def verdict(folder, engine):
@@ -186,7 +186,7 @@ def test_w4a8_with_a_weight_in_each_byte_is_read_and_repacked_exactly(llama, tmp
         ("llama", {}, "W6A16", "2, 4 or 8 bits"),
         ("llama", {}, "W4A16_ASYM", "symmetric"),
         ("llama", {"tie_word_embeddings": True}, "W4A16", "cannot tie"),
-        ("mixtral", MIXTURES["mixtral"], "W4A16", "keeps the embedding in float"),
+        ("mixtral", MOE_FAMILIES["mixtral"], "W4A16", "keeps the embedding in float"),
     ],
 )
 def test_vllm_takes_some_quantized_embeddings(tmp_path, out, family, settings, scheme, refusal):
@@ -272,7 +272,7 @@ def test_a_prediction_layer_is_no_fault(tmp_path, out, prefix):
             tensors[name.replace("model.layers.1.", prefix)] = tensors[name].clone()
         tensors[f"{prefix}eh_proj.weight"] = torch.zeros(128, 256, dtype=torch.bfloat16)
 
-    source = make_model(tmp_path / "source", "deepseek_v3", **MIXTURES["deepseek_v3"])
+    source = make_model(tmp_path / "source", "deepseek_v3", **MOE_FAMILIES["deepseek_v3"])
     edit_tensors(source, add_prediction_layer)
     snugfit.compress(source, out, scheme="W8A16", engine="transformers", **ROUNDED)
     for found in map(snugfit.inspect, (source, out)):
@@ -302,7 +302,7 @@ def test_what_transformers_holds_in_float32_stays_so(tmp_path, data, dtype):
         tensors[BIAS] = 8 + torch.tensor([0.0, 0.01, 0.02, 0.03])  # all one value in bfloat16
         tensors[ROUTER] = tensors[ROUTER].float() * 1.001
 
-    source = make_model(tmp_path / "source", "deepseek_v3", dtype, **MIXTURES["deepseek_v3"])
+    source = make_model(tmp_path / "source", "deepseek_v3", dtype, **MOE_FAMILIES["deepseek_v3"])
     edit_tensors(source, widen)
     snugfit.compress(source, tmp_path / "ct", scheme="W8A8", data=data, **QUICK)
     for format in ("gptq", "fp8", "bf16"):

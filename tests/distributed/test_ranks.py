@@ -27,7 +27,15 @@ from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Catalog
 from tests.helpers.foreign import to_gptq
-from tests.helpers.tiny import FAMILIES, MIXTURES, edit_tensors, make_model, random_ids, relative_error, stock_logits
+from tests.helpers.tiny import (
+    FAMILIES,
+    MOE_FAMILIES,
+    edit_tensors,
+    make_model,
+    random_ids,
+    relative_error,
+    stock_logits,
+)
 from tests.helpers.vision import ask, original_llava
 
 IDS = random_ids(40)
@@ -67,9 +75,9 @@ def test_every_format_gives_the_same_logits_on_one_two_and_three_ranks(case, in_
     assert relative_error(two, one) < 1e-5 and relative_error(three, one) < 1e-5
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *MIXTURES])
+@pytest.mark.parametrize("family", [*FAMILIES, *MOE_FAMILIES])
 def test_every_family_gives_stock_logits_when_cut_both_ways(tmp_path, family, in_threads):
-    folder = make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
+    folder = make_model(tmp_path, family, **(FAMILIES | MOE_FAMILIES)[family])
     expected = stock_logits(folder, IDS)
     assert relative_error(logits_on(folder, 3), expected) < 1e-4
     assert relative_error(logits_on(folder, 2, 2), expected) < 1e-4

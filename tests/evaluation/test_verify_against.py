@@ -13,7 +13,7 @@ from snugfit.evaluation.verification.configs import GENERATION_DEFAULTS
 from tests.helpers.tiny import (
     EOS,
     FAMILIES,
-    MIXTURES,
+    MOE_FAMILIES,
     QUICK,
     TEMPLATE,
     edit_json,
@@ -191,7 +191,7 @@ def test_the_generation_defaults_are_those_of_transformers():
     ],
 )
 def test_a_float_tensor_that_the_text_hardly_shows_is_named(tmp_path, out, family, name, spoil):
-    source = make_model(tmp_path / "source", family, **(FAMILIES | MIXTURES)[family])
+    source = make_model(tmp_path / "source", family, **(FAMILIES | MOE_FAMILIES)[family])
     assert snugfit.compress(source, out, group_size=32, **ROUNDED).passed
     copy = unrecorded(out, tmp_path)
     edit_tensors(copy, lambda tensors: spoil(tensors[name]))
@@ -227,7 +227,7 @@ def test_a_float_vision_tower_and_the_image_settings_are_judged(tmp_path, out):
     ],
 )
 def test_a_folded_block_is_judged_at_few_bits(tmp_path, out, data, family, layers):
-    source = make_model(tmp_path / "source", family, **(FAMILIES | MIXTURES).get(family, {}))
+    source = make_model(tmp_path / "source", family, **(FAMILIES | MOE_FAMILIES).get(family, {}))
     report = snugfit.compress(source, out, scheme="W2A16", group_size=32, smoothing=0.5, data=data, **QUICK)
     assert report.passed
     copy = unrecorded(out, tmp_path)
@@ -247,7 +247,7 @@ def test_scales_folded_into_experts_must_reach_their_router(tmp_path, folds_rout
             if name.startswith("model.layers.1.mlp") and name.endswith(readers):
                 values.mul_(scales)
 
-    source = make_model(tmp_path / "source", "qwen3_moe", **MIXTURES["qwen3_moe"])
+    source = make_model(tmp_path / "source", "qwen3_moe", **MOE_FAMILIES["qwen3_moe"])
     edit_tensors(copy := unrecorded(source, tmp_path), fold)
     found = problems(copy, source)
     assert found == "" if folds_router else found.startswith("model.layers.1.mlp.gate is off by")

@@ -12,7 +12,7 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
-SHAPE = {
+DIMENSIONS = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -48,7 +48,7 @@ _DEEPSEEK = _LATENT | {
     "n_group": 1,
     "topk_group": 1,
 }
-MIXTURES = {
+MOE_FAMILIES = {
     "mixtral": {"num_local_experts": 4, "intermediate_size": 128},
     "granitemoe": {"num_local_experts": 4, "intermediate_size": 64, "residual_multiplier": 0.5, "logits_scaling": 2.0},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 32},
@@ -63,12 +63,12 @@ def make_model(folder, family="llama", dtype=torch.bfloat16, shard_size="1GB", n
     if family == "gemma3":
         vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
         config = transformers.Gemma3Config(
-            text_config=SHAPE | settings,
+            text_config=DIMENSIONS | settings,
             vision_config=vision | {"image_size": 28, "patch_size": 14},
             mm_tokens_per_image=4,
         )
     else:
-        config = transformers.AutoConfig.for_model(family, **SHAPE | settings)
+        config = transformers.AutoConfig.for_model(family, **DIMENSIONS | settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         # Large enough that attention is not uniform, and that a norm or bias left out would show.

@@ -20,7 +20,7 @@ from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, S
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.weights import DenseWeight, IntegerWeight
 from tests.helpers.matrices import KINDS, of_kind, random_weight
-from tests.helpers.tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error
+from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model, random_ids, relative_error
 
 CPU = torch.device("cpu")
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
@@ -81,10 +81,10 @@ def test_every_kind_of_weight_runs_natively_on_its_own_values(isa, kind, tokens)
 
 
 @every_isa
-@pytest.mark.parametrize("family", [*MIXTURES, "granite"])
+@pytest.mark.parametrize("family", [*MOE_FAMILIES, "granite"])
 def test_native_experts_give_what_they_give_one_by_one(isa, family, tmp_path, monkeypatch):
     monkeypatch.setenv("SNUGFIT_ISA", isa)
-    source = make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
+    source = make_model(tmp_path, family, **(FAMILIES | MOE_FAMILIES)[family])
     model = snugfit.load(source, device="cpu", load_in_4bit=True)
     assert all(block.fast is not block.module for block in model._engine.runner.model.blocks) != ("deepseek" in family)
     for name in ("fuse_experts", "fuse"):

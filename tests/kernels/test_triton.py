@@ -15,7 +15,7 @@ from snugfit.kernels.triton import experts, matmul
 from snugfit.kernels.triton.kernels import TritonKernels
 from tests.helpers.gpu_cases import ATTENTIONS, attention_error, experts_error, linear_error
 from tests.helpers.matrices import KINDS, of_kind
-from tests.helpers.tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error
+from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model, random_ids, relative_error
 
 SIZES = [
     (1, 1152),
@@ -72,7 +72,7 @@ def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkey
         output = compute()
         return SimpleNamespace(replay=lambda: replays.append(output.copy_(compute()))), output
 
-    make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
+    make_model(tmp_path, family, **(FAMILIES | MOE_FAMILIES)[family])
     judge = snugfit.load(tmp_path, dtype="float32", load_in_8bit=True)
     monkeypatch.setattr("snugfit.engine.cuda_graphs.GraphCapturer", lambda _: SimpleNamespace(capture=record))
     monkeypatch.setattr("snugfit.kernels.triton.attention._MAX_SPLITS", 1)

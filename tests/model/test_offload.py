@@ -14,7 +14,7 @@ from snugfit.weights import DenseWeight
 from tests.helpers.device_maps import place_on
 from tests.helpers.gpus import device_of, fake_gpus
 from tests.helpers.routing import ids_without_router_ties, token_errors
-from tests.helpers.tiny import FAMILIES, MIXTURES, make_model, random_ids, relative_error, stock, stock_logits
+from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model, random_ids, relative_error, stock, stock_logits
 from tests.helpers.vision import TILES, ask, original_llava
 
 IDS = random_ids(40)
@@ -62,7 +62,7 @@ def test_the_plan_counts_the_bytes_that_the_blocks_hold(case):
 def test_offloaded_layers_give_one_answer_whether_fetched_or_computed_where_they_lie(
     tmp_path, out, monkeypatch, family, min_tokens
 ):
-    source = make_model(tmp_path / "source", family, **(FAMILIES | MIXTURES)[family])
+    source = make_model(tmp_path / "source", family, **(FAMILIES | MOE_FAMILIES)[family])
     snugfit.compress(source, out, algorithm="rtn", group_size=32, progress=False)
     ids = ids_without_router_ties(out, 40, margin=0.15)
     expected = snugfit.load(out, dtype="float32", device="cpu").logits(ids)
@@ -131,7 +131,7 @@ def test_sliding_layers_reuse_their_pages_and_lose_nothing(tmp_path, family):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v2"])
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "FP8"])
 def test_the_cache_takes_what_the_plan_says(tmp_path, family, kv_cache_dtype):
-    folder = make_model(tmp_path, family, **(FAMILIES | MIXTURES)[family])
+    folder = make_model(tmp_path, family, **(FAMILIES | MOE_FAMILIES)[family])
     model = snugfit.load(folder, device="cpu", kv_cache_dtype=kv_cache_dtype)
     caches = [block.cache for block in model._engine.runner.model.blocks]
     storages = {

@@ -27,7 +27,7 @@ from snugfit.planner.costs import KVCacheSize
 from snugfit.planner.inventory import inventory_of
 from snugfit.planner.planner import Planner
 from snugfit.planner.sharding import plan_shards
-from tests.helpers.tiny import FAMILIES, MIXTURES, make_model
+from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model
 
 GIB = 2**30
 PARTS = ("weights", "vision", "cache", "scratch")
@@ -93,9 +93,9 @@ def test_a_silent_config_means_what_it_means_to_transformers(tmp_path, model_typ
     assert model_spec(checkpoint) == model_spec(checkpoint, transformers.AutoConfig.for_model(model_type).to_dict())
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *MIXTURES])
+@pytest.mark.parametrize("family", [*FAMILIES, *MOE_FAMILIES])
 def test_the_config_alone_gives_the_plan_that_the_headers_give(tmp_path, family):
-    folder = make_model(tmp_path / "model", family, **(FAMILIES | MIXTURES)[family])
+    folder = make_model(tmp_path / "model", family, **(FAMILIES | MOE_FAMILIES)[family])
     alone = described(tmp_path / "alone", **json.loads((folder / "config.json").read_text()))
     stored, imagined = (snugfit.plan(model, gpu_memory=8, cpu_memory=0) for model in (folder, alone))
     assert imagined.parameters == pytest.approx(stored.parameters, abs=8)  # DeepSeek V3's routers have a buffer

@@ -8,7 +8,7 @@ import snugfit
 from snugfit.architectures.experts import Experts
 from snugfit.model.fused import FusedBlock
 from tests.helpers.device_maps import place_on
-from tests.helpers.tiny import edit_json, make_model
+from tests.helpers.tiny import MOE_FAMILIES, edit_json, make_model
 
 ROUNDED = {"load_in_8bit": True}
 
@@ -28,7 +28,7 @@ def sentences_with(plan, words):
         ("mixtral", {"hidden_act": "gelu"}, ROUNDED, "the model gelu"),
         ("llama", {}, ROUNDED | {"kv_cache_dtype": "fp8"}, "FP8 KV cache"),
         ("gemma2", {}, ROUNDED, "Llama's structure"),
-        ("deepseek_v2", {}, ROUNDED, "Llama's structure"),
+        ("deepseek_v2", MOE_FAMILIES["deepseek_v2"], ROUNDED, "Llama's structure"),
     ],
 )
 def test_the_plan_says_which_blocks_and_experts_are_not_fused(tmp_path, caplog, family, config, options, reason):

@@ -31,11 +31,11 @@ class Encoder(Protocol):
 
 
 def shuffled_windows(
-    records: Iterable[Record], encoder: Encoder, length: int, seed: int, most: int
+    records: Iterable[Record], encoder: Encoder, length: int, seed: int, max_records: int
 ) -> Iterator[Window]:
-    """Windows of `most` records drawn by the seed: one from each, then the rest in turn, and short text last."""
+    """Windows of `max_records` records drawn by the seed: one from each, then the rest in turn, and short text last."""
     with temporary_shelf() as drawn, temporary_shelf() as later:
-        _draw((part for record in records for part in shortened(record)), seed, most, drawn)
+        _draw((part for record in records for part in shortened(record)), seed, max_records, drawn)
         for position, record in enumerate(drawn):
             tokens = encoder.encode_record(record)
             if isinstance(tokens, MultimodalWindow):  # never cut through a picture
@@ -54,13 +54,13 @@ def shuffled_windows(
         yield from later
 
 
-def _draw(records: Iterable[Record], seed: int, most: int, shelf: Shelf) -> None:
-    """Leaves on the shelf the `most` records of lowest rank."""
+def _draw(records: Iterable[Record], seed: int, max_records: int, shelf: Shelf) -> None:
+    """Leaves on the shelf the `max_records` records of lowest rank."""
     highest_first: list[tuple[int, int, bytes]] = []
     for number, record in enumerate(records):
         rank = _rank(record, seed)
         entry = (-int.from_bytes(rank), number, rank)
-        if len(highest_first) < most:
+        if len(highest_first) < max_records:
             heapq.heappush(highest_first, entry)
         elif entry[0] > highest_first[0][0]:
             _, dropped_number, dropped_rank = heapq.heapreplace(highest_first, entry)

@@ -101,7 +101,7 @@ def compare_configs(model: MetaModel, source: MetaModel, findings: Findings) -> 
 
 
 def _image_settings(meta_model: MetaModel) -> dict[str, Any] | None:
-    """As the processor resolves them, where snugfit builds one. The original LLaVA keeps them with its vision encoder."""
+    """As the processor resolves them, where snugfit builds one. The original LLaVA keeps them apart."""
     checkpoint = meta_model.checkpoint
     if not meta_model.family.has_vision_encoder:
         return None

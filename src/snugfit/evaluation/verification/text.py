@@ -65,7 +65,7 @@ def _windows(
     if data == _PASSAGES and not tokenizer.has_template:
         records = (record for record in records if isinstance(record, str))
     length = min(length, meta_model.max_model_len)
-    windows = take_tokens(shuffled_windows(records, tokenizer, length, seed=0, most=max(1, tokens // 8)), tokens)
+    windows = take_tokens(shuffled_windows(records, tokenizer, length, seed=0, max_records=max(1, tokens // 8)), tokens)
     if not any(len(window) > 1 for window in windows):
         raise InputError(f"{data} holds no sample of two tokens or more.")
     return windows
