@@ -3,7 +3,7 @@ BIN := .venv/bin
 NATIVE := pyproject.toml CMakeLists.txt constraints.txt $(wildcard packaging/* csrc/*.* csrc/*/*.*)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install demo test lint gpu-check test-avx512-emulated
+.PHONY: install demo test test-quick lint gpu-check test-avx512-emulated
 
 install: .venv/.installed
 
@@ -13,6 +13,9 @@ demo: .venv/.installed
 
 test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+test-quick: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m "not (slow or download or browser or qemu or gpu)"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
