@@ -134,6 +134,41 @@ def test_tasks_outside_a_git_repository_print_no_error(llama, tmp_path, monkeypa
     assert "fatal" not in capfd.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"num_fewshot": None, "apply_chat_template": False}, {"num_fewshot": 2, "apply_chat_template": True}],
+    ids=["defaults", "chat"],
+)
+def test_tasks_are_asked_and_scored_as_simple_evaluate_does(llama, tmp_path, monkeypatch, options):
+    from lm_eval import simple_evaluate
+
+    from snugfit.evaluation.comparison.harness import HarnessModel
+    from snugfit.evaluation.comparison.tasks import Tasks
+
+    local_gsm8k(tmp_path, monkeypatch)
+    sampled = {
+        "dataset_path": "openai/gsm8k",
+        "dataset_name": "main",
+        "test_split": "test",
+        "fewshot_split": "train",
+        "doc_to_text": "question",
+        "doc_to_target": "answer",
+        "generation_kwargs": {"until": [], "do_sample": True, "temperature": 1.0, "max_gen_toks": 6},
+        "metric_list": [{"metric": "exact_match"}],
+    }
+    configs = {"unstated": {}, "zero_shot": {"num_fewshot": 0}, "three_shot": {"num_fewshot": 3}}
+    (tmp_path / "tasks").mkdir()
+    for name, config in configs.items():
+        (tmp_path / f"tasks/{name}.yaml").write_text(json.dumps({"task": name} | sampled | config))
+    tasks = Tasks(list(configs), tmp_path / "tasks", progress=False, limit=3, **options)
+    with snugfit.load(llama) as model:
+        actual = tasks._evaluate(model)
+        lm = HarnessModel(model, progress=False)
+        expected = simple_evaluate(lm, tasks=list(configs), task_manager=tasks.manager, limit=3, **options)
+    for key in ("results", "samples", "n-shot", "higher_is_better", "group_subtasks"):
+        assert actual[key] == expected[key]
+
+
 def test_tasks_give_the_share_kept_and_lm_evals_command_knows_snugfit(llama, compressed, tmp_path, cli, monkeypatch):
     local_gsm8k(tmp_path, monkeypatch)
     task = {

@@ -100,7 +100,7 @@ def eval(
     texts = [
         _windows(meta_model, data, data_column, samples or _DEFAULT_SAMPLES, int(length)) for meta_model in meta_models
     ]
-    options = {"limit": limit, "num_fewshot": num_fewshot, "apply_chat_template": apply_chat_template}
+    options: dict[str, Any] = {"limit": limit, "num_fewshot": num_fewshot, "apply_chat_template": apply_chat_template}
     suite = (
         Tasks(tasks, Path(include_path).expanduser() if include_path else None, progress, **options) if tasks else None
     )

@@ -1,6 +1,7 @@
 """lm-eval's tasks on one model after another, with the share of the first one's score that each keeps."""
 
 import math
+import random
 import statistics
 import sys
 from collections.abc import Sequence
@@ -8,7 +9,9 @@ from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
+
+import numpy as np
+import torch
 
 from snugfit.engine.api import Model
 from snugfit.utils.errors import InputError
@@ -17,7 +20,16 @@ TaskScores = dict[str, dict[str, dict[str, float | None]]]  # by task and metric
 
 
 class Tasks:
-    def __init__(self, names: str | Sequence[str], include_path: Path | None, progress: bool, **options: Any) -> None:
+    def __init__(
+        self,
+        names: str | Sequence[str],
+        include_path: Path | None,
+        progress: bool,
+        *,
+        limit: int | None,
+        num_fewshot: int | None,
+        apply_chat_template: bool,
+    ) -> None:
         """Fetches their data now, so that a fault shows before any model is loaded."""
         if not find_spec("lm_eval"):
             raise InputError("--tasks needs lm-eval. Install snugfit with its `eval` extra.")
@@ -25,7 +37,11 @@ class Tasks:
 
         if include_path and not include_path.is_dir():
             raise InputError(f"--include-path {include_path}: no such folder.")
-        self.manager, self.progress, self.options = TaskManager(include_path=include_path), progress, options
+        self.manager = TaskManager(include_path=include_path)
+        self.progress = progress
+        self.limit = limit
+        self.num_fewshot = num_fewshot
+        self.apply_chat_template = apply_chat_template
         known = {name.lower(): name for name in self.manager.all_tasks} | {n: n for n in self.manager.all_tasks}
         words = (names if isinstance(names, str) else ",".join(names)).replace(",", " ").split()
         if unknown := [word for word in words if word not in known and word.lower() not in known]:
@@ -40,14 +56,8 @@ class Tasks:
         self.first: dict[str, Any] | None = None
 
     def score(self, model: Model) -> TaskScores:
-        from lm_eval import simple_evaluate
-
-        from snugfit.evaluation.comparison.harness import HarnessModel
-
-        # Outside a repository, lm-eval's look at the working folder prints git's "fatal".
-        with redirect_stdout(sys.stderr), patch("lm_eval.evaluator.get_git_commit_hash", create=True):
-            harnessed = HarnessModel(model, self.progress)
-            found = simple_evaluate(harnessed, tasks=self.names, task_manager=self.manager, **self.options)
+        with redirect_stdout(sys.stderr):
+            found = self._evaluate(model)
         self.first = first = self.first or found
         # A group's own score stands for its tasks. A tag has none.
         hidden = {task for group, tasks in found["group_subtasks"].items() if _metrics(found, group) for task in tasks}
@@ -57,6 +67,39 @@ class Tasks:
             for task in shown
             if (metrics := _metrics(found, task))
         }
+
+    def _evaluate(self, model: Model) -> dict[str, Any]:
+        """Does what lm-eval's `simple_evaluate` does, with its seeds and defaults, so that the scores are the same.
+
+        That function also runs git to record a commit, which prints "fatal" outside a repository.
+        """
+        from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
+        from lm_eval.evaluator import evaluate
+
+        from snugfit.evaluation.comparison.harness import HarnessModel
+
+        lm = HarnessModel(model, self.progress)
+        random.seed(DEFAULT_RANDOM_SEED)
+        np.random.seed(DEFAULT_OTHER_SEED)
+        torch.manual_seed(DEFAULT_OTHER_SEED)
+        task_dict = self.manager.load(self.names)
+        for task in task_dict["tasks"].values():
+            task.set_config(key="num_fewshot", value=self._num_fewshot(task))
+            task.set_fewshot_seed(seed=DEFAULT_OTHER_SEED)
+        return evaluate(
+            lm=lm,
+            task_dict=task_dict,
+            limit=self.limit,
+            apply_chat_template=self.apply_chat_template,
+            fewshot_as_multiturn=True,
+        )
+
+    def _num_fewshot(self, task: Any) -> int:
+        """As in lm-eval, a task whose config says 0 stays zero-shot whatever --num-fewshot says."""
+        configured = task.get_config("num_fewshot")
+        if self.num_fewshot is None or configured == 0:
+            return configured or 0
+        return self.num_fewshot
 
 
 def _metrics(found: dict[str, Any], task: str) -> list[str]:
