@@ -1,1 +1,1 @@
-"""What a model is made of: its dimensions, and transformers' definition of it without weights."""
+"""Describes a model without its weights: its dimensions, and transformers' definition of it on the meta device."""

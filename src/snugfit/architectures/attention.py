@@ -1,4 +1,4 @@
-"""The attention that models are built with. It hands each call to the `sequences=` keyword of the forward pass."""
+"""The attention function that models are built with. It hands each call to the `sequences=` of the forward pass."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from transformers import AttentionInterface
 IMPLEMENTATION = "snugfit"
 
 
-def _attention(module: nn.Module, *arguments: Any, sequences: Any, **keywords: Any) -> tuple[Tensor, None]:
-    return sequences.forward(module, *arguments, **keywords), None
+def _attention(module: nn.Module, *args: Any, sequences: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    return sequences.forward(module, *args, **kwargs), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

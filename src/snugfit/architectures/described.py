@@ -1,4 +1,4 @@
-"""A skeleton from config.json alone, for a model whose weights are not at hand."""
+"""Builds a MetaModel from config.json alone, for a model whose weights have not been downloaded."""
 
 import logging
 import os
@@ -18,20 +18,23 @@ log = logging.getLogger(__name__)
 
 
 def meta_model_without_download(model: str | os.PathLike[str], trust_remote_code: bool) -> MetaModel | None:
-    """None for a folder that has its weights."""
+    """Returns None for a local folder that has its weights."""
     checkpoint = DescribedCheckpoint(model, separate_vision_encoder=False)
     if checkpoint.weight_files and not is_hub_name(model):
         return None
-    for holder in (checkpoint.config, checkpoint.config.get("text_config") or {}):
-        if holder.pop("quantization_config", None):
+    for section in (checkpoint.config, checkpoint.config.get("text_config") or {}):
+        if section.pop("quantization_config", None):
             log.warning("%s is quantized. Without its weights, the figures are those for its original.", model)
     dtype = DTYPES[Catalog(checkpoint).model_dtype]
     built = build_model(checkpoint, family_of(checkpoint), dtype, trust_remote_code)
-    names: dict[torch.dtype, str] = {DTYPES[name]: name for name in TORCH_NAMES}
-    tied = getattr(built.config, "tie_word_embeddings", False)
-    checkpoint.tensors = {
-        name: StoredTensor(names[tensor.dtype], tuple(tensor.shape), checkpoint.folder, 0)
-        for name, tensor in built.state_dict().items()
-        if not (tied and name == "lm_head.weight")
-    }
+
+    # The checkpoint is given the headers that the model would have if it were saved.
+    dtype_names: dict[torch.dtype, str] = {DTYPES[name]: name for name in TORCH_NAMES}
+    is_tied = getattr(built.config, "tie_word_embeddings", False)
+    tensors = {}
+    for name, tensor in built.state_dict().items():
+        if is_tied and name == "lm_head.weight":
+            continue
+        tensors[name] = StoredTensor(dtype_names[tensor.dtype], tuple(tensor.shape), checkpoint.folder, 0)
+    checkpoint.tensors = tensors
     return MetaModel(checkpoint, trust_remote_code, built)

@@ -1,4 +1,4 @@
-"""Experts as separate layers. transformers stacks them in one 3-D tensor, which cannot hold packed weights."""
+"""MoE experts as separate layers. transformers stacks them in one 3-D tensor, which cannot hold packed weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 
 class Expert(nn.Module):
-    def __init__(self, hidden: int, intermediate: int, activation: nn.Module) -> None:
+    def __init__(self, hidden_size: int, intermediate_size: int, activation: nn.Module) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(hidden, intermediate, bias=False)
-        self.up_proj = nn.Linear(hidden, intermediate, bias=False)
-        self.down_proj = nn.Linear(intermediate, hidden, bias=False)
+        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
@@ -23,37 +23,46 @@ class Expert(nn.Module):
 
 
 class Experts(nn.ModuleList):
-    """Those that another rank holds are None."""
+    """The experts of one block. An expert that another rank holds is None."""
 
     fused: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # a kernel that runs them all
 
-    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """`chosen` and `weights` are the router's, [tokens, top k]."""
-        return (self.fused or self.one_by_one)(hidden, chosen, weights)
+    def forward(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """`topk_ids` and `topk_weights` come from the router, and are [tokens, top k]."""
+        run = self.fused or self.one_by_one
+        return run(hidden, topk_ids, topk_weights)
 
-    def one_by_one(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def one_by_one(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         out = torch.zeros_like(hidden)
-        for index in chosen.unique().tolist():
-            if self[index] is None:
+        for index in topk_ids.unique().tolist():
+            expert = self[index]
+            if expert is None:
                 continue
-            tokens, places = torch.where(chosen == index)
-            out.index_add_(0, tokens, (self[index](hidden[tokens]) * weights[tokens, places, None]).to(out.dtype))
+            tokens, slots = torch.where(topk_ids == index)
+            weights = topk_weights[tokens, slots, None]
+            out.index_add_(0, tokens, (expert(hidden[tokens]) * weights).to(out.dtype))
         return out
 
 
 def mlp_of(block: Any) -> Any:
-    """Or the mixture in its place."""
+    """Returns the block's MLP, or the MoE module that takes its place."""
     return getattr(block, "mlp", None) or block.block_sparse_moe
 
 
 def separate_experts(model: nn.Module) -> None:
+    """Replaces each module of stacked experts by an `Experts` of the same dimensions."""
     stacked: dict[str, Any] = {name: module for name, module in model.named_modules() if name.endswith(".experts")}
     for name, module in stacked.items():
         shapes = {part: tuple(parameter.shape) for part, parameter in module.named_parameters()}
-        if "down_proj" not in shapes:  # they are layers already
+        if "down_proj" not in shapes:  # they are separate layers already
             continue
-        count, hidden, inner = shapes["down_proj"]
-        is_plain = not hasattr(module, "_apply_gate") or module._apply_gate.__name__ == "_default_apply_gate"
-        if not is_plain or shapes != {"gate_up_proj": (count, 2 * inner, hidden), "down_proj": (count, hidden, inner)}:
-            raise ValueError(f"{name} are not the usual gated experts")
-        model.set_submodule(name, Experts(Expert(hidden, inner, module.act_fn) for _ in range(count)))
+        num_experts, hidden_size, intermediate_size = shapes["down_proj"]
+        expected_shapes = {
+            "gate_up_proj": (num_experts, 2 * intermediate_size, hidden_size),
+            "down_proj": (num_experts, hidden_size, intermediate_size),
+        }
+        has_custom_gate = hasattr(module, "_apply_gate") and module._apply_gate.__name__ != "_default_apply_gate"
+        if has_custom_gate or shapes != expected_shapes:
+            raise ValueError(f"{name} are not standard gated experts")
+        experts = Experts(Expert(hidden_size, intermediate_size, module.act_fn) for _ in range(num_experts))
+        model.set_submodule(name, experts)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from snugfit.architectures.building import build_model, main_parts
+from snugfit.architectures.building import build_model, find_main_modules
 from snugfit.architectures.families import family_of
 from snugfit.architectures.spec import extended_context
 from snugfit.checkpoint.header import FLOAT_DTYPES
@@ -30,13 +30,14 @@ class MetaModel:
     """Building one checks the config against the headers. It reads no weights."""
 
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False, built: Any = None) -> None:
-        self.checkpoint, self.trust_remote_code = checkpoint, trust_remote_code
+        self.checkpoint = checkpoint
+        self.trust_remote_code = trust_remote_code
         self.family = family_of(checkpoint)
         self.catalog = Catalog(checkpoint)
-        self.dtype = DTYPES[self.catalog.model_dtype]  # that engines will run the model in
+        self.dtype = DTYPES[self.catalog.model_dtype]  # the dtype that engines run the model in
         self.model = built or build_model(checkpoint, self.family, self.dtype, trust_remote_code)
         self.config = self.model.config.get_text_config()
-        self.blocks_name, self.embedding_name, self.head_name = main_parts(self.model, checkpoint)
+        self.blocks_name, self.embedding_name, self.head_name = find_main_modules(self.model, checkpoint)
         self.blocks = self.model.get_submodule(self.blocks_name)
         self.block_names = [f"{self.blocks_name}.{index}" for index in range(len(self.blocks))]
 
@@ -44,19 +45,12 @@ class MetaModel:
         stored = self._entries_by_parameter(parameters)
         if getattr(self.model.config, "tie_word_embeddings", False):
             _tie(stored, f"{self.embedding_name}.weight", f"{self.head_name}.weight")
-        optional = {name for name, buffer in self.model.named_buffers() if not buffer.is_meta}
-        self.entries = {
-            name: self._checked(name, parameter, stored.get(name))
-            for name, parameter in parameters.items()
-            if (self.family.takes_images or not is_vision(name)) and (name in stored or name not in optional)
-        }
-        for name, entry in stored.items():  # a quantizer may give a layer a bias that the architecture lacks
-            layer = self.entries.get(name.removesuffix("bias") + "weight")
-            is_bias = layer and layer.scheme and entry.shape == layer.shape[:1]
-            if name not in parameters and (is_bias or name.endswith(CACHE_SCALES)):
-                self.entries[name] = entry
-        # With a vision tower that other engines run, and snugfit does not.
+        # The tensors that snugfit loads, by parameter name.
+        self.entries = self._parameter_entries(parameters, stored)
+        self.entries |= self._quantizer_entries(parameters, stored)
+        # These also include a vision encoder that other engines run and snugfit does not.
         self.all_entries = {name: entry for name, entry in stored.items() if name in parameters} | self.entries
+        # The stored tensors that the model has no use for.
         self.unknown = [
             entry.name
             for name, entry in stored.items()
@@ -73,7 +67,7 @@ class MetaModel:
 
     @property
     def head_dim(self) -> int:
-        """Of queries and keys."""
+        """The size of a query or key head."""
         attention = self.blocks[0].self_attn
         return getattr(attention, "qk_head_dim", None) or attention.head_dim
 
@@ -82,7 +76,7 @@ class MetaModel:
         return any(entry.scheme for entry in self.entries.values())
 
     def linears(self, index: int) -> Iterator[tuple[str, Entry]]:
-        """A block's linear layers, named from the block."""
+        """Yields a block's linear layers, named relative to the block."""
         for name in linear_names(self.blocks[index]):
             yield name, self.entries[f"{self.block_names[index]}.{name}.weight"]
 
@@ -90,22 +84,51 @@ class MetaModel:
         """Whether transformers keeps this tensor's float32 values whatever dtype it runs in, as it does a router's."""
         entry = self.all_entries[name]
         endings = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
-        return self.checkpoint.tensors[entry.tensors[0]].dtype == "F32" and name.endswith(tuple(endings))
+        stored_dtype = self.checkpoint.tensors[entry.tensors[0]].dtype
+        return stored_dtype == "F32" and name.endswith(tuple(endings))
 
     def _is_in_prediction_layer(self, name: str) -> bool:
-        """Multi-token prediction is stored as blocks after the last. It decides no answer."""
-        count = getattr(self.config, "num_nextn_predict_layers", None) or 0
-        block = re.match(rf"{re.escape(self.blocks_name)}\.(\d+)\.", name)
-        return block is not None and 0 <= int(block[1]) - len(self.blocks) < count
+        """Multi-token prediction layers are stored as blocks after the last one. The logits do not depend on them."""
+        num_prediction_layers = getattr(self.config, "num_nextn_predict_layers", None) or 0
+        match = re.match(rf"{re.escape(self.blocks_name)}\.(\d+)\.", name)
+        if match is None:
+            return False
+        return len(self.blocks) <= int(match[1]) < len(self.blocks) + num_prediction_layers
 
-    def _entries_by_parameter(self, state: dict[str, Tensor]) -> dict[str, Entry]:
-        renamings = [step for step in get_model_conversion_mapping(self.model) if isinstance(step, WeightRenaming)]
+    def _entries_by_parameter(self, parameters: dict[str, Tensor]) -> dict[str, Entry]:
+        """Returns every stored tensor, under the name that transformers would load it into."""
+        conversions = get_model_conversion_mapping(self.model)
+        renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
         entries = {}
         for name, entry in published(self.catalog.entries, self.model.config.model_type).items():
-            if name not in state:
+            if name not in parameters:
                 name = re.sub(r"(?<=\d\.)w[123](?=\.)", lambda match: _EXPERT_LAYERS[match[0]], name)
-                name = rename_source_key(name, renamings, [], self.model.base_model_prefix, state)[0]
+                name = rename_source_key(name, renamings, [], self.model.base_model_prefix, parameters)[0]
             entries[name] = entry
+        return entries
+
+    def _parameter_entries(self, parameters: dict[str, Tensor], stored: dict[str, Entry]) -> dict[str, Entry]:
+        """Returns the stored tensor of each parameter that snugfit uses, checked against the config."""
+        computed_buffers = {name for name, buffer in self.model.named_buffers() if not buffer.is_meta}
+        entries = {}
+        for name, parameter in parameters.items():
+            if is_vision(name) and not self.family.takes_images:
+                continue
+            if name in computed_buffers and name not in stored:
+                continue
+            entries[name] = self._checked(name, parameter, stored.get(name))
+        return entries
+
+    def _quantizer_entries(self, parameters: dict[str, Tensor], stored: dict[str, Entry]) -> dict[str, Entry]:
+        """Returns what a quantizer added to the architecture: KV cache scales, and biases of quantized layers."""
+        entries = {}
+        for name, entry in stored.items():
+            if name in parameters:
+                continue
+            weight = self.entries.get(name.removesuffix("bias") + "weight")
+            is_bias = weight and weight.scheme and entry.shape == weight.shape[:1]
+            if is_bias or name.endswith(CACHE_SCALES):
+                entries[name] = entry
         return entries
 
     def _checked(self, name: str, parameter: Tensor, entry: Entry | None) -> Entry:
@@ -123,7 +146,7 @@ class MetaModel:
 
 
 def _tie(stored: dict[str, Entry], embedding: str, head: str) -> None:
-    """Whichever is not stored is the other."""
+    """If only one of the embedding and the head is stored, it serves as both."""
     if embedding in stored:
         stored.setdefault(head, stored[embedding])
     elif head in stored:
@@ -131,5 +154,6 @@ def _tie(stored: dict[str, Entry], embedding: str, head: str) -> None:
 
 
 def linear_names(root: nn.Module) -> list[str]:
-    """Less routers, whose weight the code around them reads for itself."""
-    return [n for n, module in root.named_modules() if isinstance(module, nn.Linear) and not is_router(f"{n}.weight")]
+    """Leaves out MoE routers, because the code around a router reads its weight directly."""
+    names = [name for name, module in root.named_modules() if isinstance(module, nn.Linear)]
+    return [name for name in names if not is_router(f"{name}.weight")]

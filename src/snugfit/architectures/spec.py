@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from snugfit.architectures.families import MAX_LAYERS, Family, family_of, require_known, text_model_type
 from snugfit.checkpoint.jsonfile import read_json
@@ -14,30 +14,40 @@ from snugfit.utils.errors import InputError
 from snugfit.utils.units import ceil_div
 
 _DEFAULTS = tomllib.loads(Path(__file__).with_name("defaults.toml").read_text())
-_LLAVA_VISION_ENCODER = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "image_size": 336}
+_LLAVA_VISION_ENCODER = {
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 24,
+    "image_size": 336,
+    "patch_size": 14,
+}
 _LLAVA_GRIDS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
-_MOST = 2**31  # of any one dimension
+_MAX_DIMENSION = 2**31
 
 
 class ConfigWithDefaults(ChainMap[str, Any]):
-    @classmethod
-    def of(cls, stated: Mapping[str, Any], model_type: str) -> "ConfigWithDefaults":
-        own = _DEFAULTS.get(model_type, {})
-        return cls(dict(stated), own, _DEFAULTS.get(own.get("like"), {}), _DEFAULTS["usual"])
+    """A config that falls back to transformers' defaults for its model type."""
 
-    def size(self, *keys: str, otherwise: int | None = None) -> int:
-        """The first of these that is set."""
+    @classmethod
+    def of(cls, config: Mapping[str, Any], model_type: str) -> "ConfigWithDefaults":
+        type_defaults = _DEFAULTS.get(model_type, {})
+        inherited_defaults = _DEFAULTS.get(type_defaults.get("like"), {})
+        return cls(dict(config), type_defaults, inherited_defaults, _DEFAULTS["default"])
+
+    def size(self, *keys: str, default: int | None = None) -> int:
+        """Returns the value of the first key that is set, which must be a positive integer."""
         key = next((key for key in keys if self.get(key)), keys[0])
-        if not self.get(key) and otherwise is not None:
-            return otherwise
-        if type(value := self.get(key)) is not int or not 0 < value < _MOST:
+        value = self.get(key)
+        if not value and default is not None:
+            return default
+        if type(value) is not int or not 0 < value < _MAX_DIMENSION:
             raise ValueError(f"{key} is {value!r:.40}")
         return value
 
 
 @dataclass(frozen=True)
 class MLASpec:
-    """DeepSeek's attention, whose cache holds one compressed vector a token."""
+    """DeepSeek's multi-head latent attention, whose KV cache holds one compressed vector for each token."""
 
     kv_lora_rank: int
     qk_rope_head_dim: int
@@ -52,8 +62,8 @@ class VisionSpec:
     num_layers: int
     image_size: int  # of a tile, in pixels
     patch_size: int
-    max_tiles: int  # of the largest picture
-    max_tokens: int  # that it becomes in the prompt
+    max_tiles: int  # of the largest image
+    max_tokens: int  # that the largest image becomes in the prompt
     pooling: int  # patches that make one token; 0 where LLaVA's projector takes them singly
 
     @property
@@ -75,14 +85,14 @@ class ModelSpec:
     head_dim: int  # of queries and keys
     long_rope_threshold: int | None  # the length at which long RoPE changes its frequencies
     sliding_window: int
-    is_sliding: tuple[bool, ...]  # for each block, whether it sees only the window
+    is_sliding: tuple[bool, ...]  # for each block, whether it has sliding-window attention
     tie_word_embeddings: bool
     num_experts: int
     num_experts_per_token: int
     moe_intermediate_size: int
     shared_intermediate_size: int
     is_moe: tuple[bool, ...]  # for each block, whether it has experts
-    biased: frozenset[str]  # layers
+    biased: frozenset[str]  # the names of the linear layers that have a bias
     mla: MLASpec | None
     vision: VisionSpec | None
 
@@ -99,50 +109,65 @@ def model_spec(checkpoint: Checkpoint, resolved: dict[str, Any] | None = None) -
     """`resolved` is the config as transformers has read it."""
     require_known(checkpoint)
     try:
-        return _shape(checkpoint, resolved or checkpoint.config)
+        return _read_spec(checkpoint, resolved or checkpoint.config)
     except (ValueError, TypeError, AttributeError, KeyError, ZeroDivisionError) as error:
         raise InputError(f"{checkpoint.folder / CONFIG} does not describe a usable model: {error}.") from None
 
 
-def _shape(checkpoint: Checkpoint, outer: dict[str, Any]) -> ModelSpec:
-    family, model_type = family_of(checkpoint), text_model_type(checkpoint)
-    text = ConfigWithDefaults.of((outer.get("text_config") or {}) if family.has_vision_encoder else outer, model_type)
-    hidden, heads, layers = (text.size(key) for key in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
-    kv_heads, latent = text.size("num_key_value_heads", otherwise=heads), None
-    head_dim = text.size("head_dim", otherwise=hidden // heads)
-    if layers > MAX_LAYERS or heads % kv_heads or not head_dim:
-        raise ValueError(f"it has {layers} layers, and {heads} heads of {head_dim} that share {kv_heads}")
+def _read_spec(checkpoint: Checkpoint, config: dict[str, Any]) -> ModelSpec:
+    family = family_of(checkpoint)
+    model_type = text_model_type(checkpoint)
+    text_config = (config.get("text_config") or {}) if family.has_vision_encoder else config
+    text = ConfigWithDefaults.of(text_config, model_type)
+
+    hidden_size = text.size("hidden_size")
+    num_heads = text.size("num_attention_heads")
+    num_layers = text.size("num_hidden_layers")
+    num_kv_heads = text.size("num_key_value_heads", default=num_heads)
+    head_dim = text.size("head_dim", default=hidden_size // num_heads)
+    if num_layers > MAX_LAYERS or num_heads % num_kv_heads or not head_dim:
+        raise ValueError(f"it has {num_layers} layers, and {num_heads} heads of {head_dim} that share {num_kv_heads}")
+
+    mla = None
     if model_type.startswith("deepseek"):
-        rope, queries = text.size("qk_rope_head_dim"), text.size("q_lora_rank", otherwise=0)
-        latent = MLASpec(text.size("kv_lora_rank"), rope, queries, text.size("v_head_dim"))
-        head_dim, kv_heads = text.size("qk_nope_head_dim") + rope, heads
-    has_experts = model_type in ("mixtral", "granitemoe", "qwen3_moe") or bool(latent)
-    experts = text.size("n_routed_experts", "num_experts", "num_local_experts", otherwise=0) * has_experts
-    expert_inner, window = text.size("moe_intermediate_size", "intermediate_size"), _window(text, model_type)
+        mla = MLASpec(
+            qk_rope_head_dim=text.size("qk_rope_head_dim"),
+            q_lora_rank=text.size("q_lora_rank", default=0),
+            kv_lora_rank=text.size("kv_lora_rank"),
+            v_head_dim=text.size("v_head_dim"),
+        )
+        head_dim = text.size("qk_nope_head_dim") + mla.qk_rope_head_dim
+        num_kv_heads = num_heads
+
+    num_experts = text.size("n_routed_experts", "num_experts", "num_local_experts", default=0)
+    if not mla and model_type not in ("mixtral", "granitemoe", "qwen3_moe"):
+        num_experts = 0
+    moe_intermediate_size = text.size("moe_intermediate_size", "intermediate_size")
+    window = _sliding_window(text, model_type)
     rope_parameters = text.get("rope_scaling") or text.get("rope_parameters")
     return ModelSpec(
         model_type=model_type,
         family=family,
-        hidden_size=hidden,
+        hidden_size=hidden_size,
         intermediate_size=text.size("intermediate_size"),
         hidden_act=str(text.get("hidden_act", "silu")),
         vocab_size=text.size("vocab_size"),
         max_model_len=extended_context(text.size("max_position_embeddings"), rope_parameters),
-        num_heads=heads,
-        num_kv_heads=kv_heads,
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
         head_dim=head_dim,
         long_rope_threshold=_long_rope_threshold(text, rope_parameters),
         sliding_window=window,
-        is_sliding=tuple(bool(window) and _slides(text, model_type, index) for index in range(layers)),
-        tie_word_embeddings=bool(outer.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
-        num_experts=experts,
-        num_experts_per_token=text.size("num_experts_per_tok", otherwise=1),
-        moe_intermediate_size=expert_inner,
-        shared_intermediate_size=text.size("n_shared_experts", otherwise=0) * expert_inner,
-        is_moe=tuple(bool(experts) and _routes(text, index) for index in range(layers)),
-        biased=_biased(text, model_type),
-        mla=latent,
-        vision=_vision_encoder(outer, checkpoint.folder) if family.takes_images else None,
+        is_sliding=tuple(window > 0 and _is_sliding(text, model_type, index) for index in range(num_layers)),
+        tie_word_embeddings=bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
+        num_experts=num_experts,
+        num_experts_per_token=text.size("num_experts_per_tok", default=1),
+        moe_intermediate_size=moe_intermediate_size,
+        shared_intermediate_size=text.size("n_shared_experts", default=0) * moe_intermediate_size,
+        is_moe=tuple(num_experts > 0 and _is_moe(text, index) for index in range(num_layers)),
+        biased=_biased_layers(text, model_type),
+        mla=mla,
+        vision=_vision_spec(config, checkpoint.folder) if family.takes_images else None,
     )
 
 
@@ -151,7 +176,7 @@ def extended_context(positions: int, rope: Mapping[str, Any] | None) -> int:
     if not rope or rope.get("rope_type", rope.get("type")) != "yarn" or not rope.get("factor"):
         return positions
     original = rope.get("original_max_position_embeddings") or positions
-    extended = min(float(original) * float(rope["factor"]), _MOST)
+    extended = min(float(original) * float(rope["factor"]), _MAX_DIMENSION)
     return max(positions, int(extended))
 
 
@@ -161,59 +186,109 @@ def _long_rope_threshold(text: ConfigWithDefaults, rope: Mapping[str, Any] | Non
     return ConfigWithDefaults(dict(rope), text).size("original_max_position_embeddings", "max_position_embeddings")
 
 
-def _window(text: ConfigWithDefaults, model_type: str) -> int:
+def _sliding_window(text: ConfigWithDefaults, model_type: str) -> int:
     if model_type.startswith("qwen"):
-        slides = bool(text.get("use_sliding_window"))
+        has_window = bool(text.get("use_sliding_window"))
     else:
-        slides = model_type in ("mistral", "ministral", "mixtral", "phi3", "gemma2", "gemma3_text")
-    return text.size("sliding_window", otherwise=0) if slides else 0
+        has_window = model_type in ("mistral", "ministral", "mixtral", "phi3", "gemma2", "gemma3_text")
+    return text.size("sliding_window", default=0) if has_window else 0
 
 
-def _slides(text: ConfigWithDefaults, model_type: str, index: int) -> bool:
+def _is_sliding(text: ConfigWithDefaults, model_type: str, index: int) -> bool:
     if model_type in ("mixtral", "phi3", "qwen3_moe"):
         return True
-    if kinds := text.get("layer_types"):
-        return kinds[index % len(kinds)] == "sliding_attention"
+    layer_types = text.get("layer_types")
+    if layer_types:
+        return layer_types[index % len(layer_types)] == "sliding_attention"
     if model_type.startswith("gemma"):
-        return bool((index + 1) % text.size("sliding_window_pattern"))
-    return index >= text.size("max_window_layers", otherwise=0)
+        return (index + 1) % text.size("sliding_window_pattern") != 0
+    return index >= text.size("max_window_layers", default=0)
 
 
-def _routes(text: ConfigWithDefaults, index: int) -> bool:
-    is_dense = index < text.size("first_k_dense_replace", otherwise=0) or index in (text.get("mlp_only_layers") or ())
-    return not is_dense and (index + 1) % text.size("decoder_sparse_step", otherwise=1) == 0
+def _is_moe(text: ConfigWithDefaults, index: int) -> bool:
+    if index < text.size("first_k_dense_replace", default=0):
+        return False
+    if index in (text.get("mlp_only_layers") or ()):
+        return False
+    return (index + 1) % text.size("decoder_sparse_step", default=1) == 0
 
 
-def _biased(text: ConfigWithDefaults, model_type: str) -> frozenset[str]:
-    qkv = ["q_proj", "k_proj", "v_proj"]
-    attention = ["q_a_proj", "kv_a_proj_with_mqa"] if model_type.startswith("deepseek") else qkv
-    layers = qkv if model_type == "qwen2" else [*attention, "o_proj"] * bool(text.get("attention_bias"))
-    return frozenset(layers + ["gate_proj", "up_proj", "down_proj"] * bool(text.get("mlp_bias")))
+def _biased_layers(text: ConfigWithDefaults, model_type: str) -> frozenset[str]:
+    layers = []
+    if model_type == "qwen2":
+        layers += ["q_proj", "k_proj", "v_proj"]
+    elif text.get("attention_bias") and model_type.startswith("deepseek"):
+        layers += ["q_a_proj", "kv_a_proj_with_mqa", "o_proj"]
+    elif text.get("attention_bias"):
+        layers += ["q_proj", "k_proj", "v_proj", "o_proj"]
+    if text.get("mlp_bias"):
+        layers += ["gate_proj", "up_proj", "down_proj"]
+    return frozenset(layers)
 
 
-def _vision_encoder(outer: dict[str, Any], folder: Path) -> VisionSpec:
-    is_llava = outer["model_type"].startswith("llava")
-    stated: Any = outer.get("vision_config") or (_LLAVA_VISION_ENCODER | {"patch_size": 14} if is_llava else {})
-    own = ConfigWithDefaults.of(
-        stated, stated.get("model_type", "clip_vision_model") if is_llava else "idefics3_vision"
+class _Tiling(NamedTuple):
+    max_tiles: int
+    max_tokens: int
+    pooling: int = 0
+
+
+def _vision_spec(config: dict[str, Any], folder: Path) -> VisionSpec:
+    is_llava = config["model_type"].startswith("llava")
+    if is_llava:
+        vision_config: Any = config.get("vision_config") or _LLAVA_VISION_ENCODER
+        vision = ConfigWithDefaults.of(vision_config, vision_config.get("model_type", "clip_vision_model"))
+    else:
+        vision = ConfigWithDefaults.of(config.get("vision_config") or {}, "idefics3_vision")
+    image_size = vision.size("image_size")
+    patch_size = vision.size("patch_size")
+    if is_llava:
+        tiling = _llava_tiling(config, image_size, patches_per_side=image_size // patch_size)
+    else:
+        tiling = _idefics_tiling(config, folder, image_size, patches_per_side=image_size // patch_size)
+    return VisionSpec(
+        hidden_size=vision.size("hidden_size"),
+        intermediate_size=vision.size("intermediate_size"),
+        num_layers=vision.size("num_hidden_layers"),
+        image_size=image_size,
+        patch_size=patch_size,
+        max_tiles=tiling.max_tiles,
+        max_tokens=tiling.max_tokens,
+        pooling=tiling.pooling,
     )
-    side, patch = own.size("image_size"), own.size("patch_size")
-    across, pooling = side // patch, 0
-    tiles, tokens = 1, across**2 + (outer.get("vision_feature_select_strategy") == "full")
-    if outer["model_type"] == "llava_next":  # a thumbnail, the tiles, and a mark at the end of each row of patches
-        grids = [(height // side, width // side) for height, width in outer.get("image_grid_pinpoints") or _LLAVA_GRIDS]
-        tiles += max(rows * columns for rows, columns in grids)
-        tokens += max(rows * across * (columns * across + 1) for rows, columns in grids)
-    elif not is_llava:  # the tiles and a thumbnail, each between marks
-        settings = image_settings(folder) or {}
-        longest = ConfigWithDefaults(settings.get("size") or {}).size("longest_edge", otherwise=4 * side)
-        rows = ceil_div(longest, side) * (longest > side and settings.get("do_image_splitting", True))
-        tiles, pooling = rows**2 + 1, ConfigWithDefaults(outer).size("scale_factor", otherwise=2) ** 2
-        tokens = tiles * (across**2 // pooling + 2) + rows + 2
-    sizes = (own.size(key) for key in ("hidden_size", "intermediate_size", "num_hidden_layers"))
-    return VisionSpec(next(sizes), next(sizes), next(sizes), side, patch, tiles, tokens, pooling)
+
+
+def _llava_tiling(config: dict[str, Any], image_size: int, patches_per_side: int) -> _Tiling:
+    max_tiles = 1
+    max_tokens = patches_per_side**2
+    if config.get("vision_feature_select_strategy") == "full":  # CLIP's class token is kept
+        max_tokens += 1
+    if config["model_type"] == "llava_next":  # a thumbnail, the tiles, and a token at the end of each row of patches
+        pinpoints = config.get("image_grid_pinpoints") or _LLAVA_GRIDS
+        grids = [(height // image_size, width // image_size) for height, width in pinpoints]
+        max_tiles += max(rows * columns for rows, columns in grids)
+        max_tokens += max(rows * patches_per_side * (columns * patches_per_side + 1) for rows, columns in grids)
+    return _Tiling(max_tiles, max_tokens)
+
+
+def _idefics_tiling(config: dict[str, Any], folder: Path, image_size: int, patches_per_side: int) -> _Tiling:
+    """An image becomes its tiles and a thumbnail, each between special tokens."""
+    processor_config = image_settings(folder) or {}
+    longest_edge = ConfigWithDefaults(processor_config.get("size") or {}).size("longest_edge", default=4 * image_size)
+    rows = 0
+    if longest_edge > image_size and processor_config.get("do_image_splitting", True):
+        rows = ceil_div(longest_edge, image_size)
+    max_tiles = rows**2 + 1
+    pooling = ConfigWithDefaults(config).size("scale_factor", default=2) ** 2
+    max_tokens = max_tiles * (patches_per_side**2 // pooling + 2) + rows + 2
+    return _Tiling(max_tiles, max_tokens, pooling)
 
 
 def image_settings(folder: Path) -> dict[str, Any] | None:
-    own, shared = folder / "preprocessor_config.json", folder / "processor_config.json"
-    return read_json(own) if own.is_file() else read_json(shared).get("image_processor") if shared.is_file() else None
+    """Returns the image processor's config, from either of the two files that may hold it."""
+    preprocessor_file = folder / "preprocessor_config.json"
+    if preprocessor_file.is_file():
+        return read_json(preprocessor_file)
+    processor_file = folder / "processor_config.json"
+    if processor_file.is_file():
+        return read_json(processor_file).get("image_processor")
+    return None
