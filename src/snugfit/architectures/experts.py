@@ -44,6 +44,10 @@ class Experts(nn.ModuleList):
         return out
 
 
+def experts_in(block: nn.Module) -> list[Experts]:
+    return [module for module in block.modules() if isinstance(module, Experts)]
+
+
 def mlp_of(block: Any) -> Any:
     """Returns the block's MLP, or the MoE module that takes its place."""
     return getattr(block, "mlp", None) or block.block_sparse_moe

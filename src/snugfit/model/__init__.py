@@ -1,1 +1,1 @@
-"""Models, defined by transformers and filled from a checkpoint by us. No other package imports transformers."""
+"""Fills transformers' models with a checkpoint's weights, places them on devices, and prepares their inputs."""

@@ -1,6 +1,6 @@
-"""Attention over many sequences laid end to end, plugged into transformers' blocks.
+"""Attention over packed sequences, plugged into transformers' blocks.
 
-A forward pass is given `sequences=`, which says where each sequence lies and where its keys are kept.
+A forward pass is given `sequences=`, which says where each sequence starts and where its keys and values are cached.
 """
 
 from abc import ABC, abstractmethod
@@ -21,8 +21,8 @@ RoundCache = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 class Sequences(ABC):
     @abstractmethod
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams) -> Tensor:
-        """Inputs and result are [tokens, heads, dim]."""
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        """The inputs and the result are [tokens, heads, dim]."""
 
     def forward(
         self,
@@ -37,36 +37,43 @@ class Sequences(ABC):
         softcap: float | None = None,
         **_: Any,
     ) -> Tensor:
-        """As transformers calls an attention function."""
-        settings = AttentionParams(query.shape[1], scaling, sliding_window, softcap)
-        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-        if isinstance(latent := module._modules.get("kv_b_proj"), MLAAttention):
-            return latent.attend(query, key, partial(self.attend, settings=settings))[None]
-        narrow = value.shape[-1]  # DeepSeek's values are narrower than its keys
-        if narrow < key.shape[-1]:
-            value = nn.functional.pad(value, (0, key.shape[-1] - narrow))
-        return self.attend(query, key, value, settings)[None, ..., :narrow]
+        """Has the signature of transformers' attention functions, whose inputs are [1, heads, tokens, dim]."""
+        params = AttentionParams(query.shape[1], scaling, sliding_window, softcap)
+        query = query[0].transpose(0, 1)
+        key = key[0].transpose(0, 1)
+        value = value[0].transpose(0, 1)
+        mla = module._modules.get("kv_b_proj")
+        if isinstance(mla, MLAAttention):
+            return mla.attend(query, key, partial(self.attend, params=params))[None]
+        value_dim = value.shape[-1]
+        if value_dim < key.shape[-1]:  # DeepSeek's values are narrower than its keys
+            value = nn.functional.pad(value, (0, key.shape[-1] - value_dim))
+        return self.attend(query, key, value, params)[None, ..., :value_dim]
 
 
 @dataclass(frozen=True)
 class WholeSequences(Sequences):
-    """Each is computed in one pass, so nothing is cached."""
+    """Sequences that are each computed in one pass, and so need no KV cache."""
 
     lengths: list[int]
-    round_cache: RoundCache | None = None
+    round_cache: RoundCache | None = None  # rounds keys and values as a quantized KV cache would
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         if self.round_cache:
             key, value = self.round_cache(key, value)
-        parts = zip(*(x.split(self.lengths) for x in (query, key, value)), strict=True)
-        return torch.cat([attention(q, k, v, settings) for q, k, v in parts])
+        queries = query.split(self.lengths)
+        keys = key.split(self.lengths)
+        values = value.split(self.lengths)
+        return torch.cat([attention(q, k, v, params) for q, k, v in zip(queries, keys, values, strict=True)])
 
 
 @dataclass(frozen=True)
 class PagedSequences(Sequences):
-    kernels: Kernels
-    cache: KVCache  # of the block that it is given to
-    step: BatchMetadata
+    """The sequences of an engine step, with the paged KV cache of the block that they are given to."""
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams) -> Tensor:
-        return self.kernels.attend(query, key, value, settings, self.cache, self.step)
+    kernels: Kernels
+    cache: KVCache
+    metadata: BatchMetadata
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        return self.kernels.attend(query, key, value, params, self.cache, self.metadata)

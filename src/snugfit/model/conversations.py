@@ -1,4 +1,6 @@
-"""The prompts that the original LLaVA models were trained with. Their folders hold no chat template."""
+"""The conversation formats that the original LLaVA models were trained with. Their folders hold no chat template."""
+
+from typing import NamedTuple
 
 from snugfit.checkpoint.reader import Checkpoint
 
@@ -25,35 +27,43 @@ _CHATML = (
     "{{ '<|im_start|>' ~ m.role ~ '\\n' ~ text(m) ~ '<|im_end|>' }}{% endfor %}"
     "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
 )
-# LLaVA's own names for them, and the system prompts that its models expect.
+_YI_VOCAB_SIZE = 64000
+
+
+class Conversation(NamedTuple):
+    template: str
+    system_prompt: str
+
+
+# By the names that LLaVA's code gives them.
 CONVERSATIONS = {
-    "llava_v1": (
+    "llava_v1": Conversation(
         _VICUNA,
         "A chat between a curious human and an artificial intelligence assistant. "
         "The assistant gives helpful, detailed, and polite answers to the human's questions.",
     ),
-    "llava_llama_2": (
+    "llava_llama_2": Conversation(
         _INSTRUCT,
         "You are a helpful language and vision assistant. You are able to understand the visual content that the "
         "user provides, and assist the user with a variety of tasks using natural language.",
     ),
-    "mistral_instruct": (_INSTRUCT, ""),
-    "chatml_direct": (_CHATML, "Answer the questions."),
+    "mistral_instruct": Conversation(_INSTRUCT, ""),
+    "chatml_direct": Conversation(_CHATML, "Answer the questions."),
 }
-_YI_VOCABULARY = 64000
 
 
 def conversation_name(checkpoint: Checkpoint) -> str:
     config = checkpoint.stored_config
     if config["model_type"] == "llava_mistral":
         return "mistral_instruct"
-    if config.get("vocab_size") == _YI_VOCABULARY:
+    if config.get("vocab_size") == _YI_VOCAB_SIZE:
         return "chatml_direct"
     names = f"{config.get('_name_or_path')} {checkpoint.folder.resolve()}".lower()
     return "llava_llama_2" if "llama-2" in names or "llama_2" in names else "llava_v1"
 
 
 def conversation_template(checkpoint: Checkpoint) -> str:
-    body, system = CONVERSATIONS[conversation_name(checkpoint)]
+    conversation = CONVERSATIONS[conversation_name(checkpoint)]
     image = "<im_start><image><im_end>" if checkpoint.stored_config.get("mm_use_im_start_end") else "<image>"
-    return _PRELUDE.replace("IMAGE", image).replace("SYSTEM", repr(system)) + body
+    prelude = _PRELUDE.replace("IMAGE", image).replace("SYSTEM", repr(conversation.system_prompt))
+    return prelude + conversation.template

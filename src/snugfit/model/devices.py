@@ -1,4 +1,4 @@
-"""Choosing a device and a dtype, and asking what the device has."""
+"""Chooses a device, moves tensors to it, and sets the precision of its matrix products."""
 
 import os
 from collections.abc import Iterator
@@ -19,19 +19,24 @@ def choose_device(name: str) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name == "auto":
         name = gpus[0] if gpus else "cpu"
-    if name not in ["cpu", *gpus, *(["cuda"] if gpus else [])]:
-        raise InputError(f"--device {name}: this machine and its torch offer {', '.join(['cpu', *gpus])}.")
+    devices = ["cpu", *gpus]
+    is_default_gpu = name == "cuda" and len(gpus) > 0
+    if name not in devices and not is_default_gpu:
+        raise InputError(f"--device {name}: this machine and its torch offer {', '.join(devices)}.")
     return torch.device(name)
 
 
 def hold_threads_to_quota() -> None:
-    """torch counts the host's cores, not the container's."""
-    if "OMP_NUM_THREADS" not in os.environ and (quota := cpu_quota()) and quota < torch.get_num_threads():
+    """Limits torch's threads to the container's CPU quota. torch itself counts the host's cores."""
+    if "OMP_NUM_THREADS" in os.environ:
+        return
+    quota = cpu_quota()
+    if quota and quota < torch.get_num_threads():
         torch.set_num_threads(quota)
 
 
 def to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """Every activation that crosses from one device to another does so here. Floats take the new one's dtype."""
+    """Moves a tensor or a tuple of them, and casts floats to `dtype`. All activations change device here."""
     if isinstance(value, tuple):
         return tuple(to_device(part, device, dtype) for part in value)
     return value.to(device, dtype if value.is_floating_point() else value.dtype)
@@ -46,16 +51,24 @@ def free_memory(device: torch.device) -> int:
 
 @contextmanager
 def matmul_precision(device: torch.device, *, fast: bool) -> Iterator[None]:
-    """Fast lets float32 products round their inputs, where the device has instructions for that. Sums stay float32."""
-    backend: Any = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    quick = "tf32" if device.type == "cuda" else "bf16" if has_fast_bfloat16() else "ieee"
-    before, backend.fp32_precision = backend.fp32_precision, quick if fast else "ieee"
-    name, cpu = native_cpu()
-    # Where torch has AVX-512, its float32 products beat our 16-bit ones of half the width.
-    only_avx2 = name == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512"
-    exact = rounding_cpu.set(cpu if fast and only_avx2 and quick == "ieee" else None)
+    """With `fast`, float32 products round their inputs if the device has instructions for that. Sums stay float32."""
+    backend: Any
+    if device.type == "cuda":
+        backend = torch.backends.cuda.matmul
+        fast_precision = "tf32"
+    else:
+        backend = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        fast_precision = "bf16" if has_fast_bfloat16() else "ieee"
+    previous_precision = backend.fp32_precision
+    backend.fp32_precision = fast_precision if fast else "ieee"
+
+    isa, cpu = native_cpu()
+    # Where torch has AVX-512, its float32 products beat our int16 ones, whose AVX2 vectors are half as wide.
+    only_avx2 = isa == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512"
+    use_int16 = fast and only_avx2 and fast_precision == "ieee"
+    token = rounding_cpu.set(cpu if use_int16 else None)
     try:
         yield
     finally:
-        backend.fp32_precision = before
-        rounding_cpu.reset(exact)
+        backend.fp32_precision = previous_precision
+        rounding_cpu.reset(token)

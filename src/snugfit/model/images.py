@@ -1,4 +1,4 @@
-"""Opening images, within limits that keep their memory small."""
+"""Opens images, within limits that keep their memory small."""
 
 import io
 import math
@@ -15,69 +15,82 @@ from snugfit.utils.errors import InputError
 
 ImageSource = Image.Image | str | os.PathLike[str] | bytes
 MAX_PIXELS = 100_000_000
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # some others start a program
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # PIL reads some others by starting a program
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 
 def read_image(source: ImageSource) -> ImageSource:
-    """As something that will not change."""
-    with _named(source):
+    """Returns a snapshot that the caller can no longer change: a copy of a PIL image, or a file's bytes."""
+    with _as_input_error(source):
         if isinstance(source, Image.Image):
             return open_image(source).copy()
-        if not isinstance(source, bytes):
-            image_size(source, MAX_PIXELS)  # so that only an image is read whole, and errors name its file
-        return source if isinstance(source, bytes) else Path(source).read_bytes()
+        if isinstance(source, bytes):
+            return source
+        image_size(source, MAX_PIXELS)  # so that only an image is read whole, and errors name its file
+        return Path(source).read_bytes()
 
 
 def open_image(source: ImageSource, max_pixels: int = MAX_PIXELS) -> Image.Image:
-    """No larger than any model uses."""
+    """Returns an upright RGB image, scaled down if it is larger than any model uses."""
     with _opened(source, max_pixels) as image:
-        size, colours = _shrunk(image.size), _in_colour(image)
-        small = colours if size == image.size else colours.resize(size, Image.Resampling.BICUBIC)
-        return small if image is source else ImageOps.exif_transpose(small)
+        size = _limited_size(image.size)
+        rgb = _to_rgb(image)
+        resized = rgb if size == image.size else rgb.resize(size, Image.Resampling.BICUBIC)
+        return resized if image is source else ImageOps.exif_transpose(resized)
 
 
 def image_size(source: ImageSource, max_pixels: int) -> tuple[int, int]:
-    """The width and height that `open_image` will give, from the header alone."""
+    """Returns the width and height that `open_image` will give, from the header alone."""
     with _opened(source, max_pixels) as image:
-        # PNG's own getexif would decode it.
-        is_turned = image is not source and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        width, height = _shrunk(image.size)
-        return (height, width) if is_turned and image.format != "TIFF" else (width, height)
+        orientation = None
+        if image is not source:
+            # The base class's getexif is called because PNG's would decode the image.
+            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        width, height = _limited_size(image.size)
+        if orientation in _SIDEWAYS_ORIENTATIONS and image.format != "TIFF":
+            return height, width
+        return width, height
 
 
-def _in_colour(image: Image.Image) -> Image.Image:
-    """As a page shows it. PIL alone would make what is transparent black, and 16-bit greys white."""
+def _to_rgb(image: Image.Image) -> Image.Image:
+    """Converts as a web page would show it. PIL alone makes transparent pixels black, and 16-bit greys white."""
     if image.mode.startswith("I;16"):
         return image.convert("I").point(lambda level: level / 257).convert("RGB")
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
-    layer, white = (
-        image if image.mode in ("RGBA", "LA") else image.convert("RGBA"),
-        Image.new("RGB", image.size, "white"),
-    )
-    white.paste(layer, mask=layer)
-    white.info = {key: value for key, value in image.info.items() if key != "transparency"}
-    return white
+    foreground = image if image.mode in ("RGBA", "LA") else image.convert("RGBA")
+    rgb = Image.new("RGB", image.size, "white")
+    rgb.paste(foreground, mask=foreground)
+    rgb.info = {key: value for key, value in image.info.items() if key != "transparency"}
+    return rgb
 
 
 @contextmanager
 def _opened(source: ImageSource, max_pixels: int) -> Iterator[Image.Image]:
-    with _named(source):
+    with _as_input_error(source):
         if isinstance(source, Image.Image):
             yield source
             return
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
-            if (excess := image.width * image.height / max_pixels) > 1:  # a JPEG can be decoded smaller
-                factor = 2 ** math.ceil(math.log(excess, 4))
-                if not image.info.get("progressive"):  # that kind is held whole all the same
-                    image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+        file = io.BytesIO(source) if isinstance(source, bytes) else source
+        with Image.open(file, formats=_FORMATS) as image:
+            _request_smaller_decoding(image, max_pixels)
             if image.width * image.height > max_pixels:
                 raise ValueError(f"it has more than {max_pixels:,} pixels, the limit that --max-image-pixels sets")
             yield image
 
 
+def _request_smaller_decoding(image: Image.Image, max_pixels: int) -> None:
+    """A JPEG can be decoded at a fraction of its size. A progressive one is held in memory whole all the same."""
+    excess = image.width * image.height / max_pixels
+    if excess <= 1 or image.info.get("progressive"):
+        return
+    factor = 2 ** math.ceil(math.log(excess, 4))
+    image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+
+
 @contextmanager
-def _named(source: ImageSource) -> Iterator[None]:
+def _as_input_error(source: ImageSource) -> Iterator[None]:
+    """Turns any error into an InputError that names the image."""
     if isinstance(source, Elsewhere):
         raise InputError(f"The image {source:.200} is not fetched. Save it beside the data, and give its path.")
     try:
@@ -90,8 +103,9 @@ def _named(source: ImageSource) -> Iterator[None]:
         raise InputError(f"The image {name} cannot be read: {cause}.") from None
 
 
-def _shrunk(size: tuple[int, int]) -> tuple[int, int]:
+def _limited_size(size: tuple[int, int]) -> tuple[int, int]:
     if max(size) > MAX_IMAGE_ASPECT * min(size):
         raise ValueError(f"one side is more than {MAX_IMAGE_ASPECT} times the other")
+    width, height = size
     factor = min(1, MAX_IMAGE_SIDE / max(size))
-    return round(size[0] * factor), round(size[1] * factor)
+    return round(width * factor), round(height * factor)

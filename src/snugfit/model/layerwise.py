@@ -1,8 +1,8 @@
-"""Carries text through a model one block at a time, so that only one block need be in memory."""
+"""Runs a model one block at a time, so that only one block need be in memory."""
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,11 @@ from snugfit.data.windows import MultimodalWindow, Window
 from snugfit.model.attention import RoundCache, WholeSequences
 from snugfit.model.lazy import release
 from snugfit.model.loader import LazyLoader
-from snugfit.model.stubs import Stub, arguments_of, first_of, replacing
+from snugfit.model.stubs import Stub, arguments_of, first_output, replacing
 from snugfit.model.vision import IMAGE_TOKEN, ImageEncoder
 
-_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 8192
+_CPU_BATCH_TOKENS = 1024
+_GPU_BATCH_TOKENS = 8192
 
 
 class Rows(Protocol):
@@ -26,12 +27,18 @@ class Rows(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """Windows that are packed into one forward pass."""
+
     windows: list[Window]
-    rows: slice
+    rows: slice  # of their tokens, among those of all batches
 
     @property
     def tokens(self) -> int:
         return self.rows.stop - self.rows.start
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(window) for window in self.windows]
 
     def ids(self, device: torch.device) -> Tensor:
         return torch.tensor([[token for window in self.windows for token in window]], device=device)
@@ -41,109 +48,136 @@ def batch_tokens(device: torch.device) -> int:
     return _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
 
 
-def batches_of(windows: list[Window], limit: int) -> list[Batch]:
+def batches_of(windows: list[Window], max_tokens: int) -> list[Batch]:
+    """Packs the windows in order. A window longer than `max_tokens` gets a batch to itself."""
     batches: list[Batch] = []
-    end = 0
+    start = 0
     for window in windows:
-        last = batches.pop() if batches and batches[-1].tokens + len(window) <= limit else Batch([], slice(end, end))
-        end += len(window)
-        batches.append(Batch([*last.windows, window], slice(last.rows.start, end)))
+        end = start + len(window)
+        if batches and batches[-1].tokens + len(window) <= max_tokens:
+            last = batches[-1]
+            batches[-1] = Batch([*last.windows, window], slice(last.rows.start, end))
+        else:
+            batches.append(Batch([window], slice(start, end)))
+        start = end
     return batches
 
 
+class _BlockArguments(NamedTuple):
+    """What a block is called with besides its hidden states."""
+
+    key: object  # for a known family, calls with equal keys have equal arguments
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
 class LayerwiseRunner:
-    """The model's own code makes each block's arguments, with stubs in place of the blocks. Nothing is traced."""
+    """The model's forward makes each block's arguments, with stubs in place of the blocks. Nothing is traced."""
 
     def __init__(self, loader: LazyLoader, windows: list[Window]) -> None:
-        self.loader, self.meta_model, self.device = loader, loader.meta_model, loader.device
-        self.batches = batches_of(windows, batch_tokens(self.device) if self.meta_model.family.is_known else 0)
-        self.tokens = sum(map(len, windows))
-        self.shell = loader.shell(vision=any(isinstance(window, MultimodalWindow) for window in windows))
-        self._stream: Tensor | None = None  # what the stubs return; None passes their input on
-        self._in_tuples = False
-        self._last: tuple[object, tuple[Any, ...], dict[str, Any]] = None, (), {}  # most batches are of one shape
-        self.shell.set_submodule(
-            self.meta_model.blocks_name, nn.ModuleList(Stub(self._pass, block) for block in self.meta_model.blocks)
-        )
-        if not self.meta_model.family.is_known:
+        self.loader = loader
+        self.meta_model = loader.meta_model
+        self.device = loader.device
+        is_known = self.meta_model.family.is_known
+        # Other families run transformers' attention, which takes one sequence at a time.
+        self.batches = batches_of(windows, max_tokens=batch_tokens(self.device) if is_known else 0)
+        self.tokens = sum(len(window) for window in windows)
+
+        self._stub_output: Tensor | None = None  # with None, the stubs pass their input on
+        self._blocks_return_tuples = False
+        self._cached_arguments = _BlockArguments(None, (), {})  # most batches have the same lengths
+        has_images = any(isinstance(window, MultimodalWindow) for window in windows)
+        self.shell = loader.model_without_blocks(vision=has_images)
+        stubs = nn.ModuleList(Stub(self._stub_forward, block) for block in self.meta_model.blocks)
+        self.shell.set_submodule(self.meta_model.blocks_name, stubs)
+        if not is_known:
             probe = Batch([[0, 0]], slice(0, 2))
-            self._in_tuples = not isinstance(self._call(loader.block(0), 0, probe, self.entry(probe)), Tensor)
+            output = self._call_block(loader.block(0), 0, probe, self.first_block_input(probe))
+            self._blocks_return_tuples = not isinstance(output, Tensor)
 
     @cached_property
     def hidden_size(self) -> int:
-        return self.entry(Batch([[0]], slice(0, 1))).shape[-1]
+        return self.first_block_input(Batch([[0]], slice(0, 1))).shape[-1]
 
     def embed(self, into: Rows) -> None:
         for batch in self.batches:
-            into[batch.rows] = self.entry(batch).cpu()
+            into[batch.rows] = self.first_block_input(batch).cpu()
         release(self.shell)
 
-    def entry(self, batch: Batch) -> Tensor:
-        """[tokens, features], as they reach the first block."""
+    def first_block_input(self, batch: Batch) -> Tensor:
+        """Returns the hidden states [tokens, features] as they reach the first block."""
         ids = batch.ids(self.device)
-        inputs = {"input_ids": ids}
-        if images := [p for window in batch.windows if isinstance(window, MultimodalWindow) for p in window.images]:
-            image_encoder, embedded = ImageEncoder(self.meta_model), self.shell.get_input_embeddings()(ids.clamp(min=0))
-            seen = (
-                image_encoder.features(self.shell, image_encoder.prepare(image), self.device, torch.float32)
-                for image in images
-            )
-            embedded[ids == IMAGE_TOKEN] = torch.cat(list(seen))
-            inputs = {"inputs_embeds": embedded}
-        positional, keywords = self._arguments(0, batch, None, **inputs)
-        return (positional[0] if positional else keywords["hidden_states"])[0]
+        images = []
+        for window in batch.windows:
+            if isinstance(window, MultimodalWindow):
+                images += window.images
+        inputs = {"inputs_embeds": self._embed_with_images(ids, images)} if images else {"input_ids": ids}
+        args, kwargs = self._capture_arguments(0, batch, round_cache=None, **inputs)
+        hidden = args[0] if args else kwargs["hidden_states"]
+        return hidden[0]
 
     def run(
         self, block: nn.Module, index: int, batch: Batch, hidden: Tensor, round_cache: RoundCache | None = None
     ) -> Tensor:
-        return first_of(self._call(block, index, batch, hidden, round_cache))[0]
+        """Runs block `index` on the batch's hidden states [tokens, features]."""
+        return first_output(self._call_block(block, index, batch, hidden, round_cache))[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """What the model makes of its last block's output [tokens, features]."""
-        self._stream = hidden.to(self.device)[None]
+        """Returns the logits for the last block's output [tokens, features]."""
+        self._stub_output = hidden.to(self.device)[None]
         try:
             ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
             return self._forward(ids)
         finally:
-            self._stream = None
+            self._stub_output = None
 
     def logits_in_one_pass(self, window: Window) -> Tensor:
-        """By the model's own forward, which reads each block as it reaches it. A walk must give the same."""
+        """Runs the model's whole forward, loading each block as it is reached. A layerwise run must match this."""
 
-        def run(index: int, *positional: Any, **keywords: Any) -> Any:
-            return self.loader.block(index)(*positional, **keywords)
+        def load_and_run(index: int, *args: Any, **kwargs: Any) -> Any:
+            return self.loader.block(index)(*args, **kwargs)
 
-        stubs = (Stub(partial(run, index), block) for index, block in enumerate(self.meta_model.blocks))
+        stubs = [Stub(partial(load_and_run, index), block) for index, block in enumerate(self.meta_model.blocks)]
         with replacing(self.shell, {self.meta_model.blocks_name: nn.ModuleList(stubs)}):
             return self._forward(torch.tensor([window], device=self.device))
 
+    def _embed_with_images(self, ids: Tensor, images: list[str | bytes]) -> Tensor:
+        encoder = ImageEncoder(self.meta_model)
+        embedded = self.shell.get_input_embeddings()(ids.clamp(min=0))
+        features = [encoder.features(self.shell, encoder.prepare(one), self.device, torch.float32) for one in images]
+        embedded[ids == IMAGE_TOKEN] = torch.cat(features)
+        return embedded
+
     def _forward(self, ids: Tensor) -> Tensor:
         output = self.shell(input_ids=ids, use_cache=False)
-        return (output.logits if hasattr(output, "logits") else first_of(output))[0]
+        logits = output.logits if hasattr(output, "logits") else first_output(output)
+        return logits[0]
 
-    def _call(
+    def _call_block(
         self, block: nn.Module, index: int, batch: Batch, hidden: Tensor, round_cache: RoundCache | None = None
     ) -> Any:
-        shape = index, [len(window) for window in batch.windows], id(round_cache)  # the keywords keep it alive
-        if not (self.meta_model.family.is_known and shape == self._last[0]):
+        # The cached kwargs keep `round_cache` alive, so no other object can take its id.
+        key = (index, batch.lengths, id(round_cache))
+        if not self.meta_model.family.is_known or key != self._cached_arguments.key:
             ids = batch.ids(self.device).clamp(min=0)  # a block's arguments may be looked up by token
             with torch.no_grad():
-                positional, keywords = self._arguments(index, batch, round_cache, input_ids=ids)
-            keywords.pop("hidden_states", None)
-            self._last = shape, positional[1:], keywords
-        return block(hidden.to(self.device)[None], *self._last[1], **self._last[2])
+                args, kwargs = self._capture_arguments(index, batch, round_cache, input_ids=ids)
+            kwargs.pop("hidden_states", None)
+            self._cached_arguments = _BlockArguments(key, args[1:], kwargs)
+        arguments = self._cached_arguments
+        return block(hidden.to(self.device)[None], *arguments.args, **arguments.kwargs)
 
-    def _arguments(
+    def _capture_arguments(
         self, index: int, batch: Batch, round_cache: RoundCache | None, **inputs: Any
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Runs the model on `inputs` as far as block `index`, and returns that block's args and kwargs."""
         if self.meta_model.family.is_known:
-            lengths = [len(window) for window in batch.windows]
-            positions = torch.cat([torch.arange(length, device=self.device) for length in lengths])[None]
-            inputs |= {"position_ids": positions, "sequences": WholeSequences(lengths, round_cache)}
-        return arguments_of(
-            self.shell, self.meta_model.block_names[index], lambda: self.shell(**inputs, use_cache=False)
-        )
+            positions = [torch.arange(length, device=self.device) for length in batch.lengths]
+            inputs["position_ids"] = torch.cat(positions)[None]
+            inputs["sequences"] = WholeSequences(batch.lengths, round_cache)
+        forward = partial(self.shell, **inputs, use_cache=False)
+        return arguments_of(self.shell, self.meta_model.block_names[index], forward)
 
-    def _pass(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
-        hidden = hidden_states if self._stream is None else self._stream
-        return (hidden, None, None) if self._in_tuples else hidden
+    def _stub_forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+        hidden = hidden_states if self._stub_output is None else self._stub_output
+        return (hidden, None, None) if self._blocks_return_tuples else hidden

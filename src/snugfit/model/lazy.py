@@ -1,4 +1,4 @@
-"""Layers whose weights stay on disk until they are used, so that a walk holds only what it is working on."""
+"""Layers whose weights stay on disk until they are used, so that a layerwise run holds only what it needs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,54 +17,66 @@ from snugfit.kernels.cpu.products import Int16Matrix
 from snugfit.kernels.reference import Linear
 from snugfit.weights import Weight
 
-_ELEMENTS = chunk_elements(on_gpu=False)  # read at a time
+_CHUNK_ELEMENTS = chunk_elements(on_gpu=False)
 
 
 class LazyLinear(nn.Module):
+    """A linear layer that reads its weight when it is called."""
+
     def __init__(self, read: Callable[[], Weight], bias: Tensor | None, holds: bool) -> None:
         super().__init__()
-        self.read, self.bias = read, bias
-        self.holds = holds  # keeps its weight until `release`. A block's experts would not fit.
+        self.read = read
+        self.bias = bias
+        self.holds = holds  # whether it keeps the weight until `release`. All of a block's experts would not fit.
         self.held: Weight | None = None
-        self.round_inputs: Callable[[Tensor], Tensor] | None = None
+        self.input_quantizer: Callable[[Tensor], Tensor] | None = None
 
     @property
     def weight(self) -> Tensor:
-        """For code that does not call the layer."""
+        """The float weight, for model code that reads it directly."""
         return self.read().dequantize()
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.held or self.read()
         self.held = weight if self.holds else None
-        x = self.round_inputs(x) if self.round_inputs else x
-        if not (rounded := Int16Matrix.if_faster(x.flatten(0, -2))):
+        if self.input_quantizer:
+            x = self.input_quantizer(x)
+        x_int16 = Int16Matrix.if_faster(x.flatten(0, -2))
+        if not x_int16:
             return Linear(weight, self.bias)(x)
-        chunks = (rows.dequantize() for rows in weight.row_chunks(_ELEMENTS))
-        first, *others = (
-            rounded.add_product(x.new_zeros(*x.shape[:-1], len(rows)), Int16Matrix(rows, rounded.cpu))
-            for rows in chunks
-        )
-        out = torch.cat([first, *others], -1) if others else first
+
+        outputs = [_int16_product(x, x_int16, chunk.dequantize()) for chunk in weight.row_chunks(_CHUNK_ELEMENTS)]
+        out = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
         return out if self.bias is None else out.add_(self.bias)
 
     def transposed(self, y: Tensor) -> Tensor:
-        """`y` times the weight, as a gradient passes back."""
-        chunks = list((self.held or self.read()).row_chunks(_ELEMENTS))
+        """Returns `y @ weight`, which is the layer's backward pass."""
+        weight = self.held or self.read()
+        chunks = list(weight.row_chunks(_CHUNK_ELEMENTS))
         pieces = y.split([chunk.shape[0] for chunk in chunks], -1)
-        return reduce(torch.add, (piece @ chunk.dequantize() for piece, chunk in zip(pieces, chunks, strict=True)))
+        products = (piece @ chunk.dequantize() for piece, chunk in zip(pieces, chunks, strict=True))
+        return reduce(torch.add, products)
+
+
+def _int16_product(x: Tensor, x_int16: Int16Matrix, weight: Tensor) -> Tensor:
+    out = x.new_zeros(*x.shape[:-1], len(weight))
+    return x_int16.add_product(out, Int16Matrix(weight, x_int16.cpu))
 
 
 @contextmanager
 def holding(expert: nn.Module) -> Iterator[None]:
+    """Keeps one expert's weights in memory until the context ends."""
     layers = [module for module in expert.modules() if isinstance(module, LazyLinear)]
     for layer in layers:
         layer.holds = True
     yield
     for layer in layers:
-        layer.holds, layer.held = False, None
+        layer.holds = False
+        layer.held = None
 
 
 def release(root: nn.Module) -> None:
+    """Frees the weights that the lazy layers in `root` hold."""
     for module in root.modules():
         if isinstance(module, LazyLinear):
             module.held = None
@@ -75,11 +87,13 @@ class StoredRows(nn.Module):
 
     def __init__(self, checkpoint: Checkpoint, entry: Entry, device: torch.device) -> None:
         super().__init__()
-        self.checkpoint, self.entry, self.device = checkpoint, entry, device
+        self.checkpoint = checkpoint
+        self.entry = entry
+        self.device = device
 
     @property
     def weight(self) -> Tensor:
-        """For code that does not call the layer."""
+        """The whole matrix, for model code that reads it directly."""
         return self.rows(0, self.entry.shape[0])
 
     def rows(self, start: int, count: int) -> Tensor:
@@ -92,20 +106,29 @@ class StoredEmbedding(StoredRows):
         self.scale = scale
 
     def forward(self, ids: Tensor) -> Tensor:
-        tokens, places = ids.unique(return_inverse=True)
-        return torch.cat([self.rows(token, 1) for token in tokens.tolist()]).mul_(self.scale)[places]
+        unique_ids, inverse = ids.unique(return_inverse=True)
+        rows = torch.cat([self.rows(token, 1) for token in unique_ids.tolist()])
+        return rows.mul_(self.scale)[inverse]
 
 
 class StoredHead(StoredRows):
     bias: Any = None
 
+    @property
+    def _chunk_rows(self) -> int:
+        return max(1, _CHUNK_ELEMENTS // self.entry.shape[1])
+
     def forward(self, x: Tensor) -> Tensor:
-        rows, columns = self.entry.shape
-        out, step = x.new_empty(*x.shape[:-1], rows), max(1, _ELEMENTS // columns)
-        for start in range(0, rows, step):
-            out[..., start : start + step] = linear(x, self.rows(start, step))
+        vocab_size = self.entry.shape[0]
+        chunk_rows = self._chunk_rows
+        out = x.new_empty(*x.shape[:-1], vocab_size)
+        for start in range(0, vocab_size, chunk_rows):
+            out[..., start : start + chunk_rows] = linear(x, self.rows(start, chunk_rows))
         return out if self.bias is None else out.add_(self.bias)
 
     def transposed(self, y: Tensor) -> Tensor:
-        step = max(1, _ELEMENTS // self.entry.shape[1])
-        return reduce(torch.add, (piece @ self.rows(i * step, step) for i, piece in enumerate(y.split(step, -1))))
+        """Returns `y @ weight`, which is the layer's backward pass."""
+        chunk_rows = self._chunk_rows
+        pieces = y.split(chunk_rows, -1)
+        products = (piece @ self.rows(index * chunk_rows, chunk_rows) for index, piece in enumerate(pieces))
+        return reduce(torch.add, products)

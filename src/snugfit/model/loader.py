@@ -1,4 +1,4 @@
-"""Fills parts of a skeleton: one block, or everything around the blocks."""
+"""Fills parts of a MetaModel with weights: one block, or everything around the blocks."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -24,17 +24,22 @@ from snugfit.weights import Weight
 
 
 class Embedding(nn.Module):
+    """An embedding whose weight stays packed. Only the rows that are looked up are dequantized."""
+
     def __init__(self, weight: Weight, scale: float, dtype: torch.dtype) -> None:
         super().__init__()
         self.stored = weight
         self.scale = torch.tensor(scale, dtype=dtype, device="cpu")
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.stored.rows(ids.flatten()).dequantize(self.scale.dtype).unflatten(0, ids.shape) * self.scale
+        rows = self.stored.rows(ids.flatten()).dequantize(self.scale.dtype)
+        return rows.unflatten(0, ids.shape) * self.scale
 
 
 @dataclass(frozen=True)
 class Loader(ABC):
+    """Loads modules onto one device. A subclass decides what a linear layer becomes."""
+
     meta_model: MetaModel
     kernels: Kernels
     device: torch.device
@@ -46,24 +51,36 @@ class Loader(ABC):
         return block
 
     def cache_scales(self, index: int) -> tuple[Tensor, Tensor] | None:
-        stem = f"{self.meta_model.block_names[index]}.self_attn"
-        keys, values, both = (self._tensor(f"{stem}.{part}_scale") for part in ("k", "v", "kv"))
-        keys, values = (both if scale is None else scale for scale in (keys, values))
-        return None if keys is None or values is None else (keys, values)
+        """Returns the scales of keys and values for an FP8 KV cache, if the checkpoint has them."""
+        attention = f"{self.meta_model.block_names[index]}.self_attn"
+        k_scale = self._tensor(f"{attention}.k_scale")
+        v_scale = self._tensor(f"{attention}.v_scale")
+        kv_scale = self._tensor(f"{attention}.kv_scale")
+        if k_scale is None:
+            k_scale = kv_scale
+        if v_scale is None:
+            v_scale = kv_scale
+        if k_scale is None or v_scale is None:
+            return None
+        return k_scale, v_scale
 
     def _empty_block(self, index: int) -> Any:
-        return copy.deepcopy(self.meta_model.blocks[index], {id(self.meta_model.config): self.meta_model.config}).eval()
+        config = self.meta_model.config
+        memo = {id(config): config}  # so that the config is not copied
+        return copy.deepcopy(self.meta_model.blocks[index], memo).eval()
 
-    def _frame(self) -> Any:
-        """The model without its blocks, and as yet without weights."""
-        model = copy.deepcopy(self.meta_model.model, {id(self.meta_model.blocks): nn.ModuleList()}).eval()
+    def _empty_model(self) -> Any:
+        """Returns a copy of the model with no blocks, and as yet no weights."""
+        memo = {id(self.meta_model.blocks): nn.ModuleList()}
+        model = copy.deepcopy(self.meta_model.model, memo).eval()
         if self.meta_model.family.is_known:
             self._compute_buffers(model)
         return model
 
     @property
     def _embedding_scale(self) -> float:
-        return getattr(self.meta_model.model.get_submodule(self.meta_model.embedding_name), "scalar_embed_scale", 1.0)
+        embedding = self.meta_model.model.get_submodule(self.meta_model.embedding_name)
+        return getattr(embedding, "scalar_embed_scale", 1.0)
 
     @abstractmethod
     def _linear(self, module: str) -> nn.Module: ...
@@ -78,30 +95,35 @@ class Loader(ABC):
         entry = self.meta_model.entries.get(name)
         return None if entry is None else self._read(entry).dequantize(self.dtype)
 
-    def _rounding(self, entry: Entry) -> ActivationQuantizer | None:
-        """Of a layer's inputs, where the checkpoint tells engines to round them."""
-        if not (entry.scheme and (arguments := activation_arguments(entry.scheme, entry))):
+    def _input_quantizer(self, entry: Entry) -> ActivationQuantizer | None:
+        """Returns the quantizer of a layer's inputs, if the checkpoint tells engines to quantize them."""
+        if not entry.scheme:
             return None
-        parts = {part: f"{entry.stem}.{part}" for part in ACTIVATION_PARTS if entry.has(part)}
-        stored = {p: read_tensor(self.meta_model.checkpoint, n).float().to(self.device) for p, n in parts.items()}
+        arguments = activation_arguments(entry.scheme, entry)
+        if not arguments:
+            return None
+        stored = {}
+        for part in ACTIVATION_PARTS:
+            if entry.has(part):
+                stored[part] = read_tensor(self.meta_model.checkpoint, f"{entry.stem}.{part}").float().to(self.device)
         return replace(ActivationQuantizer.described_by(arguments), stored=stored)
 
-    def _fill(self, root: nn.Module, prefix: str, wanted: Callable[[str], bool] = lambda name: True) -> None:
+    def _fill(self, root: nn.Module, prefix: str, include: Callable[[str], bool] = lambda name: True) -> None:
+        """Loads the linear layers, other parameters and buffers of `root`, whose name in the model is `prefix`."""
         for name in linear_names(root):
-            if wanted(name):
+            if include(name):
                 root.set_submodule(name, self._linear(prefix + name))
         for name, _ in list(root.named_parameters()):
-            if wanted(name):
-                owner, _, leaf = name.rpartition(".")
+            if include(name):
                 dtype = torch.float32 if self.meta_model.stays_float32(prefix + name) else self.dtype
                 values = self._read(self.meta_model.entries[prefix + name]).dequantize(dtype)
-                setattr(root.get_submodule(owner), leaf, nn.Parameter(values, requires_grad=False))
+                _set_tensor(root, name, nn.Parameter(values, requires_grad=False))
         for name, buffer in list(root.named_buffers()):
-            if entry := self.meta_model.entries.get(prefix + name):
+            entry = self.meta_model.entries.get(prefix + name)
+            if entry:
                 buffer = read_tensor(self.meta_model.checkpoint, entry.name)
-            owner, _, leaf = name.rpartition(".")
             dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
-            setattr(root.get_submodule(owner), leaf, buffer.to(self.device, dtype))
+            _set_tensor(root, name, buffer.to(self.device, dtype))
 
     def _compute_buffers(self, model: Any) -> None:
         """Rotary frequencies and the like are not stored. transformers computes them as it initialises a model."""
@@ -115,34 +137,36 @@ class Loader(ABC):
 
 @dataclass(frozen=True)
 class LazyLoader(Loader):
-    """Float32 throughout, with each matrix read when it is used."""
+    """Makes float32 modules that read each matrix from disk when it is used."""
 
-    simulates: bool = False  # rounds activations and the cache, where the checkpoint tells engines to
+    simulates: bool = False  # whether to quantize activations and the KV cache where the checkpoint tells engines to
 
     @classmethod
     def of(cls, meta_model: MetaModel, device: torch.device, simulates: bool = False) -> "LazyLoader":
-        return cls(meta_model, ReferenceKernels(torch.float32), device, torch.float32, simulates=simulates)
+        kernels = ReferenceKernels(torch.float32)
+        return cls(meta_model=meta_model, kernels=kernels, device=device, dtype=torch.float32, simulates=simulates)
 
-    def shell(self, vision: bool = False) -> Any:
-        """The model without its blocks. The caller puts in its own."""
-        meta_model, model = self.meta_model, self._frame()
+    def model_without_blocks(self, vision: bool = False) -> Any:
+        """Loads everything around the blocks. The caller puts in blocks or stubs."""
+        meta_model = self.meta_model
+        model = self._empty_model()
         if meta_model.family.is_known or type(model.get_submodule(meta_model.embedding_name)) is nn.Embedding:
             model.set_submodule(meta_model.embedding_name, self._embedding())
         model.set_submodule(meta_model.head_name, self._head())
-        self._fill(model, "", lambda name: vision or not is_vision(name))
-        # The model's code takes its own device from its first parameter, which may be an unloaded tower's.
-        for name in [name for name, parameter in model.named_parameters() if parameter.is_meta]:
-            owner, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(owner), leaf, None)
+        self._fill(model, prefix="", include=lambda name: vision or not is_vision(name))
+        # A model takes its device from its first parameter, which may be in a vision encoder that was not loaded.
+        for name, parameter in list(model.named_parameters()):
+            if parameter.is_meta:
+                _set_tensor(model, name, None)
         return model
 
     def layers(self, names: Collection[str]) -> nn.Module:
-        """Only these, each under its name."""
+        """Returns a module that holds only these linear layers, each under its name."""
         root = nn.Module()
         for name in names:
             parent = root
-            for step in name.split(".")[:-1]:
-                parent = parent._modules.setdefault(step, nn.Module())  # type: ignore[assignment]
+            for child in name.split(".")[:-1]:
+                parent = parent._modules.setdefault(child, nn.Module())  # type: ignore[assignment]
             root.set_submodule(name, self._linear(name))
         return root
 
@@ -166,6 +190,13 @@ class LazyLoader(Loader):
 
     def _linear(self, module: str) -> nn.Module:
         entry = self._entry(module)
-        layer = LazyLinear(partial(self._read, entry), self._tensor(f"{module}.bias"), ".experts." not in module)
-        layer.round_inputs = self._rounding(entry) if self.simulates else None
+        bias = self._tensor(f"{module}.bias")
+        layer = LazyLinear(partial(self._read, entry), bias, holds=".experts." not in module)
+        if self.simulates:
+            layer.input_quantizer = self._input_quantizer(entry)
         return layer
+
+
+def _set_tensor(root: nn.Module, name: str, tensor: Tensor | None) -> None:
+    module_name, _, attribute = name.rpartition(".")
+    setattr(root.get_submodule(module_name), attribute, tensor)

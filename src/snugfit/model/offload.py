@@ -1,11 +1,10 @@
-"""Where packed weights lie on the host: in memory, or on a disk from which they are mapped while in use."""
+"""Stores packed weights on the host: in memory, or on a disk from which they are mapped while in use."""
 
 import errno
 import mmap
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from math import prod
@@ -18,16 +17,17 @@ from torch import Tensor, nn
 from snugfit.checkpoint.header import StoredTensor
 from snugfit.formats.codecs.tensors import DTYPES, bytes_of
 from snugfit.utils.errors import DoesNotFitError
+from snugfit.utils.units import ceil_div
 from snugfit.weights import Weight
 
 _ALIGNMENT = 64
 _ARENA_BYTES = 2**30
 _HUGE_PAGE = 2**21  # the kernel may map this much around a page that is touched
-_READ_AHEAD = 2**20  # it cuts longer requests short
+_READ_AHEAD = 2**20  # the kernel truncates longer requests
 
 
 class MemoryStore:
-    """Weights lie end to end on huge pages: decoding then misses the TLB less, and the heap has no holes."""
+    """Lays weights end to end on huge pages, so that decoding misses the TLB less and the heap has no holes."""
 
     def __init__(self) -> None:
         self.free = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -41,110 +41,132 @@ class MemoryStore:
             with suppress(AttributeError, OSError):  # not every system has huge pages
                 arena.madvise(mmap.MADV_HUGEPAGE)
             self.free = torch.frombuffer(arena, dtype=torch.uint8)
-        own, self.free = self.free[: tensor.nbytes], self.free[tensor.nbytes + -tensor.nbytes % _ALIGNMENT :]
-        return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        target = self.free[: tensor.nbytes]
+        self.free = self.free[_aligned(tensor.nbytes) :]
+        return target.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-class _File(NamedTuple):
+class _MappedFile(NamedTuple):
     file: IO[bytes]
     mapping: mmap.mmap
-    data: Tensor
+    data: Tensor  # the mapping as bytes
 
 
 class _Region(NamedTuple):
-    file: _File
+    mapped: _MappedFile
     start: int
     size: int
 
 
 class DiskStore:
-    """Float weights are mapped from the checkpoint itself. Packed ones are first written to a file with no name."""
+    """Float weights are mapped from the checkpoint itself. Packed ones are first written to a temporary file."""
 
     def __init__(self, folder: Path, capacity: int, exit_stack: ExitStack) -> None:
-        self.folder, self.capacity, self.exit_stack = folder, capacity, exit_stack
-        self.files: dict[Path | None, _File] = {}  # None is our own
+        self.folder = folder
+        self.capacity = capacity
+        self.exit_stack = exit_stack
+        self.files: dict[Path | None, _MappedFile] = {}  # None is the temporary file, which has no name
         self.written = 0
         self.reader = exit_stack.enter_context(ThreadPoolExecutor(1, "snugfit-disk"))
 
     def view(self, stored: StoredTensor, start: int, shape: tuple[int, ...]) -> Tensor | None:
-        """From element `start` of a stored tensor, or None where that cannot be mapped."""
+        """Maps a stored tensor from element `start` on. Returns None if it cannot be mapped."""
         dtype = DTYPES[stored.dtype]
         if type(stored) is not StoredTensor or stored.offset % dtype.itemsize:
             return None
         if stored.path not in self.files:
             self._map(stored.path, self.exit_stack.enter_context(stored.path.open("rb")))
-        data = self.files[stored.path].data[stored.offset + start * dtype.itemsize :]
-        return data[: prod(shape) * dtype.itemsize].view(dtype).view(shape)
+        offset = stored.offset + start * dtype.itemsize
+        size = prod(shape) * dtype.itemsize
+        return self.files[stored.path].data[offset : offset + size].view(dtype).view(shape)
 
     def keep(self, weight: Weight) -> Weight:
+        """Returns the weight with all its tensors mapped from disk."""
         kept = weight.with_tensors(lambda tensor: tensor if self._region(tensor) else self._write(tensor))
         self.release_all()
         return kept
 
     def release_all(self) -> None:
-        for file in self.files.values():
-            file.mapping.madvise(mmap.MADV_DONTNEED)
+        """Drops every mapped page from the process's memory."""
+        for mapped in self.files.values():
+            mapped.mapping.madvise(mmap.MADV_DONTNEED)
 
     def release_after(self, module: nn.Module, weights: list[Weight]) -> None:
-        self._hook(module.register_forward_hook, _release, weights)
-
-    def read_ahead_at(self, module: nn.Module, weights: list[Weight]) -> None:
-        if hasattr(os, "posix_fadvise"):
-            self._hook(
-                module.register_forward_pre_hook, lambda regions: self.reader.submit(_read_ahead, regions), weights
-            )
-
-    def _hook(
-        self, register: Callable[..., object], act: Callable[[list[_Region]], object], weights: list[Weight]
-    ) -> None:
-        regions = [region for weight in weights for tensor in weight.tensors if (region := self._region(tensor))]
+        """Drops the pages of these weights each time that `module` has run."""
+        regions = self._regions(weights)
 
         def hook(*_: object) -> None:
-            act(regions)
+            _release(regions)
 
-        register(hook)
+        module.register_forward_hook(hook)
+
+    def read_ahead_at(self, module: nn.Module, weights: list[Weight]) -> None:
+        """Starts to read these weights into the page cache each time that `module` starts."""
+        if not hasattr(os, "posix_fadvise"):
+            return
+        regions = self._regions(weights)
+
+        def hook(*_: object) -> None:
+            self.reader.submit(_read_ahead, regions)
+
+        module.register_forward_pre_hook(hook)
+
+    def _regions(self, weights: list[Weight]) -> list[_Region]:
+        regions = [self._region(tensor) for weight in weights for tensor in weight.tensors]
+        return [region for region in regions if region]
 
     def _region(self, tensor: Tensor) -> _Region | None:
-        for file in self.files.values():
-            if 0 <= (start := tensor.data_ptr() - file.data.data_ptr()) < len(file.data):
-                return _Region(file, start, tensor.nbytes)
+        """Returns the part of a file that the tensor is mapped from, or None if it is not mapped."""
+        for mapped in self.files.values():
+            start = tensor.data_ptr() - mapped.data.data_ptr()
+            if 0 <= start < len(mapped.data):
+                return _Region(mapped, start, tensor.nbytes)
         return None
 
     def _write(self, tensor: Tensor) -> Tensor:
+        start = self.written
         try:
-            if None not in self.files:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                file = self.exit_stack.enter_context(tempfile.TemporaryFile(dir=self.folder))  # noqa: SIM115
-                file.truncate(self.capacity)  # it stays sparse until it is written
-                self._map(None, file)
-            own, start = self.files[None], self.written
-            own.file.seek(start)
-            own.file.write(bytes_of(tensor.contiguous()))
-            own.file.flush()
+            mapped = self._temporary_file()
+            mapped.file.seek(start)
+            mapped.file.write(bytes_of(tensor.contiguous()))
+            mapped.file.flush()
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise DoesNotFitError(
                     f"The disk of {self.folder} is full. Choose another with --disk-cache-dir."
                 ) from None
             raise
-        self.written += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-        return own.data[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        self.written += _aligned(tensor.nbytes)
+        return mapped.data[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+
+    def _temporary_file(self) -> _MappedFile:
+        if None not in self.files:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            file = self.exit_stack.enter_context(tempfile.TemporaryFile(dir=self.folder))  # noqa: SIM115
+            file.truncate(self.capacity)  # it stays sparse until it is written
+            self._map(None, file)
+        return self.files[None]
 
     def _map(self, key: Path | None, file: IO[bytes]) -> None:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
-            self.files[key] = _File(file, mapping, torch.frombuffer(mapping, dtype=torch.uint8))
+            self.files[key] = _MappedFile(file, mapping, torch.frombuffer(mapping, dtype=torch.uint8))
+
+
+def _aligned(size: int) -> int:
+    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
 
 
 def _release(regions: list[_Region]) -> None:
-    for file, start, size in regions:
-        first = start - start % _HUGE_PAGE
-        file.mapping.madvise(mmap.MADV_DONTNEED, max(0, first - _HUGE_PAGE), start - first + size + 2 * _HUGE_PAGE)
+    """Also drops a huge page on either side of each region, which the kernel may have mapped with it."""
+    for mapped, start, size in regions:
+        page_start = start - start % _HUGE_PAGE
+        length = start - page_start + size + 2 * _HUGE_PAGE
+        mapped.mapping.madvise(mmap.MADV_DONTNEED, max(0, page_start - _HUGE_PAGE), length)
 
 
 def _read_ahead(regions: list[_Region]) -> None:
-    for file, start, size in regions:
-        for offset in range(start, start + size, _READ_AHEAD):
-            os.posix_fadvise(
-                file.file.fileno(), offset, min(_READ_AHEAD, start + size - offset), os.POSIX_FADV_WILLNEED
-            )
+    for mapped, start, size in regions:
+        end = start + size
+        for offset in range(start, end, _READ_AHEAD):
+            os.posix_fadvise(mapped.file.fileno(), offset, min(_READ_AHEAD, end - offset), os.POSIX_FADV_WILLNEED)

@@ -1,4 +1,4 @@
-"""A rank's parts, each loaded where the plan put it."""
+"""Loads a rank's parts of the model, each on the device that the plan chose for it."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,9 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.config.engine_config import (
-    EngineConfig,
-)
+from snugfit.config.engine_config import EngineConfig
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.kernels.dispatch import kernels_for
 from snugfit.kernels.interface import KVCache
@@ -32,6 +30,8 @@ from snugfit.weights import Weight
 
 @dataclass(frozen=True)
 class PlacedModule:
+    """A module with the loader of its device. A call first moves the input to that device."""
+
     module: Any
     loader: ResidentLoader
 
@@ -45,9 +45,9 @@ class PlacedModule:
 @dataclass(frozen=True)
 class PlacedBlock(PlacedModule):
     index: int
-    fast: nn.Module  # fused, or else the module itself
+    fast: nn.Module  # the fused block, or `module` if it could not be fused
     cache: KVCache
-    is_sliding: bool  # and so uses a ring of pages
+    is_sliding: bool  # whether its KV cache holds only the sliding-window pages
 
 
 class PlacedModel:
@@ -61,28 +61,36 @@ class PlacedModel:
     ) -> None:
         self.config = config
         self.slow_paths = slow_paths
-        self.meta_model, self.device_map, self.costs = meta_model, device_map, device_map.costs
-        self.dtype = DTYPES.get(self.config.model.dtype or "")  # None is the fast path
-        self.disk = None
-        if DISK in device_map.devices.values():  # its file is sparse, so room to spare costs nothing
-            self.disk = DiskStore(self.config.device.disk_folder, 2 * device_map.usage[DISK].total + 2**30, exit_stack)
-        self.loader = cache(self._loader)
-        self.prefetcher = None
-        if gpu := device_map.prefetch_gpu and self.loader(device_map.prefetch_gpu):
-            self.prefetcher = Prefetcher(gpu.kernels, gpu.device, gpu.dtype)
-            exit_stack.enter_context(self.prefetcher.courier)
+        self.meta_model = meta_model
+        self.device_map = device_map
+        self.costs = device_map.costs
+        self.dtype = DTYPES.get(config.model.dtype or "")  # None is the fast path
+        self.loader = cache(self._make_loader)  # one for each device
 
-        ends: tuple[PlacedModule | None, ...] = self._ends() if self.costs.has_ends else (None, None, None)
-        self.embedding, self.norm, self.head = ends
+        self.disk = None
+        if DISK in device_map.devices.values():
+            capacity = 2 * device_map.usage[DISK].total + 2**30  # the file is sparse, so spare capacity costs nothing
+            self.disk = DiskStore(config.device.disk_folder, capacity, exit_stack)
+        self.prefetcher = None
+        if device_map.prefetch_gpu:
+            gpu_loader = self.loader(device_map.prefetch_gpu)
+            self.prefetcher = Prefetcher(gpu_loader.kernels, gpu_loader.device, gpu_loader.dtype)
+            exit_stack.enter_context(self.prefetcher.executor)
+
+        self.embedding: PlacedModule | None = None
+        self.norm: PlacedModule | None = None
+        self.head: PlacedModule | None = None
+        if self.costs.has_ends:
+            self._load_embedding_and_head()
         self.rotary = self._loader_of(self.costs.blocks[-1]).rotary()
-        self.blocks = [self._block(index) for index in self.costs.blocks]
-        self.vision_encoder = (
-            PlacedModule(self._loader_of(VISION_ENCODER).vision_encoder(), self._loader_of(VISION_ENCODER))
-            if VISION_ENCODER in device_map.devices
-            else None
-        )
+        self.blocks = [self._load_block(index) for index in self.costs.blocks]
+        self.vision_encoder = None
+        if VISION_ENCODER in device_map.devices:
+            vision_loader = self._loader_of(VISION_ENCODER)
+            self.vision_encoder = PlacedModule(vision_loader.vision_encoder(), vision_loader)
+
         if self.prefetcher:
-            self.prefetcher.time_both_ways(self.blocks[0].loader.dtype)
+            self.prefetcher.measure_min_tokens(self.blocks[0].loader.dtype)
         if self.disk:
             self._read_ahead(self.disk)
         return_freed_memory()
@@ -90,15 +98,19 @@ class PlacedModel:
     def _loader_of(self, part: int | str) -> ResidentLoader:
         return self.loader(self.device_map.devices[part])
 
-    def _loader(self, tier: str) -> ResidentLoader:
-        on_host = tier in (CPU, DISK)
-        dtype = self.dtype or (torch.float32 if on_host else self.meta_model.dtype)
-        store = self.disk if tier == DISK else MemoryStore() if on_host else None
-        device = torch.device(CPU if on_host else tier)
-        kernels = kernels_for(device, dtype, bool(self.dtype), self.slow_paths)
+    def _make_loader(self, device_name: str) -> ResidentLoader:
+        on_host = device_name in (CPU, DISK)
+        device = torch.device(CPU if on_host else device_name)
+        default_dtype = torch.float32 if on_host else self.meta_model.dtype
+        dtype = self.dtype or default_dtype
+        store: MemoryStore | DiskStore | None = None
+        if device_name == DISK:
+            store = self.disk
+        elif on_host:
+            store = MemoryStore()
         return ResidentLoader(
             meta_model=self.meta_model,
-            kernels=kernels,
+            kernels=kernels_for(device, dtype, self.dtype is not None, self.slow_paths),
             device=device,
             dtype=dtype,
             config=self.config.model,
@@ -108,53 +120,69 @@ class PlacedModel:
             prefetcher=self.prefetcher if on_host else None,
         )
 
-    def _ends(self) -> tuple[PlacedModule, PlacedModule, PlacedModule]:
-        first, last = (
-            self._loader_of(EMBEDDING if EMBEDDING in self.device_map.devices else HEAD),
-            self._loader_of(HEAD),
-        )
-        embedding, head = first.ends(True, first is last)
-        return (
-            PlacedModule(embedding, first),
-            PlacedModule(last.final_norm(), last),
-            PlacedModule(head or last.ends(False, True)[1], last),
-        )
+    def _load_embedding_and_head(self) -> None:
+        """The final norm goes with the head. So does the embedding, unless the plan gave it a device."""
+        embedding_loader = self._loader_of(EMBEDDING if EMBEDDING in self.device_map.devices else HEAD)
+        head_loader = self._loader_of(HEAD)
+        embedding = embedding_loader.embedding()
+        head = head_loader.head(embedding if embedding_loader is head_loader else None)
+        self.embedding = PlacedModule(embedding, embedding_loader)
+        self.head = PlacedModule(head, head_loader)
+        self.norm = PlacedModule(head_loader.final_norm(), head_loader)
 
-    def _block(self, index: int) -> PlacedBlock:
-        costs, loader = self.costs, self._loader_of(index)
-        block = fast = loader.block(index)
+    def _load_block(self, index: int) -> PlacedBlock:
+        loader = self._loader_of(index)
+        block = loader.block(index)
+        fast = block
         obstacles = block_obstacles(self.device_map, self.config, index)
         if loader.kernels.can_fuse and not obstacles.fused_experts:
             fuse_experts(block, index, loader, self.slow_paths)
         if loader.kernels.can_fuse and not obstacles.fused_block:
-            fast = fuse(block, index, loader, self.rotary, self._cache(index, 1), self.slow_paths)
+            fast = fuse(block, index, loader, self.rotary, self._make_cache(index, num_pages=1), self.slow_paths)
         if self.disk and loader.store is self.disk:
             self.disk.release_all()
+            # A fused block does not call its layers, so their hooks cannot release their weights.
             self.disk.release_after(fast, _weights_of(block) if fast is not block else [])
         return_freed_memory()
-        slides = bool(costs.sliding_pages) and costs.inventory.spec.is_sliding[index]
-        pages = costs.sliding_pages * costs.cache_size.num_seqs if slides else costs.cache_size.num_pages
-        return PlacedBlock(block, loader, index, fast, self._cache(index, pages), slides)
 
-    def _cache(self, index: int, pages: int) -> KVCache:
-        shape, loader, stated = self.costs.inventory.spec, self._loader_of(index), self.config.cache.dtype
-        dtype = DTYPES[stated] if stated else loader.kernels.cache_dtype
-        if latent := shape.mla:
-            return KVCache.for_mla(
-                pages, latent.kv_lora_rank + latent.qk_rope_head_dim, latent.kv_lora_rank, dtype, loader.device
-            )
-        empty = KVCache.empty(len(self.costs.shard_plan.kv_heads), pages, shape.head_dim, dtype, loader.device)
-        scales = loader.cache_scales(index) if stated else None
-        return replace(empty, scales=(float(scales[0].max()), float(scales[1].max()))) if scales else empty
+        costs = self.costs
+        is_sliding = costs.sliding_pages > 0 and costs.inventory.spec.is_sliding[index]
+        num_pages = costs.sliding_pages * costs.cache_size.num_seqs if is_sliding else costs.cache_size.num_pages
+        kv_cache = self._make_cache(index, num_pages)
+        return PlacedBlock(module=block, loader=loader, index=index, fast=fast, cache=kv_cache, is_sliding=is_sliding)
+
+    def _make_cache(self, index: int, num_pages: int) -> KVCache:
+        spec = self.costs.inventory.spec
+        loader = self._loader_of(index)
+        requested_dtype = self.config.cache.dtype
+        dtype = DTYPES[requested_dtype] if requested_dtype else loader.kernels.cache_dtype
+        if spec.mla:
+            key_dim = spec.mla.kv_lora_rank + spec.mla.qk_rope_head_dim
+            return KVCache.for_mla(num_pages, key_dim, spec.mla.kv_lora_rank, dtype, loader.device)
+
+        num_kv_heads = len(self.costs.shard_plan.kv_heads)
+        kv_cache = KVCache.empty(num_kv_heads, num_pages, spec.head_dim, dtype, loader.device)
+        scales = loader.cache_scales(index) if requested_dtype else None
+        if not scales:
+            return kv_cache
+        k_scale, v_scale = scales
+        return replace(kv_cache, scales=(float(k_scale.max()), float(v_scale.max())))
 
     def _read_ahead(self, disk: DiskStore) -> None:
-        """While one block is computed, the kernel reads the next. The first follows the last."""
+        """While one block on disk is computed, the operating system reads the next. The first follows the last."""
         on_disk = [block for block in self.blocks if block.loader.store is disk]
-        for block, following in pairwise([*on_disk, *on_disk[:1]]):
+        for block, next_block in pairwise(on_disk + on_disk[:1]):
             for module in {block.module, block.fast}:
-                disk.read_ahead_at(module, _weights_of(following.module, experts=False))
+                disk.read_ahead_at(module, _weights_of(next_block.module, experts=False))
 
 
 def _weights_of(block: nn.Module, experts: bool = True) -> list[Weight]:
-    modules = (module for name, module in block.named_modules() if experts or ".experts." not in name)
-    return list(dict.fromkeys(weight for module in modules if isinstance(weight := vars(module).get("stored"), Weight)))
+    """Returns each packed weight of the block once."""
+    weights = []
+    for name, module in block.named_modules():
+        if ".experts." in name and not experts:
+            continue
+        weight = vars(module).get("stored")
+        if isinstance(weight, Weight):
+            weights.append(weight)
+    return list(dict.fromkeys(weights))

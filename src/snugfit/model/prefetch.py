@@ -1,8 +1,8 @@
-"""Offloaded matrices are computed where they lie for a few tokens, and brought to a GPU for many."""
+"""Offloaded layers run on the host for a few tokens. For many, their weights are copied to a GPU one layer ahead."""
 
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,51 +15,69 @@ from snugfit.weights import Weight
 _TIMED_TOKENS = 32
 
 
+class _PendingCopy(NamedTuple):
+    layer: "PrefetchedLinear"
+    weight: Future[Weight]
+
+
 class Prefetcher:
+    """Runs offloaded layers on a GPU, and copies the next layer's weight while one is computed."""
+
     def __init__(self, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
-        self.kernels, self.device, self.dtype = kernels, device, dtype
-        self.min_tokens = math.inf  # for which fetching is faster
+        self.kernels = kernels
+        self.device = device
+        self.dtype = dtype
+        self.min_tokens = math.inf  # from this many tokens on, the GPU is faster in spite of the copy
         self.layers: list[PrefetchedLinear] = []
-        self.courier, self.stream = ThreadPoolExecutor(1, "snugfit-fetch"), torch.cuda.Stream(device)
-        self.coming: tuple[PrefetchedLinear, Future[Weight]] | None = None
+        self.executor = ThreadPoolExecutor(1, "snugfit-fetch")
+        self.stream = torch.cuda.Stream(device)
+        self.pending: _PendingCopy | None = None
 
     def wrap(self, layer: nn.Module, is_expert: bool) -> "PrefetchedLinear":
-        """Layers must come in order of use. Which experts come next is not known, so they are not sent ahead."""
+        """Layers must be wrapped in order of use. Experts are not copied ahead, since the next ones are not known."""
         wrapped = PrefetchedLinear(layer, self)
         if not is_expert:
             if self.layers:
-                self.layers[-1].following = [wrapped]
+                self.layers[-1].next_layers = [wrapped]
             self.layers.append(wrapped)
         return wrapped
 
-    def time_both_ways(self, dtype: torch.dtype) -> None:
+    def measure_min_tokens(self, dtype: torch.dtype) -> None:
+        """Times the largest layer on the GPU and on the host. Only the host's time grows with the tokens."""
         layer = max(self.layers, key=lambda layer: layer.stored.nbytes)
         x = torch.ones(_TIMED_TOKENS, layer.stored.shape[1], dtype=dtype, device="cpu")
-        fetched, here = (
-            best_seconds(run, x.device, 0) for run in (lambda: self.compute(layer, x), lambda: layer.here(x))
-        )
-        self.min_tokens = max(2, _TIMED_TOKENS * fetched / here)
+        gpu_seconds = best_seconds(lambda: self.compute(layer, x), x.device, 0)
+        host_seconds = best_seconds(lambda: layer.host_layer(x), x.device, 0)
+        self.min_tokens = max(2, _TIMED_TOKENS * gpu_seconds / host_seconds)
 
     def compute(self, layer: "PrefetchedLinear", x: Tensor) -> Tensor:
-        coming, self.coming = self.coming, None
-        weight = coming[1].result() if coming and coming[0] is layer else self._brought(layer.stored)
-        for following in layer.following:
-            self.coming = following, self.courier.submit(self._brought, following.stored)
-        bias = None if layer.here.bias is None else to_device(layer.here.bias, self.device, self.dtype)
-        return to_device(self.kernels.linear(weight, bias)(to_device(x, self.device, self.dtype)), x.device, x.dtype)
+        pending = self.pending
+        self.pending = None
+        weight = pending.weight.result() if pending and pending.layer is layer else self._copy_to_gpu(layer.stored)
+        for next_layer in layer.next_layers:
+            self.pending = _PendingCopy(next_layer, self.executor.submit(self._copy_to_gpu, next_layer.stored))
 
-    def _brought(self, weight: Weight) -> Weight:
-        with torch.cuda.stream(self.stream):  # beside the computation. It returns once the copy has ended.
+        bias = layer.host_layer.bias
+        if bias is not None:
+            bias = to_device(bias, self.device, self.dtype)
+        output = self.kernels.linear(weight, bias)(to_device(x, self.device, self.dtype))
+        return to_device(output, x.device, x.dtype)
+
+    def _copy_to_gpu(self, weight: Weight) -> Weight:
+        """Uses a separate stream, so that it overlaps the computation. It returns once the copy has ended."""
+        with torch.cuda.stream(self.stream):
             return weight.to(self.device)
 
 
 class PrefetchedLinear(nn.Module):
-    def __init__(self, here: Any, prefetcher: Prefetcher) -> None:
+    def __init__(self, host_layer: Any, prefetcher: Prefetcher) -> None:
         super().__init__()
-        self.here, self.prefetcher, self.stored = here, prefetcher, here.stored
-        self.following: list[PrefetchedLinear] = []  # a list, so that it is not taken for a submodule
+        self.host_layer = host_layer
+        self.prefetcher = prefetcher
+        self.stored = host_layer.stored
+        self.next_layers: list[PrefetchedLinear] = []  # one at most. The list keeps it from becoming a submodule.
 
     def forward(self, x: Tensor) -> Tensor:
-        return (
-            self.prefetcher.compute(self, x) if x.numel() >= self.prefetcher.min_tokens * x.shape[-1] else self.here(x)
-        )
+        if x.numel() >= self.prefetcher.min_tokens * x.shape[-1]:
+            return self.prefetcher.compute(self, x)
+        return self.host_layer(x)

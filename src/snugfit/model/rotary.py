@@ -1,4 +1,4 @@
-"""The angles by which queries and keys are turned."""
+"""Computes RoPE cos and sin with the model's rotary embedding module."""
 
 from typing import Any
 
@@ -11,29 +11,44 @@ from snugfit.kernels.interface import Span
 
 class RotaryEmbedding:
     def __init__(self, module: nn.Module, config: Any, device: torch.device) -> None:
-        self.module, self.device, rope = module, device, config.rope_parameters
-        # Phi-3's long rope changes every angle once a sequence passes this length. It is then computed again.
-        self.long_rope_threshold = (
-            rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
-        )
-        # Gemma 3's sliding layers have angles of their own.
+        self.module = module
+        self.device = device
+        rope = config.rope_parameters
+        # Phi-3's long RoPE changes every frequency once a sequence passes this length. The engine then recomputes it.
+        self.long_rope_threshold = None
+        if rope.get("rope_type") == "longrope":
+            self.long_rope_threshold = rope["original_max_position_embeddings"]
+        # Gemma 3 has separate RoPE parameters for its sliding and its full layers.
         self.layer_types = config.layer_types if "full_attention" in rope else [None] * config.num_hidden_layers
 
-    def cos_sin(self, spans: list[tuple[Span, int]], kind: str | None) -> Any:
-        """In float32, for spans with the whole length of their sequences."""
+    def cos_sin(self, spans: list[tuple[Span, int]], layer_type: str | None) -> Any:
+        """Returns float32 cos and sin for the spans' positions. Each span comes with the length of its sequence."""
         if not self.long_rope_threshold:
-            return self._at([position for span, _ in spans for position in range(span.start, span.end)], kind)
-        # transformers would switch for the whole batch, so it is asked for each sequence, at its full length.
-        each = [self._at([*range(span.start, span.end), length - 1], kind) for span, length in spans]
-        return tuple(torch.cat([part[:, :-1] for part in parts], 1) for parts in zip(*each, strict=True))
+            positions = [position for span, _ in spans for position in range(span.start, span.end)]
+            return self._at(positions, layer_type)
 
-    def _at(self, positions: list[int], kind: str | None) -> Any:
-        like = torch.empty(0, dtype=torch.float32, device=self.device)
-        return self.module(like, torch.tensor([positions], device=self.device), *filter(None, [kind]))
+        # transformers would switch frequencies for the whole batch, so it is called once for each sequence.
+        # The sequence's last position is appended to select the frequencies, and dropped from the result.
+        cos_parts = []
+        sin_parts = []
+        for span, seq_len in spans:
+            cos, sin = self._at([*range(span.start, span.end), seq_len - 1], layer_type)
+            cos_parts.append(cos[:, :-1])
+            sin_parts.append(sin[:, :-1])
+        return torch.cat(cos_parts, 1), torch.cat(sin_parts, 1)
+
+    def _at(self, positions: list[int], layer_type: str | None) -> Any:
+        like = torch.empty(0, dtype=torch.float32, device=self.device)  # the module reads only its dtype and device
+        position_ids = torch.tensor([positions], device=self.device)
+        if layer_type:
+            return self.module(like, position_ids, layer_type)
+        return self.module(like, position_ids)
 
 
 def frequency_divisors(meta_model: MetaModel) -> Tensor:
-    """How much slower than plain rope each pair of a head turns."""
-    scaled = type(meta_model.model.get_decoder().rotary_emb)(meta_model.config).inv_freq
+    """Returns the factor by which RoPE scaling divides each of a head's frequencies."""
+    rotary_class = type(meta_model.model.get_decoder().rotary_emb)
+    scaled = rotary_class(meta_model.config).inv_freq
     exponents = torch.arange(0, meta_model.head_dim, 2) / meta_model.head_dim
-    return meta_model.config.rope_parameters["rope_theta"] ** -exponents / scaled
+    unscaled = meta_model.config.rope_parameters["rope_theta"] ** -exponents
+    return unscaled / scaled

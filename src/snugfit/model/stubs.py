@@ -18,37 +18,39 @@ class Stub(nn.Module):
         return getattr(vars(self)["real"], name)
 
 
-class _Reached(BaseException):  # ends a forward pass early
-    pass
+class _StopForward(BaseException):
+    """Ends a forward pass early."""
 
 
 @contextmanager
 def replacing(root: nn.Module, modules: Mapping[str, nn.Module]) -> Iterator[None]:
-    real: dict[str, nn.Module] = {}
+    """Puts these modules into `root`, each at its name, until the context ends."""
+    originals: dict[str, nn.Module] = {}
     try:
         for name, module in modules.items():
-            real[name] = root.get_submodule(name)
+            originals[name] = root.get_submodule(name)
             root.set_submodule(name, module)
         yield
     finally:
-        for name, module in reversed(real.items()):
+        for name, module in reversed(originals.items()):
             root.set_submodule(name, module)
 
 
 def arguments_of(root: nn.Module, name: str, run: Callable[[], object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """What a module would be called with. `run` goes only that far."""
+    """Returns the args and kwargs that `run` would call the submodule `name` with. `run` is stopped there."""
 
-    def stop(*positional: Any, **keywords: Any) -> None:
-        raise _Reached(positional, keywords)
+    def stop(*args: Any, **kwargs: Any) -> None:
+        raise _StopForward(args, kwargs)
 
     with replacing(root, {name: Stub(stop, root.get_submodule(name))}):
         try:
             run()
-        except _Reached as reached:
-            return reached.args[0], reached.args[1]
+        except _StopForward as stopped:
+            args, kwargs = stopped.args
+            return args, kwargs
     raise RuntimeError(f"the model never called {name}")
 
 
-def first_of(output: Any) -> Tensor:
-    """Attention also returns its weights, and older blocks a tuple of one."""
+def first_output(output: Any) -> Tensor:
+    """Unwraps a module's output. Attention also returns its weights, and older blocks return a tuple of one."""
     return output[0] if isinstance(output, tuple | list) else output

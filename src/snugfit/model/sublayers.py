@@ -1,69 +1,96 @@
-"""The order of a block's linear layers and what feeds them, learnt by watching it run once."""
+"""Finds the order of a block's linear layers and what feeds them, by running it once with hooks."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from snugfit.architectures.experts import Experts
 from snugfit.model.lazy import LazyLinear
-from snugfit.model.stubs import Stub, first_of
+from snugfit.model.stubs import Stub, first_output
 
 
 @dataclass
 class Sublayer:
-    """A module that holds linear layers or experts: attention, say, or an MLP. All names are from the block."""
+    """A module that holds linear layers or experts, such as attention or an MLP. Names are relative to the block."""
 
     name: str
     output_length: int | None  # of the tuple that it returns; None for a tensor
-    output_dimensions: int
+    output_ndim: int
     stages: list[tuple[str, ...]] = field(default_factory=list)  # the layers of a stage read the same input
-    norms: dict[tuple[str, ...], str] = field(default_factory=dict)  # whose output is a stage's input
-    writes: bool = False  # its last layer gives its output
+    norms: dict[tuple[str, ...], str] = field(default_factory=dict)  # for each stage that reads a norm's output
+    writes: bool = False  # whether its output is that of its last linear layer
 
     def replay(self, output: Tensor, real: nn.Module) -> nn.Module:
-        """A stand-in that returns `output` [tokens, features] in the form that the module would."""
-        shaped = output[None] if self.output_dimensions == 3 else output
-        result = shaped if self.output_length is None else (shaped, *[None] * (self.output_length - 1))
+        """Returns a stub that gives `output` [tokens, features] in the form that the real module would."""
+        result: Any = output[None] if self.output_ndim == 3 else output
+        if self.output_length is not None:
+            result = (result,) + (None,) * (self.output_length - 1)
         return Stub(lambda *_, **__: result, real)
 
 
+class _Call(NamedTuple):
+    input: Any  # the first positional argument, or None
+    output: Any
+
+
 def find_sublayers(block: nn.Module, run: Callable[[], object], tokens: int) -> list[Sublayer]:
-    """In order of use. A layer that does not see each of the `tokens` exactly once is in none."""
+    """Returns the sublayers in order of use. A layer that does not get each token exactly once is left out."""
     modules = {name: module for name, module in block.named_modules() if ".experts." not in f".{name}"}
-    calls: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
+    calls = _record_single_calls(modules, run)
+
+    sublayers: dict[str, Sublayer] = {}
+    for name, call in calls.items():
+        module = modules[name]
+        if isinstance(module, Experts):
+            sublayers[name] = Sublayer(name, output_length=None, output_ndim=2)
+        elif isinstance(module, LazyLinear) and call.input is not None and call.input.shape[:-1].numel() == tokens:
+            _add_linear(sublayers, name, calls)
+
+    norms = [name for name in calls if _is_norm(modules[name])]
+    for sublayer in sublayers.values():
+        for stage in sublayer.stages:
+            for norm in norms:
+                if _same_memory(calls[norm].output, calls[stage[0]].input):
+                    sublayer.norms[stage] = norm
+    return list(sublayers.values())
+
+
+def _record_single_calls(modules: dict[str, nn.Module], run: Callable[[], object]) -> dict[str, _Call]:
+    """Returns the call of each module that `run` calls exactly once, in the order in which they returned."""
+    calls: dict[str, list[_Call]] = defaultdict(list)
 
     def record(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        calls[name].append((inputs[0] if inputs else None, output))
+        calls[name].append(_Call(inputs[0] if inputs else None, output))
 
     with ExitStack() as hooks:
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_hook(partial(record, name)))
         run()
-    once = {name: seen[0] for name, seen in calls.items() if len(seen) == 1}
-    norms = {name: output for name, (_, output) in once.items() if _is_norm(modules[name])}
+    return {name: module_calls[0] for name, module_calls in calls.items() if len(module_calls) == 1}
 
-    parts: dict[str, Sublayer] = {}
-    for name, (x, output) in once.items():
-        if isinstance(modules[name], Experts):
-            parts[name] = Sublayer(name, None, 2)
-        elif isinstance(modules[name], LazyLinear) and x is not None and x.shape[:-1].numel() == tokens:
-            owner = name.rpartition(".")[0]
-            whole = once.get(owner, (None, output))[1]
-            length = len(whole) if isinstance(whole, tuple) else None
-            part = parts.setdefault(owner, Sublayer(owner, length, first_of(whole).ndim))
-            place = next((i for i, stage in enumerate(part.stages) if _same(once[stage[0]][0], x)), len(part.stages))
-            part.stages[place : place + 1] = [(*part.stages[place], name) if place < len(part.stages) else (name,)]
-            part.writes = (
-                bool(owner) and owner in once and part.stages[-1] == (name,) and _same(first_of(whole), output)
-            )
-    for part in parts.values():
-        part.norms = {s: norm for s in part.stages for norm, output in norms.items() if _same(output, once[s[0]][0])}
-    return list(parts.values())
+
+def _add_linear(sublayers: dict[str, Sublayer], name: str, calls: dict[str, _Call]) -> None:
+    """Adds a linear layer to its parent's sublayer: to the stage that reads the same input, or as a new stage."""
+    call = calls[name]
+    parent = name.rpartition(".")[0]
+    parent_output = calls[parent].output if parent in calls else call.output
+    if parent not in sublayers:
+        output_length = len(parent_output) if isinstance(parent_output, tuple) else None
+        sublayers[parent] = Sublayer(parent, output_length=output_length, output_ndim=first_output(parent_output).ndim)
+    sublayer = sublayers[parent]
+
+    for index, stage in enumerate(sublayer.stages):
+        if _same_memory(calls[stage[0]].input, call.input):
+            sublayer.stages[index] = (*stage, name)
+            sublayer.writes = False
+            return
+    sublayer.stages.append((name,))
+    sublayer.writes = parent != "" and parent in calls and _same_memory(first_output(parent_output), call.output)
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -71,6 +98,6 @@ def _is_norm(module: nn.Module) -> bool:
     return weight is not None and weight.ndim == 1
 
 
-def _same(a: Any, b: Tensor) -> bool:
-    """The same memory, which equal values would not show: a dead layer's zeros equal another's."""
+def _same_memory(a: Any, b: Tensor) -> bool:
+    """Equal values would not do as a test: the zeros of one dead layer equal those of another."""
     return isinstance(a, Tensor) and (a.data_ptr(), a.numel(), a.shape[-1]) == (b.data_ptr(), b.numel(), b.shape[-1])

@@ -1,8 +1,7 @@
-"""Text and chats to tokens and back. Every path gives exactly one start token, if the model has one."""
+"""Turns text and chats into tokens and back. Every path gives exactly one BOS token, if the model has one."""
 
 import logging
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from snugfit.data.images import images_in, without_images
 from snugfit.data.lengths import MAX_WHOLE
 from snugfit.data.windows import MultimodalWindow
 from snugfit.model.conversations import conversation_name, conversation_template
-from snugfit.model.images import open_image
+from snugfit.model.images import ImageSource, open_image
 from snugfit.model.tokenizer_files import load_tokenizer
 from snugfit.model.tools import Tools, ToolSupport
 from snugfit.model.vision import IMAGE_TOKEN, ImageEncoder
@@ -25,9 +24,9 @@ from snugfit.utils.errors import ContextError, InputError
 log = logging.getLogger(__name__)
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-_PIECE = 2**16  # characters
-_LONGEST_TOKENS = 16  # in characters, as a mean
-_MAX_RENDERED = 2 * MAX_WHOLE  # a template adds its marks, and tools and calls of any length
+_CHUNK_CHARS = 2**16
+_MAX_CHARS_PER_TOKEN = 16  # as a mean over a text
+_MAX_RENDERED = 2 * MAX_WHOLE  # a template adds special tokens, and tools and calls of any length
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -51,9 +50,10 @@ class Tokenizer:
             self.backend.chat_template = conversation_template(meta_model.checkpoint)
         self.takes_parts = meta_model.family.takes_images  # such templates may skip content that is a plain string
         bos = self.backend.bos_token_id
-        self.start: list[int] = [bos] if self.backend("a").input_ids[:1] == [bos] else []
-        self._noted: set[str] = set()
+        adds_bos = self.backend("a").input_ids[:1] == [bos]
+        self.start: list[int] = [bos] if adds_bos else []
         self.end_token: int | None = self.backend.eos_token_id
+        self._noted: set[str] = set()
 
     @property
     def has_template(self) -> bool:
@@ -63,43 +63,59 @@ class Tokenizer:
         return self.started(self.encode_piece(text))
 
     def started(self, ids: list[int]) -> list[int]:
+        """Prepends the BOS token, unless `ids` starts with it."""
         return ids if ids[: len(self.start)] == self.start else self.start + ids
 
     def encode_piece(self, text: str) -> list[int]:
-        """With no start token."""
+        """Encodes without adding a BOS token."""
         text = text.encode(errors="replace").decode()  # a lone surrogate is not text to the tokenizer
-        if self.max_tokens and len(text) > _PIECE:
-            counts = accumulate(
-                len(self.unlimited_ids(text[start : start + _PIECE])) for start in range(0, len(text), _PIECE)
+        if self.max_tokens and self._is_far_longer_than(text, self.max_tokens):
+            raise ContextError(
+                f"The prompt has {len(text):,} characters, and the context holds {self.max_tokens:,} tokens."
             )
-            if len(text) > _PIECE + _LONGEST_TOKENS * self.max_tokens or any(n > 1.1 * self.max_tokens for n in counts):
-                raise ContextError(
-                    f"The prompt has {len(text):,} characters, and the context holds {self.max_tokens:,} tokens."
-                )
         ids = self.unlimited_ids(text)
         if ids and max(ids) >= self.vocabulary_size:
             raise InputError(f"The tokenizer in {self.folder} gave token {max(ids)}, which the model does not have.")
         return ids
 
+    def _is_far_longer_than(self, text: str, max_tokens: int) -> bool:
+        """Counts tokens chunk by chunk, so that a huge text is never tokenized whole."""
+        if len(text) <= _CHUNK_CHARS:
+            return False
+        if len(text) > _CHUNK_CHARS + _MAX_CHARS_PER_TOKEN * max_tokens:
+            return True
+        num_tokens = 0
+        for start in range(0, len(text), _CHUNK_CHARS):
+            num_tokens += len(self.unlimited_ids(text[start : start + _CHUNK_CHARS]))
+            if num_tokens > 1.1 * max_tokens:
+                return True
+        return False
+
     def encode_marked(self, text: str, images: int) -> list[int]:
-        """Each image gets one IMAGE."""
+        """Encodes a text that has an IMAGE_MARK for each of its images. Each mark becomes one IMAGE_TOKEN."""
         if not images:
             return self.encode(text)
-        if text.count(IMAGE_MARK) != images:
-            raise InputError(
-                f"The prompt marks {text.count(IMAGE_MARK)} places with {IMAGE_MARK}, for {images} images."
-            )
-        if (mark := self.backend.get_added_vocab().get(IMAGE_MARK)) is not None and mark < self.vocabulary_size:
-            return [IMAGE_TOKEN if token == mark else token for token in self.encode(text)]
-        first, *others = map(self.encode, text.split(IMAGE_MARK))
-        return first + [token for other in others for token in [IMAGE_TOKEN, *other[len(self.start) :]]]
+        num_marks = text.count(IMAGE_MARK)
+        if num_marks != images:
+            raise InputError(f"The prompt marks {num_marks} places with {IMAGE_MARK}, for {images} images.")
+        mark_id = self.backend.get_added_vocab().get(IMAGE_MARK)
+        if mark_id is not None and mark_id < self.vocabulary_size:
+            return [IMAGE_TOKEN if token == mark_id else token for token in self.encode(text)]
+
+        # The model has no token for the mark, so the texts between the marks are encoded separately.
+        first, *others = text.split(IMAGE_MARK)
+        ids = self.encode(first)
+        for piece in others:
+            ids.append(IMAGE_TOKEN)
+            ids += self.encode(piece)[len(self.start) :]
+        return ids
 
     def add_image_token(self) -> int:
         self.backend.add_tokens([IMAGE_MARK], special_tokens=True)
         return self.backend.convert_tokens_to_ids(IMAGE_MARK)
 
     def encode_record(self, record: Record) -> list[int]:
-        """Nothing for a chat that the template refuses, as data sets have a few whose turns do not alternate."""
+        """Returns no tokens for a chat that the template refuses: data sets have a few whose turns do not alternate."""
         if isinstance(record, str):
             return self.encode(record)
         tools = record.tools if isinstance(record, ToolChat) else []
@@ -117,14 +133,17 @@ class Tokenizer:
         except InputError as error:
             self.note_once("refused", f"{error} Such chats are skipped.")
             return []
-        if not images:
-            return tokens
-        # Each is prepared now, so that a damaged one is found, and its memory known, before any work.
-        sizes = (image.size for image in map(open_image, images) if self._image_encoder.prepare(image))
-        layouts = (self._image_encoder.layout(size, self.encode_piece) for size in sizes)
-        window = MultimodalWindow(
-            new for token in tokens for new in (next(layouts) if token == IMAGE_TOKEN else [token])
-        )
+        return self._expand_images(tokens, images) if images else tokens
+
+    def _expand_images(self, tokens: list[int], images: list[str | bytes]) -> list[int]:
+        """Replaces each IMAGE_TOKEN by the tokens of its image. Returns none if the images do not fit the context."""
+        window = MultimodalWindow()
+        remaining_images = iter(images)
+        for token in tokens:
+            if token == IMAGE_TOKEN:
+                window.extend(self._image_tokens(next(remaining_images)))
+            else:
+                window.append(token)
         window.images = images
         window.last_feature = len(window) - 1 - window[::-1].index(IMAGE_TOKEN)
         if window.last_feature >= self._meta_model.max_model_len:
@@ -133,39 +152,48 @@ class Tokenizer:
         del window[self._meta_model.max_model_len :]
         return window
 
+    def _image_tokens(self, source: ImageSource) -> list[int]:
+        image = open_image(source)
+        # It is preprocessed now, so that a damaged image is found, and its memory known, before the run starts.
+        self._image_encoder.prepare(image)
+        return self._image_encoder.layout(image.size, self.encode_piece)
+
     def _render_record(self, chat: list[Message], tools: Tools) -> str:
         if tools or any("tool_calls" in turn for turn in chat):
-            if not self._tool_support.is_whole:
+            if not self._tool_support.is_complete:
                 self.note_once("tools", "The chat template leaves out tools or calls, so they are written as text.")
             chat, tools = self._tool_support.adapted(chat, tools)
         return self.render(chat, awaiting_answer=False, tools=tools or None)
 
     @cached_property
     def _tool_support(self) -> ToolSupport:
-        def tried(messages: list[Message], tools: Tools) -> str:
+        def render_or_empty(messages: list[Message], tools: Tools) -> str:
             try:
                 return self.render(messages, awaiting_answer=False, tools=tools)
             except InputError:
                 return ""
 
-        return ToolSupport.of(tried)
+        return ToolSupport.of(render_or_empty)
 
     @cached_property
     def _image_encoder(self) -> ImageEncoder:
         return ImageEncoder(self._meta_model)
 
     def open_user_turn(self) -> list[int]:
-        """The tokens that come before a user's first word."""
-        mark = "SNUGFIT"
-        return self.encode(self.render([{"role": "user", "content": mark}], False).partition(mark)[0])
+        """Returns the tokens that come before a user's first word."""
+        placeholder = "SNUGFIT"
+        text = self.render([{"role": "user", "content": placeholder}], awaiting_answer=False)
+        return self.encode(text.partition(placeholder)[0])
 
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
         return self.backend.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
 
     def render(self, messages: list[Message], awaiting_answer: bool, **variables: Any) -> str:
+        """Applies the chat template. With `awaiting_answer`, the text ends with the generation prompt."""
+        convert = _with_content_as_parts if self.takes_parts and self.has_template else _with_content_as_text
         try:
             return self.backend.apply_chat_template(
-                list(map(_in_parts if self.takes_parts and self.has_template else _as_text, messages)),
+                [convert(message) for message in messages],
                 chat_template=self._choose_template(),
                 tokenize=False,
                 add_generation_prompt=awaiting_answer,
@@ -179,20 +207,20 @@ class Tokenizer:
         except Exception as error:  # a template may raise anything
             match messages:
                 case [{"role": "system", "content": str(system)}, {"role": "user", "content": str(user)}, *rest]:
-                    text = self.render(
-                        [{"role": "user", "content": f"{system}\n\n{user}"}, *rest], awaiting_answer, **variables
-                    )
+                    merged = {"role": "user", "content": f"{system}\n\n{user}"}
+                    text = self.render([merged, *rest], awaiting_answer, **variables)
                     self.note_once("system", "The chat template takes no system turn, so that opens the user's.")
                     return text
             roles = ", ".join(str(message.get("role")) for message in messages[:8])
             raise InputError(f"The chat template refused a chat with turns {roles}: {error}.") from error
 
     def unlimited_ids(self, text: str) -> list[int]:
+        """Encodes without special tokens, and without checking the length or the ids."""
         return self.backend(text, add_special_tokens=False, verbose=False).input_ids
 
     def _choose_template(self) -> str | None:
         if self.has_template:
-            return None  # the model's own
+            return None  # transformers then takes the model's
         self.note_once("template", f"{self.folder} has no chat template, so turns are joined as plain text.")
         return "{{ messages | map(attribute='content') | join('\\n\\n') }}"
 
@@ -202,12 +230,15 @@ class Tokenizer:
             log.warning("%s", note)
 
 
-def _in_parts(message: Message) -> Message:
+def _with_content_as_parts(message: Message) -> Message:
     content = message.get("content")
-    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+    if not isinstance(content, str):
+        return message
+    return message | {"content": [{"type": "text", "text": content}]}
 
 
-def _as_text(message: Message) -> Message:
-    if not isinstance(content := message.get("content"), list):
+def _with_content_as_text(message: Message) -> Message:
+    content = message.get("content")
+    if not isinstance(content, list):
         return message
     return message | {"content": "\n".join(part.get("text", IMAGE_MARK) for part in content)}

@@ -1,4 +1,4 @@
-"""From a folder's files to transformers' tokenizer, or to an error that names the file at fault."""
+"""Loads transformers' tokenizer from a folder, or raises an error that names the file at fault."""
 
 import shutil
 import tempfile
@@ -18,17 +18,17 @@ from snugfit.utils.errors import InputError
 def load_tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Any:
     files = [path for path in files_named(folder, *TOKENIZER, *TEMPLATES) if (folder / path).is_file()]
     try:
-        backend = _from_plain_utf8(folder, files, config=config, trust_remote_code=trust_remote_code)
+        backend = _load_as_utf8(folder, files, config=config, trust_remote_code=trust_remote_code)
     except InputError:
         raise
     except Exception as error:  # the tokenizers library raises bare Exceptions, and none names a file
         for path in files:
-            _check(folder / path)
+            _check_readable(folder / path)
         names = ", ".join(map(str, files))
         raise InputError(f"The tokenizer in {folder} cannot be read from {names}: {error}") from error
     if not isinstance(backend.model_max_length, int | float):
         raise InputError(f"{folder / 'tokenizer_config.json'}: model_max_length must be a number, without quotes.")
-    if isinstance(backend.chat_template, str):  # pasted into tokenizer_config.json, it would open every prompt
+    if isinstance(backend.chat_template, str):  # a byte order mark pasted in with it would start every prompt
         backend.chat_template = backend.chat_template.removeprefix("\ufeff")
     if backend.chat_template is None and (folder / "chat_template.json").is_file():
         backend.chat_template = read_json(folder / "chat_template.json").get("chat_template")
@@ -37,7 +37,8 @@ def load_tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Any:
     return backend
 
 
-def _from_plain_utf8(folder: Path, files: list[Path], **options: Any) -> Any:
+def _load_as_utf8(folder: Path, files: list[Path], **options: Any) -> Any:
+    """transformers reads only plain UTF-8. If a file is in another encoding, a recoded copy of the folder is loaded."""
     recoded = [path for path in [*files, *files_named(folder, CONFIG)] if needs_recoding(folder / path)]
     if not recoded:
         return AutoTokenizer.from_pretrained(folder, **options)
@@ -48,12 +49,13 @@ def _from_plain_utf8(folder: Path, files: list[Path], **options: Any) -> Any:
     except BaseException:
         shutil.rmtree(copy)
         raise
-    weakref.finalize(backend, shutil.rmtree, copy, ignore_errors=True)  # saving it reads its vocabulary file again
+    # The copy lives as long as the tokenizer, which reads its vocabulary file again when it is saved.
+    weakref.finalize(backend, shutil.rmtree, copy, ignore_errors=True)
     backend.name_or_path = str(folder)
     return backend
 
 
-def _check(path: Path) -> None:
+def _check_readable(path: Path) -> None:
     if path.suffix == ".json":
         read_json(path)
     elif path.suffix in (".jinja", ".txt"):

@@ -1,4 +1,4 @@
-"""From pictures to the features that stand in a prompt in place of tokens."""
+"""Preprocesses and encodes images into the features that take the place of tokens in a prompt."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -16,11 +16,13 @@ from snugfit.model.images import ImageSource, open_image
 from snugfit.utils.errors import InputError
 
 IMAGE_TOKEN = -200  # in a list of tokens, the place of one image feature
+# Models whose prompt names each tile of an image, and their image processors.
 _TILED = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
 
 
 def image_processor(meta_model: MetaModel) -> Any:
-    checkpoint, config = meta_model.checkpoint, meta_model.model.config
+    checkpoint = meta_model.checkpoint
+    config = meta_model.model.config
     folder = checkpoint.vision_encoder_folder or checkpoint.folder
     settings = image_settings(folder)
     if not settings:
@@ -29,9 +31,8 @@ def image_processor(meta_model: MetaModel) -> Any:
     if config.model_type in _TILED:
         return getattr(transformers, _TILED[config.model_type])(**settings)
     if config.model_type == "llava_next":
-        return transformers.LlavaNextImageProcessorPil(
-            **settings | {"image_grid_pinpoints": config.image_grid_pinpoints}
-        )
+        settings["image_grid_pinpoints"] = config.image_grid_pinpoints
+        return transformers.LlavaNextImageProcessorPil(**settings)
     if checkpoint.vision_encoder_folder:
         settings["do_pad"] = checkpoint.stored_config.get("image_aspect_ratio") == "pad"
     return transformers.LlavaImageProcessorPil(**settings)
@@ -39,7 +40,8 @@ def image_processor(meta_model: MetaModel) -> Any:
 
 class ImageEncoder:
     def __init__(self, meta_model: MetaModel) -> None:
-        self.meta_model, self.processor = meta_model, image_processor(meta_model)
+        self.meta_model = meta_model
+        self.processor = image_processor(meta_model)
         self.is_tiled = meta_model.model.config.model_type in _TILED
 
     def prepare(self, image: ImageSource) -> Mapping[str, Any]:
@@ -49,74 +51,106 @@ class ImageEncoder:
         return torch.cat(image_features(model, prepared["pixel_values"].to(device, dtype), prepared.get("image_sizes")))
 
     def layout(self, size: tuple[int, int], encode: Callable[[str], list[int]]) -> list[int]:
-        """The tokens of a picture of this width and height, with an IMAGE for each feature."""
-        model, (width, height) = self.meta_model.model, size
-        if not self.is_tiled:  # the tower without its weights gives the count at no cost
-            grids, side = getattr(model.config, "image_grid_pinpoints", ()), model.config.vision_config.image_size
-            tiles = [1, 1 + max(map(math.prod, grids)) // side**2] if model.config.model_type == "llava_next" else [1]
-            pixels = torch.empty(*tiles, 3, side, side, dtype=self.meta_model.dtype, device="meta")
-            sizes = torch.tensor([[height, width]], device="cpu") if len(tiles) > 1 else None
-            return [IMAGE_TOKEN] * len(image_features(model, pixels, sizes)[0])
+        """Returns the tokens of an image of this width and height, with an IMAGE_TOKEN for each feature."""
+        width, height = size
+        if not self.is_tiled:
+            return [IMAGE_TOKEN] * self._count_features(width, height)
+        image_token_id = self.meta_model.model.config.image_token_id
+        tokens = encode(self._tiled_text(width, height))
+        return [IMAGE_TOKEN if token == image_token_id else token for token in tokens]
+
+    def _count_features(self, width: int, height: int) -> int:
+        """Runs the vision encoder on the meta device, which gives the count at no cost."""
+        model = self.meta_model.model
+        side = model.config.vision_config.image_size
+        shape = [1, 3, side, side]
+        image_sizes = None
+        if model.config.model_type == "llava_next":
+            max_area = max(math.prod(grid) for grid in model.config.image_grid_pinpoints)
+            shape = [1, 1 + max_area // side**2, 3, side, side]
+            image_sizes = torch.tensor([[height, width]], device="cpu")
+        pixel_values = torch.empty(shape, dtype=self.meta_model.dtype, device="meta")
+        return len(image_features(model, pixel_values, image_sizes)[0])
+
+    def _tiled_text(self, width: int, height: int) -> str:
+        """Returns Idefics's text for an image: its tiles row by row, and then the thumbnail."""
         _, rows, columns = self.processor.get_number_of_image_patches(height, width, {})
-        fence, tile = "<fake_token_around_image>", IMAGE_MARK * model.base_model.image_seq_len
-        lines = ["".join(f"{fence}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)) for r in range(rows)]
-        text = "".join(f"{line}\n" for line in lines) + "\n" * bool(lines) + f"{fence}<global-img>{tile}{fence}"
-        return [IMAGE_TOKEN if token == model.config.image_token_id else token for token in encode(text)]
+        separator = "<fake_token_around_image>"
+        tile = IMAGE_MARK * self.meta_model.model.base_model.image_seq_len
+        text = ""
+        for row in range(rows):
+            for column in range(columns):
+                text += f"{separator}<row_{row + 1}_col_{column + 1}>{tile}"
+            text += "\n"
+        if rows:
+            text += "\n"
+        return text + f"{separator}<global-img>{tile}{separator}"
 
 
 def image_features(model: Any, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
-    """[features, hidden size] for each image, or for each tile where the prompt names the tiles."""
+    """Returns [features, hidden size] for each image, or for each tile where the prompt names the tiles."""
 
-    def features(*inputs: Tensor) -> list[Tensor]:
+    def encode(*inputs: Tensor) -> list[Tensor]:
         return list(model.base_model.get_image_features(*inputs, return_dict=True).pooler_output)
 
     if model.config.model_type in _TILED:  # one at a time: seventeen tiles' activations would not be small
         tiles = pixel_values.flatten(0, 1)
-        return [features(tile[None, None])[0].flatten(0, -2) for tile in tiles if tile.any()]
+        return [encode(tile[None, None])[0].flatten(0, -2) for tile in tiles if tile.any()]
     if model.config.model_type != "llava_next":
-        return features(pixel_values)
+        return encode(pixel_values)
     if image_sizes is None:
         raise InputError("LLaVA-NeXT needs image_sizes with pixel_values.")
-    return features(pixel_values, image_sizes)
+    return encode(pixel_values, image_sizes)
 
 
 def blank_image(vision_encoder: VisionSpec, config: Any) -> tuple[Tensor, Tensor | None]:
-    """The pixel values and sizes of the smallest picture, for a warm-up."""
-    tiles, sizes = [1], None
+    """Returns the pixel values and sizes of the smallest image, for a warm-up."""
+    side = vision_encoder.image_size
     if config.model_type == "llava_next":
         height, width = min(config.image_grid_pinpoints, key=math.prod)
-        tiles, sizes = (
-            [1, 1 + height * width // vision_encoder.image_size**2],
-            torch.tensor([[height, width]], device="cpu"),
-        )
-    elif config.model_type in _TILED:
-        tiles = [1, 1]
-    return torch.ones(*tiles, 3, vision_encoder.image_size, vision_encoder.image_size, device="cpu"), sizes
+        num_tiles = 1 + height * width // side**2
+        return torch.ones(1, num_tiles, 3, side, side, device="cpu"), torch.tensor([[height, width]], device="cpu")
+    if config.model_type in _TILED:
+        return torch.ones(1, 1, 3, side, side, device="cpu"), None
+    return torch.ones(1, 3, side, side, device="cpu"), None
 
 
 def place_features(tokens: list[int], mark: int, features: list[Tensor]) -> tuple[list[int], Tensor]:
-    """`tokens` has a mark for each image, or already one for each feature."""
-    marks, counts = sum(token in (mark, IMAGE_TOKEN) for token in tokens), [len(image) for image in features]
-    if marks not in (len(counts), sum(counts)):
-        raise InputError(f"The prompt marks {marks} places for images, and there are {len(counts)} images.")
-    sizes = iter(counts if marks == len(counts) else [1] * marks)
-    placed = [
-        new for token in tokens for new in ([IMAGE_TOKEN] * next(sizes) if token in (mark, IMAGE_TOKEN) else [token])
-    ]
+    """Returns the tokens with an IMAGE_TOKEN for each feature, and all the features in one tensor.
+
+    `tokens` has a `mark` for each image, or already one for each feature.
+    """
+    marks = (mark, IMAGE_TOKEN)
+    num_marks = sum(1 for token in tokens if token in marks)
+    feature_counts = [len(image) for image in features]
+    if num_marks == len(features):
+        tokens_per_mark = iter(feature_counts)
+    elif num_marks == sum(feature_counts):
+        tokens_per_mark = iter([1] * num_marks)
+    else:
+        raise InputError(f"The prompt marks {num_marks} places for images, and there are {len(features)} images.")
+    placed = []
+    for token in tokens:
+        if token in marks:
+            placed += [IMAGE_TOKEN] * next(tokens_per_mark)
+        else:
+            placed.append(token)
     return placed, torch.cat(features)
 
 
 def save_processor(meta_model: MetaModel, tokenizer: Any, folder: Path) -> None:
-    """The files that transformers and vLLM need to prepare a prompt, which the original LLaVA layout lacks."""
+    """Writes the processor files that transformers and vLLM need, which the original LLaVA layout lacks."""
     config = meta_model.model.config
-    processor = transformers.LlavaNextProcessor if config.model_type == "llava_next" else transformers.LlavaProcessor
-    images = image_processor(meta_model)
-    processor(
-        image_processor=images,
+    is_next = config.model_type == "llava_next"
+    processor_class = transformers.LlavaNextProcessor if is_next else transformers.LlavaProcessor
+    preprocessor = image_processor(meta_model)
+    processor = processor_class(
+        image_processor=preprocessor,
         tokenizer=tokenizer,
         chat_template=tokenizer.chat_template,
         patch_size=config.vision_config.patch_size,
         vision_feature_select_strategy=config.vision_feature_select_strategy,
         num_additional_image_tokens=1,  # CLIP's class token
-    ).save_pretrained(folder)
-    images.save_pretrained(folder)
+    )
+    processor.save_pretrained(folder)
+    preprocessor.save_pretrained(folder)
