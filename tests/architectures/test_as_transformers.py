@@ -27,14 +27,21 @@ from tests.helpers.tiny import (
 
 ROUNDED = {"scheme": "W8A16", "algorithm": "rtn", "progress": False}
 IDS = random_ids(40)
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# Its blocks are given embeddings of their own, looked up by token.
-GEMMA4 = {"head_dim": 32, "global_head_dim": 32, "vocab_size_per_layer_input": VOCABULARY, "sliding_window": 8}
-GEMMA4 |= {"hidden_size_per_layer_input": 32, "layer_types": ["sliding_attention", "full_attention"]}
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+# Its blocks are given per-layer embeddings, which are looked up by token.
+GEMMA4 = {
+    "head_dim": 32,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 32,
+    "sliding_window": 8,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 
 
-def logits(folder, ids=IDS, **options):
-    with snugfit.load(folder, **{"dtype": "float32"} | options) as model:
+def logits(folder, ids=IDS, dtype="float32", **options):
+    with snugfit.load(folder, dtype=dtype, **options) as model:
         return model.logits(ids)
 
 
@@ -67,11 +74,12 @@ def test_an_untied_head_that_is_not_stored_is_named(source):
 
 def test_an_adapter_beside_the_weights_is_named_by_every_command(source, out, cli):
     (source / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert cli("inspect", source).status == 0  # with no weights of its own, it changes nothing
+    assert cli("inspect", source).status == 0  # without adapter weights, it changes nothing
     (source / "adapter_model.safetensors").touch()
     for command in (["run", "Hi"], ["inspect"], ["verify"], ["compress", out], ["convert", out, "--format", "bf16"]):
         refused = cli(command[0], source, *command[1:])
-        assert refused.status == 2 and "adapter_model.safetensors" in refused.err
+        assert refused.status == 2
+        assert "adapter_model.safetensors" in refused.err
 
 
 def test_weights_that_the_config_names_are_the_ones_used(source, out):
@@ -123,19 +131,21 @@ def test_a_prediction_layer_is_no_fault(tmp_path, out, caplog):
     edit_tensors(source, lambda tensors: tensors.update({"model.layers.2.embed_tokens.weight": -tensors[EMBEDDING]}))
     assert relative_error(logits(source), stock_logits(source, IDS)) < 1e-4
     report = snugfit.compress(source, out, **ROUNDED)
-    assert report.passed and report.warnings == [] and "not part of the model" not in caplog.text
+    assert report.passed
+    assert report.warnings == []
+    assert "not part of the model" not in caplog.text
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *MOE_FAMILIES, "gpt_neox", "gemma4_text"])
 @torch.no_grad()
-def test_a_walk_gives_transformers_logits(tmp_path, family):
-    source = make_model(
-        tmp_path, family, torch.float32, **(FAMILIES | MOE_FAMILIES | {"gemma4_text": GEMMA4}).get(family, {})
-    )
+def test_a_layerwise_run_gives_transformers_logits(tmp_path, family):
+    configs = FAMILIES | MOE_FAMILIES | {"gemma4_text": GEMMA4}
+    source = make_model(tmp_path, family, torch.float32, **configs.get(family, {}))
     windows = [random_ids(length, seed)[0].tolist() for seed, length in enumerate([30, 30, 11])]
     loader = LazyLoader.of(MetaModel(Checkpoint(source)), torch.device("cpu"))
     layerwise = LayerwiseRunner(loader, windows)
-    layerwise.embed(hidden := torch.empty(layerwise.tokens, layerwise.hidden_size))
+    hidden = torch.empty(layerwise.tokens, layerwise.hidden_size)
+    layerwise.embed(hidden)
     for index in range(2):
         for batch in layerwise.batches:
             hidden[batch.rows] = layerwise.run(loader.block(index), index, batch, hidden[batch.rows])
@@ -143,12 +153,14 @@ def test_a_walk_gives_transformers_logits(tmp_path, family):
     assert relative_error(layerwise.logits(hidden), expected) < 1e-4
 
 
-def test_a_wrong_walk_fails_the_verification(tmp_path, monkeypatch):
+def test_a_wrong_layerwise_run_fails_the_verification(tmp_path, monkeypatch):
     source = make_model(tmp_path, "gemma4_text", **GEMMA4)
     assert snugfit.verify(source, against=source, progress=False).passed
     monkeypatch.setattr(Batch, "ids", lambda batch, device: torch.zeros(1, batch.tokens, dtype=torch.long))
     verdict = snugfit.verify(source, against=source, progress=False)
-    assert verdict.kl == 0 and "off by" in verdict.problems[0] and "its own forward" in verdict.problems[0]
+    assert verdict.kl == 0
+    assert "off by" in verdict.problems[0]
+    assert "its own forward" in verdict.problems[0]
 
 
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
@@ -156,8 +168,8 @@ def test_a_wrong_kernel_for_experts_is_named_and_not_used(tmp_path, out, monkeyp
     snugfit.compress(make_model(tmp_path / "source", family, **MOE_FAMILIES[family]), out, group_size=32, **ROUNDED)
     logits(out, dtype="auto")
     assert "one by one" not in caplog.text
-    right = PackedExperts.__call__
-    monkeypatch.setattr(PackedExperts, "__call__", lambda self, *routed: 1.5 * right(self, *routed))
+    correct_call = PackedExperts.__call__
+    monkeypatch.setattr(PackedExperts, "__call__", lambda self, *routed: 1.5 * correct_call(self, *routed))
     with snugfit.load(out) as model:
         assert model._engine.runner.model.blocks[1].module.mlp.experts.fused is None
     assert "The experts of model.layers.1 run one by one" in caplog.text

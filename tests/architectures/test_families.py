@@ -49,12 +49,17 @@ def test_greedy_tokens_through_the_cache_are_those_of_stock_generate(case):
 @torch.no_grad()
 def test_the_report_gives_the_figures_that_stock_transformers_measures(case):
     windows = [torch.tensor([window]) for window in built_in_windows(MetaModel(Checkpoint(case.source)))]
-    p, q = (
-        torch.cat([model(ids).logits[0] for ids in windows]).log_softmax(-1)
-        for model in map(stock, (case.source, case.out))
-    )
-    assert case.report.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-3)
-    assert case.report.top1 == pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean().item(), abs=2e-3)
+
+    def log_probs(folder):
+        model = stock(folder)
+        return torch.cat([model(ids).logits[0] for ids in windows]).log_softmax(-1)
+
+    p = log_probs(case.source)
+    q = log_probs(case.out)
+    kl = (p.exp() * (p - q)).sum(-1).mean().item()
+    top1 = (p.argmax(-1) == q.argmax(-1)).float().mean().item()
+    assert case.report.kl == pytest.approx(kl, rel=1e-3)
+    assert case.report.top1 == pytest.approx(top1, abs=2e-3)
     parts = q.split([ids.shape[1] for ids in windows])
     losses = torch.cat([-part[:-1].gather(1, ids[0, 1:, None]) for part, ids in zip(parts, windows, strict=True)])
     assert case.report.perplexity == pytest.approx(losses.mean().exp().item(), rel=1e-3)
@@ -71,15 +76,16 @@ def test_every_scheme_and_source_dtype_is_read_by_stock_transformers(tmp_path, o
     assert relative_error(expected, stock_logits(source, IDS)) < (0.03 if "scheme" in options else 0.35)
 
 
-def test_long_rope_switches_for_each_sequence_at_its_own_length(tmp_path):
+def test_long_rope_switches_for_each_sequence_by_its_length(tmp_path):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [8.0] * 16}
     folder = make_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=32)
-    judge, model = stock(folder), snugfit.load(folder, dtype="float32")
+    reference = stock(folder)
+    model = snugfit.load(folder, dtype="float32")
     sequences = [Sequence(IDS[0, :length].tolist(), 10) for length in (5, 28, 60)]
     model._engine.complete(sequences)
     for sequence in sequences:
         for end in range(sequence.prompt_tokens, len(sequence.tokens)):
-            assert judge(torch.tensor([sequence.tokens[:end]])).logits[0, -1].argmax() == sequence.tokens[end]
+            assert reference(torch.tensor([sequence.tokens[:end]])).logits[0, -1].argmax() == sequence.tokens[end]
 
 
 def test_a_mistral_config_with_layer_types_slides_only_those_layers(tmp_path):

@@ -21,28 +21,30 @@ def test_the_original_layout_answers_as_stock_transformers_does_once_converted(t
     source = original_llava(tmp_path / "llava", **settings)
     assert not snugfit.inspect(source).engines["transformers"]["ok"]
     assert snugfit.convert(source, out, format="compressed-tensors").lossless
-    assert snugfit.inspect(out).engines["vllm"]["ok"] and not (out / "tower").exists()
+    assert snugfit.inspect(out).engines["vllm"]["ok"]
+    assert not (out / "tower").exists()
 
-    processor, judge = transformers.AutoProcessor.from_pretrained(out), stock(out)
+    processor = transformers.AutoProcessor.from_pretrained(out)
+    reference = stock(out)
     prompt = processor.apply_chat_template(ask(None), add_generation_prompt=True)
     assert prompt.endswith("human's questions. USER: <image>\nWhat is this? ASSISTANT:")
     inputs = processor(text=prompt, images=Image.open(image), return_tensors="pt")
     del inputs["attention_mask"]
     prompt_tokens = inputs["input_ids"].shape[1]
     for _ in range(8):
-        inputs["input_ids"] = torch.cat([inputs["input_ids"], judge(**inputs).logits[:, -1:].argmax(-1)], 1)
+        next_token = reference(**inputs).logits[:, -1:].argmax(-1)
+        inputs["input_ids"] = torch.cat([inputs["input_ids"], next_token], 1)
     for folder in (source, out):
         flags = ["--image", image, "--max-tokens", 8, "--dtype", "float32", "--json"]
         answer = json.loads(cli("run", folder, "What is this?", *flags).out)
-        assert (answer["prompt_tokens"], answer["token_ids"]) == (prompt_tokens, inputs["input_ids"][0, -8:].tolist())
-    assert relative_error(snugfit.load(out, dtype="float32").logits(**inputs), judge(**inputs).logits) < 1e-4
+        assert answer["prompt_tokens"] == prompt_tokens
+        assert answer["token_ids"] == inputs["input_ids"][0, -8:].tolist()
+    assert relative_error(snugfit.load(out, dtype="float32").logits(**inputs), reference(**inputs).logits) < 1e-4
 
 
-def test_several_images_survive_a_prompt_cut_into_steps(tmp_path, image):
-    model, chat = (
-        snugfit.load(original_llava(tmp_path / "llava", **TILES), dtype="float32"),
-        ask(image, Image.new("L", (9, 9))),
-    )
+def test_several_images_survive_chunked_prefill(tmp_path, image):
+    model = snugfit.load(original_llava(tmp_path / "llava", **TILES), dtype="float32")
+    chat = ask(image, Image.new("L", (9, 9)))
     whole = model.chat(chat, max_tokens=6).token_ids
     model._engine.scheduler.max_batched_tokens = 7
     assert model.chat(chat, max_tokens=6).token_ids == whole
@@ -59,15 +61,16 @@ def test_several_images_survive_a_prompt_cut_into_steps(tmp_path, image):
         ({}, "questions. USER: Hi ASSISTANT: Yes</s>USER: Go ASSISTANT:"),
     ],
 )
-def test_each_original_model_gets_its_own_conversation(tmp_path, settings, expected):
+def test_each_original_model_gets_its_conversation_format(tmp_path, settings, expected):
     source = original_llava(tmp_path / "llava")
     edit_json(source / "config.json", **settings)
     tokenizer = Tokenizer(MetaModel(Checkpoint(source)))
     chat = [{"role": role, "content": text} for role, text in (("user", "Hi"), ("assistant", "Yes"), ("user", "Go"))]
-    assert tokenizer.backend.decode(tokenizer.encode(tokenizer.render(chat, awaiting_answer=True))).endswith(expected)
+    ids = tokenizer.encode(tokenizer.render(chat, awaiting_answer=True))
+    assert tokenizer.backend.decode(ids).endswith(expected)
 
 
-def test_a_llava_is_compressed_with_its_tower_in_float_and_a_stale_ignore_list_does_no_harm(
+def test_a_llava_is_compressed_with_its_vision_encoder_in_float_and_a_stale_ignore_list_does_no_harm(
     tmp_path, out, image, caplog
 ):
     snugfit.convert(original_llava(tmp_path / "llava"), tmp_path / "float", format="bf16", allow_lossy=True)
@@ -78,7 +81,8 @@ def test_a_llava_is_compressed_with_its_tower_in_float_and_a_stale_ignore_list_d
     edit_json(out / "config.json", quantization_config=config | {"ignore": ["re:old_prefix.*"]})
     assert snugfit.load(out).chat(ask(image), max_tokens=4).token_ids == before
     found = snugfit.inspect(out)
-    assert "re:old_prefix.*" in found.warnings[0] and "ignore list does not name" in found.engines["vllm"]["reason"]
+    assert "re:old_prefix.*" in found.warnings[0]
+    assert "ignore list does not name" in found.engines["vllm"]["reason"]
     assert snugfit.convert(out, tmp_path / "mended", engine="vllm").lossless
     assert not snugfit.inspect(tmp_path / "mended").warnings
     snugfit.convert(tmp_path / "float", tmp_path / "fp8", format="fp8", allow_lossy=True)
