@@ -119,7 +119,7 @@ class ResidentLoader(Loader):
 
     def rotary(self) -> RotaryEmbedding:
         module = self._empty_model().get_decoder().rotary_emb
-        return RotaryEmbedding(module, self.meta_model.config, self.device)
+        return RotaryEmbedding(module, self.meta_model.config, self.inventory.spec.long_rope_threshold, self.device)
 
     def vision_encoder(self) -> Any:
         """Returns the model with only its vision encoder and projector loaded."""

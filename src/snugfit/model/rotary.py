@@ -10,16 +10,14 @@ from snugfit.kernels.interface import Span
 
 
 class RotaryEmbedding:
-    def __init__(self, module: nn.Module, config: Any, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, config: Any, long_rope_threshold: int | None, device: torch.device) -> None:
         self.module = module
         self.device = device
-        rope = config.rope_parameters
         # Phi-3's long RoPE changes every frequency once a sequence passes this length. The engine then recomputes it.
-        self.long_rope_threshold = None
-        if rope.get("rope_type") == "longrope":
-            self.long_rope_threshold = rope["original_max_position_embeddings"]
+        self.long_rope_threshold = long_rope_threshold
         # Gemma 3 has separate RoPE parameters for its sliding and its full layers.
-        self.layer_types = config.layer_types if "full_attention" in rope else [None] * config.num_hidden_layers
+        is_per_layer_type = "full_attention" in config.rope_parameters
+        self.layer_types = config.layer_types if is_per_layer_type else [None] * config.num_hidden_layers
 
     def cos_sin(self, spans: list[tuple[Span, int]], layer_type: str | None) -> Any:
         """Returns float32 cos and sin for the spans' positions. Each span comes with the length of its sequence."""
