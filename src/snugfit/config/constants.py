@@ -1,4 +1,4 @@
-"""The sizes that the engine works in, and that a plan therefore counts."""
+"""The sizes that the engine uses, and that the planner must therefore count with."""
 
 import math
 
@@ -6,21 +6,21 @@ from snugfit.config.scheme import Scheme
 from snugfit.utils.units import ceil_div
 
 MIB = 2**20
-FLOAT32_BYTES = 4  # bytes
-PAGE_SIZE = 32  # tokens of the cache
-MAX_BATCHED_TOKENS = 512
-MAX_CAPTURED_BATCH = 32  # of CUDA graphs. Larger steps hide the launches themselves.
+FLOAT32_BYTES = 4
+PAGE_SIZE = 32  # tokens in a page of the KV cache
+MAX_BATCHED_TOKENS = 512  # the token budget of a step
+MAX_CAPTURED_BATCH = 32  # for CUDA graphs. A larger batch hides the cost of its kernel launches anyway.
 ACTIVATION_GROUP_SIZE = 32  # activations that share a scale in the native kernels
-PANEL_ROWS = 64  # weight rows that they interleave
-FP8_GROUP_SIZE = ACTIVATION_GROUP_SIZE  # of the int8 that they run FP8 as
+PANEL_ROWS = 64  # weight rows that the native kernels interleave
+FP8_GROUP_SIZE = ACTIVATION_GROUP_SIZE  # of the int8 weights that the native kernels convert FP8 to
 CUDA_CONTEXT = 640 * MIB
-CUBLAS_WORKSPACES = 2 * 32 * MIB  # on an H100, for the usual stream and for that of CUDA graphs
+CUBLAS_WORKSPACES = 2 * 32 * MIB  # on an H100, one for the default stream and one for that of CUDA graphs
 GPU_SLACK = 1.15  # torch's allocator rounds blocks up and keeps them
 HEAD_CHUNK_ELEMENTS = 2**22  # weights of the output layer that a CPU reads, rounds and packs at a time
 REQUEST_BYTES = 160 * MIB  # that all a server's open requests may hold
 
 DEFAULT_IMAGE_PIXELS = 4096**2
-MAX_IMAGE_SIDE = 2048  # larger pictures are shrunk before the model's own processor sees them
+MAX_IMAGE_SIDE = 2048  # larger images are shrunk before they reach the model's image processor
 MAX_IMAGE_ASPECT = 50
 
 
@@ -29,22 +29,30 @@ def pages_for(tokens: int) -> int:
 
 
 def chunk_elements(on_gpu: bool) -> int:
-    """Of weights dequantized, or attention scores or logits made, at a time."""
+    """How many weights are dequantized at a time. It also bounds a chunk of attention scores or of logits."""
     return 2**24 if on_gpu else 2**21
 
 
 def logit_rows(vocabulary: int, on_gpu: bool) -> int:
-    return max(1, min(MAX_BATCHED_TOKENS, chunk_elements(on_gpu) // vocabulary))
+    """How many tokens of a prompt have their logits computed at a time."""
+    rows = chunk_elements(on_gpu) // vocabulary
+    return max(1, min(MAX_BATCHED_TOKENS, rows))
 
 
 def has_native_kernel(scheme: Scheme) -> bool:
-    if scheme.kind in ("fp8", "float") or scheme.shuffled:
-        return scheme.kind != "float"
-    return (scheme.group_size or ACTIVATION_GROUP_SIZE) % (
-        ACTIVATION_GROUP_SIZE // 2 if scheme.bits == 4 and scheme.symmetric else ACTIVATION_GROUP_SIZE
-    ) == 0
+    if scheme.kind == "float":
+        return False
+    if scheme.kind == "fp8" or scheme.shuffled or not scheme.group_size:
+        return True
+    if scheme.bits == 4 and scheme.symmetric:
+        return scheme.group_size % (ACTIVATION_GROUP_SIZE // 2) == 0
+    return scheme.group_size % ACTIVATION_GROUP_SIZE == 0
 
 
 def scheme_on_loading(bits: int, columns: int) -> Scheme:
-    group = math.gcd(columns, 128 if bits == 8 else ACTIVATION_GROUP_SIZE)
-    return Scheme(bits, None if group % ACTIVATION_GROUP_SIZE else group, scale_dtype="BF16")
+    """The scheme that --load-in-4bit or --load-in-8bit rounds a weight to."""
+    max_group_size = 128 if bits == 8 else ACTIVATION_GROUP_SIZE
+    group_size = math.gcd(columns, max_group_size)
+    if group_size % ACTIVATION_GROUP_SIZE:  # the native kernels would not take these groups
+        return Scheme(bits, group_size=None, scale_dtype="BF16")
+    return Scheme(bits, group_size, scale_dtype="BF16")

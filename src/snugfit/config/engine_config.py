@@ -11,7 +11,7 @@ DEFAULT_NUM_SEQS = 16
 
 
 def default_disk_folder() -> Path:
-    """Not the temporary folder, which may itself be memory."""
+    """Where weights are offloaded to. The temporary folder would not do, since it may itself be in memory."""
     cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(cache_home, "snugfit").expanduser()
 
@@ -47,7 +47,7 @@ class CacheConfig:
 
     dtype: str | None = None  # None is the kernels' choice
     max_model_len: int | None = None  # None is the longest that fits
-    num_seqs: int = 1  # that each have pages for a full context
+    num_seqs: int = 1  # sequences that the KV cache holds at full length
     enable_prefix_caching: bool = True
 
 
@@ -56,11 +56,12 @@ class SchedulerConfig:
     """The limits of one step."""
 
     max_num_seqs: int = DEFAULT_NUM_SEQS
-    max_batched_tokens: int = MAX_BATCHED_TOKENS
-    num_draft_tokens: int = 0  # for one sequence
+    max_batched_tokens: int = MAX_BATCHED_TOKENS  # the token budget
+    num_draft_tokens: int = 0  # for each sequence; 0 turns speculative decoding off
 
     @property
     def max_logit_rows(self) -> int:
+        """How many tokens of a step may get logits for sampling, draft tokens included."""
         return max(self.max_num_seqs, 1 + self.num_draft_tokens)
 
 
@@ -86,7 +87,7 @@ class EngineConfig:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "EngineConfig":
-        """From the JSON in which a worker process gets it."""
+        """Rebuilds a config from the JSON that a worker process is sent."""
         device = values["device"] | {"disk_folder": Path(values["device"]["disk_folder"])}
         if device["gpu_memory"] is not None:
             device["gpu_memory"] = tuple(device["gpu_memory"])

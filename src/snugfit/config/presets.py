@@ -8,11 +8,12 @@ from snugfit.utils.errors import InputError
 
 WHOLE_ROW = -1
 DEFAULT_GROUP_SIZE = 128
-ENGINE_GROUP_SIZES = (128, 64, 32)  # what vLLM's kernels take, beside a whole row
+ENGINE_GROUP_SIZES = (128, 64, 32)  # what vLLM's kernels take, besides a whole row
 SCALE_DTYPES = {"nvfp4": "F8_E4M3", "mxfp4": "U8"}  # other kinds' scales are floats
 _MIN_GROUP_SIZE = 8
+_MIN_FP8_DIVISIBLE_FRACTION = 0.9  # of the layers, above which FP8 keeps the block size that was asked for
 
-# Under llm-compressor's names.
+# The names are llm-compressor's.
 SCHEMES: dict[str, Scheme | None] = {
     **{f"W{bits}A16": Scheme(bits, DEFAULT_GROUP_SIZE) for bits in range(2, 9)},
     "W4A16_ASYM": Scheme(4, DEFAULT_GROUP_SIZE, symmetric=False),
@@ -31,17 +32,20 @@ _ALIASES = {"INT8": "W8A8", "FP8_STATIC": "FP8", "NONE": "UNQUANTIZED", "W16A16"
 
 
 def chosen_scheme(name: str, group_size: int | None) -> tuple[str, Scheme | None]:
+    """Applies --group-size to --scheme. Returns the scheme's canonical name too."""
     name, scheme = scheme_named(name)
     if group_size is None:
         return name, scheme
     if not scheme or not has_free_groups(scheme):
         raise InputError(f"--group-size does not apply to {name}, whose scales are laid out in one way only.")
-    if group_size < _MIN_GROUP_SIZE and (group_size != WHOLE_ROW or scheme.kind != "int"):
+    is_per_row = group_size == WHOLE_ROW and scheme.kind == "int"
+    if group_size < _MIN_GROUP_SIZE and not is_per_row:
         raise InputError(f"--group-size {group_size}: use 32, 64 or 128, or with integers -1 for one scale a row.")
     return name, regrouped(scheme, group_size)
 
 
 def scheme_named(name: str, where: str = "--scheme") -> tuple[str, Scheme | None]:
+    """Returns the canonical name and the scheme. `where` names the option in an error."""
     key = str(name).strip().upper().replace("-", "_")
     key = _ALIASES.get(key, key)
     if key not in SCHEMES:
@@ -50,32 +54,41 @@ def scheme_named(name: str, where: str = "--scheme") -> tuple[str, Scheme | None
 
 
 def has_free_groups(scheme: Scheme) -> bool:
+    """Whether the user may choose the scheme's group size."""
     return scheme.group_size is not None and scheme.kind in ("int", "fp8")
 
 
 def regrouped(scheme: Scheme, size: int) -> Scheme:
-    """FP8's blocks stay square."""
+    """Returns the scheme with another group size. FP8's blocks stay square."""
     if scheme.kind == "fp8":
         return replace(scheme, group_size=size, block_rows=size, activation_config=None)
     return replace(scheme, group_size=None if size == WHOLE_ROW else size)
 
 
 def with_dividing_groups(
-    scheme: Scheme, widths: Collection[int], allowed: Sequence[int] = ENGINE_GROUP_SIZES
+    scheme: Scheme, column_counts: Collection[int], allowed: Sequence[int] = ENGINE_GROUP_SIZES
 ) -> Scheme:
-    """In the groups that divide most of these rows, and no larger than those asked for."""
-    if not (has_free_groups(scheme) and (asked := scheme.group_size)):
+    """Lowers the group size, if a smaller one divides the columns of more layers. `column_counts` has one a layer."""
+    requested = scheme.group_size
+    if not requested or not has_free_groups(scheme):
         return scheme
-    sizes = [asked, *(size for size in allowed if 0 < size < asked)]
-    divided = {size: sum(width % size == 0 for width in widths) for size in sizes}
-    size = max(sizes, key=divided.__getitem__)
-    # FP8's fast kernels take only the usual block, so a few odd layers are better left in float.
-    keeps = size == asked or (scheme.kind == "fp8" and divided[asked] > 0.9 * len(widths))
-    return scheme if keeps else regrouped(scheme, size)
+
+    def num_divisible(size: int) -> int:
+        return len([columns for columns in column_counts if columns % size == 0])
+
+    # FP8's fast kernels take only the default block size, so a few odd layers are better left in float.
+    if scheme.kind == "fp8" and num_divisible(requested) > _MIN_FP8_DIVISIBLE_FRACTION * len(column_counts):
+        return scheme
+    smaller_sizes = [size for size in allowed if 0 < size < requested]
+    best_size = max([requested, *smaller_sizes], key=num_divisible)  # the first wins a tie
+    if best_size == requested:
+        return scheme
+    return regrouped(scheme, best_size)
 
 
 def check_mean_bits(bits: float, name: str, schemes: Collection[Scheme | None]) -> None:
+    """Refuses a --bits that is out of range, or that goes with anything but weight-only integer schemes."""
     if not schemes or not all(scheme and scheme.kind == "int" and not scheme.activations for scheme in schemes):
-        raise InputError(f"--bits chooses widths of integer weights, and cannot go with {name}.")
+        raise InputError(f"--bits chooses mixed precision for integer weights, and cannot go with {name}.")
     if not 2 <= bits <= 9:
         raise InputError(f"--bits {bits}: give the mean bits a weight, scales included, from 2.2 to 8.5.")

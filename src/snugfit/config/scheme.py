@@ -25,15 +25,19 @@ class Scheme:
         return ceil_div(rows, self.block_rows or rows), self.groups(columns)
 
     def __str__(self) -> str:
+        parts = [f"int{self.bits}" if self.kind == "int" else self.kind]
         if self.block_rows == 1:
-            scales = f"groups of {self.group_size}" if self.group_size else "one scale a row"
+            parts.append(f"groups of {self.group_size}" if self.group_size else "one scale a row")
+        elif self.block_rows:
+            parts.append(f"blocks of {self.block_rows} by {self.group_size}")
         else:
-            scales = f"blocks of {self.block_rows} by {self.group_size}" if self.block_rows else "one scale a tensor"
-        notes = {
-            "zero points": not self.symmetric,
-            "shuffled groups": self.shuffled,
-            "2:4 sparse": self.sparse,
-            f"{self.activations} activation scales": self.activations,
-        }
-        name = f"int{self.bits}" if self.kind == "int" else self.kind
-        return ", ".join([name, scales, *(note for note, applies in notes.items() if applies)])
+            parts.append("one scale a tensor")
+        if not self.symmetric:
+            parts.append("zero points")
+        if self.shuffled:
+            parts.append("shuffled groups")
+        if self.sparse:
+            parts.append("2:4 sparse")
+        if self.activations:
+            parts.append(f"{self.activations} activation scales")
+        return ", ".join(parts)

@@ -111,7 +111,9 @@ class Settings:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
             raise InputError(f"--device {self.device}: choose auto, cpu, cuda or cuda:N.")
         if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
-            raise InputError(f"--gpu-memory-utilization {self.gpu_memory_utilization}: give a share above 0, up to 1.")
+            raise InputError(
+                f"--gpu-memory-utilization {self.gpu_memory_utilization}: give a fraction above 0, up to 1."
+            )
         if not 0 <= self.cpu_offload_gb < 2**20:
             raise InputError(f"--cpu-offload-gb {self.cpu_offload_gb}: give a number of GiB, 0 or more.")
         if self.disk_cache_dir and not self.disk:
@@ -190,7 +192,7 @@ class Settings:
 
 
 def note_unneeded_flags(config: EngineConfig, has_gpu: bool, is_quantized: bool) -> None:
-    """Those that turn out to have no effect on this machine or this model."""
+    """Warns about flags that turn out to have no effect on this machine or this model."""
     gpu_flags = {
         "--gpu-memory-utilization": config.device.gpu_memory_utilization,
         "--enforce-eager": config.model.enforce_eager,
