@@ -16,13 +16,11 @@ from hypothesis import strategies as st
 
 import snugfit
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.config.engine_config import (
-    EngineConfig,
-)
-from snugfit.distributed import group
+from snugfit.config.engine_config import EngineConfig
+from snugfit.distributed.group import ProcessGroup
 from snugfit.distributed.launch import RankInfo
-from snugfit.engine import loading
 from snugfit.engine.driver import worker_loop
+from snugfit.engine.loading import load_rank, open_meta_model
 from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Catalog
@@ -43,67 +41,75 @@ IDS = random_ids(40)
 
 @pytest.fixture
 def in_threads(monkeypatch):
-    """Spares each rank the seconds of importing torch."""
+    """Runs the workers as threads, which spares each the seconds of importing torch."""
 
-    def spawn(module, job, tensor, pipeline, exit_stack):
-        store, count = dist.HashStore(), tensor * pipeline
-        meta_model, settings = loading.open_meta_model(job["model"]), EngineConfig.from_dict(job["config"])
+    def spawn(module, worker_args, tp_size, pp_size, exit_stack):
+        store = dist.HashStore()
+        world_size = tp_size * pp_size
+        meta_model = open_meta_model(worker_args["model"])
+        config = EngineConfig.from_dict(worker_args["config"])
 
-        def work(rank):
-            with ExitStack() as own:
-                member = RankInfo(group.ProcessGroup(store, rank, tensor, pipeline), rank, count)
-                worker_loop(loading.load_rank(meta_model, settings, member, own)[0])
+        def join(rank):
+            group = ProcessGroup(store, rank, tp_size, pp_size)
+            return RankInfo(group, local_rank=rank, local_world_size=world_size)
 
-        pool = exit_stack.enter_context(ThreadPoolExecutor(count))
-        for rank in range(1, count):
-            pool.submit(work, rank)
-        return RankInfo(group.ProcessGroup(store, 0, tensor, pipeline), 0, count)
+        def run_worker(rank):
+            with ExitStack() as worker_exit_stack:
+                runner, _ = load_rank(meta_model, config, join(rank), worker_exit_stack)
+                worker_loop(runner)
+
+        pool = exit_stack.enter_context(ThreadPoolExecutor(world_size))
+        for rank in range(1, world_size):
+            pool.submit(run_worker, rank)
+        return join(0)
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(loading, "spawn", spawn)
-    monkeypatch.setattr(group, "_BEAT_SECONDS", 0.01)
+    monkeypatch.setattr("snugfit.engine.ranks.spawn", spawn)
+    monkeypatch.setattr("snugfit.distributed.group._HEARTBEAT_SECONDS", 0.01)
 
 
-def logits_on(folder, tensor=1, pipeline=1, dtype="float32", **inputs):
-    sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
+def logits_on(folder, tp_size=1, pp_size=1, dtype="float32", inputs=None):
+    sizes = {"tensor_parallel_size": tp_size, "pipeline_parallel_size": pp_size}
     with snugfit.load(folder, dtype=dtype, device="cpu", **sizes) as model:
-        return model.logits(**inputs or {"input_ids": IDS})
+        return model.logits(**inputs) if inputs else model.logits(IDS)
 
 
 def test_every_format_gives_the_same_logits_on_one_two_and_three_ranks(case, in_threads):
-    one, two, three = (logits_on(case["folder"], ranks, **case["inputs"]) for ranks in (1, 2, 3))
-    assert relative_error(two, one) < 1e-5 and relative_error(three, one) < 1e-5
+    expected = logits_on(case["folder"], inputs=case["inputs"])
+    for tp_size in (2, 3):
+        logits = logits_on(case["folder"], tp_size=tp_size, inputs=case["inputs"])
+        assert relative_error(logits, expected) < 1e-5
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *MOE_FAMILIES])
-def test_every_family_gives_stock_logits_when_cut_both_ways(tmp_path, family, in_threads):
+def test_every_family_gives_stock_logits_when_sharded_both_ways(tmp_path, family, in_threads):
     folder = make_model(tmp_path, family, **(FAMILIES | MOE_FAMILIES)[family])
     expected = stock_logits(folder, IDS)
-    assert relative_error(logits_on(folder, 3), expected) < 1e-4
-    assert relative_error(logits_on(folder, 2, 2), expected) < 1e-4
+    assert relative_error(logits_on(folder, tp_size=3), expected) < 1e-4
+    assert relative_error(logits_on(folder, tp_size=2, pp_size=2), expected) < 1e-4
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
-def test_three_groups_are_cut_two_and_one_on_the_fast_path_too(tmp_path, in_threads, shuffled):
-    to_gptq(folder := make_model(tmp_path, intermediate_size=384), group=128, shuffled=shuffled)
+def test_three_groups_are_sharded_two_and_one_on_the_fast_path_too(tmp_path, in_threads, shuffled):
+    folder = make_model(tmp_path, intermediate_size=384)
+    to_gptq(folder, group=128, shuffled=shuffled)
     expected = logits_on(folder)
-    assert relative_error(logits_on(folder, 2), expected) < 1e-5
-    assert relative_error(logits_on(folder, 2, dtype="auto"), expected) < 0.03
+    assert relative_error(logits_on(folder, tp_size=2), expected) < 1e-5
+    assert relative_error(logits_on(folder, tp_size=2, dtype="auto"), expected) < 0.03
     with snugfit.load(folder, device="cpu", tensor_parallel_size=2) as model:
-        assert model._engine.runner.device_map.costs.shard_plan.intermediate == range(256)
+        assert model._engine.runner.shard_plan.intermediate == range(256)
 
 
 def test_any_slice_of_any_format_has_the_values_of_the_whole(case):
     checkpoint = Checkpoint(case["folder"])
-    entry = next(e for name, e in Catalog(checkpoint).entries.items() if "o_proj.weight" in name)
+    entry = next(entry for name, entry in Catalog(checkpoint).entries.items() if "o_proj.weight" in name)
     whole = read_weight(checkpoint, entry).dequantize()
 
     def spans(size):
-        return st.lists(st.integers(0, size // 4), min_size=2, max_size=2, unique=True).map(
-            lambda e: range(4 * min(e), 4 * max(e))
-        )
+        bounds = st.lists(st.integers(0, size // 4), min_size=2, max_size=2, unique=True)
+        return bounds.map(lambda pair: range(4 * min(pair), 4 * max(pair)))
 
-    @given(*map(spans, entry.shape))
+    @given(rows=spans(entry.shape[0]), columns=spans(entry.shape[1]))
     def check(rows, columns):
         assert torch.equal(read_slice(checkpoint, entry, rows, columns).dequantize(), whole[rows][:, columns])
 
@@ -111,12 +117,13 @@ def test_any_slice_of_any_format_has_the_values_of_the_whole(case):
 
 
 @pytest.mark.parametrize("quantized", [False, True])
-def test_a_rank_reads_only_its_own_slice(tmp_path, quantized):
+def test_a_rank_reads_only_its_shard(tmp_path, quantized):
     folder = make_model(tmp_path, hidden_size=512, intermediate_size=4096, num_hidden_layers=1)
     if quantized:
         to_gptq(folder)
     checkpoint = Checkpoint(folder)
-    entry, process = Catalog(checkpoint).entries["model.layers.0.mlp.down_proj.weight"], psutil.Process()
+    entry = Catalog(checkpoint).entries["model.layers.0.mlp.down_proj.weight"]
+    process = psutil.Process()
     size = sum(checkpoint.tensors[name].nbytes for name in entry.tensors)
     for rows, columns in ((range(128), range(4096)), (range(512), range(1024, 2048))):
         before = process.io_counters().read_chars
@@ -127,12 +134,12 @@ def test_a_rank_reads_only_its_own_slice(tmp_path, quantized):
 def test_images_and_overflows_cross_ranks(tmp_path, image, in_threads):
     source = original_llava(tmp_path / "llava")
     expected = snugfit.load(source, dtype="float32").chat(ask(image), max_tokens=6).token_ids
-    sizes = {"dtype": "float32", "device": "cpu", "tensor_parallel_size": 2, "pipeline_parallel_size": 2}
-    with snugfit.load(source, **sizes) as model:
+    options = {"dtype": "float32", "device": "cpu", "tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    with snugfit.load(source, **options) as model:
         assert model.chat(ask(image), max_tokens=6).token_ids == expected
     edit_tensors(source, lambda tensors: tensors["model.layers.1.mlp.up_proj.scales"][:, -1].fill_(torch.nan))
     with (
-        snugfit.load(source, **sizes) as model,
+        snugfit.load(source, **options) as model,
         pytest.raises(snugfit.NumericalError, match=r"1\.mlp\.up_proj gave NaN"),
     ):
         model.generate("Hi")
@@ -143,8 +150,9 @@ def test_a_rank_that_dies_gives_an_error_and_leaves_no_process(compressed):
     before = set(psutil.Process().children())
     with snugfit.load(compressed, dtype="float32", device="cpu", tensor_parallel_size=3) as model:
         workers = set(psutil.Process().children()) - before
-        listening = [c for worker in workers for c in worker.net_connections() if c.status == "LISTEN"]
-        assert len(workers) == 2 and {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+        assert len(workers) == 2
+        connections = [connection for worker in workers for connection in worker.net_connections()]
+        assert {connection.laddr.ip for connection in connections if connection.status == "LISTEN"} == {"127.0.0.1"}
         assert model.generate("Hi", max_tokens=9).token_ids == expected
         stream = model.stream("Hi", max_tokens=900, ignore_eos=True)
         next(stream)
@@ -172,4 +180,5 @@ def test_torchrun_starts_the_ranks_and_only_the_first_answers(compressed):
         capture_output=True,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
     )
-    assert done.returncode == 0 and json.loads(done.stdout)["token_ids"] == expected.token_ids, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["token_ids"] == expected.token_ids, done.stderr

@@ -10,14 +10,12 @@ from hypothesis import strategies as st
 
 import snugfit
 from snugfit.config.constants import PAGE_SIZE, pages_for
-from snugfit.config.engine_config import (
-    SchedulerConfig,
-)
+from snugfit.config.engine_config import SchedulerConfig
 from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sampler import SamplingParams, sample
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
-from snugfit.engine.text import pieces
+from snugfit.engine.text import detokenize_stream
 from snugfit.kernels.cpu.kernels import PackedBlock
 from tests.helpers.tiny import edit_json, edit_tensors, random_ids, relative_error, stock_logits
 
@@ -31,44 +29,70 @@ def model(compressed):
     return snugfit.load(compressed)
 
 
+def assert_no_page_is_lost(scheduler, sequences):
+    pool = scheduler.pool
+    used_pages = {page for sequence in sequences for page in sequence.pages}  # a cached prefix is shared
+    assert sorted([*pool.free_pages, *pool.evictable_pages, *used_pages]) == list(range(pool.size))
+
+    sliding_pool = scheduler.sliding_pool
+    used_sliding_pages = [page for sequence in sequences for page in sequence.sliding_pages]
+    assert sorted(sliding_pool.free_pages + used_sliding_pages) == list(range(sliding_pool.size))
+
+
+def write_and_read_kv_cache(kv_cache, sequence, scheduled):
+    """In place of keys and values, a slot holds the tokens that they would be computed from."""
+    slots = [(scheduled.pages[position // PAGE_SIZE], position % PAGE_SIZE) for position in range(scheduled.end)]
+    for position in range(scheduled.start, scheduled.end):
+        kv_cache[slots[position]] = sequence.tokens[: position + 1]
+    for position, slot in enumerate(slots):
+        assert kv_cache[slot] == sequence.tokens[: position + 1]
+
+
 @given(
-    st.lists(st.tuples(st.integers(1, 100), st.integers(1, 60), st.integers(0, 2)), min_size=1, max_size=8),
-    st.integers(0, 6),
-    st.integers(1, 5),
-    st.integers(1, 70),
-    st.integers(0, 3),
+    requests=st.lists(st.tuples(st.integers(1, 100), st.integers(1, 60), st.integers(0, 2)), min_size=1, max_size=8),
+    spare_pages=st.integers(0, 6),
+    max_num_seqs=st.integers(1, 5),
+    token_budget=st.integers(1, 70),
+    sliding_pages=st.integers(0, 3),
 )
-def test_every_sequence_ends_reads_its_own_tokens_and_loses_no_page(requests, spare_pages, most, step_tokens, ring):
-    pages = max(pages_for(prompt + answer) for prompt, answer, _ in requests) + spare_pages
+def test_every_sequence_ends_reads_only_its_tokens_and_loses_no_page(
+    requests, spare_pages, max_num_seqs, token_budget, sliding_pages
+):
+    num_pages = max(pages_for(prompt_len + answer_len) for prompt_len, answer_len, _ in requests) + spare_pages
     scheduler = Scheduler(
-        SchedulerConfig(most, step_tokens), pool := PagePool(pages), PagePool(2 * ring, ring), not ring
+        SchedulerConfig(max_num_seqs=max_num_seqs, max_batched_tokens=token_budget),
+        pool=PagePool(num_pages),
+        sliding_pool=PagePool(2 * sliding_pages, max_pages_per_seq=sliding_pages),
+        enable_prefix_caching=not sliding_pages,
     )
-    sequences = [Sequence(([7] * 40 + [own] * 60)[:prompt], answer) for prompt, answer, own in requests]
-    cache = {}
-    for sequence in sequences:
+    sequences = []
+    for prompt_len, answer_len, suffix_token in requests:
+        tokens = [7] * 40 + [suffix_token] * 60  # all prompts begin alike
+        sequence = Sequence(tokens[:prompt_len], max_tokens=answer_len)
+        sequences.append(sequence)
         scheduler.add(sequence)
-    while step := scheduler.schedule():
-        assert len(step) <= most and sum(end - s.num_computed_tokens for s, end in step) <= step_tokens
-        assert sorted([*pool.free, *pool.idle, *{page for s in sequences for page in s.pages}]) == list(range(pages))
-        assert sorted(scheduler.sliding_pool.free + [page for s in sequences for page in s.sliding_pages]) == list(
-            range(2 * ring)
-        )
-        for sequence, end in step:
-            assert sequence.num_computed_tokens < end and len(sequence.sliding_pages) >= min(ring, pages_for(end))
-            slots = [(sequence.pages[place // PAGE_SIZE], place % PAGE_SIZE) for place in range(end)]
-            cache |= {slots[place]: sequence.tokens[: place + 1] for place in range(sequence.num_computed_tokens, end)}
-            assert all(cache[slot] == sequence.tokens[: place + 1] for place, slot in enumerate(slots))
-            scheduler.computed(sequence, end)
-            if end == len(sequence.tokens):
+
+    kv_cache = {}
+    while batch := scheduler.schedule():
+        assert len(batch) <= max_num_seqs
+        assert sum(len(scheduled.tokens) for scheduled in batch.values()) <= token_budget
+        assert_no_page_is_lost(scheduler, sequences)
+        for sequence, scheduled in batch.items():
+            assert sequence.num_computed_tokens == scheduled.start < scheduled.end
+            assert len(sequence.sliding_pages) >= min(sliding_pages, pages_for(scheduled.end))
+            write_and_read_kv_cache(kv_cache, sequence, scheduled)
+            scheduler.mark_computed(sequence, scheduled.end)
+            if scheduled.end == len(sequence.tokens):
                 sequence.append(sequences.index(sequence))
             if sequence.finish_reason:
                 scheduler.remove(sequence)
-    assert [len(sequence.answer) for sequence in sequences] == [answer for _, answer, _ in requests]
-    assert pool.available == pages
+
+    assert [len(sequence.answer) for sequence in sequences] == [answer_len for _, answer_len, _ in requests]
+    assert scheduler.pool.available == num_pages
 
 
 @pytest.mark.parametrize("dtype", ["float32", "auto"])
-def test_a_batch_in_a_cache_too_small_for_it_answers_as_each_does_alone(compressed, dtype):
+def test_a_batch_in_a_kv_cache_too_small_for_it_answers_as_each_does_alone(compressed, dtype):
     model = snugfit.load(compressed, dtype=dtype, device="cpu")
     alone = [model.generate(prompt, **LONG).token_ids for prompt in PROMPTS]
     assert [answer.token_ids for answer in model.generate(PROMPTS, **LONG)] == alone
@@ -76,16 +100,19 @@ def test_a_batch_in_a_cache_too_small_for_it_answers_as_each_does_alone(compress
     assert [answer.token_ids for answer in model.generate(PROMPTS, **LONG)] == alone
 
 
-def test_logits_of_a_prompt_longer_than_a_step(compressed):
+def test_logits_of_a_chunked_prefill(compressed):
     ids = random_ids(700)
-    assert relative_error(snugfit.load(compressed, dtype="float32").logits(ids), stock_logits(compressed, ids)) < 1e-4
+    model = snugfit.load(compressed, dtype="float32")
+    assert relative_error(model.logits(ids), stock_logits(compressed, ids)) < 1e-4
 
 
 def test_streams_interleave_and_threads_share_a_model(model):
     expected = [model.generate(prompt, **LONG) for prompt in PROMPTS]
-    first, second = (model.stream(prompt, **LONG) for prompt in PROMPTS[:2])
+    first = model.stream(PROMPTS[0], **LONG)
+    second = model.stream(PROMPTS[1], **LONG)
     opening = next(first)
-    assert ["".join(second), opening + "".join(first)] == [expected[1], expected[0]]
+    assert "".join(second) == expected[1]
+    assert opening + "".join(first) == expected[0]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda prompt: model.generate(prompt, **LONG), PROMPTS)) == expected
 
@@ -97,33 +124,38 @@ def test_a_stream_closed_early_frees_its_pages(model):
     next(stream)
     assert scheduler.pool.available < free
     stream.close()
-    assert (scheduler.pool.available, scheduler.running) == (free, [])
+    assert scheduler.pool.available == free
+    assert scheduler.running == []
 
 
 def test_streamed_text_never_splits_a_character():
     text = "naïve 日本語 🙂!"
-    streamed = list(pieces(lambda ids: bytes(ids).decode(errors="replace"), [], text.encode()))
+    streamed = list(detokenize_stream(lambda ids: bytes(ids).decode(errors="replace"), [], text.encode()))
     assert streamed == list(text)
 
 
-def test_a_prompt_cut_inside_a_character_does_not_spoil_the_answer():
+def test_a_prefix_that_starts_inside_a_character_does_not_spoil_the_answer():
     def decode(ids):  # as SentencePiece's byte tokens: one bad byte spoils their whole run
         try:
             return bytes(ids).decode()
         except UnicodeError:
             return "\ufffd" * len(ids)
 
-    assert "".join(pieces(decode, list("🙂\n".encode()), "\n🙂 Hi".encode())) == "\n🙂 Hi"
+    prompt = list("🙂\n".encode())
+    assert "".join(detokenize_stream(decode, prompt, "\n🙂 Hi".encode())) == "\n🙂 Hi"
 
 
-def test_the_models_own_stop_tokens_and_sampling_apply(compressed, tmp_path, model):
+def test_the_stop_tokens_and_sampling_of_generation_config_apply(compressed, tmp_path, model):
     tokens = model.chat(HI, **LONG).token_ids
     copy = shutil.copytree(compressed, tmp_path / "copy")
     edit_json(copy / "generation_config.json", eos_token_id=[2, tokens[3]], do_sample=True, temperature=5.0)
     changed = snugfit.load(copy)
     answer = changed.chat(HI, temperature=0)
-    assert (answer.token_ids, answer.finish_reason) == (tokens[: tokens.index(tokens[3]) + 1], "stop")
-    assert changed.chat(HI, seed=1, **LONG) == changed.chat(HI, seed=1, **LONG) != changed.chat(HI, seed=2, **LONG)
+    assert answer.token_ids == tokens[: tokens.index(tokens[3]) + 1]
+    assert answer.finish_reason == "stop"
+    sampled = changed.chat(HI, seed=1, **LONG)
+    assert changed.chat(HI, seed=1, **LONG) == sampled
+    assert changed.chat(HI, seed=2, **LONG) != sampled
 
 
 @pytest.mark.parametrize(
@@ -143,13 +175,15 @@ def test_the_models_own_stop_tokens_and_sampling_apply(compressed, tmp_path, mod
     ],
 )
 def test_samples_follow_the_distribution(sampling, expected):
-    rng, logits = random.Random(0), torch.tensor([0.1, 0.6, 0.3]).log()
+    rng = random.Random(0)
+    logits = torch.tensor([0.1, 0.6, 0.3]).log()
     counts = Counter(sample(logits, [1, 1], sampling, rng) for _ in range(3000))
     assert [counts[token] / 3000 for token in range(3)] == pytest.approx(expected, abs=0.025)
 
 
-def test_a_wide_nucleus_is_not_cut_short():
-    rng, logits = random.Random(0), -torch.arange(2000) * 1e-6
+def test_a_wide_nucleus_is_not_truncated():
+    rng = random.Random(0)
+    logits = -torch.arange(2000) * 1e-6
     drawn = [sample(logits, [], SamplingParams(1.0, top_p=0.5), rng) for _ in range(200)]
     assert 900 < max(drawn) <= 1000
 

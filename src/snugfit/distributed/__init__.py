@@ -1,1 +1,1 @@
-"""Processes that run one model together: starting them, and what passes between them."""
+"""Starts the processes that run one model together, and carries the collectives between them."""

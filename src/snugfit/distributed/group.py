@@ -1,4 +1,4 @@
-"""The links between ranks. Waiting on one that has died is an error, and never a hang."""
+"""The collectives between ranks. Waiting on a rank that has died is an error, and never a hang."""
 
 import json
 import threading
@@ -9,106 +9,140 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from snugfit.utils.errors import RankError
 
-SILENCE = timedelta(seconds=20)  # a process that ends is noticed at once; this is for a machine that vanishes
-_BEAT_SECONDS = 0.25
-_CONNECTING, _IDLING = timedelta(minutes=10), timedelta(days=3650)
-_LOOKING_UP = timedelta(seconds=0.5)
+_HEARTBEAT_SECONDS = 0.25
+_HEARTBEAT_TIMEOUT = timedelta(seconds=20)  # a process that ends is noticed at once; this is for a lost machine
+_CONNECT_TIMEOUT = timedelta(minutes=10)
+_NO_TIMEOUT = timedelta(days=3650)  # workers wait for as long as the driver is idle
+_POLL_INTERVAL = timedelta(seconds=0.5)  # how often a waiting rank checks whether the group is lost
 
 
 class ProcessGroup:
-    """Ranks are numbered stage after stage. A rank alone needs no store, and all its exchanges do nothing."""
+    """Ranks are numbered one pipeline stage after another. A single rank needs no store, and exchanges nothing."""
 
     def __init__(self, store: Any = None, rank: int = 0, tp_size: int = 1, pp_size: int = 1) -> None:
-        self.store, self.rank, self.tp_size, self.pp_size = store, rank, tp_size, pp_size
+        self.store = store
+        self.rank = rank
+        self.tp_size = tp_size
+        self.pp_size = pp_size
+        self.world_size = tp_size * pp_size
         self.pp_rank, self.tp_rank = divmod(rank, tp_size)
         self.is_lost = False
-        self._links: dict[str, Any] = {}
-        self._leaving = threading.Event()
+        self._device_groups: dict[str, Any] = {}  # those that carry activations
+        self._closing = threading.Event()
         if store is not None:
-            self._everyone, pulse = (self._link(name, rank, tp_size * pp_size) for name in ("everyone", "pulse"))
-            self._watch = threading.Thread(target=self._beat, args=(pulse,), name="snugfit-pulse", daemon=True)
-            self._watch.start()
+            self._world_group = self._new_gloo_group("world", rank, self.world_size, _NO_TIMEOUT)
+            heartbeat_group = self._new_gloo_group("heartbeat", rank, self.world_size, _HEARTBEAT_TIMEOUT)
+            self._heartbeat_thread = threading.Thread(
+                target=self._heartbeat, args=(heartbeat_group,), name="snugfit-heartbeat", daemon=True
+            )
+            self._heartbeat_thread.start()
 
     def connect(self, device: torch.device) -> None:
-        """Opens the links that carry activations, which pass through `device`."""
+        """Opens the tensor-parallel and pipeline groups, whose tensors must be on `device`."""
         self.device = device
         if self.tp_size > 1:
-            self._links["stage"] = self._link(f"stage-{self.pp_rank}", self.tp_rank, self.tp_size, device)
-        for sender in range(self.pp_size if self.pp_size > 1 else 0):
-            if self.pp_rank in (sender, (sender + 1) % self.pp_size):
-                link = self._link(f"hop-{sender}-{self.tp_rank}", int(self.pp_rank != sender), 2, device)
-                self._links["next" if self.pp_rank == sender else "previous"] = link
+            self._device_groups["tp"] = self._new_device_group(f"tp-{self.pp_rank}", self.tp_rank, self.tp_size)
+        if self.pp_size > 1:
+            # Each stage has a group of two with the next, and the last has one with the first.
+            for sender in range(self.pp_size):
+                name = f"pp-{sender}-{self.tp_rank}"
+                receiver = (sender + 1) % self.pp_size
+                if self.pp_rank == sender:
+                    self._device_groups["next"] = self._new_device_group(name, rank=0, size=2)
+                elif self.pp_rank == receiver:
+                    self._device_groups["previous"] = self._new_device_group(name, rank=1, size=2)
+
+    def close(self) -> None:
+        """Ends the heartbeat on every rank."""
+        self._closing.set()
+        if self.store is not None:
+            self._heartbeat_thread.join()
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        """Every rank's, through JSON."""
-        return [self.broadcast_object(value, rank) for rank in range(self.tp_size * self.pp_size)]
+        """Returns the value of every rank. Values travel as JSON."""
+        return [self.broadcast_object(value, src) for src in range(self.world_size)]
 
-    def broadcast_object(self, value: Any, by: int = 0) -> Any:
+    def broadcast_object(self, value: Any, src: int = 0) -> Any:
+        """Returns the value of rank `src`. It travels as JSON."""
         if self.store is None:
             return value
-        text = bytearray(json.dumps(value).encode())
-        size = self._broadcast(self._everyone, torch.tensor([len(text)], device="cpu"), by)
-        text = text if self.rank == by else bytearray(int(size))
-        self._broadcast(self._everyone, torch.frombuffer(text, dtype=torch.uint8), by)
-        return json.loads(text)
+        data = bytearray(json.dumps(value).encode())
+        size = self._broadcast(self._world_group, torch.tensor([len(data)], device="cpu"), src)
+        if self.rank != src:
+            data = bytearray(int(size))
+        self._broadcast(self._world_group, torch.frombuffer(data, dtype=torch.uint8), src)
+        return json.loads(data)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Over the ranks of this stage."""
-        self._wait(self._links["stage"].allreduce([tensor := tensor.contiguous()]), tensor)
+        """Sums over the tensor-parallel ranks."""
+        tensor = tensor.contiguous()
+        self._wait(self._device_groups["tp"].allreduce([tensor]), tensor)
         return tensor
 
-    def gather_columns(self, tensor: Tensor, widths: list[int]) -> Tensor:
-        """The columns that each rank of this stage has, side by side."""
-        padded = torch.nn.functional.pad(tensor, (0, max(widths) - tensor.shape[-1]))
-        parts = [torch.empty_like(padded) for _ in widths]
-        self._wait(self._links["stage"].allgather([parts], [padded]), tensor)
-        return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
+    def all_gather_columns(self, tensor: Tensor, shard_sizes: list[int]) -> Tensor:
+        """Concatenates the tensor-parallel ranks' shards along the last dimension. Their sizes may differ."""
+        padded = pad(tensor, (0, max(shard_sizes) - tensor.shape[-1]))
+        gathered = [torch.empty_like(padded) for _ in shard_sizes]
+        self._wait(self._device_groups["tp"].allgather([gathered], [padded]), tensor)
+        shards = [shard[..., :size] for shard, size in zip(gathered, shard_sizes, strict=True)]
+        return torch.cat(shards, -1)
 
     def send_to_next_stage(self, tensor: Tensor) -> None:
-        self._broadcast(self._links["next"], tensor.contiguous(), 0)
+        self._broadcast(self._device_groups["next"], tensor.contiguous(), src=0)
 
-    def recv_from_previous_stage(self, into: Tensor) -> Tensor:
-        return self._broadcast(self._links["previous"], into, 0)
+    def recv_from_previous_stage(self, buffer: Tensor) -> Tensor:
+        return self._broadcast(self._device_groups["previous"], buffer, src=0)
 
-    def leave(self) -> None:
-        self._leaving.set()
-        if self.store is not None:
-            self._watch.join()
-
-    def _link(self, name: str, rank: int, size: int, device: torch.device | None = None) -> Any:
+    def _new_device_group(self, name: str, rank: int, size: int) -> Any:
+        if self.device.type != "cuda":
+            return self._new_gloo_group(name, rank, size, _NO_TIMEOUT)
         store = dist.PrefixStore(name, self.store)
-        if device and device.type == "cuda":
-            return dist.ProcessGroupNCCL(store, rank, size, _IDLING)  # type: ignore[arg-type]
-        link = dist.ProcessGroupGloo(store, rank, size, _CONNECTING)
-        link.set_timeout(SILENCE if name == "pulse" else _IDLING)
-        return link
+        return dist.ProcessGroupNCCL(store, rank, size, _NO_TIMEOUT)  # type: ignore[arg-type]
 
-    def _broadcast(self, link: Any, tensor: Tensor, root: int) -> Tensor:
-        self._wait(link.broadcast(tensor, root), tensor)
+    def _new_gloo_group(self, name: str, rank: int, size: int, timeout: timedelta) -> Any:
+        store = dist.PrefixStore(name, self.store)
+        group = dist.ProcessGroupGloo(store, rank, size, _CONNECT_TIMEOUT)
+        group.set_timeout(timeout)
+        return group
+
+    def _broadcast(self, group: Any, tensor: Tensor, src: int) -> Tensor:
+        self._wait(group.broadcast(tensor, src), tensor)
         return tensor
 
-    def _wait(self, work: Any, tensor: Tensor) -> None:
+    def _wait(self, handle: Any, tensor: Tensor) -> None:
+        """Waits for a collective on `tensor` to end, or raises RankError once the group is lost."""
         while not self.is_lost:
-            had_ended = work.is_completed()
+            was_completed = handle.is_completed()
             try:
-                work.wait(_LOOKING_UP) if tensor.is_cpu else work.wait()
+                if tensor.is_cpu:
+                    handle.wait(_POLL_INTERVAL)
+                else:
+                    handle.wait()
                 return
-            except RuntimeError:  # it is also what waiting in vain raises
-                self.is_lost |= had_ended or not tensor.is_cpu
+            except RuntimeError:
+                # A poll that times out raises this too. A collective that had ended cannot have timed out.
+                if was_completed or not tensor.is_cpu:
+                    self.is_lost = True
         raise RankError(f"Rank {self.rank} lost contact with another rank, which has died or cannot be reached.")
 
-    def _beat(self, pulse: Any) -> None:
-        """NCCL does not notice a death, so gloo does that for it."""
-        is_over = torch.zeros(1, device="cpu")
+    def _heartbeat(self, group: Any) -> None:
+        """NCCL does not notice that a rank has died, so a regular all-reduce over gloo does that for it."""
+        num_closing = torch.zeros(1, device="cpu")
         try:
-            while not is_over:
-                is_over.fill_(self._leaving.wait(_BEAT_SECONDS))
-                pulse.allreduce([is_over]).wait()
+            while not num_closing:
+                is_closing = self._closing.wait(_HEARTBEAT_SECONDS)
+                num_closing.fill_(is_closing)
+                group.allreduce([num_closing]).wait()
         except RuntimeError:
             self.is_lost = True
-            for link in list(self._links.values()) if self._links and self.device.type == "cuda" else ():
+            self._abort_nccl_groups()
+
+    def _abort_nccl_groups(self) -> None:
+        if self._device_groups and self.device.type == "cuda":
+            for group in list(self._device_groups.values()):
                 with suppress(RuntimeError):
-                    link.abort()
+                    group.abort()

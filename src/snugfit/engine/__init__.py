@@ -1,1 +1,1 @@
-"""Generation: a scheduler over a paged cache, a sampler, and the model that users hold."""
+"""Generation: the scheduler, the paged KV cache, the model runner, the sampler, and the `Model` that users hold."""

@@ -1,24 +1,21 @@
-"""The loop that turns scheduled sequences into tokens."""
+"""The engine's loop: each step schedules a batch, runs the model on it, and samples the next tokens."""
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import accumulate
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from snugfit.config.constants import logit_rows
-from snugfit.config.engine_config import (
-    EngineConfig,
-)
-from snugfit.engine.model_runner import ModelRunner, ScheduledSequence
+from snugfit.config.engine_config import EngineConfig
+from snugfit.engine.model_runner import ModelRunner
 from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sampler import logprobs_of, sample
 from snugfit.engine.scheduler import Scheduler
-from snugfit.engine.sequence import MultimodalItem, Sequence
+from snugfit.engine.sequence import MultimodalItem, ScheduledSequence, Sequence
 from snugfit.engine.speculative import Proposer
 from snugfit.model.vision import IMAGE_TOKEN, blank_image
 from snugfit.utils.errors import ContextError, InputError, NumericalError
@@ -27,18 +24,34 @@ from snugfit.utils.machine import return_freed_memory
 _WARM_UP_TOKENS = 4
 
 
+@dataclass
+class _BatchEntry:
+    """One sequence's part of a step."""
+
+    sequence: Sequence
+    scheduled: ScheduledSequence
+    image_features: list[Tensor]
+    draft_tokens: list[int]
+    first_row: int = 0  # of its tokens among all those of the step
+
+    def with_draft_tokens(self) -> ScheduledSequence:
+        if not self.draft_tokens:
+            return self.scheduled
+        return replace(self.scheduled, tokens=self.scheduled.tokens + self.draft_tokens)
+
+
 class Engine:
-    """Any number of threads and open streams may share one. Whoever needs a token runs the next step for all."""
+    """Any number of threads and open streams may share an engine. Whoever needs a token runs the next step for all."""
 
     def __init__(self, runner: ModelRunner, config: EngineConfig, draft: ModelRunner | None = None) -> None:
         self.runner = runner
-        self.max_model_len = runner.cache_size.max_model_len
+        cache_size = runner.cache_size
+        self.max_model_len = cache_size.max_model_len
+        num_sliding_pages = runner.sliding_pages_per_seq * cache_size.num_seqs
         self.scheduler = Scheduler(
             config.scheduler,
-            pool=PagePool(runner.cache_size.num_pages),
-            sliding_pool=PagePool(
-                runner.sliding_pages_per_seq * runner.cache_size.num_seqs, runner.sliding_pages_per_seq
-            ),
+            pool=PagePool(cache_size.num_pages),
+            sliding_pool=PagePool(num_sliding_pages, max_pages_per_seq=runner.sliding_pages_per_seq),
             enable_prefix_caching=config.cache.enable_prefix_caching and not runner.prefix_caching_obstacle,
         )
         self.proposer = None
@@ -52,12 +65,16 @@ class Engine:
         self._lock = threading.RLock()
 
     def warm_up(self) -> None:
-        """A fault of placement shows now, and not at the first request or the first image."""
-        tokens, features = [0] * _WARM_UP_TOKENS, None
-        if vision_encoder := self.runner.spec.vision:
-            features = self.encode_images(*blank_image(vision_encoder, self.runner.meta_model.model.config))[0][:1]
+        """Runs a few tokens and an image, so that a misplaced tensor fails now and not at the first request."""
+        tokens = [0] * _WARM_UP_TOKENS
+        image_features = None
+        if vision_spec := self.runner.spec.vision:
+            model_config = self.runner.meta_model.model.config
+            encoded = self.encode_images(*blank_image(vision_spec, model_config))
+            image_features = encoded[0][:1]
             tokens[1] = IMAGE_TOKEN
-        self.runner.forward([ScheduledSequence(tokens, 0, len(tokens), [0], [0])], [-1], features)
+        scheduled = ScheduledSequence(tokens, start=0, seq_len=len(tokens), pages=[0], sliding_pages=[0])
+        self.runner.forward([scheduled], [-1], image_features)
 
     def encode_images(self, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
         with self._lock:
@@ -65,18 +82,20 @@ class Engine:
             return_freed_memory()
             return features
 
-    def complete(self, sequences: list[Sequence], after_step: Callable[[], None] = lambda: None) -> None:
-        with self.submitted(sequences), self._lock:
-            for sequence in sequences:
-                while not sequence.finish_reason:
-                    self.step()
-                    after_step()
-                if sequence.error:
-                    raise sequence.error
+    def fit(self, sequence: Sequence) -> None:
+        """Refuses a prompt that is too long for the context, and lowers `max_tokens` to what is left of it."""
+        num_tokens = sequence.prompt_tokens
+        if not num_tokens:
+            raise InputError("The prompt is empty.")
+        if num_tokens + min(1, sequence.max_tokens) > self.max_model_len:
+            raise ContextError(
+                f"The prompt has {num_tokens:,} tokens, and the context holds {self.max_model_len:,} in all."
+            )
+        sequence.max_tokens = min(sequence.max_tokens, self.max_model_len - num_tokens)
 
     @contextmanager
     def submitted(self, sequences: list[Sequence]) -> Iterator[None]:
-        """Leaving early frees the sequences' slots and pages."""
+        """Queues the sequences. Leaving the block aborts the unfinished ones, and frees their pages."""
         for sequence in sequences:
             self.fit(sequence)
         with self._lock:
@@ -89,7 +108,18 @@ class Engine:
                 for sequence in sequences:
                     self.scheduler.remove(sequence)
 
-    def tokens_of(self, sequence: Sequence) -> Iterator[int]:
+    def complete(self, sequences: list[Sequence], after_step: Callable[[], None] = lambda: None) -> None:
+        """Submits the sequences, and steps until all have finished."""
+        with self.submitted(sequences), self._lock:
+            for sequence in sequences:
+                while not sequence.finish_reason:
+                    self.step()
+                    after_step()
+                if sequence.error:
+                    raise sequence.error
+
+    def stream_tokens(self, sequence: Sequence) -> Iterator[int]:
+        """Yields the answer of a submitted sequence, and steps whenever it needs another token."""
         position = sequence.prompt_tokens
         while True:
             with self._lock:
@@ -102,104 +132,101 @@ class Engine:
         if sequence.error:
             raise sequence.error
 
-    def fit(self, sequence: Sequence) -> None:
-        """Refuses a prompt that the context does not hold, and cuts the answer to what is left."""
-        if not (tokens := sequence.prompt_tokens):
-            raise InputError("The prompt is empty.")
-        if tokens + min(1, sequence.max_tokens) > self.max_model_len:
-            raise ContextError(
-                f"The prompt has {tokens:,} tokens, and the context holds {self.max_model_len:,} in all."
-            )
-        sequence.max_tokens = min(sequence.max_tokens, self.max_model_len - tokens)
-
-    def step(self) -> list[Sequence]:
-        """Returns those that took part. One that fails does so alone."""
-        scheduled = self.scheduler.schedule()
-        work, features = {}, {}
-        for sequence, end in scheduled:
-            with self._failing(sequence):
-                work[sequence], features[sequence] = self._work(sequence, end)
-        if work:
-            self._compute(work, features)
-        return [sequence for sequence, _ in scheduled]
-
     def logits(self, tokens: list[int], multimodal_items: tuple[MultimodalItem, ...] = ()) -> Tensor:
-        """[tokens, vocabulary], on the CPU."""
+        """The logits of a whole prompt: [tokens, vocabulary], on the CPU."""
 
-        def keep(start: int, rows: Tensor) -> None:
-            result[start : start + len(rows)].copy_(rows)
+        def store(start: int, logits: Tensor) -> None:
+            result[start : start + len(logits)].copy_(logits)
 
-        self.fit(sequence := Sequence(tokens, 0, multimodal_items=multimodal_items, observe=keep))
-        result = torch.empty(len(tokens), self.runner.meta_model.config.vocab_size, device="cpu")
+        sequence = Sequence(tokens, max_tokens=0, multimodal_items=multimodal_items, observe=store)
+        self.fit(sequence)  # before the result is allocated
+        result = torch.empty(len(tokens), self.runner.vocab_size, device="cpu")
         self.complete([sequence])
         return result
 
-    def _compute(self, work: dict[Sequence, ScheduledSequence], features: dict[Sequence, list[Tensor]]) -> None:
-        guesses = self.proposer.propose(work, self.scheduler) if self.proposer else {}
-        items = {s: replace(item, tokens=item.tokens + guesses.get(s, [])) for s, item in work.items()}
-        # Every span's last token gets logits, so that an overflow is found in the step that caused it.
-        ends = list(accumulate(len(item.tokens) for item in items.values()))
-        counts = [1 + len(guesses.get(sequence, ())) for sequence in work]
-        rows = [row for end, count in zip(ends, counts, strict=True) for row in range(end - count, end)]
-        logits = self.runner.forward(list(items.values()), rows, _joined(features.values()))
-        finite = (all(own.tolist()) for own in logits.sum(1).isfinite().cpu().split(counts))
-        is_finite = dict(zip(work, finite, strict=True))
-        for (sequence, item), own, end in zip(items.items(), logits.split(counts), ends, strict=True):
-            if is_finite[sequence]:
-                with self._failing(sequence):
-                    self._show_prompt(sequence, work[sequence].end, end - item.end)
-                    self._advance(sequence, work[sequence].end, own[0])
-                    for place, guess in enumerate(guesses.get(sequence, ()), 1):
-                        if sequence.finish_reason or sequence.tokens[-1] != guess:
-                            break
-                        self._advance(sequence, len(sequence.tokens), own[place])
-        for sequence in (sequence for sequence in work if not is_finite[sequence]):
-            with self._failing(sequence):
-                raise NumericalError(self.runner.explain_non_finite([items[sequence]], _joined([features[sequence]])))
+    def step(self) -> list[Sequence]:
+        """Runs one batch, and returns the sequences that were scheduled. One that fails does not stop the others."""
+        scheduled_sequences = self.scheduler.schedule()
+        batch = []
+        for sequence, scheduled in scheduled_sequences.items():
+            with self._finish_on_error(sequence):
+                image_features = sequence.image_features_until(scheduled.end)
+                batch.append(_BatchEntry(sequence, scheduled, image_features, draft_tokens=[]))
+        if batch:
+            if self.proposer:
+                self._add_draft_tokens(batch, self.proposer)
+            logits = self._forward(batch)
+            self._process_logits(batch, logits)
+        return list(scheduled_sequences)
 
-    @contextmanager
-    def _failing(self, sequence: Sequence) -> Iterator[None]:
-        try:
-            yield
-        except (InputError, NumericalError) as error:
-            sequence.finish_reason, sequence.error = "error", error.with_traceback(None)
-            self.scheduler.remove(sequence)
+    def _add_draft_tokens(self, batch: list[_BatchEntry], proposer: Proposer) -> None:
+        proposals = proposer.propose({entry.sequence: entry.scheduled for entry in batch}, self.scheduler)
+        for entry in batch:
+            entry.draft_tokens = proposals.get(entry.sequence, [])
 
-    def _work(self, sequence: Sequence, end: int) -> tuple[ScheduledSequence, list[Tensor]]:
-        """With the features of the pictures that it reaches."""
-        start, tokens, features, held = sequence.num_computed_tokens, sequence.tokens, [], sequence.features
-        sequence.features = {}
-        for multimodal_item in (
-            multimodal_item
-            for multimodal_item in sequence.multimodal_items
-            if multimodal_item.places.start < end and start < multimodal_item.places.stop
-        ):
-            rows, first = (
-                held[multimodal_item] if multimodal_item in held else multimodal_item.features(),
-                multimodal_item.places.start,
-            )
-            features.append(rows[tokens[first:start].count(IMAGE_TOKEN) : tokens[first:end].count(IMAGE_TOKEN)])
-            if end < multimodal_item.places.stop:
-                sequence.features[multimodal_item] = rows
-        return ScheduledSequence(
-            tokens[start:end], start, len(tokens), sequence.pages, sequence.sliding_pages
-        ), features
+    def _forward(self, batch: list[_BatchEntry]) -> Tensor:
+        """Returns each sequence's logits at its last scheduled token and at its draft tokens.
 
-    def _show_prompt(self, sequence: Sequence, end: int, offset: int) -> None:
-        """`offset` turns a position into a row of the step."""
-        if sequence.observe:
-            end, head = min(end, sequence.prompt_tokens), self.runner.model.head
-            count = logit_rows(
-                self.runner.meta_model.config.vocab_size, bool(head and head.loader.device.type != "cpu")
-            )
-            for start in range(sequence.observed, end, count):
-                rows = range(start + offset, min(start + count, end) + offset)
-                sequence.observe(start, self.runner.logits(list(rows)))
-            sequence.observed = max(sequence.observed, end)
+        An unfinished prefill gets logits too, so that an overflow is found in the step that caused it.
+        """
+        inputs = []
+        image_features = []
+        rows: list[int] = []
+        num_rows = 0
+        for entry in batch:
+            scheduled = entry.with_draft_tokens()
+            inputs.append(scheduled)
+            image_features += entry.image_features
+            entry.first_row = num_rows
+            num_rows += len(scheduled.tokens)
+            rows += range(num_rows - len(entry.draft_tokens) - 1, num_rows)
+        return self.runner.forward(inputs, rows, _concatenate(image_features))
+
+    def _process_logits(self, batch: list[_BatchEntry], logits: Tensor) -> None:
+        row_counts = [1 + len(entry.draft_tokens) for entry in batch]
+        finite_rows = logits.sum(1).isfinite().cpu().split(row_counts)
+        non_finite = []
+        for entry, seq_logits, is_finite in zip(batch, logits.split(row_counts), finite_rows, strict=True):
+            if not all(is_finite.tolist()):
+                non_finite.append(entry)
+                continue
+            with self._finish_on_error(entry.sequence):
+                self._observe_prompt_logits(entry)
+                self._advance(entry.sequence, entry.scheduled.end, seq_logits[0])
+                if entry.draft_tokens:
+                    self._verify_draft_tokens(entry.sequence, entry.draft_tokens, seq_logits)
+
+        # These come last: finding the layer runs the model again, which replaces the step's hidden states.
+        for entry in non_finite:
+            with self._finish_on_error(entry.sequence):
+                image_features = _concatenate(entry.image_features)
+                raise NumericalError(self.runner.explain_non_finite([entry.with_draft_tokens()], image_features))
+
+    def _observe_prompt_logits(self, entry: _BatchEntry) -> None:
+        """Passes the logits of the step's prompt tokens to `observe`, in chunks that bound their memory."""
+        sequence = entry.sequence
+        if not sequence.observe:
+            return
+        end = min(entry.scheduled.end, sequence.prompt_tokens)
+        row_offset = entry.first_row - entry.scheduled.start
+        chunk_size = logit_rows(self.runner.vocab_size, self.runner.head_is_on_gpu)
+        for start in range(sequence.observed, end, chunk_size):
+            positions = range(start, min(start + chunk_size, end))
+            rows = [position + row_offset for position in positions]
+            sequence.observe(start, self.runner.logits(rows))
+        sequence.observed = max(sequence.observed, end)
+
+    def _verify_draft_tokens(self, sequence: Sequence, draft_tokens: list[int], seq_logits: Tensor) -> None:
+        """A draft token is accepted if it is the one just sampled. Its logits then give one more token."""
+        for row, draft_token in enumerate(draft_tokens, start=1):
+            if sequence.finish_reason or sequence.tokens[-1] != draft_token:
+                return
+            self._advance(sequence, len(sequence.tokens), seq_logits[row])
 
     def _advance(self, sequence: Sequence, end: int, logits: Tensor) -> None:
-        self.scheduler.computed(sequence, end)
-        if end < len(sequence.tokens):
+        """Marks the tokens before `end` as computed, and samples the next token if there are no more."""
+        self.scheduler.mark_computed(sequence, end)
+        if end < len(sequence.tokens):  # chunked prefill goes on
             return
         if sequence.max_tokens:
             sequence.append(_choose(sequence, logits))
@@ -207,24 +234,35 @@ class Engine:
             sequence.finish_reason = "length"
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
-        elif sequence.num_computed_tokens == self.runner.model.rotary.long_rope_threshold:
-            sequence.num_computed_tokens = 0
+        elif sequence.num_computed_tokens == self.runner.long_rope_threshold:
+            sequence.num_computed_tokens = 0  # long RoPE now changes every key, so all are recomputed
+
+    @contextmanager
+    def _finish_on_error(self, sequence: Sequence) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, NumericalError) as error:
+            sequence.finish_reason = "error"
+            sequence.error = error.with_traceback(None)
+            self.scheduler.remove(sequence)
 
 
-def _joined(features: Iterable[list[Tensor]]) -> Tensor | None:
-    return torch.cat(rows) if (rows := [own for some in features for own in some]) else None
+def _concatenate(image_features: list[Tensor]) -> Tensor | None:
+    return torch.cat(image_features) if image_features else None
 
 
 def _choose(sequence: Sequence, logits: Tensor) -> int:
-    allowed = logits
+    """Samples the next token from those that the grammar or `min_tokens` allows, and keeps its logprobs."""
+    masked = logits
     if sequence.grammar:
-        allowed = logits.masked_fill(sequence.grammar.forbidden(logits), -math.inf)
+        masked = logits.masked_fill(sequence.grammar.forbidden_mask(logits), -math.inf)
     elif len(sequence.tokens) < sequence.prompt_tokens + sequence.min_tokens:
-        stops = [token for token in sequence.stop_tokens if token < len(logits)]
-        allowed = logits.index_fill(0, torch.tensor(stops, dtype=torch.long, device=logits.device), -math.inf)
-    if allowed is not logits and not allowed.max().isfinite():
+        stop_tokens = [token for token in sequence.stop_tokens if token < len(logits)]
+        masked = logits.index_fill(0, torch.tensor(stop_tokens, dtype=torch.long, device=logits.device), -math.inf)
+    if masked is not logits and not masked.max().isfinite():
         raise InputError("No token is left that may come next.")
-    token = sample(allowed, sequence.tokens, sequence.sampling, sequence.rng, sequence.prompt_tokens)
+
+    token = sample(masked, sequence.tokens, sequence.sampling, sequence.rng, sequence.prompt_tokens)
     if sequence.num_logprobs is not None:
         sequence.logprobs += logprobs_of(logits[None], [token], sequence.num_logprobs)
     return token

@@ -1,4 +1,4 @@
-"""CUDA graphs: a decoding step is recorded once for each batch size, and then replayed with no Python in between."""
+"""CUDA graphs: a decode step is captured once for each batch size, and then replayed with no Python in between."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snugfit.utils.slow_path_log import SlowPathLog
 
-_TOLERANCE = 0.03
+_TOLERANCE = 0.03  # the relative error allowed between a replay and eager mode
 
 
 class _CapturedGraph(NamedTuple):
@@ -21,36 +21,43 @@ class CudaGraphs:
     def __init__(self, device: torch.device, can_replay: Callable[[], bool], slow_paths: SlowPathLog) -> None:
         self.slow_paths = slow_paths
         self.can_replay = can_replay
-        self.captured: dict[int, _CapturedGraph] = {}
-        self.has_failed, self.capturer = False, GraphCapturer(device)
+        self.captured: dict[int, _CapturedGraph] = {}  # by batch size
+        self.has_failed = False
+        self.capturer = GraphCapturer(device)
 
-    def run(self, sequences: int, inputs: list[Tensor], compute: Callable[[], Tensor]) -> Tensor:
-        """`compute` may depend on nothing that changes but `inputs`. The result lasts until the next step."""
-        if (recording := self.captured.get(sequences)) and self.can_replay():
-            for kept, new in zip(recording.inputs, inputs, strict=True):
-                kept.copy_(new)
-            recording.graph.replay()
-            return recording.output
-        expected = compute()  # it also compiles and checks each kernel
-        if not self.has_failed and self.can_replay() and expected.isfinite().all():
+    def run(self, batch_size: int, inputs: list[Tensor], compute: Callable[[], Tensor]) -> Tensor:
+        """Replays the graph for this batch size, or else calls `compute` and captures it.
+
+        Of all that `compute` reads, only `inputs` may change between steps. The result lasts until the next step.
+        """
+        captured = self.captured.get(batch_size)
+        if captured and self.can_replay():
+            for static_input, new_input in zip(captured.inputs, inputs, strict=True):
+                static_input.copy_(new_input)
+            captured.graph.replay()
+            return captured.output
+
+        eager_output = compute()  # this also compiles and checks each kernel
+        if not self.has_failed and self.can_replay() and eager_output.isfinite().all():
             try:
-                self.captured[sequences] = self._record(inputs, compute, expected)
+                self.captured[batch_size] = self._capture(inputs, compute, eager_output)
             except RuntimeError as error:
                 self.slow_paths.report(f"Decoding runs without CUDA graphs: {error!s:.200}")
                 self.has_failed = True
-                compute()  # a wrong replay has written to the cache
-        return expected
+                compute()  # a wrong replay has written to the KV cache
+        return eager_output
 
-    def _record(self, inputs: list[Tensor], compute: Callable[[], Tensor], expected: Tensor) -> _CapturedGraph:
+    def _capture(self, inputs: list[Tensor], compute: Callable[[], Tensor], eager_output: Tensor) -> _CapturedGraph:
         graph, output = self.capturer.capture(compute)
         graph.replay()
-        if not (output.float() - expected).norm() <= _TOLERANCE * expected.float().norm():
+        error = (output.float() - eager_output).norm()
+        if not error <= _TOLERANCE * eager_output.float().norm():  # NaN fails too
             raise RuntimeError("a replay gave another result.")
         return _CapturedGraph(graph, inputs, output)
 
 
 class GraphCapturer:
-    """A model's graphs share memory, and a stream, for which cuBLAS keeps a workspace in that memory."""
+    """A model's graphs share one memory pool. They share a stream too, since cuBLAS keeps a workspace for each."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device)
@@ -58,8 +65,9 @@ class GraphCapturer:
 
     def capture(self, compute: Callable[[], Tensor]) -> tuple[Any, Tensor]:
         graph = torch.cuda.CUDAGraph()
-        capture = torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local")
-        with torch.cuda.stream(self.stream), capture:  # alone, one that fails leaves the thread on its stream
+        capturing = torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local")
+        # Without the outer context, a failed capture would leave the thread on the capture stream.
+        with torch.cuda.stream(self.stream), capturing:
             output = compute()
         self.pool = graph.pool()
         return graph, output

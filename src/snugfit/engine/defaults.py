@@ -5,16 +5,21 @@ from snugfit.engine.sampler import SamplingParams
 from snugfit.model.generation_config import GENERATION_CONFIG, generation_config
 from snugfit.utils.errors import InputError
 
-_FILTERS = ("top_p", "top_k", "min_p", "repetition_penalty")
+_SAMPLING_KEYS = ("top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def default_sampling(meta_model: MetaModel, always_samples: bool = False) -> SamplingParams:
+    """Decoding is greedy unless the file has `do_sample`, or `always_samples` is set."""
     config = generation_config(meta_model)
-    filters = {key: config[key] for key in _FILTERS if config.get(key) is not None}
-    temperature = config.get("temperature", 1.0) if config.get("do_sample") or always_samples else 0.0
+    options = {key: config[key] for key in _SAMPLING_KEYS if config.get(key) is not None}
+    if not (config.get("do_sample") or always_samples):
+        temperature = 0.0
+    elif config.get("temperature") is None:
+        temperature = 1.0
+    else:
+        temperature = config["temperature"]
     try:
-        return SamplingParams(1.0 if temperature is None else temperature, **filters)
+        return SamplingParams(temperature, **options)
     except (InputError, TypeError) as error:
-        raise InputError(
-            f"{meta_model.checkpoint.folder / GENERATION_CONFIG} has a bad sampling value: {error}"
-        ) from None
+        path = meta_model.checkpoint.folder / GENERATION_CONFIG
+        raise InputError(f"{path} has a bad sampling value: {error}") from None

@@ -1,19 +1,23 @@
-"""The first rank schedules and samples. It tells the others each call that it makes to its decoder."""
+"""Rank 0, the driver, schedules and samples. It broadcasts each call of its model runner, and the workers repeat it."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.distributed.launch import RankInfo
-from snugfit.engine.model_runner import ModelRunner, ScheduledSequence
+from snugfit.distributed.launch import RankInfo, describe_exits
+from snugfit.engine.model_runner import ModelRunner
+from snugfit.engine.sequence import ScheduledSequence
 from snugfit.planner.planner import Placement
 from snugfit.utils.errors import RankError
 from snugfit.utils.slow_path_log import SlowPathLog
+
+T = TypeVar("T")
 
 
 class Driver(ModelRunner):
@@ -21,59 +25,66 @@ class Driver(ModelRunner):
         self,
         meta_model: MetaModel,
         placement: Placement,
-        member: RankInfo,
+        rank_info: RankInfo,
         exit_stack: ExitStack,
         slow_paths: SlowPathLog,
     ) -> None:
-        super().__init__(meta_model, placement, member.group, exit_stack, slow_paths)
-        self.member, self.exit_stack = member, exit_stack
-        # Calls run in a thread that Ctrl-C does not reach: half a step would leave the others waiting for ever.
-        self.caller = ThreadPoolExecutor(1, "snugfit-leader", self._choose_gpu)
+        super().__init__(meta_model, placement, rank_info.group, exit_stack, slow_paths)
+        self._workers = rank_info.workers
+        # Calls run in a thread that Ctrl-C does not reach: half a step would leave the workers waiting for ever.
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix="snugfit-driver", initializer=self._set_device)
 
-    def leading(self) -> Self:
-        """Once the others follow."""
-        self.exit_stack.callback(self._dismiss)
-        return self
-
-    def forward(self, work: list[ScheduledSequence], rows: list[int], features: Tensor | None = None) -> Tensor:
-        return self._together(["forward", _plain(work), rows], super().forward, work, rows, features)
+    def forward(self, batch: list[ScheduledSequence], rows: list[int], features: Tensor | None = None) -> Tensor:
+        message = {"method": "forward", "batch": _serialize(batch), "rows": rows}
+        return self._call_on_all_ranks(message, partial(super().forward, batch, rows, features))
 
     def logits(self, rows: list[int]) -> Tensor:
-        return self._together(["logits", None, rows], super().logits, rows)
+        message = {"method": "logits", "rows": rows}
+        return self._call_on_all_ranks(message, partial(super().logits, rows))
 
-    def explain_non_finite(self, work: list[ScheduledSequence], features: Tensor | None = None) -> str:
-        return self._together(["explain_non_finite", _plain(work), None], super().explain_non_finite, work, features)
+    def explain_non_finite(self, batch: list[ScheduledSequence], features: Tensor | None = None) -> str:
+        message = {"method": "explain_non_finite", "batch": _serialize(batch)}
+        return self._call_on_all_ranks(message, partial(super().explain_non_finite, batch, features))
 
-    def _together(self, message: list[Any], call: Callable[..., Any], *arguments: Any) -> Any:
-        def run() -> Any:
-            try:
-                self.group.broadcast_object(message)
-                return call(*arguments)
-            except Exception:
-                self.group.is_lost = True  # the others are in the middle of this call
-                raise
-
-        try:
-            return self.caller.submit(run).result()
-        except RankError as error:
-            raise RankError(f"{self.member.deaths() or error} The model cannot go on: load it again.") from None
-
-    def _choose_gpu(self) -> None:
-        if self.group.device.type == "cuda":
-            torch.cuda.set_device(self.group.device)
-
-    def _dismiss(self) -> None:
-        self.caller.shutdown()
+    def stop_workers(self) -> None:
+        self._executor.shutdown()
         with suppress(RankError):
             self.group.broadcast_object(None)
 
+    def _call_on_all_ranks(self, message: dict[str, Any], local_call: Callable[[], T]) -> T:
+        def broadcast_and_call() -> T:
+            try:
+                self.group.broadcast_object(message)
+                return local_call()
+            except Exception:
+                self.group.is_lost = True  # the workers are in the middle of this call
+                raise
 
-def worker_loop(decoder: ModelRunner) -> None:
-    while message := decoder.group.broadcast_object(None):
-        name, work, rows = message
-        arguments = [[ScheduledSequence(*item) for item in work]] if work else []
-        getattr(decoder, name)(*arguments, *([] if rows is None else [rows]))
+        try:
+            return self._executor.submit(broadcast_and_call).result()
+        except RankError as error:
+            reason = describe_exits(self._workers) or error
+            raise RankError(f"{reason} The model cannot go on: load it again.") from None
+
+    def _set_device(self) -> None:
+        if self.group.device.type == "cuda":
+            torch.cuda.set_device(self.group.device)
 
 
-def _plain(work: list[ScheduledSequence]) -> list[Any]:
-    return [list(vars(item).values()) for item in work]
+def worker_loop(runner: ModelRunner) -> None:
+    """Repeats the driver's calls, until it broadcasts None."""
+    while message := runner.group.broadcast_object(None):
+        if message["method"] == "forward":
+            runner.forward(_deserialize(message["batch"]), message["rows"])
+        elif message["method"] == "logits":
+            runner.logits(message["rows"])
+        else:
+            runner.explain_non_finite(_deserialize(message["batch"]))
+
+
+def _serialize(batch: list[ScheduledSequence]) -> list[dict[str, Any]]:
+    return [vars(scheduled) for scheduled in batch]
+
+
+def _deserialize(batch: list[dict[str, Any]]) -> list[ScheduledSequence]:
+    return [ScheduledSequence(**fields) for fields in batch]

@@ -1,4 +1,4 @@
-"""Who holds each page of the cache, and which pages are remembered for prompts that begin alike."""
+"""Allocates the pages of the KV cache, and keeps full ones for prefix caching."""
 
 import heapq
 from collections import Counter, OrderedDict
@@ -8,58 +8,68 @@ from snugfit.config.constants import pages_for
 
 
 class PagePool:
-    """Lends the lowest pages first: on a CPU, pages that are never touched take no memory."""
+    """Each page is free, in use, or evictable: unused, but still in the prefix cache.
 
-    def __init__(self, pages: int, max_pages_per_seq: int | None = None) -> None:
-        self.size, self.free = pages, list(range(pages))
-        self.max_pages_per_seq = (
-            pages if max_pages_per_seq is None else max_pages_per_seq
-        )  # a sequence then uses its pages in turn
-        self.holders = Counter[int]()
-        self.idle = OrderedDict[int, None]()  # remembered, held by none, and longest so first
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+    Methods take a sequence's page table, and change it in place.
+    """
+
+    def __init__(self, num_pages: int, max_pages_per_seq: int | None = None) -> None:
+        self.size = num_pages
+        # A sliding-window sequence that reaches this many pages overwrites them in turn.
+        self.max_pages_per_seq = num_pages if max_pages_per_seq is None else max_pages_per_seq
+        # A heap, so that the lowest pages go first: on a CPU, pages that are never touched take no memory.
+        self.free_pages = list(range(num_pages))
+        self.evictable_pages = OrderedDict[int, None]()  # least recently used first
+        self._ref_counts = Counter[int]()
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self.free) + len(self.idle)
+        return len(self.free_pages) + len(self.evictable_pages)
 
-    def grow(self, held: list[int], tokens: int) -> bool:
-        """Extends `held` to hold that many tokens, or leaves it as it is and returns False."""
-        missing = min(pages_for(tokens), self.max_pages_per_seq) - len(held)
-        if missing > self.available:
+    def allocate(self, page_table: list[int], num_tokens: int) -> bool:
+        """Extends the page table to hold that many tokens, or leaves it as it is and returns False."""
+        num_new_pages = min(pages_for(num_tokens), self.max_pages_per_seq) - len(page_table)
+        if num_new_pages > self.available:
             return False
-        for _ in range(missing):
-            if self.free:
-                page = heapq.heappop(self.free)
-            else:
-                page = self.idle.popitem(last=False)[0]
-                del self._page_of[self._key_of.pop(page)]
-            self._lend(page, held)
+        for _ in range(num_new_pages):
+            page = heapq.heappop(self.free_pages) if self.free_pages else self._evict()
+            self._append(page_table, page)
         return True
 
-    def reuse(self, held: list[int], keys: Iterable[bytes]) -> None:
-        """Lends the remembered pages that these keys begin with. They are full, so no one writes to them."""
-        for key in keys:
-            if (page := self._page_of.get(key)) is None:
+    def reuse_prefix(self, page_table: list[int], page_hashes: Iterable[bytes]) -> None:
+        """Appends cached pages up to the first miss. They can be shared because they are full, and so never written."""
+        for page_hash in page_hashes:
+            page = self._page_by_hash.get(page_hash)
+            if page is None:
                 return
-            self.idle.pop(page, None)
-            self._lend(page, held)
+            self.evictable_pages.pop(page, None)
+            self._append(page_table, page)
 
-    def remember(self, page: int, key: bytes) -> None:
-        if key not in self._page_of and page not in self._key_of:
-            self._page_of[key], self._key_of[page] = page, key
+    def cache_page(self, page: int, page_hash: bytes) -> None:
+        if page_hash not in self._page_by_hash and page not in self._hash_by_page:
+            self._page_by_hash[page_hash] = page
+            self._hash_by_page[page] = page_hash
 
-    def release(self, held: list[int]) -> None:
-        while held:  # from the end, so that a prompt's start is forgotten last
-            self.holders[page := held.pop()] -= 1
-            if not self.holders[page]:
-                del self.holders[page]
-                if page in self._key_of:
-                    self.idle[page] = None
-                else:
-                    heapq.heappush(self.free, page)
+    def free(self, page_table: list[int]) -> None:
+        while page_table:
+            page = page_table.pop()  # from the end, so that the start of a prompt is evicted last
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
+                continue
+            del self._ref_counts[page]
+            if page in self._hash_by_page:
+                self.evictable_pages[page] = None
+            else:
+                heapq.heappush(self.free_pages, page)
 
-    def _lend(self, page: int, held: list[int]) -> None:
-        self.holders[page] += 1
-        held.append(page)
+    def _evict(self) -> int:
+        page, _ = self.evictable_pages.popitem(last=False)
+        page_hash = self._hash_by_page.pop(page)
+        del self._page_by_hash[page_hash]
+        return page
+
+    def _append(self, page_table: list[int], page: int) -> None:
+        self._ref_counts[page] += 1
+        page_table.append(page)

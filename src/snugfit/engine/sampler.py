@@ -1,4 +1,4 @@
-"""Choosing the next token."""
+"""Samples the next token from its logits: penalties, then temperature, min-p, top-k and top-p."""
 
 import math
 import random
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from snugfit.utils.errors import InputError
 
-_LIKELY_NUCLEUS = 512  # tried first, because sorting a whole vocabulary takes milliseconds
+_MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
+_TOP_P_CANDIDATES = 512  # tried first, because sorting a whole vocabulary takes milliseconds
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class SamplingParams:
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()  # tokens, each with what is added to its logit
+    logit_bias: tuple[tuple[int, float], ...] = ()  # pairs of a token and what is added to its logit
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -39,62 +40,83 @@ class SamplingParams:
 
 
 class Logprob(NamedTuple):
-    """Of the model's own distribution, before any penalty or temperature."""
+    """A token's log probability under the raw logits, before any penalty or temperature."""
 
     logprob: float
-    rank: int
+    rank: int  # 1 for the likeliest token
     top_logprobs: list[tuple[int, float]]
 
 
-def logprobs_of(logits: Tensor, tokens: list[int], alternatives: int) -> list[Logprob]:
-    """A row of logits for each token."""
-    scores = []
-    for row, token in zip(logits, tokens, strict=True):
-        row = row.log_softmax(0)
-        values, likeliest = row.topk(min(alternatives, len(row)))
-        pairs = list(zip(likeliest.tolist(), values.tolist(), strict=True))
-        scores.append(Logprob(float(row[token]), int((row > row[token]).sum()) + 1, pairs))
-    return scores
-
-
-def sample(
-    logits: Tensor, seen: list[int], sampling: SamplingParams, rng: random.Random, prompt_tokens: int = 0
-) -> int:
-    logits = _penalised(logits, seen, sampling, prompt_tokens)
-    if sampling.temperature < 1e-5:
+def sample(logits: Tensor, tokens: list[int], params: SamplingParams, rng: random.Random, prompt_len: int = 0) -> int:
+    """Draws the token that follows `tokens`, which are a prompt and the answer so far. `logits` is not changed."""
+    if params.repetition_penalty != 1:
+        logits = _apply_repetition_penalty(logits, tokens, params.repetition_penalty)
+    if params.logit_bias or params.presence_penalty or params.frequency_penalty:
+        logits = _apply_bias_and_penalties(logits, tokens, prompt_len, params)
+    if params.temperature < _MIN_TEMPERATURE:
         return int(logits.max(0).indices)
-    probabilities = ((logits - logits.max()) / sampling.temperature).softmax(0)
-    if sampling.min_p:
-        probabilities = probabilities.masked_fill_(probabilities < sampling.min_p * probabilities.max(), 0)
-        probabilities /= probabilities.sum()
-    weights, candidates = _candidates(probabilities, sampling)
-    cumulative = weights.cumsum(0, dtype=torch.float64)
-    index = torch.searchsorted(cumulative, cumulative[-1] * (1 - rng.random()))
-    return int(index if candidates is None else candidates[index])
+
+    probs = ((logits - logits.max()) / params.temperature).softmax(0)
+    if params.min_p:
+        probs.masked_fill_(probs < params.min_p * probs.max(), 0)
+        probs /= probs.sum()
+    if not params.top_k and params.top_p == 1:
+        return int(_draw_index(probs, rng))
+    top_probs, top_tokens = _apply_top_k_top_p(probs, params.top_k, params.top_p)
+    return int(top_tokens[_draw_index(top_probs, rng)])
 
 
-def _penalised(logits: Tensor, seen: list[int], sampling: SamplingParams, prompt_tokens: int) -> Tensor:
-    if (penalty := sampling.repetition_penalty) != 1:
-        tokens = torch.tensor([token for token in set(seen) if token >= 0], device=logits.device)
-        repeated = logits[tokens]
-        logits = logits.index_put((tokens,), torch.where(repeated > 0, repeated / penalty, repeated * penalty))
-    changes = list(sampling.logit_bias)
-    if sampling.presence_penalty or sampling.frequency_penalty:  # as in OpenAI's API, these count only the answer
-        counts = Counter(seen[prompt_tokens:])
-        changes += [(token, -sampling.presence_penalty - sampling.frequency_penalty * n) for token, n in counts.items()]
-    if not changes:
+def _apply_repetition_penalty(logits: Tensor, tokens: list[int], penalty: float) -> Tensor:
+    """As in transformers, it applies to the tokens of the prompt too."""
+    text_tokens = [token for token in set(tokens) if token >= 0]  # image tokens are negative
+    indices = torch.tensor(text_tokens, device=logits.device)
+    repeated = logits[indices]
+    penalized = torch.where(repeated > 0, repeated / penalty, repeated * penalty)
+    return logits.index_put((indices,), penalized)
+
+
+def _apply_bias_and_penalties(logits: Tensor, tokens: list[int], prompt_len: int, params: SamplingParams) -> Tensor:
+    """As in OpenAI's API, the presence and frequency penalties count only the tokens of the answer."""
+    biases = list(params.logit_bias)
+    if params.presence_penalty or params.frequency_penalty:
+        for token, count in Counter(tokens[prompt_len:]).items():
+            biases.append((token, -params.presence_penalty - params.frequency_penalty * count))
+    if not biases:
         return logits
-    places, amounts = zip(*changes, strict=True)
-    return logits.index_add(0, torch.tensor(places, device=logits.device), logits.new_tensor(amounts))
+    biased_tokens, amounts = zip(*biases, strict=True)
+    indices = torch.tensor(biased_tokens, device=logits.device)
+    return logits.index_add(0, indices, logits.new_tensor(amounts))
 
 
-def _candidates(probabilities: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tensor | None]:
-    """The weights of the tokens that top-k and then top-p leave, and those tokens if they are not all."""
-    if not sampling.top_k and sampling.top_p == 1:
-        return probabilities, None
-    weights, tokens = probabilities.topk(min(sampling.top_k or _LIKELY_NUCLEUS, len(probabilities)))
-    if not sampling.top_k and weights.sum() < sampling.top_p:
-        weights, tokens = probabilities.sort(descending=True)
-    wanted = sampling.top_p * (weights.sum() if sampling.top_k else 1.0)
-    kept = int((weights.cumsum(0) < wanted).sum()) + 1
-    return weights[:kept], tokens[:kept]
+def _apply_top_k_top_p(probs: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:
+    """Returns the probabilities and the tokens that top-k and then top-p leave, likeliest first."""
+    if top_k:
+        top_probs, top_tokens = probs.topk(min(top_k, len(probs)))
+        nucleus_mass: Tensor | float = top_p * top_probs.sum()
+    else:
+        top_probs, top_tokens = probs.topk(min(_TOP_P_CANDIDATES, len(probs)))
+        if top_probs.sum() < top_p:
+            top_probs, top_tokens = probs.sort(descending=True)
+        nucleus_mass = top_p
+    num_kept = int((top_probs.cumsum(0) < nucleus_mass).sum()) + 1  # with the token that reaches the mass
+    return top_probs[:num_kept], top_tokens[:num_kept]
+
+
+def _draw_index(probs: Tensor, rng: random.Random) -> Tensor:
+    """Draws by inverse transform sampling. The probabilities need not sum to 1."""
+    cumulative = probs.cumsum(0, dtype=torch.float64)
+    fraction = 1 - rng.random()  # never 0, which could select a token of probability 0
+    return torch.searchsorted(cumulative, cumulative[-1] * fraction)
+
+
+def logprobs_of(logits: Tensor, tokens: list[int], alternatives: int) -> list[Logprob]:
+    """Scores each token under its row of `logits`, and lists that row's `alternatives` likeliest tokens."""
+    results = []
+    for row, token in zip(logits, tokens, strict=True):
+        logprobs = row.log_softmax(0)
+        logprob = logprobs[token]
+        rank = int((logprobs > logprob).sum()) + 1
+        top_values, top_tokens = logprobs.topk(min(alternatives, len(logprobs)))
+        top_logprobs = list(zip(top_tokens.tolist(), top_values.tolist(), strict=True))
+        results.append(Logprob(float(logprob), rank, top_logprobs))
+    return results

@@ -1,94 +1,117 @@
-"""Chooses the tokens of each step: continuous batching, with prompts in chunks."""
+"""Chooses the tokens of each step: continuous batching with chunked prefill, prefix caching and preemption."""
 
+from bisect import bisect_left
 from collections import deque
 
 from snugfit.config.constants import PAGE_SIZE
-from snugfit.config.engine_config import (
-    SchedulerConfig,
-)
+from snugfit.config.engine_config import SchedulerConfig
 from snugfit.engine.page_pool import PagePool
-from snugfit.engine.sequence import Sequence
+from snugfit.engine.sequence import ScheduledSequence, Sequence
+
+_ENCODER_BUDGET = 1  # images or tiles in a step, since every sequence waits while the vision encoder runs
 
 
 class Scheduler:
-    """First come, first served. When the cache is full the newest sequence waits, and is computed again later.
+    """First come, first served. When the KV cache is full, the newest sequence is preempted and later recomputed.
 
-    The pool must be able to hold any one sequence, so the oldest always makes progress.
+    Prefill and decode are not separate phases: a step computes the tokens that a sequence does not yet have in the
+    KV cache, as far as the token budget goes. The pool must be able to hold any one sequence, so that the oldest
+    always makes progress.
     """
 
     def __init__(
         self, config: SchedulerConfig, pool: PagePool, sliding_pool: PagePool, enable_prefix_caching: bool
     ) -> None:
-        self.pool, self.sliding_pool = pool, sliding_pool  # for layers that see everything, and for sliding ones
-        self.config = config
+        self.max_num_seqs = config.max_num_seqs
+        self.max_batched_tokens = config.max_batched_tokens
         self.enable_prefix_caching = enable_prefix_caching
+        self.pool = pool  # for full-attention layers
+        self.sliding_pool = sliding_pool  # for sliding-window layers
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
+        self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        for queue in (self.running, self.waiting):
-            if sequence in queue:
-                queue.remove(sequence)
-        self._release(sequence)
+        """Frees the sequence's pages. Removing it twice does no harm."""
+        if sequence in self.running:
+            self.running.remove(sequence)
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        self._free(sequence)
 
-    def schedule(self) -> list[tuple[Sequence, int]]:
-        """Sequences, each with the position that this step takes it to."""
-        self._make_room()
-        self._admit()
-        step, room, multimodal_items = [], self.config.max_batched_tokens, 1  # all wait while the tower works
+    def schedule(self) -> dict[Sequence, ScheduledSequence]:
+        """Returns the sequences of the next step, each with the tokens to compute."""
+        self._allocate_running()
+        self._admit_waiting()
+
+        scheduled = {}
+        token_budget = self.max_batched_tokens
+        encoder_budget = _ENCODER_BUDGET
         for sequence in self.running:
-            unseen = sequence.unencoded_starts
-            if (
-                end := min(len(sequence.tokens), sequence.num_computed_tokens + room, *unseen[multimodal_items:])
-            ) > sequence.num_computed_tokens:
-                step.append((sequence, end))
-                room, multimodal_items = (
-                    room - end + sequence.num_computed_tokens,
-                    multimodal_items - sum(start < end for start in unseen),
-                )
-        return step
+            start = sequence.num_computed_tokens
+            end = min(len(sequence.tokens), start + token_budget)
+            image_starts = sequence.unencoded_image_starts()
+            if len(image_starts) > encoder_budget:
+                end = min(end, image_starts[encoder_budget])
+            if end > start:
+                scheduled[sequence] = sequence.scheduled_until(end)
+                token_budget -= end - start
+                encoder_budget -= bisect_left(image_starts, end)
+        return scheduled
 
-    def computed(self, sequence: Sequence, end: int) -> None:
-        for index in (
-            range(sequence.num_computed_tokens // PAGE_SIZE, end // PAGE_SIZE) if self.enable_prefix_caching else ()
-        ):
-            self.pool.remember(sequence.pages[index], sequence.page_key(index))
+    def allocate(self, sequence: Sequence, num_draft_tokens: int = 0) -> bool:
+        """Gives the sequence pages for all its tokens. Returns False if the KV cache is too full."""
+        num_tokens = len(sequence.tokens) + num_draft_tokens
+        if not self.pool.allocate(sequence.pages, num_tokens):
+            return False
+        return self.sliding_pool.allocate(sequence.sliding_pages, num_tokens)
+
+    def mark_computed(self, sequence: Sequence, end: int) -> None:
+        """Notes that the tokens before `end` are in the KV cache. Pages that are now full join the prefix cache."""
+        if self.enable_prefix_caching:
+            for index in range(sequence.num_computed_tokens // PAGE_SIZE, end // PAGE_SIZE):
+                self.pool.cache_page(sequence.pages[index], sequence.page_hash(index))
         sequence.num_computed_tokens = end
 
-    def grow(self, sequence: Sequence, beyond: int = 0) -> bool:
-        tokens = len(sequence.tokens) + beyond
-        return self.pool.grow(sequence.pages, tokens) and self.sliding_pool.grow(sequence.sliding_pages, tokens)
-
-    def _make_room(self) -> None:
+    def _allocate_running(self) -> None:
         for sequence in list(self.running):
-            while sequence in self.running and not self.grow(sequence):
-                self.remove(newest := self.running[-1])
-                self.waiting.appendleft(newest)
-                self.preemptions += 1
+            # The sequence that is preempted may be this one.
+            while sequence in self.running and not self.allocate(sequence):
+                self._preempt(self.running[-1])
 
-    def _admit(self) -> None:
-        """Only while the step has room, so that a later sequence can reuse what an earlier one computes."""
-        room = self.config.max_batched_tokens - sum(
-            len(sequence.tokens) - sequence.num_computed_tokens for sequence in self.running
-        )
-        while room > 0 and self.waiting and len(self.running) < self.config.max_num_seqs:
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _admit_waiting(self) -> None:
+        """Stops when the token budget is spent, so that a later sequence can reuse the prefix of an earlier one."""
+        token_budget = self.max_batched_tokens
+        for sequence in self.running:
+            token_budget -= len(sequence.tokens) - sequence.num_computed_tokens
+
+        while token_budget > 0 and self.waiting and len(self.running) < self.max_num_seqs:
             sequence = self.waiting[0]
             if self.enable_prefix_caching:
-                self.pool.reuse(sequence.pages, map(sequence.page_key, range(sequence.skippable // PAGE_SIZE)))
-            sequence.num_computed_tokens = len(sequence.pages) * PAGE_SIZE
-            if not self.grow(sequence):
-                self._release(sequence)
+                self._reuse_cached_prefix(sequence)
+            if not self.allocate(sequence):
+                self._free(sequence)
                 return
-            if not sequence.answer:
+            if not sequence.answer:  # what a preempted sequence finds again is no cache hit
                 sequence.num_cached_tokens = sequence.num_computed_tokens
-            room -= len(sequence.tokens) - sequence.num_computed_tokens
+            token_budget -= len(sequence.tokens) - sequence.num_computed_tokens
             self.running.append(self.waiting.popleft())
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
-        self.sliding_pool.release(sequence.sliding_pages)
-        sequence.num_computed_tokens, sequence.features = 0, {}
+    def _reuse_cached_prefix(self, sequence: Sequence) -> None:
+        max_pages = sequence.max_cached_tokens // PAGE_SIZE
+        self.pool.reuse_prefix(sequence.pages, map(sequence.page_hash, range(max_pages)))
+        sequence.num_computed_tokens = len(sequence.pages) * PAGE_SIZE
+
+    def _free(self, sequence: Sequence) -> None:
+        self.pool.free(sequence.pages)
+        self.sliding_pool.free(sequence.sliding_pages)
+        sequence.num_computed_tokens = 0
+        sequence.encoder_cache = {}

@@ -1,4 +1,4 @@
-"""One request as it passes through the engine."""
+"""The state of one request in the engine, and the part of it that one step computes."""
 
 import hashlib
 import random
@@ -9,87 +9,108 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from snugfit.config.constants import PAGE_SIZE
+from snugfit.config.constants import PAGE_SIZE, pages_for
 from snugfit.engine.grammar import Grammar
 from snugfit.engine.sampler import Logprob, SamplingParams
+from snugfit.kernels.interface import Span
+from snugfit.model.vision import IMAGE_TOKEN
 
 
 @dataclass(frozen=True, eq=False)
 class MultimodalItem:
-    """A picture or tile in a prompt. Its features are computed when a step reaches it, so one that waits has none."""
+    """An image or a tile in a prompt. It is encoded when a step reaches it, so a waiting sequence holds no features."""
 
     digest: bytes
-    places: range  # from its first IMAGE to its last
-    features: Callable[[], Tensor]
+    positions: range  # from its first IMAGE_TOKEN to its last
+    encode: Callable[[], Tensor]  # returns a row of features for each IMAGE_TOKEN
+
+
+@dataclass(frozen=True)
+class ScheduledSequence:
+    """The tokens of one sequence that a step computes. It is plain data, so that it can be sent to every rank."""
+
+    tokens: list[int]
+    start: int  # the position of tokens[0]
+    seq_len: int  # of the whole sequence, which is more than `end` during chunked prefill
+    # These are the sequence's page tables and not copies, so they gain the pages allocated for draft tokens.
+    pages: list[int]
+    sliding_pages: list[int]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    def span(self, is_sliding: bool = False) -> Span:
+        if not is_sliding:
+            return Span(self.start, self.end, self.pages)
+        # Sliding-window layers overwrite their few pages in turn.
+        num_pages = len(self.sliding_pages)
+        pages = [self.sliding_pages[index % num_pages] for index in range(pages_for(self.end))]
+        return Span(self.start, self.end, pages)
 
 
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # the prompt, then the answer so far
-    max_tokens: int
+    max_tokens: int  # of the answer; 0 runs only the prefill
     sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_tokens: frozenset[int] = frozenset()
     rng: random.Random = field(default_factory=random.Random)
-    multimodal_items: tuple[MultimodalItem, ...] = ()
+    multimodal_items: tuple[MultimodalItem, ...] = ()  # in order of position
     min_tokens: int = 0
     grammar: Grammar | None = None
-    num_logprobs: int | None = None  # the likeliest tokens that each score lists; None keeps no scores
-    # Is shown the logits after each token of the prompt, a few rows at a time, with the first one's position.
+    num_logprobs: int | None = None  # top tokens to list for each token of the answer; None keeps no logprobs
+    # Called with a position and the prompt's logits from there on, a few rows at a time.
     observe: Callable[[int, Tensor], None] | None = None
-    ends_with: Callable[[int], bool] | None = None  # is shown each token of the answer, and may end it
-    salt: bytes = b""  # only sequences with the same salt share pages
+    ends_with: Callable[[int], bool] | None = None  # called with each token of the answer; True ends it
+    salt: bytes = b""  # only sequences with the same salt share cached pages
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
         self.prompt_tokens = len(self.tokens)
+
         self.pages: list[int] = []
         self.sliding_pages: list[int] = []
-        self.num_computed_tokens = 0  # tokens whose keys and values are in the pages
-        self.num_cached_tokens = self.observed = 0
-        self.features: dict[MultimodalItem, Tensor] = {}
+        self.num_computed_tokens = 0  # whose keys and values are in the KV cache
+        self.num_cached_tokens = 0  # that came from the prefix cache
+        self.observed = 0  # prompt tokens whose logits `observe` has had, or does not want
+        self.encoder_cache: dict[MultimodalItem, Tensor] = {}  # features of an image that prefill has yet to finish
+        self._page_hashes = [hashlib.sha256(self.salt).digest()]  # that of the salt, then one for each page
+
         self.logprobs: list[Logprob] = []
         self.finish_reason: str | None = None
         self.error: Exception | None = None
-        self.created_at = self.first_token_at = self.last_token_at = time.perf_counter()
-        self._keys = [hashlib.sha256(self.salt).digest()]
+        self.created_at = time.perf_counter()
+        self.first_token_at = self.created_at
+        self.last_token_at = self.created_at
 
     @property
     def answer(self) -> list[int]:
         return self.tokens[self.prompt_tokens :]
 
     @property
-    def skippable(self) -> int:
-        """The first tokens, whose logits no one waits for."""
-        is_watched = self.observe and self.observed < self.prompt_tokens
-        return self.observed if is_watched else len(self.tokens) - 1
+    def max_cached_tokens(self) -> int:
+        """How many tokens may come from the prefix cache. A token whose logits are needed must be computed."""
+        if self.observe and self.observed < self.prompt_tokens:
+            return self.observed
+        return len(self.tokens) - 1
 
-    @property
-    def unencoded_starts(self) -> list[int]:
-        """Where each sight begins that has yet to pass through the tower."""
-        ahead = (
-            multimodal_item
-            for multimodal_item in self.multimodal_items
-            if multimodal_item.places.stop > self.num_computed_tokens and multimodal_item not in self.features
+    def scheduled_until(self, end: int) -> ScheduledSequence:
+        start = self.num_computed_tokens
+        return ScheduledSequence(
+            tokens=self.tokens[start:end],
+            start=start,
+            seq_len=len(self.tokens),
+            pages=self.pages,
+            sliding_pages=self.sliding_pages,
         )
-        return [max(self.num_computed_tokens, multimodal_item.places.start) for multimodal_item in ahead]
-
-    def page_key(self, index: int) -> bytes:
-        """Stands for every token and picture up to the end of that page."""
-        for page in range(len(self._keys) - 1, index + 1):
-            images = b"".join(
-                multimodal_item.digest
-                for multimodal_item in self.multimodal_items
-                if multimodal_item.places.start // PAGE_SIZE == page
-            )
-            tokens = array("q", self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]).tobytes()
-            self._keys.append(hashlib.sha256(self._keys[-1] + tokens + images).digest())
-        return self._keys[index + 1]
 
     def append(self, token: int) -> None:
+        """Adds a token to the answer, and sets `finish_reason` if it is the last."""
         self.tokens.append(token)
-        generated = len(self.tokens) - self.prompt_tokens
+        num_generated = len(self.tokens) - self.prompt_tokens
         self.last_token_at = time.perf_counter()
-        if generated == 1:
+        if num_generated == 1:
             self.first_token_at = self.last_token_at
         if (
             (self.ends_with and self.ends_with(token))
@@ -97,5 +118,42 @@ class Sequence:
             or (self.grammar and self.grammar.ends_with(token))
         ):
             self.finish_reason = "stop"
-        elif generated == self.max_tokens:
+        elif num_generated == self.max_tokens:
             self.finish_reason = "length"
+
+    def page_hash(self, index: int) -> bytes:
+        """The page's key in the prefix cache: a hash of every token and image up to its end."""
+        for page in range(len(self._page_hashes) - 1, index + 1):
+            start = page * PAGE_SIZE
+            tokens = array("q", self.tokens[start : start + PAGE_SIZE])
+            content = self._page_hashes[-1] + tokens.tobytes()
+            for item in self.multimodal_items:
+                if item.positions.start // PAGE_SIZE == page:
+                    content += item.digest
+            self._page_hashes.append(hashlib.sha256(content).digest())
+        return self._page_hashes[index + 1]
+
+    def unencoded_image_starts(self) -> list[int]:
+        """The positions, in order, at which prefill will need the vision encoder."""
+        starts = []
+        for item in self.multimodal_items:
+            if item.positions.stop > self.num_computed_tokens and item not in self.encoder_cache:
+                starts.append(max(self.num_computed_tokens, item.positions.start))
+        return starts
+
+    def image_features_until(self, end: int) -> list[Tensor]:
+        """The features of the uncomputed image tokens before `end`. Images are encoded as they are reached."""
+        start = self.num_computed_tokens
+        cached = self.encoder_cache
+        self.encoder_cache = {}
+        chunks = []
+        for item in self.multimodal_items:
+            if item.positions.stop <= start or item.positions.start >= end:
+                continue
+            features = cached[item] if item in cached else item.encode()
+            first_row = self.tokens[item.positions.start : start].count(IMAGE_TOKEN)
+            end_row = self.tokens[item.positions.start : end].count(IMAGE_TOKEN)
+            chunks.append(features[first_row:end_row])
+            if end < item.positions.stop:
+                self.encoder_cache[item] = features
+        return chunks

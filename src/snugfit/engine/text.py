@@ -1,81 +1,127 @@
-"""From a sequence's tokens to text, as they arrive and once they end."""
+"""From an answer's tokens to its text: incremental detokenization, stop strings, and the finished `Answer`."""
 
 from collections.abc import Callable, Iterable, Iterator
 
 from snugfit.engine.sequence import Sequence
 
-_CONTEXT = 4  # tokens of the prompt that decide the first token's leading space
-_MAX_PENDING = 32  # tokens that make no text, or no whole character
+_PREFIX_TOKENS = 4  # of the prompt, which decide whether the first token has a leading space
+_MAX_PENDING_TOKENS = 32  # that have given no text, or no whole character
+_REPLACEMENT_CHARACTER = "\ufffd"  # what part of a character decodes to
 
 
 class Detokenizer:
-    """A token's text depends on those before it, and one character can span several tokens."""
+    """A token's text depends on the tokens before it, and one character can span several tokens."""
 
     def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
-        self.decode, self.shown = decode, [token for token in prompt[-_CONTEXT:] if token >= 0]
-        while self.shown and decode(self.shown).startswith("\ufffd"):  # it would spoil the bytes that follow
-            del self.shown[0]
-        self.pending: list[int] = []
+        self.decode = decode
+        self._pending: list[int] = []  # tokens whose text has not been returned
+        self._prefix = [token for token in prompt[-_PREFIX_TOKENS:] if token >= 0]  # the tokens before those
+        # A prefix that starts inside a character would spoil the bytes that follow.
+        while self._prefix and decode(self._prefix).startswith(_REPLACEMENT_CHARACTER):
+            del self._prefix[0]
 
     def add(self, token: int) -> str:
-        self.pending.append(token)
-        piece = self.rest()
-        if len(self.pending) < _MAX_PENDING and (not piece or piece.endswith("\ufffd")):
+        """Returns the new text, which is empty until a character is complete."""
+        self._pending.append(token)
+        text = self.pending_text()
+        is_incomplete = not text or text.endswith(_REPLACEMENT_CHARACTER)
+        if is_incomplete and len(self._pending) < _MAX_PENDING_TOKENS:
             return ""
-        self.shown, self.pending = self.pending if piece else self.shown, []
-        return piece
+        if text:
+            self._prefix = self._pending
+        self._pending = []
+        return text
 
-    def rest(self) -> str:
-        return self.decode(self.shown + self.pending)[len(self.decode(self.shown)) :] if self.pending else ""
+    def pending_text(self) -> str:
+        if not self._pending:
+            return ""
+        text = self.decode(self._prefix + self._pending)
+        return text[len(self.decode(self._prefix)) :]
 
 
-def pieces(decode: Callable[[list[int]], str], prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+def detokenize_stream(decode: Callable[[list[int]], str], prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+    """Yields the text of `tokens` in pieces, none of which is empty."""
     detokenizer = Detokenizer(decode, prompt)
-    yield from filter(None, map(detokenizer.add, tokens))
-    yield from filter(None, [detokenizer.rest()])
+    for token in tokens:
+        piece = detokenizer.add(token)
+        if piece:
+            yield piece
+    piece = detokenizer.pending_text()
+    if piece:
+        yield piece
 
 
 class StopStrings:
-    """Holds back what may be the start of one."""
+    """Ends a stream of text at its first stop string."""
 
     def __init__(self, stops: list[str]) -> None:
-        self.stops, self.held, self.has_stopped = [stop for stop in stops if stop], "", False
+        self.stops = [stop for stop in stops if stop]
+        self.held = ""  # text that may be the start of a stop string; once one is found, the text from there on
+        self.has_stopped = False
 
     def add(self, piece: str) -> str:
+        """Returns the text that is now known to come before any stop string."""
         text = self.held + piece
-        if found := [(place + len(stop), place) for stop in self.stops if (place := text.find(stop)) >= 0]:
-            self.held, self.has_stopped = text[min(found)[1] :], True
-            return text[: min(found)[1]]
-        start = next((n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in self.stops)), len(text))
+        start = self._find_stop(text)
+        if start is None:
+            start = self._find_partial_stop(text)
+        else:
+            self.has_stopped = True
         self.held = text[start:]
         return text[:start]
+
+    def _find_stop(self, text: str) -> int | None:
+        """Returns the start of the stop string that ends first."""
+        matches = []
+        for stop in self.stops:
+            start = text.find(stop)
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        if not matches:
+            return None
+        _, start = min(matches)
+        return start
+
+    def _find_partial_stop(self, text: str) -> int:
+        """Returns the start of the longest suffix that begins a stop string, or the text's length if none does."""
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self.stops):
+                return start
+        return len(text)
 
 
 class AnswerText:
     """An answer's text as its tokens come, up to the first stop string."""
 
     def __init__(self, detokenizer: Detokenizer, stops: list[str], stop_tokens: frozenset[int]) -> None:
-        self.detokenizer, self.stops, self.stop_tokens = detokenizer, StopStrings(stops), stop_tokens
+        self.detokenizer = detokenizer
+        self.stops = StopStrings(stops)
+        self.stop_tokens = stop_tokens
 
     @property
     def has_stopped(self) -> bool:
         return self.stops.has_stopped
 
     def add(self, tokens: list[int], is_last: bool, may_stop: bool = True) -> str:
+        """Returns the new text. With the last tokens, that includes whatever was held back."""
         piece = "".join(self.detokenizer.add(token) for token in tokens if token not in self.stop_tokens)
-        piece += self.detokenizer.rest() if is_last else ""
-        piece = self.stops.add(piece) if may_stop else piece
-        return piece + self.stops.held if is_last and not self.has_stopped else piece
+        if is_last:
+            piece += self.detokenizer.pending_text()
+        if may_stop:
+            piece = self.stops.add(piece)
+        if is_last and not self.has_stopped:
+            piece += self.stops.held
+        return piece
 
 
 class Answer(str):
-    """The model's text, with how it was made."""
+    """The model's text, with its tokens and timings."""
 
     token_ids: list[int]  # with the stop token, if one ended it
     prompt_tokens: int
     finish_reason: str | None  # "stop" or "length"
-    prompt_seconds: float  # until the first token
-    tokens_per_second: float  # after the first token, which the prompt's pass yields
+    prompt_seconds: float  # the time to the first token
+    tokens_per_second: float  # of decode: the first token comes from the prefill
 
     @classmethod
     def _of(cls, text: str, sequence: Sequence) -> "Answer":
@@ -84,8 +130,9 @@ class Answer(str):
         answer.prompt_tokens = sequence.prompt_tokens
         answer.finish_reason = sequence.finish_reason
         answer.prompt_seconds = sequence.first_token_at - sequence.created_at
-        later_tokens, later_seconds = len(answer.token_ids) - 1, sequence.last_token_at - sequence.first_token_at
-        answer.tokens_per_second = later_tokens / later_seconds if later_tokens else 1 / answer.prompt_seconds
+        decode_tokens = len(answer.token_ids) - 1
+        decode_seconds = sequence.last_token_at - sequence.first_token_at
+        answer.tokens_per_second = decode_tokens / decode_seconds if decode_tokens else 1 / answer.prompt_seconds
         return answer
 
     @property

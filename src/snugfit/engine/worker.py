@@ -1,4 +1,4 @@
-"""The process of a rank that -tp or -pp started."""
+"""The entry point of a worker process that -tp or -pp started."""
 
 import logging
 import os
@@ -7,9 +7,7 @@ from contextlib import ExitStack
 
 import torch
 
-from snugfit.config.engine_config import (
-    EngineConfig,
-)
+from snugfit.config.engine_config import EngineConfig
 from snugfit.distributed.launch import join_parent
 from snugfit.engine.driver import worker_loop
 from snugfit.engine.loading import load_rank, open_meta_model
@@ -17,15 +15,16 @@ from snugfit.utils.errors import SnugfitError
 
 
 def main() -> int:
-    logging.getLogger("snugfit").addHandler(logging.NullHandler())  # the first rank speaks for all
-    member, job = join_parent()
-    torch.set_num_threads(max(1, job["threads"] // member.local_count))
+    logging.getLogger("snugfit").addHandler(logging.NullHandler())  # only the driver logs
+    rank_info, worker_args = join_parent()
+    torch.set_num_threads(max(1, worker_args["threads"] // rank_info.local_world_size))
     try:
         with ExitStack() as exit_stack:
-            worker_loop(
-                load_rank(open_meta_model(job["model"]), EngineConfig.from_dict(job["config"]), member, exit_stack)[0]
-            )
-    except SnugfitError:
+            meta_model = open_meta_model(worker_args["model"])
+            config = EngineConfig.from_dict(worker_args["config"])
+            runner, _ = load_rank(meta_model, config, rank_info, exit_stack)
+            worker_loop(runner)
+    except SnugfitError:  # the driver reports these
         return 1
     except Exception:
         traceback.print_exc()
