@@ -15,8 +15,26 @@ from torch import Tensor, nn
 from snugfit.kernels.cpu.products import attention
 from snugfit.kernels.interface import AttentionParams, BatchMetadata, Kernels, KVCache
 from snugfit.model.mla import MLAAttention
+from snugfit.utils.errors import InputError
 
 RoundCache = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+# transformers hands every keyword of a forward pass on to the attention function. These do not change its result.
+_IGNORED_KEYWORDS = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "return_dict",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    # It copies these from any config that has them, even a language model's.
+    "vision_feature_layer",
+    "vision_feature_select_strategy",
+    "vision_aspect_ratio",
+}
+# These do not change the result as long as they have these values.
+_NEUTRAL_VALUES = {"dropout": 0.0, "is_causal": True}
 
 
 class Sequences(ABC):
@@ -30,14 +48,15 @@ class Sequences(ABC):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        mask: None,
+        mask: Tensor | None,
         *,
         scaling: float,
         sliding_window: int | None = None,
         softcap: float | None = None,
-        **_: Any,
+        **kwargs: Any,
     ) -> Tensor:
         """Has the signature of transformers' attention functions, whose inputs are [1, heads, tokens, dim]."""
+        _check_supported(module, mask, kwargs)
         params = AttentionParams(query.shape[1], scaling, sliding_window, softcap)
         query = query[0].transpose(0, 1)
         key = key[0].transpose(0, 1)
@@ -77,3 +96,16 @@ class PagedSequences(Sequences):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         return self.kernels.attend(query, key, value, params, self.cache, self.metadata)
+
+
+def _check_supported(module: nn.Module, mask: Tensor | None, kwargs: dict[str, Any]) -> None:
+    """The kernels compute causal attention. Dropping a mask or, say, attention sinks would give wrong logits."""
+    if mask is not None:
+        raise InputError(f"{type(module).__name__} passes an attention mask, which snugfit's attention does not apply.")
+    for name, value in kwargs.items():
+        if value is None or name in _IGNORED_KEYWORDS:
+            continue
+        if name in _NEUTRAL_VALUES and value == _NEUTRAL_VALUES[name]:
+            continue
+        argument = f"{name}={value}" if isinstance(value, int | float) else name
+        raise InputError(f"{type(module).__name__} passes {argument}, which snugfit's attention does not support.")
