@@ -63,7 +63,7 @@ class Sequences(ABC):
         value = value[0].transpose(0, 1)
         mla = module._modules.get("kv_b_proj")
         if isinstance(mla, MLAAttention):
-            return mla.attend(query, key, partial(self.attend, params=params))[None]
+            return mla.attend(query, key, value, partial(self.attend, params=params))[None]
         value_dim = value.shape[-1]
         if value_dim < key.shape[-1]:  # DeepSeek's values are narrower than its keys
             value = nn.functional.pad(value, (0, key.shape[-1] - value_dim))

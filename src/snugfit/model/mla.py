@@ -1,26 +1,53 @@
-"""DeepSeek's attention on the compressed vectors themselves, so that the cache need not hold each head's keys."""
+"""DeepSeek's multi-head latent attention (MLA), computed on the compressed KV so that only that is cached.
 
+transformers expands the compressed KV to a key and a value for each head, with kv_b_proj. Here the key half of that
+matrix is applied to the queries instead, and its value half to the output of attention.
+"""
+
+import inspect
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
 class MLAAttention(nn.Module):
-    """Stands in for kv_b_proj, whose two halves it applies to the queries and to the result instead."""
+    """Takes the place of kv_b_proj, and holds its weight. It is never called as a layer."""
 
-    def __init__(self, expansion: Tensor, key_dim: int, value_dim: int) -> None:
+    def __init__(self, kv_b_weight: Tensor, qk_nope_head_dim: int, v_head_dim: int) -> None:
         super().__init__()
-        self.to_keys, self.to_values = expansion.unflatten(0, (-1, key_dim + value_dim)).split([key_dim, value_dim], 1)
-        self.latent = expansion[:0]
+        by_head = kv_b_weight.unflatten(0, (-1, qk_nope_head_dim + v_head_dim))
+        self.to_keys, self.to_values = by_head.split([qk_nope_head_dim, v_head_dim], 1)  # [heads, dim, kv_lora_rank]
 
-    def forward(self, latent: Tensor) -> Tensor:
-        """One head of zeros, to which transformers joins the key's rotary part."""
-        self.latent = latent.reshape(-1, 1, latent.shape[-1])
-        return latent.new_zeros(*latent.shape[:-1], self.to_keys.shape[1] + self.to_values.shape[1])
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """All are [tokens, heads, dim]. `key` and `value` are compressed, and have one head."""
+        nope_dim = self.to_keys.shape[1]
+        query_nope = query[..., :nope_dim]
+        query_rope = query[..., nope_dim:]
+        query = torch.cat([torch.einsum("thd,hdr->thr", query_nope, self.to_keys), query_rope], -1)
+        compressed_output = attend(query, key, value)
+        return torch.einsum("thr,hvr->thv", compressed_output, self.to_values)
 
-    def attend(self, query: Tensor, key: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
-        plain, (latent, self.latent) = self.to_keys.shape[1], (self.latent, self.to_keys[:0])
-        query = torch.cat([torch.einsum("thd,hdr->thr", query[..., :plain], self.to_keys), query[..., plain:]], -1)
-        mixed = attend(query, torch.cat([latent, key[..., plain:]], -1), latent)
-        return torch.einsum("thr,hvr->thv", mixed, self.to_values)
+
+class _CompressedKVCache:
+    """Stands in for transformers' cache. It stores nothing, since the attention kernel writes the paged KV cache."""
+
+    def update(self, compressed_kv: Tensor, key_rope: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """Returns the one key and the one value that all heads attend to."""
+        return torch.cat([compressed_kv, key_rope], -1), compressed_kv
+
+
+def keep_kv_compressed(attention: Any) -> None:
+    """Makes transformers' DeepSeek attention hand the compressed KV to its attention function."""
+    # Older versions of transformers call the cache `past_key_values`.
+    keyword = "cache" if "cache" in inspect.signature(attention.forward).parameters else "past_key_values"
+    cache = _CompressedKVCache()
+
+    def pass_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        return args, kwargs | {keyword: cache}
+
+    attention.register_forward_pre_hook(pass_cache, with_kwargs=True)
+    attention.expand_kv = lambda key, value: (key, value)  # what `update` returned is not to be expanded

@@ -17,7 +17,7 @@ from snugfit.formats.layouts.names import is_vision
 from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.model.lazy import StoredEmbedding
 from snugfit.model.loader import Embedding, Loader
-from snugfit.model.mla import MLAAttention
+from snugfit.model.mla import MLAAttention, keep_kv_compressed
 from snugfit.model.offload import DiskStore, MemoryStore
 from snugfit.model.prefetch import Prefetcher
 from snugfit.model.rotary import RotaryEmbedding
@@ -71,6 +71,8 @@ class ResidentLoader(Loader):
             attention.config.num_attention_heads = len(self.shard_plan.heads)
             attention.num_key_value_heads = len(self.shard_plan.kv_heads)
         self._fill(block, f"{self.meta_model.block_names[index]}.")
+        if isinstance(getattr(attention, "kv_b_proj", None), MLAAttention):
+            keep_kv_compressed(attention)
         return block
 
     def embedding(self) -> nn.Module:
