@@ -1,1 +1,1 @@
-"""Sizes and budgets in, a place for every part out. It is arithmetic, and needs no torch."""
+"""Plans memory: the device of each part of a model, and the size of the KV cache. It needs no torch."""

@@ -5,11 +5,12 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from snugfit.config.engine_config import EngineConfig
 from snugfit.config.presets import check_mean_bits, chosen_scheme
 from snugfit.config.settings import Settings, note_unneeded_flags
-from snugfit.planner.budgets import stated_budgets
-from snugfit.planner.inventory import inventory_of
-from snugfit.planner.planner import Planner
+from snugfit.planner.budgets import Budget, stated_budgets
+from snugfit.planner.inventory import Inventory, inventory_of
+from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan
 from snugfit.planner.vllm import VLLM_GPU_UTILIZATION, vllm_command
 from snugfit.utils.errors import InputError
@@ -26,35 +27,62 @@ def plan(
     engine: str | None = None,
     **memory: Any,
 ) -> Plan:
-    """For the model as it is, or as `compress` would leave it. It takes the memory options of `load`."""
-    if (engine := engine and engine.lower()) not in (None, "vllm", "serve"):
+    """Plans for the model as it is, or as `compress` would leave it. It takes the memory options of `load`."""
+    if engine:
+        engine = engine.lower()
+    if engine not in (None, "vllm", "serve"):
         raise InputError(f"--for {engine}: choose vllm, or serve for snugfit's own server.")
     config = Settings(**memory, serving=engine == "serve").resolve()
     inventory = inventory_of(model)
     if bits is not None:
-        name, own = chosen_scheme(scheme or "W4A16", None)
-        check_mean_bits(bits, name, [own])
-    if is_changed := bool(scheme or group_size is not None or bits):
-        inventory = inventory.in_scheme(chosen_scheme(scheme or "W4A16", group_size)[1], bits)
+        scheme_name, base_scheme = chosen_scheme(scheme or "W4A16", None)
+        check_mean_bits(bits, scheme_name, [base_scheme])
+    will_compress = bool(scheme or group_size is not None or bits)
+    if will_compress:
+        _, target_scheme = chosen_scheme(scheme or "W4A16", group_size)
+        inventory = inventory.in_scheme(target_scheme, bits)
+
     budgets = stated_budgets(config.device, config.parallel.world_size)
-    note_unneeded_flags(config, bool(budgets[0].gpus), bool(inventory.schemes))
-    if engine == "vllm" and budgets[0].gpus and not config.device.gpu_memory_utilization:
-        config = replace(config, device=replace(config.device, gpu_memory_utilization=VLLM_GPU_UTILIZATION))
-        budgets = [
-            replace(b, gpus={name: int(size * VLLM_GPU_UTILIZATION) for name, size in b.gpus.items()}) for b in budgets
-        ]
-    planner = Planner.of(inventory, config, budgets)
-    placement = planner.best()
-    if not placement.fits and budgets[0].gpus and config.device.gpu_memory and config.device.cpu_memory is None:
-        # The GPUs may be another machine's, so this one's memory must not count against them.
-        elsewhere = replace(planner, budgets=[replace(budget, cpu=0, disk=0) for budget in budgets]).best()
-        if elsewhere.fits:
-            log.warning("The host is left out: this machine has too little memory for it. --cpu-memory counts it.")
-            placement = elsewhere
+    has_gpu = bool(budgets[0].gpus)
+    note_unneeded_flags(config, has_gpu, bool(inventory.schemes))
+    if engine == "vllm" and has_gpu and not config.device.gpu_memory_utilization:
+        planner = _planner_for_vllm(inventory, config, budgets)
+    else:
+        planner = Planner.of(inventory, config, budgets)
+    placement = _best_placement(planner)
     result = Plan._of(planner, placement)
     if engine != "vllm" or not placement.fits:
         return result
-    command, notes = vllm_command("OUT" if is_changed and inventory.schemes else str(model), placement)
-    for note in [*notes, *["OUT stands for the folder that `snugfit compress` writes."] * ("OUT" in command.split())]:
+
+    served_model = "OUT" if will_compress and inventory.schemes else str(model)
+    command, notes = vllm_command(served_model, placement)
+    if "OUT" in command.split():
+        notes.append("OUT stands for the folder that `snugfit compress` writes.")
+    for note in notes:
         log.warning("%s", note)
     return replace(result, vllm_command=command)
+
+
+def _planner_for_vllm(inventory: Inventory, config: EngineConfig, budgets: list[Budget]) -> Planner:
+    """A planner that uses only VLLM_GPU_UTILIZATION of each GPU."""
+    device = replace(config.device, gpu_memory_utilization=VLLM_GPU_UTILIZATION)
+    reduced_budgets = []
+    for budget in budgets:
+        gpus = {name: int(size * VLLM_GPU_UTILIZATION) for name, size in budget.gpus.items()}
+        reduced_budgets.append(replace(budget, gpus=gpus))
+    return Planner.of(inventory, replace(config, device=device), reduced_budgets)
+
+
+def _best_placement(planner: Planner) -> Placement:
+    """Stated GPUs may be another machine's, so this machine's CPU memory must not count against them."""
+    placement = planner.best()
+    device = planner.config.device
+    states_only_gpus = planner.budgets[0].gpus and device.gpu_memory and device.cpu_memory is None
+    if placement.fits or not states_only_gpus:
+        return placement
+    gpu_budgets = [replace(budget, cpu=0, disk=0) for budget in planner.budgets]
+    without_host = replace(planner, budgets=gpu_budgets).best()
+    if not without_host.fits:
+        return placement
+    log.warning("The host is left out: this machine has too little memory for it. --cpu-memory counts it.")
+    return without_host

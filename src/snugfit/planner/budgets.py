@@ -1,4 +1,4 @@
-"""What each process may use: the flags, where they are given, and else what the machine has."""
+"""The memory that each rank may use: what the flags state, and otherwise what the machine has."""
 
 import logging
 import os
@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from snugfit.config.constants import MIB
-from snugfit.config.engine_config import (
-    DeviceConfig,
-)
+from snugfit.config.engine_config import DeviceConfig
 from snugfit.config.settings import MAX_RANKS
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, free_disk
@@ -18,7 +16,8 @@ from snugfit.utils.units import format_size
 
 log = logging.getLogger(__name__)
 
-CPU, DISK = "cpu", "disk"
+CPU = "cpu"
+DISK = "disk"
 
 
 class Gpu(NamedTuple):
@@ -28,6 +27,8 @@ class Gpu(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
+    """The bytes that one rank may use on each device."""
+
     gpus: dict[str, int]
     cpu: int  # 0 keeps everything on the GPUs, and leaves the host uncounted
     disk: int
@@ -35,77 +36,130 @@ class Budget:
 
     @property
     def devices(self) -> dict[str, int]:
-        """Fastest first."""
-        return {name: size for name, size in (self.gpus | {CPU: self.cpu, DISK: self.disk}).items() if size}
+        """The devices that have a budget, fastest first."""
+        sizes = self.gpus | {CPU: self.cpu, DISK: self.disk}
+        return {name: size for name, size in sizes.items() if size}
+
+    @property
+    def largest_gpu(self) -> str:
+        return max(self.gpus, key=lambda name: self.gpus[name])
 
 
 def stated_budgets(config: DeviceConfig, ranks: int) -> list[Budget]:
-    """For each rank. A stated size is believed, since a plan may be for another machine."""
-    stated = config.gpu_memory
-    gpus = _gpus_here() if stated is None else [Gpu(size, size) for size in stated]
-    if stated and config.name.startswith("cuda:"):
-        gpus *= min(int(config.name[5:]), MAX_RANKS) + 1
+    """A budget for each rank. A stated size is believed, since a plan may be for another machine."""
+    if config.gpu_memory is None:
+        gpus = _installed_gpus()
+    else:
+        gpus = [Gpu(total=size, free=size) for size in config.gpu_memory]
+    if config.gpu_memory and config.name.startswith("cuda:"):
+        # The stated size is that of cuda:N, so the machine is taken to have N + 1 such GPUs.
+        gpus *= min(_gpu_index(config.name), MAX_RANKS) + 1
     cpu = available_memory() if config.cpu_memory is None else config.cpu_memory
-    return [
-        budget_of(config, {index: gpus[index] for index in own}, cpu, ranks)
-        for own in gpus_of_ranks(config, len(gpus), ranks)
-    ]
+
+    budgets = []
+    for indices in gpus_of_ranks(config, len(gpus), ranks):
+        rank_gpus = {index: gpus[index] for index in indices}
+        budgets.append(budget_of(config, rank_gpus, cpu, ranks))
+    return budgets
 
 
 def gpus_of_ranks(config: DeviceConfig, present: int, ranks: int) -> list[list[int]]:
-    """For the ranks of one machine. A lone process may use every GPU."""
-    stated, device = config.gpu_memory, config.name
-    usable = list(range(present)) if stated is None else [index for index, size in enumerate(stated) if size]
-    if device.startswith("cuda:"):
-        if stated is not None and len(stated) > 1:
-            raise InputError(f"--device {device} takes one size in --gpu-memory.")
-        usable = [int(device[5:])] if stated is None or any(stated) else []
-    if (device.startswith("cuda") and not usable) or (usable and usable[-1] >= present):
-        flag = f"--device {device}" if device.startswith("cuda") else "--gpu-memory"
-        offered = ", ".join([CPU, *(f"cuda:{index}" for index in range(present))])
-        raise InputError(f"{flag} asks for a GPU that is not here: this machine and its torch offer {offered}.")
-    if device == CPU or not usable:
+    """The GPU indices of each rank of a machine with `present` GPUs. A single rank may use them all."""
+    usable = _usable_gpus(config, present)
+    if config.name == CPU or not usable:
         return [[] for _ in range(ranks)]
     if len(usable) < ranks:
         raise InputError(
             f"{ranks} ranks need a GPU each, and there are {len(usable)}. --device cpu runs them on the CPU."
         )
-    if 1 < ranks < len(usable):
+    if ranks == 1:
+        return [usable]
+    if ranks < len(usable):
         log.warning("Each rank takes one GPU, so %d of the %d stay unused.", len(usable) - ranks, len(usable))
-    return [usable] if ranks == 1 else [[index] for index in usable[:ranks]]
+    return [[index] for index in usable[:ranks]]
 
 
 def budget_of(config: DeviceConfig, gpus: dict[int, Gpu], free_cpu: int, ranks: int, resident: int = 0) -> Budget:
-    """Of one of the ranks of a machine, which share its memory and disk equally."""
-    sizes, stated = {}, config.gpu_memory
-    for index, gpu in gpus.items():
-        wanted = stated and stated[min(index, len(stated) - 1)]
-        free = _within(f"--gpu-memory of cuda:{index}", wanted or None, gpu.free)
-        sizes[f"cuda:{index}"] = min(free, int((config.gpu_memory_utilization or 1) * gpu.total))
-    cpu = _within("--cpu-memory", config.cpu_memory, free_cpu)
-    if not cpu and (config.disk or not sizes):
-        raise InputError(f"--cpu-memory 0 leaves nothing to {'read the disk into' if sizes else 'run on'}.")
-    return Budget(sizes, cpu // ranks, free_disk(config.disk_folder) // ranks if config.disk else 0, resident)
+    """The budget of one of a machine's ranks, which get equal parts of its CPU memory and disk."""
+    gpu_budgets = {f"cuda:{index}": _gpu_budget(config, index, gpu) for index, gpu in gpus.items()}
+    cpu = _limited_to_free("--cpu-memory", config.cpu_memory, free_cpu)
+    if not cpu and not gpu_budgets:
+        raise InputError("--cpu-memory 0 leaves nothing to run on.")
+    if not cpu and config.disk:
+        raise InputError("--cpu-memory 0 leaves nothing to read the disk into.")
+    disk = free_disk(config.disk_folder) if config.disk else 0
+    return Budget(gpus=gpu_budgets, cpu=cpu // ranks, disk=disk // ranks, resident=resident)
 
 
-def _within(flag: str, stated: int | None, free: int) -> int:
-    if stated is not None and stated > free:
+def _usable_gpus(config: DeviceConfig, present: int) -> list[int]:
+    """The indices of the GPUs that --device and --gpu-memory allow. They must be among those present."""
+    stated = config.gpu_memory
+    device = config.name
+    if device.startswith("cuda:"):
+        if stated is not None and len(stated) > 1:
+            raise InputError(f"--device {device} takes one size in --gpu-memory.")
+        usable = [_gpu_index(device)] if stated is None or any(stated) else []
+    elif stated is None:
+        usable = list(range(present))
+    else:
+        usable = [index for index, size in enumerate(stated) if size]
+
+    needs_gpu = device.startswith("cuda")
+    if (needs_gpu and not usable) or any(index >= present for index in usable):
+        flag = f"--device {device}" if needs_gpu else "--gpu-memory"
+        offered = ", ".join([CPU] + [f"cuda:{index}" for index in range(present)])
+        raise InputError(f"{flag} asks for a GPU that is not here: this machine and its torch offer {offered}.")
+    return usable
+
+
+def _gpu_index(device: str) -> int:
+    return int(device.removeprefix("cuda:"))
+
+
+def _gpu_budget(config: DeviceConfig, index: int, gpu: Gpu) -> int:
+    stated = None
+    if config.gpu_memory:
+        # With --device cuda:N there is only one size, whatever N is.
+        stated = config.gpu_memory[min(index, len(config.gpu_memory) - 1)] or None
+    free = _limited_to_free(f"--gpu-memory of cuda:{index}", stated, gpu.free)
+    utilization = config.gpu_memory_utilization or 1
+    return min(free, int(utilization * gpu.total))
+
+
+def _limited_to_free(flag: str, stated: int | None, free: int) -> int:
+    if stated is None:
+        return free
+    if stated > free:
         log.warning("%s is more than the %s that is free, so that is the budget.", flag, format_size(free))
-    return free if stated is None else min(stated, free)
+    return min(stated, free)
 
 
-def _gpus_here() -> list[Gpu]:
-    """As the driver lists them. Asking torch would take seconds."""
-    if not (program := shutil.which("nvidia-smi")):
+def _installed_gpus() -> list[Gpu]:
+    """The GPUs that nvidia-smi lists and CUDA_VISIBLE_DEVICES allows. Asking torch would take seconds."""
+    program = shutil.which("nvidia-smi")
+    if not program:
         return []
-    command = [program, "--query-gpu=index,uuid,memory.total,memory.free", "--format=csv,noheader,nounits"]
     try:
-        rows = [line.split(", ") for line in subprocess.check_output(command, text=True, timeout=30).splitlines()]
-        gpus = {(index, uuid): Gpu(int(total) * MIB, int(free) * MIB) for index, uuid, total, free in rows}
+        gpus = _query_gpus(program)
     except (subprocess.SubprocessError, ValueError) as error:
         log.warning("nvidia-smi gave no sizes (%s), so the plan has no GPU. Pass --gpu-memory.", error)
         return []
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    visible_names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible_names is None:
         return list(gpus.values())
-    names = filter(None, map(str.strip, visible.split(",")))
-    return [gpu for name in names for (index, uuid), gpu in gpus.items() if name == index or uuid.startswith(name)]
+
+    visible = []
+    for name in map(str.strip, visible_names.split(",")):
+        if name:
+            visible += [gpu for (index, uuid), gpu in gpus.items() if name == index or uuid.startswith(name)]
+    return visible
+
+
+def _query_gpus(program: str) -> dict[tuple[str, str], Gpu]:
+    """Each GPU under its index and its UUID."""
+    command = [program, "--query-gpu=index,uuid,memory.total,memory.free", "--format=csv,noheader,nounits"]
+    gpus = {}
+    for line in subprocess.check_output(command, text=True, timeout=30).splitlines():
+        index, uuid, total, free = line.split(", ")
+        gpus[index, uuid] = Gpu(total=int(total) * MIB, free=int(free) * MIB)
+    return gpus

@@ -1,4 +1,4 @@
-"""Everything that a model would load, part by part: from the headers if there are any, and else from the config."""
+"""The parameters of a model, part by part: from the checkpoint's headers if there are any, or else from its config."""
 
 import logging
 import os
@@ -29,17 +29,22 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-EMBEDDING, HEAD, VISION_ENCODER = "embed_tokens", "lm_head", "tower"
+# The parts around the blocks. These values appear in a plan's JSON.
+EMBEDDING = "embed_tokens"
+HEAD = "lm_head"
+VISION_ENCODER = "tower"
+
+_TOKENIZER_BYTES_PER_TOKEN = 64  # assumed where there is no tokenizer.json
 _IN_BLOCK = re.compile(r".*?\blayers\.(\d+)\.(.*)")
 
 
 @dataclass(frozen=True)
 class ParameterInfo:
-    name: str  # from its block, and without an expert's number
+    name: str  # relative to its block, and without an expert's number
     shape: tuple[int, ...]
     dtype: str
     scheme: Scheme | None = None
-    mean_bits: float | None = None  # where its width is yet to be chosen
+    mean_bits: float | None = None  # for mixed precision, where its own bits are yet to be chosen
 
     @property
     def is_linear(self) -> bool:
@@ -48,7 +53,7 @@ class ParameterInfo:
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """What is placed as one. Blocks that are alike are the same object, and so are sized once."""
+    """Parameters that go to one device together. Identical blocks are the same object, and so are sized once."""
 
     items: Counter[ParameterInfo]
 
@@ -56,57 +61,73 @@ class Part:
 @dataclass(frozen=True, eq=False)
 class Inventory:
     spec: ModelSpec
-    dtype: str  # that a GPU runs it in
+    dtype: str  # what a GPU computes it in
     blocks: tuple[Part, ...]
     embedding: ParameterInfo
-    head: ParameterInfo | None  # None where it is the embedding
+    head: ParameterInfo | None  # None where it is tied to the embedding
     vision_encoder: Part | None
-    tokenizer_bytes: int  # of its file
-    draft: "Inventory | None" = None  # it lies with the output layer
+    tokenizer_bytes: int  # the size of its file
+    draft: "Inventory | None" = None  # the draft model, which lies on the device of the head
 
     @cached_property
     def parameters(self) -> int:
-        parts = Counter([*self.blocks, *filter(None, [self.vision_encoder])])
-        inside = sum(prod(item.shape) * n * times for part, times in parts.items() for item, n in part.items.items())
-        return inside + self.spec.hidden_size + prod(self.embedding.shape) * (2 if self.head else 1)
+        parts = Counter(self.blocks)
+        if self.vision_encoder:
+            parts[self.vision_encoder] += 1
+        total = self.spec.hidden_size  # the final norm
+        for part, num_copies in parts.items():
+            total += num_copies * sum(prod(parameter.shape) * count for parameter, count in part.items.items())
+        total += prod(self.embedding.shape)
+        if self.head:
+            total += prod(self.embedding.shape)
+        return total
 
     @cached_property
     def schemes(self) -> set[Scheme]:
-        return {item.scheme for block in set(self.blocks) for item in block.items if item.scheme}
+        return {parameter.scheme for block in set(self.blocks) for parameter in block.items if parameter.scheme}
 
     def in_scheme(self, scheme: Scheme | None, mean_bits: float | None = None) -> "Inventory":
-        """As `compress` would leave it."""
+        """The model as `compress` would leave it. With no scheme, its layers are float."""
         if scheme:
-            widths = [item.shape[1] for item in self.blocks[-1].items.elements() if item.is_linear]
-            scheme = replace(
-                with_dividing_groups(scheme, widths), scale_dtype=SCALE_DTYPES.get(scheme.kind, self.dtype)
-            )
+            last_block = self.blocks[-1].items.elements()
+            in_features = [parameter.shape[1] for parameter in last_block if parameter.is_linear]
+            scale_dtype = SCALE_DTYPES.get(scheme.kind, self.dtype)
+            scheme = replace(with_dividing_groups(scheme, in_features), scale_dtype=scale_dtype)
 
-        def changed(item: ParameterInfo) -> ParameterInfo:
-            if scheme and item.shape[1] % (scheme.group_size or 1) == 0:
-                return replace(item, scheme=scheme, mean_bits=mean_bits)
-            return ParameterInfo(item.name, item.shape, self.dtype if item.scheme else item.dtype)
+        def compressed(layer: ParameterInfo) -> ParameterInfo:
+            if scheme and layer.shape[1] % (scheme.group_size or 1) == 0:
+                return replace(layer, scheme=scheme, mean_bits=mean_bits)
+            float_dtype = self.dtype if layer.scheme else layer.dtype
+            return ParameterInfo(layer.name, layer.shape, float_dtype)
 
-        return self._with_linears(changed)
+        return self._map_linears(compressed)
 
     def rounded_on_loading(self, bits: int) -> "Inventory":
-        return self._with_linears(
-            lambda item: replace(item, scheme=item.scheme or scheme_on_loading(bits, item.shape[1]))
-        )
+        """The model as --load-in-4bit or --load-in-8bit would load it."""
 
-    def _with_linears(self, change: Callable[[ParameterInfo], ParameterInfo]) -> "Inventory":
-        @cache
+        def rounded(layer: ParameterInfo) -> ParameterInfo:
+            return replace(layer, scheme=layer.scheme or scheme_on_loading(bits, layer.shape[1]))
+
+        return self._map_linears(rounded)
+
+    def _map_linears(self, change: Callable[[ParameterInfo], ParameterInfo]) -> "Inventory":
+        """Applies `change` to each linear layer of the blocks."""
+
+        @cache  # so that identical blocks stay one object
         def changed(block: Part) -> Part:
-            return _part((change(item) if item.is_linear else item, count) for item, count in block.items.items())
+            counts = Counter[ParameterInfo]()
+            for parameter, count in block.items.items():
+                counts[change(parameter) if parameter.is_linear else parameter] += count
+            return Part(counts)
 
-        return replace(self, blocks=tuple(map(changed, self.blocks)))
+        return replace(self, blocks=tuple(changed(block) for block in self.blocks))
 
 
 def inventory_of(model: str | os.PathLike[str]) -> Inventory:
-    """No weights are downloaded."""
+    """The inventory of a folder or a Hugging Face name. No weights are downloaded."""
     folder = locate(model, weights=False)
     described = DescribedCheckpoint(folder, separate_vision_encoder=False)
-    if any(not file.endswith(".json") for file in described.weight_files) or _has_pickled_shards(described):
+    if _has_weights(described):
         try:
             return stored_inventory(Checkpoint(folder, separate_vision_encoder=False))
         except InputError as error:
@@ -115,60 +136,58 @@ def inventory_of(model: str | os.PathLike[str]) -> Inventory:
 
 
 def built_inventory(meta_model: "MetaModel") -> Inventory:
-    """By the config as transformers has read it."""
+    """The inventory of a model that transformers has built, by the config as transformers has read it."""
     return stored_inventory(meta_model.checkpoint, meta_model.model.config.to_dict())
 
 
 def stored_inventory(checkpoint: Checkpoint, resolved_config: dict[str, Any] | None = None) -> Inventory:
-    shape, (sample, twins) = model_spec(checkpoint, resolved_config), without_twin_experts(checkpoint)
+    """The inventory that the headers of the weight files give."""
+    spec = model_spec(checkpoint, resolved_config)
+    sample, num_duplicates = without_twin_experts(checkpoint)
     catalog = Catalog(sample)
-    parts: dict[int | str, Counter[ParameterInfo]] = defaultdict(Counter)
-    for name, whole in published({entry.name: entry for entry in catalog.parameters}, shape.model_type).items():
-        for entry in whole.parts or [whole]:
-            own, place = entry.name if whole.parts else name, name.rpartition(".")[0].rpartition(".")[2]
-            dtype = checkpoint.tensors[entry.tensors[0]].dtype
-            match = None if is_vision(name) else _IN_BLOCK.fullmatch(own)
-            item = ParameterInfo(
-                re.sub(r"experts\.\d+", "experts", match[2]) if match else own, entry.shape, dtype, entry.scheme
-            )
-            key = int(match[1]) if match else VISION_ENCODER if is_vision(name) else place
-            parts[key][item] += 1 + twins[expert_of(entry.tensors[0])]
-    if missing := [key for key in (EMBEDDING, *range(shape.num_layers)) if key not in parts]:
-        raise InputError(f"{checkpoint.folder}: {CONFIG} calls for the layer {missing[0]}, which is not stored.")
-    alike: dict[object, Part] = {}
-    blocks = tuple(alike.setdefault(frozenset(parts[i].items()), Part(parts[i])) for i in range(shape.num_layers))
-    embedding, head = (next((item for item in parts[key] if item.is_linear), None) for key in (EMBEDDING, HEAD))
-    vision_encoder = Part(parts[VISION_ENCODER]) if shape.vision else None
-    if shape.vision and not any(VISION_ENCODER in item.name or "vision" in item.name for item in parts[VISION_ENCODER]):
-        vision_encoder = _listed(
-            vision_encoder_parameters(shape.vision, shape.hidden_size), "F32"
-        )  # it lies in a repository of its own
-    embedding = embedding or ParameterInfo(EMBEDDING, (shape.vocab_size, shape.hidden_size), catalog.model_dtype)
+    parts = _stored_parts(checkpoint, catalog, spec, num_duplicates)
+    for key in [EMBEDDING, *range(spec.num_layers)]:
+        if key not in parts:
+            raise InputError(f"{checkpoint.folder}: {CONFIG} calls for the layer {key}, which is not stored.")
+
+    distinct_blocks: dict[object, Part] = {}
+    blocks = []
+    for index in range(spec.num_layers):
+        contents = frozenset(parts[index].items())
+        blocks.append(distinct_blocks.setdefault(contents, Part(parts[index])))
+
+    embedding = _first_matrix(parts[EMBEDDING])
+    if embedding is None:
+        embedding = ParameterInfo(EMBEDDING, (spec.vocab_size, spec.hidden_size), catalog.model_dtype)
     return Inventory(
-        shape,
-        catalog.model_dtype,
-        blocks,
-        embedding,
-        head,
-        vision_encoder,
-        tokenizer_bytes(checkpoint, shape.vocab_size),
+        spec=spec,
+        dtype=catalog.model_dtype,
+        blocks=tuple(blocks),
+        embedding=embedding,
+        head=_first_matrix(parts[HEAD]),
+        vision_encoder=_stored_vision_encoder(spec, parts[VISION_ENCODER]),
+        tokenizer_bytes=tokenizer_bytes(checkpoint, spec.vocab_size),
     )
 
 
 def described_inventory(checkpoint: Checkpoint) -> Inventory:
-    shape, catalog = model_spec(checkpoint), Catalog(checkpoint)
-    dtype, ends = catalog.model_dtype, (shape.vocab_size, shape.hidden_size)
-    kinds = {routes: _listed(block_parameters(shape, routes), dtype) for routes in set(shape.is_moe)}
+    """The inventory that config.json alone gives."""
+    spec = model_spec(checkpoint)
+    catalog = Catalog(checkpoint)
+    dtype = catalog.model_dtype
+    embedding_shape = (spec.vocab_size, spec.hidden_size)
+    distinct_blocks = {is_moe: _float_part(block_parameters(spec, is_moe), dtype) for is_moe in set(spec.is_moe)}
+    vision_encoder = None
+    if spec.vision:
+        vision_encoder = _float_part(vision_encoder_parameters(spec.vision, spec.hidden_size), dtype)
     inventory = Inventory(
-        shape,
-        dtype,
-        blocks=tuple(kinds[routes] for routes in shape.is_moe),
-        embedding=ParameterInfo(EMBEDDING, ends, dtype),
-        head=None if shape.tie_word_embeddings else ParameterInfo(HEAD, ends, dtype),
-        vision_encoder=_listed(vision_encoder_parameters(shape.vision, shape.hidden_size), dtype)
-        if shape.vision
-        else None,
-        tokenizer_bytes=tokenizer_bytes(checkpoint, shape.vocab_size),
+        spec=spec,
+        dtype=dtype,
+        blocks=tuple(distinct_blocks[is_moe] for is_moe in spec.is_moe),
+        embedding=ParameterInfo(EMBEDDING, embedding_shape, dtype),
+        head=None if spec.tie_word_embeddings else ParameterInfo(HEAD, embedding_shape, dtype),
+        vision_encoder=vision_encoder,
+        tokenizer_bytes=tokenizer_bytes(checkpoint, spec.vocab_size),
     )
     try:
         return inventory.in_scheme(_stated_scheme(catalog))
@@ -176,37 +195,88 @@ def described_inventory(checkpoint: Checkpoint) -> Inventory:
         raise InputError(f"{checkpoint.folder}: the quantization config is malformed ({error!r}).") from None
 
 
-def _stated_scheme(catalog: Catalog) -> Scheme | None:
-    config = catalog.config
-    if catalog.method == "bitsandbytes":
-        return Scheme(4, 32, "nf4") if config.get("load_in_4bit") else Scheme(8, None)  # float32 scales for each 64
-    if catalog.method == "fp8":
-        rows, columns = config.get("weight_block_size") or (None, None)
-        return Scheme(8, columns, "fp8", block_rows=rows)
-    if groups := [group for group in (config.get("config_groups") or {}).values() if group.get("weights")]:
-        return max(map(scheme_of, groups), key=lambda scheme: scheme.bits)
-    if not (bits := config.get("bits") or config.get("w_bit")):
-        return None
-    size = int(config.get("group_size") or config.get("q_group_size") or -1)
-    symmetric, shuffled = bool(config.get("sym")), bool(config.get("desc_act"))
-    return Scheme(int(bits), size if size > 0 else None, symmetric=symmetric, shuffled=shuffled)
+def tokenizer_bytes(checkpoint: Checkpoint, vocab_size: int) -> int:
+    file = checkpoint.folder / "tokenizer.json"
+    return file.stat().st_size if file.is_file() else _TOKENIZER_BYTES_PER_TOKEN * vocab_size
 
 
-def _has_pickled_shards(checkpoint: Checkpoint) -> bool:
+def _has_weights(checkpoint: Checkpoint) -> bool:
+    if any(not file.endswith(".json") for file in checkpoint.weight_files):  # an index alone has no shapes
+        return True
     return any(file.startswith("pytorch_model-") for file in checkpoint.files)
 
 
-def tokenizer_bytes(checkpoint: Checkpoint, vocabulary: int) -> int:
-    file = checkpoint.folder / "tokenizer.json"
-    return file.stat().st_size if file.is_file() else 64 * vocabulary
+def _stored_parts(
+    checkpoint: Checkpoint, catalog: Catalog, spec: ModelSpec, num_duplicates: Counter[str]
+) -> dict[int | str, Counter[ParameterInfo]]:
+    """Counts the parameters of each part. The catalog lists one of identical experts, which stands for them all."""
+    parts: dict[int | str, Counter[ParameterInfo]] = defaultdict(Counter)
+    entries = {entry.name: entry for entry in catalog.parameters}
+    for name, whole in published(entries, spec.model_type).items():
+        for entry in whole.parts or [whole]:
+            key, name_in_part = _part_of(name, entry.name if whole.parts else name)
+            tensor_name = entry.tensors[0]
+            parameter = ParameterInfo(name_in_part, entry.shape, checkpoint.tensors[tensor_name].dtype, entry.scheme)
+            parts[key][parameter] += 1 + num_duplicates[expert_of(tensor_name)]
+    return parts
 
 
-def _listed(parameters: Iterable[Parameter], dtype: str) -> Part:
-    return _part((ParameterInfo(name, shape, dtype), count) for name, shape, count in parameters)
+def _part_of(name: str, entry_name: str) -> tuple[int | str, str]:
+    """The part that a parameter belongs to, and its name there. The names differ if a fused layer is stored split."""
+    if is_vision(name):
+        return VISION_ENCODER, entry_name
+    match = _IN_BLOCK.fullmatch(entry_name)
+    if match:
+        index, name_in_block = match.groups()
+        return int(index), re.sub(r"experts\.\d+", "experts", name_in_block)
+    module = name.rpartition(".")[0]
+    return module.rpartition(".")[2], entry_name
 
 
-def _part(counts: Iterable[tuple[ParameterInfo, int]]) -> Part:
-    items = Counter[ParameterInfo]()
-    for item, count in counts:
-        items[item] += count
-    return Part(items)
+def _first_matrix(parameters: Iterable[ParameterInfo]) -> ParameterInfo | None:
+    return next((parameter for parameter in parameters if parameter.is_linear), None)
+
+
+def _stored_vision_encoder(spec: ModelSpec, stored: Counter[ParameterInfo]) -> Part | None:
+    if not spec.vision:
+        return None
+    if any(VISION_ENCODER in parameter.name or "vision" in parameter.name for parameter in stored):
+        return Part(stored)
+    # Only the projector is stored. The vision encoder lies in a repository of its own.
+    return _float_part(vision_encoder_parameters(spec.vision, spec.hidden_size), "F32")
+
+
+def _stated_scheme(catalog: Catalog) -> Scheme | None:
+    """The scheme that the quantization config states, or the one with the most bits if it states several."""
+    config = catalog.config
+    if catalog.method == "bitsandbytes":
+        if config.get("load_in_4bit"):
+            return Scheme(4, 32, "nf4")  # as large as its float32 scale for each 64 weights
+        return Scheme(8, None)
+    if catalog.method == "fp8":
+        block_rows, block_columns = config.get("weight_block_size") or (None, None)
+        return Scheme(8, block_columns, "fp8", block_rows=block_rows)
+
+    config_groups = config.get("config_groups") or {}
+    quantized_groups = [group for group in config_groups.values() if group.get("weights")]
+    if quantized_groups:
+        return max(map(scheme_of, quantized_groups), key=lambda scheme: scheme.bits)
+
+    # What is left is GPTQ or AWQ, whose configs have two names for some keys.
+    bits = config.get("bits") or config.get("w_bit")
+    if not bits:
+        return None
+    group_size = int(config.get("group_size") or config.get("q_group_size") or -1)
+    return Scheme(
+        bits=int(bits),
+        group_size=group_size if group_size > 0 else None,
+        symmetric=bool(config.get("sym")),
+        shuffled=bool(config.get("desc_act")),
+    )
+
+
+def _float_part(parameters: Iterable[Parameter], dtype: str) -> Part:
+    counts = Counter[ParameterInfo]()
+    for name, shape, count in parameters:
+        counts[ParameterInfo(name, shape, dtype)] += count
+    return Part(counts)

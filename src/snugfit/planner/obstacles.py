@@ -7,13 +7,13 @@ from snugfit.config.constants import ACTIVATION_GROUP_SIZE, has_native_kernel
 from snugfit.config.engine_config import CacheConfig, EngineConfig, ModelConfig
 from snugfit.planner.inventory import ParameterInfo, Part
 
-_DTYPE_NAMES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+DTYPE_NAMES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
 def kernels_obstacle(config: ModelConfig, model_dtype: str, on_gpu: bool) -> str | None:
-    """To all native or Triton kernels, so that the reference path runs."""
+    """Why no native or Triton kernel can be used, so that everything takes the reference path."""
     if not on_gpu:
-        return f"--dtype {_DTYPE_NAMES[config.dtype]} was given" if config.dtype else None
+        return f"--dtype {DTYPE_NAMES[config.dtype]} was given" if config.dtype else None
     if (config.dtype or model_dtype) == "F32":
         return "the Triton kernels do not compute in float32"
     return None
@@ -39,7 +39,8 @@ def fused_experts_obstacle(spec: ModelSpec, block: Part, config: ModelConfig, on
     if not on_gpu:
         return _native_obstacle(block, config.round_activations, only_experts=True)
     for layer in _linear_layers(block, only_experts=True):
-        if obstacle := _quantized_obstacle(layer, config.round_activations):
+        obstacle = _quantized_obstacle(layer, config.round_activations)
+        if obstacle:
             return obstacle
     return None
 
@@ -63,7 +64,8 @@ def prefix_caching_obstacle(spec: ModelSpec, max_model_len: int, has_sliding_pag
 @lru_cache(maxsize=1024)
 def _native_obstacle(block: Part, round_activations: bool, only_experts: bool) -> str | None:
     for layer in _linear_layers(block, only_experts):
-        if obstacle := _quantized_obstacle(layer, round_activations):
+        obstacle = _quantized_obstacle(layer, round_activations)
+        if obstacle:
             return obstacle
         if layer.scheme and not has_native_kernel(layer.scheme):
             return f"the native kernels need groups of a multiple of {ACTIVATION_GROUP_SIZE}"

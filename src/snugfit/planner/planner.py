@@ -1,29 +1,30 @@
-"""The search for a placement: the context, the shares of the ranks, and the stages of a pipeline."""
+"""The search for a placement: the size of the KV cache, the tensor-parallel shards and the pipeline stages."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from snugfit.config.engine_config import (
-    EngineConfig,
-)
-from snugfit.planner.budgets import Budget
+from snugfit.config.engine_config import EngineConfig
+from snugfit.planner.assignment import assign_devices
+from snugfit.planner.budgets import CPU, Budget
 from snugfit.planner.costs import Costs, KVCacheSize
-from snugfit.planner.device_map import DeviceMap, assign_devices
+from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.inventory import Inventory, inventory_of
 from snugfit.planner.sharding import ShardPlan, plan_shards
 from snugfit.utils.errors import InputError
 
 _CONTEXT_STEP = 256
 _USEFUL_CONTEXT = 2048  # rather than go below this, weights are offloaded
-_REBALANCINGS = 4
+_REBALANCING_ROUNDS = 4
+_MIN_SHARD_FRACTION = 1e-3
+_MAX_RESHARDING_GAIN = 0.02  # of all budgets
 
 
 @dataclass(frozen=True)
 class Placement:
     config: EngineConfig
-    ranks: list[DeviceMap]  # stage after stage
+    ranks: list[DeviceMap]  # the tensor-parallel ranks of the first stage, then those of the second, and so on
 
     @property
     def fits(self) -> bool:
@@ -42,136 +43,215 @@ class Placement:
 class Planner:
     inventory: Inventory
     config: EngineConfig
-    budgets: list[Budget]  # for each rank
+    budgets: list[Budget]  # one for each rank
 
     @classmethod
     def of(cls, inventory: Inventory, config: EngineConfig, budgets: list[Budget]) -> "Planner":
-        shape = inventory.spec
-        if config.cache.max_model_len and config.cache.max_model_len > shape.max_model_len:
+        """Checks the config against the model, and applies --load-in-4bit, --load-in-8bit and --draft-model."""
+        spec = inventory.spec
+        max_model_len = config.cache.max_model_len
+        if max_model_len and max_model_len > spec.max_model_len:
             raise InputError(
-                f"--max-model-len {config.cache.max_model_len} is more than the {shape.max_model_len} tokens "
+                f"--max-model-len {max_model_len} is more than the {spec.max_model_len} tokens "
                 "that the model was made for."
             )
-        if config.parallel.pipeline_parallel_size > shape.num_layers:
-            raise InputError(
-                f"--pipeline-parallel-size {config.parallel.pipeline_parallel_size}: "
-                f"there are {shape.num_layers} blocks."
-            )
+        pp_size = config.parallel.pipeline_parallel_size
+        if pp_size > spec.num_layers:
+            raise InputError(f"--pipeline-parallel-size {pp_size}: there are {spec.num_layers} blocks.")
         if config.model.load_in_bits and not inventory.schemes:
             inventory = inventory.rounded_on_loading(config.model.load_in_bits)
         if config.draft_model:
-            inventory = replace(
-                inventory, draft=_suited(inventory.draft or inventory_of(config.draft_model), inventory)
-            )
+            draft = inventory.draft or inventory_of(config.draft_model)
+            inventory = _with_draft(inventory, draft)
         return cls(inventory, config, budgets)
 
     def best(self) -> Placement:
-        """An unstated context gives way, first in number and then in length, before any weight is offloaded."""
-        shape, wanted = self.inventory.spec, self.config.cache.num_seqs
-        if context := self.config.cache.max_model_len:
-            return self.at(KVCacheSize(context, wanted), may_offload=True)
-        useful = min(shape.max_model_len, max(_USEFUL_CONTEXT, shape.image_tokens + 2 * _CONTEXT_STEP))
-        least = min(useful, shape.image_tokens + _CONTEXT_STEP)
-        rooms = [KVCacheSize(length, 1) for length in context_lengths(useful, shape.max_model_len)]
-        rooms += [KVCacheSize(shape.max_model_len, count) for count in range(2, wanted + 1)]
-        if found := self.largest(rooms, may_offload=False):
-            return found
-        shorter = [KVCacheSize(length, 1) for length in context_lengths(least, useful)]
-        return self.largest(shorter, may_offload=True) or self.at(KVCacheSize(useful, 1), may_offload=True)
+        """The placement to run with. If none fits, the result shows how much is missing.
 
-    def largest(self, rooms: Sequence[KVCacheSize], may_offload: bool) -> Placement | None:
-        """The last of these that fits."""
+        Unless --max-model-len fixes it, the KV cache shrinks before any weight is offloaded: first to fewer
+        sequences, then to a context as short as _USEFUL_CONTEXT. It gets shorter only if even offload is not enough.
+        """
+        spec = self.inventory.spec
+        cache = self.config.cache
+        if cache.max_model_len:
+            return self.at(KVCacheSize(cache.max_model_len, cache.num_seqs), may_offload=True)
 
-        def placed(room: KVCacheSize) -> Placement:
-            return self.at(room, may_offload)
+        useful_len = min(spec.max_model_len, max(_USEFUL_CONTEXT, spec.image_tokens + 2 * _CONTEXT_STEP))
+        useful_sizes = [KVCacheSize(length, 1) for length in context_lengths(useful_len, spec.max_model_len)]
+        useful_sizes += [KVCacheSize(spec.max_model_len, num_seqs) for num_seqs in range(2, cache.num_seqs + 1)]
+        placement = self.largest(useful_sizes, may_offload=False)
+        if placement:
+            return placement
 
-        if (whole := placed(rooms[-1])).fits:
-            return whole
-        if len(rooms) == 1 or not placed(rooms[0]).fits:
+        min_len = min(useful_len, spec.image_tokens + _CONTEXT_STEP)
+        short_sizes = [KVCacheSize(length, 1) for length in context_lengths(min_len, useful_len)]
+        placement = self.largest(short_sizes, may_offload=True)
+        if placement:
+            return placement
+        return self.at(KVCacheSize(useful_len, 1), may_offload=True)
+
+    def largest(self, cache_sizes: Sequence[KVCacheSize], may_offload: bool) -> Placement | None:
+        """Bisects the ascending `cache_sizes` for the largest that fits. Returns its placement, or None."""
+
+        def is_too_large(cache_size: KVCacheSize) -> bool:
+            return not self.at(cache_size, may_offload).fits
+
+        placement = self.at(cache_sizes[-1], may_offload)
+        if placement.fits:
+            return placement
+        if len(cache_sizes) == 1 or is_too_large(cache_sizes[0]):
             return None
-        return placed(rooms[bisect_left(rooms, True, 1, key=lambda room: not placed(room).fits) - 1])
+        first_too_large = bisect_left(cache_sizes, True, lo=1, key=is_too_large)
+        return self.at(cache_sizes[first_too_large - 1], may_offload)
 
-    def at(self, room: KVCacheSize, may_offload: bool) -> Placement:
+    def at(self, cache_size: KVCacheSize, may_offload: bool) -> Placement:
+        """The placement for one size of KV cache, whether or not it fits.
+
+        It takes the first sharding that fits without offload. If none does, it takes the one whose fullest rank has
+        the most memory free, and offloads from there.
+        """
         attempts = []
-        for shares in self._ways_to_share(room):
-            attempts.append(placement := self._seated(room, shares, may_offload=False))
-            if placement.fits or not (may_offload or self._could_fit(placement)):
+        for shard_plans in self._shardings(cache_size):
+            placement = self._place(cache_size, shard_plans, may_offload=False)
+            attempts.append(placement)
+            if placement.fits:
                 break
-        best = max(attempts, key=lambda attempt: (attempt.fits, min(map(_slack, attempt.ranks))))
+            if not may_offload and not self._resharding_could_fit(placement):
+                break
+        best = max(attempts, key=lambda attempt: (attempt.fits, _min_free_memory(attempt.ranks)))
         if best.fits or not may_offload:
             return best
-        shares = [rank.costs.shard_plan for rank in best.ranks[: self.config.parallel.tensor_parallel_size]]
-        return self._seated(room, shares, may_offload=True)
+        first_stage = best.ranks[: self.config.parallel.tensor_parallel_size]
+        return self._place(cache_size, [rank.costs.shard_plan for rank in first_stage], may_offload=True)
 
-    def _ways_to_share(self, room: KVCacheSize) -> Iterator[list[ShardPlan]]:
-        """Evenly, which is fastest; then by budget; then with what is easily cut making up for the heads."""
-        count = self.config.parallel.tensor_parallel_size
-        yield plan_shards(self.inventory, [1] * count, [1] * count)
-        if count == 1:
+    def _shardings(self, cache_size: KVCacheSize) -> Iterator[list[ShardPlan]]:
+        """Yields the shardings to try, each with a plan for every tensor-parallel rank.
+
+        The first is even, which runs fastest. The second follows the ranks' budgets. Heads come in few and large
+        units, so the later ones leave them be, and even out the free memory with the MLP, experts and vocabulary.
+        """
+        tp_size = self.config.parallel.tensor_parallel_size
+        even = [1] * tp_size
+        yield plan_shards(self.inventory, even, even)
+        if tp_size == 1:
             return
-        for_heads = for_the_rest = [min(map(_top_budget, self.budgets[index::count])) for index in range(count)]
-        for _ in range(_REBALANCINGS):
-            yield (shares := plan_shards(self.inventory, for_heads, for_the_rest))
-            ranks = self._seated(room, shares, may_offload=False).ranks
-            slack = [min(map(_slack, ranks[index::count])) for index in range(count)]
-            weights = sum(use.weights for rank in ranks for use in rank.usage.values()) * count / len(ranks)
-            parts = (
-                w / sum(for_the_rest) + (s - sum(slack) / count) / weights
-                for w, s in zip(for_the_rest, slack, strict=True)
+        # All stages are sharded alike, so a tensor-parallel rank counts as its smallest stage.
+        head_ratios = [min(map(_primary_budget, self.budgets[tp_rank::tp_size])) for tp_rank in range(tp_size)]
+        mlp_ratios = head_ratios
+        for _ in range(_REBALANCING_ROUNDS):
+            shard_plans = plan_shards(self.inventory, head_ratios, mlp_ratios)
+            yield shard_plans
+            placement = self._place(cache_size, shard_plans, may_offload=False)
+            mlp_ratios = _rebalanced(mlp_ratios, placement.ranks)
+
+    def _resharding_could_fit(self, placement: Placement) -> bool:
+        """Resharding moves bytes between ranks. It saves a few only where copies of KV heads fall away."""
+        total_free = sum(map(_free_memory, placement.ranks))
+        total_budget = sum(map(_primary_budget, self.budgets))
+        return total_free > -_MAX_RESHARDING_GAIN * total_budget
+
+    def _place(self, cache_size: KVCacheSize, shard_plans: list[ShardPlan], may_offload: bool) -> Placement:
+        ranks = []
+        for stage, blocks in enumerate(self._split_into_stages(cache_size, shard_plans)):
+            ranks += self._place_stage(cache_size, shard_plans, stage, blocks, may_offload)
+        return Placement(self.config, ranks)
+
+    def _place_stage(
+        self, cache_size: KVCacheSize, shard_plans: list[ShardPlan], stage: int, blocks: range, may_offload: bool
+    ) -> list[DeviceMap]:
+        """The device map of each tensor-parallel rank of one pipeline stage."""
+        device_maps = []
+        for tp_rank, shard_plan in enumerate(shard_plans):
+            rank = stage * len(shard_plans) + tp_rank
+            costs = Costs(
+                inventory=self.inventory,
+                config=self.config,
+                cache_size=cache_size,
+                shard_plan=shard_plan,
+                blocks=blocks,
+                has_ends=stage == 0,
+                is_driver=rank == 0,
             )
-            for_the_rest = [max(part, 1e-3) for part in parts]
+            device_maps.append(assign_devices(costs, self.budgets[rank], may_offload))
+        return device_maps
 
-    def _could_fit(self, placement: Placement) -> bool:
-        """Sharing differently moves bytes between ranks. It saves a few only where copies of heads fall away."""
-        return sum(map(_slack, placement.ranks)) > -0.02 * sum(map(_top_budget, self.budgets))
+    def _split_into_stages(self, cache_size: KVCacheSize, shard_plans: list[ShardPlan]) -> list[range]:
+        """The blocks of each pipeline stage.
 
-    def _seated(self, room: KVCacheSize, shares: list[ShardPlan], may_offload: bool) -> Placement:
-        def stage(index: int, blocks: range, offload: bool = False) -> list[DeviceMap]:
-            budgets = self.budgets[index * len(shares) :]
-            return [
-                assign_devices(
-                    Costs(self.inventory, self.config, room, share, blocks, not index, not index + n),
-                    budgets[n],
-                    offload,
-                )
-                for n, share in enumerate(shares)
-            ]
+        Stages are equal if that fits, which keeps the ranks' memory alike. Otherwise each starts with one block, and
+        every further block goes to the stage with the most memory free.
+        """
+        pp_size = self.config.parallel.pipeline_parallel_size
+        num_layers = self.inventory.spec.num_layers
+        if pp_size == 1:
+            return [range(num_layers)]
 
-        stages = self._stages(stage)
-        return Placement(
-            self.config, [rank for index, blocks in enumerate(stages) for rank in stage(index, blocks, may_offload)]
+        def free_memory(stage: int, blocks: range) -> float:
+            return _min_free_memory(self._place_stage(cache_size, shard_plans, stage, blocks, may_offload=False))
+
+        stages = range(pp_size)
+        last_block = range(num_layers - 1, num_layers)
+        free_with_one = [free_memory(stage, last_block) for stage in stages]
+        free_with_all = free_memory(stages[-1], range(num_layers))
+        block_size = (free_with_one[-1] - free_with_all) / (num_layers - 1)
+        equal_stages_fit = min(free_with_one) > block_size * num_layers / pp_size
+
+        counts = [1] * pp_size
+        for _ in range(num_layers - pp_size):
+            if equal_stages_fit:
+                chosen = counts.index(min(counts))
+            else:
+                free = [free_with_one[stage] - block_size * counts[stage] for stage in stages]
+                chosen = free.index(max(free))
+            counts[chosen] += 1
+        borders = accumulate(counts, initial=0)
+        return [range(start, stop) for start, stop in pairwise(borders)]
+
+
+def context_lengths(min_len: int, max_len: int) -> list[int]:
+    """The lengths that a search tries, ascending: the two ends, and the round numbers between them."""
+    step = _CONTEXT_STEP * max(1, max_len // 2**18)
+    first_round = min_len + -min_len % step
+    return sorted({min_len, *range(first_round, max_len, step), max_len})
+
+
+def _with_draft(target: Inventory, draft: Inventory) -> Inventory:
+    draft_vocab = draft.spec.vocab_size
+    target_vocab = target.spec.vocab_size
+    if abs(draft_vocab - target_vocab) > target_vocab // 100:  # models of one family pad their vocabulary differently
+        raise InputError(
+            f"--draft-model has {draft_vocab:,} tokens and the model {target_vocab:,}. They need the same tokenizer."
         )
-
-    def _stages(self, stage: Callable[[int, range], list[DeviceMap]]) -> list[range]:
-        """Each further block goes to the stage with the most room left."""
-        count, layers = self.config.parallel.pipeline_parallel_size, self.inventory.spec.num_layers
-        if count == 1:
-            return [range(layers)]
-        slack = [float(min(map(_slack, stage(index, range(layers - 1, layers))))) for index in range(count)]
-        each = (slack[-1] - min(map(_slack, stage(count - 1, range(layers))))) / (layers - 1)
-        is_roomy = min(slack) > each * layers / count  # then equal stages fit, and keep the ranks' memory alike
-        counts = [1] * count
-        for _ in range(layers - count):
-            counts[max(range(count), key=lambda n: -counts[n] if is_roomy else slack[n] - each * counts[n])] += 1
-        return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
+    # The draft model uses the target's page tables, and so has no sliding-window pages.
+    draft_spec = replace(draft.spec, sliding_window=0)
+    return replace(target, draft=replace(draft, spec=draft_spec))
 
 
-def _suited(draft: Inventory, target: Inventory) -> Inventory:
-    own, wanted = draft.spec.vocab_size, target.spec.vocab_size
-    if abs(own - wanted) > wanted // 100:  # one family pads its sizes differently
-        raise InputError(f"--draft-model has {own:,} tokens and the model {wanted:,}. They need the same tokenizer.")
-    return replace(draft, spec=replace(draft.spec, sliding_window=0))  # it uses the model's pages, and so no ring
+def _rebalanced(ratios: list[float], ranks: list[DeviceMap]) -> list[float]:
+    """New ratios for the tensor-parallel ranks, which give more to those with more than the mean memory free."""
+    tp_size = len(ratios)
+    free = [_min_free_memory(ranks[tp_rank::tp_size]) for tp_rank in range(tp_size)]
+    mean_free = sum(free) / tp_size
+    total_weights = sum(usage.weights for rank in ranks for usage in rank.usage.values())
+    stage_weights = total_weights * tp_size / len(ranks)
+
+    fractions = []
+    for ratio, rank_free in zip(ratios, free, strict=True):
+        fraction = ratio / sum(ratios) + (rank_free - mean_free) / stage_weights
+        fractions.append(max(fraction, _MIN_SHARD_FRACTION))
+    return fractions
 
 
-def context_lengths(least: int, most: int) -> list[int]:
-    step = _CONTEXT_STEP * max(1, most // 2**18)
-    return sorted({least, *range(least + -least % step, most, step), most})
-
-
-def _top_budget(budget: Budget) -> float:
+def _primary_budget(budget: Budget) -> float:
+    """The budget of a rank's GPUs together, or that of the CPU if it has none."""
     return sum(budget.gpus.values()) or budget.cpu
 
 
-def _slack(rank: DeviceMap) -> float:
-    """On its fastest tier."""
-    return _top_budget(rank.budget) - sum(rank.usage[name].total for name in rank.budget.gpus or ["cpu"])
+def _free_memory(rank: DeviceMap) -> float:
+    """What is left of a rank's primary budget. It is negative if the rank is over it."""
+    devices = rank.budget.gpus or [CPU]
+    return _primary_budget(rank.budget) - sum(rank.usage[name].total for name in devices)
+
+
+def _min_free_memory(ranks: list[DeviceMap]) -> float:
+    return min(map(_free_memory, ranks))

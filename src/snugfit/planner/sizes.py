@@ -1,4 +1,4 @@
-"""The bytes that one rank's share of a part takes once it is loaded."""
+"""The bytes that one rank's shard of a part takes once it is loaded."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -21,112 +21,188 @@ from snugfit.planner.inventory import EMBEDDING, HEAD, Inventory, ParameterInfo,
 from snugfit.planner.sharding import ShardPlan
 from snugfit.utils.units import ceil_div
 
+_INT32_BYTES = 4
+_PANEL_SCALE_BYTES = 2  # of a group's scale in a panel, and again of its zero point
+
 
 @dataclass(frozen=True)
 class ComputeMode:
     """How a device computes."""
 
     on_gpu: bool
-    is_native: bool
-    itemsize: int  # bytes of an activation
+    is_native: bool  # whether it uses snugfit's CPU kernels
+    itemsize: int  # the bytes of one activation
 
 
 @dataclass(frozen=True)
 class PartSize:
+    """The bytes of a part's weights, and of the temporaries that they need."""
+
     movable: int = 0  # matrices, which may lie on disk
     pinned: int = 0  # norms, routers and the like, which lie where the part is computed
-    derived: int = 0  # a rounded copy of a matrix that is counted elsewhere
-    active: int = 0  # read for each token
-    largest: int = 0  # of its matrices
-    loading: int = 0  # held for a moment while one is read
-    dequantizing: int = 0  # held while one is used
+    derived: int = 0  # a quantized copy of a matrix that is counted elsewhere
+    active: int = 0  # what decoding reads for each token
+    largest: int = 0  # the largest matrix
+    loading: int = 0  # the peak of temporaries while one matrix is loaded
+    dequantizing: int = 0  # the peak of temporaries while one matrix is used
 
 
 @lru_cache(maxsize=4096)
-def part_size(inventory: Inventory, part: Part, share: ShardPlan, mode: ComputeMode) -> PartSize:
-    shape, sizes = inventory.spec, Counter[PartSize]()
-    for item, count in part.items.items():
-        if not item.is_linear:
-            sizes[PartSize(pinned=prod(item.shape) * mode.itemsize)] += count
+def part_size(inventory: Inventory, part: Part, shard_plan: ShardPlan, mode: ComputeMode) -> PartSize:
+    """The size of a block or of the vision encoder. The vision encoder is not sharded."""
+    spec = inventory.spec
+    counts = Counter[PartSize]()
+    for parameter, count in part.items.items():
+        if not parameter.is_linear:
+            counts[PartSize(pinned=prod(parameter.shape) * mode.itemsize)] += count
             continue
-        rows, columns = item.shape
+        rows, columns = parameter.shape
         if part is not inventory.vision_encoder:
-            rows, columns = share.shard(shape, item.name.removesuffix(".weight"), rows, columns).shape
-        size = _matrix(item, rows, columns, mode)
-        if item.name.endswith("kv_b_proj.weight"):  # it is folded into attention, in float
-            size = PartSize(
-                pinned=rows * columns * mode.itemsize, loading=size.loading + 2 * FLOAT32_BYTES * rows * columns
-            )
-        elif ".experts." in item.name:
-            size = replace(size, active=size.active * shape.num_experts_per_token // shape.num_experts)
-            count = ceil_div(count * len(share.experts), shape.num_experts)
-        sizes[size] += count
-    summed = {key: sum(getattr(size, key) * n for size, n in sizes.items()) for key in ("movable", "pinned", "active")}
-    most = {key: max(getattr(size, key) for size in sizes) for key in ("largest", "loading", "dequantizing")}
-    return PartSize(**summed, **most)
+            layer = parameter.name.removesuffix(".weight")
+            rows, columns = shard_plan.shard(spec, layer, rows, columns).shape
+        size = _matrix_size(parameter, rows, columns, mode)
+        if parameter.name.endswith("kv_b_proj.weight"):  # MLA absorbs it into attention, in float
+            float32_copies = 2 * FLOAT32_BYTES * rows * columns
+            size = PartSize(pinned=rows * columns * mode.itemsize, loading=size.loading + float32_copies)
+        elif ".experts." in parameter.name:
+            size = replace(size, active=size.active * spec.num_experts_per_token // spec.num_experts)
+            count = ceil_div(count * len(shard_plan.experts), spec.num_experts)
+        counts[size] += count
+    return _combined(counts)
 
 
 @lru_cache(maxsize=1024)
-def embedding_size(inventory: Inventory, share: ShardPlan, mode: ComputeMode) -> PartSize:
-    item = inventory.embedding
-    size = _matrix(item, *share.shard(inventory.spec, EMBEDDING, *item.shape).shape, replace(mode, is_native=False))
-    if item.scheme:
+def embedding_size(inventory: Inventory, shard_plan: ShardPlan, mode: ComputeMode) -> PartSize:
+    embedding = inventory.embedding
+    rows, columns = shard_plan.shard(inventory.spec, EMBEDDING, *embedding.shape).shape
+    lookup_mode = replace(mode, is_native=False)  # it is only looked up, and so never packed into panels
+    size = _matrix_size(embedding, rows, columns, lookup_mode)
+    if embedding.scheme:
         return replace(size, active=0, dequantizing=0)
-    return PartSize(size.movable, loading=size.loading * mode.on_gpu)
+    return PartSize(movable=size.movable, loading=size.loading if mode.on_gpu else 0)
 
 
 @lru_cache(maxsize=1024)
-def head_size(inventory: Inventory, share: ShardPlan, mode: ComputeMode) -> PartSize:
-    """With the embedding, if they are one."""
-    item = inventory.head or inventory.embedding
-    rows, columns = share.shard(inventory.spec, HEAD, *item.shape).shape
-    is_rounded = mode.is_native and bool(inventory.schemes) and not item.scheme
-    used = replace(item, scheme=scheme_on_loading(8, columns)) if is_rounded else item
-    size = replace(_matrix(used, rows, columns, mode), pinned=columns * mode.itemsize)
-    if not (item.scheme or mode.on_gpu):
-        rows = min(rows, max(PANEL_ROWS, HEAD_CHUNK_ELEMENTS // columns))
-        piece = _matrix(replace(used, shape=(rows, columns)), rows, columns, mode)
-        size = replace(size, largest=piece.largest, loading=piece.loading)
+def head_size(inventory: Inventory, shard_plan: ShardPlan, mode: ComputeMode) -> PartSize:
+    """The size of the output layer and the final norm. It includes the embedding, if that is tied."""
+    stored = inventory.head or inventory.embedding
+    rows, columns = shard_plan.shard(inventory.spec, HEAD, *stored.shape).shape
+    loaded = stored
+    if mode.is_native and inventory.schemes and not stored.scheme:  # a quantized model's float head runs in 8 bits
+        loaded = replace(stored, scheme=scheme_on_loading(8, columns))
+    final_norm = columns * mode.itemsize
+    size = replace(_matrix_size(loaded, rows, columns, mode), pinned=final_norm)
+
+    if not stored.scheme and not mode.on_gpu:  # the CPU takes a float head a chunk of rows at a time
+        chunk_rows = min(rows, max(PANEL_ROWS, HEAD_CHUNK_ELEMENTS // columns))
+        chunk = replace(loaded, shape=(chunk_rows, columns))
+        chunk_size = _matrix_size(chunk, chunk_rows, columns, mode)
+        size = replace(size, largest=chunk_size.largest, loading=chunk_size.loading)
     if inventory.head:
         return size
-    embedding = embedding_size(inventory, share, mode)
-    is_copy = mode.is_native and used.scheme is not None and has_native_kernel(used.scheme)
-    return replace(size, movable=embedding.movable, derived=size.movable * is_copy)
+
+    # A tied head is the embedding itself, unless the native kernels need a copy in panels.
+    has_copy = loaded.scheme is not None and _is_in_panels(loaded.scheme, mode)
+    embedding = embedding_size(inventory, shard_plan, mode)
+    return replace(size, movable=embedding.movable, derived=size.movable if has_copy else 0)
 
 
-def _matrix(item: ParameterInfo, rows: int, columns: int, mode: ComputeMode) -> PartSize:
-    held, chunk = _held(item, rows, columns, mode), min(rows * columns, chunk_elements(mode.on_gpu))
-    stored = DTYPE_BITS[item.dtype] // 8
-    if not item.scheme:
-        loading = stored * rows * columns + held * (held < stored * rows * columns)
-        dequantizing = chunk * mode.itemsize * (stored < mode.itemsize)
-    else:  # some layouts are unpacked and packed again, and floats are rounded a chunk at a time
-        loading = 3 * prod(item.shape) + 2 * held + 4 * FLOAT32_BYTES * min(rows * columns, chunk_elements(False))
-        dequantizing = 0 if mode.is_native and has_native_kernel(item.scheme) else 3 * FLOAT32_BYTES * chunk
+def _combined(counts: Counter[PartSize]) -> PartSize:
+    """Weights add up. Matrices are loaded and used one at a time, so only the largest temporaries count."""
+    return PartSize(
+        movable=sum(size.movable * count for size, count in counts.items()),
+        pinned=sum(size.pinned * count for size, count in counts.items()),
+        active=sum(size.active * count for size, count in counts.items()),
+        largest=max(size.largest for size in counts),
+        loading=max(size.loading for size in counts),
+        dequantizing=max(size.dequantizing for size in counts),
+    )
+
+
+def _matrix_size(parameter: ParameterInfo, rows: int, columns: int, mode: ComputeMode) -> PartSize:
+    """The size of a shard of `rows` by `columns` of one matrix."""
+    numel = rows * columns
+    held = _held_bytes(parameter, rows, columns, mode)
+    chunk_numel = min(numel, chunk_elements(mode.on_gpu))
+    if parameter.scheme:
+        # Some layouts are unpacked whole and packed again, and floats are quantized a chunk at a time.
+        unpacking = 3 * prod(parameter.shape)
+        packing = 2 * held
+        quantizing = 4 * FLOAT32_BYTES * min(numel, chunk_elements(on_gpu=False))
+        loading = unpacking + packing + quantizing
+        dequantizing = 0 if _is_in_panels(parameter.scheme, mode) else 3 * FLOAT32_BYTES * chunk_numel
+    else:
+        stored_itemsize = DTYPE_BITS[parameter.dtype] // 8
+        stored = stored_itemsize * numel
+        # A matrix is narrowed as it loads, but widened only a chunk at a time as it is used.
+        loading = stored + held if held < stored else stored
+        dequantizing = chunk_numel * mode.itemsize if stored_itemsize < mode.itemsize else 0
     return PartSize(movable=held, active=held, largest=held, loading=loading, dequantizing=dequantizing)
 
 
-def _held(item: ParameterInfo, rows: int, columns: int, mode: ComputeMode) -> int:
-    if not (scheme := item.scheme) or scheme.kind == "float":
-        return rows * columns * min(DTYPE_BITS[item.dtype] // 8, mode.itemsize)
-    if item.mean_bits:
-        return int(rows * columns * item.mean_bits / 8) + 2 * FLOAT32_BYTES * rows
-    # A cut through shuffled groups leaves a rank some columns of each.
-    groups = scheme.groups(item.shape[1] if scheme.shuffled else columns)
-    if scheme.group_size and columns % scheme.group_size and columns < item.shape[1]:
-        groups = max(groups, ceil_div(columns, min(ACTIVATION_GROUP_SIZE, scheme.group_size)))
-    if mode.is_native and has_native_kernel(scheme):
-        return _in_panels(scheme, rows, columns, groups)
-    beside = DTYPE_BITS[scheme.scale_dtype] // 8 + (not scheme.symmetric)
-    return rows * (4 * ceil_div(columns * scheme.bits, 32) + groups * beside) + 4 * columns * scheme.shuffled
+def _is_in_panels(scheme: Scheme, mode: ComputeMode) -> bool:
+    return mode.is_native and has_native_kernel(scheme)
 
 
-def _in_panels(scheme: Scheme, rows: int, columns: int, groups: int) -> int:
+def _held_bytes(parameter: ParameterInfo, rows: int, columns: int, mode: ComputeMode) -> int:
+    """The bytes of a shard of one matrix, in the form in which it stays in memory."""
+    scheme = parameter.scheme
+    if scheme is None or scheme.kind == "float":
+        stored_itemsize = DTYPE_BITS[parameter.dtype] // 8
+        return rows * columns * min(stored_itemsize, mode.itemsize)
+    if parameter.mean_bits:
+        return int(rows * columns * parameter.mean_bits / 8) + _multiplier_and_bias_bytes(rows)
+    num_groups = _num_groups(scheme, columns, total_columns=parameter.shape[1])
+    if _is_in_panels(scheme, mode):
+        return _panel_bytes(scheme, rows, columns, num_groups)
+    return _packed_bytes(scheme, rows, columns, num_groups)
+
+
+def _num_groups(scheme: Scheme, columns: int, total_columns: int) -> int:
+    """The quantization groups in one row of a shard."""
+    # With shuffled columns (act-order), a shard has some columns of every group.
+    num_groups = scheme.groups(total_columns if scheme.shuffled else columns)
+    if scheme.group_size and columns % scheme.group_size and columns < total_columns:
+        # A shard that ends inside a group is held in smaller groups.
+        smaller_group_size = min(ACTIVATION_GROUP_SIZE, scheme.group_size)
+        num_groups = max(num_groups, ceil_div(columns, smaller_group_size))
+    return num_groups
+
+
+def _packed_bytes(scheme: Scheme, rows: int, columns: int, num_groups: int) -> int:
+    """The bytes of a matrix that is packed into int32, as the reference path and GPUs hold it."""
+    values = _INT32_BYTES * ceil_div(columns * scheme.bits, 32)
+    scales = num_groups * (DTYPE_BITS[scheme.scale_dtype] // 8)
+    zero_points = 0 if scheme.symmetric else num_groups
+    group_index = _INT32_BYTES * columns if scheme.shuffled else 0
+    return rows * (values + scales + zero_points) + group_index
+
+
+def _panel_bytes(scheme: Scheme, rows: int, columns: int, num_groups: int) -> int:
+    """The bytes of a matrix in the panels of the native kernels."""
     if scheme.kind == "fp8":
-        groups = ceil_div(columns, FP8_GROUP_SIZE)
-    width = ceil_div(columns, ACTIVATION_GROUP_SIZE) * ACTIVATION_GROUP_SIZE
-    if scheme.shuffled:  # each group is padded to the longest, and a cut leaves them unequal
-        longest = min(scheme.group_size or columns, int(columns / groups + 4 * (columns / groups) ** 0.5))
-        width = groups * ceil_div(longest, ACTIVATION_GROUP_SIZE) * ACTIVATION_GROUP_SIZE
-    row = width * scheme.bits // 8 + 2 * groups * (1 if scheme.symmetric else 2)
-    return (rows + -rows % PANEL_ROWS) * row + 2 * FLOAT32_BYTES * rows + 4 * width * scheme.shuffled
+        num_groups = ceil_div(columns, FP8_GROUP_SIZE)
+    if scheme.shuffled:
+        # Sharding leaves the groups unequal, and each is padded to the longest: at most four standard deviations more.
+        mean_group = columns / num_groups
+        longest_group = min(scheme.group_size or columns, int(mean_group + 4 * mean_group**0.5))
+        padded_columns = num_groups * _round_up(longest_group, ACTIVATION_GROUP_SIZE)
+        permutation = _INT32_BYTES * padded_columns
+    else:
+        padded_columns = _round_up(columns, ACTIVATION_GROUP_SIZE)
+        permutation = 0
+
+    values = padded_columns * scheme.bits // 8
+    scales = _PANEL_SCALE_BYTES * num_groups
+    zero_points = 0 if scheme.symmetric else _PANEL_SCALE_BYTES * num_groups
+    panels = _round_up(rows, PANEL_ROWS) * (values + scales + zero_points)
+    return panels + _multiplier_and_bias_bytes(rows) + permutation
+
+
+def _multiplier_and_bias_bytes(rows: int) -> int:
+    """The native kernels keep two float32 numbers for each row."""
+    return 2 * FLOAT32_BYTES * rows
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple

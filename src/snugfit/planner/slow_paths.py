@@ -28,7 +28,8 @@ def block_obstacles(device_map: DeviceMap, config: EngineConfig, index: int) -> 
     block = inventory.blocks[index]
     device = device_map.devices[index]
     on_gpu = device not in (CPU, DISK)
-    if reason := obstacles.kernels_obstacle(config.model, inventory.dtype, on_gpu):
+    reason = obstacles.kernels_obstacle(config.model, inventory.dtype, on_gpu)
+    if reason:
         return BlockObstacles(kernels=reason)
 
     fused_experts = None
@@ -69,7 +70,7 @@ def cuda_graphs_obstacle(placement: Placement) -> str | None:
 
 
 def slow_paths_of(placement: Placement) -> list[str]:
-    """A sentence for each."""
+    """A sentence for each slow path that the placed model will take, with its reason."""
     sentences = [*_slow_blocks(placement), *_slow_layers(placement), *_without_cuda_graphs(placement)]
     reason = placement.ranks[0].costs.prefix_caching_obstacle
     if reason and placement.config.cache.enable_prefix_caching:
@@ -110,7 +111,8 @@ def _slow_layers(placement: Placement) -> Iterator[str]:
 def _without_cuda_graphs(placement: Placement) -> Iterator[str]:
     if _block_devices(placement) <= {CPU, DISK}:
         return
-    if reason := cuda_graphs_obstacle(placement):
+    reason = cuda_graphs_obstacle(placement)
+    if reason:
         yield f"Decoding runs without CUDA graphs: {reason}."
         return
     scheduler = placement.config.scheduler

@@ -3,50 +3,92 @@
 import math
 import shlex
 
-from snugfit.config.constants import MIB
+from snugfit.config.engine_config import ParallelConfig
 from snugfit.planner.budgets import DISK
+from snugfit.planner.obstacles import DTYPE_NAMES
 from snugfit.planner.planner import Placement
 
-VLLM_GPU_UTILIZATION = 0.95  # it refuses to start if less than its share is free
+VLLM_GPU_UTILIZATION = 0.95  # vLLM refuses to start if less than this fraction of a GPU is free
 
 
 def can_shard_heads(heads: int, kv_heads: int, ranks: int) -> bool:
+    """Whether vLLM accepts this tensor-parallel size. It only shards evenly."""
     return heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
 
 
 def vllm_command(model: str, placement: Placement) -> tuple[str, list[str]]:
-    """With the ways in which vLLM will differ from the plan."""
-    first = placement.ranks[0].costs
-    config, shape, notes = placement.config, first.inventory.spec, []
-    gpus = {name: size for rank in placement.ranks for name, size in rank.budget.gpus.items() if rank.usage[name].total}
-    tensor, pipeline = config.parallel.tensor_parallel_size, config.parallel.pipeline_parallel_size
-    if len(gpus) > config.parallel.world_size:  # it does not spread one process over several
-        tensor, pipeline = len(gpus), 1
-    if not can_shard_heads(shape.num_heads, shape.num_kv_heads, tensor):
-        notes.append(f"vLLM cannot cut {shape.num_heads} heads in {tensor}, so its line uses a pipeline.")
-        tensor, pipeline = 1, tensor * pipeline
-    if min(gpus.values(), default=0) < 0.9 * max(gpus.values(), default=0):
-        notes.append("vLLM gives each GPU an equal part, so the smallest decides whether it fits.")
-    if first.inventory.schemes and not config.model.load_in_bits:
-        notes.append("This counts memory only. `snugfit inspect` says whether vLLM loads the checkpoint.")
-    if config.model.load_in_bits:
-        notes.append(f"vLLM has no --load-in-{config.model.load_in_bits}bit. Compress the model first.")
-    if any(tier == DISK for rank in placement.ranks for tier in rank.devices.values()):
-        notes.append("vLLM does not offload to disk.")
-    below = [use for rank in placement.ranks for name, use in rank.usage.items() if name not in rank.budget.gpus]
-    # Its cache stays on the GPU, so as much again of the weights must leave.
-    offloaded = sum(use.weights + use.cache for use in below) * placement.offloaded
-    flags = {
-        "--max-model-len": placement.cache_size.max_model_len,
-        "--max-num-seqs": config.scheduler.max_num_seqs,
-        "--tensor-parallel-size": tensor > 1 and tensor,
-        "--pipeline-parallel-size": pipeline > 1 and pipeline,
-        "--gpu-memory-utilization": gpus and config.device.gpu_memory_utilization,
-        "--cpu-offload-gb": gpus and math.ceil(offloaded / len(gpus) / (1024 * MIB)),
-        "--kv-cache-dtype": config.cache.dtype and "fp8",
-        "--dtype": {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}.get(config.model.dtype or ""),
-    }
-    words = ["vllm", "serve", model, *(str(word) for flag, value in flags.items() if value for word in (flag, value))]
+    """Returns the command, and a note for each way in which vLLM will differ from the plan."""
+    spec = placement.ranks[0].costs.inventory.spec
+    gpus = _used_gpus(placement)
+    parallel = placement.config.parallel
+    if len(gpus) > parallel.world_size:  # vLLM does not spread one process over several GPUs
+        parallel = ParallelConfig(tensor_parallel_size=len(gpus))
+
+    notes = []
+    tp_size = parallel.tensor_parallel_size
+    if not can_shard_heads(spec.num_heads, spec.num_kv_heads, tp_size):
+        notes.append(f"vLLM cannot shard {spec.num_heads} heads over {tp_size} ranks, so its line uses a pipeline.")
+        parallel = ParallelConfig(pipeline_parallel_size=parallel.world_size)
+    notes += _differences(placement, gpus)
+
+    command = shlex.join(["vllm", "serve", model, *_flags(placement, parallel, num_gpus=len(gpus))])
     indices = [name.removeprefix("cuda:") for name in gpus]
-    skips_some = indices != list(map(str, range(len(indices))))
-    return f"CUDA_VISIBLE_DEVICES={','.join(indices)} " * skips_some + shlex.join(words), notes
+    if indices != [str(index) for index in range(len(gpus))]:
+        command = f"CUDA_VISIBLE_DEVICES={','.join(indices)} {command}"
+    return command, notes
+
+
+def _used_gpus(placement: Placement) -> dict[str, int]:
+    """The budget of each GPU that holds anything."""
+    gpus = {}
+    for rank in placement.ranks:
+        for name, size in rank.budget.gpus.items():
+            if rank.usage[name].total:
+                gpus[name] = size
+    return gpus
+
+
+def _differences(placement: Placement, gpus: dict[str, int]) -> list[str]:
+    notes = []
+    if gpus and min(gpus.values()) < 0.9 * max(gpus.values()):
+        notes.append("vLLM gives each GPU an equal part, so the smallest decides whether it fits.")
+    load_in_bits = placement.config.model.load_in_bits
+    if load_in_bits:
+        notes.append(f"vLLM has no --load-in-{load_in_bits}bit. Compress the model first.")
+    elif placement.ranks[0].costs.inventory.schemes:
+        notes.append("This counts memory only. `snugfit inspect` says whether vLLM loads the checkpoint.")
+    if any(DISK in rank.devices.values() for rank in placement.ranks):
+        notes.append("vLLM does not offload to disk.")
+    return notes
+
+
+def _flags(placement: Placement, parallel: ParallelConfig, num_gpus: int) -> list[str]:
+    config = placement.config
+    flags = ["--max-model-len", str(placement.cache_size.max_model_len)]
+    flags += ["--max-num-seqs", str(config.scheduler.max_num_seqs)]
+    if parallel.tensor_parallel_size > 1:
+        flags += ["--tensor-parallel-size", str(parallel.tensor_parallel_size)]
+    if parallel.pipeline_parallel_size > 1:
+        flags += ["--pipeline-parallel-size", str(parallel.pipeline_parallel_size)]
+    if num_gpus and config.device.gpu_memory_utilization:
+        flags += ["--gpu-memory-utilization", str(config.device.gpu_memory_utilization)]
+    offloaded = _bytes_to_offload(placement)
+    if num_gpus and offloaded:
+        flags += ["--cpu-offload-gb", str(math.ceil(offloaded / num_gpus / 2**30))]
+    if config.cache.dtype:
+        flags += ["--kv-cache-dtype", "fp8"]
+    if config.model.dtype:
+        flags += ["--dtype", DTYPE_NAMES[config.model.dtype]]
+    return flags
+
+
+def _bytes_to_offload(placement: Placement) -> int:
+    """vLLM keeps all its KV cache on the GPUs, so it must offload more weights for the cache that the plan offloads."""
+    if not placement.offloaded:
+        return 0
+    total = 0
+    for rank in placement.ranks:
+        for name, usage in rank.usage.items():
+            if name not in rank.budget.gpus:
+                total += usage.weights + usage.cache
+    return total

@@ -1,0 +1,155 @@
+"""Scratch memory, in bytes: the activations of a step, logits, and images on their way into the prompt."""
+
+from snugfit.config.constants import FLOAT32_BYTES, MAX_IMAGE_SIDE, PAGE_SIZE, chunk_elements, logit_rows
+from snugfit.planner.costs import Costs, PartName
+from snugfit.planner.inventory import HEAD, VISION_ENCODER
+from snugfit.planner.obstacles import native_attention_obstacle
+
+_CHANNELS = 3
+_PER_DECODED_PIXEL = 8  # bytes: a decoded image, and one copy
+_PER_RESIZED_PIXEL = 16  # bytes, while the image processor splits it into tiles
+_TOP_P_ROWS = 8  # sorting one row of logits for top-p takes the memory of this many
+
+
+def step_scratch(costs: Costs, on_gpu: bool) -> int:
+    """The peak of the activations in a block, for a step of as many tokens as the scheduler allows."""
+    cache_tokens = costs.cache_size.num_pages * PAGE_SIZE
+    num_tokens = min(costs.config.scheduler.max_batched_tokens, cache_tokens)
+    if costs.is_fused(on_gpu):
+        return _fused_step(costs, num_tokens)
+    return _unfused_step(costs, num_tokens, on_gpu)
+
+
+def extra_scratch(costs: Costs, part: PartName, on_gpu: bool) -> int:
+    """What the head or the vision encoder needs on top of `step_scratch`. Other parts need nothing more."""
+    if part == HEAD:
+        needed = _logits(costs, on_gpu)
+        if costs.draft:
+            needed += step_scratch(costs.draft, on_gpu)
+    elif part == VISION_ENCODER:
+        needed = _vision_encoder(costs, on_gpu)
+    else:
+        return 0
+    needed += costs.size(part, on_gpu).dequantizing
+    if costs.is_fused(on_gpu):  # native buffers are never freed, so their memory cannot be reused
+        return needed
+    return max(0, needed - step_scratch(costs, on_gpu))
+
+
+def image_features(costs: Costs, on_gpu: bool) -> int:
+    """The vision encoder's output for all the images that one step reaches."""
+    spec = costs.inventory.spec
+    cache_tokens = costs.cache_size.num_pages * PAGE_SIZE
+    num_tokens = min(cache_tokens, 2 * (spec.image_tokens + costs.config.scheduler.max_batched_tokens))
+    return num_tokens * spec.hidden_size * costs.mode(on_gpu).itemsize
+
+
+def image_preprocessing(costs: Costs) -> int:
+    """The host memory for decoding the largest image or for splitting it into tiles, whichever is more."""
+    vision = costs.inventory.spec.vision
+    if not costs.is_driver or vision is None:
+        return 0
+    max_pixels = costs.config.model.max_image_pixels
+    decoding = _PER_DECODED_PIXEL * max_pixels
+    resized = _PER_RESIZED_PIXEL * min(max_pixels, MAX_IMAGE_SIDE**2)
+    pixel_values = vision.max_tiles * vision.image_size**2 * _CHANNELS * FLOAT32_BYTES
+    tiling = 3 * pixel_values + resized
+    return max(decoding, tiling)
+
+
+def _fused_step(costs: Costs, num_tokens: int) -> int:
+    """The buffers of the native block. Each term counts float32 numbers for one token."""
+    spec = costs.inventory.spec
+    qkv_size = _qkv_size(costs)
+    intermediate_size = _intermediate_size(costs)
+    projections = max(2 * intermediate_size, qkv_size)  # one buffer takes q, k and v, and later gate and up
+    quantized_inputs = 0.4 * intermediate_size  # int8, with their scales
+    attention = qkv_size
+    hidden_states = 4 * spec.hidden_size
+    experts = 2 * intermediate_size + 2 * spec.hidden_size if any(spec.is_moe) else 0
+    per_token = projections + quantized_inputs + attention + hidden_states + experts
+    return int(num_tokens * FLOAT32_BYTES * per_token)
+
+
+def _unfused_step(costs: Costs, num_tokens: int, on_gpu: bool) -> int:
+    """Attention, the MLP and the norms run in turn, so only the largest of them counts."""
+    hidden_size = costs.inventory.spec.hidden_size
+    itemsize = costs.mode(on_gpu).itemsize
+    attention = 4 * _qkv_size(costs) * itemsize
+    mlp = 4 * _intermediate_size(costs) * itemsize
+    norm = 4 * hidden_size * FLOAT32_BYTES
+    hidden_states = 5 * hidden_size * itemsize
+    per_token = max(attention, mlp, norm) + hidden_states
+
+    # The first and the last block stand for all: an MoE model may begin with dense blocks.
+    dequantizing = max(costs.size(block, on_gpu).dequantizing for block in (costs.blocks[0], costs.blocks[-1]))
+    return num_tokens * per_token + max(dequantizing, _reference_attention(costs, on_gpu))
+
+
+def _qkv_size(costs: Costs) -> int:
+    """The numbers in one token's queries, keys and values on this rank."""
+    spec = costs.inventory.spec
+    num_heads = len(costs.shard_plan.heads)
+    if spec.mla:
+        return num_heads * (costs.kv_elements_per_token + spec.head_dim)
+    num_kv_heads = len(costs.shard_plan.kv_heads)
+    return (num_heads + 2 * num_kv_heads) * spec.head_dim
+
+
+def _intermediate_size(costs: Costs) -> int:
+    """The intermediate size of the widest MLP on this rank: dense, shared expert or routed expert."""
+    spec = costs.inventory.spec
+    dense = 0 if all(spec.is_moe) else len(costs.shard_plan.intermediate)
+    shared = len(costs.shard_plan.shared_intermediate)
+    routed = spec.moe_intermediate_size if any(spec.is_moe) else 0
+    return max(dense, shared, routed)
+
+
+def _reference_attention(costs: Costs, on_gpu: bool) -> int:
+    """The reference path gathers a sequence's keys and values, and makes its scores a chunk at a time."""
+    spec = costs.inventory.spec
+    if costs.mode(on_gpu).is_native and not native_attention_obstacle(spec, costs.config.cache):
+        return 0
+    kv_len = costs.cache_size.max_model_len
+    if all(spec.is_sliding) and costs.sliding_pages:
+        kv_len = costs.sliding_pages * PAGE_SIZE
+
+    scores_per_query = len(costs.shard_plan.heads) * kv_len
+    scores_per_step = scores_per_query * costs.config.scheduler.max_batched_tokens
+    num_scores = max(scores_per_query, min(chunk_elements(on_gpu), scores_per_step))
+    scores = 3 * FLOAT32_BYTES * num_scores
+
+    num_gathered = kv_len * costs.kv_elements_per_token
+    if spec.mla:  # its one vector is gathered as the key and again as the value
+        num_gathered *= 2
+    gathered = (costs.kv_itemsize(on_gpu) + 2 * FLOAT32_BYTES) * num_gathered
+    return scores + gathered
+
+
+def _logits(costs: Costs, on_gpu: bool) -> int:
+    vocab_size = costs.inventory.spec.vocab_size
+    prompt_rows = min(logit_rows(vocab_size, on_gpu), costs.cache_size.max_model_len)
+    num_rows = max(costs.config.scheduler.max_logit_rows, prompt_rows)
+    return FLOAT32_BYTES * vocab_size * (2 * num_rows + _TOP_P_ROWS)
+
+
+def _vision_encoder(costs: Costs, on_gpu: bool) -> int:
+    """The activations of the largest image as it passes through the vision encoder and the projector."""
+    spec = costs.inventory.spec
+    vision = spec.vision
+    if vision is None:
+        return 0
+    if vision.pooling:
+        tiles_at_once = 1
+        kept_outputs = 0
+    else:  # LLaVA takes all tiles together, and keeps every layer's output
+        tiles_at_once = vision.max_tiles
+        kept_outputs = vision.num_layers
+
+    num_tokens = tiles_at_once * (vision.patches + 1)
+    mlp = 4 * vision.intermediate_size
+    projector = 3 * spec.hidden_size
+    hidden_states = (8 + kept_outputs) * vision.hidden_size
+    activations = num_tokens * (max(mlp, projector) + hidden_states)
+    pixel_values = vision.max_tiles * vision.image_size**2 * _CHANNELS
+    return costs.mode(on_gpu).itemsize * (activations + pixel_values)
