@@ -1,1 +1,1 @@
-"""The `snugfit` command. Each subcommand imports the heavy libraries only when it runs."""
+"""The `snugfit` command: flags and printing. Each subcommand imports the heavy libraries only when it runs."""

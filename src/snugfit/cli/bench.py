@@ -1,6 +1,7 @@
-"""Measure prompt, decode and batch speed, beside what the machine can do."""
+"""Measure prefill, decode and batch speed, beside what the machine can do."""
 
 from argparse import ArgumentParser
+from collections.abc import Sequence
 from typing import Any
 
 import snugfit
@@ -25,14 +26,25 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
     speed = snugfit.bench(**take_memory_options(options), **options)
     if as_json:
         print_json(speed.to_dict())
-        return 0
-    rows = {
-        "prompt_tps": ("prompt", speed.matmul_share, f"{speed.matmul_ops_per_second / 1e9:,.0f} GOP/s"),
-        "decode_tps": ("decode", speed.bandwidth_share, f"{speed.bandwidth_bytes_per_second / 1e9:,.1f} GB/s"),
-        "batch_tps": (f"{speed.streams} streams", None, ""),
-    }
-    show(f"Tokens a second with {speed.kernels} kernels: the median, and the range")
-    for key, (name, share, peak) in rows.items():
-        spread, reached = "{:.1f} to {:.1f}".format(*speed.ranges[key]), f"{share:.0%} of {peak}" if share else ""
-        show(f"  {name:<12}{getattr(speed, key):>9.1f}   {spread:<20}{reached}".rstrip())
+    else:
+        _show_speed(speed)
     return 0
+
+
+def _show_speed(speed: "snugfit.Speed") -> None:
+    of_matmul = _of_peak(speed.matmul_share, f"{speed.matmul_ops_per_second / 1e9:,.0f} GOP/s")
+    of_bandwidth = _of_peak(speed.bandwidth_share, f"{speed.bandwidth_bytes_per_second / 1e9:,.1f} GB/s")
+    show(f"Tokens a second with {speed.kernels} kernels: the median, and the range")
+    _show_row("prefill", speed.prompt_tps, speed.ranges["prompt_tps"], of_matmul)
+    _show_row("decode", speed.decode_tps, speed.ranges["decode_tps"], of_bandwidth)
+    _show_row(f"{speed.streams} streams", speed.batch_tps, speed.ranges["batch_tps"])
+
+
+def _of_peak(fraction: float | None, peak: str) -> str:
+    return f"{fraction:.0%} of {peak}" if fraction else ""
+
+
+def _show_row(name: str, median: float, extremes: Sequence[float], of_peak: str = "") -> None:
+    low, high = extremes
+    spread = f"{low:.1f} to {high:.1f}"
+    show(f"  {name:<12}{median:>9.1f}   {spread:<20}{of_peak}".rstrip())

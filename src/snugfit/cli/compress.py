@@ -25,17 +25,17 @@ def add_arguments(parser: ArgumentParser) -> None:
         "NVFP4A16, MXFP4, MXFP4A16 or UNQUANTIZED",
     )
     add("--group-size", type=int, metavar="N", help="weights that share a scale: 128 (default), 64, 32, -1 for a row")
-    add("--bits", type=float, help="mean bits a weight, scales included; each layer gets the width that it needs")
+    add("--bits", type=float, help="mixed precision with this mean of bits a weight, scales included")
     add("--sparsity", metavar="2:4", help="prune two of every four weights; alone, with --scheme UNQUANTIZED")
     add("--smoothing", type=float, metavar="STRENGTH", help="0 to 1 (default: 0.5 where activations need it)")
-    add("--kv-cache-dtype", metavar="fp8", help="also write the scales of an FP8 cache")
+    add("--kv-cache-dtype", metavar="fp8", help="also write the scales of an FP8 KV cache")
     add("--recipe", metavar="FILE", help="llm-compressor's YAML, in place of the flags above")
     add("--format", help="compressed-tensors (default), gptq, awq, fp8 or gguf")
     add("--for", dest="engine", metavar="ENGINE", help="whatever it loads: vllm, lmdeploy, transformers or llama.cpp")
     add("--algorithm", help="auto (default) calibrates; rtn rounds to nearest, which is quick and less exact")
     add("--ignore", action="extend", nargs="+", metavar="PATTERN", help="layers to leave in float: a name, glob or re:")
     add("--quantize-embedding", action="store_true", help="quantize the embedding too, which few engines load")
-    add("--quantize-vision", action="store_true", help="quantize the vision tower and projector too")
+    add("--quantize-vision", action="store_true", help="quantize the vision encoder and projector too")
     add("--positive-scales", action="store_true", help="keep every scale positive")
     add(
         "--data",
@@ -45,15 +45,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--samples", type=int, metavar="N", help="calibration windows (default: 64, more for wide models)")
     add("--seq-len", type=int, metavar="N", help="tokens in a window (default: 512, or 256 with no --data)")
     add("--seed", type=int, metavar="N", help="chooses the windows (default: 0)")
-    add("--max-memory", metavar="SIZE", help="cap on the process's memory, such as 1.5GiB (default: what is free)")
-    add("--gpu-memory", metavar="SIZE", help="cap on its GPU memory, or with --fit the GPUs to run on")
-    add("--tensor-parallel-size", "-tp", "--tp", type=int, metavar="N", help="choose groups that N ranks cut evenly")
+    add("--max-memory", metavar="SIZE", help="the process's memory limit, such as 1.5GiB (default: what is free)")
+    add("--gpu-memory", metavar="SIZE", help="its GPU memory limit, or with --fit the GPUs to run on")
+    add("--tensor-parallel-size", "-tp", "--tp", type=int, metavar="N", help="choose groups that N ranks shard evenly")
     add("--fit", action="store_true", help="choose the most bits that fit the machine that the memory flags describe")
     add("--cpu-memory", metavar="SIZE", help="with --fit, as for plan; so are the next four")
-    add("--max-model-len", metavar="N", help="the context to leave room for (default: 4096)")
+    add("--max-model-len", metavar="N", help="the context to leave KV cache for (default: 4096)")
     add("--max-num-seqs", type=int, metavar="N")
     add("--pipeline-parallel-size", "-pp", type=int, metavar="N")
-    add("--gpu-memory-utilization", type=float, metavar="SHARE")
+    add("--gpu-memory-utilization", type=float, metavar="FRACTION")
     add("--disk", action="store_true", help=SUPPRESS)  # so that it is refused with the reason
     add("--copy", action="append", metavar="PATTERN", help="also copy these files of MODEL, which it does not need")
     add("--dry-run", action="store_true", help="only print the memory, disk and time; config.json is enough")
@@ -66,14 +66,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(options: dict[str, Any], as_json: bool) -> int:
     result: Any = snugfit.compress(**options)
+    is_dry_run = options.get("dry_run")
     if is_first_rank():
         if as_json:
             print_json(result.to_dict())
-        elif options.get("dry_run"):
+        elif is_dry_run:
             _show_estimate(result)
         else:
             _show_report(result, options["out"])
-    return 0 if (result.fits if options.get("dry_run") else result.passed) else 1
+    succeeded = result.fits if is_dry_run else result.passed
+    return 0 if succeeded else 1
 
 
 def _show_estimate(estimate: "snugfit.Estimate") -> None:
@@ -88,15 +90,24 @@ def _show_estimate(estimate: "snugfit.Estimate") -> None:
 def _show_report(report: "snugfit.Report", out: str) -> None:
     sparse = f", {report.sparsity} sparse" if report.sparsity else ""
     show(f"{out}: {report.format} {report.scheme}{sparse}, {report.bits_per_weight:.2f} bits a weight")
-    for scheme, layers in report.schemes.items():
-        show(f"  {f'{layers} layers':<16} {scheme}")
+    for scheme, num_layers in report.schemes.items():
+        label = f"{num_layers} layers"
+        show(f"  {label:<16} {scheme}")
     show(f"  size             {format_size(report.bytes)}, from {format_size(report.source_bytes)}")
     memory = format_size(report.peak_memory_bytes)
     show(f"  took             {report.seconds:.0f} s, {memory} of memory, {_calibration(report)}")
-    if routed := sorted(tokens["routed"] for tokens in report.expert_tokens.values()):
-        short = sum(tokens["borrowed"] > 0 for tokens in report.expert_tokens.values())
-        show(f"  experts          {len(routed)}, sent {routed[0]:,} to {routed[-1]:,} tokens; {short} borrowed more")
+    if report.expert_tokens:
+        _show_experts(report)
     show_verdict(report)
+
+
+def _show_experts(report: "snugfit.Report") -> None:
+    """The calibration tokens that were routed to the experts, and how many experts needed more."""
+    experts = report.expert_tokens.values()
+    routed = [tokens["routed"] for tokens in experts]
+    borrowers = [tokens for tokens in experts if tokens["borrowed"] > 0]
+    sent = f"sent {min(routed):,} to {max(routed):,} tokens"
+    show(f"  experts          {len(experts)}, {sent}; {len(borrowers)} borrowed more")
 
 
 def _calibration(result: "snugfit.Report | snugfit.Estimate") -> str:

@@ -26,9 +26,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(options: dict[str, Any], as_json: bool) -> int:
-    done = snugfit.convert(**options)
+    conversion = snugfit.convert(**options)
     if as_json:
-        print_json(done.to_dict())
+        print_json(conversion.to_dict())
     else:
-        show(f"{options['out']}: {done.format}, {format_size(done.bytes)}, {'exact' if done.lossless else 'lossy'}")
+        exactness = "exact" if conversion.lossless else "lossy"
+        show(f"{options['out']}: {conversion.format}, {format_size(conversion.bytes)}, {exactness}")
     return 0

@@ -1,7 +1,6 @@
 """Put checkpoints side by side: perplexity, distance from the first, and lm-eval's tasks."""
 
 from argparse import ArgumentParser
-from collections.abc import Callable
 from typing import Any
 
 import snugfit
@@ -20,11 +19,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--data", metavar="FILE", help="text to compare on, or a Hugging Face data set (default: built in)")
     add("--samples", type=int, metavar="N", help="it reads this many times --seq-len tokens (default: 32)")
     add("--seq-len", type=int, metavar="N", help="tokens in a window (default: 512)")
-    add("--tasks", action="append", metavar="NAME,...", help="of lm-eval, such as gsm8k")
+    add("--tasks", action="append", metavar="NAME,...", help="tasks of lm-eval, such as gsm8k")
     add("--limit", type=int, metavar="N", help="problems of each task (default: all)")
     add("--num-fewshot", type=int, metavar="N", help="examples before each problem (default: the task's own)")
     add("--apply-chat-template", action="store_true", help="put each problem as a chat")
-    add("--include-path", metavar="FOLDER", help="of your own tasks")
+    add("--include-path", metavar="FOLDER", help="a folder of your own tasks")
     add_memory_arguments(parser)
 
 
@@ -32,30 +31,50 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
     comparison = snugfit.eval(options.pop("model"), **take_memory_options(options), **options)
     if as_json:
         print_json(comparison.to_dict())
-        return 0
-    rows: dict[str, Callable[[snugfit.Scores], str]] = {
-        "": lambda model: model.name,
-        "size": lambda model: format_size(model.bytes),
-        "bits a weight": lambda model: f"{model.bits_per_weight:.2f}",
-        "tokens": lambda model: f"{model.tokens:,}",
-        "perplexity": lambda model: _figure(model.perplexity, model.perplexity_stderr, ".2f"),
-        "KL to the first": lambda model: _figure(model.kl, model.kl_stderr, ".4f"),
-        "  99th percentile": lambda model: _figure(model.kl_p99, None, ".3f"),
-        "top-1 agreement": lambda model: _figure(model.top1, model.top1_stderr, ".1%"),
-    }
-    table = [[title, *map(cell, comparison.models)] for title, cell in rows.items()]
-    for task, metrics in comparison.models[0].tasks.items():
-        for metric in metrics:
-            scores = [model.tasks[task][metric] for model in comparison.models]
-            title = f"{task} {metric.removesuffix(',none').replace(',', ', ')}"
-            table.append([title, *(_figure(own["score"], own["stderr"], ".3f") for own in scores)])
-            if len(scores) > 1:
-                table.append(["  kept", *(_figure(own["kept"], own["kept_stderr"], ".1%") for own in scores)])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        show("   ".join(map(str.ljust, row, widths)).rstrip())
+    else:
+        _show_table(_summary_rows(comparison.models) + _task_rows(comparison.models))
     return 0
 
 
-def _figure(value: float | None, stderr: float | None, form: str) -> str:
-    return "-" if value is None else f"{value:{form}}" + (f" ± {stderr:{form}}" if stderr else "")
+def _summary_rows(models: list["snugfit.Scores"]) -> list[list[str]]:
+    """Each row has a title, and then a cell for each model."""
+    rows = {
+        "": [model.name for model in models],
+        "size": [format_size(model.bytes) for model in models],
+        "bits a weight": [f"{model.bits_per_weight:.2f}" for model in models],
+        "tokens": [f"{model.tokens:,}" for model in models],
+        "perplexity": [_cell(model.perplexity, model.perplexity_stderr, ".2f") for model in models],
+        "KL to the first": [_cell(model.kl, model.kl_stderr, ".4f") for model in models],
+        "  99th percentile": [_cell(model.kl_p99, None, ".3f") for model in models],
+        "top-1 agreement": [_cell(model.top1, model.top1_stderr, ".1%") for model in models],
+    }
+    return [[title, *cells] for title, cells in rows.items()]
+
+
+def _task_rows(models: list["snugfit.Scores"]) -> list[list[str]]:
+    rows = []
+    for task, metrics in models[0].tasks.items():
+        for metric in metrics:
+            results = [model.tasks[task][metric] for model in models]
+            metric_name = metric.removesuffix(",none").replace(",", ", ")
+            scores = [_cell(result["score"], result["stderr"], ".3f") for result in results]
+            rows.append([f"{task} {metric_name}", *scores])
+            if len(models) > 1:
+                kept = [_cell(result["kept"], result["kept_stderr"], ".1%") for result in results]
+                rows.append(["  kept", *kept])
+    return rows
+
+
+def _cell(value: float | None, stderr: float | None, format_spec: str) -> str:
+    if value is None:
+        return "-"
+    if not stderr:
+        return f"{value:{format_spec}}"
+    return f"{value:{format_spec}} ± {stderr:{format_spec}}"
+
+
+def _show_table(rows: list[list[str]]) -> None:
+    column_lengths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [cell.ljust(length) for cell, length in zip(row, column_lengths, strict=True)]
+        show("   ".join(cells).rstrip())

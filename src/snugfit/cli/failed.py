@@ -16,5 +16,6 @@ def refuse_failed(model: str, options: dict[str, Any]) -> None:
     """Takes --allow-failed out of `options`. No weights are downloaded."""
     if options.pop("allow_failed", False):
         return
-    if failure := recorded_failure(locate(model, weights=False)):
+    failure = recorded_failure(locate(model, weights=False))
+    if failure:
         raise InputError(f"{model} failed its verification. {failure[0]}\nPass --allow-failed to use it all the same.")

@@ -18,20 +18,25 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(options: dict[str, Any], as_json: bool) -> int:
-    found = snugfit.inspect(**options)
+    inspection = snugfit.inspect(**options)
     if as_json:
-        print_json(found.to_dict())
+        print_json(inspection.to_dict())
     else:
-        show(f"{found.architecture}, {found.parameters:,} parameters, {format_size(found.bytes)}")
-        show(f"{found.format}, {found.bits_per_weight:.2f} bits a weight")
-        for scheme, layers in found.schemes.items():
-            show(f"  {layers} layers: {scheme}")
-        for problem in found.problems:
-            show(f"problem: {problem}")
-        for warning in found.warnings:
-            show(f"warning: {warning}")
-        for name, engine in found.engines.items():
-            show(f"\n{name} ({engine['version']}): {'yes' if engine['ok'] else 'NO'}. {engine['reason']}")
-            if engine["fix"]:
-                show(f"  {engine['fix']}")
-    return 1 if found.problems else 0
+        _show_inspection(inspection)
+    return 1 if inspection.problems else 0
+
+
+def _show_inspection(inspection: "snugfit.Inspection") -> None:
+    show(f"{inspection.architecture}, {inspection.parameters:,} parameters, {format_size(inspection.bytes)}")
+    show(f"{inspection.format}, {inspection.bits_per_weight:.2f} bits a weight")
+    for scheme, num_layers in inspection.schemes.items():
+        show(f"  {num_layers} layers: {scheme}")
+    for problem in inspection.problems:
+        show(f"problem: {problem}")
+    for warning in inspection.warnings:
+        show(f"warning: {warning}")
+    for name, engine in inspection.engines.items():
+        loads = "yes" if engine["ok"] else "NO"
+        show(f"\n{name} ({engine['version']}): {loads}. {engine['reason']}")
+        if engine["fix"]:
+            show(f"  {engine['fix']}")

@@ -17,11 +17,19 @@ from snugfit.cli.memory import with_lists_joined
 from snugfit.cli.terminal import NoticeHandler, is_first_rank, print_json, say, show
 from snugfit.utils.errors import SnugfitError
 
+# Each module has a docstring for its help, EXAMPLES, add_arguments and execute.
 _COMMANDS = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (compress, verify, inspect, convert, plan, run, serve, eval, bench)
+    "compress": compress,
+    "verify": verify,
+    "inspect": inspect,
+    "convert": convert,
+    "plan": plan,
+    "run": run,
+    "serve": serve,
+    "eval": eval,
+    "bench": bench,
 }
-_PATHS = ("MODEL", "OUT", "ORIGINAL", "SOURCE", "FILE", "FOLDER")
+_PATH_METAVARS = ("MODEL", "OUT", "ORIGINAL", "SOURCE", "FILE", "FOLDER")
 _INTERRUPTED = 130
 
 
@@ -29,12 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character must not cost a run its result
         sys.stdout.reconfigure(errors="replace")
     options = _parse(sys.argv[1:] if argv is None else argv)
-    command, debug, as_json = _COMMANDS[options.pop("command")], options.pop("debug", False), options.pop("json", False)
-    logging.getLogger("snugfit").handlers = [NoticeHandler()]
-    logging.getLogger("snugfit").propagate = False
-    if not is_first_rank():
-        as_json = False
-        logging.getLogger("snugfit").handlers = [logging.NullHandler()]
+    command = _COMMANDS[options.pop("command")]
+    debug = options.pop("debug", False)
+    as_json = options.pop("json", False) and is_first_rank()
+    logger = logging.getLogger("snugfit")
+    logger.handlers = [NoticeHandler() if is_first_rank() else logging.NullHandler()]
+    logger.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped run cleans up after itself
     try:
         return command.execute(options, as_json)
@@ -44,16 +52,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if debug:
             raise
+        _report(error, as_json)
+        return _exit_status(error)
+
+
+def _report(error: Exception, as_json: bool) -> None:
+    if isinstance(error, SnugfitError | OSError):
         message = str(error)
-        if not isinstance(error, SnugfitError | OSError):
-            message = f"{type(error).__name__}: {error}\nRun again with --debug for the traceback."
-        say(f"error: {message}")
-        if as_json:
-            print_json({"error": message})
-        return error.exit_status if isinstance(error, SnugfitError) else 2 if isinstance(error, OSError) else 1
+    else:
+        message = f"{type(error).__name__}: {error}\nRun again with --debug for the traceback."
+    say(f"error: {message}")
+    if as_json:
+        print_json({"error": message})
+
+
+def _exit_status(error: Exception) -> int:
+    if isinstance(error, SnugfitError):
+        return error.exit_status
+    return 2 if isinstance(error, OSError) else 1
 
 
 def _parse(argv: Sequence[str]) -> dict[str, Any]:
+    """The options that were given, and the name of the command under "command"."""
     parser = argparse.ArgumentParser(
         prog="snugfit",
         description="Make an open language model fit your hardware, and prove that it still works.",
@@ -65,14 +85,24 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
         _add_command(subparsers, name, command)
-    end = argv.index("--") if "--" in argv else len(argv)
-    words = [*with_lists_joined(map(_with_dashes, argv[:end])), *argv[end:]]
-    if words[:1] == ["--debug"]:
-        words[:2] = reversed(words[:2])
+
+    words = _normalized(argv)
     if not words or words[0] not in _COMMANDS:
-        parser.parse_args(words)  # it answers or refuses, and exits
-    # The command's own parser lets a prompt follow the flags.
-    return vars(subparsers.choices[words[0]].parse_intermixed_args(words[1:])) | {"command": words[0]}
+        parser.parse_args(words)  # it prints the help, the version or an error, and exits
+    name, *arguments = words
+    # Only the command's own parser lets a prompt follow the flags.
+    options = subparsers.choices[name].parse_intermixed_args(arguments)
+    return vars(options) | {"command": name}
+
+
+def _normalized(argv: Sequence[str]) -> list[str]:
+    """Rewrites the spellings that argparse would not take. Words after `--` stay as they are."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    words = with_lists_joined(_with_dashes(word) for word in argv[:end])
+    words.extend(argv[end:])
+    if words and words[0] == "--debug":  # move it behind the command
+        words.insert(1, words.pop(0))
+    return words
 
 
 def _add_command(subparsers: Any, name: str, command: Any) -> None:
@@ -85,8 +115,8 @@ def _add_command(subparsers: Any, name: str, command: Any) -> None:
         argument_default=argparse.SUPPRESS,  # so that defaults live in the Python API alone
         allow_abbrev=False,
     )
-    count = {serve: "?", eval: "+"}.get(command)
-    parser.add_argument("model", metavar="MODEL", nargs=count, default=None, help="a folder or a Hugging Face name")
+    nargs = {serve: "?", eval: "+"}.get(command)  # serve also has --model, and eval compares several
+    parser.add_argument("model", metavar="MODEL", nargs=nargs, default=None, help="a folder or a Hugging Face name")
     command.add_arguments(parser)
     if command in (compress, verify, eval):
         parser.add_argument("--data-column", metavar="NAME", help="of --data: the text or chat, or PROMPT,REPLY")
@@ -96,8 +126,9 @@ def _add_command(subparsers: Any, name: str, command: Any) -> None:
         parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
-    for action in (action for action in parser._actions if action.metavar in _PATHS):
-        action.complete = shtab.FILE
+    for action in parser._actions:
+        if action.metavar in _PATH_METAVARS:
+            action.complete = shtab.FILE
 
 
 class _ShowVersion(argparse.Action):
@@ -107,5 +138,8 @@ class _ShowVersion(argparse.Action):
 
 
 def _with_dashes(word: str) -> str:
+    """Turns --max_tokens into --max-tokens. A word with a space in it is a prompt, and no flag."""
     flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value if flag.startswith("--") and " " not in flag else word
+    if not flag.startswith("--") or " " in flag:
+        return word
+    return flag.replace("_", "-") + equals + value

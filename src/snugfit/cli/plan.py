@@ -1,7 +1,6 @@
 """Say whether a model fits and where each part goes, from its config."""
 
 from argparse import ArgumentParser
-from itertools import accumulate, pairwise
 from typing import Any
 
 import snugfit
@@ -10,7 +9,8 @@ from snugfit.cli.terminal import print_json, show
 from snugfit.utils.units import format_size
 
 _MARKS = {"weights": "█", "vision": "▓", "cache": "▒", "scratch": "░"}
-_WIDTH = 40
+_BAR_WIDTH = 40
+_INDENT = " " * 8
 
 EXAMPLES = """
 snugfit plan MODEL --scheme W4A16 --gpu-memory 12
@@ -22,45 +22,68 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--scheme", help="plan for the model as compress would leave it, such as W4A16")
     add("--group-size", type=int, metavar="N")
-    add("--bits", type=float, help="the same for mixed widths with this mean")
+    add("--bits", type=float, help="the same for mixed precision with this mean")
     add("--for", dest="engine", metavar="ENGINE", help="vllm prints the `vllm serve` line; serve counts our server")
     add_memory_arguments(parser)
 
 
 def execute(options: dict[str, Any], as_json: bool) -> int:
-    from snugfit.planner.report import shortage
-
     plan = snugfit.plan(**options)
     if as_json:
         print_json(plan.to_dict())
-        return 0 if plan.fits else 1
-    images = f", of which the largest image takes {plan.image_tokens:,}" * bool(plan.image_tokens)
+    else:
+        _show_memory(plan)
+        _show_conclusion(plan)
+    return 0 if plan.fits else 1
+
+
+def _show_memory(plan: "snugfit.Plan") -> None:
+    images = f", of which the largest image takes {plan.image_tokens:,}" if plan.image_tokens else ""
     show(f"{plan.parameters:,} parameters; a context of {plan.max_model_len:,} tokens{images}")
-    show(f"{plan.max_num_seqs} sequences share a cache of {plan.cache_tokens:,} tokens\n")
+    show(f"{plan.max_num_seqs} sequences share a KV cache of {plan.cache_tokens:,} tokens\n")
     for device in plan.devices:
         _show_device(device)
     show("")
+
+
+def _show_conclusion(plan: "snugfit.Plan") -> None:
+    from snugfit.planner.report import shortage
+
     if not plan.fits:
         show(shortage(plan))
-        return 1
-    speed = float(f"{plan.tokens_per_second:.2g}")
-    show(f"It fits{', with offload' * plan.offloaded}. Very roughly {speed:,.10g} tokens a second.")
+        return
+    offload = ", with offload" if plan.offloaded else ""
+    speed = float(f"{plan.tokens_per_second:.2g}")  # two significant digits
+    show(f"It fits{offload}. Very roughly {speed:,.10g} tokens a second.")
     if plan.vllm_command:
         show(plan.vllm_command)
-        return 0
+        return
     for sentence in plan.slow_paths:
         show(f"  {sentence}")
-    return 0
 
 
 def _show_device(device: dict[str, Any]) -> None:
     sizes = {name: device[f"{name}_bytes"] for name in _MARKS}
-    total, budget = device["total_bytes"], device["budget_bytes"]
-    borders = (round(_WIDTH * end / max(total, budget)) for end in accumulate(sizes.values(), initial=0))
-    bar = "".join(mark * (stop - start) for mark, (start, stop) in zip(_MARKS.values(), pairwise(borders), strict=True))
-    verdict = "  TOO MUCH" * (total > budget)
-    show(f"{device['name']:<7} {bar:·<{_WIDTH}} {format_size(total)} of {format_size(budget)}{verdict}")
+    total = device["total_bytes"]
+    budget = device["budget_bytes"]
+    bar = _bar(sizes, full_size=max(total, budget))
+    excess = "  TOO MUCH" if total > budget else ""
+    show(f"{device['name']:<7} {bar} {format_size(total)} of {format_size(budget)}{excess}")
     if total:
-        show(" " * 8 + "  ".join(f"{_MARKS[name]} {name} {format_size(size)}" for name, size in sizes.items() if size))
-    if held := [f"{len(device['blocks'])} blocks"] * bool(device["blocks"]) + device["parts"]:
-        show(" " * 8 + ", ".join(held))
+        legend = [f"{_MARKS[name]} {name} {format_size(size)}" for name, size in sizes.items() if size]
+        show(_INDENT + "  ".join(legend))
+    contents = device["parts"]
+    if device["blocks"]:
+        contents = [f"{len(device['blocks'])} blocks", *contents]
+    if contents:
+        show(_INDENT + ", ".join(contents))
+
+
+def _bar(sizes: dict[str, int], full_size: int) -> str:
+    """The ends of the segments are rounded rather than their lengths, so that errors do not add up."""
+    bar = ""
+    end = 0
+    for name, size in sizes.items():
+        end += size
+        bar = bar.ljust(round(_BAR_WIDTH * end / full_size), _MARKS[name])
+    return bar.ljust(_BAR_WIDTH, "·")

@@ -32,7 +32,7 @@ snugfit run LLAVA --image cat.png --gpu-memory 7
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", metavar="PROMPT", nargs="?", default=None, help="without it: a chat, or the text piped in")
-    add("--image", action="append", metavar="FILE", help="a picture for the first message; may be repeated")
+    add("--image", action="append", metavar="FILE", help="an image for the first message; may be repeated")
     add("--system", metavar="TEXT", help="a system message")
     add("--max-tokens", type=int, metavar="N", help="the longest answer (default: until the context is full)")
     add("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's own setting)")
@@ -47,46 +47,69 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(options: dict[str, Any], as_json: bool) -> int:
     refuse_failed(options["model"], options)
     if not is_first_rank():
-        load_model(options)  # it works for the first rank, and exits with it
+        load_model(options)  # it runs the worker loop, and exits with the first rank
+    prompt = _take_prompt(options, as_json)
+    system_messages = []
+    if "system" in options:
+        system_messages.append({"role": "system", "content": options.pop("system")})
+    images = _take_images(options)
+
+    # Once the model is loaded, only sampling options are left.
+    with load_model(options) as model:
+        if prompt is None:
+            _chat(model, system_messages, images, options)
+            return 0
+        messages = [*system_messages, _user_message(prompt, images)]
+        if as_json:
+            _print_answer_as_json(model, messages, options)
+        else:
+            _stream_answer(model, messages, options)
+    return 0
+
+
+def _take_prompt(options: dict[str, Any], as_json: bool) -> str | None:
+    """The prompt from the command line or from a pipe, or None for a chat."""
     prompt = options.pop("prompt", None)
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.read().strip()
     if prompt == "" or (prompt is None and as_json):
         raise InputError("There is no prompt. Give one after MODEL, or pipe it in.")
-    messages = [{"role": "system", "content": options.pop("system")}] if "system" in options else []
-    images = [{"type": "image", "image": file} for file in options.pop("image", [])]
-    if missing := [part["image"] for part in images if not Path(part["image"]).is_file()]:
-        raise InputError(f"--image {missing[0]}: no such file.")
-    with load_model(options) as model:
-        if prompt is None:
-            _chat(model, messages, images, options)
-        elif as_json:
-            answer = model.chat([*messages, _user(prompt, images)], **options)
-            more = {"kernels": model.kernels, "peak_memory_bytes": peak_memory()}
-            print_json({key: getattr(answer, key) for key in _JSON_KEYS} | more)
-        else:
-            _answer(model, [*messages, _user(prompt, images)], options)
-    return 0
+    return prompt
 
 
-def _user(text: str, images: list[dict[str, str]]) -> dict[str, Any]:
-    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
+def _take_images(options: dict[str, Any]) -> list[dict[str, str]]:
+    """The files of --image, as parts of a message."""
+    files = options.pop("image", [])
+    for file in files:
+        if not Path(file).is_file():
+            raise InputError(f"--image {file}: no such file.")
+    return [{"type": "image", "image": file} for file in files]
+
+
+def _user_message(text: str, images: list[dict[str, str]]) -> dict[str, Any]:
+    if not images:
+        return {"role": "user", "content": text}
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
 
 
 def _chat(
-    model: "snugfit.Model", opening: list[dict[str, Any]], images: list[dict[str, str]], options: dict[str, Any]
+    model: "snugfit.Model",
+    system_messages: list[dict[str, Any]],
+    images: list[dict[str, str]],
+    sampling: dict[str, Any],
 ) -> None:
     import readline  # noqa: F401  (gives input() line editing and history)
 
     say("Type a message. /clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
-    messages = opening
-    while (line := _read_line()) != "/exit":
+    history: list[dict[str, Any]] = []
+    for line in iter(_read_line, "/exit"):
         if line == "/clear":
-            messages = opening
+            history = []
         elif line:
-            asked = [*messages, _user(line, images if messages is opening else [])]
+            question = _user_message(line, [] if history else images)  # images go with the first message
             try:
-                messages = [*asked, {"role": "assistant", "content": _answer(model, asked, options)}]
+                text = _stream_answer(model, [*system_messages, *history, question], sampling)
+                history += [question, {"role": "assistant", "content": text}]
             except KeyboardInterrupt:
                 say("\nStopped. That turn is forgotten.")
             except InputError as error:
@@ -101,17 +124,26 @@ def _read_line() -> str:
         return "/exit"
 
 
-def _answer(model: "snugfit.Model", messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
-    with closing(model.stream(messages, **options)) as stream:
+def _print_answer_as_json(model: "snugfit.Model", messages: list[dict[str, Any]], sampling: dict[str, Any]) -> None:
+    answer = model.chat(messages, **sampling)
+    result = {key: getattr(answer, key) for key in _JSON_KEYS}
+    result["kernels"] = model.kernels
+    result["peak_memory_bytes"] = peak_memory()
+    print_json(result)
+
+
+def _stream_answer(model: "snugfit.Model", messages: list[dict[str, Any]], sampling: dict[str, Any]) -> str:
+    """Prints the answer as it is generated and then its speed, and returns its text."""
+    with closing(model.stream(messages, **sampling)) as stream:
         try:
             while True:
                 show(next(stream), end="")
-        except StopIteration as end:
+        except StopIteration as end:  # the generator returns the whole Answer
             answer = end.value
     show("")
-    cut = ", cut at the limit" if answer.finish_reason == "length" else ""
+    truncation = ", cut at the limit" if answer.finish_reason == "length" else ""
     say(
-        f"[{answer.completion_tokens} tokens at {answer.tokens_per_second:.1f} a second{cut}; "
+        f"[{answer.completion_tokens} tokens at {answer.tokens_per_second:.1f} a second{truncation}; "
         f"prompt of {answer.prompt_tokens} in {answer.prompt_seconds:.2f} s; {model.kernels} kernels]"
     )
     return answer.text

@@ -3,19 +3,19 @@
 import logging
 import os
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from snugfit.cli.failed import add_allow_failed, refuse_failed
-from snugfit.cli.memory import add_memory_arguments, take_memory_options
+from snugfit.cli.memory import add_memory_arguments, take_fields, take_memory_options
 from snugfit.cli.terminal import is_first_rank, print_json, show
 from snugfit.config.settings import Settings
 from snugfit.utils.errors import InputError, require_min
 
 log = logging.getLogger(__name__)
 
+# Flags of vLLM and LLaVA. Those that are not needed give a note, and the unsupported ones an error.
 _NOT_NEEDED = {
     "trust_remote_code": "the engine runs only architectures that it knows",
     "enable_auto_tool_choice": "tool calls are always read",
@@ -25,12 +25,12 @@ _NOT_NEEDED = {
     "disable_log_requests": "requests are never logged",
     "max_num_batched_tokens": "a step takes 512 tokens",
 }
-_REFUSED = {
+_UNSUPPORTED = {
     "limit_mm_per_prompt": "Use --max-images.",
     "generation_config": "Requests may give their own sampling options.",
     "model_base": "Merge the LoRA into its base first.",
 }
-_WITH_VALUES = ("tool_call_parser", "max_num_batched_tokens", *_REFUSED)
+_WITH_VALUES = ("tool_call_parser", "max_num_batched_tokens", *_UNSUPPORTED)
 
 EXAMPLES = """
 snugfit serve out --port 8000
@@ -48,18 +48,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--chat-template", metavar="FILE", help="or the template itself")
     add("--quantization", "-q", "--model-format", metavar="FORMAT", help="checked against the checkpoint")
     add("--seed", type=int, metavar="N", help="for requests that give none")
-    add("--allowed-media-domains", action="extend", nargs="+", metavar="HOST", help="that images may be fetched from")
+    add("--allowed-media-domains", action="extend", nargs="+", metavar="HOST", help="hosts to fetch images from")
     add("--allowed-origins", action="extend", nargs="+", metavar="ORIGIN", help="other sites whose pages may call this")
     add("--max-images", type=int, metavar="N", help="in one request (default: 16)")
     add("--max-queue", type=int, metavar="N", help="sequences that may wait (default: 1024)")
     add("--enable-prefix-caching", action=BooleanOptionalAction, help="on by default")
-    add("--shutdown-timeout", type=int, metavar="SECONDS", help="for open answers after SIGTERM (default: 60)")
+    add("--shutdown-timeout", type=int, metavar="SECONDS", help="for running requests after SIGTERM (default: 60)")
     add("--controller", "--controller-address", metavar="URL", help="LLaVA's controller, to register with")
     add("--worker", "--worker-address", metavar="URL", help="at which the controller reaches this server")
     add("--no-register", action="store_true", help="answer as a LLaVA worker without a controller")
     add("--limit-model-concurrency", dest="max_num_seqs", type=int, help=SUPPRESS)
-    for name in _NOT_NEEDED | _REFUSED:
-        add(f"--{name.replace('_', '-')}", help=SUPPRESS, action="store" if name in _WITH_VALUES else "store_true")
+    for name in _NOT_NEEDED | _UNSUPPORTED:
+        add(_flag(name), help=SUPPRESS, action="store" if name in _WITH_VALUES else "store_true")
     add_allow_failed(parser)
     add_memory_arguments(parser)
 
@@ -69,26 +69,24 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
     from snugfit.server.service import Service, ServiceConfig
     from snugfit.server.starting import ServerConfig, serve, serving_config
 
-    model, settings = _model_in(options), Settings(**take_memory_options(options))
-    for name in (name for name in _NOT_NEEDED if options.pop(name, None)):
-        log.warning("--%s is not needed: %s.", name.replace("_", "-"), _NOT_NEEDED[name])
-    for name in options.keys() & _REFUSED:
-        raise InputError(f"--{name.replace('_', '-')} is not supported. {_REFUSED[name]}")
-    require_min(0, **{name: options.get(name) for name in ("max_images", "max_queue", "shutdown_timeout")})
-    if key := os.environ.get("SNUGFIT_API_KEY") or os.environ.get("VLLM_API_KEY"):
-        options.setdefault("api_keys", [key])
-    if "" in options.get("api_keys", ()):
-        raise InputError("--api-key is empty.")
-    is_worker = _settle_worker(options)
-    refuse_failed(model, options)
-    # LLaVA's page chooses the conversation by this name.
-    options.setdefault("names", [Path(model).absolute().name if is_worker else model])
-    setup = ServerConfig(
-        **{field.name: options.pop(field.name) for field in fields(ServerConfig) if field.name in options}
+    model = _take_model(options)
+    settings = Settings(**take_memory_options(options))
+    _check_peer_flags(options)
+    require_min(
+        0,
+        max_images=options.get("max_images"),
+        max_queue=options.get("max_queue"),
+        shutdown_timeout=options.get("shutdown_timeout"),
     )
-    config = serving_config(model, settings, setup)
+    _resolve_api_keys(options)
+    is_worker = _resolve_llava_worker(options)
+    refuse_failed(model, options)
+    # LLaVA's page chooses the conversation template by this name.
+    options.setdefault("names", [Path(model).absolute().name if is_worker else model])
+    server_config = ServerConfig(**take_fields(options, ServerConfig))
+    config = serving_config(model, settings, server_config)
     if not is_first_rank():
-        load_engine(model, config)  # it works for the first rank, and exits with it
+        load_engine(model, config)  # it runs the worker loop, and exits with the first rank
 
     def announce(url: str, service: Service) -> None:
         if as_json:
@@ -96,25 +94,53 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
         else:
             show(f"Serving {service.name} at {url}, with a context of {service.plan.max_model_len:,} tokens.")
 
-    return 0 if serve(model, config, ServiceConfig(**options), setup, announce) else 1
+    engine_survived = serve(model, config, ServiceConfig(**options), server_config, announce)
+    return 0 if engine_survived else 1
 
 
-def _model_in(options: dict[str, Any]) -> str:
-    if len(given := {options.pop(key, None) for key in ("model", "named_model")} - {None}) != 1:
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _take_model(options: dict[str, Any]) -> str:
+    given = {options.pop("model", None), options.pop("named_model", None)} - {None}
+    if len(given) != 1:
         raise InputError("Give one MODEL, as the first argument or with --model.")
     return given.pop()
 
 
-def _settle_worker(options: dict[str, Any]) -> bool:
-    is_worker = not options.keys().isdisjoint({"controller", "worker", "no_register"})
-    for flag in options.keys() & {"controller", "worker"}:
+def _check_peer_flags(options: dict[str, Any]) -> None:
+    """Takes the flags that are not needed out of `options`, and refuses the unsupported ones."""
+    for name, reason in _NOT_NEEDED.items():
+        if options.pop(name, None):
+            log.warning("%s is not needed: %s.", _flag(name), reason)
+    for name, advice in _UNSUPPORTED.items():
+        if name in options:
+            raise InputError(f"{_flag(name)} is not supported. {advice}")
+
+
+def _resolve_api_keys(options: dict[str, Any]) -> None:
+    key = os.environ.get("SNUGFIT_API_KEY") or os.environ.get("VLLM_API_KEY")
+    if key:
+        options.setdefault("api_keys", [key])
+    if "" in options.get("api_keys", ()):
+        raise InputError("--api-key is empty.")
+
+
+def _resolve_llava_worker(options: dict[str, Any]) -> bool:
+    """Checks the flags of a LLaVA worker, and returns whether any was given. --worker also sets the default port."""
+    is_worker = any(name in options for name in ("controller", "worker", "no_register"))
+    for name in ("controller", "worker"):
+        if name not in options:
+            continue
         try:
-            if (url := urlsplit(options[flag])).scheme not in ("http", "https") or not url.hostname:
+            url = urlsplit(options[name])
+            if url.scheme not in ("http", "https") or not url.hostname:
                 raise ValueError
-            if flag == "worker" and url.port:
+            if name == "worker" and url.port:  # reading a bad port raises ValueError too
                 options.setdefault("port", url.port)
         except ValueError:
-            raise InputError(f"--{flag} {options[flag]}: give a URL such as http://localhost:21001.") from None
+            raise InputError(f"--{name} {options[name]}: give a URL such as http://localhost:21001.") from None
     if options.pop("no_register", False):
         options.pop("controller", None)
     elif is_worker and "controller" not in options:

@@ -1,4 +1,4 @@
-"""Results go to standard output, and all else to standard error. Text from files and models stays text."""
+"""Results go to standard output, and all else to standard error. Both are cleaned of control characters."""
 
 import json
 import logging
@@ -13,20 +13,22 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def is_first_rank() -> bool:
-    """Under torchrun, it speaks for all."""
+    """Under torchrun, only the first rank prints."""
     return os.environ.get("RANK", "0") == "0" or torchrun_size() == 1
 
 
 def printable(text: str) -> str:
-    """Without the characters that a terminal would take as commands."""
+    """The text without the characters that a terminal would take as commands."""
     return _CONTROL.sub("", text)
 
 
 def say(message: str) -> None:
+    """Prints a message to standard error."""
     print(printable(message), file=sys.stderr, flush=True)
 
 
 def show(result: str, end: str = "\n") -> None:
+    """Prints a result to standard output."""
     print(printable(result), end=end, flush=True)
 
 

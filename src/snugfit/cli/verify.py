@@ -7,6 +7,7 @@ import snugfit
 from snugfit.cli.terminal import print_json, say, show
 
 _PROBLEMS_SHOWN = 10
+_SPARKS = "▁▂▃▄▅▆▇█"
 
 EXAMPLES = """
 snugfit verify out
@@ -31,22 +32,24 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
 
 
 def show_verdict(verdict: "snugfit.Verdict") -> None:
-    show(f"{'PASSED' if verdict.passed else 'FAILED'} on {verdict.tokens:,} tokens")
+    outcome = "PASSED" if verdict.passed else "FAILED"
+    show(f"{outcome} on {verdict.tokens:,} tokens")
     if verdict.kl is not None:
         show(f"  KL to source     {verdict.kl:.4f}")
         show(f"  top-1 agreement  {verdict.top1:.1%}")
     if verdict.perplexity is not None:
         source = f", source {verdict.source_perplexity:.2f}" if verdict.source_perplexity else ""
         show(f"  perplexity       {verdict.perplexity:.2f}{source}")
-    if errors := {index: error for index, error in enumerate(verdict.block_errors) if error is not None}:
-        worst = max(errors, key=errors.__getitem__)
+    errors = {index: error for index, error in enumerate(verdict.block_errors) if error is not None}
+    if errors:
+        worst = max(errors, key=lambda index: errors[index])
         show(f"  error by block   {_sparkline(list(errors.values()))} at most {errors[worst]:.1%}, after block {worst}")
     if verdict.fp16_headroom is not None:
         show(f"  float16 headroom {verdict.fp16_headroom:,.2f} times")
     if verdict.answers:
-        ended = sum(answer["ends"] for answer in verdict.answers)
-        loops = sum(answer["loops"] for answer in verdict.answers)
-        show(f"  greedy answers   {ended} of {len(verdict.answers)} end, {loops} loop")
+        ending = [answer for answer in verdict.answers if answer["ends"]]
+        looping = [answer for answer in verdict.answers if answer["loops"]]
+        show(f"  greedy answers   {len(ending)} of {len(verdict.answers)} end, {len(looping)} loop")
     for problem in verdict.problems[:_PROBLEMS_SHOWN]:
         show(f"  problem: {problem}")
     if len(verdict.problems) > _PROBLEMS_SHOWN:
@@ -56,4 +59,6 @@ def show_verdict(verdict: "snugfit.Verdict") -> None:
 
 
 def _sparkline(values: list[float]) -> str:
-    return "".join("▁▂▃▄▅▆▇█"[round(7 * value / (max(values) or 1))] for value in values)
+    highest = max(values) or 1
+    levels = [round((len(_SPARKS) - 1) * value / highest) for value in values]
+    return "".join(_SPARKS[level] for level in levels)

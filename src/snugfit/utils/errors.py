@@ -29,7 +29,9 @@ class RankError(SnugfitError):
     """One of the processes that run the model has died."""
 
 
-def require_min(least: int, **options: int | None) -> None:
+def require_min(minimum: int, **options: int | None) -> None:
+    """Refuses an option that is given and is not a whole number of at least `minimum`. The message names its flag."""
     for name, value in options.items():
-        if value is not None and (not isinstance(value, int) or value < least):
-            raise InputError(f"--{name.replace('_', '-')} must be a whole number, {least} or more, not {value!r}.")
+        if value is not None and (not isinstance(value, int) or value < minimum):
+            flag = "--" + name.replace("_", "-")
+            raise InputError(f"{flag} must be a whole number, {minimum} or more, not {value!r}.")

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from snugfit.utils.machine import resident_memory
 from snugfit.utils.units import format_size
 
-ProgressCallback = Callable[[str, float], None]  # what is being worked on, and the share that is done
+ProgressCallback = Callable[[str, float], None]  # what is being worked on, and the fraction that is done
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -25,18 +25,19 @@ def progress_bar(title: str, shown: bool = True) -> Iterator[ProgressCallback]:
         yield silent
         return
     console = Console(stderr=True, markup=False, highlight=False)
-    columns = TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False)
-    started, printed = time.monotonic(), -float("inf")
+    columns = [TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False)]
+    started_at = time.monotonic()
+    printed_at = -float("inf")
 
     def update(label: str, done: float) -> None:
-        nonlocal printed
+        nonlocal printed_at
         now = time.monotonic()
-        left = timedelta(seconds=round((now - started) * (1 - done) / done)) if done else "?"
-        status = f"{label}, {left} left, {format_size(resident_memory())} in use"
+        time_left = timedelta(seconds=round((now - started_at) * (1 - done) / done)) if done else "?"
+        status = f"{label}, {time_left} left, {format_size(resident_memory())} in use"
         bar.update(task, completed=done, description=status)
-        if not console.is_terminal and now - printed > _SECONDS_BETWEEN_LINES:
+        if not console.is_terminal and now - printed_at > _SECONDS_BETWEEN_LINES:
             console.print(f"{title} {done:.0%}: {status}", soft_wrap=True)
-            printed = now
+            printed_at = now
 
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2)
     task = bar.add_task("", total=1)

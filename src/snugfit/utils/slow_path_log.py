@@ -8,7 +8,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SlowPathLog:
-    """A model's plan shares the list, so it also shows those that are found as the model runs."""
+    """Logs each slow path once. A model's plan holds the same list, so it also shows those found as the model runs."""
 
     sentences: list[str] = field(default_factory=list)
 
