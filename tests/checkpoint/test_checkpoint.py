@@ -37,7 +37,7 @@ def test_shards_filled_in_any_order_are_read_by_the_safetensors_library(specs, l
         assert sum(sizes) <= limit or len(sizes) == 1
 
 
-def cut(path):
+def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])
 
 
@@ -48,7 +48,7 @@ def lie_about_a_shape(path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda f: cut(f / "model.safetensors"), r"model.safetensors is cut short.*inside model\."),
+        (lambda f: truncate(f / "model.safetensors"), r"model.safetensors is cut short.*inside model\."),
         (lambda f: (f / "model.safetensors").write_bytes(b""), "model.safetensors is cut short"),
         (lambda f: (f / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS"),
         (lambda f: lie_about_a_shape(f / "model.safetensors"), "the header gives .*weight 67,584 bytes"),

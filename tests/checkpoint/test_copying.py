@@ -72,7 +72,7 @@ def test_only_what_the_model_needs_is_copied_and_the_rest_is_listed_once(source,
     COMMANDS[command](source, out, copy=["evals/*.json"])
     documents = {"README.md", "snugfit.json", "snugfit-report.html"}
     assert files_of(out).keys() - documents == {*names_in(llama), *NEEDED, "evals/mmlu.json"}
-    (note,) = (message for message in caplog.messages if "Leaving out" in message)
+    [note] = [message for message in caplog.messages if "Leaving out" in message]
     assert all(name in note for name in (".env", "checkpoint-5/", "dangling", "recipe.yaml", "--copy"))
 
 
@@ -253,19 +253,34 @@ def test_a_failed_model_replaces_no_other_through_convert(compressed, llama, out
 
 def test_licences_are_told_from_private_files_and_unusual_names_are_noted(source, caplog):
     unusual = [
-        *("LICENSE.model", "LICENSE.gemma", "LICENSE.apache", "LICENSE-CC-BY-4.0", "LICENSE-ACME"),
-        *("Llama3_License.txt", "NVIDIA-Open-Model-License.pdf", "Gemma Terms of Use.txt"),
-        *("Tongyi Qianwen LICENSE AGREEMENT", "ThirdPartyNotices.txt", "LICENSES/Zlib.txt"),
+        "LICENSE.model",
+        "LICENSE.gemma",
+        "LICENSE.apache",
+        "LICENSE-CC-BY-4.0",
+        "LICENSE-ACME",
+        "Llama3_License.txt",
+        "NVIDIA-Open-Model-License.pdf",
+        "Gemma Terms of Use.txt",
+        "Tongyi Qianwen LICENSE AGREEMENT",
+        "ThirdPartyNotices.txt",
+        "LICENSES/Zlib.txt",
     ]
     private = [
-        *("LICENSE_SERVER_TOKEN.txt", "LICENSE.ENV", "DRIVERS_LICENSE.pdf", "FISHING_LICENSE.pdf"),
-        *("EVICTION NOTICE.pdf", "notices/layoffs.docx", "NOTICE/a.txt", "model_license.py", "LICENSES/key.txt"),
+        "LICENSE_SERVER_TOKEN.txt",
+        "LICENSE.ENV",
+        "DRIVERS_LICENSE.pdf",
+        "FISHING_LICENSE.pdf",
+        "EVICTION NOTICE.pdf",
+        "notices/layoffs.docx",
+        "NOTICE/a.txt",
+        "model_license.py",
+        "LICENSES/key.txt",
     ]
     before = copied(source)
     fill(source, dict.fromkeys([*unusual, *private, "COPYING", "README.md"], b""))
     assert copied(source) - before == {*unusual, "COPYING", "README.md"}
     SideFiles.of(Checkpoint(source)).note_left_out()
-    (note,) = (message for message in caplog.messages if "as licences" in message)
+    [note] = [message for message in caplog.messages if "as licences" in message]
     assert all(name in note for name in unusual)
     assert "COPYING" not in note and "README" not in note
 

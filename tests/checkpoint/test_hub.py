@@ -50,7 +50,7 @@ def test_the_cache_serves_when_the_hub_cannot_be_asked(hub, monkeypatch, caplog,
 
 
 @pytest.mark.parametrize(
-    ("refusal", "token", "advice"),
+    ("response", "token", "advice"),
     [
         ((403, "GatedRepo", "You are not in the authorized list."), "made-up", "Accept its terms at .*/owner/tiny.$"),
         ((401, "GatedRepo", "Access is restricted."), "", "Accept its terms.*hf auth login"),
@@ -60,11 +60,12 @@ def test_the_cache_serves_when_the_hub_cannot_be_asked(hub, monkeypatch, caplog,
         ((403, "", "Enable access to gated repositories in your token."), "made-up", "$"),
     ],
 )
-def test_a_refusal_gives_the_hubs_reason(hub, monkeypatch, refusal, token, advice):
-    hub.refusal = refusal
+def test_an_http_error_gives_the_hubs_reason(hub, monkeypatch, response, token, advice):
+    hub.refusal = response
+    status, _, reason = response
     monkeypatch.setenv("HF_TOKEN", token)
     for command in (locate, snugfit.inspect):
-        with pytest.raises(snugfit.InputError, match=f"(?s){refusal[0]}: {refusal[2]}.*{advice}"):
+        with pytest.raises(snugfit.InputError, match=f"(?s){status}: {reason}.*{advice}"):
             command(NAME)
 
 

@@ -220,11 +220,11 @@ def test_a_source_whose_weights_are_links_into_the_output_is_refused(source, out
 
 
 @pytest.mark.parametrize("name", ["new/draft.md", "model/sketch.stl", "journal/monday.txt", "lock"])
-def test_a_work_folder_that_is_not_snugfits_is_left_alone(out, name):
-    work = fill(out.with_name(".out.partial"), {name: b"mine"})
+def test_a_work_dir_that_is_not_snugfits_is_left_alone(out, name):
+    work_dir = fill(out.with_name(".out.partial"), {name: b"mine"})
     with pytest.raises(snugfit.InputError, match="holds something else"):
         overwrite(out)
-    assert files_of(work) == {name: b"mine"}
+    assert files_of(work_dir) == {name: b"mine"}
 
 
 def test_a_failed_run_leaves_the_old_output_and_nothing_else(out):
@@ -245,7 +245,7 @@ def test_an_output_set_aside_by_a_killed_run_comes_back(out):
     assert (out / "model").read_text() == "kept"
 
 
-def test_two_runs_cannot_share_an_output(out):
+def test_two_runs_cannot_write_the_same_output(out):
     with staged(out) as folder:
         (folder / "first").touch()
         with pytest.raises(snugfit.InputError, match="Another snugfit run"), staged(out):

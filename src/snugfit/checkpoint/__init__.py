@@ -1,1 +1,1 @@
-"""A checkpoint's files: config, safetensors headers, streamed reads and writes, side files."""
+"""Reads and writes a checkpoint's files: the config, safetensors shards, tokenizer files and snugfit.json."""

@@ -1,4 +1,4 @@
-"""Which of the source's other files go into the output. It is made for publishing, so the rest stay behind."""
+"""Chooses the source's files that are copied to the output. It may be published, so all others stay behind."""
 
 import glob
 import logging
@@ -20,7 +20,7 @@ from snugfit.utils.errors import InputError
 log = logging.getLogger(__name__)
 
 NEWER_SOURCE_CARD = f"NEWER_{SOURCE_CARD}"
-# Wrong of any other weights, and an engine may believe them.
+# These hold or describe the source's weights. They would be wrong beside new weights, and an engine may trust them.
 _ABOUT_WEIGHTS = (
     *sidefiles.WEIGHTS,
     *sidefiles.CONSOLIDATED,
@@ -39,7 +39,7 @@ _ABOUT_WEIGHTS = (
     "*.md5",
     "*.sha256",
 )
-# These may be the model again or something that it needs, so only their exact name copies them.
+# These may be another copy of the weights, or something that the model needs, so only their exact name copies them.
 _MAY_BE_WEIGHTS = (
     "*.safetensors",
     "*model*.bin",
@@ -58,13 +58,13 @@ _MAX_LISTED = 20
 
 @dataclass(frozen=True)
 class SideFiles:
-    """Paths are relative to the source's folder."""
+    """The source's files other than its weights, by why they are copied. Paths are relative to `folder`."""
 
     folder: Path
-    loading: list[Path]
+    loading: list[Path]  # the tokenizer, chat template and whatever else the model needs to load
     notices: list[Path]  # licences, and the model card, which names one
     requested: list[Path]  # by --copy
-    rewritten: list[Path]  # the weights, the config and snugfit's own documents
+    rewritten: list[Path]  # written anew and not copied: the weights, the config and snugfit's documents
 
     @classmethod
     def of(cls, source: Checkpoint, patterns: Sequence[str] = (), *, for_gguf: bool = False) -> "SideFiles":
@@ -77,33 +77,45 @@ class SideFiles:
         loading = [] if for_gguf else sidefiles.loading_files(folder)
         notices = [path for path in [*legal_files(folder), *_cards(folder)] if path not in rewritten]
         matched = {path for pattern in patterns for path in _requested(folder, pattern, rewritten)}
-        chosen = cls(folder, loading, notices, sorted(matched - {*loading, *notices}), rewritten)
-        check_inside(folder, chosen.paths)
-        return chosen
+        requested = sorted(matched - {*loading, *notices})
+        side_files = cls(folder, loading=loading, notices=notices, requested=requested, rewritten=rewritten)
+        check_inside(folder, side_files.paths)
+        return side_files
 
     @property
     def paths(self) -> list[Path]:
         return [*self.loading, *self.notices, *self.requested]
 
     def note_left_out(self, also_copied: Iterable[Path] = ()) -> None:
+        """Logs the files that are not copied, and those that are copied only because they look like licences."""
         handled = {*self.paths, *self.rewritten, *also_copied}
-        if names := names_outside(self.folder, handled):
-            log.warning("Leaving out what the model does not need: %s. --copy PATTERN adds files.", listed(names))
+        left_out = names_outside(self.folder, handled)
+        if left_out:
+            log.warning("Leaving out what the model does not need: %s. --copy PATTERN adds files.", listed(left_out))
         cards = _cards(self.folder)
-        if unusual := [path for path in self.notices if path not in cards and not has_default_name(path)]:
+        unusual = [path for path in self.notices if path not in cards and not has_default_name(path)]
+        if unusual:
             log.warning("Copying as licences or notices, by their names: %s.", listed(unusual))
 
 
 def fetch_requested(model: str | os.PathLike[str], patterns: Sequence[str]) -> None:
-    """Of a hub model, only what it needs has been downloaded. This may fetch a little more than `--copy` takes."""
+    """Downloads the files of a hub model that `--copy` asks for. It may download a few more than are copied."""
     if not patterns or not is_hub_name(model):
         return
     repository = Repository.open(str(model))
-    loose = [Path(pattern).as_posix().replace("**/", "*") + rest for pattern in patterns for rest in ("", "/*")]
-    matched = (file for file in repository.files if sidefiles.is_named(Path(file), loose))
-    exact = set(map(Path, patterns))
-    allowed = (file for file in matched if not _is_about_weights(Path(file), []))
-    repository.fetch(file for file in allowed if Path(file) in exact or not _is_called(Path(file), _MAY_BE_WEIGHTS))
+    loose_patterns = []
+    for pattern in patterns:
+        loose = Path(pattern).as_posix().replace("**/", "*")
+        loose_patterns += [loose, f"{loose}/*"]  # it may name a folder
+    exact_names = set(map(Path, patterns))
+    wanted = []
+    for file in repository.files:
+        path = Path(file)
+        if not sidefiles.is_named(path, loose_patterns) or _is_about_weights(path, rewritten=[]):
+            continue
+        if path in exact_names or not _name_matches(path, _MAY_BE_WEIGHTS):
+            wanted.append(file)
+    repository.fetch(wanted)
 
 
 def copy_files(folder: Path, files: Iterable[Path], target: Path) -> None:
@@ -130,7 +142,7 @@ def check_inside(folder: Path, files: Iterable[Path]) -> None:
 
 
 def names_outside(folder: Path, paths: Collection[Path]) -> list[str]:
-    """All else in the folder. A subfolder that holds none of `paths` is one name, and is not read."""
+    """Lists what the folder holds apart from `paths`. A subfolder with none of them is one name, and is not read."""
     parents = {parent for path in paths for parent in path.parents}
 
     def names_in(directory: Path) -> Iterator[str]:
@@ -155,7 +167,7 @@ def _cards(folder: Path) -> list[Path]:
 
 
 def _requested(folder: Path, pattern: str, rewritten: list[Path]) -> list[Path]:
-    """As in a shell, only a dot matches a hidden file's dot. A folder stands for the files in it."""
+    """The files that a `--copy` pattern selects. As in a shell, `*` skips hidden files. A folder means its files."""
     if not pattern or leaves_folder(pattern):
         raise InputError(f"--copy {pattern}: give a name or pattern inside the model's folder, such as 'evals/*.json'.")
     names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207, as pathlib's matches hidden files
@@ -183,26 +195,28 @@ def _files_under(folder: Path, path: Path) -> Iterator[Path]:
 
 
 def _is_about_weights(path: Path, rewritten: list[Path]) -> bool:
-    return any(map(path.is_relative_to, rewritten)) or _is_called(path, _ABOUT_WEIGHTS)
+    return any(map(path.is_relative_to, rewritten)) or _name_matches(path, _ABOUT_WEIGHTS)
 
 
 def _may_be_about_weights(file: Path) -> bool:
     if file.name == CONFIG and file.is_file():
         return b'"quantization_config"' in file.read_bytes()
-    return _is_called(file, _MAY_BE_WEIGHTS)
+    return _name_matches(file, _MAY_BE_WEIGHTS)
 
 
-def _is_called(path: Path, patterns: Iterable[str]) -> bool:
-    """In whatever folder and letter case."""
+def _name_matches(path: Path, patterns: Iterable[str]) -> bool:
+    """Whether the file's name matches a pattern, whatever its folder and letter case."""
     return sidefiles.is_named(Path(path.name.lower()), patterns)
 
 
 def _is_in_hub_cache(path: Path) -> bool:
-    """It keeps contents in a folder of blobs: inside a model's folder, or shared and beside it."""
-    return any(
-        parent.name == "blobs" and (parent.parent.name.startswith("models--") or any(parent.parent.glob("models--*")))
-        for parent in path.parents
-    )
+    """The hub cache keeps contents in a `blobs` folder, either inside a model's folder or beside all of them."""
+    for parent in path.parents:
+        if parent.name != "blobs":
+            continue
+        if parent.parent.name.startswith("models--") or any(parent.parent.glob("models--*")):
+            return True
+    return False
 
 
 def _is_private(path: Path) -> bool:

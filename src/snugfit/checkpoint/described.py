@@ -1,4 +1,4 @@
-"""A checkpoint known by its config alone."""
+"""A checkpoint opened from its config alone, without downloading or reading its weights."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Which of a hub model's files a job needs. Many hold the same weights twice over, or a trainer's state."""
+"""Downloads only the files of a hub model that a job needs. Many hold their weights twice, or a trainer's state."""
 
 import re
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ _WEIGHTS = (
 )
 _NOT_THE_MODEL = ("training_args*", "optimizer*", "scheduler*", "consolidated*", "adapter_*", llava.PROJECTOR_FILE)
 _CONFIGS = ("*config.json", "*.index.json", "snugfit.json")
-_BULK = re.compile(
+_LARGE_FILE = re.compile(
     r"\.(safetensors|bin|pt|pth|ckpt|pkl|np[yz]|h5|msgpack|ot|gguf|ggml|onnx|onnx_data|tflite|task|nemo"
     r"|zip|tar|gz|zst|parquet|arrow|jsonl|csv|png|jpe?g|gif|webp|mp[34]|mov|wav)$|tfevents",
     re.IGNORECASE,
@@ -36,15 +36,16 @@ def fetch_configs(repository: Repository) -> None:
 
 
 def fetch_small_files(repository: Repository) -> None:
-    beside = [file for file in _model_files(repository) if not _BULK.search(file)]
-    repository.fetch({*beside, *_matching(repository.files, _NEEDED_IN_SUBFOLDERS)})
+    small_files = [file for file in _model_files(repository) if not _LARGE_FILE.search(file)]
+    repository.fetch({*small_files, *_matching(repository.files, _NEEDED_IN_SUBFOLDERS)})
 
 
 def fetch_weights(repository: Repository) -> None:
-    """After the small files, which have the indexes."""
+    """Call this after the configs are fetched, because an index names the shards to download."""
     folders = _model_folders(repository)
     weights = [file for folder in folders for file in _weights_in(repository, folder)]
-    if repository.failure and not (weights and set(weights) <= set(repository.files)):
+    has_all_weights = bool(weights) and set(weights) <= set(repository.files)
+    if repository.failure and not has_all_weights:
         raise InputError(f"The cache lacks weights of {repository.name}. {repository.failure}")
     # The reader refuses an adapter beside the weights, and must see it to do so.
     extras = _matching(repository.files, [llava.PROJECTOR_FILE, "adapter_model.*"])
@@ -56,10 +57,14 @@ def _weights_in(repository: Repository, folder: Path) -> list[str]:
     names = sorted(set(names) - set(_matching(names, _NOT_THE_MODEL)))
     named = _config(repository).get("transformers_weights")
     patterns = [named, *_WEIGHTS] if isinstance(named, str) else _WEIGHTS
-    chosen = next(filter(None, (_matching(names, [pattern]) for pattern in patterns)), [])
+    chosen: list[str] = []
+    for pattern in patterns:
+        chosen = _matching(names, [pattern])
+        if chosen:
+            break
     if len(chosen) == 1 and chosen[0].endswith(".json"):
-        listed = read_json(repository.folder / folder / chosen[0]).get("weight_map")
-        chosen = [str(shard) for shard in listed.values()] if isinstance(listed, dict) else []
+        weight_map = read_json(repository.folder / folder / chosen[0]).get("weight_map")
+        chosen = [str(shard) for shard in weight_map.values()] if isinstance(weight_map, dict) else []
     return [(folder / name).as_posix() for name in chosen]
 
 

@@ -1,4 +1,4 @@
-"""Writes that outlast a power cut."""
+"""Writes that survive a power failure."""
 
 import os
 from collections.abc import Iterable
@@ -18,8 +18,8 @@ def sync(paths: Iterable[Path]) -> None:
 
 
 def write_json_atomically(path: Path, value: dict[str, Any]) -> None:
-    draft = path.with_name("draft.json")
-    write_json(draft, value)
-    sync([draft])
-    draft.rename(path)
+    temporary = path.with_name("draft.json")
+    write_json(temporary, value)
+    sync([temporary])
+    temporary.rename(path)
     sync([path.parent])

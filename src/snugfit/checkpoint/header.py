@@ -7,7 +7,7 @@ import os
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,18 @@ DTYPE_BITS = {
     "F4": 4,
 }
 TORCH_NAMES = {
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu", "U8": "uint8", "BOOL": "bool"},
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "U8": "uint8",
+    "BOOL": "bool",
 }
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 
@@ -37,11 +46,13 @@ class TensorSpec:
 
     @property
     def nbytes(self) -> int:
-        return _size(self.dtype, *self.shape)
+        return _nbytes(self.dtype, *self.shape)
 
 
 @dataclass(frozen=True)
 class StoredTensor(TensorSpec):
+    """A tensor whose data starts at `offset` in a file, and is read on demand."""
+
     path: Path
     offset: int
 
@@ -55,15 +66,14 @@ class StoredTensor(TensorSpec):
         """Fills the buffer with `count` pieces of one size, which lie `stride` bytes apart."""
         size = buffer.nbytes // count
         if size == stride:
-            return self.read_into(buffer, start)
+            self.read_into(buffer, start)
+            return
         with self.path.open("rb", buffering=0) as file:
             for index in range(count):
-                if (
-                    os.preadv(file.fileno(), [buffer[index * size :][:size]], self.offset + start + index * stride)
-                    != size
-                ):
+                piece = buffer[index * size : (index + 1) * size]
+                position = self.offset + start + index * stride
+                if os.preadv(file.fileno(), [piece], position) != size:
                     raise InputError(f"{self.path} was cut short while it was being read.")
-        return None
 
     def pieces(self) -> Iterator[memoryview]:
         for start in range(0, self.nbytes, PIECE_BYTES):
@@ -72,12 +82,15 @@ class StoredTensor(TensorSpec):
             yield piece
 
     def checksum(self) -> int:
-        return reduce(lambda so_far, piece: zlib.crc32(piece, so_far), self.pieces(), 0)
+        checksum = 0
+        for piece in self.pieces():
+            checksum = zlib.crc32(piece, checksum)
+        return checksum
 
 
 @dataclass(frozen=True)
 class HeldTensor(StoredTensor):
-    """One that is in memory or mapped."""
+    """A tensor whose data is already in memory, or memory-mapped."""
 
     data: memoryview
 
@@ -87,7 +100,8 @@ class HeldTensor(StoredTensor):
     def read_strided(self, buffer: memoryview, start: int, stride: int, count: int) -> None:
         size = buffer.nbytes // count
         for index in range(count):
-            self.read_into(buffer[index * size :][:size], start + index * stride)
+            piece = buffer[index * size : (index + 1) * size]
+            self.read_into(piece, start + index * stride)
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -97,15 +111,16 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
+    """A safetensors file holds 8 bytes that give the header's length, the header in JSON, and then the data."""
     refuse_lfs_pointer(path)
-    size = path.stat().st_size
+    file_size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        if length > min(size - 8, MAX_HEADER_BYTES):
+        if length > min(file_size - 8, MAX_HEADER_BYTES):
             raise InputError(f"{path} is cut short or is not a safetensors file. Download it again.")
         header = file.read(length)
     tensors = parse_header(header, path)
-    _check_extents(tensors, path, 8 + length, size)
+    _check_extents(tensors, path, data_start=8 + length, file_size=file_size)
     return tensors
 
 
@@ -114,13 +129,17 @@ def parse_header(header: bytes, path: Path) -> dict[str, StoredTensor]:
         entries = json.loads(header).items()
     except (ValueError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} has a damaged header ({error}). Download it again.") from None
-    return {name: _parse_entry(name, entry, path, 8 + len(header)) for name, entry in entries if name != "__metadata__"}
+    data_start = 8 + len(header)
+    return {name: _parse_entry(name, entry, path, data_start) for name, entry in entries if name != "__metadata__"}
 
 
 def _parse_entry(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
     try:
-        dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-        size, offset = _size(dtype, *shape), data_start + operator.index(begin)
+        dtype = entry["dtype"]
+        shape = tuple(entry["shape"])
+        begin, end = entry["data_offsets"]
+        size = _nbytes(dtype, *shape)
+        offset = data_start + operator.index(begin)  # operator.index refuses anything but an integer
         stated = operator.index(end) - begin
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{path}: the header's entry for {name} has no valid dtype, shape and offsets.") from None
@@ -130,23 +149,26 @@ def _parse_entry(name: str, entry: Any, path: Path, data_start: int) -> StoredTe
 
 
 @lru_cache(maxsize=1024, typed=True)  # a hundred thousand tensors have a few dozen shapes
-def _size(dtype: str, *shape: int) -> int:
+def _nbytes(dtype: str, *shape: int) -> int:
     if min(map(operator.index, shape), default=0) < 0:
         raise ValueError(shape)
     return math.prod(shape) * DTYPE_BITS[dtype] // 8
 
 
-def _check_extents(tensors: Mapping[str, StoredTensor], path: Path, position: int, size: int) -> None:
-    for offset, nbytes, name in sorted((tensor.offset, tensor.nbytes, name) for name, tensor in tensors.items()):
+def _check_extents(tensors: Mapping[str, StoredTensor], path: Path, data_start: int, file_size: int) -> None:
+    """Refuses tensors that overlap, or that run past the end of the file."""
+    extents = sorted((tensor.offset, tensor.nbytes, name) for name, tensor in tensors.items())
+    position = data_start
+    for offset, nbytes, name in extents:
         if offset < position:
             raise InputError(f"{path}: the header places {name} over other data. Download the file again.")
         position = offset + nbytes
-        if position > size:
-            raise InputError(f"{path} is cut short: it ends at byte {size:,}, inside {name}. Download it again.")
+        if position > file_size:
+            raise InputError(f"{path} is cut short: it ends at byte {file_size:,}, inside {name}. Download it again.")
 
 
 def encode_header(specs: Mapping[str, TensorSpec]) -> bytes:
-    """The start of a file that holds these tensors in this order."""
+    """The length prefix and the padded header of a file that holds these tensors in this order."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     position = 0
     for name, spec in specs.items():

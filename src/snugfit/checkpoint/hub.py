@@ -1,4 +1,4 @@
-"""A model on the Hugging Face hub, or what the cache has of it when the hub cannot be asked."""
+"""A model on the Hugging Face hub, or its cached files when the hub cannot be reached."""
 
 import glob
 import logging
@@ -19,19 +19,19 @@ class Repository:
     name: str
     folder: Path  # in the cache, and named after the revision
     files: list[str]
-    failure: str | None  # why the hub gave no list, so that `files` are those in the cache
+    failure: str | None  # why the hub could not list the files; `files` are then those in the cache
 
     @classmethod
     def open(cls, name: str) -> "Repository":
-        """As in transformers, config.json comes first and settles the revision. What is no model costs no download."""
+        """Fetches config.json first, as transformers does. That pins the revision, and fails early on a non-model."""
         from huggingface_hub import constants, model_info
 
         with hub_errors(name):
-            folder = _first_file(name).parent
+            folder = _download_config(name).parent
         try:
             listed = model_info(name, revision=folder.name, timeout=_TIMEOUT_SECONDS).siblings or []
         except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-            failure = _explained(name, error)
+            failure = _explain_error(name, error)
             if not constants.HF_HUB_OFFLINE:
                 log.warning("Using the cache's copy of %s. %s", name, failure)
             cached = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
@@ -56,19 +56,19 @@ def hub_errors(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise InputError(f"{name} is not a folder, and could not be fetched. {_explained(name, error)}") from error
+        raise InputError(f"{name} is not a folder, and could not be fetched. {_explain_error(name, error)}") from error
 
 
-def _first_file(name: str) -> Path:
+def _download_config(name: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     try:
         return Path(hf_hub_download(name, "config.json"))
     except errors.RemoteEntryNotFoundError:
-        return Path(hf_hub_download(name, "adapter_config.json"))  # so that the refusal can name its base model
+        return Path(hf_hub_download(name, "adapter_config.json"))  # so that the error can name its base model
 
 
-def _explained(name: str, error: BaseException) -> str:
+def _explain_error(name: str, error: BaseException) -> str:
     from huggingface_hub import constants, errors
 
     # The client wraps the true cause in one about its cache.
@@ -82,7 +82,8 @@ def _explained(name: str, error: BaseException) -> str:
             return cause
         return f"{constants.ENDPOINT} cannot be reached ({cause}). Check the connection."
     status = error.response.status_code
-    reason = "".join(filter(str.isprintable, error.server_message or error.response.reason_phrase))
+    message = error.server_message or error.response.reason_phrase
+    reason = "".join(filter(str.isprintable, message))
     answer = f"Hugging Face answered {status}: {reason.rstrip('.'):.500}."
     if isinstance(error, errors.GatedRepoError):
         log_in = ", and log in with `hf auth login`" if status == 401 else ""
@@ -98,7 +99,7 @@ def _explained(name: str, error: BaseException) -> str:
 def _advice_on_access(status: int) -> str:
     from huggingface_hub import get_token
 
-    if not get_token():  # the hub then answers the same for a private model as for none
+    if not get_token():  # without one, the hub answers the same for a private model as for a missing one
         return "Check the name. A private model needs `hf auth login`."
     if status == 401:
         return "Your token was refused. Set HF_TOKEN to a valid one, or unset it and run `hf auth login`."

@@ -1,4 +1,4 @@
-"""Licences and notices, known by their names. A file that is published cannot be taken back, so doubt leaves it out."""
+"""Finds licences and notices by their names. Publishing cannot be undone, so a doubtful file is left out."""
 
 import re
 from pathlib import Path
@@ -23,7 +23,7 @@ _PRIVATE_WORD = re.compile(
 
 
 def legal_files(folder: Path) -> list[Path]:
-    """Relative to the folder."""
+    """The licences and notices in the folder, as relative paths."""
     found = [path for path in folder.iterdir() if _is_legal(path)]
     if (folder / _FOLDER).is_dir():
         found += filter(_may_be_legal, (folder / _FOLDER).iterdir())
@@ -38,13 +38,16 @@ def _is_legal(path: Path) -> bool:
     if not _LEGAL_WORD.search(path.name) or not _may_be_legal(path):
         return False
     title = path.stem if path.suffix.lower() in _TEXT_SUFFIXES else path.name
-    known = [bool(_KNOWN_WORD.fullmatch(word)) for word in _words(_LEGAL_WORD.sub(" ", title))]
-    if all(known):
+    other_words = _words(_LEGAL_WORD.sub(" ", title))
+    is_known = [bool(_KNOWN_WORD.fullmatch(word)) for word in other_words]
+    if all(is_known):
         return True
-    # A word that is not known may be a vendor's name. Beside NOTICE, it may be anything.
+    # Beside LICENSE, an unknown word may be a vendor's name. Beside NOTICE, it may be anything.
     if not _TERMS_WORD.search(title):
         return False
-    return any(known) or (bool(_CAPITAL_LICENCE.fullmatch(title)) and path.suffix.lower() in _PLAIN_SUFFIXES)
+    if any(is_known):
+        return True
+    return bool(_CAPITAL_LICENCE.fullmatch(title)) and path.suffix.lower() in _PLAIN_SUFFIXES
 
 
 def _may_be_legal(path: Path) -> bool:

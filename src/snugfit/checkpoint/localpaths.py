@@ -17,7 +17,7 @@ _LOCAL_PATH = re.compile(r"(~|\.{1,2}|[A-Za-z]:)?[/\\].")
 
 
 def remove_local_paths(folder: Path) -> None:
-    """A file that has none keeps its bytes."""
+    """Rewrites the folder's configs without local paths. A file that has none keeps its bytes."""
     for name in files_named(folder, *CONFIGS):
         stored = read_json(folder / name)
         cleaned = without_local_paths(stored, folder)
@@ -28,10 +28,13 @@ def remove_local_paths(folder: Path) -> None:
 
 
 def without_local_paths(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if not _is_local_path(key, value, folder)}
-    return {
-        key: without_local_paths(value, folder) if isinstance(value, dict) else value for key, value in kept.items()
-    }
+    cleaned = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            cleaned[key] = without_local_paths(value, folder)
+        elif not _is_local_path(key, value, folder):
+            cleaned[key] = value
+    return cleaned
 
 
 def _is_local_path(key: str, value: Any, folder: Path) -> bool:
@@ -41,4 +44,5 @@ def _is_local_path(key: str, value: Any, folder: Path) -> bool:
         return True
     if not (_PATH_KEY.search(str(key)) and _LOCAL_PATH.match(value)):
         return False
-    return leaves_folder(value) or not os.path.lexists(folder / value)  # the model's code may open its own files so
+    # A relative path to a file in the folder stays, because the model's code may open it.
+    return leaves_folder(value) or not os.path.lexists(folder / value)

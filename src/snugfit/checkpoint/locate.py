@@ -1,4 +1,4 @@
-"""From MODEL, a folder or a Hugging Face name, to a folder."""
+"""Resolves MODEL, a folder or a Hugging Face name, to a local folder."""
 
 import os
 import re
@@ -27,7 +27,7 @@ def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
 
 
 def locate_without_weights(model: str | os.PathLike[str]) -> Path:
-    """With the tokenizer and the other small files."""
+    """As `locate`, but downloads only the configs, the tokenizer and the other small files."""
     if not is_hub_name(model):
         return locate(model)
     repository = Repository.open(str(model))

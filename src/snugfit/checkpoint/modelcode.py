@@ -1,4 +1,4 @@
-"""A model's own Python files: those that its configs name, and what they import. Nothing is run."""
+"""Finds a model's remote code: the Python files that its configs name, and what they import. Nothing is run."""
 
 import ast
 from collections.abc import Iterable, Iterator
@@ -12,20 +12,21 @@ _CUSTOM_GENERATE = Path("custom_generate/generate.py")  # transformers looks for
 
 
 def code_files(folder: Path, configs: Iterable[Path]) -> list[Path]:
-    """Relative to the folder, as `configs` are. With the vocabulary files that a tokenizer's code names."""
-    waiting = [_CUSTOM_GENERATE]
+    """The code, and the vocabulary files that a tokenizer's code names. All paths are relative to the folder."""
+    pending = [_CUSTOM_GENERATE]
     for config in configs:
         if (folder / config).is_file():
-            waiting += map(_module_of, _class_references(read_json(folder / config)))
+            pending += map(_module_of, _class_references(read_json(folder / config)))
     found: set[Path] = set()
-    while waiting:
-        path = waiting.pop()
+    while pending:
+        path = pending.pop()
         if path in found or path.is_absolute() or ".." in path.parts or not (folder / path).is_file():
             continue
         found.add(path)
         if path.suffix == ".py":
             tree = _parse(folder / path)
-            waiting += [*_relative_imports(tree, path), *_vocabulary_files(tree)]
+            pending += _relative_imports(tree, path)
+            pending += _vocabulary_files(tree)
     return sorted(found)
 
 
@@ -41,8 +42,10 @@ def _strings(value: Any) -> Iterator[str]:
     """A tokenizer's entry is a pair, of a slow class and a fast one, either of which may be null."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _strings(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
             yield from _strings(item)
 
 
@@ -60,14 +63,15 @@ def _parse(path: Path) -> ast.Module:
 
 
 def _relative_imports(tree: ast.Module, path: Path) -> Iterator[Path]:
-    """Every file that they may mean. transformers finds no other imports in a model's folder."""
+    """Every file that a relative import may refer to. transformers follows no other imports in a model's folder."""
     for node in ast.walk(tree):
         if not isinstance(node, ast.ImportFrom) or not 0 < node.level <= len(path.parents):
             continue
         package = path.parents[node.level - 1]
+        module_names = node.module.split(".") if node.module else []
         for alias in node.names:
             module = package
-            for name in filter(None, [*(node.module or "").split("."), alias.name]):
+            for name in [*module_names, alias.name]:
                 yield module / "__init__.py"
                 yield module / f"{name}.py"
                 module /= name
@@ -80,4 +84,6 @@ def _vocabulary_files(tree: ast.Module) -> Iterator[Path]:
             continue
         target = node.targets[0] if isinstance(node, ast.Assign) else node.target
         if ast.unparse(target).lower().endswith("vocab_files_names"):
-            yield from (Path(str(name.value)) for name in node.value.values if isinstance(name, ast.Constant))
+            for name in node.value.values:
+                if isinstance(name, ast.Constant):
+                    yield Path(str(name.value))

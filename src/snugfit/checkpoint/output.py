@@ -1,4 +1,4 @@
-"""An output that is built beside its place, and takes the place of nothing but another checkpoint."""
+"""Builds the output in a work directory and then moves it into place. It replaces nothing but another checkpoint."""
 
 import fcntl
 import logging
@@ -49,7 +49,7 @@ def check_output(out: Path, source: Path, overwrite: bool, *inputs: Path, is_ggu
 
 
 def names_a_file(out: Path) -> bool:
-    """Whether a GGUF output is the file alone."""
+    """Whether a GGUF output is a single file rather than a folder."""
     return out.suffix == ".gguf" and not out.is_dir()
 
 
@@ -65,13 +65,13 @@ def is_occupied(out: Path) -> bool:
 
 
 def set_aside(folder: Path, out: Path, reason: str) -> Path:
-    """Keeps a complete checkpoint that may not take the place of `out`."""
+    """Renames a complete checkpoint that may not replace `out` to `out.REASON`, and returns the new path."""
     out = out.resolve()
     return folder.rename(unused_name(out.with_name(f"{out.name}.{reason}")))
 
 
 def disk_shortage(out: Path, size: int) -> str | None:
-    """What an unfinished run has written counts as free."""
+    """A message if the disk has too little space, or None. What an unfinished run has written counts as free."""
     written = sum(path.lstat().st_blocks * 512 for path in work_folder(out).rglob("*"))
     free = free_disk(out.resolve().parent) + written
     if free >= size + _SPARE_BYTES:
@@ -80,7 +80,8 @@ def disk_shortage(out: Path, size: int) -> str | None:
 
 
 def check_disk(out: Path, size: int) -> None:
-    if shortage := disk_shortage(out, size):
+    shortage = disk_shortage(out, size)
+    if shortage:
         raise DoesNotFitError(shortage)
 
 
@@ -91,15 +92,17 @@ def work_folder(out: Path) -> Path:
 
 @contextmanager
 def claimed(out: Path) -> Iterator[Path]:
-    """Yields the hidden work folder beside `out`, which no other run can claim. It stays unless it is empty."""
+    """Locks the hidden work directory beside `out` and yields it. On exit it is removed only if it is empty."""
     out = out.resolve()
-    work = work_folder(out)
-    if os.path.lexists(work) and not _is_work_folder(work):
-        raise InputError(f"snugfit builds {out} in {work}, which holds something else. Move that, or name another OUT.")
-    lock = work / _LOCK  # over NFS, a lock on the folder itself would hold on one machine only
-    work.mkdir(parents=True, exist_ok=True)
+    work_dir = work_folder(out)
+    if os.path.lexists(work_dir) and not _is_work_dir(work_dir):
+        raise InputError(
+            f"snugfit builds {out} in {work_dir}, which holds something else. Move that, or name another OUT."
+        )
+    lock = work_dir / _LOCK  # over NFS, a lock on the folder itself would hold on one machine only
+    work_dir.mkdir(parents=True, exist_ok=True)
     with ExitStack() as exit_stack:
-        exit_stack.callback(_remove_if_empty, work)
+        exit_stack.callback(_remove_if_empty, work_dir)
         try:
             file = exit_stack.enter_context(lock.open("a"))
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -108,9 +111,9 @@ def claimed(out: Path) -> Iterator[Path]:
         except (BlockingIOError, FileNotFoundError):
             raise InputError(f"Another snugfit run is writing {out}.") from None
         exit_stack.callback(lock.unlink, missing_ok=True)
-        undo_swap(work)
-        _put_back(out)
-        yield work
+        undo_swap(work_dir)
+        _restore_former_output(out)
+        yield work_dir
 
 
 def publish(folder: Path, out: Path, overwrite: bool) -> None:
@@ -120,7 +123,8 @@ def publish(folder: Path, out: Path, overwrite: bool) -> None:
     sync(path for path in folder.rglob("*") if path.is_file())
     occupied = is_occupied(out)
     if occupied and not (overwrite and _is_replaceable(out, is_file)):
-        raise InputError(f"Files appeared in {out} during the run. The model is in {set_aside(folder, out, 'new')}.")
+        kept = set_aside(folder, out, "new")
+        raise InputError(f"Files appeared in {out} during the run. The model is in {kept}.")
     if is_file:
         (folder / GGUF_FILE).replace(out)
     elif occupied:
@@ -131,9 +135,9 @@ def publish(folder: Path, out: Path, overwrite: bool) -> None:
 
 @contextmanager
 def staged(out: Path, overwrite: bool = False, has_failed: bool = False) -> Iterator[Path]:
-    """Yields an empty folder, which takes the place of `out` if the body succeeds. A failed model replaces no other."""
-    with claimed(out) as work:
-        folder = emptied(work / "new")
+    """Yields an empty folder, which becomes `out` if the body succeeds. A failed model never replaces another."""
+    with claimed(out) as work_dir:
+        folder = emptied(work_dir / "new")
         try:
             yield folder
             if has_failed and is_occupied(out):
@@ -156,16 +160,16 @@ def _is_replaceable(out: Path, is_file: bool) -> bool:
     return out.is_dir() and holds_checkpoint(out)
 
 
-def _is_work_folder(work: Path) -> bool:
-    """A run that was killed leaves its lock, and one that stopped by itself leaves a journal or nothing."""
-    if work.is_symlink() or not work.is_dir():
+def _is_work_dir(work_dir: Path) -> bool:
+    """Whether snugfit made this folder. A killed run leaves its lock, and any other leaves a journal or nothing."""
+    if work_dir.is_symlink() or not work_dir.is_dir():
         return False
-    lock = work / _LOCK
+    lock = work_dir / _LOCK
     if lock.exists():
         return lock.is_file() and not lock.stat().st_size
-    if (work / "journal/settings.json").is_file() or is_swapping(work):
+    if (work_dir / "journal/settings.json").is_file() or is_swapping(work_dir):
         return True
-    return all(path.match("rank-[0-9]*") or path.name == _FORMER_OUTPUT for path in work.iterdir())
+    return all(path.match("rank-[0-9]*") or path.name == _FORMER_OUTPUT for path in work_dir.iterdir())
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -173,12 +177,13 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _put_back(out: Path) -> None:
-    """A work folder with a journal at version 1 may hold the whole former output, with the user's files."""
+def _restore_former_output(out: Path) -> None:
+    """A work directory with a journal at version 1 may hold the whole former output, with the user's files."""
     former = work_folder(out) / _FORMER_OUTPUT
     if not former.exists():
         return
     if out.exists():
-        log.warning("What %s held before an interrupted run is in %s.", out, set_aside(former, out, "old"))
+        kept = set_aside(former, out, "old")
+        log.warning("What %s held before an interrupted run is in %s.", out, kept)
     else:
         former.rename(out)

@@ -1,4 +1,4 @@
-"""Which files in a folder are a checkpoint's own. Whatever is in doubt is the user's."""
+"""Tells which files in a folder belong to a checkpoint. A doubtful file is taken to be the user's."""
 
 import hashlib
 from contextlib import suppress
@@ -36,7 +36,7 @@ def holds_checkpoint(folder: Path) -> bool:
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
-    """Relative to the folder. There are none unless it holds a checkpoint."""
+    """The files that --overwrite may delete, as relative paths. There are none unless the folder holds a checkpoint."""
     if not holds_checkpoint(folder):
         return []
     record = _record(folder)
@@ -54,7 +54,7 @@ def checkpoint_files(folder: Path) -> list[Path]:
 
 
 def misleading_files(folder: Path) -> list[Path]:
-    """Those that an engine or a reader would take for part of any checkpoint that is put beside them."""
+    """The files that an engine or a reader would take for part of any checkpoint that is put beside them."""
     found = files_named(folder, *_BESIDE_WEIGHTS, *sidefiles.WEIGHTS, *sidefiles.ADAPTER, *sidefiles.CONSOLIDATED)
     if not _record(folder):  # snugfit writes none, so beside its checkpoint it is the user's
         found += files_named(folder, "recipe.yaml")
@@ -81,12 +81,12 @@ def is_gguf_file(path: Path) -> bool:
 
 
 def _is_gguf_folder(folder: Path, record: dict[str, Any]) -> bool:
-    """A GGUF's record lists no tensors."""
+    """Whether snugfit wrote a GGUF here. The snugfit.json of a GGUF lists no tensors."""
     return bool(record) and not record["crc32"] and is_gguf_file(folder / GGUF_FILE)
 
 
 def _is_as_written(weights: Path, checksums: dict[str, int]) -> bool:
-    """The name cannot tell: a model that was trained further is saved under the same one."""
+    """Whether the weights still have their recorded checksums. A model that is trained further keeps its file names."""
     try:
         tensors = read_header(weights)
         return bool(tensors) and all(tensor.checksum() == checksums.get(name) for name, tensor in tensors.items())
@@ -95,7 +95,7 @@ def _is_as_written(weights: Path, checksums: dict[str, int]) -> bool:
 
 
 def _model_files(folder: Path) -> list[Path]:
-    """By their names, where no record lists them."""
+    """The checkpoint's files, judged by their names, for a folder whose snugfit.json does not list them."""
     beside = [path for path in files_named(folder, CONFIG, *_BESIDE_WEIGHTS) if not is_named(path, _AMBIGUOUS)]
     with suppress(InputError):  # a damaged file hides which code is the model's, so the code stays
         beside += code_files(folder, files_named(folder, *sidefiles.CONFIGS))
@@ -105,10 +105,10 @@ def _model_files(folder: Path) -> list[Path]:
 def _weight_files(folder: Path) -> list[Path]:
     found = files_named(folder, *sidefiles.WEIGHTS)
     for index in files_named(folder, *sidefiles.INDEXES):
-        shards = _json_or_empty(folder / index).get("weight_map")
-        if isinstance(shards, dict):
-            named = map(Path, set(map(str, shards.values())))
-            found += [path for path in named if path.suffix in (".safetensors", ".bin") and _is_file_in(folder, path)]
+        weight_map = _json_or_empty(folder / index).get("weight_map")
+        if isinstance(weight_map, dict):
+            shards = {Path(str(shard)) for shard in weight_map.values()}
+            found += [path for path in shards if path.suffix in (".safetensors", ".bin") and _is_file_in(folder, path)]
     if found:
         return found
     others = [path for path in files_named(folder, "*.safetensors") if not is_named(path, sidefiles.ADAPTER)]
@@ -136,7 +136,7 @@ def _unedited_files(folder: Path, record: dict[str, Any]) -> list[Path]:
 
 
 def _is_file_in(folder: Path, path: Path) -> bool:
-    """A link is a file here. What lies behind a linked folder is somewhere else."""
+    """A link counts as a file. A file behind a linked folder is not in this folder."""
     if leaves_folder(str(path)) or any((folder / parent).is_symlink() for parent in path.parents[:-1]):
         return False
     return (folder / path).is_file() or (folder / path).is_symlink()
@@ -148,7 +148,7 @@ def _record(folder: Path) -> dict[str, Any]:
 
 
 def _json_or_empty(path: Path) -> dict[str, Any]:
-    """A damaged checkpoint is one that people overwrite."""
+    """Takes a damaged file for an empty one, since people often overwrite a checkpoint because it is damaged."""
     try:
         return read_json(path) if path.is_file() else {}
     except InputError:

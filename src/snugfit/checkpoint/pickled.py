@@ -11,13 +11,15 @@ _DTYPES = {f"torch.{torch_name}": name for name, torch_name in TORCH_NAMES.items
 
 
 def read_pickle(path: Path) -> dict[str, StoredTensor]:
-    """Where it can be, each is only located: mapped pages would count toward the process's memory."""
+    """Finds each tensor's offset without loading it if it can, since mapped pages count toward the process's memory."""
     refuse_lfs_pointer(path)
-    if is_zip := zipfile.is_zipfile(path):
+    is_zip = zipfile.is_zipfile(path)
+    if is_zip:
         state = _load(path, map_location="meta")
         if all(value.is_contiguous() for value in state.values()):
-            return {name: _located(path, name, value) for name, value in state.items()}
-    return {name: _held(path, name, value) for name, value in _load(path, map_location="cpu", mmap=is_zip).items()}
+            return {name: _stored_tensor(path, name, value) for name, value in state.items()}
+    state = _load(path, map_location="cpu", mmap=is_zip)
+    return {name: _held_tensor(path, name, value) for name, value in state.items()}
 
 
 def _load(path: Path, **options: Any) -> dict[str, Any]:
@@ -34,20 +36,22 @@ def _load(path: Path, **options: Any) -> dict[str, Any]:
     return {str(name): value for name, value in state.items()}
 
 
-def _located(path: Path, name: str, value: Any) -> StoredTensor:
-    offset = (value.untyped_storage()._checkpoint_offset or 0) + value.storage_offset() * value.itemsize
-    return StoredTensor(_dtype(path, name, value, offset), tuple(value.shape), path, offset)
+def _stored_tensor(path: Path, name: str, value: Any) -> StoredTensor:
+    storage_start = value.untyped_storage()._checkpoint_offset or 0
+    offset = storage_start + value.storage_offset() * value.itemsize
+    dtype = _checked_dtype(path, name, value, offset)
+    return StoredTensor(dtype, tuple(value.shape), path, offset)
 
 
-def _held(path: Path, name: str, value: Any) -> StoredTensor:
+def _held_tensor(path: Path, name: str, value: Any) -> StoredTensor:
     import torch
 
-    dtype = _dtype(path, name, value, 0)
+    dtype = _checked_dtype(path, name, value, offset=0)
     data = value.detach().contiguous().view(-1).view(torch.uint8).numpy().data
-    return HeldTensor(dtype, tuple(value.shape), path, 0, data)
+    return HeldTensor(dtype, tuple(value.shape), path, offset=0, data=data)
 
 
-def _dtype(path: Path, name: str, value: Any, offset: int) -> str:
+def _checked_dtype(path: Path, name: str, value: Any, offset: int) -> str:
     if str(value.dtype) not in _DTYPES or offset + value.nbytes > path.stat().st_size:
         raise InputError(f"{path}: {name} has a dtype or a size that the file cannot hold.")
     return _DTYPES[str(value.dtype)]

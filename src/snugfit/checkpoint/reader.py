@@ -25,21 +25,22 @@ _NAMED_WEIGHTS = "transformers_weights"  # a key of the config, which overrides 
 
 
 class Checkpoint:
-    """`config` and `tensors` are as transformers would take them, so that nothing else need know of odd layouts."""
+    """Presents `config` and `tensors` as transformers expects them, which hides unusual layouts from other code."""
 
-    is_described = False  # by its config alone, so that its tensors cannot be read
+    is_described = False  # true if only the config was opened, so that no tensor can be read
 
     def __init__(self, model: str | os.PathLike[str], *, separate_vision_encoder: bool = True) -> None:
         self.folder, self.files = self._open(model)
         self._check_is_a_model()
-        self.config = self.stored_config = read_json(self.folder / CONFIG)
+        self.stored_config = read_json(self.folder / CONFIG)
+        self.config = self.stored_config
         self.tensors: dict[str, StoredTensor] = {}
         self.weight_files: list[str] = []
         self._add_chosen_weights()
-        self.vision_encoder_folder: Path | None = None  # of the original LLaVA layout
+        self.vision_encoder_folder: Path | None = None  # set only for the original LLaVA layout
         if llava.is_original(self.config):
-            self._present_llava(separate_vision_encoder)
-        self._settle_tie()
+            self._translate_llava(separate_vision_encoder)
+        self._resolve_tied_embeddings()
 
     @property
     def nbytes(self) -> int:
@@ -55,13 +56,15 @@ class Checkpoint:
         return bytes(buffer)
 
     def _open(self, model: str | os.PathLike[str]) -> tuple[Path, set[str]]:
+        """The model's local folder, and the names of the files in it."""
         folder = locate(model)
         return folder, {path.name for path in folder.iterdir() if path.is_file()}
 
     def _read_tensors(self, file: str) -> dict[str, StoredTensor]:
-        if not (self.folder / file).is_file():
-            raise InputError(f"{self.folder / file} is missing, though the index lists it. Download it again.")
-        return read_header(self.folder / file) if file.endswith(".safetensors") else read_pickle(self.folder / file)
+        path = self.folder / file
+        if not path.is_file():
+            raise InputError(f"{path} is missing, though the index lists it. Download it again.")
+        return read_header(path) if file.endswith(".safetensors") else read_pickle(path)
 
     def _check_is_a_model(self) -> None:
         weights = [file for file in self._candidates() if file != "non_lora_trainables.bin"]
@@ -77,72 +80,86 @@ class Checkpoint:
                 f"snugfit does not. Merge it into the weights. If that is done already, remove {_ADAPTER_CONFIG}."
             )
         if CONFIG not in self.files:
-            gguf = " GGUF files are written, not read." if any(file.endswith(".gguf") for file in self.files) else ""
-            raise InputError(f"{self.folder} has no {CONFIG}, so it is not a checkpoint.{gguf}")
+            message = f"{self.folder} has no {CONFIG}, so it is not a checkpoint."
+            if any(file.endswith(".gguf") for file in self.files):
+                message += " GGUF files are written, not read."
+            raise InputError(message)
 
     def _candidates(self) -> list[str]:
+        """The weight files, or indexes, of the most preferred kind that the folder has."""
         files = sorted(file for file in self.files if not any(fnmatch(file, other) for other in _NOT_WEIGHTS))
         for pattern in (*STANDARD_WEIGHTS, *_OTHER_WEIGHTS):
-            if found := [file for file in files if fnmatch(file, pattern)]:
+            found = [file for file in files if fnmatch(file, pattern)]
+            if found:
                 return found
         return []
 
     def _choose_weights(self) -> str:
-        if named := self.config.get(_NAMED_WEIGHTS):
+        """The one weight file or index to read."""
+        named = self.config.get(_NAMED_WEIGHTS)
+        if named:
             if not isinstance(named, str) or named not in self.files:
                 raise InputError(f"{self.folder / CONFIG}: {_NAMED_WEIGHTS} is {named!r}, which is no file beside it.")
-            # What is made from this checkpoint has the usual names.
+            # A checkpoint that is made from this one has the standard file names, so it must not inherit the key.
             self.config = {key: value for key, value in self.config.items() if key != _NAMED_WEIGHTS}
             return named
-        match self._candidates():
-            case [only]:
-                return only
-            case []:
-                alone = " A LLaVA projector needs its base model's weights beside it." * (
-                    llava.PROJECTOR_FILE in self.files
-                )
-                raise InputError(f"{self.folder} has no weights: no .safetensors, .bin or .pt file.{alone}")
-            case several:
-                raise InputError(
-                    f"{self.folder} has no index, and several files of weights: {', '.join(several[:4])}. "
-                    "Download the index, or keep one file."
-                )
+        candidates = self._candidates()
+        if not candidates:
+            message = f"{self.folder} has no weights: no .safetensors, .bin or .pt file."
+            if llava.PROJECTOR_FILE in self.files:
+                message += " A LLaVA projector needs its base model's weights beside it."
+            raise InputError(message)
+        if len(candidates) > 1:
+            raise InputError(
+                f"{self.folder} has no index, and several files of weights: {', '.join(candidates[:4])}. "
+                "Download the index, or keep one file."
+            )
+        return candidates[0]
 
     def _add_chosen_weights(self) -> None:
         file = self._choose_weights()
-        listed = self._read_index(self.folder / file) if file.endswith(".json") else {}
-        shards = sorted(set(listed.values())) or [file]
+        if file.endswith(".json"):
+            weight_map = self._read_index(self.folder / file)
+            shards = sorted(set(weight_map.values()))
+        else:
+            weight_map = {}
+            shards = [file]
         self.weight_files += [file, *shards]
         for shard in shards:
             for name, tensor in self._read_tensors(shard).items():
                 if name in self.tensors:
                     raise InputError(f"{name} is stored twice, in {self.tensors[name].path} and in {tensor.path}.")
                 self.tensors[name] = tensor
-        for name, shard in listed.items():
+        for name, shard in weight_map.items():
             if name not in self.tensors:
                 raise InputError(f"{self.folder / file} puts {name} in {shard}, which does not hold it.")
 
     def _read_index(self, path: Path) -> dict[str, str]:
-        listed = read_json(path).get("weight_map")
-        if not listed or not isinstance(listed, dict) or not all(isinstance(shard, str) for shard in listed.values()):
+        weight_map = read_json(path).get("weight_map")
+        if not isinstance(weight_map, dict):
+            weight_map = {}
+        if not weight_map or not all(isinstance(shard, str) for shard in weight_map.values()):
             raise InputError(f"{path} has no weight_map from tensor names to file names.")
-        for shard in set(listed.values()):
+        for shard in set(weight_map.values()):
             if leaves_folder(shard):
                 raise InputError(f"{path} points to {shard}, outside the model's folder.")
-        return listed
+        return weight_map
 
-    def _settle_tie(self) -> None:
-        tie = ties.stated_tie(self.config)
+    def _resolve_tied_embeddings(self) -> None:
+        """Gives a tied matrix the embedding's name, and unties the config if two different matrices are stored."""
+        is_tied = ties.stated_tie(self.config)
         stored = self.tensors
-        if tie is not False:
+        if is_tied is not False:
             self.tensors = ties.with_embedding(stored)
         self.stores_embedding_as_head = self.tensors is not stored
-        if tie and self.tensors:
-            has_values = self.peek(next(iter(self.tensors)), 1) is not None
-            if ties.stores_two_matrices(self.tensors, has_values):
+        if is_tied and self.tensors:
+            first_name = next(iter(self.tensors))
+            can_read_values = self.peek(first_name, 1) is not None
+            if ties.stores_two_matrices(self.tensors, compares_values=can_read_values):
                 self.config = ties.untied(self.config)
 
-    def _present_llava(self, separate_vision_encoder: bool) -> None:
+    def _translate_llava(self, separate_vision_encoder: bool) -> None:
+        """With `separate_vision_encoder`, also opens the vision encoder's weights where they are stored elsewhere."""
         if llava.PROJECTOR_FILE in self.files:
             self.weight_files.append(llava.PROJECTOR_FILE)
             if not llava.has_projector(self.tensors):

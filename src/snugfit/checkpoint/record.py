@@ -1,4 +1,4 @@
-"""snugfit.json: how a checkpoint was made, what its proof found, and which bytes were proved."""
+"""snugfit.json: how a checkpoint was made, what its verification found, and checksums of the verified tensors."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,9 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.utils.errors import InputError
 
 RECORD = "snugfit.json"
-CARD, SOURCE_CARD, REPORT_PAGE = "README.md", "SOURCE_README.md", "snugfit-report.html"
+CARD = "README.md"
+SOURCE_CARD = "SOURCE_README.md"
+REPORT_PAGE = "snugfit-report.html"
 VERSION = 1
 KL_CEILING = 0.75  # above it, answers stop making sense, whatever the scheme
 
@@ -30,7 +32,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 
 def recorded_failure(folder: Path) -> list[str]:
-    """Why the model is marked as failed. Nothing if it is not."""
+    """The reasons why the model is marked as failed, or an empty list if it is not."""
     record = read_record(folder) or {}
     report = record.get("report")
     if not isinstance(report, dict):
@@ -44,7 +46,7 @@ def recorded_failure(folder: Path) -> list[str]:
 
 
 def _above_ceiling(kl: Any) -> list[str]:
-    """Releases that had no ceiling recorded such a model as passed."""
+    """Fails a model whose KL is above the ceiling. Releases that had no ceiling recorded such a model as passed."""
     if not isinstance(kl, int | float) or kl <= KL_CEILING:
         return []
     return [
@@ -62,7 +64,7 @@ def changed_tensors(checkpoint: Checkpoint, record: dict[str, Any]) -> list[str]
 
 
 def require_unchanged(checkpoint: Checkpoint) -> None:
-    """What is made from a checkpoint gets checksums of its own, which would hide the damage."""
+    """Refuses tensors that no longer match their checksums. The output's new checksums would hide the damage."""
     record = read_record(checkpoint.folder)
     changed = changed_tensors(checkpoint, record) if record else []
     if changed:

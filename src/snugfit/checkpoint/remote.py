@@ -52,9 +52,12 @@ class RemoteCheckpoint(Checkpoint):
             return dict(zip(files, pool.map(self._fetch_header, files), strict=True))
 
     def _fetch_header(self, file: str) -> bytes:
-        start = self._fetch(file, _FIRST_BYTES)
-        end = 8 + min(int.from_bytes(start[:8], "little"), MAX_HEADER_BYTES)
-        return (start if end <= len(start) else self._fetch(file, end))[8:end]
+        content = self._fetch(file, _FIRST_BYTES)
+        length = int.from_bytes(content[:8], "little")
+        end = 8 + min(length, MAX_HEADER_BYTES)
+        if end > len(content):
+            content = self._fetch(file, end)
+        return content[8:end]
 
     def _fetch(self, file: str, size: int) -> bytes:
         from huggingface_hub import get_session, hf_hub_url

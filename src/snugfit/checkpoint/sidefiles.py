@@ -51,7 +51,7 @@ CONSOLIDATED = ("consolidated*.safetensors*", "consolidated*.pth")  # Mistral's 
 
 
 def files_named(folder: Path, *patterns: str) -> list[Path]:
-    """Relative to the folder. Broken links count, so that none is passed over in silence."""
+    """The matching files, as relative paths. Broken links are included, so that none is skipped silently."""
     directories = {(folder / pattern).parent for pattern in patterns}
     entries = (path.relative_to(folder) for directory in directories for path in directory.glob("[!.]*"))
     return sorted(path for path in entries if is_named(path, patterns) and not (folder / path).is_dir())

@@ -1,4 +1,4 @@
-"""A model's text files as editors on Windows save them. transformers takes only UTF-8 with no byte-order mark."""
+"""Recodes text files that were saved on Windows, since transformers takes only UTF-8 with no byte-order mark."""
 
 import json
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ def needs_recoding(path: Path) -> bool:
 
 
 def read_unicode(path: Path) -> str:
-    """No code page is guessed: one wrong character in a vocabulary or a template would change the tokens."""
+    """Reads UTF-8, UTF-16 or UTF-32, and never a code page: one wrong character would change the tokens."""
     content = path.read_bytes()
     try:
         return content.decode(json.detect_encoding(content))
@@ -39,8 +39,8 @@ def mirror(folder: Path, recoded: Iterable[Path], target: Path) -> None:
 
 def _link_the_rest(folder: Path, target: Path) -> None:
     for entry in folder.iterdir():
-        twin = target / entry.name
-        if twin.is_dir():
-            _link_the_rest(entry, twin)
-        elif not twin.exists():
-            twin.symlink_to(entry)
+        mirrored = target / entry.name
+        if mirrored.is_dir():
+            _link_the_rest(entry, mirrored)
+        elif not mirrored.exists():
+            mirrored.symlink_to(entry)

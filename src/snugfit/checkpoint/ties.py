@@ -1,4 +1,4 @@
-"""An embedding and an output layer that the config ties. As in transformers, the stored tensors decide."""
+"""Tied embeddings. As in transformers, the stored tensors decide whether the output layer is the embedding."""
 
 import re
 from collections.abc import Mapping
@@ -8,13 +8,14 @@ from snugfit.checkpoint.header import StoredTensor
 
 _TIE = "tie_word_embeddings"
 _HEAD = re.compile(r"(language_model\.)?lm_head\.(?!bias).*")
-_EMBEDDING = re.compile(r"(\D*\.)?embed_tokens\.(?!bias).*")  # a prediction layer, with its number, has a copy
+# No digit may come before the name: a multi-token prediction layer, which is numbered, holds a copy of the embedding.
+_EMBEDDING = re.compile(r"(\D*\.)?embed_tokens\.(?!bias).*")
 _FINAL_NORM = re.compile(r"(\D*\.)norm\.weight")
 _IN_BLOCK = re.compile(r"\.\d+\.")
 
 
 def stated_tie(config: Mapping[str, Any]) -> bool | None:
-    """None leaves it to the architecture."""
+    """The config's tie_word_embeddings, or None if it leaves that to the architecture's default."""
     text_config = config.get("text_config")
     if _TIE not in config and isinstance(text_config, dict):
         return text_config.get(_TIE)
@@ -40,16 +41,20 @@ def stores_two_matrices(tensors: Mapping[str, StoredTensor], compares_values: bo
 
 
 def with_embedding(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """safetensors keeps one name of a shared tensor, which may be the output layer's. Engines look for the other."""
+    """Renames a tied matrix that is stored only as the output layer, since engines look for the embedding.
+
+    safetensors keeps just one name of a shared tensor. If nothing is renamed, the result is `tensors` itself.
+    """
     head = [name for name in tensors if _HEAD.fullmatch(name)]
     if len(head) != 1 or any(_EMBEDDING.fullmatch(name) for name in tensors):
         return tensors
-    decoders = [match[1] for match in map(_FINAL_NORM.fullmatch, tensors) if match]
-    others = [tensor.shape for name, tensor in tensors.items() if name not in head and not _IN_BLOCK.search(name)]
-    if len(decoders) != 1 or tensors[head[0]].shape in others:  # the embedding may have another name
+    # The embedding has the same prefix as the final norm.
+    prefixes = [match[1] for match in map(_FINAL_NORM.fullmatch, tensors) if match]
+    other_shapes = [tensor.shape for name, tensor in tensors.items() if name not in head and not _IN_BLOCK.search(name)]
+    if len(prefixes) != 1 or tensors[head[0]].shape in other_shapes:  # the embedding may have another name
         return tensors
     renamed = dict(tensors)
-    renamed[f"{decoders[0]}embed_tokens.weight"] = renamed.pop(head[0])
+    renamed[f"{prefixes[0]}embed_tokens.weight"] = renamed.pop(head[0])
     return renamed
 
 

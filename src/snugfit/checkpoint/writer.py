@@ -14,18 +14,18 @@ SHARD_BYTES = 5 * 10**9
 
 def split_into_shards(specs: Mapping[str, TensorSpec], limit: int) -> list[dict[str, TensorSpec]]:
     shards: list[dict[str, TensorSpec]] = []
-    room = 0
+    free_bytes = 0
     for name, spec in specs.items():
-        if not shards or spec.nbytes > room:
+        if not shards or spec.nbytes > free_bytes:
             shards.append({})
-            room = limit
+            free_bytes = limit
         shards[-1][name] = spec
-        room -= spec.nbytes
+        free_bytes -= spec.nbytes
     return shards
 
 
 class ShardWriter:
-    """With `checksums`, it goes on with shards that hold those tensors already."""
+    """Writes tensors in any order. Given `checksums`, it resumes with shards that already hold those tensors."""
 
     def __init__(
         self,
@@ -41,16 +41,18 @@ class ShardWriter:
         self.headers: dict[Path, bytes] = {}
         shards = split_into_shards(specs, shard_bytes)
         for number, shard in enumerate(shards, 1):
-            path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE_SHARD)
-            # Widest dtypes first keeps every tensor aligned for readers that map the file.
-            header = encode_header(dict(sorted(shard.items(), key=lambda item: -DTYPE_BITS[item[1].dtype])))
+            file_name = SINGLE_SHARD if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+            path = folder / file_name
+            # Putting the widest dtypes first keeps every tensor aligned for readers that map the file.
+            widest_first = sorted(shard.items(), key=lambda item: -DTYPE_BITS[item[1].dtype])
+            header = encode_header(dict(widest_first))
             if checksums is None:
                 path.write_bytes(header)
             self.headers[path] = header
             self.tensors |= parse_header(header[8:], path)
 
     def has_planned_headers(self) -> bool:
-        """Shards that were begun in another layout cannot be filled in this one."""
+        """Whether the shards on disk have this writer's layout. Shards in another layout cannot be resumed."""
         for path, header in self.headers.items():
             if not path.is_file():
                 return False
@@ -69,18 +71,23 @@ class ShardWriter:
                 checksum = zlib.crc32(piece, checksum)
             if file.tell() != tensor.offset + tensor.nbytes:
                 raise RuntimeError(f"{name} was planned as {tensor.nbytes} bytes, not {file.tell() - tensor.offset}")
-        self.checksums[name] = self._unflushed[name] = checksum
+        self.checksums[name] = checksum
+        self._unflushed[name] = checksum
 
     def flush(self) -> dict[str, int]:
-        """Makes the tensors written since the last call safe from a power cut, and returns their checksums."""
-        flushed, self._unflushed = self._unflushed, {}
+        """Syncs the tensors written since the last call to disk, and returns their checksums."""
+        flushed = self._unflushed
+        self._unflushed = {}
         sync({self.tensors[name].path for name in flushed})
         return flushed
 
     def finish(self) -> None:
-        if unwritten := self.tensors.keys() - self.checksums.keys():
+        """Checks that every tensor was written, and writes the index if one is needed."""
+        unwritten = self.tensors.keys() - self.checksums.keys()
+        if unwritten:
             raise RuntimeError(f"planned but never written: {sorted(unwritten)}")
-        shard_of = {name: tensor.path.name for name, tensor in sorted(self.tensors.items())}
-        if len(list(self.folder.glob("*.safetensors"))) > 1:  # side files count: without an index vLLM loads them all
-            size = sum(tensor.nbytes for tensor in self.tensors.values())
-            write_json(self.folder / INDEX, {"metadata": {"total_size": size}, "weight_map": shard_of})
+        # Copied .safetensors files count too, because without an index vLLM loads them all.
+        if len(list(self.folder.glob("*.safetensors"))) > 1:
+            weight_map = {name: tensor.path.name for name, tensor in sorted(self.tensors.items())}
+            total_size = sum(tensor.nbytes for tensor in self.tensors.values())
+            write_json(self.folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
