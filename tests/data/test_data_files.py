@@ -20,7 +20,9 @@ USER = {"role": "user", "content": "Où, then?"}
 ASSISTANT = {"role": "assistant", "content": 'Here;\n"now"'}
 SYSTEM = {"role": "system", "content": "Be brief."}
 CHAT = [USER, ASSISTANT]
-Q, A, S = USER["content"], ASSISTANT["content"], SYSTEM["content"]
+Q = USER["content"]
+A = ASSISTANT["content"]
+S = SYSTEM["content"]
 
 
 def jsonl(*records):
@@ -76,7 +78,7 @@ def read(tmp_path):
         ({"question": Q, "answer": None}, [USER, {"role": "assistant", "content": ""}]),
     ],
 )
-def test_record_shapes(read, stored, expected):
+def test_record_schemas(read, stored, expected):
     assert read("a.jsonl", jsonl(stored)) == read("a.json", json.dumps([stored])) == [expected]
 
 
@@ -194,13 +196,13 @@ def test_exports_of_pandas_with_no_known_name(read, count):
 
 JSON_VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    lambda children: st.lists(children, max_size=3) | st.dictionaries(st.text(), children, max_size=3),
     max_leaves=6,
 )
 
 
 @given(st.lists(JSON_VALUES, max_size=6), st.integers(1, 40), st.sampled_from([None, 1]))
-def test_streamed_json_is_the_same_wherever_it_is_cut(tmp_path_factory, values, piece, indent):
+def test_streamed_json_is_the_same_wherever_it_is_split(tmp_path_factory, values, piece, indent):
     path = tmp_path_factory.getbasetemp() / "streamed.json"
     path.write_text(json.dumps(values, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
@@ -288,7 +290,7 @@ def test_running_text_comes_whole_in_pieces(read, line):
     assert all(piece.endswith("\n") for piece in pieces) == line.endswith("\n")
 
 
-def test_parquet_with_mixed_shapes(tmp_path):
+def test_parquet_with_mixed_schemas(tmp_path):
     columns = {"text": ["a", None, ""], "messages": [None, [USER, {**ASSISTANT, "name": "b"}], None]}
     pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
     assert list(read_records(tmp_path / "a.parquet")) == ["a", [USER, {**ASSISTANT, "name": "b"}]]
@@ -316,7 +318,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
         ("a.csv", "text\na, b\nc, d\n", "line 2: there is one column"),
     ],
 )
-def test_guesses_and_omissions_are_reported_once(read, caplog, name, content, notice):
+def test_inferences_and_omissions_are_reported_once(read, caplog, name, content, notice):
     read(name, content)
     assert len(caplog.messages) == 1
     assert notice in caplog.messages[0]
@@ -338,8 +340,8 @@ BAD_FILES = [
     ("a.jsonl", jsonl([PAIR]), r"line 1: .*\.json file"),
     ("a.jsonl", jsonl(7), "line 1: 7 is not a record"),
     ("a.jsonl", jsonl({"x": "a", "y": "b"}), "line 1: .*'x', 'y'.*--data-column.*text.*messages.*instruction"),
-    ("a.jsonl", jsonl(PAIR, {"answer": A}), "line 2: no known shape"),
-    ("a.jsonl", jsonl({"x": "a"}, {"y": "b"}), "line 2: no known shape"),
+    ("a.jsonl", jsonl(PAIR, {"answer": A}), "line 2: no known schema"),
+    ("a.jsonl", jsonl({"x": "a"}, {"y": "b"}), "line 2: no known schema"),
     ("a.jsonl", jsonl({"text": "a", "Text": "b"}), "2 fields are named 'text'"),
     ("a.jsonl", jsonl({"text": ["a"]}), "'text' holds a list"),
     ("a.jsonl", jsonl({"text": "\ud83d"}), "half a character"),
@@ -366,13 +368,13 @@ def test_errors_name_the_file_and_the_cause(read, name, content, message):
         read(name, content)
 
 
+MISSING_FILES = ["a.jsonl", "data/A.TXT", "a.jsonl.gz", "a.csv:train", "./a", "a/b/c", ""]
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        *(
-            (name, "no such file")
-            for name in ["a.jsonl", "data/A.TXT", "a.jsonl.gz", "a.csv:train", "./a", "a/b/c", ""]
-        ),
+        *((name, "no such file") for name in MISSING_FILES),
         ("owner/name:config", "its `datasets` extra"),
     ],
 )

@@ -48,7 +48,8 @@ def test_the_windows_of_ordinary_records_never_change():
     rng = random.Random(0)
     texts = [rng.randbytes(size // 2).hex() for size in [100_000, *rng.choices(range(2, 900), k=60)]]
     chats = [[{"role": "user", "content": text}] for text in texts[::3]]
-    windows = [list(shuffled_windows([*texts, *chats, *texts[:9]], Bytes(), 128, 3, most)) for most in (25, 100)]
+    corpus = [*texts, *chats, *texts[:9]]
+    windows = [list(shuffled_windows(corpus, Bytes(), 128, seed=3, max_records=limit)) for limit in (25, 100)]
     assert hashlib.sha256(repr(windows).encode()).hexdigest()[:16] == "b552a6914105f441"
 
 
@@ -56,10 +57,9 @@ def test_a_long_text_gives_the_windows_of_the_same_text_in_a_txt_file(tmp_path):
     text = "".join(f"Line {number}.\n" for number in range(20_000)) + "no line end " * 20_000
     (tmp_path / "a.txt").write_text(text)
     encoder = Bytes()
-    from_txt, from_record = (
-        list(shuffled_windows(read_records(path), encoder, 512, 0, 99))
-        for path in (tmp_path / "a.txt", write_jsonl(tmp_path / "a.jsonl", [{"text": text}]))
-    )
+    jsonl = write_jsonl(tmp_path / "a.jsonl", [{"text": text}])
+    from_txt = list(shuffled_windows(read_records(tmp_path / "a.txt"), encoder, 512, seed=0, max_records=99))
+    from_record = list(shuffled_windows(read_records(jsonl), encoder, 512, seed=0, max_records=99))
     assert from_record == from_txt
     assert encoder.longest == 100_000
 
@@ -68,13 +68,14 @@ def test_a_long_text_gives_the_windows_of_the_same_text_in_a_txt_file(tmp_path):
 def test_a_long_chat_keeps_its_beginning(content):
     chat = [{"role": "user", "content": "a"}, *[{"role": "assistant", "content": content}] * 2]
     encoder = Bytes()
-    assert next(shuffled_windows([chat], encoder, 4, 0, 1)) == [1, *b"abb"]
+    assert next(shuffled_windows([chat], encoder, 4, seed=0, max_records=1)) == [1, *b"abb"]
     assert encoder.longest == MAX_WHOLE
 
 
 def test_drawn_records_and_their_later_windows_wait_on_disk(peak):
     texts = (f"{number:05}" * 4000 for number in range(400))
-    assert sum(len(window) - 1 for window in shuffled_windows(texts, Bytes(), 2048, 0, 300)) == 300 * 20_000
+    windows = shuffled_windows(texts, Bytes(), 2048, seed=0, max_records=300)
+    assert sum(len(window) - 1 for window in windows) == 300 * 20_000
     assert peak() < 2 * MIB
 
 

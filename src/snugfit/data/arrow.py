@@ -1,4 +1,4 @@
-"""What Parquet files and Hugging Face data sets share: typed columns, of which few are needed."""
+"""Column handling for Parquet files and Hugging Face data sets, which both use Arrow. Few columns need decoding."""
 
 from typing import Any
 
@@ -8,15 +8,19 @@ UNREAD = object()  # stands for the value of a column that is not decoded
 
 
 def columns_to_read(schema: Any, column: str | None) -> list[str]:
+    """The columns of a known schema, or else every column that may hold text or images."""
     usable = usable_fields(schema.names, column)
     if find_schema(schema.names, column):
         return usable
-    texts = {field.name for field in schema if _holds_text(field.type)}
-    return [name for name in usable if name in texts or fold(name) in IMAGES]
+    text_columns = {field.name for field in schema if _holds_text(field.type)}
+    return [name for name in usable if name in text_columns or fold(name) in IMAGES]
 
 
 def as_saved(row: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    """Arrow gives each tool and call every key that any other has, and a template would print those nulls."""
+    """The row as it was before Arrow stored it, with UNREAD for each column in `names` that was not decoded.
+
+    Arrow gives each tool and tool call every key that any other has, and a chat template would print those nulls.
+    """
     saved = dict.fromkeys(names, UNREAD) | row
     for name, value in row.items():
         if fold(name) in TOOLS:
@@ -39,4 +43,6 @@ def _holds_text(kind: Any) -> bool:
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value

@@ -1,4 +1,4 @@
-"""The encoding of a data file: the one its byte-order mark gives, or else UTF-8, or else one of Excel's code pages."""
+"""Detects a data file's encoding: that of its byte-order mark, or else UTF-8, or else one of Excel's code pages."""
 
 import logging
 import re
@@ -23,9 +23,9 @@ def encoding_of(path: Path) -> str:
         return "utf-8"
     from bs4 import UnicodeDammit
 
-    # It tries these before its detector, which misreads short files in UTF-8 or in Latin letters.
-    can_tell = len(sample) >= _FULL_SAMPLE or _OTHER_SCRIPT.search(sample)
-    encodings = ["utf-8"] if can_tell else ["utf-8", "windows-1252"]
+    # UnicodeDammit tries these before its detector, which misreads short files in UTF-8 or in Latin letters.
+    can_detect = len(sample) >= _FULL_SAMPLE or _OTHER_SCRIPT.search(sample)
+    encodings = ["utf-8"] if can_detect else ["utf-8", "windows-1252"]
     decoded = UnicodeDammit(sample, user_encodings=encodings)
     encoding = decoded.original_encoding or "utf-8"
     if not encoding.startswith("utf"):
@@ -35,8 +35,12 @@ def encoding_of(path: Path) -> str:
 
 
 def _sample(path: Path) -> bytes:
+    """Bytes from the first that is not ASCII, or nothing if the whole file is ASCII."""
     with path.open("rb") as file:
         while block := file.read(_BLOCK):
-            if not block.isascii() and (found := _SAMPLE.search(block + file.read(_BLOCK))):
+            if block.isascii():
+                continue
+            found = _SAMPLE.search(block + file.read(_BLOCK))
+            if found:
                 return found[0]
     return b""

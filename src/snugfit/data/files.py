@@ -1,4 +1,4 @@
-"""One reader for each file type. They yield values as stored and leave their meaning to `shapes`."""
+"""One reader for each file type. They yield values as stored, and `SchemaReader` turns those into records."""
 
 from snugfit.data.jsonfiles import read_json, read_json_lines
 from snugfit.data.lengths import joined_pieces
@@ -14,9 +14,13 @@ def read_text(file: DataFile) -> Rows:
 
 
 READERS = {
-    **dict.fromkeys([".txt", ".text", ".md"], read_text),
-    **dict.fromkeys([".jsonl", ".ndjson"], read_json_lines),
-    **dict.fromkeys(TABLE_SUFFIXES, read_table),
+    ".txt": read_text,
+    ".text": read_text,
+    ".md": read_text,
+    ".jsonl": read_json_lines,
+    ".ndjson": read_json_lines,
+    ".csv": read_table,
+    ".tsv": read_table,
     ".json": read_json,
     ".parquet": read_parquet,
 }

@@ -18,7 +18,8 @@ def read_data_set(name: str, config: str, split: str, column: str | None) -> Row
         rows = _open_split(name, config, split)
         names = list(rows.features or ())
         if names:
-            rows = rows.select_columns(columns_to_read(rows.features.arrow_schema, column) or names)
+            columns = columns_to_read(rows.features.arrow_schema, column)
+            rows = rows.select_columns(columns or names)
         for number, row in enumerate(rows, 1):
             if number > MAX_ROWS:
                 log.warning("%s: reading only the first %s rows.", name, f"{MAX_ROWS:,}")
@@ -55,8 +56,12 @@ def _open_split(name: str, config: str, split: str) -> Any:
     rows = splits[chosen[0]]
     if isinstance(rows, datasets.Dataset):
         rows = rows.to_iterable_dataset()
-    return rows.decode(False) if rows.features else rows  # most images will not be drawn
+    if rows.features:
+        rows = rows.decode(False)  # leave images undecoded, since most records will not be drawn
+    return rows
 
 
 def _default_splits(names: list[str]) -> list[str]:
-    return ["train"] if "train" in names else [name for name in names if name.startswith("train")] or names
+    if "train" in names:
+        return ["train"]
+    return [name for name in names if name.startswith("train")] or names

@@ -13,25 +13,28 @@ _MARK = re.compile(r"<image>\n?")  # as in LLaVA's training data
 
 
 class Elsewhere(str):
-    """An image that the data names and does not hold. That is an error only for a model that needs it."""
+    """The URL or path of an image that cannot be read here. It is an error only if the model needs the image."""
 
 
-def with_images(chat: list[Message], given: list[Any], folder: Path | None) -> list[Message]:
-    """`given` fill the places that the chat marks. With none marked, they open the user's first turn."""
-    turns = [_parts(turn["content"], split=bool(given)) for turn in chat]
-    places = [part for parts in turns for part in parts if part["type"] == "image"]
-    if not places and not given:
+def with_images(chat: list[Message], images: list[Any], folder: Path | None) -> list[Message]:
+    """Fills the chat's image placeholders with the record's images. Without any, they begin the first user turn."""
+    turns = [_parts(turn["content"], split_at_marks=bool(images)) for turn in chat]
+    image_parts = [part for parts in turns for part in parts if part["type"] == "image"]
+    if not image_parts and not images:
         return chat
-    if not (empty := [part for part in places if part["image"] is None]):
-        empty = [{"type": "image", "image": None} for _ in given]
-        turns[next((index for index, turn in enumerate(chat) if turn["role"] == "user"), 0)][:0] = empty
-        places += empty
-    if len(empty) != len(given):
-        raise InputError(f"the chat marks {len(empty)} places for images, and the record has {len(given)}.")
-    for part, image in zip(empty, given, strict=True):
+    placeholders = [part for part in image_parts if part["image"] is None]
+    if not placeholders:
+        placeholders = [{"type": "image", "image": None} for _ in images]
+        roles = [turn["role"] for turn in chat]
+        first_user_turn = roles.index("user") if "user" in roles else 0
+        turns[first_user_turn][:0] = placeholders
+        image_parts += placeholders
+    if len(placeholders) != len(images):
+        raise InputError(f"the chat marks {len(placeholders)} places for images, and the record has {len(images)}.")
+    for part, image in zip(placeholders, images, strict=True):
         part["image"] = image
-    for part in places:
-        part["image"] = _located(part["image"], folder)
+    for part in image_parts:
+        part["image"] = _path_or_bytes(part["image"], folder)
     return [turn | {"content": parts} for turn, parts in zip(chat, turns, strict=True)]
 
 
@@ -44,17 +47,17 @@ def without_images(chat: list[Message]) -> list[Message]:
     return [turn | {"content": text_of(turn["content"])} for turn in chat]
 
 
-def _parts(content: str | list[dict[str, Any]], split: bool) -> list[dict[str, Any]]:
+def _parts(content: str | list[dict[str, Any]], split_at_marks: bool) -> list[dict[str, Any]]:
     if isinstance(content, list):
         return content
-    first, *others = _MARK.split(content) if split else [content]
+    first, *others = _MARK.split(content) if split_at_marks else [content]
     parts: list[dict[str, Any]] = [{"type": "text", "text": first}]
     for text in others:
         parts += [{"type": "image", "image": None}, {"type": "text", "text": text}]
     return [part for part in parts if part.get("text") != ""] or parts
 
 
-def _located(image: Any, folder: Path | None) -> str | bytes:
+def _path_or_bytes(image: Any, folder: Path | None) -> str | bytes:
     if isinstance(image, dict):  # Parquet's form, or OpenAI's
         image = image.get("bytes") or image.get("url") or image.get("path")
     if isinstance(image, bytes):

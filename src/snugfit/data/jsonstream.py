@@ -9,9 +9,9 @@ from snugfit.data.source import DataFile
 from snugfit.utils.errors import InputError
 
 READ_AHEAD = 2**16
-_MARGIN = 16  # this near the buffer's end, a number, word or escape may be cut short
+_MARGIN = 16  # within this many characters of the buffer's end, a number, word or escape may be truncated
 _SPACE = re.compile(r"[ \t\n\r]*")
-_DECODER = json.JSONDecoder()
+_JSON_PARSER = json.JSONDecoder()
 
 
 class JsonStream:
@@ -32,9 +32,10 @@ class JsonStream:
         return 1 + self.lines_dropped + self._buffer.count("\n", 0, self._position)
 
     def peek(self) -> str:
-        """The next character that is not a space. Empty at the end."""
+        """The next character that is not whitespace, or an empty string at the end of the file."""
         while True:
-            if space := _SPACE.match(self._buffer, self._position):
+            space = _SPACE.match(self._buffer, self._position)
+            if space:
                 self._position = space.end()
             if self._position < len(self._buffer) or not self._read_more():
                 return self._buffer[self._position : self._position + 1]
@@ -43,7 +44,7 @@ class JsonStream:
         self.peek()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._buffer, self._position)
+                value, end = _JSON_PARSER.raw_decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
                 problem = error.msg
                 end = error.pos
@@ -53,8 +54,8 @@ class JsonStream:
                 raise self.error(str(error)) from None
             else:
                 problem = ""
-            may_be_cut = end > len(self._buffer) - _MARGIN or problem.startswith("Unterminated string")
-            if may_be_cut and self._read_more():
+            may_be_truncated = end > len(self._buffer) - _MARGIN or problem.startswith("Unterminated string")
+            if may_be_truncated and self._read_more():
                 continue
             self._position = end
             if problem:
@@ -62,7 +63,7 @@ class JsonStream:
             return value
 
     def labels(self) -> Iterator[str]:
-        """Enters a list or an object, and stops before each value with its index or key. The caller reads it."""
+        """Enters a list or an object and yields each index or key. The caller must read the value that follows it."""
         is_object = self.peek() == "{"
         closing = "}" if is_object else "]"
         self._position += 1
@@ -93,13 +94,16 @@ class JsonStream:
         self._position += 1
 
     def _read_more(self) -> bool:
-        """Doubles what is unread, so that a long value is parsed only a few times."""
+        """Doubles the unread part of the buffer, so that a long value is parsed only a few times. False at the end."""
         unread = len(self._buffer) - self._position
         if unread > self._file.max_record:
             raise self._file.too_long(f"line {self.line}")
         wanted = min(max(READ_AHEAD, unread), self._file.max_record + 1 - unread)
         pieces = []
-        while wanted > 0 and (piece := next(self._pieces, "")):
+        while wanted > 0:
+            piece = next(self._pieces, "")
+            if not piece:
+                break
             pieces.append(piece)
             wanted -= len(piece)
         if not pieces:

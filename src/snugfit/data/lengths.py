@@ -1,4 +1,4 @@
-"""Keeps records short enough to tokenize, which takes some hundred bytes for each token."""
+"""Keeps records short enough to tokenize, which takes some hundreds of bytes of memory for each token."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -12,6 +12,7 @@ _LINE_OR_PIECE = re.compile(rf"[^\n]{{0,{PIECE - 1}}}\n|[^\n]{{1,{PIECE}}}")
 
 
 def joined_pieces(lines: Iterable[str]) -> Iterator[str]:
+    """Joins lines into pieces of at most PIECE characters."""
     piece = ""
     for line in lines:
         if len(piece) + len(line) > PIECE:
@@ -22,7 +23,7 @@ def joined_pieces(lines: Iterable[str]) -> Iterator[str]:
 
 
 def shortened(record: Record) -> Iterator[Record]:
-    """A long text comes in pieces, as from a .txt file. A long chat keeps its beginning."""
+    """Splits a long text into pieces, as a .txt file is split, and truncates a long chat."""
     if not isinstance(record, str):
         turns = list(_first_turns(record))
         yield ToolChat(turns, record.tools) if isinstance(record, ToolChat) else turns
@@ -34,22 +35,23 @@ def shortened(record: Record) -> Iterator[Record]:
 
 
 def _first_turns(chat: list[Message]) -> Iterator[Message]:
-    left = MAX_WHOLE
+    remaining = MAX_WHOLE
     for turn in chat:
         content = turn["content"]
         size = len(text_of(content))
-        if size > left:
-            yield turn | {"content": content[:left] if isinstance(content, str) else _first_parts(content, left)}
+        if size > remaining:
+            truncated = content[:remaining] if isinstance(content, str) else _first_parts(content, remaining)
+            yield turn | {"content": truncated}
             return
         yield turn
-        left -= size
+        remaining -= size
 
 
-def _first_parts(parts: list[dict[str, Any]], left: int) -> list[dict[str, Any]]:
+def _first_parts(parts: list[dict[str, Any]], remaining: int) -> list[dict[str, Any]]:
     kept = []
     for part in parts:
-        kept.append(part | {"text": part["text"][:left]} if "text" in part else part)
-        left -= len(part.get("text", ""))
-        if left <= 0:
+        kept.append(part | {"text": part["text"][:remaining]} if "text" in part else part)
+        remaining -= len(part.get("text", ""))
+        if remaining <= 0:
             break
     return kept

@@ -1,4 +1,4 @@
-"""Values that are spelt as text: in JSON, or as Python prints them."""
+"""Parses values that are stored as text, either in JSON or as Python prints them."""
 
 import ast
 import json
@@ -39,4 +39,7 @@ def parse_literal(text: str, place: str) -> Any:
 
 
 def _as_python(match: re.Match[str]) -> str:
-    return ", " if match["gap"] else match["string"] or ""
+    """Turns NumPy's spelling into Python's: strings stay, list items get commas, and `array(...)` is unwrapped."""
+    if match["gap"]:
+        return ", "
+    return match["string"] or ""

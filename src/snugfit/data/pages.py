@@ -1,12 +1,23 @@
 """The sizes of a Parquet column's pages. pyarrow unpacks each page whole, and does not tell how large it is."""
 
+import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-# Types of Thrift's compact protocol, and fields of Parquet's PageHeader.
-_TRUE, _FALSE, _I32, _I64, _BINARY, _STRUCT = 1, 2, 5, 6, 8, 12
-_PAGE_TYPE, _UNPACKED_BYTES, _STORED_BYTES = 1, 2, 3
-_DICTIONARY_PAGE = 2
+# Types of Thrift's compact protocol.
+_TRUE = 1
+_FALSE = 2
+_I32 = 5
+_I64 = 6
+_BINARY = 8
+_STRUCT = 12
+
+# Field numbers in Parquet's PageHeader.
+_PAGE_TYPE = 1
+_UNPACKED_BYTES = 2
+_STORED_BYTES = 3
+
+_DICTIONARY_PAGE = 2  # a value of _PAGE_TYPE
 
 
 def largest_pages(file: BinaryIO, chunk: Any) -> tuple[int, int]:
@@ -29,25 +40,30 @@ def _headers(file: BinaryIO, chunk: Any) -> Iterator[dict[int, int]]:
         if not header.keys() >= {_PAGE_TYPE, _UNPACKED_BYTES, _STORED_BYTES}:
             raise ValueError("a page's header is incomplete")
         yield header
-        file.seek(header[_STORED_BYTES], 1)
+        file.seek(header[_STORED_BYTES], os.SEEK_CUR)
 
 
 def _read_integers(file: BinaryIO) -> dict[int, int]:
-    """A struct's integer fields by their numbers. None that is needed is negative."""
+    """Reads a struct, and returns its integer fields by their numbers."""
     integers = {}
     number = 0
-    while head := _read_byte(file):
-        step, kind = divmod(head, 16)
-        number = number + step if step else _read_varint(file) >> 1
+    while field_header := _read_byte(file):
+        delta, kind = divmod(field_header, 16)
+        number = number + delta if delta else _read_zigzag(file)
         if kind in (_I32, _I64):
-            integers[number] = _read_varint(file) >> 1
+            integers[number] = _read_zigzag(file)
         elif kind == _BINARY:
-            file.seek(_read_varint(file), 1)
+            file.seek(_read_varint(file), os.SEEK_CUR)
         elif kind == _STRUCT:
             _read_integers(file)
         elif kind not in (_TRUE, _FALSE):
             raise ValueError("a page's header is damaged")
     return integers
+
+
+def _read_zigzag(file: BinaryIO) -> int:
+    """Drops the sign bit, since no field that is needed is negative."""
+    return _read_varint(file) >> 1
 
 
 def _read_varint(file: BinaryIO) -> int:

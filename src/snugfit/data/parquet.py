@@ -1,4 +1,4 @@
-"""Parquet: only the columns that may be used, in batches that fit the spare memory."""
+"""Reads the columns of a Parquet file that may be used, in batches that fit the spare memory."""
 
 from typing import Any
 
@@ -26,8 +26,8 @@ def read_parquet(file: DataFile) -> Rows:
             refuse_repeats(names, file.column, f"{file.path}: ")
             columns = columns_to_read(table.schema_arrow, file.column)
             for group in range(table.num_row_groups):
-                size = _batch_size(file, table.metadata.row_group(group), columns, f"row {number + 1}")
-                for batch in table.iter_batches(size, [group], columns, use_threads=False):
+                batch_size = _batch_size(file, table.metadata.row_group(group), columns, place=f"row {number + 1}")
+                for batch in table.iter_batches(batch_size, row_groups=[group], columns=columns, use_threads=False):
                     if batch.nbytes > file.max_record:
                         raise file.too_long(f"row {number + 1}")
                     for row in batch.to_pylist():
@@ -43,7 +43,7 @@ def read_parquet(file: DataFile) -> Rows:
 
 
 def _batch_size(file: DataFile, group: Any, columns: list[str], place: str) -> int:
-    """Refuses a row group whose pages would not fit, before any is unpacked."""
+    """How many rows to read at once. Refuses a row group whose pages would not fit, before any is unpacked."""
     if not group.num_rows:
         return 1
     prefixes = tuple(f"{name}." for name in columns)
@@ -51,13 +51,14 @@ def _batch_size(file: DataFile, group: Any, columns: list[str], place: str) -> i
     chunks = [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
     with file.path.open("rb") as stored:
         sizes = [largest_pages(stored, chunk) for chunk in chunks]
-    pages = sum(map(sum, sizes))  # no row is larger
-    mean_row = sum(chunk.total_uncompressed_size for chunk in chunks) // group.num_rows
-    needed = _PAGE_COPIES * pages + _ROW_COPIES * mean_row
+    page_bytes = sum(dictionary + data for dictionary, data in sizes)  # no row is larger than this
+    mean_row_bytes = sum(chunk.total_uncompressed_size for chunk in chunks) // group.num_rows
+    needed = _PAGE_COPIES * page_bytes + _ROW_COPIES * mean_row_bytes
     if needed > file.spare_memory:
         raise DoesNotFitError(
             f"{file.path}, from {place}: its pages need {format_size(needed)} of memory to be read, and "
             f"{format_size(file.spare_memory)} is spare. Split long records, write it with a smaller row_group_size "
             "or as .jsonl, or raise --max-memory."
         )
-    return max(1, min(_MAX_BATCH, file.max_record // max(pages, 1)))
+    rows_that_fit = file.max_record // max(page_bytes, 1)
+    return max(1, min(_MAX_BATCH, rows_that_fit))

@@ -1,4 +1,4 @@
-"""Tells a file from a data set, and joins its rows to the shapes."""
+"""`read_records`: picks the reader for a file or a data set, and turns its rows into texts and chats."""
 
 import os
 import re
@@ -34,12 +34,12 @@ def read_records(
     source = os.fspath(source)
     path = Path(source)
     spare_memory = available_memory() if max_memory is None else max_memory - resident_memory()
-    shapes = SchemaReader(source, _folder_of(path), column, is_table=_suffix_of(path) in TABLE_SUFFIXES)
+    schema_reader = SchemaReader(source, _folder_of(path), column, is_table=_suffix_of(path) in TABLE_SUFFIXES)
     found = False
     try:
         for place, value in _rows(source, column, max(spare_memory, MIN_SPARE_MEMORY)):
             try:
-                record = shapes.read(value)
+                record = schema_reader.read(value)
             except InputError as error:
                 raise InputError(f"{source}, {place}: {error}") from None
             if record:
@@ -72,8 +72,10 @@ def _rows(source: str, column: str | None, spare_memory: int) -> Rows:
         if column is not None and READERS[suffix] is read_text:
             raise InputError(f"{source}: running text has no columns. Leave out --data-column.")
         return READERS[suffix](DataFile(path, column, spare_memory))
-    name, config, split = [*source.split(":", 2), "", ""][:3]
+    name, _, rest = source.partition(":")
+    config, _, split = rest.partition(":")
     is_folder = bool(name) and Path(name).is_dir()
-    if is_folder or (HUB_NAME.fullmatch(name) and FILE_SUFFIXES.isdisjoint({suffix, Path(name).suffix.lower()})):
+    has_file_suffix = suffix in FILE_SUFFIXES or Path(name).suffix.lower() in FILE_SUFFIXES
+    if is_folder or (HUB_NAME.fullmatch(name) and not has_file_suffix):
         return read_data_set(name, config, split, column)
     raise InputError(f"{source}: no such file or folder. Check the path.")

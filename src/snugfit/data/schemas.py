@@ -27,18 +27,18 @@ from snugfit.utils.errors import InputError
 log = logging.getLogger(__name__)
 
 NUMBER = re.compile(r"\s*[+-]?([\d.,]+(e[+-]?\d+)?|nan|inf(inity)?)\s*", re.IGNORECASE)
-_SPELT_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
-_INDEXES = ("", "unnamed: 0", "__index_level_0__")  # pandas' names for one that had none
+_SERIALIZED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_INDEXES = ("", "unnamed: 0", "__index_level_0__")  # pandas' names for an unnamed index column
 
 
 class SchemaReader:
-    """Reads the values of one source, and says once which fields it guessed or left out."""
+    """Reads the values of one source, and logs once which field it inferred and which it ignored."""
 
     def __init__(self, source: str, folder: Path | None, column: str | None, is_table: bool) -> None:
         self.source = source
         self.column = column
-        self.is_table = is_table  # so that every cell is a string, even one that spells a chat
-        self.folder = folder  # that the paths of images start from
+        self.is_table = is_table  # in a table every cell is a string, even one that holds a chat
+        self.folder = folder  # image paths are relative to it
         self.saw_known_schema = False
         self.inferred_field: str | None = None
         self.ignored: set[str] = set()
@@ -54,14 +54,15 @@ class SchemaReader:
         elif isinstance(value, list):
             if not is_chat(value):
                 raise InputError("this list is not a chat of role and content. Put a list of records in a .json file.")
-            record = self._completed(to_chat(value), [], [])
+            record = self._complete_chat(to_chat(value), images=[], tools=[])
         elif isinstance(value, str):
             record = to_text(value, "text")
         else:
             raise InputError(f"{value!r:.40} is not a record. Use a string, an object or a list of messages.")
         if isinstance(record, str):
             return None if is_blank(record) else record
-        return record if any(not is_blank(turn["content"]) or "tool_calls" in turn for turn in record) else None
+        has_content = any(not is_blank(turn["content"]) or "tool_calls" in turn for turn in record)
+        return record if has_content else None
 
     def _read_fields(self, row: dict[str, Any], column: str | None) -> Record:
         refuse_repeats(list(row), column)
@@ -70,42 +71,50 @@ class SchemaReader:
             chosen = find_schema(fields, column)
             if not chosen:
                 raise InputError(f"--data-column {column} is not among the fields {_listed(row)}.")
-            if len(chosen) == 1 and isinstance(fields[chosen[0]], dict):
-                return self._read_fields(fields[chosen[0]], None)
-        images = [one for name in IMAGES for one in _as_list(fields.pop(name, None)) if not is_blank(one)]
+            if len(chosen) == 1 and isinstance(fields[chosen[0]], dict):  # the column holds a whole record
+                return self._read_fields(fields[chosen[0]], column=None)
+        images = _take_images(fields)
         filled = {name: value for name, value in fields.items() if not is_blank(value)}
         if not filled:
             return ""
-        # A table that mixes shapes gives every row all columns, so the filled ones decide.
-        shape = find_schema(filled, column) or find_schema(fields, column)
-        self.saw_known_schema |= bool(shape)
-        if column is not None and not shape:
-            raise InputError(f"--data-column {column} names images. Name the text that goes with them.")
-        shape = shape or (self._only_string_field(fields),)
-        record = self._take_record(shape, filled)
+
+        schema = self._choose_schema(fields, filled, column)
+        record = self._take_record(schema, filled)
         tools = [] if isinstance(record, str) else _take_tools(record, filled)
         unused = sorted(filled.keys() - self.ignored)
         if unused and column is None:
-            log.warning("%s: reading %s and ignoring %s.", self.source, _listed(shape), _listed(unused))
+            log.warning("%s: reading %s and ignoring %s.", self.source, _listed(schema), _listed(unused))
             self.ignored.update(unused)
-        if isinstance(record, str) and images:  # a caption
-            record = [{"role": "user", "content": ""}, {"role": "assistant", "content": record}]
-        return record if isinstance(record, str) else self._completed(record, images, tools)
+        if isinstance(record, str):
+            if not images:
+                return record
+            record = [{"role": "user", "content": ""}, {"role": "assistant", "content": record}]  # it is a caption
+        return self._complete_chat(record, images, tools)
 
-    def _completed(self, chat: list[Message], images: list[Any], tools: list[dict[str, Any]]) -> list[Message]:
+    def _choose_schema(self, fields: dict[str, Any], filled: dict[str, Any], column: str | None) -> tuple[str, ...]:
+        # A table that mixes schemas gives every row all columns, so the filled ones decide.
+        schema = find_schema(filled, column) or find_schema(fields, column)
+        if schema:
+            self.saw_known_schema = True
+            return schema
+        if column is not None:
+            raise InputError(f"--data-column {column} names images. Name the text that goes with them.")
+        return (self._only_string_field(fields),)
+
+    def _complete_chat(self, chat: list[Message], images: list[Any], tools: list[dict[str, Any]]) -> list[Message]:
         number_calls(chat)
         chat = with_images(chat, images, self.folder)
         return ToolChat(chat, tools) if tools else chat
 
     def _only_string_field(self, fields: dict[str, Any]) -> str:
-        # Every CSV cell is a string, so those that spell a number do not count.
-        strings = [
-            name
-            for name, value in fields.items()
-            if isinstance(value, str) and not is_blank(value) and not NUMBER.fullmatch(value)
-        ]
+        """Infers which field is the text, for a record with no known schema."""
+        strings = []
+        for name, value in fields.items():
+            # Every CSV cell is a string, so those that spell a number do not count.
+            if isinstance(value, str) and not is_blank(value) and not NUMBER.fullmatch(value):
+                strings.append(name)
         strings = [name for name in strings if name not in _INDEXES] or strings
-        # Among records of a known shape, a lone string is a broken record and not a text.
+        # Among records of a known schema, a lone string is a broken record and not a text.
         if self.inferred_field is None and not self.saw_known_schema and len(strings) == 1:
             self.inferred_field = strings[0]
             log.warning("%s: taking the only string field, %s, as the text.", self.source, _listed(strings))
@@ -115,21 +124,22 @@ class SchemaReader:
         if len(blanks) == 1 and not strings and not self.saw_known_schema:
             return blanks[0]  # An empty text with a label, before any row has shown which field is the text.
         raise InputError(
-            f"no known shape has the fields {_listed(fields)}. Name the one to read with --data-column NAME, or a "
+            f"no known schema has the fields {_listed(fields)}. Name the one to read with --data-column NAME, or a "
             f"prompt and its reply with --data-column PROMPT,REPLY. Or use {'/'.join(TEXTS)} for text, "
             f"{'/'.join(CHATS)} for a chat, or {'/'.join(PROMPTS)} with {'/'.join(REPLIES)}."
         )
 
-    def _take_record(self, shape: tuple[str, ...], fields: dict[str, Any]) -> Record:
-        """Build the record, and remove the fields that went into it."""
-        if len(shape) == 2:
-            chat = self._take_pair(shape[0], shape[1], fields)
-        elif shape[0] in CHATS or self._holds_chat(fields.get(shape[0])):
-            chat = to_chat(fields.pop(shape[0], []))
+    def _take_record(self, schema: tuple[str, ...], fields: dict[str, Any]) -> Record:
+        """Builds the record, and removes the fields that went into it."""
+        if len(schema) == 2:
+            prompt, reply = schema
+            chat = self._take_pair(prompt, reply, fields)
+        elif schema[0] in CHATS or self._holds_chat(fields.get(schema[0])):
+            chat = to_chat(fields.pop(schema[0], []))
         else:
-            return _take_text(fields, shape[0])
+            return _take_text(fields, schema)
         if any(turn["content"] for turn in chat) and chat[0]["role"] != "system":
-            system = _take_text(fields, *_with_text(fields, SYSTEMS))
+            system = _take_text(fields, _with_text(fields, SYSTEMS))
             if system:
                 chat.insert(0, {"role": "system", "content": system})
         return chat
@@ -140,43 +150,50 @@ class SchemaReader:
             fields[prompt] = given["messages"]
             if given.get("tools"):
                 fields["tools"] = given["tools"]
-        answer = self._take_turns(fields, "assistant", reply)
-        question = self._take_turns(fields, "user", prompt, *_with_text(fields, CONTEXTS))
+        answer = self._take_turns(fields, "assistant", reply, extras=[])
+        question = self._take_turns(fields, "user", prompt, extras=_with_text(fields, CONTEXTS))
         # Many preference sets have the whole chat in the chosen reply, and the prompt again beside it.
         if reply == "chosen" and answer[0]["role"] in ("system", "user"):
             return answer
         return question + answer
 
-    def _take_turns(self, fields: dict[str, Any], role: str, name: str, *extras: str) -> list[Message]:
+    def _take_turns(self, fields: dict[str, Any], role: str, name: str, extras: list[str]) -> list[Message]:
         if is_message(fields.get(name)):
             return to_chat([fields.pop(name)])
         if self._holds_chat(fields.get(name)):
             return to_chat(fields.pop(name))
-        return [{"role": role, "content": _take_text(fields, name, *extras)}]
+        return [{"role": role, "content": _take_text(fields, [name, *extras])}]
 
     def _holds_chat(self, value: Any) -> bool:
         if isinstance(value, str):
-            return self.is_table and bool(_SPELT_CHAT.match(value))
+            return self.is_table and bool(_SERIALIZED_CHAT.match(value))
         return isinstance(value, list) and is_message(value[0])
 
 
 def _with_text(fields: dict[str, Any], names: Iterable[str]) -> list[str]:
-    """A record is whole without these fields, so one that holds a list or an object is only left unused."""
+    """Those of the optional fields `names` that hold text. One that holds a list or an object is left unused."""
     return [name for name in names if isinstance(fields.get(name), str | int | float)]
 
 
-def _take_text(fields: dict[str, Any], *names: str) -> str:
+def _take_text(fields: dict[str, Any], names: Iterable[str]) -> str:
     return "\n\n".join(to_text(fields.pop(name), name) for name in names if name in fields)
 
 
 def _take_tools(chat: list[Message], fields: dict[str, Any]) -> list[dict[str, Any]]:
     if any(turn["role"] == "system" and "<tools>" in text_of(turn["content"]) for turn in chat):
         return []  # Hermes's data sets have them in the prompt already
-    return next((to_tools(fields.pop(name)) for name in TOOLS if holds_tools(fields.get(name))), [])
+    for name in TOOLS:
+        if holds_tools(fields.get(name)):
+            return to_tools(fields.pop(name))
+    return []
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _take_images(fields: dict[str, Any]) -> list[Any]:
+    images = []
+    for name in IMAGES:
+        value = fields.pop(name, None)
+        images += value if isinstance(value, list) else [value]
+    return [image for image in images if not is_blank(image)]
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -10,6 +10,8 @@ from snugfit.utils.errors import DoesNotFitError
 
 
 class Shelf:
+    """Pickled values in a SQLite table, ordered by section and then by position."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         database.execute("CREATE TABLE shelf (section, position, value, PRIMARY KEY (section, position))")

@@ -10,10 +10,10 @@ from snugfit.data.encoding import encoding_of
 from snugfit.utils.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.utils.units import format_size
 
-Rows = Iterator[tuple[str, Any]]  # Where a value stands, such as "line 3", and the value.
+Rows = Iterator[tuple[str, Any]]  # each value with its place, such as "line 3"
 
 MAX_RECORD = 64 * 2**20  # characters
-PIECE = 100_000  # of running text, in characters
+PIECE = 100_000  # running text is read in pieces of this many characters
 _BYTES_PER_CHARACTER = 20  # one emoji makes each take four, and a parser holds several copies
 
 
@@ -37,7 +37,7 @@ class DataFile:
         )
 
     def pieces(self) -> Iterator[str]:
-        """Lines with their ends. A long line comes in parts."""
+        """Yields lines with their line endings. A line longer than PIECE comes in several parts."""
         number = 1
         # Escaping the bad bytes, only to refuse them below, lets the error name their line.
         with self.path.open(encoding=self._encoding, errors="surrogateescape") as file:
@@ -50,7 +50,7 @@ class DataFile:
                             f"{self.path}, line {number}: holds a NUL, as a binary file does, or UTF-16 with no "
                             "byte-order mark. Save it as UTF-8 text."
                         )
-                    piece.encode()
+                    piece.encode()  # raises if the piece holds an escaped byte
                     yield piece
                     if piece.endswith("\n"):
                         number += 1
@@ -81,6 +81,7 @@ class DataFile:
 
 
 def _drained(parts: list[str]) -> str:
+    """Joins the parts and empties the list, so that a long line is not held twice."""
     line = "".join(parts)
     parts.clear()
     return line

@@ -28,6 +28,14 @@ class _Layout:
     is_quoted: bool = True
 
 
+@dataclass(frozen=True)
+class _HeaderCandidate:
+    line: int  # from 0
+    separator: str
+    num_columns: int
+    has_schema: bool
+
+
 class _BadRowError(InputError):
     pass
 
@@ -41,16 +49,17 @@ def read_table(file: DataFile) -> Rows:
     place, header = next(rows)
     refuse_repeats(header, file.column, f"{file.path}, {place}: ")
     is_one_column = len(header) == 1 and bool(find_schema(header, file.column))
-    told = False
+    has_warned = False
     cells: list[str] = []
     for place, cells in rows:
-        # One column shows no separator, and a spreadsheet that uses another one leaves this one unquoted.
+        # A header of one column does not show the separator, and a spreadsheet that uses another leaves ours unquoted.
         if is_one_column and len(cells) > 1:
             cells = [layout.separator.join(cells)]
-            if not told:
+            if not has_warned:
                 log.warning("%s, %s: there is one column, so %r counts as text.", file.path, place, layout.separator)
-                told = True
-        if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
+                has_warned = True
+        surplus_cells = cells[len(header) :]
+        if len(cells) < len(header) or any(map(str.strip, surplus_cells)):
             problem = f"{len(cells)} cells, but the header on line {layout.start + 1} has {len(header)}"
             raise _bad_row(file, layout, place, problem)
         yield place, dict(zip(header, cells, strict=False))
@@ -59,15 +68,15 @@ def read_table(file: DataFile) -> Rows:
 
 
 def _rows(file: DataFile, layout: _Layout) -> Iterator[tuple[str, list[str]]]:
-    """Those that are not blank, each with its first line."""
+    """Yields the rows that are not blank, each with the place of its first line."""
     place = f"line {layout.start + 1}"
-    size = 0
+    row_characters = 0
 
     def lines() -> Iterator[str]:
-        nonlocal size
+        nonlocal row_characters
         for line in islice(file.lines(), layout.start, None):
-            size += len(line)
-            if size > file.max_record:
+            row_characters += len(line)
+            if row_characters > file.max_record:
                 raise file.too_long(place)
             yield line
 
@@ -80,7 +89,7 @@ def _rows(file: DataFile, layout: _Layout) -> Iterator[tuple[str, list[str]]]:
             if any(map(str.strip, cells)):
                 yield place, cells
             place = f"line {layout.start + reader.line_num + 1}"
-            size = 0
+            row_characters = 0
     except csv.Error as error:
         raise _bad_row(file, layout, place, str(error)) from error
 
@@ -93,14 +102,14 @@ def _bad_row(file: DataFile, layout: _Layout, place: str, problem: str) -> _BadR
 
 
 def _is_plain_tsv(file: DataFile, layout: _Layout) -> bool:
-    """Whether quotes are text: each line is a whole row, and one has quotes where no writer of CSV puts them."""
+    """Whether quotes are plain text: every line is a whole row, and some line has quotes that CSV does not allow."""
     rows = (cells for _, cells in _rows(file, replace(layout, is_quoted=False)))
-    width = len(next(rows))
-    if width == 1:  # every line looks whole, even within a quoted cell
+    num_columns = len(next(rows))
+    if num_columns == 1:  # every line looks whole, even within a quoted cell
         return not _parses(file, layout)
     has_stray_quotes = False
     for cells in rows:
-        if len(cells) != width:
+        if len(cells) != num_columns:
             return False
         if not all(map(_WELL_QUOTED.fullmatch, cells)):
             has_stray_quotes = True
@@ -117,7 +126,7 @@ def _parses(file: DataFile, layout: _Layout) -> bool:
 
 
 def _find_layout(file: DataFile) -> _Layout:
-    """The header names known fields and has only titles above it, or else is the first line that is not blank."""
+    """Finds the header: a line that names known fields and has only titles above it, or else the first with cells."""
     head = [line[:PIECE] for line in islice(file.lines(), HEADER_SEARCH_LINES)]
     filled = [index for index, line in enumerate(head) if _has_cells(line)]
     if not filled:
@@ -125,31 +134,37 @@ def _find_layout(file: DataFile) -> _Layout:
             f"{file.path}: no header in the first {HEADER_SEARCH_LINES} lines. Start with the column names."
         )
 
-    def unlikeness(choice: tuple[int, str]) -> tuple[bool, int, int]:
-        index, separator = choice
-        names = _cells(head[index], separator)
-        above = [head[earlier] for earlier in filled if earlier < index]
-        # A row may hold a word such as "text" too. A name that the user gave is no such accident.
-        may_be_header = file.column is not None or all(_is_title(line, head[index], separator) for line in above)
-        return not (may_be_header and find_schema(names, file.column)), index, -len(names)
-
     separators = "\t,;" if file.path.suffix.lower() == ".tsv" else ",;\t"
-    start, separator = min(((index, separator) for index in filled for separator in separators), key=unlikeness)
-    if start > filled[0]:
-        log.warning("%s: the header is on line %d; ignoring the lines above it.", file.path, start + 1)
-    return _Layout(start, separator, is_padded=f"{separator} " in head[start])
+    candidates = []
+    for index in filled:
+        header = head[index]
+        above = [head[earlier] for earlier in filled if earlier < index]
+        for separator in separators:
+            names = _cells(header, separator)
+            # A data row may hold a word such as "text" by chance. A name that the user gave is no such accident.
+            may_be_header = file.column is not None or all(_is_title(line, header, separator) for line in above)
+            has_schema = may_be_header and bool(find_schema(names, file.column))
+            candidates.append(_HeaderCandidate(index, separator, num_columns=len(names), has_schema=has_schema))
+    # Prefer known names, then the earliest line, then the separator that gives the most columns.
+    best = max(candidates, key=lambda candidate: (candidate.has_schema, -candidate.line, candidate.num_columns))
+    if best.line > filled[0]:
+        log.warning("%s: the header is on line %d; ignoring the lines above it.", file.path, best.line + 1)
+    return _Layout(start=best.line, separator=best.separator, is_padded=f"{best.separator} " in head[best.line])
 
 
 def _is_title(line: str, header: str, separator: str) -> bool:
-    columns = _width(header, separator)
-    if columns == 1:  # it shows no separator, and no title can be narrower
-        return all(_width(line, other) <= 1 for other in ",;\t")
-    return _width(line, separator) < columns
+    """Whether a line above the header has fewer cells than it, and so is no row of the table."""
+    columns = _num_cells(header, separator)
+    if columns == 1:  # such a header does not show the separator, and no title can have fewer cells
+        return all(_num_cells(line, other) <= 1 for other in ",;\t")
+    return _num_cells(line, separator) < columns
 
 
-def _width(line: str, separator: str) -> int:
-    """Up to the last filled cell: a spreadsheet pads a title, and pandas leaves the header's first cell empty."""
-    return max((number for number, cell in enumerate(_cells(line, separator), 1) if cell.strip()), default=0)
+def _num_cells(line: str, separator: str) -> int:
+    """Counts up to the last filled cell. Spreadsheets pad titles, and pandas leaves a header's first cell empty."""
+    cells = _cells(line, separator)
+    filled = [number for number, cell in enumerate(cells, 1) if cell.strip()]
+    return max(filled, default=0)
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Tools and calls, from their common spellings to OpenAI's."""
+"""Converts tool definitions and tool calls from their common formats to OpenAI's."""
 
 import re
 from typing import Any
@@ -6,17 +6,17 @@ from typing import Any
 from snugfit.data.literals import parse_literal
 from snugfit.utils.errors import InputError
 
-_SPELT_OBJECTS = re.compile(r"""[\s\['"]*\{|\s*\[\s*\]""")
+_SERIALIZED_OBJECTS = re.compile(r"""[\s\['"]*\{|\s*\[\s*\]""")
 
 
 def holds_tools(value: Any) -> bool:
-    """A field of that name may hold only a label, or the tools' names."""
+    """Whether the value defines tools. A field named `tools` may hold only a label, or the tools' names."""
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) or (isinstance(first, str) and bool(_SPELT_OBJECTS.match(first)))
+    return isinstance(first, dict) or (isinstance(first, str) and bool(_SERIALIZED_OBJECTS.match(first)))
 
 
 def to_tools(value: Any) -> list[dict[str, Any]]:
-    """ShareGPT has them as JSON text, and without the wrapper."""
+    """Also takes ShareGPT's form, which is JSON text without the `{"type": "function"}` wrapper."""
     tools = _functions(value, "the tools")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
@@ -27,7 +27,7 @@ def to_calls(value: Any) -> list[dict[str, Any]]:
 
 
 def number_calls(chat: list[dict[str, Any]]) -> None:
-    """Some templates need an id on each call and result, and Mistral's needs one of nine characters."""
+    """Gives each tool call and its result an id. Some chat templates need one, and Mistral's needs nine characters."""
     count = 0
     unanswered: list[str] = []
     for turn in chat:
@@ -43,9 +43,11 @@ def number_calls(chat: list[dict[str, Any]]) -> None:
 
 
 def _wrapped_call(call: dict[str, Any]) -> dict[str, Any]:
-    function = {"name": call["name"], "arguments": call.get("arguments", call.get("parameters", {}))}
-    wrapped = {"type": "function", "function": function}
-    return wrapped | {"id": call["id"]} if "id" in call else wrapped
+    arguments = call.get("arguments", call.get("parameters", {}))
+    wrapped = {"type": "function", "function": {"name": call["name"], "arguments": arguments}}
+    if "id" in call:
+        wrapped["id"] = call["id"]
+    return wrapped
 
 
 def _functions(value: Any, place: str) -> list[dict[str, Any]]:
