@@ -1,4 +1,4 @@
-"""Writes compatibility/architectures.json from the installed transformers and an unzipped vLLM wheel.
+"""Writes conversion/compatibility/architectures.json from the installed transformers and an unzipped vLLM wheel.
 
 python tests/write_architectures.py FOLDER/vllm
 """
@@ -22,7 +22,7 @@ NOT_SERVED_ALONE = ("_SPECULATIVE_DECODING_MODELS", "_TRANSFORMERS_BACKEND_MODEL
 
 
 def model_classes():
-    """Less those that need a package that is not installed."""
+    """The class of each model type that generates text, except those that need a package that is not installed."""
     classes = {model_type: getattr(transformers, name, None) for model_type, name in GENERATING.items()}
     return {model_type: model for model_type, model in classes.items() if hasattr(model, "_get_dtype_plan")}
 
@@ -67,7 +67,7 @@ def quantizes_embedding(vllm, module):
 
 
 def suits_backend(model):
-    """vLLM's Transformers backend runs architectures outside the registry, with no state but self-attention's."""
+    """Whether vLLM's Transformers backend runs the model. It keeps no state other than self-attention's KV cache."""
     code = inspect.getsource(inspect.getmodule(model))
     return model.is_backend_compatible() and not re.search("Conv1d|recurrent_state|encoder_hidden_states", code)
 
@@ -84,18 +84,22 @@ def vllm_tables(vllm):
     module_of = dict.fromkeys(by_backend, "transformers")
     module_of |= {model_type: modules[name] for model_type, name in CAUSAL.items() if name in modules}
     configs = dict(assignments(vllm / "transformers_utils/config.py"))["_CONFIG_REGISTRY"]
-    own_types = {keyword.arg for keyword in configs.keywords if keyword.arg}
-    own_types.update(*(ast.literal_eval(keyword.value) for keyword in configs.keywords if not keyword.arg))
+    config_types = set()  # the model types for which vLLM has a config class
+    for keyword in configs.keywords:
+        if keyword.arg:
+            config_types.add(keyword.arg)
+        else:
+            config_types.update(ast.literal_eval(keyword.value))
     return {
         "architectures": sorted(modules),
-        "own_model_types": sorted(own_types),
+        "config_model_types": sorted(config_types),
         "backend_model_types": sorted(by_backend),
         "quantized_embedding": sorted(name for name, module in module_of.items() if quantizes_embedding(vllm, module)),
     }
 
 
 def dumped(tables):
-    """A list to a line, since there are thousands of names."""
+    """JSON with each list on one line, since there are thousands of names."""
     engines = []
     for engine, lists in tables.items():
         lines = ",\n".join(f'    "{name}": {json.dumps(values)}' for name, values in lists.items())

@@ -67,7 +67,7 @@ def test_the_table_of_transformers_is_that_of_the_version_named():
     assert list(filter(stacks_experts, TRANSFORMERS["model_types"])) == TRANSFORMERS["stacks_experts"]
 
 
-OWN_CODE = {"auto_map": {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}}
+REMOTE_CODE = {"auto_map": {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}}
 
 
 @pytest.mark.parametrize(
@@ -80,13 +80,14 @@ OWN_CODE = {"auto_map": {"AutoConfig": "code.Config", "AutoModelForCausalLM": "c
         ("mpt", "MptForCausalLM", {}, {"transformers"}),  # vLLM dropped it
         ("odd", "OddForCausalLM", {}, set()),
         ("odd", "LlamaForCausalLM", {}, set()),
-        ("odd", "OddForCausalLM", OWN_CODE, {"transformers"}),
-        ("internlm2", "InternLM2ForCausalLM", OWN_CODE, {"vllm", "lmdeploy", "transformers"}),
+        ("odd", "OddForCausalLM", REMOTE_CODE, {"transformers"}),
+        ("internlm2", "InternLM2ForCausalLM", REMOTE_CODE, {"vllm", "lmdeploy", "transformers"}),
         ("llama", "LlamaForCausalLM", {"rope_parameters": {"rope_type": "longrope"}}, {"vllm", "transformers"}),
     ],
 )
 def test_an_engine_loads_only_the_architectures_that_it_has(source, model_type, architecture, more, loaders):
-    edit_json(source / "config.json", model_type=model_type, architectures=architecture and [architecture], **more)
+    architectures = [architecture] if architecture else None
+    edit_json(source / "config.json", model_type=model_type, architectures=architectures, **more)
     engines = snugfit.inspect(source).engines
     assert {name for name, engine in engines.items() if engine["ok"]} == loaders
     assert not any(engines[name]["fix"] for name in ("vllm", "lmdeploy", "transformers"))
@@ -109,7 +110,7 @@ def test_nothing_is_written_for_an_engine_that_lacks_the_architecture(tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("weights", "inputs", "dense", "experts"),
+    ("weights", "inputs", "dense_error", "moe_error"),
     [
         (INT4 | {"num_bits": 3}, None, None, None),
         (INT4 | {"num_bits": 8, "symmetric": False}, None, None, None),
@@ -132,12 +133,12 @@ def test_nothing_is_written_for_an_engine_that_lacks_the_architecture(tmp_path, 
     ],
 )
 def test_compress_for_vllm_takes_the_schemes_that_it_has_kernels_for(
-    llama, mixtral, tmp_path, out, weights, inputs, dense, experts
+    llama, mixtral, tmp_path, out, weights, inputs, dense_error, moe_error
 ):
     options = {"recipe": recipe(tmp_path, {"weights": weights, "input_activations": inputs}), "dry_run": True}
-    for source, refusal in ((llama, dense), (mixtral, experts)):
-        if refusal:
-            with pytest.raises(snugfit.InputError, match=refusal):
+    for source, reason in ((llama, dense_error), (mixtral, moe_error)):
+        if reason:
+            with pytest.raises(snugfit.InputError, match=reason):
                 snugfit.compress(source, out, engine="vllm", **options)
         else:
             assert snugfit.compress(source, out, engine="vllm", **options).bytes
@@ -179,7 +180,7 @@ def test_w4a8_with_a_weight_in_each_byte_is_read_and_repacked_exactly(llama, tmp
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "scheme", "refusal"),
+    ("family", "settings", "scheme", "reason"),
     [
         ("mistral", {}, "W8A8", None),
         ("llama", {}, "W4A16", None),
@@ -189,14 +190,14 @@ def test_w4a8_with_a_weight_in_each_byte_is_read_and_repacked_exactly(llama, tmp
         ("mixtral", MOE_FAMILIES["mixtral"], "W4A16", "keeps the embedding in float"),
     ],
 )
-def test_vllm_takes_some_quantized_embeddings(tmp_path, out, family, settings, scheme, refusal):
+def test_vllm_takes_some_quantized_embeddings(tmp_path, out, family, settings, scheme, reason):
     source = make_model(tmp_path / "source", family, **settings)
     snugfit.compress(source, out, scheme=scheme, smoothing=0, quantize_embedding=True, **ROUNDED)
-    assert (refusal or "It loads") in verdict(out, "vllm")["reason"]
+    assert (reason or "It loads") in verdict(out, "vllm")["reason"]
     groups = config_of(out)["quantization_config"]["config_groups"].values()
     assert sum("Embedding" in group["targets"] for group in groups) == 1
     converted = snugfit.convert(out, tmp_path / "converted", engine="vllm", allow_lossy=True, progress=False)
-    assert converted.lossless == (refusal is None)
+    assert converted.lossless == (reason is None)
     assert verdict(tmp_path / "converted", "vllm")["ok"]
 
 
@@ -220,7 +221,7 @@ def test_lmdeploy_gets_one_group_size_for_all_layers(llama, tmp_path, out):
 
 
 @pytest.mark.parametrize(
-    ("format", "change", "refusers"),
+    ("format", "change", "refusing_engines"),
     [
         ("awq", {"version": "GEMM"}, {"lmdeploy"}),
         ("awq", {"zero_point": None}, {"vllm"}),
@@ -228,21 +229,19 @@ def test_lmdeploy_gets_one_group_size_for_all_layers(llama, tmp_path, out):
         ("gptq", {"quant_method": None}, {"vllm", "lmdeploy", "transformers"}),
     ],
 )
-def test_keys_that_an_engine_insists_on_are_checked_and_mended(source, tmp_path, out, format, change, refusers):
+def test_keys_that_an_engine_insists_on_are_checked_and_mended(source, tmp_path, out, format, change, refusing_engines):
     to_gptq(source, group=128)
     snugfit.convert(source, out, format=format, progress=False)
     changed = config_of(out)["quantization_config"] | change
     edit_json(out / "config.json", quantization_config={key: v for key, v in changed.items() if v is not None})
-    assert {name for name, engine in snugfit.inspect(out).engines.items() if not engine["ok"]} == {
-        "llama.cpp",
-        *refusers,
-    }
-    for engine in refusers:
+    engines = snugfit.inspect(out).engines
+    assert {name for name, engine in engines.items() if not engine["ok"]} == {"llama.cpp", *refusing_engines}
+    for engine in refusing_engines:
         assert snugfit.convert(out, tmp_path / engine, engine=engine, progress=False).lossless
         assert verdict(tmp_path / engine, engine)["ok"]
 
 
-def test_cache_scales_alone_make_a_compressed_tensors_model_to_the_engines(mixtral, tmp_path, out, data):
+def test_kv_cache_scales_alone_make_a_compressed_tensors_model_to_the_engines(mixtral, tmp_path, out, data):
     options = {"scheme": "UNQUANTIZED", "kv_cache_dtype": "fp8", "data": data} | QUICK
     with pytest.raises(snugfit.InputError, match="takes all experts"):
         snugfit.compress(mixtral, out, engine="transformers", **options)

@@ -43,18 +43,21 @@ def test_a_chain_of_conversions_keeps_the_weights_or_is_refused(llama, bits, gro
     with tempfile.TemporaryDirectory() as name:
         folder = shutil.copytree(llama, Path(name, "start"))
         floats = to_gptq(folder, bits, group, sym, shuffled)
-        for index, step in enumerate(chain):
+        for index, target in enumerate(chain):
             out = Path(name, str(index))
+            options = {"engine": target} if target in ("vllm", "lmdeploy") else {"format": target}
             try:
-                done = convert(folder, out, **{"engine" if step in ("vllm", "lmdeploy") else "format": step})
+                done = convert(folder, out, **options)
             except snugfit.InputError as error:
-                assert step not in ("gptq", "compressed-tensors") and "--allow-lossy" in str(error) and not out.exists()
+                assert target not in ("gptq", "compressed-tensors")
+                assert "--allow-lossy" in str(error) and not out.exists()
             else:
                 assert done.lossless
-                assert_same_weights(weights_of(folder := out), floats)
+                assert_same_weights(weights_of(out), floats)
+                folder = out
 
 
-def test_our_own_model_passes_through_every_integer_format_and_stock_reads_the_end(compressed, tmp_path):
+def test_our_model_passes_through_every_integer_format_and_transformers_reads_the_end(compressed, tmp_path):
     folder = compressed
     for format in ("GPTQ", "awq", "compressed_tensors"):
         assert convert(folder, tmp_path / format, format=format).lossless
@@ -88,7 +91,8 @@ def test_a_lossy_step_says_so_first_and_stays_near(source, out, cli, format, lim
     assert refused.status == 2 and "--allow-lossy" in refused.err and not out.exists()
     done = cli("convert", source, out, "--format", format, "--allow-lossy", "--json")
     assert '"lossless": false' in done.out and "Lossy: " in done.err and snugfit.inspect(out).format == format
-    before, after = (snugfit.load(folder, dtype="float32").logits(IDS) for folder in (source, out))
+    before = snugfit.load(source, dtype="float32").logits(IDS)
+    after = snugfit.load(out, dtype="float32").logits(IDS)
     assert relative_error(after, before) < limit
 
 
@@ -113,7 +117,7 @@ def test_split_phi3_layers_are_fused_exactly_unless_their_orders_differ(tmp_path
     assert "stored split" in snugfit.inspect(source).engines["vllm"]["reason"]
     assert convert(source, out, format="gptq", allow_lossy=True).lossless != shuffled
     assert "model.layers.0.mlp.gate_up_proj.qweight" in tensors_of(out)
-    torch.testing.assert_close(weights_of(out), weights_of(source), rtol=0, atol=0.002 * shuffled)
+    torch.testing.assert_close(weights_of(out), weights_of(source), rtol=0, atol=0.002 if shuffled else 0)
 
 
 @pytest.mark.parametrize(
@@ -148,25 +152,23 @@ def test_compress_refuses_what_the_target_would_not_load(tmp_path, out, no_work,
 
 @pytest.mark.parametrize("scheme", ["W4A16", "W8A16"])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_gguf_holds_the_same_weights_as_its_own_library_and_transformers_read_them(tmp_path, family, scheme):
-    source, file = (
-        make_model(tmp_path / "source", family, dtype=torch.float16, head_dim=128 if family == "qwen3" else 32),
-        tmp_path / "model.gguf",
-    )
+def test_gguf_holds_the_same_weights_as_the_gguf_library_and_transformers_read_them(tmp_path, family, scheme):
+    head_dim = 128 if family == "qwen3" else 32
+    source = make_model(tmp_path / "source", family, dtype=torch.float16, head_dim=head_dim)
+    file = tmp_path / "model.gguf"
     snugfit.compress(source, tmp_path / "ct", scheme=scheme, group_size=64, algorithm="rtn", progress=False)
     done = convert(tmp_path / "ct", file, engine="llama.cpp")
     assert (done.lossless, done.bytes) == (True, file.stat().st_size)
     down = next(tensor for tensor in gguf.GGUFReader(file).tensors if tensor.name == "blk.0.ffn_down.weight")
     assert down.tensor_type.name == f"Q{scheme[1]}_0"
-    assert torch.equal(
-        torch.tensor(gguf.dequantize(down.data, down.tensor_type)), weights_of(tmp_path / "ct")[f"{DOWN}.weight"]
-    )
+    dequantized = torch.tensor(gguf.dequantize(down.data, down.tensor_type))
+    assert torch.equal(dequantized, weights_of(tmp_path / "ct")[f"{DOWN}.weight"])
     (tmp_path / "alone").mkdir()
     file.rename(tmp_path / "alone/model.gguf")
-    judge = transformers.AutoModelForCausalLM.from_pretrained(
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "alone", gguf_file="model.gguf", dtype=torch.float32
     )
-    assert relative_error(judge(IDS).logits, stock_logits(tmp_path / "ct", IDS)) < 1e-4
+    assert relative_error(reference(IDS).logits, stock_logits(tmp_path / "ct", IDS)) < 1e-4
 
 
 def test_compress_writes_gguf_with_8_bit_ends(llama, out):
@@ -182,6 +184,7 @@ def test_compress_writes_gguf_with_8_bit_ends(llama, out):
     assert [types[f"{name}.weight"] for name in ("token_embd", "output", "blk.1.attn_q")] == ["Q8_0", "Q8_0", "Q4_0"]
 
 
+@pytest.mark.download
 def test_a_hub_model_is_inspected_without_its_weights(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     found = snugfit.inspect("HuggingFaceTB/SmolVLM-256M-Instruct")
@@ -195,20 +198,20 @@ def test_a_refresh_takes_the_sources_newer_files_and_keeps_the_weights(source, c
     edit_json(source / "tokenizer_config.json", chat_template="NEW{{ messages[0].content }}")
     edit_json(source / "generation_config.json", eos_token_id=[2, 9])
     edit_json(source / "config.json", eos_token_id=9, rms_norm_eps=0.5)
-    assert (
-        "generation_config.json, tokenizer_config.json" in cli("convert", compressed, out, "--refresh-from", source).err
-    )
+    result = cli("convert", compressed, out, "--refresh-from", source)
+    assert "generation_config.json, tokenizer_config.json" in result.err
     assert (out / "model.safetensors").read_bytes() == (compressed / "model.safetensors").read_bytes()
     assert (out / "generation_config.json").read_bytes() == (source / "generation_config.json").read_bytes()
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template.startswith("NEW")
-    before, after = (json.loads((folder / "config.json").read_text()) for folder in (compressed, out))
+    before = json.loads((compressed / "config.json").read_text())
+    after = json.loads((out / "config.json").read_text())
     assert after == before | {"eos_token_id": 9} and snugfit.verify(out, progress=False).passed
 
 
 def test_a_refresh_from_another_model_or_vocabulary_is_refused(source, compressed, out):
     tokenizer = json.loads((source / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
-    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    vocabulary.update(a=vocabulary["b"], b=vocabulary["a"])
     (source / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(snugfit.InputError, match="has another vocabulary"):
         snugfit.convert(compressed, out, refresh_from=source)

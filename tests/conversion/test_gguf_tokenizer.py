@@ -37,8 +37,8 @@ TEKKEN = rf"{UPPER}*{LOWER}+|{UPPER}+{LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\
 
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
-    shape = {"vocab_size": SIZE, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-    return make_model(tmp_path_factory.mktemp("weights"), **shape)
+    config = {"vocab_size": SIZE, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    return make_model(tmp_path_factory.mktemp("weights"), **config)
 
 
 @pytest.fixture
@@ -118,16 +118,16 @@ def fields_of(model):
 def tokens_of(fields, text):
     """By llama.cpp's rules, from the file."""
     vocabulary = Vocabulary(
-        fields["model"],
-        fields["tokens"],
-        fields["token_type"],
-        fields["pre"],
-        fields.get("scores", []),
-        fields.get("merges", []),
-        fields["add_space_prefix"],
-        fields["add_bos_token"],
-        fields["add_eos_token"],
-        {"bos": fields["bos_token_id"], "eos": fields["eos_token_id"]},
+        model=fields["model"],
+        tokens=fields["tokens"],
+        types=fields["token_type"],
+        pre=fields["pre"],
+        scores=fields.get("scores", []),
+        merges=fields.get("merges", []),
+        add_space_prefix=fields["add_space_prefix"],
+        add_bos=fields["add_bos_token"],
+        add_eos=fields["add_eos_token"],
+        special_ids={"bos": fields["bos_token_id"], "eos": fields["eos_token_id"]},
         name=fields.get("general.name", ""),
     )
     return [fields["tokens"][index] for index in ReferenceTokenizer(vocabulary).encode(text, add_special=True)]

@@ -1,1 +1,1 @@
-"""`convert`, and the output checkpoint that `compress` shares with it."""
+"""Converts checkpoints between formats, says which engines load them, and writes the output of `compress` too."""

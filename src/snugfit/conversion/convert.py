@@ -1,8 +1,8 @@
-"""`snugfit.convert`."""
+"""`snugfit.convert`: repacks a checkpoint into another format, one tensor at a time."""
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -37,7 +37,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_ADDED_TOKENS = 64  # room for an image token, keeping the vocabulary a multiple that kernels like
+_VOCAB_STEP = 64  # a vocabulary grows by a multiple of this for an image token, to keep a size that kernels like
+
+# Takes the folder to fill, a progress callback and the reasons why the source failed verification. Returns bytes.
+_WriteOutput = Callable[[Path, ProgressCallback, list[str]], int]
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,13 @@ def convert(
     `refresh_from` takes the tokenizer, chat template and generation config from that model.
     `copy` names files of the source to copy beside those that the model needs.
     """
-    out, format, engine = Path(out).expanduser(), format and format_named(format), engine and engine_named(engine)
-    if not format and not engine and not refresh_from:
-        raise InputError("Say what to convert to, with --format or --for.")
-    if bits not in (None, 4, 8):
-        raise InputError(f"--bits {bits}: weights that are rounded again get 4 or 8.")
-    if refresh_from and (format or engine or bits):
-        raise InputError("--refresh-from copies the weights as they are. Convert in a second step.")
+    out = Path(out).expanduser()
+    if format:
+        format = format_named(format)
+    if engine:
+        engine = engine_named(engine)
+    _check_options(format, engine, bits, is_refresh=bool(refresh_from))
+
     checkpoint = Checkpoint(model)
     patterns = (copy,) if isinstance(copy, str) else tuple(copy)
     is_gguf = format == "gguf" or engine == "llama.cpp"
@@ -90,56 +93,59 @@ def convert(
     failure = recorded_failure(checkpoint.folder)
     if failure:
         log.warning("%s failed its verification, and the output is marked as failed too: %s", model, failure[0])
+
     if refresh_from:
-        refresh(source, SideFiles.of(checkpoint, patterns), refresh_from, out, overwrite)
-        return Conversion(source.catalog.format, True, [], checkpoint.nbytes)
+        side_files = SideFiles.of(checkpoint, patterns)
+        refresh(source, side_files, source=refresh_from, out=out, overwrite=overwrite)
+        return Conversion(format=source.catalog.format, lossless=True, losses=[], bytes=checkpoint.nbytes)
+
     if engine:
         plan = plan_for_engine(source.catalog, engine, format, bits)
     else:
         plan = plan_conversion(source.catalog, FORMATS[str(format)], bits)
     require_finite(checkpoint, source.entries.values())
     plan = checked_against_data(checkpoint, plan)
-    losses = _announce(source, plan, allow_lossy, bits)
+    losses = _check_losses(plan, allow_lossy)
+    _warn_about_schemes(plan, bits)
+    _warn_about_format(source, plan)
 
     if plan.format == "gguf":
-        gguf = gguf_file(source, plan)
-        disk_bytes = gguf.nbytes
-        if names_a_file(out):
-            write = partial(write_gguf, source, gguf)
-        else:
-            write = partial(_write_gguf_folder, source, gguf, _side_files(checkpoint, patterns, for_gguf=True))
+        write, disk_bytes = _prepare_gguf(source, plan, patterns, is_single_file=names_a_file(out))
     else:
-        tokenizer = Tokenizer(source) if checkpoint.vision_encoder_folder else None
-        plan, changes = _with_image_token(source, plan, tokenizer.add_image_token()) if tokenizer else (plan, {})
-        destination = Destination(checkpoint, plan, _side_files(checkpoint, patterns, for_gguf=False))
-        disk_bytes = destination.disk_bytes
-        write = partial(_write_checkpoint, source, destination, tokenizer, changes)
+        write, disk_bytes = _prepare_checkpoint(source, plan, patterns)
     if (checkpoint.folder / REPORT_PAGE).exists():
         log.warning("Leaving out snugfit's card and report, which describe the checkpoint as it was.")
     check_disk(out, disk_bytes)
     with staged(out, overwrite, has_failed=bool(failure)) as folder, progress_bar("Converting", progress) as update:
         size = write(folder, update, failure)
-    return Conversion(plan.format, not losses, losses, size)
+    return Conversion(format=plan.format, lossless=not losses, losses=losses, bytes=size)
 
 
 def write_gguf(source: MetaModel, gguf: "GgufFile", folder: Path, update: ProgressCallback, failure: list[str]) -> int:
-    def weight_of(index: int) -> Weight:
-        move = gguf.moves[index]
-        update(move.target.stem, index / len(gguf.moves))
-        if scheme := move.target.scheme:
-            return converted_weight(source.checkpoint, move, scheme)
-        return read_weight(source.checkpoint, move.source)
+    """Writes the GGUF file into `folder`, converting one weight at a time. Returns the file's size."""
 
-    return gguf.write(folder, map(weight_of, range(len(gguf.moves))), failure=failure)
+    def weights() -> Iterator[Weight]:
+        for index, move in enumerate(gguf.moves):
+            update(move.target.stem, index / len(gguf.moves))
+            if move.target.scheme:
+                yield converted_weight(source.checkpoint, move, move.target.scheme)
+            else:
+                yield read_weight(source.checkpoint, move.source)
 
-
-def _side_files(checkpoint: Checkpoint, patterns: tuple[str, ...], for_gguf: bool) -> SideFiles:
-    side_files = SideFiles.of(checkpoint, patterns, for_gguf=for_gguf)
-    side_files.note_left_out()
-    return side_files
+    return gguf.write(folder, weights(), failure=failure)
 
 
-def _announce(source: MetaModel, plan: Plan, allow_lossy: bool, bits: int | None) -> list[str]:
+def _check_options(format: str | None, engine: str | None, bits: int | None, is_refresh: bool) -> None:
+    if not format and not engine and not is_refresh:
+        raise InputError("Say what to convert to, with --format or --for.")
+    if bits not in (None, 4, 8):
+        raise InputError(f"--bits {bits}: weights that are rounded again get 4 or 8.")
+    if is_refresh and (format or engine or bits):
+        raise InputError("--refresh-from copies the weights as they are. Convert in a second step.")
+
+
+def _check_losses(plan: Plan, allow_lossy: bool) -> list[str]:
+    """Refuses a lossy conversion unless it is allowed. Logs each loss, and returns them all."""
     losses = [f"{cause} ({len(layers)} tensors, such as {layers[0]})" for cause, layers in plan.losses.items()]
     if losses and not allow_lossy:
         raise InputError(
@@ -148,31 +154,70 @@ def _announce(source: MetaModel, plan: Plan, allow_lossy: bool, bits: int | None
         )
     for loss in losses:
         log.warning("Lossy: %s.", loss)
-    grids = [(m.source.scheme.bits, m.target.scheme.bits) for m in plan.moves if m.source.scheme and m.target.scheme]
-    if widened := [pair for pair in grids if pair[0] < pair[1]]:
-        log.warning("%d layers grow from %d to %d bits.", len(widened), *widened[0])
-    if bits and not any(move.rounds_again for move in plan.moves):
+    return losses
+
+
+def _warn_about_schemes(plan: Plan, bits: int | None) -> None:
+    widened = []
+    drops_activations = False
+    for move in plan.moves:
+        before = move.source.scheme
+        after = move.target.scheme
+        if before is None:
+            continue
+        if after and before.bits < after.bits:
+            widened.append((before.bits, after.bits))
+        if before.activations and (after is None or not after.activations):
+            drops_activations = True
+    if widened:
+        old_bits, new_bits = widened[0]
+        log.warning("%d layers grow from %d to %d bits.", len(widened), old_bits, new_bits)
+    if bits and not plan.requantizes:
         log.warning("--bits is not needed: no layer is rounded again.")
-    if any(
-        m.source.scheme and m.source.scheme.activations and not (m.target.scheme and m.target.scheme.activations)
-        for m in plan.moves
-    ):
+    if drops_activations:
         log.warning(
             "Engines will no longer quantize the activations, so outputs will be a little nearer the original's."
         )
-    if plan.dropped:
+
+
+def _warn_about_format(source: MetaModel, plan: Plan) -> None:
+    dropped = plan.dropped
+    if dropped:
         log.warning(
-            "Leaving out %d tensors that mean nothing in %s, such as %s.",
-            len(plan.dropped),
-            plan.format,
-            plan.dropped[0],
+            "Leaving out %d tensors that mean nothing in %s, such as %s.", len(dropped), plan.format, dropped[0]
         )
-    if plan.format == "gguf" and source.unknown:
-        log.warning("GGUF has no place for these tensors: %s.", ", ".join(source.unknown[:5]))
     if plan.format != "gguf":
-        for rule in broken_rules("vllm", planned_facts(source.checkpoint.config, plan.format, plan.entries)):
+        facts = planned_facts(source.checkpoint.config, plan.format, plan.entries)
+        for rule in broken_rules("vllm", facts):
             log.warning("vLLM will not load this. %s", rule["reason"])
-    return losses
+    elif source.unknown:
+        log.warning("GGUF has no place for these tensors: %s.", ", ".join(source.unknown[:5]))
+
+
+def _prepare_gguf(
+    source: MetaModel, plan: Plan, patterns: tuple[str, ...], is_single_file: bool
+) -> tuple[_WriteOutput, int]:
+    """Makes every check that needs no writing. Returns the function that writes, and the disk space it needs."""
+    gguf = gguf_file(source, plan)
+    if is_single_file:
+        return partial(write_gguf, source, gguf), gguf.nbytes
+    side_files = SideFiles.of(source.checkpoint, patterns, for_gguf=True)
+    side_files.note_left_out()
+    return partial(_write_gguf_folder, source, gguf, side_files), gguf.nbytes
+
+
+def _prepare_checkpoint(source: MetaModel, plan: Plan, patterns: tuple[str, ...]) -> tuple[_WriteOutput, int]:
+    """As `_prepare_gguf`, for the safetensors formats."""
+    checkpoint = source.checkpoint
+    tokenizer = None
+    config_changes: dict[str, Any] = {}
+    if checkpoint.vision_encoder_folder:  # the original LLaVA layout, whose tokenizer may have no image token
+        tokenizer = Tokenizer(source)
+        plan, config_changes = _with_image_token(source, plan, tokenizer.add_image_token())
+    side_files = SideFiles.of(checkpoint, patterns)
+    side_files.note_left_out()
+    destination = Destination(checkpoint, plan, side_files)
+    return partial(_write_checkpoint, source, destination, tokenizer, config_changes), destination.disk_bytes
 
 
 def _write_gguf_folder(
@@ -186,7 +231,8 @@ def _write_gguf_folder(
     size = write_gguf(source, gguf, folder, update, failure)
     copy_files(side_files.folder, side_files.paths, folder)
     _restore_source_card(folder)
-    _write_record(folder, {}, failure)  # it is what tells this model.gguf from one that --overwrite must keep
+    # snugfit.json lets --overwrite tell this model.gguf from one of the user's, which it must keep.
+    _write_record(folder, checksums={}, failure=failure)
     return size
 
 
@@ -194,51 +240,59 @@ def _write_checkpoint(
     source: MetaModel,
     destination: Destination,
     tokenizer: Tokenizer | None,
-    changes: dict[str, Any],
+    config_changes: dict[str, Any],
     folder: Path,
     update: ProgressCallback,
     failure: list[str],
 ) -> int:
-    checkpoint, plan = source.checkpoint, destination.plan
+    moves = destination.plan.moves
     writer = destination.begin(folder)
-    for index, move in enumerate(plan.moves):
-        if scheme := move.target.scheme:
-            update(move.target.stem, index / len(plan.moves))
-            destination.write(writer, move, converted_weight(checkpoint, move, scheme))
+    for index, move in enumerate(moves):
+        scheme = move.target.scheme
+        if scheme:
+            update(move.target.stem, index / len(moves))
+            destination.write(writer, move, converted_weight(source.checkpoint, move, scheme))
     if tokenizer:
         save_processor(source, tokenizer.backend, folder)
     _restore_source_card(folder)
-    destination.finish(writer, **changes)
+    destination.finish(writer, **config_changes)
     if failure:
         _write_record(folder, writer.checksums, failure)
     return destination.tensor_bytes
 
 
 def _restore_source_card(folder: Path) -> None:
-    """It has the licence."""
+    """Makes the source's model card the output's, since it names the licence."""
     if (folder / SOURCE_CARD).exists() and not (folder / CARD).exists():
         (folder / SOURCE_CARD).rename(folder / CARD)
 
 
 def _write_record(folder: Path, checksums: dict[str, int], failure: list[str]) -> None:
-    """Of the source's report only a failure is kept: its figures were measured on other bytes."""
-    mark = {"report": {"passed": False, "problems": failure}} if failure else {}
-    write_record(folder, checksums, **mark, files=file_digests(folder))
+    """Keeps only the failure of the source's report, because its figures were measured on other bytes."""
+    sections: dict[str, Any] = {}
+    if failure:
+        sections["report"] = {"passed": False, "problems": failure}
+    sections["files"] = file_digests(folder)
+    write_record(folder, checksums, **sections)
 
 
-def _with_image_token(source: MetaModel, plan: Plan, token: int) -> tuple[Plan, dict[str, Any]]:
-    """transformers looks the image token up in the embedding, so it needs a row there."""
-    changes: dict[str, Any] = {"image_token_index": token}
-    if token < (size := source.config.vocab_size):
-        return plan, changes
-    size += (token - size) // _ADDED_TOKENS * _ADDED_TOKENS + _ADDED_TOKENS
-    log.warning("The vocabulary grows to %d, to hold an image token. The new rows repeat the first.", size)
-    moves = [
-        replace(move, target=replace(move.target, shape=(size, move.target.shape[1])))
-        if move.target.name.endswith(("embed_tokens.weight", "lm_head.weight"))
-        else move
-        for move in plan.moves
-    ]
-    return replace(plan, moves=moves), changes | {
-        "text_config": source.checkpoint.config["text_config"] | {"vocab_size": size}
-    }
+def _with_image_token(source: MetaModel, plan: Plan, token_id: int) -> tuple[Plan, dict[str, Any]]:
+    """Gives the image token a row in the embedding, where transformers looks it up.
+
+    Returns the new plan and the changes to the config.
+    """
+    config_changes: dict[str, Any] = {"image_token_index": token_id}
+    vocab_size = source.config.vocab_size
+    if token_id < vocab_size:
+        return plan, config_changes
+    steps = (token_id - vocab_size) // _VOCAB_STEP + 1
+    vocab_size += steps * _VOCAB_STEP
+    log.warning("The vocabulary grows to %d, to hold an image token. The new rows repeat the first.", vocab_size)
+    moves = []
+    for move in plan.moves:
+        if move.target.name.endswith(("embed_tokens.weight", "lm_head.weight")):
+            target = replace(move.target, shape=(vocab_size, move.target.shape[1]))
+            move = replace(move, target=target)
+        moves.append(move)
+    config_changes["text_config"] = source.checkpoint.config["text_config"] | {"vocab_size": vocab_size}
+    return replace(plan, moves=moves), config_changes

@@ -1,4 +1,4 @@
-"""An output checkpoint: every tensor's name and size, known before any work, and then its bytes."""
+"""The output checkpoint. Every tensor's name and size is known in advance, and its bytes are written later."""
 
 import shutil
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from snugfit.formats.layouts.catalog import OLD_CONFIGS
 from snugfit.formats.layouts.writing import quantization_config, tensor_specs
 from snugfit.weights import Weight
 
-_ABOUT_WEIGHTS = ("quantization_config", "compression_config", "sparsity_config", "transformers_weights")
+_WEIGHT_KEYS = ("quantization_config", "compression_config", "sparsity_config", "transformers_weights")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Destination:
     def specs(self) -> dict[str, TensorSpec]:
         specs: dict[str, TensorSpec] = {}
         for move in self.plan.moves:
-            specs |= {name: self.source.tensors[stored] for name, stored in self._copies(move).items()}
+            for name, source_name in self._copies(move).items():
+                specs[name] = self.source.tensors[source_name]
             if move.target.scheme:
                 specs |= tensor_specs(self.plan.format, move.target, move.target.scheme)
             elif move.dtype:
@@ -48,37 +49,41 @@ class Destination:
 
     @property
     def disk_bytes(self) -> int:
-        return self.tensor_bytes + sum((self.source.folder / path).stat().st_size for path in self.side_files.paths)
+        side_file_bytes = sum((self.source.folder / path).stat().st_size for path in self.side_files.paths)
+        return self.tensor_bytes + side_file_bytes
 
     @property
     def bits_per_weight(self) -> float:
-        """Of the quantized layers, scales included."""
+        """The mean over the quantized layers, scales included, or over all tensors if none is quantized."""
         layers = {entry: entry.scheme for entry in self.plan.entries.values() if entry.scheme}
         if not layers:
             return 8 * self.tensor_bytes / sum(prod(spec.shape) for spec in self.specs.values())
-        size = sum(
-            spec.nbytes for e, scheme in layers.items() for spec in tensor_specs(self.plan.format, e, scheme).values()
-        )
-        return 8 * size / sum(prod(entry.shape) for entry in layers)
+        total_bytes = 0
+        num_weights = 0
+        for entry, scheme in layers.items():
+            specs = tensor_specs(self.plan.format, entry, scheme)
+            total_bytes += sum(spec.nbytes for spec in specs.values())
+            num_weights += prod(entry.shape)
+        return 8 * total_bytes / num_weights
 
     def begin(self, folder: Path) -> ShardWriter:
-        """Writes all that is not quantized."""
+        """Copies the side files, lays out the shards, and writes every tensor that is not quantized."""
         copy_files(self.source.folder, self.side_files.paths, folder)
         writer = ShardWriter(folder, self.specs)
         for move in self.plan.moves:
             copies = self._copies(move)
-            for name, stored in copies.items():
-                writer.write(name, self.source.pieces(stored))
+            for name, source_name in copies.items():
+                writer.write(name, self.source.pieces(source_name))
             if move.dtype and not copies:
-                weight = read_weight(self.source, move.source)
-                write_tensors(writer, {move.target.name: _grown(weight, move).dequantize(DTYPES[move.dtype])})
+                weight = _with_added_rows(read_weight(self.source, move.source), move)
+                write_tensors(writer, {move.target.name: weight.dequantize(DTYPES[move.dtype])})
         return writer
 
     def reopen(self, folder: Path, checksums: dict[str, int]) -> ShardWriter:
         return ShardWriter(folder, self.specs, checksums=checksums)
 
     def renew_side_files(self, writer: ShardWriter) -> None:
-        """The run that began the folder may have copied files that this one leaves out."""
+        """Replaces all but the shards on resuming, since the first run may have copied files that this one omits."""
         for path in set(writer.folder.iterdir()) - writer.headers.keys():
             if path.is_dir():
                 shutil.rmtree(path)
@@ -87,41 +92,54 @@ class Destination:
         copy_files(self.source.folder, self.side_files.paths, writer.folder)
 
     def write(self, writer: ShardWriter, move: Move, weight: Weight) -> None:
-        target, weight = move.target, _grown(weight, move)
-        write_tensors(writer, encode_weight(target, weight) if target.scheme else {target.name: weight.dequantize()})
+        weight = _with_added_rows(weight, move)
+        if move.target.scheme:
+            write_tensors(writer, encode_weight(move.target, weight))
+        else:
+            write_tensors(writer, {move.target.name: weight.dequantize()})
 
-    def finish(self, writer: ShardWriter, **changes: Any) -> None:
+    def finish(self, writer: ShardWriter, **config_changes: Any) -> None:
+        """Writes the index and the config."""
         writer.finish()
-        config = _without_quantization(self.source.config | changes, self.plan.format == "bf16")
-        if quantization := quantization_config(self.plan.format, self.plan.entries.values(), self.plan.added):
+        config = _without_quantization(self.source.config | config_changes, to_bfloat16=self.plan.format == "bf16")
+        quantization = quantization_config(self.plan.format, self.plan.entries.values(), self.plan.added)
+        if quantization:
             config["quantization_config"] = quantization
-            if self.plan.format == "gptq":  # where its own libraries look
+            if self.plan.format == "gptq":  # GPTQ's libraries look for it in a separate file
                 write_json(writer.folder / OLD_CONFIGS[0], quantization)
         write_json(writer.folder / CONFIG, config)
         remove_local_paths(writer.folder)
 
     def _copies(self, move: Move) -> dict[str, str]:
-        """Tensors that pass byte for byte: the new name to the old."""
-        source, target = move.source, move.target
-        if target.scheme:
+        """The tensors that are copied byte for byte, as a map from the output's name to the source's."""
+        source = move.source
+        target = move.target
+        if target.scheme:  # only its activation scales are copied
             return {name: source.stem + name.removeprefix(target.stem) for name in target.tensors}
         stored = self.source.tensors[source.tensors[0]]
-        same = source.scheme is None and (stored.dtype, stored.shape) == (move.dtype, target.shape)
-        return {target.name: source.tensors[0]} if same else {}
+        if source.scheme is None and stored.dtype == move.dtype and stored.shape == target.shape:
+            return {target.name: source.tensors[0]}
+        return {}
 
 
-def _grown(weight: Weight, move: Move) -> Weight:
-    """Tokens that are added to a vocabulary repeat its first row."""
+def _with_added_rows(weight: Weight, move: Move) -> Weight:
+    """Extends the weight to a larger vocabulary. The added rows repeat the first."""
     if move.target.shape == move.source.shape:
         return weight
     rows = torch.arange(move.target.shape[0])
-    return weight.rows(rows.where(rows < move.source.shape[0], 0))
+    rows[move.source.shape[0] :] = 0
+    return weight.rows(rows)
 
 
 def _without_quantization(config: dict[str, Any], to_bfloat16: bool) -> dict[str, Any]:
-    def value(key: str) -> Any:
-        if key.endswith("_config") and isinstance(config[key], dict):
-            return _without_quantization(config[key], to_bfloat16)
-        return "bfloat16" if to_bfloat16 and key in ("dtype", "torch_dtype") else config[key]
-
-    return {key: value(key) for key in config if key not in _ABOUT_WEIGHTS}
+    """The config, and those nested in it, without the keys that describe the source's weights."""
+    cleaned = {}
+    for key, value in config.items():
+        if key in _WEIGHT_KEYS:
+            continue
+        if key.endswith("_config") and isinstance(value, dict):
+            value = _without_quantization(value, to_bfloat16)
+        elif to_bfloat16 and key in ("dtype", "torch_dtype"):
+            value = "bfloat16"
+        cleaned[key] = value
+    return cleaned

@@ -22,6 +22,14 @@ from snugfit.formats.layouts.twins import expert_of, without_twin_experts
 from snugfit.utils.errors import InputError
 
 _REASONS_SHOWN = 5
+# The config keys that give the shape of a tensor, by the end of its name.
+_SHAPE_KEYS = {
+    "embed_tokens.weight": ("vocab_size", "hidden_size"),
+    "lm_head.weight": ("vocab_size", "hidden_size"),
+    "mlp.down_proj.weight": ("hidden_size", "intermediate_size"),
+    "mlp.up_proj.weight": ("intermediate_size", "hidden_size"),
+}
+_BLOCK_WEIGHT = re.compile(r".*layers\.(?P<block>\d+)\.(?P<name>.*\.weight)")
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class Inspection:
     architecture: str
     model_type: str
     format: str
-    schemes: dict[str, int]  # each, with its number of layers
+    schemes: dict[str, int]  # the number of layers in each
     parameters: int
     bits_per_weight: float  # of the quantized layers, scales included; of all, if none is quantized
     bytes: int
@@ -42,46 +50,61 @@ class Inspection:
 
 
 def inspect(model: str | os.PathLike[str]) -> Inspection:
-    """For a Hugging Face name, only configs and headers are fetched."""
+    """Describes a checkpoint. For a Hugging Face name, only configs and headers are fetched."""
     checkpoint = open_headers(model)
-    sample, twins = without_twin_experts(checkpoint)
-    catalog, config = Catalog(sample), checkpoint.stored_config
+    # One expert stands for all of a block's experts that are stored alike, and is counted once for each.
+    sample, duplicates = without_twin_experts(checkpoint)
+    catalog = Catalog(sample)
 
-    def count(entry: Entry) -> int:
-        return 1 + twins[expert_of(entry.name)]
+    def copies(entry: Entry) -> int:
+        return 1 + duplicates[expert_of(entry.name)]
 
+    schemes: Counter[str] = Counter()
+    for entry in catalog.quantized:
+        schemes[str(entry.scheme)] += copies(entry)
     parameters = catalog.parameters
-    counted = catalog.quantized or parameters
-    size = sum(checkpoint.tensors[name].nbytes * count(entry) for entry in counted for name in entry.tensors)
-    problems = [*catalog.problems, *_contradictions(catalog, twins)]
+    measured_bytes = 0
+    measured_weights = 0
+    for entry in catalog.quantized or parameters:
+        measured_bytes += copies(entry) * sum(checkpoint.tensors[name].nbytes for name in entry.tensors)
+        measured_weights += copies(entry) * prod(entry.shape)
+
+    problems = [*catalog.problems, *_contradictions(catalog, duplicates)]
     facts = checkpoint_facts(catalog)
+    config = checkpoint.stored_config
+    architectures = config.get("architectures") or [config.get("model_type")]
     return Inspection(
-        architecture=str((config.get("architectures") or [config.get("model_type")])[0]),
+        architecture=str(architectures[0]),
         model_type=str(config.get("model_type")),
         format=catalog.format,
-        schemes=dict(Counter(name for entry in catalog.quantized for name in [str(entry.scheme)] * count(entry))),
-        parameters=sum(prod(entry.shape) * count(entry) for entry in parameters),
-        bits_per_weight=8 * size / max(1, sum(prod(entry.shape) * count(entry) for entry in counted)),
+        schemes=dict(schemes),
+        parameters=sum(copies(entry) * prod(entry.shape) for entry in parameters),
+        bits_per_weight=8 * measured_bytes / max(1, measured_weights),
         bytes=checkpoint.nbytes,
-        problems=[*problems, *_failure(checkpoint.folder)],  # a model that failed may still load
+        problems=[*problems, *_failure(checkpoint.folder)],  # a model that failed verification may still load
         warnings=catalog.warnings,
         engines={engine: _verdict(engine, catalog, facts, problems, str(model)) for engine in ENGINES},
     )
 
 
 def _verdict(engine: str, catalog: Catalog, facts: Facts, problems: list[str], model: str) -> dict[str, Any]:
-    reasons = [*problems[:1], *(rule["reason"] for rule in broken_rules(engine, facts))]
+    """Whether the engine loads the checkpoint, why, and the command that would make it load."""
+    reasons = problems[:1] + [rule["reason"] for rule in broken_rules(engine, facts)]
     verdict = {"ok": not reasons, "reason": " ".join(reasons), "fix": None, "version": ENGINES[engine]["version"]}
     if not reasons:
-        return verdict | {"reason": ", ".join(["It loads", *conditions(engine, facts)]) + "."}
-    if problems != catalog.problems:
-        return verdict
+        verdict["reason"] = ", ".join(["It loads", *conditions(engine, facts)]) + "."
+    elif problems == catalog.problems:  # no conversion mends tensors that contradict the config
+        verdict["fix"] = _convert_command(engine, catalog, model)
+    return verdict
+
+
+def _convert_command(engine: str, catalog: Catalog, model: str) -> str | None:
     try:
-        lossy = plan_for_engine(catalog, engine).looks_lossy
+        plan = plan_for_engine(catalog, engine)
     except InputError:
-        return verdict
-    fix = f"snugfit convert {shlex.quote(model)} OUT --for {engine}"
-    return verdict | {"fix": f"{fix} --allow-lossy" if lossy else fix}
+        return None
+    command = f"snugfit convert {shlex.quote(model)} OUT --for {engine}"
+    return f"{command} --allow-lossy" if plan.looks_lossy else command
 
 
 def _failure(folder: Path) -> list[str]:
@@ -97,37 +120,47 @@ def _failure(folder: Path) -> list[str]:
     return [f"The model failed its verification: {' '.join(shown)}"]
 
 
-def _contradictions(catalog: Catalog, twins: Counter[str]) -> Iterator[str]:
-    """The commonest ones. `verify` checks every tensor against the model's own definition."""
+def _contradictions(catalog: Catalog, duplicates: Counter[str]) -> Iterator[str]:
+    """The commonest ways in which tensors contradict the config. `verify` checks every tensor against the model."""
     config = catalog.checkpoint.config
-    text = config.get("text_config") or config
-    entries = {
-        name: entry
-        for name, entry in published(catalog.entries, str(config.get("model_type"))).items()
-        if not is_vision(name) and not is_prediction_layer(name, config)
-    }
-    sizes = {
-        "embed_tokens.weight": ("vocab_size", "hidden_size"),
-        "lm_head.weight": ("vocab_size", "hidden_size"),
-        "mlp.down_proj.weight": ("hidden_size", "intermediate_size"),
-        "mlp.up_proj.weight": ("intermediate_size", "hidden_size"),
-    }
-    for ending, keys in sizes.items():
+    text_config = config.get("text_config") or config
+    entries = {}
+    for name, entry in published(catalog.entries, str(config.get("model_type"))).items():
+        if not is_vision(name) and not is_prediction_layer(name, config):
+            entries[name] = entry
+    yield from _wrong_shapes(entries, text_config)
+    yield from _missing_weights(_weights_by_block(catalog, entries, duplicates), text_config)
+
+
+def _wrong_shapes(entries: dict[str, Entry], text_config: dict[str, Any]) -> Iterator[str]:
+    """Reports the first tensor of each kind whose shape is not the config's."""
+    for ending, keys in _SHAPE_KEYS.items():
         for name, entry in entries.items():
-            if (
-                name.endswith(ending)
-                and entry.shape[-1] != 1
-                and any(text.get(key, size) != size for key, size in zip(keys, entry.shape, strict=False))
-            ):
+            if not name.endswith(ending) or entry.shape[-1] == 1:
+                continue
+            if any(text_config.get(key, size) != size for key, size in zip(keys, entry.shape, strict=False)):
                 yield f"{entry.name} is {list(entry.shape)}, which contradicts {' and '.join(keys)} in config.json."
                 break
+
+
+def _weights_by_block(catalog: Catalog, entries: dict[str, Entry], duplicates: Counter[str]) -> dict[int, Counter[str]]:
+    """For each block, how many weights of each name it stores. Its experts are counted under one name."""
     blocks: dict[int, Counter[str]] = defaultdict(Counter)
     for name, entry in entries.items():
-        if (match := re.fullmatch(r"(.*layers\.)(\d+)\.(.*\.weight)", name)) and not catalog.is_padding_bias(entry):
-            blocks[int(match[2])][re.sub(r"experts\.\d+", "experts.*", match[3])] += 1 + twins[expert_of(entry.name)]
-    if blocks and isinstance(count := text.get("num_hidden_layers"), int) and count > len(blocks):
-        yield f"config.json says num_hidden_layers is {count}, but {len(blocks)} are stored."
-    # Blocks may differ in kind, so only one that is another's less some weights counts.
-    for index, names in blocks.items():
-        if fuller := next((other for other in blocks.values() if names < other), None):
-            yield f"Block {index} lacks {min(fuller - names)}, which other blocks have."
+        match = _BLOCK_WEIGHT.fullmatch(name)
+        if match and not catalog.is_padding_bias(entry):
+            name_in_block = re.sub(r"experts\.\d+", "experts.*", match["name"])
+            blocks[int(match["block"])][name_in_block] += 1 + duplicates[expert_of(entry.name)]
+    return blocks
+
+
+def _missing_weights(blocks: dict[int, Counter[str]], text_config: dict[str, Any]) -> Iterator[str]:
+    num_layers = text_config.get("num_hidden_layers")
+    if blocks and isinstance(num_layers, int) and num_layers > len(blocks):
+        yield f"config.json says num_hidden_layers is {num_layers}, but {len(blocks)} are stored."
+    # Blocks may differ in kind, so a block is incomplete only if its weights are a strict subset of another's.
+    for index, weights in blocks.items():
+        for other_weights in blocks.values():
+            if weights < other_weights:
+                yield f"Block {index} lacks {min(other_weights - weights)}, which other blocks have."
+                break

@@ -42,15 +42,20 @@ def refresh(
     kept |= _weights_and_their_descriptions(model.checkpoint)
     side_files.note_left_out(kept)
     check_disk(out, sum((folder / path).stat().st_size for path in kept))
-    with staged(out, overwrite, has_failed=bool(recorded_failure(folder))) as work:
-        copy_files(folder, kept, work)
-        copy_files(newer, fresh, work)
-        write_json(work / CONFIG, config)
-        remove_local_paths(work)
-        if record := read_record(folder):
-            write_json(work / RECORD, record | {"files": file_digests(work)})
-    changed = [p for p in fresh if not (folder / p).is_file() or (folder / p).read_bytes() != (newer / p).read_bytes()]
-    log.warning("Renewed: %s.", ", ".join(map(str, changed)) or "nothing, as the files were the same")
+    with staged(out, overwrite, has_failed=bool(recorded_failure(folder))) as staging_dir:
+        copy_files(folder, kept, staging_dir)
+        copy_files(newer, fresh, staging_dir)
+        write_json(staging_dir / CONFIG, config)
+        remove_local_paths(staging_dir)
+        record = read_record(folder)
+        if record:
+            write_json(staging_dir / RECORD, record | {"files": file_digests(staging_dir)})
+    changed = [str(path) for path in fresh if not _has_same_bytes(folder / path, newer / path)]
+    log.warning("Renewed: %s.", ", ".join(changed) or "nothing, as the files were the same")
+
+
+def _has_same_bytes(old: Path, new: Path) -> bool:
+    return old.is_file() and old.read_bytes() == new.read_bytes()
 
 
 def _weights_and_their_descriptions(checkpoint: Checkpoint) -> set[Path]:
@@ -62,11 +67,15 @@ def _weights_and_their_descriptions(checkpoint: Checkpoint) -> set[Path]:
         in_vision_encoder = files_named(vision_encoder, CONFIG, *SETTINGS, *sidefiles.INDEXES)
         others += [(vision_encoder / path).relative_to(folder) for path in in_vision_encoder]
     check_inside(folder, others)
-    stored = {tensor.path for tensor in checkpoint.tensors.values() if tensor.path.is_relative_to(folder)}
-    return {*map(Path, checkpoint.weight_files), *(path.relative_to(folder) for path in stored), *others}
+    weights = set(map(Path, checkpoint.weight_files))
+    for path in {tensor.path for tensor in checkpoint.tensors.values()}:
+        if path.is_relative_to(folder):
+            weights.add(path.relative_to(folder))
+    return weights.union(others)
 
 
 def _with_token_ids(config: dict[str, Any], newer: dict[str, Any], source: Path) -> dict[str, Any]:
+    """The config with the special token ids of `newer`, which must describe the same model."""
     for key in _SHAPE_KEYS:
         if key in config and key in newer and config[key] != newer[key]:
             raise InputError(f"{source} is another model: its {key} is {newer[key]}, not {config[key]}.")
@@ -77,12 +86,14 @@ def _with_token_ids(config: dict[str, Any], newer: dict[str, Any], source: Path)
 
 
 def _check_vocabulary(model: MetaModel, newer: Path) -> None:
-    """Special tokens are often renamed. A word that moves to another row of the embedding would be misread."""
-    theirs = Tokenizer(model, newer).backend
+    """Refuses a tokenizer whose ids the weights would misread. Added tokens are often renamed, so they may differ."""
+    new_tokenizer = Tokenizer(model, newer).backend
     if not has_tokenizer(model.checkpoint.folder):
         return
-    ours, added = Tokenizer(model).backend.get_vocab(), theirs.get_added_vocab()
-    for token, index in theirs.get_vocab().items():
-        is_new = token not in ours
-        if (is_new and index >= model.config.vocab_size) or (token not in added and ours.get(token) != index):
+    old_vocab = Tokenizer(model).backend.get_vocab()
+    added_tokens = new_tokenizer.get_added_vocab()
+    for token, index in new_tokenizer.get_vocab().items():
+        has_no_row = token not in old_vocab and index >= model.config.vocab_size
+        has_moved = token not in added_tokens and old_vocab.get(token) != index
+        if has_no_row or has_moved:
             raise InputError(f"{newer} has another vocabulary: these weights do not know {token!r} as token {index}.")

@@ -1,1 +1,1 @@
-"""What each format can hold and each engine can load, and the moves from a checkpoint to either. No torch."""
+"""Says what each format can hold and each engine can load, and plans conversions to either, without torch."""

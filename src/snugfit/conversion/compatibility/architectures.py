@@ -8,17 +8,20 @@ from typing import Any
 from snugfit.architectures.families import WRAPPERS
 
 _TABLES = json.loads(Path(__file__).with_name("architectures.json").read_text())
-TRANSFORMERS, VLLM = _TABLES["transformers"], _TABLES["vllm"]
-# Models declare these in float32 themselves, so transformers keeps them so whether or not a class lists them.
+TRANSFORMERS = _TABLES["transformers"]
+VLLM = _TABLES["vllm"]
+# The model code creates these in float32, so transformers keeps them so even if the model's class does not list them.
 _ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
 
 Config = Mapping[str, Any]
 
 
 def model_types(config: Config) -> tuple[str, str]:
-    """The model's, and that of the language model inside it. They are the same if it has no vision encoder."""
-    outer = str(config.get("model_type"))
-    return outer, str((config.get("text_config") or {}).get("model_type") or WRAPPERS.get(outer, outer))
+    """The model_type of the whole model and of its language model. They are the same without a vision encoder."""
+    model_type = str(config.get("model_type"))
+    text_config = config.get("text_config") or {}
+    text_model_type = text_config.get("model_type") or WRAPPERS.get(model_type, model_type)
+    return model_type, str(text_model_type)
 
 
 def class_names(config: Config) -> list[str]:
@@ -32,40 +35,42 @@ def has_remote_code(config: Config) -> bool:
 
 
 def transformers_code(config: Config) -> str:
-    """Where the model's code comes from: built-in, remote or none."""
-    outer, text = model_types(config)
-    # Only snugfit's wrappers take any language model. Others have a text model of their own, which may be unlisted.
-    if outer in TRANSFORMERS["model_types"] and (outer not in WRAPPERS or text in TRANSFORMERS["model_types"]):
+    """Where transformers gets the model's code: built-in, remote or none."""
+    model_type, text_model_type = model_types(config)
+    built_in = TRANSFORMERS["model_types"]
+    # Only the models in WRAPPERS take any language model. Others have a fixed one, which may not be listed.
+    if model_type in built_in and (model_type not in WRAPPERS or text_model_type in built_in):
         return "built-in"
-    return (
-        "remote"
-        if has_remote_code(config) and any(key.startswith("AutoModel") for key in config["auto_map"])
-        else "none"
-    )
+    if has_remote_code(config) and any(key.startswith("AutoModel") for key in config["auto_map"]):
+        return "remote"
+    return "none"
 
 
 def vllm_code(config: Config) -> str:
-    """As `transformers_code`. An architecture that it lacks may still run on its Transformers backend."""
-    outer, _ = model_types(config)
+    """As `transformers_code`, for vLLM. An architecture that it lacks may still run on its Transformers backend."""
+    model_type, _ = model_types(config)
     if not set(class_names(config)) & set(VLLM["architectures"]):
-        return "built-in" if outer in VLLM["backend_model_types"] else "none"
-    if outer in VLLM["own_model_types"] or transformers_code(config) == "built-in":
+        return "built-in" if model_type in VLLM["backend_model_types"] else "none"
+    if model_type in VLLM["config_model_types"] or transformers_code(config) == "built-in":
         return "built-in"
     return "remote" if has_remote_code(config) else "none"
 
 
 def vllm_quantizes_embedding(config: Config) -> bool:
-    return model_types(config)[1] in VLLM["quantized_embedding"]
+    _, text_model_type = model_types(config)
+    return text_model_type in VLLM["quantized_embedding"]
 
 
 def transformers_reads_separate_experts(config: Config) -> bool:
-    """Its own models hold a block's experts in one tensor, and only some know how to stack those stored apart."""
-    return transformers_code(config) != "built-in" or bool({*model_types(config)} & {*TRANSFORMERS["stacks_experts"]})
+    """Built-in models hold a block's experts in one tensor, and only some can stack experts that are stored apart."""
+    if transformers_code(config) != "built-in":
+        return True
+    return any(model_type in TRANSFORMERS["stacks_experts"] for model_type in model_types(config))
 
 
 def stays_float32(name: str, config: Config) -> bool:
     """Whether transformers holds this tensor in float32 in a 16-bit model."""
-    patterns = [
-        pattern for model_type in model_types(config) for pattern in TRANSFORMERS["float32"].get(model_type, [])
-    ]
-    return any(pattern in name for pattern in [*_ROUTER_BIASES, *patterns])
+    patterns = list(_ROUTER_BIASES)
+    for model_type in model_types(config):
+        patterns += TRANSFORMERS["float32"].get(model_type, [])
+    return any(pattern in name for pattern in patterns)

@@ -1,4 +1,4 @@
-"""What the engines' rules ask about a checkpoint: facts of the whole model, and facts of each kind of layer."""
+"""Collects the facts about a checkpoint that the rules in engines.toml test."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from snugfit.checkpoint.reader import CONFIG, STANDARD_WEIGHTS
+from snugfit.config.scheme import Scheme
 from snugfit.conversion.compatibility import architectures
 from snugfit.conversion.compatibility.architectures import Config
 from snugfit.conversion.compatibility.layers import LayerFacts, layer_facts
@@ -15,7 +16,7 @@ from snugfit.formats.layouts.gptq import label
 from snugfit.formats.layouts.names import CACHE_SCALES, fused_set, is_vision, published
 from snugfit.formats.layouts.roles import is_prediction_layer, role_of
 
-# vLLM has no default for these keys, by quant_method. Of each tuple, one must be there.
+# The keys that vLLM has no default for, by quant_method. Each tuple lists the spellings of one key.
 _NEEDED_KEYS: dict[str, list[tuple[str, ...]]] = {
     "gptq": [("bits",), ("group_size",), ("desc_act",), ("sym",)],
     "awq": [("bits", "w_bit"), ("group_size", "q_group_size"), ("zero_point",)],
@@ -25,40 +26,45 @@ _NEEDED_KEYS: dict[str, list[tuple[str, ...]]] = {
 
 @dataclass(frozen=True)
 class Facts:
-    model: dict[str, Any]
-    faults: set[str]
-    layers: set[LayerFacts]  # of those that are quantized
+    model: dict[str, Any]  # what a rule's `when` and `only` test of the whole model
+    faults: set[str]  # names of the traits that some engine refuses
+    layers: set[LayerFacts]  # one for each kind of quantized layer
 
 
 def weight_facts(model_type: str, format: str, entries: Mapping[str, Entry]) -> Facts:
-    """What the tensors alone tell, if they have their published names and a complete config, as ours do."""
+    """The facts that follow from the tensors alone, given published names and a complete config as snugfit writes."""
     layers = {layer_facts(name, entry, entry.scheme) for name, entry in entries.items() if entry.scheme}
-    is_described = layers or format == "gguf" or any(name.endswith(CACHE_SCALES) for name in entries)
-    model = {"model_type": model_type, "format": format if is_described else "float"}
-    return Facts(model, {*_set_faults(entries), *_storage_faults(entries)}, layers)
+    # With nothing quantized, no quantization_config is written, and engines see a float model.
+    if not layers and format != "gguf" and not any(name.endswith(CACHE_SCALES) for name in entries):
+        format = "float"
+    faults = {*_fusion_faults(entries), *_storage_faults(entries)}
+    return Facts(model={"model_type": model_type, "format": format}, faults=faults, layers=layers)
 
 
 def planned_facts(config: Config, format: str, entries: Mapping[str, Entry]) -> Facts:
-    """Of what snugfit would write for a model with this config."""
+    """The facts of the checkpoint that snugfit would write for a model with this config."""
     loaded = {name: entry for name, entry in entries.items() if not is_prediction_layer(name, config)}
     facts = weight_facts(str(config.get("model_type")), format, loaded)
-    text = config.get("text_config") or config
-    rope = text.get("rope_parameters") or text.get("rope_scaling")
-    rope = rope if isinstance(rope, dict) else {}
+    text_config = config.get("text_config") or config
+    class_names = architectures.class_names(config)
     model = {
-        "architecture": next(iter(architectures.class_names(config)), "none"),
-        "rope": rope.get("rope_type") or rope.get("type") or "default",
+        "architecture": class_names[0] if class_names else "none",
+        "rope": _rope_type(text_config),
         "vllm_code": architectures.vllm_code(config),
         "vllm_quantizes_embedding": architectures.vllm_quantizes_embedding(config),
         "transformers_code": architectures.transformers_code(config),
         "transformers_reads_separate_experts": architectures.transformers_reads_separate_experts(config),
     }
-    tied = {"tied"} if config.get("tie_word_embeddings") or text.get("tie_word_embeddings") else set()
-    return Facts(facts.model | model, facts.faults | tied, facts.layers)
+    faults = set(facts.faults)
+    if config.get("tie_word_embeddings") or text_config.get("tie_word_embeddings"):
+        faults.add("tied")
+    return Facts(model=facts.model | model, faults=faults, layers=facts.layers)
 
 
 def checkpoint_facts(catalog: Catalog) -> Facts:
-    config, quantization = catalog.checkpoint.config, catalog.config
+    """The facts of a stored checkpoint, which another tool may have written with any config and names."""
+    config = catalog.checkpoint.config
+    quantization = catalog.config
     entries = published(catalog.entries, str(config.get("model_type")))
     facts = planned_facts(config, catalog.method or catalog.format, entries)
     model = {"zero_convention": "v2" if label(quantization) == "gptq_v2" else "v1"}
@@ -66,23 +72,33 @@ def checkpoint_facts(catalog: Catalog) -> Facts:
         model["method"] = str(quantization["quant_method"])
     if catalog.format == "awq":
         model["awq_version"] = str(quantization.get("version"))
-    faults = facts.faults | set(_config_faults(catalog)) | set(_name_faults(entries))
-    if any(entry.first_row for entry in entries.values()):  # `published` took them apart
-        faults -= {"separate-float-experts"}
-        faults |= {"stacked-experts"}
-    return Facts(facts.model | model, faults, facts.layers)
+    faults = set(facts.faults)
+    faults.update(_quantization_config_faults(catalog))
+    faults.update(_checkpoint_faults(catalog))
+    faults.update(_name_faults(entries))
+    if any(entry.first_row for entry in entries.values()):  # the experts are stored stacked, and `published` split them
+        faults.discard("separate-float-experts")
+        faults.add("stacked-experts")
+    return Facts(model=facts.model | model, faults=faults, layers=facts.layers)
 
 
-def _config_faults(catalog: Catalog) -> Iterator[str]:
-    checkpoint, config = catalog.checkpoint, catalog.config
-    if checkpoint.vision_encoder_folder:
-        yield "original-llava"
-    is_found = catalog.config_file == CONFIG and checkpoint.weight_files[0] in STANDARD_WEIGHTS
-    if catalog.quantized and not (catalog.method and is_found):
+def _rope_type(text_config: Config) -> str:
+    rope = text_config.get("rope_parameters") or text_config.get("rope_scaling")
+    if not isinstance(rope, dict):
+        return "default"
+    return rope.get("rope_type") or rope.get("type") or "default"
+
+
+def _quantization_config_faults(catalog: Catalog) -> Iterator[str]:
+    checkpoint = catalog.checkpoint
+    config = catalog.config
+    has_standard_files = catalog.config_file == CONFIG and checkpoint.weight_files[0] in STANDARD_WEIGHTS
+    if catalog.quantized and not (catalog.method and has_standard_files):
         yield "old-config"
     if "compression_config" in checkpoint.config and "quantization_config" not in checkpoint.config:
         yield "compression-config"
-    if not all(config.keys() & keys for keys in _NEEDED_KEYS.get(str(config.get("quant_method")), [])):
+    needed_keys = _NEEDED_KEYS.get(str(config.get("quant_method")), [])
+    if any(config.keys().isdisjoint(spellings) for spellings in needed_keys):
         yield "missing-keys"
     if config.get("desc_act") and config.get("group_size") != -1:
         yield "shuffled"
@@ -96,6 +112,12 @@ def _config_faults(catalog: Catalog) -> Iterator[str]:
         yield "unlisted-floats"
     if catalog.method == "compressed-tensors" and not _group_0_describes_the_layers(catalog):
         yield "no-group-0"
+
+
+def _checkpoint_faults(catalog: Catalog) -> Iterator[str]:
+    checkpoint = catalog.checkpoint
+    if checkpoint.vision_encoder_folder:
+        yield "original-llava"
     if checkpoint.stored_config.get("tie_word_embeddings") and not checkpoint.config.get("tie_word_embeddings", True):
         yield "false-tie"
     if checkpoint.stores_embedding_as_head:
@@ -108,17 +130,19 @@ def _config_faults(catalog: Catalog) -> Iterator[str]:
 
 
 def _group_0_describes_the_layers(catalog: Catalog) -> bool:
-    """Layers that differ among themselves are another fault, so one that agrees is enough."""
+    """Whether any layer has the scheme of group_0. Layers that differ among themselves are a separate fault."""
     group = (catalog.config.get("config_groups") or {}).get("group_0")
     if not isinstance(group, dict) or not group.get("format"):
         return False
     weights = group.get("weights") or {}
-    stated = weights.get("num_bits"), weights.get("group_size")
-    return any((e.scheme.bits, e.scheme.group_size) == stated for e in catalog.quantized if e.scheme)
+    bits = weights.get("num_bits")
+    group_size = weights.get("group_size")
+    schemes = (entry.scheme for entry in catalog.quantized if entry.scheme)
+    return any(scheme.bits == bits and scheme.group_size == group_size for scheme in schemes)
 
 
 def _name_faults(entries: Mapping[str, Entry]) -> Iterator[str]:
-    """`entries` are by their published names, and each has its stored name."""
+    """Compares each entry's stored name with its published name, which is its key in `entries`."""
     for name, entry in entries.items():
         if entry.parts:
             yield "split"
@@ -143,22 +167,29 @@ def _storage_faults(entries: Mapping[str, Entry]) -> Iterator[str]:
             yield "sparse"
 
 
-def _set_faults(entries: Mapping[str, Entry]) -> Iterator[str]:
-    """Of layers that engines hold in one tensor, and that are stored in several schemes."""
-    siblings: dict[str, set[object]] = defaultdict(set)
-    experts: dict[str, set[object]] = defaultdict(set)
+def _fusion_faults(entries: Mapping[str, Entry]) -> Iterator[str]:
+    """Finds layers that engines fuse into one tensor, such as q, k and v, but that are stored in different schemes."""
+    schemes_by_fused_layer: dict[str, set[object]] = defaultdict(set)
+    expert_schemes_by_block: dict[str, set[object]] = defaultdict(set)
     for name, entry in entries.items():
         if is_vision(name) or not name.endswith(".weight"):
             continue
         stem = name.removesuffix(".weight")
-        scheme = entry.scheme
-        grid = scheme and (scheme.kind, scheme.bits, scheme.group_size, scheme.block_rows, scheme.activations)
         if role_of(name) == "expert":
-            experts[name.partition(".experts.")[0]].add(grid)
+            block = name.partition(".experts.")[0]
+            expert_schemes_by_block[block].add(_fusion_key(entry.scheme))
         elif fused_set(stem) != stem:
-            siblings[fused_set(stem)].add(grid)
-    for fused, grids in (siblings | experts).items():
-        if len(grids) > 1:
+            schemes_by_fused_layer[fused_set(stem)].add(_fusion_key(entry.scheme))
+    for fused, schemes in (schemes_by_fused_layer | expert_schemes_by_block).items():
+        if len(schemes) > 1:
             yield "mixed-attention" if fused.endswith(".qkv") else "mixed-mlp"
-    if len(set().union(*experts.values())) > 1:
+    all_expert_schemes = set().union(*expert_schemes_by_block.values())
+    if len(all_expert_schemes) > 1:
         yield "mixed-experts"
+
+
+def _fusion_key(scheme: Scheme | None) -> object:
+    """The parts of a scheme on which fused layers must agree."""
+    if scheme is None:
+        return None
+    return scheme.kind, scheme.bits, scheme.group_size, scheme.block_rows, scheme.activations

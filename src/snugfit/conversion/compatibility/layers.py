@@ -1,4 +1,4 @@
-"""A quantized layer, in the terms by which engines choose a kernel for it."""
+"""Describes a quantized layer by the properties with which engines choose a kernel for it."""
 
 from dataclasses import dataclass
 
@@ -27,12 +27,12 @@ class LayerFacts:
     group_step: int  # the largest of 32, 16 and 1 that divides the group size
     block: str
     inputs: str  # none, or their type and bits, such as int8
-    input_scales: str  # none, static, or measured as it runs for each token, group or tensor
+    input_scales: str  # none, static, or the strategy of dynamic scales: token, group or tensor
     symmetric_inputs: bool
-    partial_group: bool  # a row's last group or block is cut short
+    partial_group: bool  # a row's last group or block is incomplete
     uneven_blocks: bool  # on either side, a short block follows whole ones
     straddles: bool  # the last block of rows would run on into the next part of a fused layer
-    hidden_in_tiles: bool  # 128 divides the side that faces the residual stream
+    hidden_in_tiles: bool  # 128 divides the hidden size
 
 
 def layer_facts(name: str, entry: Entry, scheme: Scheme) -> LayerFacts:
@@ -41,6 +41,9 @@ def layer_facts(name: str, entry: Entry, scheme: Scheme) -> LayerFacts:
     inputs = activation_arguments(scheme, entry) or {}
     partial_block = bool(scheme.block_rows and rows % scheme.block_rows)
     hidden_size = rows if stem.endswith(_DOWN) else columns
+    input_scales = scheme.activations or "none"
+    if scheme.activations == "dynamic":
+        input_scales = str(inputs.get("strategy"))
     return LayerFacts(
         role=role_of(name),
         layout=entry.parts[0].layout if entry.parts else entry.layout,
@@ -50,16 +53,23 @@ def layer_facts(name: str, entry: Entry, scheme: Scheme) -> LayerFacts:
         grid=str(scheme.bits) if scheme.symmetric else f"{scheme.bits}z",
         scales=_scales(scheme),
         group_size=scheme.group_size or WHOLE_ROW,
-        group_step=next(step for step in (32, 16, 1) if (scheme.group_size or step) % step == 0),
+        group_step=_group_step(scheme.group_size),
         block=f"{scheme.block_rows}x{scheme.group_size}",
         inputs=f"{inputs.get('type', 'int')}{inputs.get('num_bits', 8)}" if inputs else "none",
-        input_scales=str(inputs.get("strategy")) if scheme.activations == "dynamic" else scheme.activations or "none",
+        input_scales=input_scales,
         symmetric_inputs=inputs.get("symmetric", True),
         partial_group=bool(scheme.group_size and columns % scheme.group_size and columns > 1),
         uneven_blocks=_is_uneven(rows, scheme.block_rows) or _is_uneven(columns, scheme.group_size),
         straddles=partial_block and fused_set(stem) != stem and not stem.endswith(_LAST_OF_FUSED),
         hidden_in_tiles=hidden_size % _MARLIN_TILE == 0,
     )
+
+
+def _group_step(group_size: int | None) -> int:
+    """One scale for a whole row suits every kernel, so it counts as a multiple of 32."""
+    if not group_size or group_size % 32 == 0:
+        return 32
+    return 16 if group_size % 16 == 0 else 1
 
 
 def _is_uneven(length: int, block: int | None) -> bool:

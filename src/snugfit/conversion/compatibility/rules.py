@@ -1,4 +1,4 @@
-"""Applies engines.toml."""
+"""Tests the rules of engines.toml against a checkpoint's facts."""
 
 import tomllib
 from pathlib import Path
@@ -14,7 +14,8 @@ Rule = dict[str, Any]
 
 def engine_named(name: str) -> str:
     known = {engine.replace(".", ""): engine for engine in ENGINES}
-    if (key := "".join(filter(str.isalnum, name.lower()))) not in known:
+    key = "".join(filter(str.isalnum, name.lower()))
+    if key not in known:
         raise InputError(f"--for {name} is not known. Choose {', '.join(ENGINES)}.")
     return known[key]
 
@@ -29,13 +30,18 @@ def conditions(engine: str, facts: Facts) -> list[str]:
 
 
 def _applies(rule: Rule, facts: Facts) -> bool:
-    """One layer must meet the whole rule: what holds of an expert says nothing of the attention beside it."""
+    """The model alone, or one layer, must match the whole rule. Facts of different layers are never combined."""
     if "faults" in rule and not facts.faults.intersection(rule["faults"]):
         return False
-    return any(_holds(rule, facts.model | layer) for layer in [{}, *map(vars, facts.layers)])
+    if _matches(rule, facts.model):
+        return True
+    return any(_matches(rule, facts.model | vars(layer)) for layer in facts.layers)
 
 
-def _holds(rule: Rule, known: dict[str, Any]) -> bool:
-    if not all(key in known and known[key] in values for key, values in rule.get("when", {}).items()):
-        return False
-    return "only" not in rule or any(key in known and known[key] not in values for key, values in rule["only"].items())
+def _matches(rule: Rule, known: dict[str, Any]) -> bool:
+    for key, values in rule.get("when", {}).items():
+        if key not in known or known[key] not in values:
+            return False
+    if "only" not in rule:
+        return True
+    return any(key in known and known[key] not in allowed for key, allowed in rule["only"].items())

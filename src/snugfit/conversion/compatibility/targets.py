@@ -1,42 +1,55 @@
 """What a format can hold, and the scheme that a layer gets in it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from snugfit.config.presets import WHOLE_ROW
 from snugfit.config.scheme import Scheme
 from snugfit.conversion.compatibility.rules import ENGINES
 from snugfit.formats.layouts.compressed_tensors import is_w8a8
 from snugfit.utils.errors import InputError
 
-_WIDTHS = (2, 3, 4, 8)
-_ANY_WIDTH = (2, 3, 4, 5, 6, 7, 8)
-_FLOATS = ("fp8", "nvfp4", "mxfp4")
-_DEFAULT_GROUPS = (32, 64, 128, -1)
+_GPTQ_BITS = (2, 3, 4, 8)
+_ALL_BITS = (2, 3, 4, 5, 6, 7, 8)
+_FLOAT_KINDS = ("fp8", "nvfp4", "mxfp4")
+_DEFAULT_GROUP_SIZES = (32, 64, 128, WHOLE_ROW)
 
 
 @dataclass(frozen=True)
 class Target:
+    """The schemes that a format can hold, or the part of them that one engine loads."""
+
     format: str
-    bits: tuple[int, ...] = ()  # of integers
-    zero_point_bits: tuple[int, ...] = ()
-    group_sizes: tuple[int, ...] | None = None  # None is any, and -1 a whole row
-    shuffled: bool = False
-    kinds: tuple[str, ...] = ()  # held beside integers
-    scale_dtype: str | None = None  # None is any
-    activations: bool = False
+    bits: tuple[int, ...] = ()  # of symmetric integers
+    zero_point_bits: tuple[int, ...] = ()  # of asymmetric integers
+    group_sizes: tuple[int, ...] | None = None  # None allows any
+    shuffled: bool = False  # whether it holds groups in activation order (desc_act)
+    kinds: tuple[str, ...] = ()  # the float kinds that it holds
+    scale_dtype: str | None = None  # None allows any
+    activations: bool = False  # whether it can describe quantized activations
 
 
-FORMATS = {
-    target.format: target
-    for target in (
-        Target("compressed-tensors", _ANY_WIDTH, _ANY_WIDTH, shuffled=True, kinds=_FLOATS, activations=True),
-        Target("gptq", _WIDTHS, _WIDTHS, shuffled=True, scale_dtype="F16"),
-        Target("awq", (4,), (4,), scale_dtype="F16"),
-        Target("fp8", kinds=("fp8",), activations=True),
-        Target("bf16"),
-        Target("gguf", (4, 8), group_sizes=(32,), scale_dtype="F16"),
-    )
-}
+class _IntegerType(NamedTuple):
+    bits: int
+    symmetric: bool
+
+
+_TARGETS = (
+    Target(
+        "compressed-tensors",
+        bits=_ALL_BITS,
+        zero_point_bits=_ALL_BITS,
+        shuffled=True,
+        kinds=_FLOAT_KINDS,
+        activations=True,
+    ),
+    Target("gptq", bits=_GPTQ_BITS, zero_point_bits=_GPTQ_BITS, shuffled=True, scale_dtype="F16"),
+    Target("awq", bits=(4,), zero_point_bits=(4,), scale_dtype="F16"),
+    Target("fp8", kinds=("fp8",), activations=True),
+    Target("bf16"),
+    Target("gguf", bits=(4, 8), group_sizes=(32,), scale_dtype="F16"),
+)
+FORMATS = {target.format: target for target in _TARGETS}
 
 
 def format_named(name: str) -> str:
@@ -47,13 +60,12 @@ def format_named(name: str) -> str:
 
 
 def engine_targets(engine: str, format: str | None) -> list[Target]:
-    """The formats as that engine takes them, best first."""
+    """The formats, narrowed to what the engine loads, best first. A `format` keeps only the targets in it."""
     targets = []
     for limits in ENGINES[engine]["targets"]:
-        changes: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value for key, value in limits.items()
-        }
-        changes.setdefault("shuffled", False)
+        changes: dict[str, Any] = {"shuffled": False}
+        for key, value in limits.items():
+            changes[key] = tuple(value) if isinstance(value, list) else value
         targets.append(replace(FORMATS[limits["format"]], **changes))
     if format is None:
         return targets
@@ -61,49 +73,67 @@ def engine_targets(engine: str, format: str | None) -> list[Target]:
 
 
 def exact_scheme(scheme: Scheme, columns: int, target: Target) -> Scheme | str:
-    """The scheme that holds the same weights, or why there is none."""
-    scheme = replace(scheme, sparse=False, activations=scheme.activations if target.activations else None)
-    if scheme.kind != "int":
-        if scheme.kind not in target.kinds:
-            return f"{target.format} cannot hold {scheme.kind}"
-        return "fp8 has no scales by row" if target.format == "fp8" and scheme.block_rows == 1 else scheme
+    """The target's scheme that holds exactly the same weights, or the reason why there is none."""
+    activations = scheme.activations if target.activations else None
+    scheme = replace(scheme, sparse=False, activations=activations)
+    if scheme.kind == "int":
+        return _exact_integer_scheme(scheme, columns, target)
+    if scheme.kind not in target.kinds:
+        return f"{target.format} cannot hold {scheme.kind}"
+    if target.format == "fp8" and scheme.block_rows == 1:
+        return "fp8 has no scales by row"
+    return scheme
+
+
+def requantized_scheme(bits: int, columns: int, target: Target, model_dtype: str) -> Scheme | None:
+    """The scheme for weights that the target cannot hold exactly. None leaves them in float."""
+    if target.format == "fp8":
+        return Scheme(bits=8, group_size=None, kind="fp8", scale_dtype="F32", block_rows=None, activations="dynamic")
+    allowed_sizes = target.group_sizes or _DEFAULT_GROUP_SIZES
+    group_sizes = [size for size in _DEFAULT_GROUP_SIZES if size in allowed_sizes and columns % size == 0]
+    if not target.bits or not group_sizes:
+        return None
+    enough_bits = [choice for choice in target.bits if choice >= max(bits, 4)]
+    return Scheme(
+        bits=min(enough_bits, default=max(target.bits)),
+        group_size=None if group_sizes[0] == WHOLE_ROW else group_sizes[0],
+        scale_dtype=target.scale_dtype or model_dtype,
+    )
+
+
+def _exact_integer_scheme(scheme: Scheme, columns: int, target: Target) -> Scheme | str:
     if scheme.shuffled and not target.shuffled:
         return "shuffled groups (desc_act) cannot be kept"
-    # A wider grid holds the same levels, and one more bit holds them with their zero point taken off.
-    grids = [
-        (bits, scheme.symmetric)
-        for bits in (target.bits if scheme.symmetric else target.zero_point_bits)
-        if bits >= scheme.bits
-    ]
-    grids += [(bits, True) for bits in target.bits if bits > scheme.bits]
-    if not grids:
-        return f"{target.format} cannot hold int{scheme.bits}{'' if scheme.symmetric else ' with zero points'} here"
-    size = scheme.group_size or -1
-    if target.group_sizes and size not in target.group_sizes:
-        span = columns if size < 0 else size
-        finer = [other for other in target.group_sizes if other > 0 and span % other == columns % other == 0]
-        if not finer or scheme.shuffled:
-            return f"groups of {span} cannot be kept"
-        size = max(finer)
-    bits, symmetric = min(grids)
+    integer_type = _narrowest_exact_type(scheme, target)
+    if integer_type is None:
+        zero_points = "" if scheme.symmetric else " with zero points"
+        return f"{target.format} cannot hold int{scheme.bits}{zero_points} here"
+
+    group_size = scheme.group_size or WHOLE_ROW
+    if target.group_sizes and group_size not in target.group_sizes:
+        # A group can be split into smaller ones that repeat its scale, if its columns are adjacent.
+        group_columns = group_size if group_size > 0 else columns
+        divisors = [size for size in target.group_sizes if size > 0 and group_columns % size == columns % size == 0]
+        if not divisors or scheme.shuffled:
+            return f"groups of {group_columns} cannot be kept"
+        group_size = max(divisors)
+
     scheme = replace(
         scheme,
-        bits=bits,
-        symmetric=symmetric,
-        group_size=size if size > 0 else None,
+        bits=integer_type.bits,
+        symmetric=integer_type.symmetric,
+        group_size=group_size if group_size > 0 else None,
         scale_dtype=target.scale_dtype or scheme.scale_dtype,
     )
-    return scheme if is_w8a8(scheme) else replace(scheme, block_rows=1)  # packed rows each have their scales
+    if is_w8a8(scheme):
+        return scheme
+    return replace(scheme, block_rows=1)  # in packed layouts, rows cannot share scales
 
 
-def rounded_scheme(bits: int, columns: int, target: Target, model_dtype: str) -> Scheme | None:
-    """For weights that must be rounded again. None leaves them in float."""
-    if target.format == "fp8":
-        return Scheme(8, None, "fp8", "F32", block_rows=None, activations="dynamic")
-    sizes = [
-        size for size in _DEFAULT_GROUPS if size in (target.group_sizes or _DEFAULT_GROUPS) and columns % size == 0
-    ]
-    if not target.bits or not sizes:
-        return None
-    width = min((width for width in target.bits if width >= max(bits, 4)), default=max(target.bits))
-    return Scheme(width, sizes[0] if sizes[0] > 0 else None, scale_dtype=target.scale_dtype or model_dtype)
+def _narrowest_exact_type(scheme: Scheme, target: Target) -> _IntegerType | None:
+    # More bits hold the same levels.
+    same_symmetry = target.bits if scheme.symmetric else target.zero_point_bits
+    choices = [_IntegerType(bits, scheme.symmetric) for bits in same_symmetry if bits >= scheme.bits]
+    # One extra bit is enough to hold them with the zero point subtracted.
+    choices += [_IntegerType(bits, symmetric=True) for bits in target.bits if bits > scheme.bits]
+    return min(choices, default=None)

@@ -1,4 +1,4 @@
-"""Formats that snugfit writes and does not read."""
+"""Writes GGUF files for llama.cpp, and checks that their tokenizer gives the same ids as transformers'."""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def gguf_file(source: "MetaModel", plan: "Plan") -> "GgufFile":
-    """The gguf package is imported only by runs that need it."""
+    """Makes a `GgufFile`. The import is deferred, so that only runs that write GGUF load the gguf package."""
     from snugfit.conversion.gguf.writer import GgufFile
 
     return GgufFile(source, plan)

@@ -1,4 +1,4 @@
-"""The ids that llama.cpp gets from a GGUF's fields, beside those of transformers."""
+"""Compares the token ids that llama.cpp would get from a GGUF's fields with those that transformers gives."""
 
 import unicodedata
 
@@ -34,7 +34,7 @@ class _Comparison:
         self.tokenizer = tokenizer
         self.reference = ReferenceTokenizer(vocabulary)
         self.notes: dict[str, str] = {}  # one for each cause
-        self._bytes = ByteLevel(add_prefix_space=False, use_regex=False)
+        self._byte_level = ByteLevel(add_prefix_space=False, use_regex=False)
 
     def check_added_tokens(self) -> None:
         backend = self.tokenizer.backend
@@ -48,18 +48,19 @@ class _Comparison:
                 content = content.replace(SPACE, " ")
             settings = " and ".join(setting for setting in _MATCHING_SETTINGS if getattr(token, setting))
             cause = f"llama.cpp has no {settings} for {token.content!r}" if settings else ""
-            text = self._spelled(probes.around(content))
+            text = self._encodable(probes.around(content))
             if index in never_in_prompts:
-                self._note(text, cause or f"llama.cpp always takes {content!r} for one token")
+                self._note_if_different(text, cause or f"llama.cpp always takes {content!r} for one token")
             else:
-                self._require(text, cause)
+                self._require_same_ids(text, cause)
 
     def check_ordinary_text(self) -> None:
         for text in (*probes.ORDINARY, *self._sampled_words()):
-            self._require(self._spelled(text))
-        text = self._spelled(probes.ORDINARY[0])
+            self._require_same_ids(self._encodable(text))
+        text = self._encodable(probes.ORDINARY[0])
         expected = self.tokenizer.backend(text).input_ids
-        if (actual := self.reference.encode(text, add_special=True)) != expected:
+        actual = self.reference.encode(text, add_special=True)
+        if actual != expected:
             refuse(self.tokenizer, _difference(text, expected, actual))
 
     def check_chat(self) -> None:
@@ -70,21 +71,22 @@ class _Comparison:
         except InputError as error:
             self.notes["chat"] = f"No chat was compared with the GGUF's tokenizer. {error}"
         else:
-            self._require(self._spelled(chat))
+            self._require_same_ids(self._encodable(chat))
 
     def note_odd_text(self) -> None:
-        self._note(self._spelled(probes.DECOMPOSED), "llama.cpp does not normalize to NFC")
-        self._note(self._spelled(probes.MIXED_CASE), "llama.cpp knows the case of ASCII letters only")
+        self._note_if_different(self._encodable(probes.DECOMPOSED), "llama.cpp does not normalize to NFC")
+        self._note_if_different(self._encodable(probes.MIXED_CASE), "llama.cpp knows the case of ASCII letters only")
         for token in sorted(END_NAMES & self.reference.special):
-            self._note(token, f"llama.cpp takes {token!r} for an end token")
+            self._note_if_different(token, f"llama.cpp takes {token!r} for an end token")
         for text in probes.ORDINARY:
-            self._note(text, "llama.cpp drops bytes that the vocabulary has no token for")
+            self._note_if_different(text, "llama.cpp drops bytes that the vocabulary has no token for")
 
-    def _require(self, text: str, cause: str = "") -> None:
-        if difference := self._compare(text):
+    def _require_same_ids(self, text: str, cause: str = "") -> None:
+        difference = self._compare(text)
+        if difference:
             refuse(self.tokenizer, f"{cause}, so {difference}" if cause else difference)
 
-    def _note(self, text: str, cause: str) -> None:
+    def _note_if_different(self, text: str, cause: str) -> None:
         if self._compare(text):
             self.notes.setdefault(cause, f"{cause}, so its ids differ from transformers' on text such as {text!r}.")
 
@@ -102,28 +104,33 @@ class _Comparison:
         return _difference(text, expected, actual)
 
     def _differs_in_prefix_only(self, text: str, expected: list[int]) -> bool:
-        """GGUF has one switch for all these spaces. It is set for the first word of a plain text."""
-        encode = self.reference.encode_fragment
-        unmatched = [expected]
+        """Whether adding or removing SentencePiece's leading spaces makes llama.cpp's ids the expected ones.
+
+        GGUF has one switch for all these spaces. It is set to suit the first word of a plain text.
+        """
+        remainders = [expected]  # what is left of `expected` after each way of matching the fragments so far
         for position, fragment in enumerate(self.reference.fragments(text)):
-            if isinstance(fragment, int):
-                readings = [[fragment], [*encode(" "), fragment]] if position == 0 else [[fragment]]
-            elif position == 0 and not fragment.startswith(" "):
-                readings = [encode(" " + fragment)]
-            else:
-                readings = [encode(" " + fragment), encode(fragment)]
-            unmatched = [rest[len(ids) :] for rest in unmatched for ids in readings if rest[: len(ids)] == ids]
-        return [] in unmatched
+            encodings = self._possible_encodings(fragment, is_first=position == 0)
+            remainders = [rest[len(ids) :] for rest in remainders for ids in encodings if rest[: len(ids)] == ids]
+        return [] in remainders
+
+    def _possible_encodings(self, fragment: str | int, is_first: bool) -> list[list[int]]:
+        encode = self.reference.encode_fragment
+        if isinstance(fragment, int):
+            return [[fragment], [*encode(" "), fragment]] if is_first else [[fragment]]
+        if is_first and not fragment.startswith(" "):
+            return [encode(" " + fragment)]
+        return [encode(" " + fragment), encode(fragment)]
 
     def _sampled_words(self) -> list[str]:
-        """From all over the vocabulary, to try merges that the fixed texts never reach."""
+        """Texts made of tokens from all over the vocabulary, to try merges that the fixed texts never reach."""
         vocabulary = self.vocabulary
-        tokens = [
-            token
-            for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
-            if kind == TokenType.NORMAL and token not in self.reference.special
-        ]
-        tokens = tokens[:: len(tokens) // _SAMPLED_TOKENS + 1]
+        tokens = []
+        for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True):
+            if kind == TokenType.NORMAL and token not in self.reference.special:
+                tokens.append(token)
+        stride = len(tokens) // _SAMPLED_TOKENS + 1
+        tokens = tokens[::stride]
         if vocabulary.model == SPM:
             words = [token.replace(SPACE, " ") for token in tokens]
         else:
@@ -131,14 +138,19 @@ class _Comparison:
         texts = (" ".join(words[start : start + _TOKENS_PER_TEXT]) for start in range(0, len(words), _TOKENS_PER_TEXT))
         return [unicodedata.normalize("NFC", text) for text in texts]
 
-    def _spelled(self, text: str) -> str:
-        """Less the characters for which a small byte-level vocabulary lacks a byte."""
+    def _encodable(self, text: str) -> str:
+        """The text without the characters for which a small byte-level vocabulary lacks a byte."""
         if self.vocabulary.model == SPM:
             return text
-        fragments = self.reference.fragments(text)
-        plain = {character for fragment in fragments if isinstance(fragment, str) for character in fragment}
-        lacking = [c for c in plain if not self.reference.ids.keys() >= set(self._bytes.pre_tokenize_str(c)[0][0])]
-        return text.translate(dict.fromkeys(map(ord, lacking)))
+        characters: set[str] = set()
+        for fragment in self.reference.fragments(text):
+            if isinstance(fragment, str):
+                characters.update(fragment)
+        for character in characters:
+            byte_symbols, _ = self._byte_level.pre_tokenize_str(character)[0]
+            if not all(symbol in self.reference.ids for symbol in byte_symbols):
+                text = text.replace(character, "")
+        return text
 
 
 def _difference(text: str, expected: list[int], actual: list[int]) -> str:

@@ -30,19 +30,17 @@ CHAT: list[Message] = [
 DECOMPOSED = "Cafe\u0301 nai\u0308ve"
 MIXED_CASE = "приветМир caféÉclair"
 
-# Something of each class that a pattern tells apart. Cased letters outside ASCII are left to MIXED_CASE.
-_ATOMS = (
-    *"abstAZ019'.,/(_-+$<|\t\r\n   中あ가٣²。€😀\u0301\u00a0",
-    *("the", "HTTP", "'s", "'LL", "'re", "12345", "  ", "\n\n"),
-)
+# Samples of each character class that split patterns tell apart. MIXED_CASE covers cased letters outside ASCII.
+_CHARACTERS = list("abstAZ019'.,/(_-+$<|\t\r\n   中あ가٣²。€😀\u0301\u00a0")
+_ATOMS = [*_CHARACTERS, "the", "HTTP", "'s", "'LL", "'re", "12345", "  ", "\n\n"]
 
 
 def shuffled_texts(count: int = 400) -> list[str]:
-    """Characters of every class side by side, which prose seldom has."""
-    generator = random.Random(0)
-    return ["".join(generator.choices(_ATOMS, k=12)) for _ in range(count)]
+    """Texts that put characters of every class side by side, which prose seldom does."""
+    rng = random.Random(0)
+    return ["".join(rng.choices(_ATOMS, k=12)) for _ in range(count)]
 
 
 def around(token: str) -> str:
-    """Inside a word, between spaces, and between lines."""
+    """A text with the token inside a word, between spaces, and on a line of its own."""
     return f"a{token}b  {token}  c\n{token}\nd"

@@ -24,15 +24,16 @@ class ReferenceTokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.ids = {token: index for index, token in enumerate(vocabulary.tokens)}
-        self.special = {
-            token
-            for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
-            if kind in _SPECIAL_TYPES or token in END_NAMES
-        }
+        self.special: set[str] = set()
+        for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True):
+            if kind in _SPECIAL_TYPES or token in END_NAMES:
+                self.special.add(token)
         self.stripped = self.special - PHI3_UNSTRIPPED if "phi-3" in vocabulary.name.lower() else set()
-        self._ranks = {merge: rank for rank, merge in reversed(list(enumerate(vocabulary.merges)))}
-        self._initials = {token[0] for token in self.special}
-        self._lengths = {len(token) for token in self.special}
+        self._merge_ranks: dict[str, int] = {}
+        for rank, merge in enumerate(vocabulary.merges):
+            self._merge_ranks.setdefault(merge, rank)
+        self._special_initials = {token[0] for token in self.special}
+        self._special_lengths = {len(token) for token in self.special}
 
     def encode(self, text: str, add_special: bool = False) -> list[int]:
         vocabulary = self.vocabulary
@@ -41,15 +42,19 @@ class ReferenceTokenizer:
         if add_special and vocabulary.add_bos:
             ids.append(vocabulary.special_ids["bos"])
         for fragment in self.fragments(text):
-            ids += [fragment] if isinstance(fragment, int) else self.encode_fragment(prefix + fragment)
+            if isinstance(fragment, int):
+                ids.append(fragment)
+            else:
+                ids += self.encode_fragment(prefix + fragment)
         if add_special and vocabulary.add_eos:
             ids.append(vocabulary.special_ids["eos"])
         return ids
 
     def fragments(self, text: str) -> list[str | int]:
-        """The ids of special tokens, and the text between them. The longest token is cut out first."""
-        starts = [start for start, character in enumerate(text) if character in self._initials]
-        present = {text[start : start + length] for start in starts for length in self._lengths} & self.special
+        """Splits the text into the ids of special tokens and the text between them. The longest token goes first."""
+        starts = [start for start, character in enumerate(text) if character in self._special_initials]
+        substrings = {text[start : start + length] for start in starts for length in self._special_lengths}
+        present = substrings & self.special
         if not present:
             return [text] if text else []
         token = max(present, key=lambda token: (len(token.encode()), -self.ids[token]))
@@ -68,7 +73,10 @@ class ReferenceTokenizer:
 
         pieces = []
         for piece in _merged(text.replace(" ", SPACE), rank):
-            pieces += [piece] if piece in self.ids else [byte_token(byte) for byte in piece.encode()]
+            if piece in self.ids:
+                pieces.append(piece)
+            else:
+                pieces += [byte_token(byte) for byte in piece.encode()]
         return [self.ids[piece] for piece in pieces]
 
     def _bpe(self, text: str) -> list[int]:
@@ -78,7 +86,7 @@ class ReferenceTokenizer:
             if splitter.ignore_merges and word in self.ids:
                 pieces.append(word)
             else:
-                pieces += _merged(word, lambda left, right: self._ranks.get(f"{left} {right}", inf))
+                pieces += _merged(word, lambda left, right: self._merge_ranks.get(f"{left} {right}", inf))
         return [self.ids[piece] for piece in pieces if piece in self.ids]  # a byte with no token is dropped
 
 
@@ -87,9 +95,10 @@ def byte_token(byte: int) -> str:
 
 
 def _merged(characters: Iterable[str], rank: Callable[[str, str], float]) -> list[str]:
-    """Joins the neighbours of lowest rank, the leftmost of equals, until no pair has one."""
+    """Merges the adjacent pair of lowest rank, the leftmost of equals, until no pair has a finite rank."""
     pieces = list(characters)
-    while ranks := [rank(left, right) for left, right in pairwise(pieces)]:
+    while len(pieces) > 1:
+        ranks = [rank(left, right) for left, right in pairwise(pieces)]
         if min(ranks) == inf:
             break
         best = ranks.index(min(ranks))

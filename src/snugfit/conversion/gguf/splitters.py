@@ -9,15 +9,15 @@ from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
 @dataclass(frozen=True)
 class Splitter:
-    patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
+    patterns: tuple[str, ...]  # each splits the pieces that the one before it left
     ignore_merges: bool = False  # a word that is a token is taken whole
 
     def words(self, text: str) -> list[str]:
-        """In the vocabulary's spelling, with one character for each byte."""
-        return [word for word, _ in self._steps.pre_tokenize_str(text)]
+        """The text's words, spelled as in the vocabulary with one character for each byte."""
+        return [word for word, _ in self._pre_tokenizer.pre_tokenize_str(text)]
 
     @cached_property
-    def _steps(self) -> Sequence:
+    def _pre_tokenizer(self) -> Sequence:
         splits = [Split(Regex(pattern), "isolated") for pattern in self.patterns]
         return Sequence([*splits, ByteLevel(add_prefix_space=False, use_regex=False)])
 

@@ -1,6 +1,6 @@
-"""A GGUF's tokenizer fields, from the tokenizer that transformers built.
+"""Derives a GGUF's tokenizer fields from the tokenizer that transformers built.
 
-Its files are not read again here. transformers joins five of them, and some of its classes overrule what they say.
+The tokenizer's files are not read again, because transformers combines five of them and some classes override them.
 """
 
 import json
@@ -20,7 +20,7 @@ from snugfit.utils.errors import InputError
 
 _BYTES = frozenset(map(byte_token, range(256)))
 _LOWEST_SCORE = -1e9
-_NO_MERGES = ["[NO MERGES]"]  # llama.cpp wants at least one, and nothing can make this one's halves
+_NO_MERGES = ["[NO MERGES]"]  # llama.cpp requires one merge, and this one can never apply
 _NOT_END_OF_TURN = ("<|endoftext|>", "<|end_of_text|>", "<|eom_id|>")
 # The ways in which converters spell SentencePiece's handling of spaces.
 _SPACE_NORMALIZERS = (
@@ -56,14 +56,15 @@ def translate(tokenizer: Tokenizer, end_tokens: frozenset[int]) -> Vocabulary:
 
 
 def _tokens(tokenizer: Tokenizer) -> tuple[list[str], list[TokenType]]:
-    """One for each row of the embedding."""
+    """The token and its type for each row of the embedding."""
     backend = tokenizer.backend
     size = tokenizer.vocabulary_size
     ids = backend.get_vocab()
     added = backend.added_tokens_decoder
     by_id = {index: token for token, index in ids.items()} | {index: token.content for index, token in added.items()}
-    if beyond := [index for index in by_id if index >= size and index not in added]:
-        refuse(tokenizer, f"it has token {max(beyond)}, and the model's vocab_size is {size}")
+    beyond_embedding = [index for index in by_id if index >= size and index not in added]
+    if beyond_embedding:
+        refuse(tokenizer, f"it has token {max(beyond_embedding)}, and the model's vocab_size is {size}")
     tokens = []
     types = []
     unknown = backend.unk_token_id
@@ -86,15 +87,15 @@ def _tokens(tokenizer: Tokenizer) -> tuple[list[str], list[TokenType]]:
 
 
 def _from_tokenizers(tokenizer: Tokenizer, tokens: list[str], types: list[TokenType]) -> Vocabulary:
-    described = json.loads(tokenizer.backend.backend_tokenizer.to_str())
-    model = described["model"]
+    serialized = json.loads(tokenizer.backend.backend_tokenizer.to_str())
+    model = serialized["model"]
     if model["type"] != "BPE":
         refuse(tokenizer, f"its model is {model['type']}, and only BPE can be written")
     for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(setting):
             refuse(tokenizer, f"llama.cpp has no {setting}")
-    byte_level = [step for step in _steps(described["pre_tokenizer"]) if step["type"] == "ByteLevel"]
-    for step in _steps(described["normalizer"]):
+    byte_level = [step for step in _steps(serialized["pre_tokenizer"]) if step["type"] == "ByteLevel"]
+    for step in _steps(serialized["normalizer"]):
         # Nearly all text is in NFC already. The comparison notes the rest.
         if step["type"] != "NFC" and (byte_level or step not in _SPACE_NORMALIZERS):
             refuse(tokenizer, f"llama.cpp would not apply its {step['type']} normalizer")
@@ -102,7 +103,8 @@ def _from_tokenizers(tokenizer: Tokenizer, tokens: list[str], types: list[TokenT
         refuse(tokenizer, "llama.cpp has no add_prefix_space for byte-level BPE")
     if byte_level:
         merges = [f"{left} {right}" for left, right in model["merges"] if " " not in left + right]
-        return Vocabulary(BPE, tokens, types, _splitter_name(tokenizer, model), merges=merges or _NO_MERGES)
+        pre = _splitter_name(tokenizer, model)
+        return Vocabulary(BPE, tokens, types, pre=pre, merges=merges or _NO_MERGES)
     if not model["byte_fallback"]:
         refuse(tokenizer, "it is not byte-level and has no byte_fallback, which llama.cpp needs")
     # llama.cpp joins the pair that makes the token of highest score, so an earlier merge must score higher.
@@ -113,7 +115,7 @@ def _from_tokenizers(tokenizer: Tokenizer, tokens: list[str], types: list[TokenT
 
 
 def _from_sentencepiece(tokenizer: Tokenizer, tokens: list[str], types: list[TokenType]) -> Vocabulary:
-    """For the classes, mostly a model's own code, that call the SentencePiece library."""
+    """For the tokenizer classes, mostly remote code, that call the SentencePiece library."""
     model = ModelProto.FromString(tokenizer.backend.sp_model.serialized_model_proto())
     if model.trainer_spec.model_type != TrainerSpec.BPE:
         kind = TrainerSpec.ModelType.Name(model.trainer_spec.model_type).title()
@@ -123,16 +125,18 @@ def _from_sentencepiece(tokenizer: Tokenizer, tokens: list[str], types: list[Tok
 
 
 def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Flattens a normalizer or pre-tokenizer, which may be a nested Sequence, into its steps."""
     if step is None:
         return []
     if step["type"] != "Sequence":
         return [step]
     key = "normalizers" if "normalizers" in step else "pretokenizers"
-    return [leaf for inner in step[key] for leaf in _steps(inner)]
+    return [leaf for child in step[key] for leaf in _steps(child)]
 
 
 def _spm(tokenizer: Tokenizer, tokens: list[str], types: list[TokenType], scores: dict[str, float]) -> Vocabulary:
-    if missing := _BYTES.difference(tokens):
+    missing = _BYTES.difference(tokens)
+    if missing:
         refuse(tokenizer, f"its byte_fallback lacks {min(missing)}, and llama.cpp aborts on text that it cannot spell")
     types = list(types)
     for index, token in enumerate(tokens):
@@ -154,10 +158,12 @@ def _spm(tokenizer: Tokenizer, tokens: list[str], types: list[TokenType], scores
 
 
 def _splitter_name(tokenizer: Tokenizer, model: dict[str, Any]) -> str:
-    """By what the pre-tokenizer does, as one pattern has many spellings."""
-    steps = tokenizer.backend.backend_tokenizer.pre_tokenizer
-    words = {text: [word for word, _ in steps.pre_tokenize_str(text)] for text in (*ORDINARY, *shuffled_texts())}
-    names = [name for name, known in SPLITTERS.items() if all(known.words(text) == words[text] for text in words)]
+    """The name of llama.cpp's pre-tokenizer that splits text alike. Equal patterns are spelled in many ways."""
+    pre_tokenizer = tokenizer.backend.backend_tokenizer.pre_tokenizer
+    words = {}
+    for text in [*ORDINARY, *shuffled_texts()]:
+        words[text] = [word for word, _ in pre_tokenizer.pre_tokenize_str(text)]
+    names = [name for name, splitter in SPLITTERS.items() if all(splitter.words(text) == words[text] for text in words)]
     if not names:
         refuse(tokenizer, f"its pre_tokenizer splits text unlike each of llama.cpp's {', '.join(SPLITTERS)}")
     for name in names:
@@ -172,7 +178,7 @@ def _splitter_name(tokenizer: Tokenizer, model: dict[str, Any]) -> str:
 
 
 def _word_that_merges_miss(tokenizer: Tokenizer, model: dict[str, Any], splitter: Splitter) -> str | None:
-    """ignore_merges matters only if a whole word is a token that the merges do not arrive at."""
+    """A word that is one token but that the merges do not produce. ignore_merges matters only if there is one."""
     merging = models.BPE(model["vocab"], [tuple(pair) for pair in model["merges"]])
     added = tokenizer.backend.get_added_vocab()
     for token in model["vocab"]:
@@ -184,21 +190,28 @@ def _word_that_merges_miss(tokenizer: Tokenizer, model: dict[str, Any], splitter
 
 
 def _added_around_text(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """What add_bos_token, add_eos_token and the post-processor come to."""
+    """The ids that add_bos_token, add_eos_token and the post-processor together put before and after every text."""
     encoded = tokenizer.backend("a", return_special_tokens_mask=True)
     mask = encoded.special_tokens_mask
     if 0 not in mask:
         refuse(tokenizer, "it has no token for 'a'")
-    before = encoded.input_ids[: mask.index(0)]
-    after = encoded.input_ids[len(mask) - mask[::-1].index(0) :]
-    backend = tokenizer.backend
-    for added, role, own in ((before, "bos", backend.bos_token_id), (after, "eos", backend.eos_token_id)):
-        if len(added) > 1 or (added and own not in (None, added[0])):
-            names = backend.convert_ids_to_tokens(added)
-            refuse(tokenizer, f"its post_processor adds {names}, where llama.cpp can add only the {role}_token")
-        if added and added[0] >= tokenizer.vocabulary_size:
-            refuse(tokenizer, f"it adds token {added[0]} to every text, and the model does not have it")
+    text_start = mask.index(0)
+    text_end = len(mask) - mask[::-1].index(0)
+    before = encoded.input_ids[:text_start]
+    after = encoded.input_ids[text_end:]
+    _check_added(tokenizer, before, "bos", tokenizer.backend.bos_token_id)
+    _check_added(tokenizer, after, "eos", tokenizer.backend.eos_token_id)
     return before, after
+
+
+def _check_added(tokenizer: Tokenizer, added: list[int], role: str, role_id: int | None) -> None:
+    if not added:
+        return
+    if len(added) > 1 or role_id not in (None, added[0]):
+        names = tokenizer.backend.convert_ids_to_tokens(added)
+        refuse(tokenizer, f"its post_processor adds {names}, where llama.cpp can add only the {role}_token")
+    if added[0] >= tokenizer.vocabulary_size:
+        refuse(tokenizer, f"it adds token {added[0]} to every text, and the model does not have it")
 
 
 def _special_ids(
@@ -207,7 +220,7 @@ def _special_ids(
     backend = tokenizer.backend
     ends = sorted(index for index in end_tokens if index < len(tokens))
     candidates = {
-        # With none, llama.cpp would take token 11 for the start, so a model that has no start token gets its end.
+        # llama.cpp's default BOS is token 11, so a model that has no BOS token gets its EOS token there.
         "bos": [*before, backend.bos_token_id, backend.eos_token_id, *ends],
         "eos": [*after, backend.eos_token_id, *ends],
         "unk": [backend.unk_token_id],
@@ -215,24 +228,26 @@ def _special_ids(
     }
     ids = {}
     for role, choices in candidates.items():
-        if known := [index for index in choices if index is not None and index < len(tokens)]:
+        known = [index for index in choices if index is not None and index < len(tokens)]
+        if known:
             ids[role] = known[0]
     if "eos" not in ids:
         refuse(tokenizer, "it has no eos_token, so llama.cpp would end answers at an ordinary token")
-    # GGUF has two more places for end tokens. Those that llama.cpp knows by name can do without.
+    # GGUF has two more fields for end tokens. Those that llama.cpp knows by name need none, so they come last.
     others = [index for index in ends if index != ids["eos"] and tokens[index] not in _NOT_END_OF_TURN]
     others.sort(key=lambda index: tokens[index] in END_NAMES)
-    if lost := [tokens[index] for index in others[2:] if tokens[index] not in END_NAMES]:
+    lost = [tokens[index] for index in others[2:] if tokens[index] not in END_NAMES]
+    if lost:
         refuse(tokenizer, f"eos_token_id lists more end tokens than GGUF holds, so llama.cpp would run past {lost}")
     return ids | dict(zip(("eot", "eom"), others, strict=False))
 
 
 def _strips_like_phi3(tokenizer: Tokenizer) -> bool:
-    added = {
-        token.content: token.rstrip
-        for index, token in tokenizer.backend.added_tokens_decoder.items()
-        if index < tokenizer.vocabulary_size
-    }
-    # llama.cpp aborts if a model of that name lacks any of the four.
-    has_its_tokens = added.keys() >= {"</s>", *PHI3_UNSTRIPPED}
-    return has_its_tokens and any(added[token] for token in added.keys() - PHI3_UNSTRIPPED)
+    """Whether added tokens strip the whitespace after them, which llama.cpp does only for a model named Phi-3."""
+    rstrip_of = {}
+    for index, token in tokenizer.backend.added_tokens_decoder.items():
+        if index < tokenizer.vocabulary_size:
+            rstrip_of[token.content] = token.rstrip
+    # llama.cpp aborts if a model of that name lacks any of these four tokens.
+    has_phi3_tokens = rstrip_of.keys() >= {"</s>", *PHI3_UNSTRIPPED}
+    return has_phi3_tokens and any(rstrip_of[token] for token in rstrip_of.keys() - PHI3_UNSTRIPPED)

@@ -7,7 +7,7 @@ from gguf import TokenType
 
 SPM = "llama"
 BPE = "gpt2"
-SPACE = "▁"  # SentencePiece's
+SPACE = "▁"  # how SentencePiece spells a space
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,8 @@ class Vocabulary:
     tokens: list[str]
     types: list[TokenType]
     pre: str = "default"
-    scores: list[float] = field(default_factory=list)  # of SPM
-    merges: list[str] = field(default_factory=list)  # of BPE
+    scores: list[float] = field(default_factory=list)  # SPM only
+    merges: list[str] = field(default_factory=list)  # BPE only
     add_space_prefix: bool = False
     add_bos: bool = False
     add_eos: bool = False
