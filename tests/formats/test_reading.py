@@ -207,6 +207,16 @@ def test_the_group_that_names_a_layer_decides_and_its_activations_are_kept(sourc
         snugfit.load(source)
 
 
+def test_empty_input_activations_mean_that_none_are_quantized(source, out):
+    levels = torch.randint(-128, 128, (128, 256), dtype=torch.int8)
+    scales = torch.rand(128, 1)
+    group = {"weights": {"num_bits": 8, "strategy": "channel"}, "input_activations": {}}
+    as_compressed_tensors(source, [group], weight=levels, weight_scale=scales)
+    snugfit.convert(source, out, format="compressed-tensors")
+    written = json.loads((out / "config.json").read_text())["quantization_config"]["config_groups"]["group_0"]
+    assert written["input_activations"] is None
+
+
 def test_exponent_scales_on_fp8_are_refused_not_misread(source):
     group = {"weights": {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 32}}
     values, scales = torch.ones(128, 256).to(torch.float8_e4m3fn), torch.full((128, 8), 120, dtype=torch.uint8)

@@ -55,7 +55,7 @@ def _schemes(config: dict[str, Any], stem: str) -> list[Scheme]:
 
 
 def scheme_of(group: dict[str, Any]) -> Scheme:
-    weights, inputs = group["weights"], group.get("input_activations")
+    weights, inputs = group["weights"], group.get("input_activations") or None
     strategy, bits = weights.get("strategy"), weights["num_bits"]
     block_rows: int | None = 1
     size = weights.get("group_size") if strategy in ("group", "tensor_group") else None
