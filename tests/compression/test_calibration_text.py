@@ -41,7 +41,7 @@ def test_the_order_of_samples_does_not_matter_and_none_is_padded(llama, tmp_path
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_long_samples_are_cut_into_full_windows_and_the_proof_gets_others(meta_model, tmp_path):
+def test_long_samples_are_split_into_full_windows_and_verification_gets_others(meta_model, tmp_path):
     data = texts(tmp_path / "d.jsonl", numbered(0, 101), numbered(500, 101))
     chosen, held_out = read_windows(meta_model, data, None, CalibrationSize(10, 21, True), seed=0)
     assert [len(window) for window in chosen] == [21] * 10
@@ -51,12 +51,9 @@ def test_long_samples_are_cut_into_full_windows_and_the_proof_gets_others(meta_m
 
 
 def test_a_repeated_sample_is_not_held_out(meta_model, tmp_path):
-    assert (
-        read_windows(
-            meta_model, texts(tmp_path / "d.jsonl", *["same"] * 9), None, CalibrationSize(3, 16, True), seed=0
-        )[1]
-        == []
-    )
+    data = texts(tmp_path / "d.jsonl", *["same"] * 9)
+    _, held_out = read_windows(meta_model, data, None, CalibrationSize(3, 16, True), seed=0)
+    assert held_out == []
 
 
 def test_short_samples_are_made_up_for_unless_their_number_is_given(meta_model, tmp_path):
@@ -93,9 +90,8 @@ def test_a_model_that_takes_no_start_token_gets_none(source):
 
 
 def test_a_strict_template_gets_the_system_turn_folded_in_and_other_chats_skipped(source, caplog):
-    save_tokenizer(
-        source, "{% if messages[0].role != 'user' %}{{ raise_exception('user first') }}{% endif %}" + TEMPLATE
-    )
+    user_first = "{% if messages[0].role != 'user' %}{{ raise_exception('user first') }}{% endif %}"
+    save_tokenizer(source, user_first + TEMPLATE)
     tokenizer = Tokenizer(MetaModel(Checkpoint(source)))
     folded = tokenizer.encode_record([{"role": "system", "content": "Be kind"}, *CHAT])
     assert tokenizer.decode(folded) == "[user]Be kind\n\nHi[assistant]Hello" and "no system turn" in caplog.text
@@ -106,7 +102,12 @@ def test_a_strict_template_gets_the_system_turn_folded_in_and_other_chats_skippe
 
 def test_the_model_writes_half_chat_and_half_free_text(meta_model):
     windows = generate_windows(
-        meta_model, CalibrationSize(6, 40, True), 0, DataParallelGroup(CPU), TextGenerator(8, 4), silent
+        meta_model,
+        size=CalibrationSize(samples=6, seq_len=40, samples_are_stated=True),
+        seed=0,
+        ranks=DataParallelGroup(CPU),
+        generator=TextGenerator(bits=8, batch_size=4),
+        update=silent,
     )
     assert [len(window) for window in windows] == [40] * 6
     assert len(set(map(tuple, windows))) == 6

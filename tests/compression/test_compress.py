@@ -89,7 +89,7 @@ def test_tied_embeddings_are_stored_once(tmp_path, out, caplog, quantize_embeddi
     source = make_model(tmp_path / "tied", tie_word_embeddings=True)
     report = snugfit.compress(source, out, scheme="W8A16", quantize_embedding=quantize_embedding, **QUICK)
     stored = [name for name, tensor in tensors_of(out).items() if len(tensor) == 264 and "scale" not in name]
-    assert stored == ["model.embed_tokens.weight" + "_packed" * quantize_embedding]
+    assert stored == ["model.embed_tokens.weight_packed" if quantize_embedding else "model.embed_tokens.weight"]
     assert report.passed
     assert relative_error(snugfit.load(out).logits(IDS), stock_logits(source, IDS)) < 0.04
     if quantize_embedding:
@@ -106,7 +106,8 @@ def test_a_group_size_that_does_not_divide_steps_down(tmp_path, out, caplog):
 
 
 def test_rows_that_no_group_divides_stay_in_float_or_take_one_scale(tmp_path, out, caplog):
-    source, down = make_model(tmp_path / "source", intermediate_size=200), "model.layers.0.mlp.down_proj.weight"
+    source = make_model(tmp_path / "source", intermediate_size=200)
+    down = "model.layers.0.mlp.down_proj.weight"
     assert snugfit.compress(source, out, group_size=128, **QUICK).passed
     assert "2 layers, such as model.layers.0.mlp.down_proj, stay in float" in caplog.text
     assert torch.equal(tensors_of(out)[down], tensors_of(source)[down])
@@ -131,7 +132,10 @@ def test_rows_that_no_group_divides_stay_in_float_or_take_one_scale(tmp_path, ou
 def test_ignored_layers_stay_in_float(llama, out, caplog, pattern, in_float, note):
     assert snugfit.compress(llama, out, ignore=pattern, **QUICK).passed
     assert sum(name.endswith("_proj.weight") for name in tensors_of(out)) == in_float
-    assert note in caplog.text if note else not caplog.text
+    if note:
+        assert note in caplog.text
+    else:
+        assert not caplog.text
     assert_stock_agrees(out)
 
 
@@ -157,7 +161,11 @@ def test_one_sample_of_five_tokens_lists_every_layer(llama, out, tmp_path, caplo
 
 
 def test_an_infinite_activation_is_named_as_the_cause(source, out, tmp_path):
-    edit_tensors(source, lambda t: [t[f"model.layers.1.mlp.{name}_proj.weight"].mul_(1e25) for name in ("gate", "up")])
+    def overflow(tensors):
+        tensors["model.layers.1.mlp.gate_proj.weight"].mul_(1e25)
+        tensors["model.layers.1.mlp.up_proj.weight"].mul_(1e25)
+
+    edit_tensors(source, overflow)
     with pytest.raises(snugfit.NumericalError, match=r"activations at model\.layers\.1\.mlp\.down_proj are not finite"):
         snugfit.compress(source, out, data=write_jsonl(tmp_path / "d.jsonl", [{"text": "some text"}]), progress=False)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["d.jsonl", "source"]
@@ -176,14 +184,14 @@ def test_an_infinite_activation_is_named_as_the_cause(source, out, tmp_path):
         ({"sparsity": "4:8"}, "only 2:4"),
         ({"smoothing": 2}, "--smoothing 2"),
         ({"kv_cache_dtype": "int4"}, "only for fp8"),
-        ({"kv_cache_dtype": "fp8", "format": "awq"}, "with cache scales"),
+        ({"kv_cache_dtype": "fp8", "format": "awq"}, "with KV cache scales"),
         ({"bits": 2.05, "engine": "vllm"}, "the least that vllm takes is 2.1"),
         ({"bits": 4.5, "format": "gptq"}, "only the format compressed-tensors"),
         ({"bits": 4.5, "scheme": "FP8"}, "cannot go with FP8"),
         ({"bits": 4.5, "recipe": "r.yaml"}, "--bits cannot go with --recipe"),
         ({"recipe": "absent.yaml"}, "absent.yaml: No such file"),
         ({"max_memory": "lots"}, "--max-memory lots"),
-        ({"quantize_vision": True}, "does not run a vision tower"),
+        ({"quantize_vision": True}, "does not run a vision encoder"),
         ({"samples": 0}, "--samples must be"),
         ({"seq_len": 1}, "--seq-len must be"),
         ({"device": "cuda:99"}, "--device cuda:99"),
@@ -204,7 +212,7 @@ def test_too_little_disk_is_found_before_any_work(llama, out, no_work, monkeypat
 
 
 def test_the_source_is_never_the_output(source, out, no_work):
-    for target in (source, source / "inner", source.parent):
+    for target in (source, source / "nested", source.parent):
         with pytest.raises(snugfit.InputError, match=r"source model's folder|would replace"):
             snugfit.compress(source, target, overwrite=True)
 
@@ -223,12 +231,11 @@ def test_nothing_is_overwritten_unless_asked(llama, out):
 def test_an_index_keeps_engines_from_loading_other_safetensors_files(source, out):
     shutil.copy(source / "model.safetensors", source / "adapter.safetensors")
     snugfit.compress(source, out, copy="adapter.safetensors", **RTN)
-    assert set(json.loads((out / "model.safetensors.index.json").read_text())["weight_map"].values()) == {
-        "model.safetensors"
-    }
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    assert set(index["weight_map"].values()) == {"model.safetensors"}
 
 
-def test_a_model_with_no_tokenizer_is_proved_on_random_tokens(source, out, caplog):
+def test_a_model_with_no_tokenizer_is_verified_on_random_tokens(source, out, caplog):
     (source / "tokenizer.json").unlink()
     assert snugfit.compress(source, out, **QUICK).passed
     assert "random tokens are used" in caplog.text

@@ -28,8 +28,12 @@ class OddConfig(PretrainedConfig):
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.ln, self.mix, self.out = nn.LayerNorm(128), nn.Linear(128, 384), nn.Linear(128, 128)
-        self.unused, self.widen, self.narrow = nn.Linear(128, 128), nn.Linear(128, 256), nn.Linear(256, 128)
+        self.ln = nn.LayerNorm(128)
+        self.mix = nn.Linear(128, 384)
+        self.out = nn.Linear(128, 128)
+        self.unused = nn.Linear(128, 128)
+        self.widen = nn.Linear(128, 256)
+        self.narrow = nn.Linear(256, 128)
         self.register_buffer("slope", torch.linspace(0.5, 1.5, 128), persistent=False)
 
     def forward(self, x, gain):
@@ -45,21 +49,23 @@ class Odd(PreTrainedModel):
 
     def __init__(self, config):
         super().__init__(config)
-        self.words, self.h = nn.Embedding(config.vocab_size, 128), nn.ModuleList([Block(), Block()])
-        self.guess = nn.Linear(128, config.vocab_size)
+        self.words = nn.Embedding(config.vocab_size, 128)
+        self.h = nn.ModuleList([Block(), Block()])
+        self.predict = nn.Linear(128, config.vocab_size)
 
     def forward(self, input_ids, **_):
         x = self.words(input_ids)
         for index, block in enumerate(self.h):
             x = block(x, index + 1)[0]
-        return CausalLMOutput(logits=self.guess(x))
+        return CausalLMOutput(logits=self.predict(x))
 """
 
 
 @pytest.fixture
 def odd(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    folder, classes = tmp_path / "odd", {"__name__": __name__, "MARK": tmp_path / "built"}
+    folder = tmp_path / "odd"
+    classes = {"__name__": __name__, "MARK": tmp_path / "built"}
     exec(CODE, classes)
     torch.manual_seed(0)
     model = classes["Odd"](classes["OddConfig"](vocab_size=VOCABULARY))
@@ -68,15 +74,15 @@ def odd(tmp_path, monkeypatch):
     save_tokenizer(folder)
     (folder / "modeling_odd.py").write_text(CODE.replace("MARK", repr(str(tmp_path / "ran"))))
     auto_map = {"AutoConfig": "modeling_odd.OddConfig", "AutoModelForCausalLM": "modeling_odd.Odd"}
-    (folder / "config.json").write_text(
-        json.dumps({"model_type": "odd", "vocab_size": VOCABULARY, "auto_map": auto_map})
-    )
+    config = {"model_type": "odd", "vocab_size": VOCABULARY, "auto_map": auto_map}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder, model
 
 
 @torch.no_grad()
 def test_custom_code_runs_only_with_the_flag_and_is_calibrated_without_tracing(odd, out, data, tmp_path, cli):
-    (source, model), ids = odd, random_ids(60)
+    source, model = odd
+    ids = random_ids(60)
     for command in (["compress", source, out], ["verify", source], ["convert", source, out, "--format", "bf16"]):
         refused = cli(*command)
         assert refused.status == 2 and "--trust-remote-code" in refused.err and not (tmp_path / "ran").exists()
@@ -93,13 +99,13 @@ def test_custom_code_runs_only_with_the_flag_and_is_calibrated_without_tracing(o
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "olmo2", "cohere"])
-def test_transformers_other_architectures_are_compressed_and_proved(tmp_path, out, data, family):
+def test_transformers_other_architectures_are_compressed_and_verified(tmp_path, out, data, family):
     source = make_model(tmp_path / "source", family)
     report = snugfit.compress(source, out, data=data, **QUICK)
     assert report.passed and report.fallbacks == {}
     assert report.kl < snugfit.compress(source, tmp_path / "rtn", data=data, algorithm="rtn", **QUICK).kl
     text = tmp_path / "text.txt"
-    text.write_text("The proof reads this text as stock transformers does.")
+    text.write_text("Verification reads this text as stock transformers does.")
     tokens = transformers.AutoTokenizer.from_pretrained(source)(text.read_text(), return_tensors="pt").input_ids
     loss = torch.nn.functional.cross_entropy(stock_logits(out, tokens)[0, :-1], tokens[0, 1:])
     assert snugfit.verify(out, data=text, progress=False).perplexity == pytest.approx(loss.exp().item(), rel=1e-4)

@@ -37,7 +37,8 @@ def test_nor_is_one_by_any_scheme_or_by_experts(tmp_path, out, data, options, mo
 
 def test_fast_matmuls_are_for_calibration_and_are_put_back(llama, out, data, monkeypatch):
     monkeypatch.setattr(devices, "has_fast_bfloat16", lambda: True)
-    backend, cpu = torch.backends.mkldnn.matmul, torch.device("cpu")
+    backend = torch.backends.mkldnn.matmul
+    cpu = torch.device("cpu")
     before = backend.fp32_precision
     with devices.matmul_precision(cpu, fast=True):
         assert backend.fp32_precision == "bf16"
@@ -58,11 +59,18 @@ def test_products_are_rounded_only_where_torch_has_no_wider_ones(monkeypatch, ca
 
 
 def test_activations_on_a_gpu_or_on_disk_give_the_same_model(tmp_path, data, monkeypatch):
-    source, tables = make_model(tmp_path / "source", "deepseek_v2", **MOE_FAMILIES["deepseek_v2"]), []
-    monkeypatch.setattr(spill, "GpuTable", lambda values, real=spill.GpuTable: tables.append(1) or real(values))
+    source = make_model(tmp_path / "source", "deepseek_v2", **MOE_FAMILIES["deepseek_v2"])
+    gpu_table = spill.GpuTable
+    tables = []
+
+    def counting(values):
+        tables.append(values.shape)
+        return gpu_table(values)
+
+    monkeypatch.setattr(spill, "GpuTable", counting)
     made = {}
-    for share in (0, 3e-5, 0.75):  # of 16 GiB: no table, some, and all
-        monkeypatch.setattr("snugfit.compression.pipeline._SHARE_OF_SPARE_GPU", share)
+    for fraction in (0, 3e-5, 0.75):  # of 16 GiB: no table, some, and all
+        monkeypatch.setattr("snugfit.compression.pipeline._SPARE_GPU_FRACTION", fraction)
         with fake_gpus(monkeypatch):
             assert snugfit.compress(source, tmp_path / "out", data=data, overwrite=True, **QUICK).passed
         made[len(tables)] = (tmp_path / "out/model.safetensors").read_bytes()
@@ -76,8 +84,8 @@ def test_limits_are_read_from_the_container_and_from_any_group_above_the_process
     tmp_path, monkeypatch, limit, cores, level
 ):
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
-    (tmp_path / "own").write_text("0::/job/step\n")
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "cgroup")
+    (tmp_path / "cgroup").write_text("0::/job/step\n")
     (tmp_path / "job/step").mkdir(parents=True)
     for name, content in {"cpu.max": limit, "memory.max": "1000", "memory.stat": "anon 300\nfile 600"}.items():
         (tmp_path / level / name).write_text(content + "\n")

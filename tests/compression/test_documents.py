@@ -30,13 +30,16 @@ def test_the_card_has_the_licence_the_loss_and_a_command_that_repeats_the_bytes(
 
     monkeypatch.chdir(out.parent)
     shutil.copy(data, out.parent)
-    assert cli(*shlex.split(card.text.split("```sh\nsnugfit")[1].split("```")[0])).status == 0
+    command = card.text.split("```sh\nsnugfit")[1].split("```")[0]
+    assert cli(*shlex.split(command)).status == 0
     for name in ("model.safetensors", "README.md", "snugfit-report.html"):
         assert (out.parent / "OUT" / name).read_bytes() == (out / name).read_bytes()
 
-    snugfit.compress(out, again := out.parent / "again", algorithm="rtn", progress=False)
+    again = out.parent / "again"
+    converted = out.parent / "awq"
+    snugfit.compress(out, again, algorithm="rtn", progress=False)
     assert ModelCard.load(again / "README.md").data.license == "apache-2.0"
-    assert "Leaving out snugfit's card" in cli("convert", out, converted := out.parent / "awq", "--format", "awq").err
+    assert "Leaving out snugfit's card" in cli("convert", out, converted, "--format", "awq").err
     assert not (converted / "snugfit-report.html").exists()
     assert (again / "SOURCE_README.md").read_text() == (converted / "README.md").read_text() == SOURCE_CARD
 
@@ -63,29 +66,32 @@ def test_a_licence_is_read_from_a_card_however_it_was_saved(tmp_path, text, lice
 
 
 def test_a_source_in_the_hub_cache_is_named_with_its_revision(tmp_path):
-    origin = Origin.of(
-        folder := tmp_path / "models--owner--a--b/snapshots" / ("1f" * 20), folder, {"data": "own/set:en"}
-    )
-    assert (origin.revision, origin.command) == ("1f" * 20, "snugfit compress owner/a--b OUT --data own/set:en")
+    folder = tmp_path / "models--owner--a--b/snapshots" / ("1f" * 20)
+    origin = Origin.of(folder, folder, {"data": "org/set:en"})
+    assert (origin.revision, origin.command) == ("1f" * 20, "snugfit compress owner/a--b OUT --data org/set:en")
 
 
+@pytest.mark.browser
 def test_the_report_draws_each_figure_fetches_nothing_and_shows_names_as_text(page, tmp_path, out):
     source = make_model(tmp_path / MARKUP, "mixtral", **MOE_FAMILIES["mixtral"])
-    report, asked = snugfit.compress(source, out, ignore="layers.1.self_attn", **QUICK), []
-    page.on("request", lambda request: asked.append(request.url))
-    page.goto(url := (out / "snugfit-report.html").as_uri())
+    report = snugfit.compress(source, out, ignore="layers.1.self_attn", **QUICK)
+    url = (out / "snugfit-report.html").as_uri()
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(url)
 
     def cells(title):
         return page.get_by_role("img", name=title).locator("title").all_text_contents()
 
-    assert page.locator("h1").inner_text().startswith(MARKUP) and not page.locator("img").count() and asked == [url]
+    assert page.locator("h1").inner_text().startswith(MARKUP) and not page.locator("img").count() and requested == [url]
     assert cells("Error by block") == [f"block {n}: {error:.1%}" for n, error in enumerate(report.block_errors)]
     error = report.layer_errors["model.layers.0.self_attn.q_proj"]
     assert f"block 0, self_attn.q_proj: {error:.1%}" in cells("Error by layer")
     assert {"block 0, self_attn.q_proj: 4.13", "block 1, self_attn.q_proj: 16.00"} < set(cells("Bits by layer"))
     assert sum(int(cell.split()[-1]) for cell in cells("Tokens by expert")) == 2 * 2 * report.calibration_tokens
-    before, after = (bar.bounding_box()["width"] for bar in page.get_by_role("img", name="Size").locator("rect").all())
-    assert after / before == pytest.approx(report.bytes / report.source_bytes, abs=0.01)
+    source_bar, result_bar = page.get_by_role("img", name="Size").locator("rect").all()
+    ratio = result_bar.bounding_box()["width"] / source_bar.bounding_box()["width"]
+    assert ratio == pytest.approx(report.bytes / report.source_bytes, abs=0.01)
     assert "<img" not in ModelCard.load(out / "README.md").text.split("```")[0].replace("`<img", "")
 
 

@@ -1,4 +1,4 @@
-"""Mixtures of experts, from source to answer."""
+"""MoE models, from source to answer."""
 
 import pytest
 import torch
@@ -33,9 +33,8 @@ def test_every_expert_is_calibrated_and_routers_stay_float(tmp_path, out, data, 
     blocks = 1 if family.startswith("deepseek") else 2
     assert len(report.expert_tokens) == 4 * blocks
     assert sum(tokens["routed"] for tokens in report.expert_tokens.values()) == 2 * blocks * report.calibration_tokens
-    floats = [
-        name for name, t in tensors_of(out).items() if ".layers." in name and name.endswith(".weight") and t.ndim > 1
-    ]
+    matrices = [name for name, tensor in tensors_of(out).items() if tensor.ndim > 1]
+    floats = [name for name in matrices if ".layers." in name and name.endswith(".weight")]
     assert len(floats) == blocks and all("gate." in name or "router" in name for name in floats)
     assert snugfit.inspect(out).engines["vllm"]["ok"]
     assert snugfit.load(out).generate("Hi", max_tokens=3, ignore_eos=True).completion_tokens == 3
@@ -47,13 +46,15 @@ def test_every_expert_is_calibrated_and_routers_stay_float(tmp_path, out, data, 
 
 
 def test_fused_and_separate_experts_give_the_same_weights_at_the_predicted_size(tmp_path, data):
+    def pop_stacked(tensors, block, layer):
+        return torch.stack([tensors.pop(f"{block}block_sparse_moe.experts.{e}.{layer}.weight") for e in range(4)])
+
     def fuse(tensors):
-        for block in (f"model.layers.{index}." for index in (0, 1)):
-            w1, w2, w3 = (
-                torch.stack([tensors.pop(f"{block}block_sparse_moe.experts.{e}.{w}.weight") for e in range(4)])
-                for w in ("w1", "w2", "w3")
-            )
-            tensors |= {f"{block}mlp.experts.gate_up_proj": torch.cat([w1, w3], 1), f"{block}mlp.experts.down_proj": w2}
+        for block in ("model.layers.0.", "model.layers.1."):
+            gate = pop_stacked(tensors, block, "w1")
+            up = pop_stacked(tensors, block, "w3")
+            tensors[f"{block}mlp.experts.gate_up_proj"] = torch.cat([gate, up], 1)
+            tensors[f"{block}mlp.experts.down_proj"] = pop_stacked(tensors, block, "w2")
             tensors[f"{block}mlp.gate.weight"] = tensors.pop(f"{block}block_sparse_moe.gate.weight")
 
     sources = [make_model(tmp_path / name, "mixtral", **MOE_FAMILIES["mixtral"]) for name in ("apart", "fused")]
@@ -64,7 +65,7 @@ def test_fused_and_separate_experts_give_the_same_weights_at_the_predicted_size(
         assert report.bytes == predicted.bytes < 0.4 * report.source_bytes
         assert report.bits_per_weight == pytest.approx(4.13, abs=0.01)
         assert snugfit.inspect(source.with_suffix(".out")).engines["vllm"]["ok"]
-    torch.testing.assert_close(*(weights_of(source.with_suffix(".out")) for source in sources), rtol=0, atol=0)
+    torch.testing.assert_close(weights_of(tmp_path / "apart.out"), weights_of(tmp_path / "fused.out"), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("scheme", ["W4A16", "FP8", "NVFP4"])
@@ -76,14 +77,15 @@ def test_an_expert_that_gets_no_token_is_calibrated_on_borrowed_ones_and_works(t
     def force_seventh(tensors):
         tensors[ROUTER][7, 0] = 9
 
-    settings = {"num_local_experts": 8, "num_experts_per_tok": 1, "intermediate_size": 128, "num_hidden_layers": 1}
-    source = make_model(tmp_path / "source", "mixtral", **settings)
+    config = {"num_local_experts": 8, "num_experts_per_tok": 1, "intermediate_size": 128, "num_hidden_layers": 1}
+    source = make_model(tmp_path / "source", "mixtral", **config)
     edit_tensors(source, shun_seventh)
     report = snugfit.compress(source, out, scheme=scheme, smoothing=0, data=data, **QUICK)
     assert report.expert_tokens["model.layers.0.block_sparse_moe.experts.7"] == {"routed": 0, "borrowed": 256}
     assert sum(report.schemes.values()) == 4 + 8 * 3
     scales = [tensor for name, tensor in tensors_of(out).items() if ".input_" in name and "scale" in name]
-    assert len(scales) == (scheme != "W4A16") * 28 and all(0 < scale < torch.inf for scale in scales)
+    assert len(scales) == (0 if scheme == "W4A16" else 28)
+    assert all(0 < scale < torch.inf for scale in scales)
     assert "model.layers.0.mlp.experts.7.down_proj" in report.layer_errors
     (out / "snugfit.json").unlink()
     for folder in (source, out):
@@ -101,11 +103,13 @@ def test_granites_experts_stay_stacked_if_they_stay_in_float(tmp_path, out, data
 
 
 def test_a_partial_block_of_fp8_is_handled(tmp_path, out, data):
-    settings = MOE_FAMILIES["deepseek_v2"] | {"kv_lora_rank": 64, "qk_rope_head_dim": 8}
-    source = make_model(tmp_path / "source", "deepseek_v2", **settings)
+    config = MOE_FAMILIES["deepseek_v2"] | {"kv_lora_rank": 64, "qk_rope_head_dim": 8}
+    source = make_model(tmp_path / "source", "deepseek_v2", **config)
     assert snugfit.compress(source, out, scheme="FP8_BLOCK", group_size=16, data=data, **QUICK).passed
-    stem, tensors = "model.layers.0.self_attn.kv_a_proj_with_mqa", tensors_of(out)
-    values, scales = tensors[f"{stem}.weight"].float(), tensors[f"{stem}.weight_scale"].float()
+    stem = "model.layers.0.self_attn.kv_a_proj_with_mqa"
+    tensors = tensors_of(out)
+    values = tensors[f"{stem}.weight"].float()
+    scales = tensors[f"{stem}.weight_scale"].float()
     assert (values.shape, scales.shape) == ((72, 128), (5, 8))
     edge = values[64:] * scales[4].repeat_interleave(16)
     assert relative_error(edge, tensors_of(source)[f"{stem}.weight"][64:].float()) < 0.05
@@ -131,7 +135,7 @@ UNCONVERTED = "issues during automatic conversion of the weights"
         ("granitemoe", {}, "random"),
     ],
 )
-def test_inspect_says_whether_transformers_reads_a_mixture_rightly(tmp_path, out, family, options, outcome):
+def test_inspect_says_whether_transformers_reads_an_moe_model_rightly(tmp_path, out, family, options, outcome):
     source = make_model(tmp_path / "source", family, **MOE_FAMILIES[family])
     assert snugfit.compress(source, out, algorithm="rtn", progress=False, **options).passed
     assert snugfit.inspect(out).engines["transformers"]["ok"] == (outcome == "right")

@@ -55,12 +55,12 @@ def smolvlm(tmp_path_factory):
 
 @pytest.fixture
 def album(tmp_path):
-    (tmp_path / "pictures").mkdir()
+    (tmp_path / "images").mkdir()
     for n in range(12):
-        Image.effect_mandelbrot((40 + 4 * n, 60), (-2, -1, n / 9, 1), 50).save(tmp_path / f"pictures/{n}.png")
+        Image.effect_mandelbrot((40 + 4 * n, 60), (-2, -1, n / 9, 1), 50).save(tmp_path / f"images/{n}.png")
     turns = [{"from": "human", "value": "<image>\nWhat?"}, {"from": "gpt", "value": "A fractal, in grey."}]
     return write_jsonl(
-        tmp_path / "album.jsonl", [{"image": f"pictures/{n}.png", "conversations": turns} for n in range(12)]
+        tmp_path / "album.jsonl", [{"image": f"images/{n}.png", "conversations": turns} for n in range(12)]
     )
 
 
@@ -68,41 +68,55 @@ def album(tmp_path):
 def test_a_vlm_is_calibrated_on_images_and_answers_as_stock_transformers_does(smolvlm, out, album, vision_encoder_too):
     report = snugfit.compress(smolvlm, out, data=album, quantize_vision=vision_encoder_too, **QUICK)
     assert report.passed and report.calibration_tokens > 8 * 60
-    assert sum("_packed" in name and "text_model" not in name for name in tensors_of(out)) == 7 * vision_encoder_too
+    packed_vision = [name for name in tensors_of(out) if "_packed" in name and "text_model" not in name]
+    assert len(packed_vision) == (7 if vision_encoder_too else 0)
 
-    image, processor = album.with_name("pictures") / "3.png", transformers.AutoProcessor.from_pretrained(out)
+    image = album.with_name("images") / "3.png"
+    processor = transformers.AutoProcessor.from_pretrained(out)
     chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "What?"}]}]
     prompt = processor.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     inputs = processor(text=prompt, images=[Image.open(image)], return_tensors="pt", add_special_tokens=False)
-    model, expected = snugfit.load(out, dtype="float32"), stock(out)(**inputs).logits
+    model = snugfit.load(out, dtype="float32")
+    expected = stock(out)(**inputs).logits
     assert relative_error(model.logits(inputs["input_ids"], inputs["pixel_values"]), expected) < 1e-4
     answer = model.chat(chat, max_tokens=1, temperature=0)
     assert (answer.prompt_tokens, answer.token_ids) == (expected.shape[1], [expected[0, -1].argmax().item()])
 
 
-def test_a_step_sees_one_tile_and_cached_tiles_are_not_seen_again(smolvlm):
-    model, seen = snugfit.load(smolvlm), []
-    engine, image = model._engine, Image.effect_noise((60, 60), 50)
-    step, see = engine.step, engine.encode_images
-    engine.step = lambda: seen.append(0) or step()
-    engine.encode_images = lambda pixels, sizes: seen.append(seen.pop() + pixels.shape[1]) or see(pixels, sizes)
+def test_a_step_encodes_one_tile_and_cached_tiles_are_not_encoded_again(smolvlm):
+    model = snugfit.load(smolvlm)
+    engine = model._engine
+    step = engine.step
+    encode_images = engine.encode_images
+    tiles_by_step = []
+
+    def counting_step():
+        tiles_by_step.append(0)
+        return step()
+
+    def counting_encode(pixels, sizes):
+        tiles_by_step[-1] += pixels.shape[1]
+        return encode_images(pixels, sizes)
+
+    engine.step = counting_step
+    engine.encode_images = counting_encode
+    image = Image.effect_noise((60, 60), 50)
     for question in ("What is this? " * 4, "What is this? " * 4 + "Why?"):
-        model.chat(
-            [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": question}]}],
-            max_tokens=1,
-        )
-        assert (sum(seen), max(seen)) == (5, 1)
+        content = [{"type": "image", "image": image}, {"type": "text", "text": question}]
+        model.chat([{"role": "user", "content": content}], max_tokens=1)
+        assert (sum(tiles_by_step), max(tiles_by_step)) == (5, 1)
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "I;16"])
-def test_a_picture_is_seen_as_a_page_shows_it(tmp_path, mode):
+def test_an_image_is_read_as_a_page_shows_it(tmp_path, mode):
     image = Image.new(mode, (2, 1))
     if mode == "P":
         image.putpalette([0, 0, 0, 100, 100, 100])
     image.putpixel((1, 0), {"RGBA": (100, 100, 100, 255), "LA": (100, 255), "P": 1, "I;16": 25700}[mode])
     if mode == "I;16":
         image.putpixel((0, 0), 65535)
-    image.save(tmp_path / "a.png", **{"transparency": 0} if mode == "P" else {})
+    options = {"transparency": 0} if mode == "P" else {}
+    image.save(tmp_path / "a.png", **options)
     assert open_image(tmp_path / "a.png").tobytes() == bytes([255] * 3 + [100] * 3)
 
 
@@ -110,17 +124,17 @@ def test_a_vlm_is_compressed_on_text_alone(smolvlm, out, data):
     assert snugfit.compress(smolvlm, out, data=data, **QUICK).passed
 
 
-def test_the_proof_fails_a_spoiled_tower(smolvlm, out):
+def test_verification_fails_a_spoiled_vision_encoder(smolvlm, out):
     assert snugfit.compress(smolvlm, out, group_size=32, quantize_vision=True, algorithm="rtn", progress=False).passed
     (out / "snugfit.json").unlink()
     edit_tensors(out, lambda tensors: tensors["model.connector.modality_projection.proj.weight_scale"].neg_())
     problems = snugfit.verify(out, against=smolvlm, progress=False).problems
-    assert "modality_projection.proj.weight differs" in problems[0] and "vision tower's output" in problems[1]
+    assert "modality_projection.proj.weight differs" in problems[0] and "vision encoder's output" in problems[1]
 
 
 def test_the_images_shape_the_weights(smolvlm, out, album, tmp_path):
     snugfit.compress(smolvlm, out, data=album, **QUICK)
-    for path in (tmp_path / "pictures").iterdir():
+    for path in (tmp_path / "images").iterdir():
         Image.open(path).rotate(180).save(path)
     snugfit.compress(smolvlm, tmp_path / "turned", data=album, **QUICK)
     assert (out / "model.safetensors").read_bytes() != (tmp_path / "turned/model.safetensors").read_bytes()

@@ -1,4 +1,4 @@
-"""The cap, the estimate that guards it, and the tables that keep activations out of memory."""
+"""The memory limit, the estimate that guards it, and the tables that keep activations out of memory."""
 
 import json
 import re
@@ -20,28 +20,29 @@ from tests.helpers.tiny import QUICK, make_model, write_jsonl
 MIB = 2**20
 
 
-def in_own_process(*argv):
+def compress_in_subprocess(*argv):
     done = subprocess.run([sys.executable, "-m", "snugfit", "compress", *map(str, argv), "--json"], capture_output=True)
     return json.loads(done.stdout)
 
 
-def test_memory_stays_under_the_least_cap_whatever_the_depth_and_samples(tmp_path):
-    shape = {"hidden_size": 256, "intermediate_size": 512}
+def test_memory_stays_under_the_smallest_limit_whatever_the_depth_and_samples(tmp_path, out):
+    sizes = {"hidden_size": 256, "intermediate_size": 512}
     data = write_jsonl(tmp_path / "data.jsonl", [{"text": f"{n} squared is {n * n}. " * 9} for n in range(512)])
-    shallow, deep = (make_model(tmp_path / str(depth), num_hidden_layers=depth, **shape) for depth in (1, 24))
+    shallow = make_model(tmp_path / "shallow", num_hidden_layers=1, **sizes)
+    deep = make_model(tmp_path / "deep", num_hidden_layers=24, **sizes)
     options = ["--data", data, "--seq-len", 128, "--overwrite"]
-    refusal = in_own_process(shallow, tmp_path / "out", *options, "--samples", 8, "--max-memory", "100MiB")["error"]
-    cap = re.search(r"The least that would do is --max-memory (\d+)MiB", refusal)[1]
-    peaks = [
-        in_own_process(model, tmp_path / "out", *options, "--samples", samples, "--max-memory", f"{cap}MiB")
-        for model, samples in ((shallow, 8), (deep, 8), (shallow, 512))
-    ]
-    first, *others = (report["peak_memory_bytes"] for report in peaks)
+    refused = compress_in_subprocess(shallow, out, *options, "--samples", 8, "--max-memory", "100MiB")
+    limit_mib = int(re.search(r"The least that would do is --max-memory (\d+)MiB", refused["error"])[1])
+    peaks = []
+    for model, samples in ((shallow, 8), (deep, 8), (shallow, 512)):
+        report = compress_in_subprocess(model, out, *options, "--samples", samples, "--max-memory", f"{limit_mib}MiB")
+        peaks.append(report["peak_memory_bytes"])
+    first, *others = peaks
     # One stream of 512 samples is 64 MiB, and the deep model 54 MiB in float32.
-    assert max(others) < min(first + 25 * MIB, int(cap) * MIB)
+    assert max(others) < min(first + 25 * MIB, limit_mib * MIB)
 
 
-def test_a_cap_that_cannot_be_kept_is_refused_before_any_work(llama, out, no_work, cli, monkeypatch):
+def test_a_memory_limit_that_cannot_be_kept_is_refused_before_any_work(llama, out, no_work, cli, monkeypatch):
     refused = cli("compress", llama, out, "--max-memory", "0.1")
     assert refused.status == 1 and "may use 102.4 MiB" in refused.err
     assert cli("compress", llama, out, "--max-memory", "0.1", "--dry-run").status == 1
@@ -53,12 +54,15 @@ def test_a_cap_that_cannot_be_kept_is_refused_before_any_work(llama, out, no_wor
 def test_a_smaller_copy_writes_the_text_where_only_that_fits_and_then_data_is_asked_for(shared, out, monkeypatch):
     monkeypatch.setattr("snugfit.compression.memory_limit.available_memory", lambda: 2**40)
     monkeypatch.setattr("snugfit.compression.cost.resident_memory", lambda: 400 * MIB)
-    roomy, tight, short = (
-        snugfit.compress(shared / "configs/Phi-3-mini-4k", out, max_memory=cap, device="cpu", dry_run=True)
-        for cap in (16, 4, 2.5)
-    )
-    assert (roomy.fits, tight.fits, short.fits) == (True, True, False) and "Pass --data" in short.problem
-    assert tight.peak_memory_bytes <= 4 * 2**30 < roomy.peak_memory_bytes
+
+    def estimate(gib):
+        return snugfit.compress(shared / "configs/Phi-3-mini-4k", out, max_memory=gib, device="cpu", dry_run=True)
+
+    ample = estimate(16)
+    tight = estimate(4)
+    short = estimate(2.5)
+    assert (ample.fits, tight.fits, short.fits) == (True, True, False) and "Pass --data" in short.problem
+    assert tight.peak_memory_bytes <= 4 * 2**30 < ample.peak_memory_bytes
 
 
 def test_a_dry_run_needs_only_the_config_and_writes_nothing(llama, compressed, out, tmp_path):
@@ -93,12 +97,10 @@ def test_what_is_not_one_size_is_refused(text):
 
 
 def test_an_estimate_of_time_has_one_unit():
-    assert [*map(format_duration, (100, 1181, 90_000, 5_024_699))] == [
-        "100 seconds",
-        "20 minutes",
-        "25 hours",
-        "58 days",
-    ]
+    assert format_duration(100) == "100 seconds"
+    assert format_duration(1181) == "20 minutes"
+    assert format_duration(90_000) == "25 hours"
+    assert format_duration(5_024_699) == "58 days"
 
 
 @given(writes=st.lists(st.sets(st.integers(0, 39), min_size=1), max_size=6), width=st.integers(1, 3000))
@@ -106,7 +108,10 @@ def test_a_table_on_disk_behaves_as_a_tensor(tmp_path_factory, writes, width):
     expected = torch.zeros(40, width)
     with Scratch(tmp_path_factory.getbasetemp(), SimpleNamespace(tokens=40, device=torch.device("cpu"))) as scratch:
         table = scratch.table(width)
-        for rows in (torch.tensor(sorted(some)) for some in writes):
+        for indices in writes:
+            rows = torch.tensor(sorted(indices))
             assert torch.equal(table[rows], expected[rows])
-            table[rows] = expected[rows] = torch.randn(len(rows), width)
+            values = torch.randn(len(rows), width)
+            table[rows] = values
+            expected[rows] = values
         assert torch.equal(table[slice(3, 40)], expected[3:])

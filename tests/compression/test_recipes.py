@@ -14,6 +14,7 @@ first_stage:
       ignore: [lm_head]
 """
 SPARSE = PLAIN + "    SparseGPTModifier: {sparsity: 0.5, mask_structure: 2:4}\n"
+SMOOTH_MLP = "mlp:\n  s_modifiers:\n    SmoothQuantModifier: {targets: [mlp]}\n"
 
 
 @pytest.fixture
@@ -104,12 +105,7 @@ def test_a_recipe_as_people_save_it_reads_as_the_clean_one(saved, text, encoding
         (PLAIN + "      config_groups: {g: {weights: {bits: 4}}}\n", "config_groups.g.weights.bits is an unknown key"),
         (PLAIN + "  colour: red\n", "first_stage has the unknown key colour"),
         (PLAIN + "  run_type: train\n", "runs only oneshot"),
-        (
-            "".join(
-                f"{n}:\n  s_modifiers:\n    SmoothQuantModifier: {{targets: [{n}]}}\n" for n in ("mlp", "self_attn")
-            ),
-            "an earlier one has other targets",
-        ),
+        (SMOOTH_MLP + SMOOTH_MLP.replace("mlp", "self_attn"), "an earlier one has other targets"),
         (PLAIN + "      scheme: W8A8\n", "scheme is given twice"),
         (PLAIN + "      dampening_frac: much\n", "dampening_frac is wrong"),
         (PLAIN + "      kv_cache_scheme: {num_bits: 4}\n", "kv_cache_scheme must be"),

@@ -24,7 +24,7 @@ def deep(tmp_path_factory):
 
 
 @pytest.fixture
-def work(out):
+def work_dir(out):
     return out.with_name(".out.partial")
 
 
@@ -46,21 +46,21 @@ def stop_at(monkeypatch, step, *arguments, error=KeyboardInterrupt, **options):
         snugfit.compress(*arguments, **QUICK | options)
 
 
-def test_a_killed_process_is_resumed_by_the_same_command(deep, out, work, data, tmp_path, cli):
+def test_a_killed_process_is_resumed_by_the_same_command(deep, out, work_dir, data, tmp_path, cli):
     command = ["compress", deep, out, "--data", data, *FLAGS]
     child = subprocess.Popen([sys.executable, "-m", "snugfit", *command], stderr=subprocess.DEVNULL)
-    while not (work / "journal/block-2.json").exists():
+    while not (work_dir / "journal/block-2.json").exists():
         assert child.poll() is None
         time.sleep(0.002)
     child.send_signal(signal.SIGSTOP)
     assert "Another snugfit run is writing" in cli(*command).err
     child.kill()
     child.wait()
-    assert not out.exists() and not list(work.rglob("config.json"))
+    assert not out.exists() and not list(work_dir.rglob("config.json"))
     resumed = cli(*command)
     assert 2 <= json.loads(resumed.out)["resumed_layers"] < 6 and "Resuming after layer" in resumed.err
     snugfit.compress(deep, tmp_path / "unbroken", data=data, **QUICK)
-    assert weights(out) == weights(tmp_path / "unbroken") and not work.exists()
+    assert weights(out) == weights(tmp_path / "unbroken") and not work_dir.exists()
 
 
 @pytest.mark.parametrize(
@@ -68,10 +68,12 @@ def test_a_killed_process_is_resumed_by_the_same_command(deep, out, work, data, 
     [{"scheme": "FP8", "kv_cache_dtype": "fp8"}, {"bits": 4.5}, {"data": None}, {"algorithm": "rtn"}],
     ids=str,
 )
-def test_scales_folds_widths_own_text_and_the_report_survive(tmp_path, out, data, monkeypatch, options):
-    source, options = make_model(tmp_path / "source", "mixtral", **MOE_FAMILIES["mixtral"]), {"data": data} | options
+def test_scales_folds_mixed_precision_generated_text_and_the_report_survive(tmp_path, out, data, monkeypatch, options):
+    source = make_model(tmp_path / "source", "mixtral", **MOE_FAMILIES["mixtral"])
+    options = {"data": data} | options
     stop_at(monkeypatch, "block-2", source, out, **options)
-    resumed, unbroken = (snugfit.compress(source, folder, **options, **QUICK) for folder in (out, tmp_path / "whole"))
+    resumed = snugfit.compress(source, out, **options, **QUICK)
+    unbroken = snugfit.compress(source, tmp_path / "whole", **options, **QUICK)
     assert (resumed.resumed_layers, unbroken.resumed_layers) == (1, 0)
     assert weights(out) == weights(tmp_path / "whole") and resumed.expert_tokens == unbroken.expert_tokens
 
@@ -113,9 +115,9 @@ def test_what_changed_is_named_and_the_old_run_is_given_up_only_if_asked(source,
 
 
 @pytest.mark.parametrize("file", ["model/model.safetensors", "rank-0/quantized-1", "journal/block-1.json"])
-def test_damaged_work_is_done_again(llama, out, work, data, tmp_path, monkeypatch, caplog, file):
+def test_damaged_work_is_done_again(llama, out, work_dir, data, tmp_path, monkeypatch, caplog, file):
     stop_at(monkeypatch, "block-2", llama, out, data=data)
-    os.truncate(work / file, 100)
+    os.truncate(work_dir / file, 100)
     assert snugfit.compress(llama, out, data=data, **QUICK).resumed_layers == 0 and "done again" in caplog.text
     snugfit.compress(llama, tmp_path / "unbroken", data=data, **QUICK)
     assert weights(out) == weights(tmp_path / "unbroken")
@@ -127,7 +129,8 @@ def test_two_ranks_give_one_ranks_result(tmp_path, out, data):
     options = ["--data", data, "--scheme", "FP8", "--smoothing", "0.5", *FLAGS]
     command = [*launch, "--master-port", str(20000 + os.getpid() % 9000), "-m", "snugfit", "compress", source, out]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None
-    two = json.loads(subprocess.run([*command, *options], stdout=subprocess.PIPE, check=True, env=environment).stdout)
+    finished = subprocess.run([*command, *options], stdout=subprocess.PIPE, check=True, env=environment)
+    two = json.loads(finished.stdout)
     one = snugfit.compress(source, tmp_path / "one", scheme="FP8", smoothing=0.5, data=data, **QUICK)
     assert two["passed"] and two["kl"] == pytest.approx(one.kl, rel=0.2)
     assert sum(tokens["routed"] for tokens in two["expert_tokens"].values()) == 4 * one.calibration_tokens

@@ -51,16 +51,20 @@ def unpacked(folder):
 
 @torch.no_grad()
 def library_kl(source, out):
-    model, total, windows = unpacked(out), 0.0, built_in_windows(MetaModel(Checkpoint(source)))
+    model = unpacked(out)
+    windows = built_in_windows(MetaModel(Checkpoint(source)))
     original = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    total = 0.0
     for window in windows:
-        expected, actual = (m(torch.tensor([window])).logits.log_softmax(-1) for m in (original, model))
+        ids = torch.tensor([window])
+        expected = original(ids).logits.log_softmax(-1)
+        actual = model(ids).logits.log_softmax(-1)
         total += (expected.exp() * (expected - actual)).sum().item()
     return total / sum(map(len, windows))
 
 
 @pytest.mark.parametrize("scheme", BITS)
-def test_the_library_reads_the_same_weights_and_measures_the_kl_of_the_proof(llama, out, data, scheme):
+def test_the_library_reads_the_same_weights_and_measures_the_kl_that_verification_does(llama, out, data, scheme):
     report = snugfit.compress(llama, out, scheme=scheme.lower(), data=data, **QUICK)
     assert (report.passed, report.scheme, report.fallbacks) == (True, scheme, {})
     assert report.bits_per_weight == pytest.approx(BITS[scheme], abs=0.02)
@@ -94,12 +98,13 @@ def test_two_of_every_four_weights_are_zero_as_the_library_reads_them(llama, out
     assert kept == [2] * 14
 
 
-def test_cache_scales_cover_the_keys_and_the_proof_uses_them(llama, out, data):
+def test_cache_scales_cover_the_keys_and_verification_uses_them(llama, out, data):
     report = snugfit.compress(llama, out, scheme="W8A16", kv_cache_dtype="FP8", data=data, **QUICK)
     scheme = json.loads((out / "config.json").read_text())["quantization_config"]["kv_cache_scheme"]
     assert (report.passed, report.warnings, scheme["type"], scheme["num_bits"]) == (True, [], "float", 8)
     model = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
-    layer, tensors = model(IDS, use_cache=True)["past_key_values"].layers[1], tensors_of(out)
+    layer = model(IDS, use_cache=True)["past_key_values"].layers[1]
+    tensors = tensors_of(out)
     for letter, cached in (("k", layer.keys), ("v", layer.values)):
         assert 0.2 < cached.abs().max() / (448 * tensors[f"model.layers.1.self_attn.{letter}_scale"]) < 1
     (out / "snugfit.json").unlink()
@@ -119,7 +124,8 @@ def test_smoothing_with_rounding_off_keeps_the_logits(tmp_path, out, data, famil
     edit_tensors(source, with_outliers)
     report = snugfit.compress(source, out, scheme="UNQUANTIZED", smoothing=0.8, data=data, **QUICK)
     assert (report.passed, report.fallbacks) == (True, {})
-    before, after = tensors_of(source), tensors_of(out)
+    before = tensors_of(source)
+    after = tensors_of(out)
     assert all(not torch.equal(after[name], before[name]) for name in before if name.endswith("_proj.weight"))
     assert relative_error(stock_logits(out, IDS), stock_logits(source, IDS)) < 1e-5
 
@@ -131,7 +137,7 @@ def test_a_fold_that_would_change_the_function_is_undone_and_listed(tmp_path, ou
     assert relative_error(stock_logits(out, IDS), stock_logits(source, IDS)) < 1e-5
 
 
-def test_smoothing_cuts_the_error_of_int8_activations(source, out, data):
+def test_smoothing_reduces_the_error_of_int8_activations(source, out, data):
     def hide_outliers(tensors):
         for index in (0, 1):
             tensors[f"model.layers.{index}.post_attention_layernorm.weight"][::40] *= 32
@@ -154,13 +160,13 @@ def test_a_channel_that_is_massive_at_few_tokens_is_smoothed(source, out, data):
     assert divisors[7] > 2.5 * divisors.median()
 
 
-@pytest.mark.parametrize(("bits", "widths"), [(3.5, {2, 3, 4, 5, 6, 7, 8}), (4.5, {4, 8})])
-def test_bits_go_where_they_matter_within_the_size_and_what_the_engine_loads(source, out, data, bits, widths):
+@pytest.mark.parametrize(("bits", "allowed_bits"), [(3.5, {2, 3, 4, 5, 6, 7, 8}), (4.5, {4, 8})])
+def test_bits_go_where_they_matter_within_the_size_and_what_the_engine_loads(source, out, data, bits, allowed_bits):
     edit_tensors(source, lambda tensors: tensors["model.layers.1.self_attn.o_proj.weight"].mul_(12))
     report = snugfit.compress(source, out, bits=bits, data=data, **QUICK)
     chosen = {e.stem: e.scheme.bits for e in MetaModel(Checkpoint(out)).catalog.quantized}
     assert report.passed and bits - 0.1 < report.bits_per_weight <= bits
-    assert set(chosen.values()) <= widths and chosen["model.layers.1.self_attn.o_proj"] > bits
+    assert set(chosen.values()) <= allowed_bits and chosen["model.layers.1.self_attn.o_proj"] > bits
     assert snugfit.inspect(out).engines["vllm"]["ok"]
     assert relative_error(snugfit.load(out, dtype="float32").logits(IDS), stock_logits(out, IDS)) < 1e-4
 
@@ -169,9 +175,8 @@ def test_a_quantized_source_is_compressed_again_from_its_values(source, out, dat
     to_gptq(source, bits=8, shuffled=True)
     before = weights_of(source)
     report = snugfit.compress(source, out, ignore="model.layers.0", data=data, **QUICK)
-    assert (
-        report.passed and report.schemes == {"int4, groups of 128": 7} and not (out / "quantize_config.json").exists()
-    )
+    assert report.passed and report.schemes == {"int4, groups of 128": 7}
+    assert not (out / "quantize_config.json").exists()
     name = "model.layers.0.mlp.up_proj.weight"
     assert torch.equal(tensors_of(out)[name], before[name].bfloat16())
     assert relative_error(snugfit.load(out, dtype="float32").logits(IDS), stock_logits(out, IDS)) < 1e-4
@@ -183,7 +188,8 @@ def test_other_tools_checkpoints_are_sources(shared, out, name):
     report = snugfit.compress(source, out, scheme="W8A16", **QUICK)
     assert report.passed and snugfit.inspect(out).engines["vllm"]["ok"]
     ids = ids_without_router_ties(source, 40, margin=0.15)
-    expected, actual = (snugfit.load(path, dtype="float32").logits(ids).log_softmax(-1) for path in (source, out))
+    expected = snugfit.load(source, dtype="float32").logits(ids).log_softmax(-1)
+    actual = snugfit.load(out, dtype="float32").logits(ids).log_softmax(-1)
     kl = (expected.exp() * (expected - actual)).sum(-1)
     assert kl.median() < 3e-4 and kl.max() < 1e-3
 
@@ -221,17 +227,15 @@ def test_what_gguf_cannot_hold_is_refused_before_any_work(tmp_path, out, no_work
 
 
 def test_a_sparse_source_stays_sparse(llama, out, tmp_path, data):
-    snugfit.compress(
-        llama, tmp_path / "sparse", scheme="UNQUANTIZED", sparsity="2:4", ignore="o_proj", data=data, **QUICK
-    )
-    assert snugfit.compress(tmp_path / "sparse", out, scheme="W8A16", data=data, **QUICK).passed
+    sparse = tmp_path / "sparse"
+    snugfit.compress(llama, sparse, scheme="UNQUANTIZED", sparsity="2:4", ignore="o_proj", data=data, **QUICK)
+    assert snugfit.compress(sparse, out, scheme="W8A16", data=data, **QUICK).passed
     layers = {name: weight for name, weight in weights_of(out).items() if "_proj.weight" in name}
-    assert {name for name, weight in layers.items() if is_pruned(weight)} == {
-        name for name in layers if "o_proj" not in name
-    }
+    pruned = {name for name, weight in layers.items() if is_pruned(weight)}
+    assert pruned == {name for name in layers if "o_proj" not in name}
 
 
 @pytest.mark.parametrize(("ranks", "warns"), [(2, False), (8, True)])
-def test_heads_that_vllm_cannot_cut_are_named_before_any_work(llama, out, caplog, ranks, warns):
+def test_heads_that_vllm_cannot_shard_are_named_before_any_work(llama, out, caplog, ranks, warns):
     snugfit.compress(llama, out, scheme="FP8_DYNAMIC", engine="vllm", tensor_parallel_size=ranks, dry_run=True)
-    assert ("cannot cut 4 heads in" in caplog.text) == warns
+    assert ("cannot shard 4 heads over" in caplog.text) == warns

@@ -13,9 +13,17 @@ from tests.helpers.folders import names_in
 from tests.helpers.tiny import edit_tensors, random_ids, relative_error
 
 PUBLISHED = {
-    *("config.json", "model.safetensors", "generation_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
-    *("LICENSE", "README.md", "SOURCE_README.md", "snugfit.json", "snugfit-report.html"),
+    "config.json",
+    "model.safetensors",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "LICENSE",
+    "README.md",
+    "SOURCE_README.md",
+    "snugfit.json",
+    "snugfit-report.html",
 }
 
 
@@ -42,13 +50,13 @@ def test_a_checkpoint_is_overwritten_but_for_the_files_that_may_be_the_users(run
 
 @pytest.mark.parametrize("name", ["data", "own-text", "bits"])
 def test_a_run_resumes_and_publishes_none_of_its_earlier_copies(runs, name):
-    work = Path(f".{name}.partial")
-    first_block = json.loads((work / "journal/block-1.json").read_text())["checksums"]
-    assert (work / "model/.env").exists() and first_block
+    work_dir = Path(f".{name}.partial")
+    first_block = json.loads((work_dir / "journal/block-1.json").read_text())["checksums"]
+    assert (work_dir / "model/.env").exists() and first_block
     report = snugfit.compress("source", name, **runs[name])
     assert (report.passed, report.resumed_layers) == (True, 1)
     assert first_block.items() <= read_record(Path(name))["crc32"].items()
-    assert names_in(name) == PUBLISHED and not work.exists()
+    assert names_in(name) == PUBLISHED and not work_dir.exists()
 
 
 def test_a_run_resumes_with_the_files_that_it_now_has_to_ask_for(runs):

@@ -1,1 +1,1 @@
-"""`compress`: settle what can be settled, quantize block by block, write, and prove."""
+"""`compress`: plans the job, quantizes the model block by block, writes it and verifies it."""

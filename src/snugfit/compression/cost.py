@@ -1,8 +1,6 @@
-"""What a job will take in memory and disk, from the shapes of its layers. docs/long-runs.md lists them."""
+"""The peak memory of a job: what stays resident, and its largest phase. docs/long-runs.md lists the terms."""
 
 import sys
-from collections import defaultdict
-from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -10,17 +8,14 @@ from typing import NamedTuple
 import torch
 
 from snugfit.checkpoint.header import HeldTensor
-from snugfit.compression.calibration.data_parallel import DataParallelGroup
 from snugfit.compression.calibration.sensitivity import LOGIT_ROWS
 from snugfit.compression.calibration_data import TextGenerator
-from snugfit.compression.job import Job
-from snugfit.compression.mixed_precision import SENSITIVITY_SEQ_LEN, SENSITIVITY_TOKENS
+from snugfit.compression.mixed_precision import SENSITIVITY_SEQ_LEN
+from snugfit.compression.workload import SublayerSize, Workload
 from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, FLOAT32_BYTES, GPU_SLACK, MIB, chunk_elements
 from snugfit.data.windows import MultimodalWindow
 from snugfit.evaluation.verification.answers import answering_placement
 from snugfit.evaluation.verification.measure import verification_rows
-from snugfit.evaluation.verification.verdict import is_toy
-from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.names import is_vision
 from snugfit.model.layerwise import batch_tokens
 from snugfit.planner.budgets import CPU, Budget
@@ -30,10 +25,12 @@ from snugfit.quantization.solver import CPU_ELEMENTS, GPU_ELEMENTS
 from snugfit.utils.machine import resident_memory
 
 _CUDA_ON_HOST = 1536 * MIB
-_CODE_AND_HEAP = 56 * MIB  # library code that the work touches, and freed memory that the allocator keeps
+_CODE_AND_HEAP = 56 * MIB  # library code that the run touches, and freed memory that the allocator keeps
 _PER_THREAD = 4 * MIB
-_PER_TENSOR = 4096  # the Python objects that describe each, in the output and in the proof
-_IMAGES = 160 * MIB
+_PER_TENSOR = 4096  # the Python objects that describe a tensor, in the output and in verification
+_PER_ROUTED_TOKEN = 24  # the router's choice of one expert for one token
+_MIN_IMAGE_DECODING = 160 * MIB
+_ATTENTION_CHUNK_ROWS = 512
 
 
 class Memory(NamedTuple):
@@ -41,255 +38,246 @@ class Memory(NamedTuple):
     gpu: int
 
 
-@dataclass(frozen=True)
-class _Part:
-    """Attention, an MLP or one expert, in elements."""
+class MemoryCost:
+    """Every term is in bytes."""
 
-    stored: int  # in bytes, as the source holds it
-    weights: int
-    largest: int  # matrix
-    read: int  # the width of its input
-    outputs: int  # of all layers but the last
-    inner: int  # the width that its last layer reads
-    is_attention: bool
-    is_expert: bool
+    def __init__(self, workload: Workload, peak_so_far: int) -> None:
+        self.workload = workload
+        self.job = workload.job
+        self.source = workload.source
+        self.peak_so_far = peak_so_far
 
-
-class Cost:
-    def __init__(self, job: Job, ranks: DataParallelGroup, peak_so_far: int) -> None:
-        self.job, self.ranks, self.source, self.peak_so_far = job, ranks, job.source, peak_so_far
-        self.config, self.method = job.source.config, job.layers.request.recipe.method
-        self.on_cpu = ranks.device.type == "cpu"
-        self.destination = job.destination
-        self.lengths = ranks.shard(job.lengths)
-        self.tokens = sum(self.lengths)
-        self.verification_tokens = sum(map(len, job.verification_windows))
-        self.vocabulary, self.hidden = self.source.entries[f"{self.source.embedding_name}.weight"].shape
-        self.top_k = getattr(self.config, "num_experts_per_tok", None) or 0
-        self.blocks = [self._parts(index) for index in range(len(self.source.blocks))]
-        self.parts = {part for parts in self.blocks for part in parts}
-        schemes = {task.scheme for task in job.layers.tasks.values()}
-        self.result_bytes = (
-            1.1 if job.mixed_precision else max((s.bits / 8 + 0.1 if s else 2 for s in schemes), default=2)
-        )
-        self.rounds_inputs = any(scheme and scheme.activations for scheme in schemes)
-        self.smooths = any(task.smoothed for task in job.layers.tasks.values())
-
-    @cached_property
-    def inventory(self) -> Inventory:
-        return built_inventory(self.source)
-
-    @cached_property
-    def output_bytes(self) -> int:
-        weights = sum(prod(task.shape) for task in self.job.layers.tasks.values() if task.scheme)
-        extra = (self.job.layers.request.bits or 0) and self.job.layers.request.bits - self.destination.bits_per_weight
-        return self.destination.tensor_bytes + int(weights * extra / 8)
-
-    @property
-    def disk_bytes(self) -> int:
-        files = self.destination.disk_bytes - self.destination.tensor_bytes
-        output = files + self.output_bytes * (2 if self.job.layers.request.is_gguf else 1)
-        # Both streams before the block, after it, and after each of its parts.
-        tables = 4 + max(2 * sum(not p.is_expert for p in set(parts)) + 4 * bool(self.top_k) for parts in self.blocks)
-        kept = sum(part.inner for part in self.parts if not part.is_expert) * self.on_cpu
-        streams = sum(self.job.lengths) * (tables * self.hidden + kept) * FLOAT32_BYTES
-        measured = (
-            min(self.tokens, SENSITIVITY_TOKENS + SENSITIVITY_SEQ_LEN)
-            * self.ranks.world_size
-            * self.hidden
-            * (len(self.blocks) + 1)
-            * FLOAT32_BYTES
-        )
-        return output + max(streams, measured * bool(self.job.mixed_precision), self._answering_disk)
-
-    @property
-    def not_on_this_disk(self) -> int:
-        """Only the first rank writes the model."""
-        return 0 if self.ranks.is_first else self.output_bytes
-
-    def memory(self, author: TextGenerator | None) -> Memory:
-        working = max(
-            *(self._calibrating(part) for part in self.parts),
+    def peak(self, text_generator: TextGenerator | None) -> Memory:
+        workload = self.workload
+        # The phases run one after another, on the device.
+        largest_phase = max(
+            max(map(self._calibration, workload.distinct_sublayers), default=0),
             self._rounding(),
-            self._measuring() if self.job.mixed_precision else 0,
-            self._proving(),
-            self._seeing(),
-            self._writing(author) if author else 0,
+            self._sensitivity(),
+            self._verification(),
+            self._vision_encoder(),
+            self._text_generation(text_generator),
         )
-        if (
-            not self.source.family.is_known
-            and type(self.source.model.get_submodule(self.source.embedding_name)) is not torch.nn.Embedding
-        ):
-            working += (
-                3 * FLOAT32_BYTES * self.vocabulary * self.hidden
-            )  # its own code reads it, so both models hold it whole
-        streams = 3 * self.verification_tokens * self.hidden * FLOAT32_BYTES + self.tokens * self.top_k * 24
-        host = self._resident + streams + _CODE_AND_HEAP + _PER_THREAD * torch.get_num_threads()
-        verifying = max(self._answering, self._tokenizer)  # on the host
-        if self.on_cpu:
-            return Memory(max(self.peak_so_far, int(host + max(working, verifying))), 0)
-        in_transit = 3 * max(self.vocabulary * self.hidden * 2, *(FLOAT32_BYTES * part.largest for part in self.parts))
-        host += _CUDA_ON_HOST + max(in_transit + self._image, verifying)
-        return Memory(max(self.peak_so_far, int(host)), int(CUDA_CONTEXT + CUBLAS_WORKSPACES + GPU_SLACK * working))
+        on_device = largest_phase + self._custom_embedding()
 
-    @cached_property
-    def _resident(self) -> int:
-        """Pickled weights are mapped, and count once they have been read."""
-        mapped = sum(
-            tensor.nbytes for tensor in self.source.checkpoint.tensors.values() if isinstance(tensor, HeldTensor)
-        )
-        return resident_memory() + mapped + _PER_TENSOR * len(self.destination.specs)
+        verification_streams = 3 * workload.verification_tokens * workload.hidden_size * FLOAT32_BYTES
+        routing = workload.local_tokens * workload.top_k * _PER_ROUTED_TOKEN
+        runtime = _CODE_AND_HEAP + _PER_THREAD * torch.get_num_threads()
+        baseline = self._resident + verification_streams + routing + runtime
+        answering = max(self._answering, self._tokenizer())  # these are always on the host
 
-    def _calibrating(self, part: _Part) -> float:
+        if workload.on_cpu:
+            host = int(baseline + max(on_device, answering))
+            gpu = 0
+        else:
+            host = baseline + _CUDA_ON_HOST + max(self._staging() + self._image_decoding, answering)
+            gpu = int(CUDA_CONTEXT + CUBLAS_WORKSPACES + GPU_SLACK * on_device)
+        return Memory(host=max(self.peak_so_far, host), gpu=gpu)
+
+    # The phases.
+
+    def _calibration(self, sublayer: SublayerSize) -> float:
+        """The largest of three stages: accumulating a Hessian, solving a layer, and tracing a whole block."""
+        workload = self.workload
         if not self.job.needs_text:
             return 0
-        solves, held = self.method.solves, FLOAT32_BYTES * part.weights if self.smooths else part.stored
-        readers = FLOAT32_BYTES * 3 * part.read**2 * solves
-        writer = (
-            FLOAT32_BYTES
-            * part.inner
-            * (part.inner + (self.hidden if self.source.family.is_known else part.inner))
-            * solves
-        )
-        made = part.weights * self.result_bytes
-        summing = held + made + self._activations(part, self.lengths)
-        piece = min(part.largest, CPU_ELEMENTS if self.on_cpu else GPU_ELEMENTS)
-        solving = 2 * made + held * part.largest / part.weights * (1 + self.smooths) + 7 * FLOAT32_BYTES * piece
-        probing = max(
-            sum(FLOAT32_BYTES * p.weights if self.smooths else p.stored for p in set(parts)) for parts in self.blocks
-        )
-        return max(
-            writer + summing, max(readers, writer) + solving, probing + self._activations(part, self.job.lengths)
-        )
 
-    def _activations(self, part: _Part, lengths: list[int]) -> float:
-        """Of one batch passing through a part."""
-        longest = max(lengths, default=0)
-        batch = max(longest, min(sum(lengths), batch_tokens(self.ranks.device) * self.source.family.is_known))
-        if part.is_attention:  # queries, keys and values are copied as they are rotated, widened and shared out
-            widths = 2 * part.outputs + 6 * part.inner
-            has_scores = getattr(self.config, "attn_logit_softcapping", None) or not self.source.family.is_known
-            window = getattr(self.config, "sliding_window", None) or longest
-            rows = longest if not self.source.family.is_known else min(longest, 512)
-            scores = 3 * self.config.num_attention_heads * rows * longest * bool(has_scores or longest > window)
-        else:
-            widths, scores = part.outputs + (2 + 2 * self.rounds_inputs) * part.inner, 0
-        widths += part.inner // 2 * self.on_cpu  # an input again, in int16
-        dequantizing = 4 * min(part.largest, chunk_elements(not self.on_cpu))
-        return FLOAT32_BYTES * (batch * (widths + 7 * self.hidden) + scores + dequantizing)
+        # The Hessians and cross terms, of the input projections and of the output projection.
+        input_statistics = 0
+        output_statistics = 0
+        if workload.method.solves:
+            target_size = workload.hidden_size if self.source.family.is_known else sublayer.intermediate_size
+            input_statistics = 3 * FLOAT32_BYTES * sublayer.input_size**2
+            output_statistics = FLOAT32_BYTES * sublayer.intermediate_size * (sublayer.intermediate_size + target_size)
+
+        source_weights = self._source_weights(sublayer)
+        quantized_weights = sublayer.num_weights * workload.bytes_per_weight
+        accumulating = source_weights + quantized_weights + self._activations(sublayer, workload.local_lengths)
+
+        largest_layer = source_weights * sublayer.largest_matrix / sublayer.num_weights
+        if workload.smooths:
+            largest_layer *= 2
+        solver_elements = min(sublayer.largest_matrix, CPU_ELEMENTS if workload.on_cpu else GPU_ELEMENTS)
+        solving = 2 * quantized_weights + largest_layer + 7 * FLOAT32_BYTES * solver_elements
+
+        largest_block = max(sum(map(self._source_weights, set(block))) for block in workload.blocks)
+        tracing = largest_block + self._activations(sublayer, self.job.lengths)
+
+        return max(output_statistics + accumulating, max(input_statistics, output_statistics) + solving, tracing)
 
     def _rounding(self) -> float:
-        """One layer whole, with its result twice as it is joined and written."""
-        entries = (self.source.entries[f"{name}.weight"] for name in self.job.layers.tasks)
-        sizes = [
-            self._stored(e) + prod(e.shape) * (3 * self.result_bytes + 4 * self.job.layers.request.is_gguf)
-            for e in entries
-        ]
-        changed = [m.source for m in self.job.layers.plan.moves if m.dtype and m.source.scheme]
-        return max([0, *sizes, *(12 * prod(entry.shape) for entry in changed)]) + 6 * FLOAT32_BYTES * chunk_elements(
-            False
-        )
+        """Rounding to nearest holds one whole layer, and copies of its result as that is joined and written."""
+        layers = self.job.layers
+        result_per_weight = 3 * self.workload.bytes_per_weight
+        if layers.request.is_gguf:
+            result_per_weight += 4
+        largest_layer: float = 0
+        for name in layers.tasks:
+            entry = self.source.entries[f"{name}.weight"]
+            layer = self.workload.stored_bytes(entry) + prod(entry.shape) * result_per_weight
+            largest_layer = max(largest_layer, layer)
+        for move in layers.plan.moves:
+            if move.dtype and move.source.scheme:  # a quantized weight of the source, which is written as floats
+                largest_layer = max(largest_layer, 3 * FLOAT32_BYTES * prod(move.source.shape))
+        temporaries = 6 * FLOAT32_BYTES * chunk_elements(False)
+        return largest_layer + temporaries
 
-    def _measuring(self) -> float:
-        """Autograd keeps a whole block's activations."""
-        lengths = self.lengths if self._has_images else [min(n, SENSITIVITY_SEQ_LEN) for n in self.lengths]
-        blocks = (
-            sum(p.stored + self._activations(p, lengths) * (self.top_k if p.is_expert else 1.5) for p in set(parts))
-            for parts in self.blocks
-        )
-        return max(*blocks, 3 * FLOAT32_BYTES * max(p.largest for p in self.parts), self._logits(LOGIT_ROWS))
+    def _sensitivity(self) -> float:
+        """Measuring for mixed precision, in which autograd keeps a whole block's activations."""
+        workload = self.workload
+        if not self.job.mixed_precision:
+            return 0
+        lengths = workload.local_lengths
+        if not self._has_images:
+            lengths = [min(length, SENSITIVITY_SEQ_LEN) for length in lengths]
 
-    def _proving(self) -> float:
+        def with_activations(sublayer: SublayerSize) -> float:
+            copies = workload.top_k if sublayer.is_expert else 1.5
+            return sublayer.stored_bytes + self._activations(sublayer, lengths) * copies
+
+        largest_block = max(sum(map(with_activations, set(block))) for block in workload.blocks)
+        largest_layer = 3 * FLOAT32_BYTES * max(sublayer.largest_matrix for sublayer in workload.distinct_sublayers)
+        return max(largest_block, largest_layer, self._logits(LOGIT_ROWS))
+
+    def _verification(self) -> float:
+        """One block of both models with its activations, and at the end their logits."""
+        workload = self.workload
         lengths = [len(window) for window in self.job.verification_windows]
-        held = max(sum(p.stored + p.weights * self.result_bytes for p in set(parts)) for parts in self.blocks)
-        passing = max(self._activations(part, lengths) for part in self.parts)
-        return max(
-            held + 1.5 * passing, self._logits(min(self.verification_tokens, verification_rows(self.vocabulary)))
-        )
 
-    @property
-    def _tokenizer(self) -> int:
-        return PER_TOKENIZER_BYTE * tokenizer_bytes(self.source.checkpoint, self.vocabulary)
+        def in_both_models(sublayer: SublayerSize) -> float:
+            return sublayer.stored_bytes + sublayer.num_weights * workload.bytes_per_weight
 
-    @cached_property
-    def _answers(self) -> bool:
-        return self.source.family.is_known and not is_toy(self.source)
+        largest_block = max(sum(map(in_both_models, set(block))) for block in workload.blocks)
+        activations = max(self._activations(sublayer, lengths) for sublayer in workload.distinct_sublayers)
+        logit_rows = min(workload.verification_tokens, verification_rows(workload.vocab_size))
+        return max(largest_block + 1.5 * activations, self._logits(logit_rows))
+
+    def _vision_encoder(self) -> float:
+        if not self._has_images:
+            return 0
+        config = self.source.model.config
+        vision = config.vision_config
+        tiles = 5 if config.model_type == "llava_next" else 1
+        patches = tiles * (vision.image_size // vision.patch_size) ** 2
+        floats_per_patch = 3 * vision.intermediate_size + (8 + vision.num_hidden_layers) * vision.hidden_size
+        activations = FLOAT32_BYTES * patches * floats_per_patch
+        entries = [entry for name, entry in self.source.entries.items() if is_vision(name)]
+        weights = sum(map(self.workload.stored_bytes, entries))
+        decoding = self._image_decoding if self.workload.on_cpu else 0
+        return weights + decoding + activations
+
+    def _text_generation(self, text_generator: TextGenerator | None) -> float:
+        if not text_generator:
+            return 0
+        device = self.workload.ranks.device
+        placement = text_generator.placement(self._inventory, self.job.calibration_size.seq_len, device)
+        usage = placement.ranks[0].usage[str(device)]
+        engine = usage.total - usage.overhead
+        if self.workload.on_cpu:
+            return engine
+        return engine / GPU_SLACK  # the plan has slack already, and `peak` adds it again
 
     @cached_property
     def _answering(self) -> int:
-        """The engine, with all weights on disk. It runs the result, and perhaps the source."""
-        if not self._answers:
+        """The engine that gives verification's greedy answers, with all weights on disk. It may run the source too."""
+        if not self.workload.checks_answers:
             return 0
-        source = self.inventory
-        schemes = {task.scheme for task in self.job.layers.tasks.values()}
-        uses = [
-            answering_placement(inventory, Budget({}, 1, sys.maxsize), self.job.out).ranks[0].usage[CPU]
-            for inventory in (source, *map(source.in_scheme, schemes))
-        ]
-        return max(use.total - use.overhead for use in uses)
+        inventories = [self._inventory]
+        inventories += [self._inventory.in_scheme(scheme) for scheme in self.workload.schemes]
+        sizes = []
+        for inventory in inventories:
+            placement = answering_placement(inventory, Budget({}, 1, sys.maxsize), self.job.out)
+            usage = placement.ranks[0].usage[CPU]
+            sizes.append(usage.total - usage.overhead)
+        return max(sizes)
 
-    @property
-    def _answering_disk(self) -> int:
-        """The engine maps floats from the checkpoint, and packed weights from a file of its own."""
-        if not self._answers:
+    # The smaller terms.
+
+    def _source_weights(self, sublayer: SublayerSize) -> int:
+        if self.workload.smooths:  # smoothed weights are held in float32
+            return FLOAT32_BYTES * sublayer.num_weights
+        return sublayer.stored_bytes
+
+    def _activations(self, sublayer: SublayerSize, lengths: list[int]) -> float:
+        """One batch of windows of these lengths, as it passes through the sublayer."""
+        workload = self.workload
+        longest = max(lengths, default=0)
+        num_tokens = longest
+        if self.source.family.is_known:  # other models take one window at a time
+            num_tokens = max(longest, min(sum(lengths), batch_tokens(workload.ranks.device)))
+
+        scores = 0
+        if sublayer.is_attention:  # queries, keys and values are copied as they are rotated, widened and repeated
+            floats_per_token = 2 * sublayer.projected_size + 6 * sublayer.intermediate_size
+            scores = self._num_attention_scores(longest)
+        else:
+            copies = 4 if workload.quantizes_activations else 2
+            floats_per_token = sublayer.projected_size + copies * sublayer.intermediate_size
+        if workload.on_cpu:  # an input again, in int16
+            floats_per_token += sublayer.intermediate_size // 2
+        floats_per_token += 7 * workload.hidden_size
+
+        dequantizing = 4 * min(sublayer.largest_matrix, chunk_elements(not workload.on_cpu))
+        return FLOAT32_BYTES * (num_tokens * floats_per_token + scores + dequantizing)
+
+    def _num_attention_scores(self, seq_len: int) -> int:
+        """The floats that attention holds where no fused kernel computes it."""
+        config = self.source.config
+        sliding_window = getattr(config, "sliding_window", None) or seq_len
+        if not self.source.family.is_known:
+            rows = seq_len
+        elif getattr(config, "attn_logit_softcapping", None) or seq_len > sliding_window:
+            rows = min(seq_len, _ATTENTION_CHUNK_ROWS)
+        else:
             return 0
-        head = self.vocabulary * self.hidden  # it is rounded to 8 bits
-        source = self.source.checkpoint.nbytes if self.source.is_quantized else 0
-        return max(self.output_bytes, source) + head
+        return 3 * config.num_attention_heads * rows * seq_len
 
     def _logits(self, rows: int) -> float:
-        names = {self.source.embedding_name, self.source.head_name}
-        is_held = not self.on_cpu or not names.isdisjoint(self.job.layers.tasks)
-        heads = 2 * self._stored(self.source.entries[f"{self.source.head_name}.weight"])
-        return 6 * FLOAT32_BYTES * rows * self.vocabulary + 2 * FLOAT32_BYTES * chunk_elements(False) + heads * is_held
+        """The logits of both models for this many tokens, and their heads unless those are read in chunks."""
+        source = self.source
+        logits = 6 * FLOAT32_BYTES * rows * self.workload.vocab_size
+        head_chunks = 2 * FLOAT32_BYTES * chunk_elements(False)
+        heads = 0
+        tasks = self.job.layers.tasks
+        if not self.workload.on_cpu or source.embedding_name in tasks or source.head_name in tasks:
+            heads = 2 * self.workload.stored_bytes(source.entries[f"{source.head_name}.weight"])
+        return logits + head_chunks + heads
+
+    def _custom_embedding(self) -> int:
+        """An embedding that the model's custom code reads is held whole, by both models."""
+        source = self.source
+        if source.family.is_known or type(source.model.get_submodule(source.embedding_name)) is torch.nn.Embedding:
+            return 0
+        return 3 * FLOAT32_BYTES * self.workload.vocab_size * self.workload.hidden_size
+
+    def _staging(self) -> int:
+        """The host's copies of the largest matrix, on its way to or from the GPU."""
+        embedding = 2 * self.workload.vocab_size * self.workload.hidden_size
+        layers = [FLOAT32_BYTES * sublayer.largest_matrix for sublayer in self.workload.distinct_sublayers]
+        return 3 * max(embedding, *layers)
+
+    def _tokenizer(self) -> int:
+        return PER_TOKENIZER_BYTE * tokenizer_bytes(self.source.checkpoint, self.workload.vocab_size)
+
+    @cached_property
+    def _resident(self) -> int:
+        """What the process holds now and will keep. Pickled weights are mapped, and count once they have been read."""
+        tensors = self.source.checkpoint.tensors.values()
+        mapped = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, HeldTensor))
+        return resident_memory() + mapped + _PER_TENSOR * len(self.job.destination.specs)
+
+    @cached_property
+    def _image_decoding(self) -> int:
+        """Decoding and resizing the largest image. Reading the data did that once, so the peak so far shows it."""
+        if not self._has_images:
+            return 0
+        return max(_MIN_IMAGE_DECODING, self.peak_so_far - resident_memory())
 
     @cached_property
     def _has_images(self) -> bool:
-        return any(isinstance(window, MultimodalWindow) for window in self.job.windows + self.job.verification_windows)
+        windows = self.job.windows + self.job.verification_windows
+        return any(isinstance(window, MultimodalWindow) for window in windows)
 
     @cached_property
-    def _image(self) -> int:
-        """Decoding and resizing the largest. Each has been through that once, as the data was read."""
-        return max(_IMAGES, self.peak_so_far - resident_memory()) * self._has_images
-
-    def _seeing(self) -> float:
-        if not self._has_images:
-            return 0
-        vision_encoder = self.source.model.config.vision_config
-        tiles = 5 if self.source.model.config.model_type == "llava_next" else 1
-        states = (
-            3 * vision_encoder.intermediate_size + (8 + vision_encoder.num_hidden_layers) * vision_encoder.hidden_size
-        )
-        weights = sum(self._stored(entry) for name, entry in self.source.entries.items() if is_vision(name))
-        return (
-            weights
-            + self._image * self.on_cpu
-            + FLOAT32_BYTES * tiles * (vision_encoder.image_size // vision_encoder.patch_size) ** 2 * states
-        )
-
-    def _writing(self, author: TextGenerator) -> float:
-        placement = author.placement(self.inventory, self.job.calibration_size.seq_len, self.ranks.device)
-        use = placement.ranks[0].usage[str(self.ranks.device)]
-        return (use.total - use.overhead) / (1 if self.on_cpu else GPU_SLACK)  # a plan has its own slack
-
-    def _parts(self, index: int) -> list[_Part]:
-        owners: dict[str, list[Entry]] = defaultdict(list)
-        for name, entry in self.source.linears(index):
-            owners[name.rpartition(".")[0]].append(entry)
-        parts = []
-        for owner, entries in owners.items():
-            writer = next((e for e in reversed(entries) if e.stem.endswith(("o_proj", "down_proj", "w2"))), entries[-1])
-            readers = [entry for entry in entries if entry is not writer] or entries
-            sizes = [prod(entry.shape) for entry in entries]
-            widths = max(entry.shape[1] for entry in readers), sum(entry.shape[0] for entry in readers), writer.shape[1]
-            kind = "att" in owner, ".experts." in owner
-            parts.append(_Part(sum(map(self._stored, entries)), sum(sizes), max(sizes), *widths, *kind))
-        return parts
-
-    def _stored(self, entry: Entry) -> int:
-        tensors = [self.source.checkpoint.tensors[name] for name in entry.tensors]
-        if entry.parts:  # joined in float32
-            return 2 * FLOAT32_BYTES * prod(entry.shape)
-        if entry.scheme:
-            return sum(tensor.nbytes for tensor in tensors)
-        return tensors[0].nbytes * prod(entry.shape) // max(1, prod(tensors[0].shape))  # it may be one of a stack
+    def _inventory(self) -> Inventory:
+        return built_inventory(self.source)

@@ -1,13 +1,13 @@
-"""`--fit`: the most bits with which a model runs on a given machine, with nothing offloaded."""
+"""`--fit`: the highest precision in which a model runs on a given machine, with nothing offloaded."""
 
 import logging
 import os
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
-from snugfit.config.engine_config import (
-    EngineConfig,
-)
+from snugfit.compression.recipe import recipe_from_flags
+from snugfit.compression.request import request_for
+from snugfit.config.engine_config import EngineConfig
 from snugfit.config.presets import chosen_scheme
 from snugfit.planner.budgets import stated_budgets
 from snugfit.planner.costs import KVCacheSize
@@ -19,59 +19,86 @@ from snugfit.utils.errors import DoesNotFitError
 log = logging.getLogger(__name__)
 
 _DEFAULT_CONTEXT = 4096
-_MARGIN = 0.05  # bits: mixed widths make some blocks larger than the mean
+_MARGIN_BITS = 0.05  # in mixed precision, some blocks are larger than the mean
+_STEPS_PER_BIT = 20  # mixed precision is tried in steps of 0.05 bits
+_SCALE_BITS = 16
 
 
 @dataclass(frozen=True)
 class Choice:
     scheme: str
-    bits: float | None = None
+    bits: float | None = None  # the mean bits a weight, in mixed precision
 
     def __str__(self) -> str:
-        return f"mixed widths of {self.bits} bits a weight" if self.bits else self.scheme
+        return f"mixed precision at {self.bits} bits a weight" if self.bits else self.scheme
 
 
 class Fit:
     def __init__(self, config: EngineConfig) -> None:
-        self.config, self.budgets = config, stated_budgets(config.device, config.parallel.world_size)
-        if (
-            config.device.gpu_memory and config.device.cpu_memory is None and self.budgets[0].gpus
-        ):  # perhaps another machine's
+        self.config = config
+        self.budgets = stated_budgets(config.device, config.parallel.world_size)
+        # If only GPUs are stated, they may be another machine's. So this one's memory and disk do not count.
+        if config.device.gpu_memory and config.device.cpu_memory is None and self.budgets[0].gpus:
             self.budgets = [replace(budget, cpu=0, disk=0) for budget in self.budgets]
 
     def choose(
-        self, model: str | os.PathLike[str], group_size: int | None, widths: tuple[int, ...], mixes: bool
+        self, model: str | os.PathLike[str], group_size: int | None, format: str | None, engine: str | None
     ) -> Choice:
-        """`widths` are those that the format holds, and `mixes` whether each layer may have its own."""
+        choices = _choices(group_size, format, engine)
         inventory = inventory_of(model)
 
-        def planned(choice: Choice) -> tuple[Planner, Placement]:
-            return self._planned(
-                inventory.in_scheme(chosen_scheme(choice.scheme, group_size)[1], choice.bits and choice.bits + _MARGIN)
-            )
+        def place(choice: Choice) -> tuple[Planner, Placement]:
+            _, scheme = chosen_scheme(choice.scheme, group_size)
+            mean_bits = choice.bits + _MARGIN_BITS if choice.bits else None
+            return self._place(inventory.in_scheme(scheme, mean_bits))
 
-        choices = {bits + 0.25: Choice(f"W{bits}A16") for bits in widths if bits in (4, 8) or not mixes}
-        if mixes:  # above 4 bits, a mix is worth its while once it can afford finer groups
-            least = 20 * min(widths) + 1 + max(5, 320 // group_size if group_size and group_size > 0 else 0)
-            means = (twentieths / 20 for twentieths in range(least, 161))
-            choices |= {bits: Choice("W4A16", bits) for bits in means if not 4.05 < bits < 4.35}
-        ordered = [choices[bits] for bits in sorted(choices)]
-        if count := bisect_left(ordered, True, key=lambda choice: not planned(choice)[1].fits):
-            context = planned(best := ordered[count - 1])[1].cache_size.max_model_len
-            log.warning(
-                "--fit chose %s, the most that runs with a context of %s and nothing offloaded.", best, f"{context:,}"
-            )
-            return best
-        plan = Plan._of(*planned(ordered[0]))
-        raise DoesNotFitError(f"No width fits without offload, not even {ordered[0]}.\n{shortage(plan)}")
+        def is_too_large(choice: Choice) -> bool:
+            _, placement = place(choice)
+            return not placement.fits
+
+        num_fitting = bisect_left(choices, True, key=is_too_large)
+        if num_fitting == 0:
+            planner, placement = place(choices[0])
+            plan = Plan._of(planner, placement)
+            raise DoesNotFitError(f"No width fits without offload, not even {choices[0]}.\n{shortage(plan)}")
+        best = choices[num_fitting - 1]
+        _, placement = place(best)
+        context = f"{placement.cache_size.max_model_len:,}"
+        log.warning("--fit chose %s, the most that runs with a context of %s and nothing offloaded.", best, context)
+        return best
 
     def check(self, written: str | os.PathLike[str]) -> None:
-        planner, placement = self._planned(inventory_of(written))
+        """Plans the written checkpoint, and warns if it does not fit after all."""
+        planner, placement = self._place(inventory_of(written))
         if not placement.fits:
-            log.warning("The widths came out unevenly. %s", shortage(Plan._of(planner, placement)))
+            log.warning("The bit widths came out unevenly. %s", shortage(Plan._of(planner, placement)))
 
-    def _planned(self, inventory: Inventory) -> tuple[Planner, Placement]:
-        shape, config = inventory.spec, self.config
-        context = config.cache.max_model_len or min(shape.max_model_len, max(_DEFAULT_CONTEXT, 2 * shape.image_tokens))
-        planner = Planner.of(inventory, config, self.budgets)
-        return planner, planner.at(KVCacheSize(context, config.cache.num_seqs), may_offload=False)
+    def _place(self, inventory: Inventory) -> tuple[Planner, Placement]:
+        spec = inventory.spec
+        context = self.config.cache.max_model_len
+        if not context:
+            context = min(spec.max_model_len, max(_DEFAULT_CONTEXT, 2 * spec.image_tokens))
+        planner = Planner.of(inventory, self.config, self.budgets)
+        return planner, planner.at(KVCacheSize(context, self.config.cache.num_seqs), may_offload=False)
+
+
+def _choices(group_size: int | None, format: str | None, engine: str | None) -> list[Choice]:
+    """All that the format and the engine allow, smallest first."""
+    target = request_for(recipe_from_flags("W4A16"), format, engine, groups_are_stated=False).target
+    can_mix = target.format == "compressed-tensors" and str(engine).lower() != "lmdeploy"
+
+    by_mean_bits = {}
+    for bits in target.bits:
+        if bits in (4, 8) or not can_mix:
+            by_mean_bits[bits + 0.25] = Choice(f"W{bits}A16")  # a quarter of a bit allows for the scales
+    if can_mix:
+        scale_steps = _STEPS_PER_BIT // 4
+        if group_size and group_size > 0:
+            scale_steps = max(scale_steps, _STEPS_PER_BIT * _SCALE_BITS // group_size)
+        min_steps = _STEPS_PER_BIT * min(target.bits) + scale_steps + 1
+        for steps in range(min_steps, 8 * _STEPS_PER_BIT + 1):
+            mean_bits = steps / _STEPS_PER_BIT
+            # Above 4 bits, mixed precision beats W4A16 only once it can afford smaller groups.
+            if not 4.05 < mean_bits < 4.35:
+                by_mean_bits[mean_bits] = Choice("W4A16", mean_bits)
+    return [by_mean_bits[mean_bits] for mean_bits in sorted(by_mean_bits)]

@@ -1,4 +1,4 @@
-"""Everything that `compress` settles before it works: the layers, the text and where the result goes."""
+"""All that `compress` decides before it starts: the layers, the text, and where the result goes."""
 
 import hashlib
 import logging
@@ -11,7 +11,7 @@ from typing import Any
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.copying import SideFiles
 from snugfit.checkpoint.ownership import file_digest
-from snugfit.compression import calibration_data
+from snugfit.compression.calibration_data import DATA_SEQ_LEN, GENERATED_SEQ_LEN, CalibrationSize, read_windows
 from snugfit.compression.layers import Layers
 from snugfit.compression.mixed_precision import MixedPrecision
 from snugfit.conversion.destination import Destination
@@ -31,53 +31,68 @@ class Job:
     out: Path
     overwrite: bool
     seed: int
-    calibration_size: calibration_data.CalibrationSize
-    windows: list[Window]  # from --data
+    calibration_size: CalibrationSize
+    windows: list[Window]  # the calibration text from --data
     verification_windows: list[Window]
     needs_text: bool
-    generates_text: bool
+    generates_text: bool  # text is needed, and there is no --data
 
     @classmethod
-    def with_text(
+    def of(
         cls,
         layers: Layers,
-        widths: MixedPrecision | None,
+        mixed_precision: MixedPrecision | None,
+        *,
         side_files: SideFiles,
         out: Path,
         overwrite: bool,
         seed: int,
-        *,
         data: str | os.PathLike[str] | None,
         data_column: str | None,
         samples: int | None,
         seq_len: int | None,
         max_memory: int,
     ) -> "Job":
-        source, method = layers.meta_model, layers.request.recipe.method
-        measured = any(task.has_static_scale or task.smoothed for task in layers.tasks.values())
-        needs_text = bool(method.solves or method.cache_scales or measured or widths)
-        amount = calibration_data.CalibrationSize.choose(
-            source, samples, seq_len, calibration_data.DATA_SEQ_LEN if data else calibration_data.GENERATED_SEQ_LEN
-        )
-        readable = data and (has_tokenizer(source.checkpoint.folder) or not source.checkpoint.is_described)
+        """Reads the data, if there is any, and chooses the text for calibration and for verification."""
+        source = layers.meta_model
+        method = layers.request.recipe.method
+        measures_activations = any(task.has_static_scale or task.smoothed for task in layers.tasks.values())
+        needs_text = bool(method.solves or method.cache_scales or measures_activations or mixed_precision)
+        default_seq_len = DATA_SEQ_LEN if data else GENERATED_SEQ_LEN
+        calibration_size = CalibrationSize.choose(source, samples, seq_len, default_seq_len)
+
         windows: list[Window] = []
         held_out: list[Window] = []
-        if data and readable:
-            windows, held_out = calibration_data.read_windows(source, data, data_column, amount, seed, max_memory)
+        # A dry run on a config alone has no tokenizer to read the data with.
+        if data and (has_tokenizer(source.checkpoint.folder) or not source.checkpoint.is_described):
+            windows, held_out = read_windows(
+                source, data, data_column, size=calibration_size, seed=seed, max_memory=max_memory
+            )
         if not needs_text:
             if data or samples or seq_len:
-                log.warning("This run does not calibrate. --data, --samples and --seq-len shape only the proof.")
-            windows, held_out = [], held_out or windows[:2]
+                log.warning("This run does not calibrate. --data, --samples and --seq-len shape only the verification.")
+            held_out = held_out or windows[:2]
+            windows = []
         elif not data and not source.family.is_known:
             raise InputError(
                 f"snugfit's engine does not run {source.model.config.model_type}, so the model cannot write its own "
                 "calibration text. Pass --data, or --algorithm rtn."
             )
+
         has_image = any(isinstance(window, MultimodalWindow) for window in held_out)
-        verification = built_in_windows(source, image=layers.request.vision and not has_image) + held_out
-        writes_text = needs_text and not data
+        needs_image = layers.request.quantize_vision and not has_image
         return cls(
-            layers, widths, side_files, out, overwrite, seed, amount, windows, verification, needs_text, writes_text
+            layers=layers,
+            mixed_precision=mixed_precision,
+            side_files=side_files,
+            out=out,
+            overwrite=overwrite,
+            seed=seed,
+            calibration_size=calibration_size,
+            windows=windows,
+            verification_windows=built_in_windows(source, image=needs_image) + held_out,
+            needs_text=needs_text,
+            generates_text=needs_text and not data,
         )
 
     @property
@@ -86,32 +101,28 @@ class Job:
 
     @cached_property
     def destination(self) -> Destination:
-        """With --bits, it still has one width for all."""
+        """The output checkpoint. With --bits, its layers have one bit width until mixed precision is chosen."""
         return Destination(self.source.checkpoint, self.layers.plan, self.side_files)
 
     @cached_property
     def lengths(self) -> list[int]:
-        """Of the calibration windows, which may be yet to be written."""
-        return [len(window) for window in self.windows] or [
-            self.calibration_size.seq_len
-        ] * self.calibration_size.samples * self.needs_text
+        """The lengths of the calibration windows, also of those that are yet to be generated."""
+        if self.windows:
+            return [len(window) for window in self.windows]
+        if self.needs_text:
+            return [self.calibration_size.seq_len] * self.calibration_size.samples
+        return []
 
-    def fingerprint(self, source_checksum: int, ranks: int, side_files: list[Path]) -> dict[str, Any]:
-        """All that shapes the output, under names that tell a user what changed."""
-        request, checkpoint = self.layers.request, self.source.checkpoint
-        images = (p for window in self.windows if isinstance(window, MultimodalWindow) for p in window.images)
-        contents = [_digest(p) if isinstance(p, bytes) else file_digest(Path(p)) for p in images]
-        tasks = [(name, task.scheme, task.sparse, task.smoothed) for name, task in self.layers.tasks.items()]
-        used = {name for entry in self.source.entries.values() for name in entry.tensors}
-        copied = [(name, tensor.checksum()) for name, tensor in checkpoint.tensors.items() if name not in used]
-        files = [(str(file), file_digest(checkpoint.folder / file)) for file in side_files]
+    def fingerprint(self, source_checksum: int, world_size: int, side_files: list[Path]) -> dict[str, Any]:
+        """All that affects the output, under names that tell a user what changed.
+
+        Journals store this. A change to a key, or to the `repr` of what is digested, stops their runs from resuming.
+        """
+        request = self.layers.request
         method = request.recipe.method
-        source = [source_checksum, checkpoint.stored_config, list(checkpoint.tensors), copied, files]
         return {
-            "the source model": _digest(source),
-            "the scheme or its layers": _digest(
-                [tasks, request.bits, self.mixed_precision and self.mixed_precision.group_sizes]
-            ),
+            "the source model": self._source_digest(source_checksum, side_files),
+            "the scheme or its layers": self._layers_digest(),
             "the format": [request.target.format, request.engine],
             "the method": [
                 method.solves,
@@ -120,10 +131,34 @@ class Job:
                 method.positive_scales,
                 method.cache_scales,
             ],
-            "the calibration text": _digest([self.lengths, self.windows, contents, self.seed]),
-            "the number of ranks": ranks,
+            "the calibration text": self._text_digest(),
+            "the number of ranks": world_size,
         }
+
+    def _source_digest(self, source_checksum: int, side_files: list[Path]) -> str:
+        checkpoint = self.source.checkpoint
+        model_tensors = {name for entry in self.source.entries.values() for name in entry.tensors}
+        other_checksums = []
+        for name, tensor in checkpoint.tensors.items():
+            if name not in model_tensors:  # `source_checksum` covers only the tensors that the model uses
+                other_checksums.append((name, tensor.checksum()))
+        files = [(str(file), file_digest(checkpoint.folder / file)) for file in side_files]
+        return _digest([source_checksum, checkpoint.stored_config, list(checkpoint.tensors), other_checksums, files])
+
+    def _layers_digest(self) -> str:
+        tasks = [(name, task.scheme, task.sparse, task.smoothed) for name, task in self.layers.tasks.items()]
+        group_sizes = self.mixed_precision.group_sizes if self.mixed_precision else None
+        return _digest([tasks, self.layers.request.bits, group_sizes])
+
+    def _text_digest(self) -> str:
+        image_digests = []
+        for window in self.windows:
+            if isinstance(window, MultimodalWindow):
+                for image in window.images:
+                    image_digests.append(_digest(image) if isinstance(image, bytes) else file_digest(Path(image)))
+        return _digest([self.lengths, self.windows, image_digests, self.seed])
 
 
 def _digest(value: object) -> str:
-    return hashlib.blake2b(value if isinstance(value, bytes) else repr(value).encode(), digest_size=8).hexdigest()
+    content = value if isinstance(value, bytes) else repr(value).encode()
+    return hashlib.blake2b(content, digest_size=8).hexdigest()

@@ -18,74 +18,99 @@ log = logging.getLogger(__name__)
 VERSION = 2
 JournalEntry = dict[str, Any]
 
+# These are file names in the journals of earlier releases too.
+TEXT_STEP = "text"
+MIXED_PRECISION_STEP = "widths"
+_SETTINGS = "settings"
+
+
+def block_step(number: int) -> str:
+    return f"block-{number}"
+
 
 @dataclass(frozen=True)
 class Journal:
-    """Only the first rank keeps one. Every rank calls each method, and gets the first's answer."""
+    """Only the first rank keeps the files. Every rank calls each method, and gets the first rank's answer."""
 
     work_dir: Path
     ranks: DataParallelGroup
 
     @property
-    def model(self) -> Path:
+    def model_dir(self) -> Path:
         return self.work_dir / "model"
 
     @property
-    def streams(self) -> Path:
+    def gguf_dir(self) -> Path:
+        return self.work_dir / "new"
+
+    @property
+    def scratch_dir(self) -> Path:
+        """Where this rank keeps its activations."""
         return self.work_dir / f"rank-{self.ranks.rank}"
 
     @property
+    def _entries_dir(self) -> Path:
+        return self.work_dir / "journal"
+
+    @property
     def has_progress(self) -> bool:
-        return any(map(self.has, ("text", "widths", "block-1")))
+        return self.has(TEXT_STEP) or self.has(MIXED_PRECISION_STEP) or self.has(block_step(1))
 
     def has(self, name: str) -> bool:
-        """On this rank's disk."""
+        """Whether the entry is on this rank's disk."""
         return self._path(name).exists()
 
-    def open(self, settings: JournalEntry, overwrite: bool, at_version_1: Callable[[], JournalEntry]) -> None:
-        """Goes on from a run with the same settings. One with others is given up only if that is asked for.
+    def open(self, fingerprint: JournalEntry, overwrite: bool, at_version_1: Callable[[], JournalEntry]) -> None:
+        """Resumes a run that has the same fingerprint. Another run's progress is discarded only with `overwrite`.
 
-        `at_version_1` gives the same settings as a journal of that version holds them.
+        `at_version_1` gives the fingerprint as a journal of that version holds it.
         """
-        wanted = {"version": VERSION} | settings
-        if len(set(map(repr, self.ranks.all_gather_object(wanted)))) > 1:
+        settings = {"version": VERSION} | fingerprint
+        settings_by_rank = self.ranks.all_gather_object(settings)
+        if len(set(map(repr, settings_by_rank))) > 1:
             raise InputError("The ranks differ in their options, data or source model. Give all the same.")
-        self.ranks.from_first(lambda: self._open(wanted, overwrite, at_version_1))
-        self.streams.mkdir(parents=True, exist_ok=True)
+        self.ranks.from_first(lambda: self._open(settings, overwrite, at_version_1))
+        self.scratch_dir.mkdir(parents=True, exist_ok=True)
 
     def read(self, name: str) -> JournalEntry | None:
         return self.ranks.from_first(lambda: self._read(name))
 
-    def write(self, name: str, step: JournalEntry) -> None:
-        """Returns once all ranks have come this far and the step is on disk."""
+    def write(self, name: str, entry: JournalEntry) -> None:
+        """Returns once all ranks have come this far and the entry is on disk."""
         self.ranks.all_gather_object(None)
-        self.ranks.from_first(lambda: self._write(name, step))
+        self.ranks.from_first(lambda: self._write(name, entry))
 
-    def remembered(self, name: str, compute: Callable[[], JournalEntry]) -> JournalEntry:
-        if (step := self.read(name)) is None:
-            self.write(name, step := compute())
-        return step
+    def read_or_compute(self, name: str, compute: Callable[[], JournalEntry]) -> JournalEntry:
+        entry = self.read(name)
+        if entry is None:
+            entry = compute()
+            self.write(name, entry)
+        return entry
 
     def forget_blocks(self) -> None:
         if self.ranks.is_first:
-            for path in sorted(self._path("").parent.glob("block-*")):  # block-0 first, which the others follow from
+            # block-0 goes first, so that what an interruption leaves is not resumed from.
+            for path in sorted(self._entries_dir.glob("block-*")):
                 path.unlink()
 
     def discard(self) -> None:
         if self.ranks.is_first:
-            for folder in (self._path("").parent, self.model, self.work_dir / "new", *self.work_dir.glob("rank-*")):
+            scratch_dirs = list(self.work_dir.glob("rank-*"))
+            for folder in [self._entries_dir, self.model_dir, self.gguf_dir, *scratch_dirs]:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _open(self, wanted: JournalEntry, overwrite: bool, at_version_1: Callable[[], JournalEntry]) -> None:
-        earlier = self._read("settings")
-        if earlier == wanted:
+    def _open(self, settings: JournalEntry, overwrite: bool, at_version_1: Callable[[], JournalEntry]) -> None:
+        earlier = self._read(_SETTINGS)
+        if earlier == settings:
             return
-        comparable = wanted
+
+        comparable = settings
         if earlier and earlier.get("version") == 1:
             comparable = {"version": 1} | at_version_1()
         if earlier == comparable:
-            self._write("settings", wanted)
+            self._write(_SETTINGS, settings)
             return
+
         if earlier and self.has_progress:
             changed = ", ".join(key for key in comparable if earlier.get(key) != comparable[key])
             if not overwrite:
@@ -95,18 +120,20 @@ class Journal:
                 )
             log.warning("Starting again: the unfinished run differs in: %s.", changed)
         self.discard()
-        emptied(self._path("").parent)
-        self._write("settings", wanted)
+        emptied(self._entries_dir)
+        self._write(_SETTINGS, settings)
 
     def _read(self, name: str) -> JournalEntry | None:
+        if not self.has(name):
+            return None
         try:
-            return read_json(self._path(name)) if self.has(name) else None
+            return read_json(self._path(name))
         except InputError as error:
             log.warning("%s That step is done again.", error)
             return None
 
-    def _write(self, name: str, step: JournalEntry) -> None:
-        write_json_atomically(self._path(name), step)
+    def _write(self, name: str, entry: JournalEntry) -> None:
+        write_json_atomically(self._path(name), entry)
 
     def _path(self, name: str) -> Path:
-        return self.work_dir / "journal" / f"{name}.json"
+        return self._entries_dir / f"{name}.json"

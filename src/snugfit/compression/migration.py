@@ -27,15 +27,15 @@ def side_files_at_version_1(source: Checkpoint) -> list[Path]:
     skipped = {*_SKIPPED_FILES, *source.weight_files}
     if (source.folder / REPORT_PAGE).exists():
         skipped |= {CARD, REPORT_PAGE}
-    files = (path.relative_to(source.folder) for path in _walk(source.folder))
+    files = (path.relative_to(source.folder) for path in _files_under(source.folder))
     return [path for path in files if path.as_posix() not in skipped and not is_named(path, _SKIPPED_PATTERNS)]
 
 
-def _walk(directory: Path) -> Iterator[Path]:
+def _files_under(directory: Path) -> Iterator[Path]:
     for path in sorted(directory.iterdir()):
         if path.name in _SKIPPED_FOLDERS:
             continue
         if path.is_dir() and not path.is_symlink():
-            yield from _walk(path)
+            yield from _files_under(path)
         elif path.is_file():
             yield path

@@ -1,9 +1,10 @@
-"""`--bits`: a width and group size for each layer, with the least harm for the size that is allowed."""
+"""`--bits`: a bit width and a group size for each layer, with the lowest loss for the size that is allowed."""
 
 import heapq
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from math import prod
+from typing import NamedTuple
 
 from snugfit.checkpoint.header import DTYPE_BITS
 from snugfit.compression.calibration.sensitivity import Sensitivity
@@ -16,119 +17,166 @@ from snugfit.formats.layouts.compressed_tensors import METHOD
 from snugfit.formats.layouts.names import fused_set
 from snugfit.utils.errors import InputError
 
-SENSITIVITY_TOKENS, SENSITIVITY_SEQ_LEN = 4096, 1024  # for each rank
+SENSITIVITY_TOKENS = 4096  # for each rank
+SENSITIVITY_SEQ_LEN = 1024
 _HEADER_BITS = 128  # a layer's weight_shape
 # What engines have their fastest kernels for, such as vLLM's Marlin.
-_USUAL = replace(FORMATS[METHOD], bits=(4, 8), zero_point_bits=(4,))
+_FAST_TARGET = replace(FORMATS[METHOD], bits=(4, 8), zero_point_bits=(4,))
+
+
+class _Candidate(NamedTuple):
+    """One scheme for a unit, which is a set of layers that engines need in the same scheme."""
+
+    size: int  # in bits
+    loss: float
+    scheme: Scheme
+
+
+class _Upgrade(NamedTuple):
+    """A unit's move to a larger candidate. The best upgrade sorts first."""
+
+    loss_per_bit: float  # it is negative if the upgrade helps
+    unit: str
+    candidate_index: int
 
 
 @dataclass(frozen=True)
 class MixedPrecision:
     layers: Layers
-    options: dict[str, list[Scheme]]  # by layer
-    budget: float  # in bits, for those layers
+    options: dict[str, list[Scheme]]  # the schemes that each layer in the blocks may take
+    budget: float  # the bits that those layers may take together
 
     @classmethod
-    def allowed(cls, layers: Layers, bits: float, groups_are_stated: bool) -> "MixedPrecision":
-        """4 and 8 bits if those are small enough, and otherwise all that the format and the engine take."""
+    def of(cls, layers: Layers, bits: float, groups_are_stated: bool) -> "MixedPrecision":
+        """Offers 4 and 8 bits if those are small enough, and otherwise all that the format and the engine take."""
         request = layers.request
         if request.target.format != METHOD:
-            raise InputError(f"--bits needs a width for each layer, which only the format {METHOD} holds.")
-        for target in (_USUAL, request.target):
-            widths = cls._for_target(layers, bits, target, groups_are_stated)
-            if (spare := widths.budget - widths._size(widths.smallest)) >= 0:
-                return widths
-        least = bits - spare / sum(prod(task.shape) for task in layers.tasks.values() if task.scheme)
+            raise InputError(f"--bits needs a bit width for each layer, which only the format {METHOD} holds.")
+        for target in (_FAST_TARGET, request.target):
+            mixed_precision = cls._for_target(layers, bits, target, groups_are_stated)
+            spare_bits = mixed_precision.budget - mixed_precision._size(mixed_precision.smallest)
+            if spare_bits >= 0:
+                return mixed_precision
+        num_weights = sum(prod(task.shape) for task in layers.tasks.values() if task.scheme)
+        min_bits = bits - spare_bits / num_weights + 0.005  # so that it is printed rounded up
         raise InputError(
-            f"--bits {bits}: the least that {request.engine or METHOD} takes is {least + 0.005:.2f}, scales included."
+            f"--bits {bits}: the least that {request.engine or METHOD} takes is {min_bits:.2f}, scales included."
         )
 
     @classmethod
     def _for_target(cls, layers: Layers, bits: float, target: Target, groups_are_stated: bool) -> "MixedPrecision":
-        options, budget = {}, 0.0
+        options: dict[str, list[Scheme]] = {}
+        budget = 0.0
         for name, task in layers.tasks.items():
-            if not (scheme := task.scheme):
+            scheme = task.scheme
+            if not scheme:
                 continue
             budget += bits * prod(task.shape)
-            if not name.startswith(layers.meta_model.blocks_name):
-                budget -= _bits_of(task.shape, scheme)
+            if not name.startswith(layers.meta_model.blocks_name):  # it keeps its scheme
+                budget -= _size_in_bits(task.shape, scheme)
                 continue
-            whole, cut = task.shape[1], layers.request.columns_on_a_rank(name, task.shape[1])
-            sizes = [size for size in target.group_sizes or ENGINE_GROUP_SIZES if size > 0 and whole % size == 0]
-            sizes = [size for size in sizes if cut % size == 0] or sizes
-            options[name] = [
-                replace(scheme, bits=width, group_size=size)
-                for width in (target.bits if scheme.symmetric else target.zero_point_bits)
-                for size in ([scheme.group_size] if groups_are_stated else sizes)
-            ]
+            group_sizes = [scheme.group_size] if groups_are_stated else _dividing_group_sizes(layers, name, target)
+            options[name] = []
+            allowed_bits = target.bits if scheme.symmetric else target.zero_point_bits
+            for num_bits in allowed_bits:
+                options[name] += [replace(scheme, bits=num_bits, group_size=size) for size in group_sizes]
         return cls(layers, options, budget)
 
     @property
     def group_sizes(self) -> dict[str, set[int]]:
-        tasks = self.layers.tasks
-        return {name: {s.group_size or tasks[name].shape[1] for s in some} for name, some in self.options.items()}
+        """The group sizes at which each layer's sensitivity is measured."""
+        sizes = {}
+        for name, schemes in self.options.items():
+            sizes[name] = {self._group_size(name, scheme) for scheme in schemes}
+        return sizes
 
     @property
     def smallest(self) -> dict[str, Scheme]:
-        return {
-            name: min(some, key=lambda scheme: _bits_of(self.layers.tasks[name].shape, scheme))
-            for name, some in self.options.items()
-        }
+        return {name: self._smallest_of(name) for name in self.options}
 
     def choose(self, sensitivity: Sensitivity) -> dict[str, Scheme]:
-        """Starts from the smallest, and takes the step that saves most harm for each bit until none fits."""
-        units: dict[str, list[str]] = defaultdict(list)  # layers that engines want alike
+        """Starts from the smallest schemes, and takes the upgrade that saves the most loss a bit, until none fits."""
+        units: dict[str, list[str]] = defaultdict(list)
         for name in self.options:
             units[self._unit_of(name)].append(name)
-        menus = {unit: self._menu(names, sensitivity) for unit, names in units.items()}
-        chosen = {unit: menu[0] for unit, menu in menus.items()}
-        spare = self.budget - sum(size for size, _, _ in chosen.values())
-        steps: list[tuple[float, str, int]] = []
+        candidates = {unit: self._candidates(names, sensitivity) for unit, names in units.items()}
+        chosen = {unit: candidates[unit][0] for unit in units}
+        spare_bits = self.budget - sum(candidate.size for candidate in chosen.values())
 
-        def offer(unit: str) -> None:
-            size, harm, _ = chosen[unit]
-            gains = [
-                ((other_harm - harm) / (other_size - size), unit, place)
-                for place, (other_size, other_harm, _) in enumerate(menus[unit])
-                if 0 < other_size - size <= spare
-            ]
-            if gains and min(gains)[0] <= 0:
-                heapq.heappush(steps, min(gains))
-
+        upgrades: list[_Upgrade] = []
         for unit in units:
-            offer(unit)
-        while steps:
-            _, unit, place = heapq.heappop(steps)
-            if (growth := menus[unit][place][0] - chosen[unit][0]) <= spare:
-                chosen[unit], spare = menus[unit][place], spare - growth
-            offer(unit)
-        return {name: chosen[unit][2] for unit, names in units.items() for name in names}
+            _push_best_upgrade(upgrades, unit, candidates[unit], chosen[unit], spare_bits)
+        while upgrades:
+            _, unit, index = heapq.heappop(upgrades)
+            candidate = candidates[unit][index]
+            extra_bits = candidate.size - chosen[unit].size
+            if extra_bits <= spare_bits:  # other upgrades may have spent the bits since this one was pushed
+                chosen[unit] = candidate
+                spare_bits -= extra_bits
+            _push_best_upgrade(upgrades, unit, candidates[unit], chosen[unit], spare_bits)
+        return {name: chosen[unit].scheme for unit, names in units.items() for name in names}
 
     def _unit_of(self, name: str) -> str:
         if ".experts." not in name:
             return fused_set(name)
-        return (
-            "experts" if self.layers.request.engine == "transformers" else name.partition(".experts.")[0] + ".experts"
-        )
+        if self.layers.request.engine == "transformers":  # it reads the experts of all blocks in one scheme
+            return "experts"
+        return name.partition(".experts.")[0] + ".experts"
 
-    def _menu(self, names: list[str], sensitivity: Sensitivity) -> list[tuple[int, float, Scheme]]:
-        """The size and harm of each scheme that all these layers may take, smallest first."""
-        tasks, menu = self.layers.tasks, []
+    def _candidates(self, names: list[str], sensitivity: Sensitivity) -> list[_Candidate]:
+        """The schemes that all these layers may take, smallest first."""
+        candidates = []
         for scheme in self.options[names[0]]:
             if all(scheme in self.options[name] for name in names):
-                harm = sum(sensitivity[name][scheme.group_size or tasks[name].shape[1]] for name in names)
-                menu.append((self._size(dict.fromkeys(names, scheme)), harm / 4**scheme.bits, scheme))
-        return sorted(menu, key=lambda option: option[:2])
+                unit_sensitivity = sum(sensitivity[name][self._group_size(name, scheme)] for name in names)
+                loss = unit_sensitivity / 4**scheme.bits  # each bit halves the error, and the loss is its square
+                candidates.append(_Candidate(self._size(dict.fromkeys(names, scheme)), loss, scheme))
+        return sorted(candidates, key=lambda candidate: (candidate.size, candidate.loss))
+
+    def _smallest_of(self, name: str) -> Scheme:
+        shape = self.layers.tasks[name].shape
+        return min(self.options[name], key=lambda scheme: _size_in_bits(shape, scheme))
+
+    def _group_size(self, name: str, scheme: Scheme) -> int:
+        _, columns = self.layers.tasks[name].shape
+        return scheme.group_size or columns
 
     def _size(self, schemes: dict[str, Scheme]) -> int:
-        return sum(_bits_of(self.layers.tasks[name].shape, scheme) for name, scheme in schemes.items())
+        return sum(_size_in_bits(self.layers.tasks[name].shape, scheme) for name, scheme in schemes.items())
 
 
 def sensitivity_windows(windows: list[Window]) -> list[Window]:
-    cut = (window if isinstance(window, MultimodalWindow) else window[:SENSITIVITY_SEQ_LEN] for window in windows)
-    return take_tokens(cut, SENSITIVITY_TOKENS)
+    """The start of the calibration text. A window with an image cannot be truncated."""
+    truncated = (window if isinstance(window, MultimodalWindow) else window[:SENSITIVITY_SEQ_LEN] for window in windows)
+    return take_tokens(truncated, SENSITIVITY_TOKENS)
 
 
-def _bits_of(shape: tuple[int, int], scheme: Scheme) -> int:
-    beside = DTYPE_BITS[scheme.scale_dtype] + (0 if scheme.symmetric else scheme.bits)
-    return prod(shape) * scheme.bits + prod(scheme.scale_shape(*shape)) * beside + _HEADER_BITS
+def _dividing_group_sizes(layers: Layers, name: str, target: Target) -> list[int]:
+    """The target's group sizes that divide the layer's rows, and if possible also their tensor-parallel shards."""
+    _, columns = layers.tasks[name].shape
+    local_columns = layers.request.columns_per_rank(name, columns)
+    allowed = target.group_sizes or ENGINE_GROUP_SIZES
+    dividing = [size for size in allowed if size > 0 and columns % size == 0]
+    dividing_shards = [size for size in dividing if local_columns % size == 0]
+    return dividing_shards or dividing
+
+
+def _push_best_upgrade(
+    heap: list[_Upgrade], unit: str, candidates: list[_Candidate], current: _Candidate, spare_bits: float
+) -> None:
+    affordable = []
+    for index, candidate in enumerate(candidates):
+        extra_bits = candidate.size - current.size
+        if 0 < extra_bits <= spare_bits:
+            affordable.append(_Upgrade((candidate.loss - current.loss) / extra_bits, unit, index))
+    best = min(affordable, default=None)
+    if best and best.loss_per_bit <= 0:
+        heapq.heappush(heap, best)
+
+
+def _size_in_bits(shape: tuple[int, int], scheme: Scheme) -> int:
+    bits_per_group = DTYPE_BITS[scheme.scale_dtype]
+    if not scheme.symmetric:
+        bits_per_group += scheme.bits  # its zero point
+    num_groups = prod(scheme.scale_shape(*shape))
+    return prod(shape) * scheme.bits + num_groups * bits_per_group + _HEADER_BITS

@@ -14,23 +14,43 @@ from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
-Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-
 # Keys that steer llm-compressor's own machinery, and those that it writes into the recipes that it saves.
 _MACHINERY = ("sequential_update", "sequential_targets", "block_size", "offload_hessians", "offload_device", "actorder")
 _OBSERVERS = ("observer", "observer_kwargs", "weight_observer", "input_observer", "output_observer")
 _BOOKKEEPING = ("index", "group", "start", "end", "update", "initialized_", "finalized_", "started_", "ended_")
 
+_FLOAT4_GROUP_SIZES = (16, 32)
 
-class Keys(BaseModel):
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [value]
+    return value or []
+
+
+def _lowered(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _split_at_x(value: Any) -> Any:
+    """A block structure may be written as "128x128"."""
+    return value.split("x") if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Strategy = Literal["tensor", "channel", "group", "block", "token", "tensor_group"]
+
+
+class Section(BaseModel):
+    """A mapping in a recipe. Unknown keys are errors. Keys in `not_needed` are accepted, and have no effect."""
+
     model_config = ConfigDict(extra="forbid")
     not_needed: ClassVar[tuple[str, ...]] = ()
-    set_aside: tuple[str, ...] = Field((), alias="set aside", exclude=True)
+    set_aside: tuple[str, ...] = Field((), alias="set aside", exclude=True)  # the keys in `not_needed` that were given
 
     @model_validator(mode="before")
     @classmethod
-    def _sort_keys(cls, values: Any) -> Any:
+    def _set_aside_unneeded(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
         given = {key.lower().replace("-", "_"): value for key, value in values.items()}
@@ -38,52 +58,61 @@ class Keys(BaseModel):
         return needed | {"set aside": [key for key in cls.not_needed if given.get(key)]}
 
 
-class Arguments(Keys):
+class QuantizationArgs(Section):
     not_needed: ClassVar[tuple[str, ...]] = (*_OBSERVERS, "actorder", "scale_dtype", "zp_dtype")
     num_bits: int = Field(8, ge=2, le=8)
-    type: Annotated[Literal["int", "float"], Lower] = "int"
+    type: Annotated[Literal["int", "float"], BeforeValidator(_lowered)] = "int"
     symmetric: bool = True
-    strategy: Annotated[Literal["tensor", "channel", "group", "block", "token", "tensor_group"] | None, Lower] = None
+    strategy: Annotated[Strategy | None, BeforeValidator(_lowered)] = None
     group_size: int | None = None
-    block_structure: Annotated[
-        tuple[int, int] | None, BeforeValidator(lambda value: value.split("x") if isinstance(value, str) else value)
-    ] = None
+    block_structure: Annotated[tuple[int, int] | None, BeforeValidator(_split_at_x)] = None
     dynamic: bool | Literal["local"] = False
 
-    def described(self) -> dict[str, Any]:
-        size = self.group_size
-        implied = "tensor" if size is None else "channel" if size == -1 else "group"
-        strategy = self.strategy or ("block" if self.block_structure else implied)
-        if "group" in strategy and (size or 0) < 8:
+    def to_config(self) -> dict[str, Any]:
+        """Checks the arguments, and gives them as a compressed-tensors config holds them."""
+        strategy = self.strategy or self._implied_strategy()
+        has_groups = strategy in ("group", "tensor_group")
+        if has_groups and (self.group_size or 0) < 8:
             raise InputError(f"strategy {strategy} needs a group_size of 8 or more.")
         if strategy == "block" and min(self.block_structure or [0]) < 8:
             raise InputError("strategy block needs a block_structure such as [128, 128].")
-        if self.type == "float" and not (self.symmetric and (self.num_bits == 8 or (self.num_bits, size) in _FLOAT4)):
-            raise InputError("floats must be symmetric, and of 8 bits, or of 4 in groups of 16 or 32.")
-        return self.model_dump() | {"strategy": strategy, "group_size": size if "group" in strategy else None}
+        if self.type == "float":
+            is_fp4 = self.num_bits == 4 and self.group_size in _FLOAT4_GROUP_SIZES
+            if not self.symmetric or not (self.num_bits == 8 or is_fp4):
+                raise InputError("floats must be symmetric, and of 8 bits, or of 4 in groups of 16 or 32.")
+        return self.model_dump() | {"strategy": strategy, "group_size": self.group_size if has_groups else None}
+
+    def _implied_strategy(self) -> Strategy:
+        if self.block_structure:
+            return "block"
+        if self.group_size is None:
+            return "tensor"
+        return "channel" if self.group_size == -1 else "group"
 
 
-_FLOAT4 = ((4, 16), (4, 32))
-
-
-class Group(Keys):
+class ConfigGroup(Section):
     not_needed: ClassVar[tuple[str, ...]] = ("format",)
     targets: Names = ()
-    weights: Arguments
-    input_activations: Arguments | None = None
+    weights: QuantizationArgs
+    input_activations: QuantizationArgs | None = None
     output_activations: None = None
 
     def scheme(self) -> Scheme:
-        inputs, weights = self.input_activations and self.input_activations.described(), self.weights.described()
+        inputs = self.input_activations.to_config() if self.input_activations else None
+        weights = self.weights.to_config()
+
         strategies = ("channel", "group") if self.weights.type == "int" else ("tensor", "channel", "block")
-        if weights["strategy"] not in strategies and (self.weights.type, self.weights.num_bits) != ("float", 4):
+        is_fp4 = self.weights.type == "float" and self.weights.num_bits == 4
+        if weights["strategy"] not in strategies and not is_fp4:
             raise InputError(f"{self.weights.type} weights take the strategy {' or '.join(strategies)}.")
-        if inputs and inputs["dynamic"] is not True and not (inputs["symmetric"] and "tensor" in inputs["strategy"]):
-            raise InputError("static input_activations must be symmetric, with the strategy tensor.")
+        if inputs and inputs["dynamic"] is not True:
+            has_tensor_scale = inputs["strategy"] in ("tensor", "tensor_group")
+            if not inputs["symmetric"] or not has_tensor_scale:
+                raise InputError("static input_activations must be symmetric, with the strategy tensor.")
         return scheme_of({"weights": weights, "input_activations": inputs})
 
 
-class Modifier(Keys):
+class Modifier(Section):
     not_needed: ClassVar[tuple[str, ...]] = _BOOKKEEPING
     targets: Names = ("Linear",)
     ignore: Names = ()
@@ -91,16 +120,19 @@ class Modifier(Keys):
     def added_to(self, recipe: Recipe) -> Recipe:
         raise NotImplementedError
 
-    def unneeded(self) -> list[str]:
+    def unneeded_keys(self) -> list[str]:
+        """The keys that a user gave and that have no effect."""
         return [key for key in self.set_aside if key not in _BOOKKEEPING]
 
-    def _only(self, earlier: Selection | None) -> Selection:
-        if earlier not in (None, own := Selection(self.targets, self.ignore)):
+    def _selection(self, earlier: Selection | None) -> Selection:
+        """This modifier's layers, which must be those of any earlier modifier of its kind."""
+        selection = Selection(self.targets, self.ignore)
+        if earlier is not None and earlier != selection:
             raise InputError("an earlier one has other targets. Give all of them in one modifier.")
-        return own
+        return selection
 
 
-class Quantization(Modifier):
+class QuantizationModifier(Modifier):
     not_needed: ClassVar[tuple[str, ...]] = (
         *_BOOKKEEPING,
         *_OBSERVERS,
@@ -108,52 +140,67 @@ class Quantization(Modifier):
         "requires_calibration_data",
     )
     scheme: str | dict[str, Names] | None = None
-    config_groups: dict[str, Group] | None = None
-    kv_cache_scheme: Arguments | None = None
+    config_groups: dict[str, ConfigGroup] | None = None
+    kv_cache_scheme: QuantizationArgs | None = None
 
     def added_to(self, recipe: Recipe) -> Recipe:
         if self.scheme and self.config_groups:
             raise InputError("give scheme or config_groups, not both.")
-        named = {self.scheme: self.targets} if isinstance(self.scheme, str) else self.scheme or {}
-        pairs = [(targets, scheme_named(name, "the scheme")[1]) for name, targets in named.items()]
-        pairs += [(group.targets or self.targets, group.scheme()) for group in (self.config_groups or {}).values()]
-        in_float = (t for targets, scheme in pairs if not scheme for t in targets if kind_of(t) != "class")
-        ignore = (*self.ignore, *in_float)
-        schemes = tuple((Selection(targets, ignore), scheme) for targets, scheme in pairs if scheme)
-        if cache := self.kv_cache_scheme:
-            if (cache.type, cache.num_bits, cache.described()["strategy"], cache.dynamic) != (
-                "float",
-                8,
-                "tensor",
-                False,
-            ):
-                raise InputError("kv_cache_scheme must be static 8-bit floats with the strategy tensor.")
-            recipe = replace(recipe, method=replace(recipe.method, cache_scales=True))
-        return replace(recipe, schemes=schemes + recipe.schemes)  # a later modifier has the last word
+        schemes_by_targets = self._schemes_by_targets()
 
-    def unneeded(self) -> list[str]:
-        groups = (self.config_groups or {}).values()
-        inner = [key for g in groups for part in (g.weights, g.input_activations) if part for key in part.set_aside]
-        return list(dict.fromkeys(super().unneeded() + inner))
+        ignore = self.ignore
+        for targets, scheme in schemes_by_targets:
+            if not scheme:  # UNQUANTIZED keeps the layers that it names out of the other schemes
+                ignore += tuple(target for target in targets if kind_of(target) != "class")
+        schemes = tuple((Selection(targets, ignore), scheme) for targets, scheme in schemes_by_targets if scheme)
+
+        if self.kv_cache_scheme:
+            _check_kv_cache_scheme(self.kv_cache_scheme)
+            recipe = recipe.with_method(cache_scales=True)
+        return replace(recipe, schemes=schemes + recipe.schemes)  # a later modifier takes precedence
+
+    def unneeded_keys(self) -> list[str]:
+        keys = super().unneeded_keys()
+        for group in (self.config_groups or {}).values():
+            keys += group.weights.set_aside
+            if group.input_activations:
+                keys += group.input_activations.set_aside
+        return list(dict.fromkeys(keys))
+
+    def _schemes_by_targets(self) -> list[tuple[tuple[str, ...], Scheme | None]]:
+        targets_by_name = {self.scheme: self.targets} if isinstance(self.scheme, str) else self.scheme
+        pairs = []
+        for name, targets in (targets_by_name or {}).items():
+            _, scheme = scheme_named(name, "the scheme")
+            pairs.append((targets, scheme))
+        for group in (self.config_groups or {}).values():
+            pairs.append((group.targets or self.targets, group.scheme()))
+        return pairs
 
 
-class Gptq(Quantization):
-    not_needed: ClassVar[tuple[str, ...]] = (*Quantization.not_needed, *_MACHINERY, "batched_quantization")
+class GPTQModifier(QuantizationModifier):
+    not_needed: ClassVar[tuple[str, ...]] = (*QuantizationModifier.not_needed, *_MACHINERY, "batched_quantization")
     dampening_frac: float | None = Field(None, gt=0, le=1)
 
     def added_to(self, recipe: Recipe) -> Recipe:
-        return _solving(super().added_to(recipe), self.dampening_frac)
+        return _with_solver(super().added_to(recipe), self.dampening_frac)
 
 
-class Awq(Quantization):
-    not_needed: ClassVar[tuple[str, ...]] = (*Quantization.not_needed, *_MACHINERY, "mappings", "duo_scaling", "n_grid")
+class AWQModifier(QuantizationModifier):
+    not_needed: ClassVar[tuple[str, ...]] = (
+        *QuantizationModifier.not_needed,
+        *_MACHINERY,
+        "mappings",
+        "duo_scaling",
+        "n_grid",
+    )
 
     def added_to(self, recipe: Recipe) -> Recipe:
         log.warning("AWQModifier runs as snugfit's solver, which weighs the same activations and folds no scales.")
-        return _solving(super().added_to(recipe), None)
+        return _with_solver(super().added_to(recipe), damping=None)
 
 
-class SmoothQuant(Modifier):
+class SmoothQuantModifier(Modifier):
     not_needed: ClassVar[tuple[str, ...]] = (
         *_BOOKKEEPING,
         "mappings",
@@ -165,11 +212,11 @@ class SmoothQuant(Modifier):
     algorithm: Literal["smoothquant"] = "smoothquant"
 
     def added_to(self, recipe: Recipe) -> Recipe:
-        method = replace(recipe.method, smoothing=self.smoothing_strength)
-        return replace(recipe, smoothed=self._only(recipe.smoothed), method=method)
+        recipe = replace(recipe, smoothed=self._selection(recipe.smoothed))
+        return recipe.with_method(smoothing=self.smoothing_strength)
 
 
-class SparseGpt(Modifier):
+class SparseGPTModifier(Modifier):
     not_needed: ClassVar[tuple[str, ...]] = (*_BOOKKEEPING, *_MACHINERY, "preserve_sparsity_mask")
     sparsity: float = 0.5
     mask_structure: str = "0:0"
@@ -179,19 +226,26 @@ class SparseGpt(Modifier):
     owl_lmbda: None = None
 
     def added_to(self, recipe: Recipe) -> Recipe:
-        if (self.sparsity, self.mask_structure) != (0.5, "2:4"):
+        if self.sparsity != 0.5 or self.mask_structure != "2:4":
             raise InputError('only sparsity 0.5 with mask_structure "2:4" is supported.')
-        return _solving(replace(recipe, pruned=self._only(recipe.pruned)), self.dampening_frac)
+        recipe = replace(recipe, pruned=self._selection(recipe.pruned))
+        return _with_solver(recipe, self.dampening_frac)
 
 
 MODIFIERS: dict[str, type[Modifier]] = {
-    "QuantizationModifier": Quantization,
-    "GPTQModifier": Gptq,
-    "AWQModifier": Awq,
-    "SmoothQuantModifier": SmoothQuant,
-    "SparseGPTModifier": SparseGpt,
+    "QuantizationModifier": QuantizationModifier,
+    "GPTQModifier": GPTQModifier,
+    "AWQModifier": AWQModifier,
+    "SmoothQuantModifier": SmoothQuantModifier,
+    "SparseGPTModifier": SparseGPTModifier,
 }
 
 
-def _solving(recipe: Recipe, damping: float | None) -> Recipe:
-    return replace(recipe, method=replace(recipe.method, solves=True, damping=damping or recipe.method.damping))
+def _check_kv_cache_scheme(args: QuantizationArgs) -> None:
+    strategy = args.to_config()["strategy"]
+    if args.type != "float" or args.num_bits != 8 or strategy != "tensor" or args.dynamic:
+        raise InputError("kv_cache_scheme must be static 8-bit floats with the strategy tensor.")
+
+
+def _with_solver(recipe: Recipe, damping: float | None) -> Recipe:
+    return recipe.with_method(solves=True, damping=damping or recipe.method.damping)

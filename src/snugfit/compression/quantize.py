@@ -1,9 +1,13 @@
-"""Walks the model, writes each layer as soon as it is solved, and notes each finished block in the journal."""
+"""Quantizes the model block by block. Each layer is written once it is solved, and each block is then journaled.
+
+Step 0 is all that lies outside the blocks, and step N is the Nth block. Each step leaves two streams of hidden states
+on disk for the next: those of the original model, and those of the model as quantized so far.
+"""
 
 import logging
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
-from itertools import count, takewhile
+from pathlib import Path
 
 from torch import Tensor, nn
 
@@ -13,7 +17,7 @@ from snugfit.compression.calibration.block import BlockCalibration
 from snugfit.compression.calibration.layers import LayerSolver
 from snugfit.compression.calibration.spill import Scratch, Table
 from snugfit.compression.calibration.streams import Stream
-from snugfit.compression.journal import Journal
+from snugfit.compression.journal import Journal, block_step
 from snugfit.compression.layers import Layers
 from snugfit.config.constants import FLOAT32_BYTES
 from snugfit.conversion.destination import Destination
@@ -33,44 +37,186 @@ _STREAMS = ("original", "quantized")
 
 
 @dataclass
-class Written:
-    """What one block added to the output, or all so far. Step 0 is everything around the blocks."""
+class StepResults:
+    """What one step added to the output, or what all steps did. The journal stores these fields by name."""
 
     checksums: dict[str, int] = field(default_factory=dict)
     fallbacks: dict[str, str] = field(default_factory=dict)
     expert_tokens: dict[str, dict[str, int]] = field(default_factory=dict)
 
-    def add(self, other: "Written") -> None:
-        for name, values in vars(other).items():
-            getattr(self, name).update(values)
+    def add(self, other: "StepResults") -> None:
+        self.checksums.update(other.checksums)
+        self.fallbacks.update(other.fallbacks)
+        self.expert_tokens.update(other.expert_tokens)
 
 
 class Quantizer:
     def __init__(self, layers: Layers, destination: Destination, windows: list[Window], journal: Journal) -> None:
-        self.layers, self.destination, self.journal = layers, destination, journal
-        self.source, self.ranks = layers.meta_model, journal.ranks
+        self.layers = layers
+        self.destination = destination
+        self.journal = journal
+        self.source = layers.meta_model
+        self.ranks = journal.ranks
+        self.num_blocks = len(self.source.blocks)
         self.loader = LazyLoader.of(self.source, self.ranks.device)
-        self.layerwise = LayerwiseRunner(self.loader, self.ranks.shard(windows)) if windows else None
+        self.layerwise: LayerwiseRunner | None = None  # only if there is text to calibrate on
+        if windows:
+            self.layerwise = LayerwiseRunner(self.loader, self.ranks.shard(windows))
         self.writer: ShardWriter | None = None  # only the first rank writes
-        self.total, self._step = Written(), Written()
+        self.total = StepResults()
+        self._current = StepResults()
         self.resumed_layers = 0
 
     def run(self, update: ProgressCallback, gpu_budget: int) -> None:
-        """`gpu_room` is the memory that activations may take there."""
-        blocks = len(self.source.blocks)
-        if not (steps := self._resume()):
+        """`gpu_budget` is the number of bytes that activations may take on the GPU."""
+        finished_steps = self._resume()
+        if finished_steps == 0:
             self._begin()
-        self.resumed_layers = first = max(0, steps - 1)
-        if first:
-            log.warning("Resuming after layer %d of %d.", first, blocks)
-        scratch = Scratch(self.journal.streams, self.layerwise, gpu_budget) if self.layerwise else None
+        first_block = max(0, finished_steps - 1)
+        self.resumed_layers = first_block
+        if first_block > 0:
+            log.warning("Resuming after layer %d of %d.", first_block, self.num_blocks)
+
+        scratch = None
+        if self.layerwise:
+            scratch = Scratch(self.journal.scratch_dir, self.layerwise, gpu_budget)
         with scratch or nullcontext(), matmul_precision(self.ranks.device, fast=True):
-            for index in range(first, blocks):
-                update(f"layer {index + 1}/{blocks}", (index - first) / (blocks - first))
+            for index in range(first_block, self.num_blocks):
+                fraction_done = (index - first_block) / (self.num_blocks - first_block)
+                update(f"layer {index + 1}/{self.num_blocks}", fraction_done)
                 self._quantize_block(index, scratch)
-                self._commit(index + 1)
+                self._commit(step=index + 1)
+
         if self.writer:
             self.destination.finish(self.writer)
+
+    def _begin(self) -> None:
+        """Step 0: starts the checkpoint, rounds the layers outside the blocks, and embeds the text."""
+        self.journal.forget_blocks()
+        if self.ranks.is_first:
+            self.writer = self.destination.begin(emptied(self.journal.model_dir))
+            self._round_outside_blocks()
+        if self.layerwise:
+            self._embed_text(self.layerwise)
+        self._commit(step=0)
+
+    def _round_outside_blocks(self) -> None:
+        blocks_name = self.source.blocks_name
+        tasks = {name: task for name, task in self.layers.tasks.items() if not name.startswith(blocks_name)}
+        self._solver(self.loader.layers(tasks), prefix="").round_the_rest()
+
+    def _embed_text(self, layerwise: LayerwiseRunner) -> None:
+        with Scratch(self.journal.scratch_dir, layerwise) as files:
+            original, quantized = _stream_tables(files, step=0)
+            layerwise.embed(original)
+            for batch in layerwise.batches:
+                quantized[batch.rows] = original[batch.rows]
+            original.sync()
+            quantized.sync()
+
+    def _quantize_block(self, index: int, scratch: Scratch | None) -> None:
+        block = self.loader.block(index)
+        solver = self._solver(block, prefix=f"{self.source.block_names[index]}.")
+        if self.layerwise is None or scratch is None:  # without text, weights are rounded to nearest
+            if self.ranks.is_first:
+                solver.round_the_rest()
+            return
+
+        with Scratch(self.journal.scratch_dir, self.layerwise) as files, scratch.lending():
+            original_inputs, quantized_inputs = _stream_tables(files, step=index)
+            original = Stream(self.layerwise, index, block, scratch.at_hand(original_inputs))
+            quantized = Stream(self.layerwise, index, block, scratch.at_hand(quantized_inputs))
+            original_outputs, quantized_outputs = _stream_tables(files, step=index + 1)
+            BlockCalibration(original, quantized, solver, scratch).run(original_outputs, quantized_outputs)
+            original_outputs.sync()
+            quantized_outputs.sync()
+
+    def _solver(self, root: nn.Module, prefix: str) -> LayerSolver:
+        tasks = {}
+        for name, _ in root.named_modules():
+            if prefix + name in self.layers.tasks:
+                tasks[name] = self.layers.tasks[prefix + name]
+        return LayerSolver(
+            root=root,
+            prefix=prefix,
+            tasks=tasks,
+            method=self.layers.request.recipe.method,
+            ranks=self.ranks,
+            results=self,
+            dtype=self.source.dtype,
+        )
+
+    def _commit(self, step: int) -> None:
+        """Puts the step on disk. Only then may the streams of the step before be given up."""
+        if self.writer:
+            self._current.checksums = self.writer.flush()
+        self.journal.write(block_step(step), asdict(self._current))
+        self.total.add(self._current)
+        self._current = StepResults()
+        self._recycle_streams(step)
+        return_freed_memory()
+
+    def _recycle_streams(self, step: int) -> None:
+        """Keeps this step's stream files, and renames the previous step's for the next to write over."""
+        paths: list[Path] = []
+        for stream in _STREAMS:
+            paths.extend(self.journal.scratch_dir.glob(f"{stream}-*"))
+        for path in paths:
+            stream, _, number = path.name.rpartition("-")
+            if step == self.num_blocks or number not in (str(step - 1), str(step)):
+                path.unlink()
+            elif number == str(step - 1):
+                path.replace(path.with_name(f"{stream}-{step + 1}"))
+
+    # Resuming.
+
+    def _resume(self) -> int:
+        """Returns the number of steps that an earlier run finished, or 0 if any of its files is not intact."""
+        steps: list[StepResults] = []
+        while entry := self.journal.read(block_step(len(steps))):
+            steps.append(StepResults(**entry))
+        if not steps:
+            return 0
+
+        for results in steps:
+            self.total.add(results)
+        if self.ranks.is_first:
+            self.writer = self.destination.reopen(self.journal.model_dir, self.total.checksums)
+        is_intact = self._streams_are_intact(step=len(steps) - 1) and self._tensors_are_intact(steps[1:])
+        if not all(self.ranks.all_gather_object(is_intact)):
+            log.warning(
+                "The unfinished run's files are missing, damaged or in an older layout. Its layers are done again."
+            )
+            self.total = StepResults()
+            return 0
+        if self.writer:
+            self.destination.renew_side_files(self.writer)
+        return len(steps)
+
+    def _streams_are_intact(self, step: int) -> bool:
+        if not self.layerwise or step == self.num_blocks:
+            return True
+        expected_bytes = self.layerwise.tokens * self.layerwise.hidden_size * FLOAT32_BYTES
+        paths = [self.journal.scratch_dir / f"{stream}-{step}" for stream in _STREAMS]
+        return all(path.is_file() and path.stat().st_size == expected_bytes for path in paths)
+
+    def _tensors_are_intact(self, blocks: list[StepResults]) -> bool:
+        """Checks the finished blocks' tensors. Verification checks the rest, which an unfinished block may change."""
+        if not self.writer:
+            return True
+        tensors = self.writer.tensors
+        try:
+            if not self.writer.has_planned_headers():
+                return False
+            for results in blocks:
+                for name, checksum in results.checksums.items():
+                    if tensors[name].checksum() != checksum:
+                        return False
+        except InputError:  # a shard is truncated
+            return False
+        return True
+
+    # The `Results` protocol, through which calibration hands over what it has made.
 
     def weight(self, parameter: str, weight: Weight) -> None:
         if self.writer:
@@ -78,109 +224,18 @@ class Quantizer:
 
     def scale(self, name: str, scale: Tensor) -> None:
         if self.writer:
-            stored = self.layers.stored_name_of_scale(name)
-            write_tensors(self.writer, {stored: scale.view(self.writer.tensors[stored].shape)})
+            stored_name = self.layers.stored_name_of_scale(name)
+            stored_shape = self.writer.tensors[stored_name].shape
+            write_tensors(self.writer, {stored_name: scale.view(stored_shape)})
 
     def fallback(self, layer: str, what: str) -> None:
-        self._step.fallbacks[self._stored_name(layer)] = what
+        self._current.fallbacks[self.layers.stored_name_of_layer(layer)] = what
 
     def expert(self, layer: str, routed: int, borrowed: int) -> None:
-        self._step.expert_tokens[self._stored_name(layer).rpartition(".")[0]] = {"routed": routed, "borrowed": borrowed}
-
-    def _stored_name(self, layer: str) -> str:
-        return self.layers.move_of(f"{layer}.weight").target.stem
-
-    def _resume(self) -> int:
-        """The number of steps that an earlier run finished, if all that they left is whole."""
-        found = takewhile(bool, (self.journal.read(f"block-{step}") for step in count()))
-        steps = [Written(**step) for step in found if step]
-        if not steps:
-            return 0
-        for step in steps:
-            self.total.add(step)
-        if self.ranks.is_first:
-            self.writer = self.destination.reopen(self.journal.model, self.total.checksums)
-        if all(
-            self.ranks.all_gather_object(self._streams_are_whole(len(steps) - 1) and self._tensors_are_whole(steps[1:]))
-        ):
-            if self.writer:
-                self.destination.renew_side_files(self.writer)
-            return len(steps)
-        log.warning("The unfinished run's files are missing, damaged or in an older layout. Its layers are done again.")
-        self.total = Written()
-        return 0
-
-    def _streams_are_whole(self, step: int) -> bool:
-        if not self.layerwise or step == len(self.source.blocks):
-            return True
-        paths = [self.journal.streams / f"{name}-{step}" for name in _STREAMS]
-        return all(
-            p.is_file() and p.stat().st_size == self.layerwise.tokens * self.layerwise.hidden_size * FLOAT32_BYTES
-            for p in paths
-        )
-
-    def _tensors_are_whole(self, steps: list[Written]) -> bool:
-        """The proof checks the rest. An unfinished block may have changed them, and will again."""
-        if not self.writer:
-            return True
-        tensors = self.writer.tensors
-        try:
-            return self.writer.has_planned_headers() and all(
-                tensors[name].checksum() == checksum for step in steps for name, checksum in step.checksums.items()
-            )
-        except InputError:  # a shard was cut short
-            return False
-
-    def _begin(self) -> None:
-        self.journal.forget_blocks()
-        if self.ranks.is_first:
-            self.writer = self.destination.begin(emptied(self.journal.model))
-            around = {name: t for name, t in self.layers.tasks.items() if not name.startswith(self.source.blocks_name)}
-            self._solver(self.loader.layers(around), "").round_the_rest()
-        if layerwise := self.layerwise:
-            with Scratch(self.journal.streams, layerwise) as scratch:
-                original, quantized = _tables(scratch, 0)
-                layerwise.embed(original)
-                for batch in layerwise.batches:
-                    quantized[batch.rows] = original[batch.rows]
-                original.sync()
-                quantized.sync()
-        self._commit(0)
-
-    def _quantize_block(self, index: int, scratch: Scratch | None) -> None:
-        block = self.loader.block(index)
-        solver = self._solver(block, f"{self.source.block_names[index]}.")
-        if not ((layerwise := self.layerwise) and scratch):
-            if self.ranks.is_first:
-                solver.round_the_rest()
-            return
-        with Scratch(self.journal.streams, layerwise) as named, scratch.lending():
-            tables = map(scratch.at_hand, _tables(named, index))
-            original, quantized = (Stream(layerwise, index, block, table) for table in tables)
-            following = _tables(named, index + 1)
-            BlockCalibration(original, quantized, solver, scratch).run(*following)
-            for table in following:
-                table.sync()
-
-    def _commit(self, step: int) -> None:
-        """The streams of the step before are given up only once this one is on disk. The next writes over them."""
-        self._step.checksums = self.writer.flush() if self.writer else {}
-        self.journal.write(f"block-{step}", asdict(self._step))
-        self.total.add(self._step)
-        self._step = Written()
-        for path in [path for name in _STREAMS for path in self.journal.streams.glob(f"{name}-*")]:
-            name, _, number = path.name.rpartition("-")
-            if step == len(self.source.blocks) or number not in (str(step - 1), str(step)):
-                path.unlink()
-            elif number != str(step):
-                path.replace(path.with_name(f"{name}-{step + 1}"))
-        return_freed_memory()
-
-    def _solver(self, root: nn.Module, prefix: str) -> LayerSolver:
-        names = (name for name, _ in root.named_modules())
-        tasks = {name: task for name in names if (task := self.layers.tasks.get(prefix + name))}
-        return LayerSolver(root, prefix, tasks, self.layers.request.recipe.method, self.ranks, self, self.source.dtype)
+        expert_name = self.layers.stored_name_of_layer(layer).rpartition(".")[0]
+        self._current.expert_tokens[expert_name] = {"routed": routed, "borrowed": borrowed}
 
 
-def _tables(scratch: Scratch, step: int) -> list[Table]:
-    return [scratch.kept(f"{name}-{step}", scratch.layerwise.hidden_size) for name in _STREAMS]
+def _stream_tables(files: Scratch, step: int) -> list[Table]:
+    """The hidden states of the original and of the quantized model after this step."""
+    return [files.kept(f"{stream}-{step}", files.layerwise.hidden_size) for stream in _STREAMS]

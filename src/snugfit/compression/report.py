@@ -8,10 +8,10 @@ from snugfit.evaluation.verification.verdict import Verdict
 
 @dataclass(frozen=True)
 class Report(Verdict):
-    """The proof's verdict, with what was written and what that took."""
+    """The verdict of verification, with what was written and what that took."""
 
     scheme: str
-    schemes: dict[str, int]  # each grid, with its number of layers
+    schemes: dict[str, int]  # each scheme, with its number of layers
     sparsity: str | None
     format: str
     group_size: int  # -1 for one scale a row
@@ -23,7 +23,7 @@ class Report(Verdict):
     calibration_tokens: int
     resumed_layers: int
     fallbacks: dict[str, str]  # layers that the solver treated specially, and how
-    expert_tokens: dict[str, dict[str, int]]  # for each expert: routed to it, and borrowed from others
+    expert_tokens: dict[str, dict[str, int]]  # for each expert: those routed to it, and those it borrowed
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Estimate:
     """What a run would take. Memory is an upper bound for one process, and time is rough."""
 
     fits: bool
-    problem: str | None  # why not
+    problem: str | None  # why it does not fit
     peak_memory_bytes: int
     gpu_memory_bytes: int
     disk_bytes: int  # the output, and the activations that wait beside it

@@ -8,7 +8,7 @@ from snugfit.config.presets import has_free_groups, regrouped
 from snugfit.config.scheme import Scheme
 from snugfit.conversion.compatibility.rules import engine_named
 from snugfit.conversion.compatibility.targets import FORMATS, Target, engine_targets, exact_scheme, format_named
-from snugfit.formats.layouts.compressed_tensors import METHOD as OWN_FORMAT
+from snugfit.formats.layouts.compressed_tensors import METHOD as DEFAULT_FORMAT
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -20,10 +20,10 @@ class Request:
     target: Target
     engine: str | None
     ignore: tuple[str, ...] = ()
-    embedding: bool = False
-    vision: bool = False
-    bits: float | None = None  # the mean that widths chosen layer by layer may reach
-    ranks: int = 1  # of tensor parallelism, that the result is meant for
+    quantize_embedding: bool = False
+    quantize_vision: bool = False
+    bits: float | None = None  # in mixed precision, the limit on the mean bits a weight
+    tensor_parallel_size: int = 1  # that the result will be run with
 
     @property
     def is_gguf(self) -> bool:
@@ -31,47 +31,69 @@ class Request:
 
     @property
     def format(self) -> str:
-        """That is written and proved. GGUF is repacked from it."""
-        return OWN_FORMAT if self.is_gguf else self.target.format
+        """The format that is written and verified. GGUF is repacked from it."""
+        return DEFAULT_FORMAT if self.is_gguf else self.target.format
 
-    def columns_on_a_rank(self, layer: str, columns: int) -> int:
-        """Engines cut the inputs of the layers that write to the residual stream."""
-        return columns // self.ranks if layer.endswith(("o_proj", "down_proj")) else columns
+    def columns_per_rank(self, layer: str, columns: int) -> int:
+        """Tensor parallelism shards the columns of the layers that write to the residual stream."""
+        if layer.endswith(("o_proj", "down_proj")):
+            return columns // self.tensor_parallel_size
+        return columns
 
     def check_flags(self) -> None:
-        """None may be without effect in silence."""
+        """Refuses, or warns of, each flag that would have no effect."""
         schemes = [scheme for _, scheme in self.recipe.schemes]
-        for flag, given in (("--quantize-embedding", self.embedding), ("--quantize-vision", self.vision)):
-            if given and (not schemes or self.format == "fp8"):
-                raise InputError(f"{flag} cannot go with {'the format fp8' if schemes else self.recipe.name}.")
+        flags = {"--quantize-embedding": self.quantize_embedding, "--quantize-vision": self.quantize_vision}
+        for flag, is_given in flags.items():
+            if is_given and not schemes:
+                raise InputError(f"{flag} cannot go with {self.recipe.name}.")
+            if is_given and self.format == "fp8":
+                raise InputError(f"{flag} cannot go with the format fp8.")
         if self.recipe.method.positive_scales and not any(scheme.kind == "int" for scheme in schemes):
             log.warning("--positive-scales is not needed: only integer schemes have negative scales.")
 
 
 def request_for(recipe: Recipe, format: str | None, engine: str | None, groups_are_stated: bool) -> Request:
-    format, engine = format and format_named(format), engine and engine_named(engine)
-    targets = engine_targets(engine, format) if engine else [FORMATS[format or OWN_FORMAT]]
-    for target in sorted(targets, key=lambda target: target.format != OWN_FORMAT):
-        schemes = tuple(
-            (selection, scheme if groups_are_stated else _in_largest_groups(scheme, target))
-            for selection, scheme in recipe.schemes
-        )
-        if _holds(target, [scheme for _, scheme in schemes]) and (target.activations or not recipe.method.cache_scales):
-            return Request(replace(recipe, schemes=schemes), target, engine)
-    what = "; ".join(str(scheme) for _, scheme in recipe.schemes) + " with cache scales" * recipe.method.cache_scales
-    way_out = "`snugfit convert` writes bf16." if format == "bf16" else f"The format {OWN_FORMAT} holds every scheme."
-    raise InputError(f"{engine or format} does not take {recipe.name} ({what or 'floats'}). {way_out}")
+    """Takes the first format that holds the recipe, of those that `format` and `engine` allow."""
+    if format:
+        format = format_named(format)
+    if engine:
+        engine = engine_named(engine)
+    targets = engine_targets(engine, format) if engine else [FORMATS[format or DEFAULT_FORMAT]]
+    default_first = sorted(targets, key=lambda target: target.format != DEFAULT_FORMAT)
+    for target in default_first:
+        candidate = recipe if groups_are_stated else _in_largest_groups(recipe, target)
+        if _holds(target, candidate):
+            return Request(candidate, target, engine)
+
+    description = "; ".join(str(scheme) for _, scheme in recipe.schemes)
+    if recipe.method.cache_scales:
+        description += " with KV cache scales"
+    advice = f"The format {DEFAULT_FORMAT} holds every scheme."
+    if format == "bf16":
+        advice = "`snugfit convert` writes bf16."
+    raise InputError(f"{engine or format} does not take {recipe.name} ({description or 'floats'}). {advice}")
 
 
-def _in_largest_groups(scheme: Scheme, target: Target) -> Scheme:
-    return regrouped(scheme, max(target.group_sizes)) if target.group_sizes and has_free_groups(scheme) else scheme
+def _in_largest_groups(recipe: Recipe, target: Target) -> Recipe:
+    schemes = []
+    for selection, scheme in recipe.schemes:
+        if target.group_sizes and has_free_groups(scheme):
+            scheme = regrouped(scheme, max(target.group_sizes))
+        schemes.append((selection, scheme))
+    return replace(recipe, schemes=tuple(schemes))
 
 
-def _holds(target: Target, schemes: list[Scheme]) -> bool:
-    def is_unchanged(scheme: Scheme) -> bool:
-        held = exact_scheme(scheme, scheme.group_size or 1, target)
-        return isinstance(held, Scheme) and replace(held, scale_dtype=scheme.scale_dtype) == scheme
+def _holds(target: Target, recipe: Recipe) -> bool:
+    schemes = [scheme for _, scheme in recipe.schemes]
+    if not all(_holds_unchanged(target, scheme) for scheme in schemes):
+        return False
+    if target.format != DEFAULT_FORMAT and len(set(schemes)) != 1:  # the other formats hold exactly one scheme
+        return False
+    return bool(target.activations) or not recipe.method.cache_scales
 
-    if not schemes:
-        return target.format == OWN_FORMAT
-    return all(map(is_unchanged, schemes)) and (target.format == OWN_FORMAT or len(set(schemes)) == 1)
+
+def _holds_unchanged(target: Target, scheme: Scheme) -> bool:
+    """Whether the target stores this very scheme, whatever the dtype of its scales."""
+    stored = exact_scheme(scheme, scheme.group_size or 1, target)
+    return isinstance(stored, Scheme) and replace(stored, scale_dtype=scheme.scale_dtype) == scheme

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -22,35 +22,53 @@ class Selector:
     def __init__(self, meta_model: MetaModel) -> None:
         self.meta_model = meta_model
         self.modules = dict(meta_model.model.named_modules())
-        self._hits: dict[str, set[str]] = {}
+        self._matches_by_pattern: dict[str, set[str]] = {}
 
     def select(self, selection: Selection, among: Collection[str]) -> list[str]:
-        wanted, ignored = (self.matching(patterns) for patterns in (selection.targets, selection.ignore))
-        return [name for name in among if name in wanted and name not in ignored]
+        targeted = self.matching(selection.targets)
+        ignored = self.matching(selection.ignore)
+        return [name for name in among if name in targeted and name not in ignored]
 
     def matching(self, patterns: Collection[str]) -> set[str]:
-        return set().union(*map(self._matching, patterns))
+        names: set[str] = set()
+        for pattern in patterns:
+            if pattern not in self._matches_by_pattern:
+                self._matches_by_pattern[pattern] = self._match(pattern)
+            names |= self._matches_by_pattern[pattern]
+        return names
 
     def assign(self, selections: Sequence[Selection], among: Collection[str]) -> list[list[str]]:
-        """Each layer goes to one. As in llm-compressor, a name comes before a pattern, and that before a class."""
-        owners: dict[str, int] = {}
-        for kind in ("name", "pattern", "class"):
-            for place, selection in enumerate(selections):
-                targets = tuple(target for target in selection.targets if kind_of(target) == kind)
-                owners = dict.fromkeys(self.select(replace(selection, targets=targets), among), place) | owners
-        return [[name for name in among if owners.get(name) == place] for place in range(len(selections))]
+        """The layers of each selection, with no layer in two.
 
-    def _matching(self, pattern: str) -> set[str]:
-        if pattern not in self._hits:
-            self._hits[pattern] = {inner for name in self._named_by(pattern) for inner in self._inside(name)}
-            if not self._hits[pattern] and pattern != "lm_head":
-                log.warning("The pattern %s matches no layer.", pattern)
-        return self._hits[pattern]
+        As in llm-compressor, a name takes precedence over a pattern, and a pattern over a class.
+        """
+        selection_of: dict[str, int] = {}
+        for kind in ("name", "pattern", "class"):
+            for index, selection in enumerate(selections):
+                targets = tuple(target for target in selection.targets if kind_of(target) == kind)
+                for name in self.select(replace(selection, targets=targets), among):
+                    selection_of.setdefault(name, index)
+
+        assigned: list[list[str]] = [[] for _ in selections]
+        for name in among:
+            if name in selection_of:
+                assigned[selection_of[name]].append(name)
+        return assigned
+
+    def _match(self, pattern: str) -> set[str]:
+        """The modules that the pattern names, and all their submodules."""
+        names = set()
+        for name in self._named_by(pattern):
+            for submodule_name, _ in self.modules[name].named_modules(prefix=name):
+                names.add(submodule_name)
+        if not names and pattern != "lm_head":
+            log.warning("The pattern %s matches no layer.", pattern)
+        return names
 
     def _named_by(self, pattern: str) -> list[str]:
         if kind_of(pattern) == "class":
             return [name for name, module in self.modules.items() if type(module).__name__ == pattern]
-        if "." in pattern and pattern in self._by_alias:  # saved recipes list thousands of these
+        if "." in pattern and pattern in self._by_alias:  # a shortcut, since saved recipes list thousands of names
             return [self._by_alias[pattern]]
         if not pattern.startswith("re:"):
             return [name for alias, name in self._by_alias.items() if fnmatchcase(f".{alias}.", f"*.{pattern}.*")]
@@ -59,15 +77,14 @@ class Selector:
         except re.error as error:
             raise InputError(f"{pattern} is not a valid pattern: {error}.") from None
 
-    def _inside(self, name: str) -> Iterator[str]:
-        return (inner for inner, _ in self.modules[name].named_modules(prefix=name))
-
     @cached_property
     def _by_alias(self) -> dict[str, str]:
+        """Each module's name, by that name and by every name that a checkpoint may store it under."""
         meta_model = self.meta_model
         names: dict[str, str] = {}
         for name in self.modules:
             entry = meta_model.entries.get(f"{name}.weight")
-            if entry and name != meta_model.head_name:  # a tied one is stored as the embedding
-                names |= dict.fromkeys(aliases(entry.stem, meta_model.model.config.model_type), name)
+            if entry and name != meta_model.head_name:  # a tied head is stored as the embedding
+                for alias in aliases(entry.stem, meta_model.model.config.model_type):
+                    names[alias] = name
         return names | {name: name for name in self.modules}

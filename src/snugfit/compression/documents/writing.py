@@ -21,6 +21,7 @@ from snugfit.conversion.inspection import inspect
 from snugfit.utils.units import format_size
 
 _CONTROL_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # Cf has the marks that reverse the direction of text
+_TEMPLATES = {CARD: "card.md.jinja", REPORT_PAGE: "report.html.jinja"}
 
 
 def write_documents(
@@ -29,71 +30,105 @@ def write_documents(
     origin: Origin,
     source: MetaModel,
     side_files: list[Path],
-    proved: MetaModel,
+    verified: MetaModel,
 ) -> None:
-    """`proved` is the checkpoint in `folder`, or the one that its GGUF was made from."""
-    kept = SOURCE_CARD if Path(SOURCE_CARD) in side_files else None
-    card = next(
-        (path for path in source.checkpoint.folder.iterdir() if path.name.lower() == CARD.lower() and path.is_file()),
-        None,
-    )
-    if card and Path(card.name) in side_files:
-        kept = NEWER_SOURCE_CARD if kept else SOURCE_CARD  # the source may have kept its own source's
-        (folder / card.name).unlink(missing_ok=True)
-        shutil.copyfile(card, folder / kept)
-    metadata = inherited_metadata(card or folder / str(kept)) if card or kept else {}
+    """`verified` is the checkpoint in `folder`, or the one that its GGUF was made from."""
+    source_card = _find_card(source.checkpoint.folder)
+    source_card_name = _keep_source_card(folder, source_card, side_files)
+    metadata = {}
+    if source_card:
+        metadata = inherited_metadata(source_card)
+    elif source_card_name:
+        metadata = inherited_metadata(folder / source_card_name)
+
     licence = metadata.get("license_name") or metadata.get("license", "")
-    lineage = {"base_model": origin.name, "base_model_relation": "quantized"} if origin.is_on_hub else {}
-    facts = {
-        **{"report": report, "origin": origin, "version": version("snugfit"), "page": REPORT_PAGE, "source_card": kept},
-        "front_matter": _front_matter({**metadata, **lineage, "tags": ["snugfit", report["format"]]}),
+    if origin.is_on_hub:
+        metadata["base_model"] = origin.name
+        metadata["base_model_relation"] = "quantized"
+    metadata["tags"] = ["snugfit", report["format"]]
+
+    context = {
+        "report": report,
+        "origin": origin,
+        "version": version("snugfit"),
+        "page": REPORT_PAGE,
+        "source_card": source_card_name,
+        "front_matter": _front_matter(metadata),
         "licence": licence if isinstance(licence, str) else ", ".join(licence),
         "engines": {} if report["format"] == "gguf" else inspect(folder).engines,
-        "task": "image-text-to-text" if proved.family.has_vision_encoder else "text-generation",
-        "maps": heat_maps(report, proved),
+        "task": "image-text-to-text" if verified.family.has_vision_encoder else "text-generation",
+        "maps": heat_maps(report, verified),
     }
-    templates = Environment(
+    environment = _environment()
+    for name, template in _TEMPLATES.items():
+        text = environment.get_template(template).render(context)
+        (folder / name).write_text(text, encoding="utf-8", errors="replace")
+
+
+def _find_card(folder: Path) -> Path | None:
+    for path in folder.iterdir():
+        if path.name.lower() == CARD.lower() and path.is_file():
+            return path
+    return None
+
+
+def _keep_source_card(folder: Path, source_card: Path | None, side_files: list[Path]) -> str | None:
+    """Moves the copy of the source's card out of the new card's way, and returns the name that it has in `folder`."""
+    has_older_card = Path(SOURCE_CARD) in side_files  # the source may have kept the card of its own source
+    if not source_card or Path(source_card.name) not in side_files:
+        return SOURCE_CARD if has_older_card else None
+    name = NEWER_SOURCE_CARD if has_older_card else SOURCE_CARD
+    (folder / source_card.name).unlink(missing_ok=True)
+    shutil.copyfile(source_card, folder / name)
+    return name
+
+
+def _environment() -> Environment:
+    environment = Environment(
         loader=PackageLoader("snugfit.compression.documents"),
         autoescape=select_autoescape(["html.jinja"]),
-        finalize=_printed,
+        finalize=_finalize,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"size": format_size, "figure": _figure, "code": _code, "fenced": _fenced, "visible": _visible}
-    for name, template in (CARD, "card.md.jinja"), (REPORT_PAGE, "report.html.jinja"):
-        (folder / name).write_text(templates.get_template(template).render(facts), "utf-8", "replace")
+    environment.filters.update(size=format_size, figure=_figure, code=_code, fenced=_fenced, visible=_visible)
+    return environment
 
 
-def _printed(value: object) -> str:
-    """Every value passes here on its way into a document. Markup is several lines, each of which has done so."""
+def _finalize(value: object) -> str:
+    """Every value passes here on its way into a document. Markup has several lines, which are visible already."""
     return value if isinstance(value, Markup) else _visible(str(value))
 
 
 def _visible(text: str) -> str:
+    """Replaces each control character with U+FFFD."""
     return "".join("\ufffd" if unicodedata.category(letter) in _CONTROL_CATEGORIES else letter for letter in text)
 
 
 def _front_matter(metadata: Mapping[str, str | list[str]]) -> Markup:
-    """YAML would escape a control character, and its readers would bring it back."""
-    values = {
-        key: _visible(value) if isinstance(value, str) else list(map(_visible, value))
-        for key, value in metadata.items()
-    }
+    """Control characters are replaced first, because YAML would escape them and its readers would bring them back."""
+    values: dict[str, str | list[str]] = {}
+    for key, value in metadata.items():
+        if isinstance(value, str):
+            values[key] = _visible(value)
+        else:
+            values[key] = [_visible(item) for item in value]
     return Markup(yaml.safe_dump(values, sort_keys=False))
 
 
-def _figure(value: float | None, form: str) -> str:
-    return "not finite" if value is None else format(value, form)
+def _figure(value: float | None, format_spec: str) -> str:
+    return "not finite" if value is None else format(value, format_spec)
 
 
 def _code(text: object) -> str:
-    """A code span, less the characters that would end it or its table cell."""
+    """A code span, without the characters that would end it or its table cell."""
     return "`" + re.sub(r"[`|\s]+", " ", str(text)) + "`"
 
 
 def _fenced(text: str, language: str) -> Markup:
+    """A code block, whose fence is longer than any run of backticks in the text."""
     fence = "```" + max(re.findall("`+", text), default="")
-    lines = map(_visible, text.strip().expandtabs().splitlines())
+    lines = [_visible(line) for line in text.strip().expandtabs().splitlines()]
     return Markup("\n".join([fence + language, *lines, fence]))

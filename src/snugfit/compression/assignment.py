@@ -1,0 +1,241 @@
+"""Applies a recipe to a model: which layers are quantized and in what scheme, and which are pruned or smoothed."""
+
+import logging
+from dataclasses import replace
+from functools import cache
+
+from snugfit.architectures.experts import Expert
+from snugfit.architectures.meta_model import MetaModel, linear_names
+from snugfit.compression.calibration.tasks import Task
+from snugfit.compression.layers import Layers
+from snugfit.compression.recipe import Selection
+from snugfit.compression.request import Request
+from snugfit.compression.selection import Selector
+from snugfit.config.presets import ENGINE_GROUP_SIZES, SCALE_DTYPES, has_free_groups, with_dividing_groups
+from snugfit.config.scheme import Scheme
+from snugfit.formats.codecs.slices import read_slice
+from snugfit.formats.layouts import Entry
+from snugfit.formats.layouts.compressed_tensors import activation_arguments
+from snugfit.formats.layouts.names import is_vision
+from snugfit.quantization.activations import ActivationQuantizer
+from snugfit.quantization.pruning import QUAD, is_pruned
+from snugfit.utils.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_SAMPLED_ROWS = 8  # that are read to tell whether a layer is 2:4 sparse
+
+Shapes = dict[str, tuple[int, int]]  # by layer
+
+
+def choose_layers(meta_model: MetaModel, request: Request) -> Layers:
+    recipe = request.recipe
+    selector = Selector(meta_model)
+    ignored = selector.matching(request.ignore)
+    shapes = _shapes_in_blocks(meta_model, ignored)
+    if recipe.method.cache_scales and (not meta_model.family.is_known or hasattr(meta_model.config, "kv_lora_rank")):
+        model_type = meta_model.model.config.model_type
+        raise InputError(f"KV cache scales are not supported for {model_type}'s kind of attention.")
+
+    schemes = _assign_schemes(meta_model, request, selector, shapes, ignored)
+
+    pruned = set()
+    if recipe.pruned:
+        pruned = {name for name in selector.select(recipe.pruned, shapes) if shapes[name][1] % QUAD == 0}
+    already_pruned = _pruned_in_source(meta_model, [name for name in shapes if name in schemes and name not in pruned])
+    if already_pruned:
+        log.warning("%d layers of the source are 2:4 sparse, and stay so.", len(already_pruned))
+    pruned |= already_pruned
+
+    smoothed = set()
+    if recipe.smoothed:
+        smoothed = set(selector.select(recipe.smoothed, shapes))
+    if recipe.schemes:  # smoothing scales cannot be folded into a layer that is copied unchanged
+        smoothed &= schemes.keys() | pruned
+
+    tasks = {}
+    for name in dict.fromkeys([*shapes, *schemes]):
+        scheme = schemes.get(name)
+        if scheme or name in pruned or name in smoothed:
+            tasks[name] = Task(
+                shape=_shape_of(meta_model, name),
+                scheme=scheme,
+                sparse=name in pruned,
+                smoothed=name in smoothed,
+                rounding=_activation_quantizer(scheme) if scheme else None,
+            )
+    if not tasks and not recipe.method.cache_scales:
+        raise InputError("No layer is left to quantize. Check the targets, what is ignored, and the group size.")
+    if not meta_model.family.is_known:
+        _check_custom_experts(meta_model, tasks)
+    return Layers(meta_model, request, tasks)
+
+
+def _shapes_in_blocks(meta_model: MetaModel, ignored: set[str]) -> Shapes:
+    shapes = {}
+    for index, block_name in enumerate(meta_model.block_names):
+        for local_name, _ in meta_model.linears(index):
+            name = f"{block_name}.{local_name}"
+            if name not in ignored:
+                shapes[name] = _shape_of(meta_model, name)
+    return shapes
+
+
+def _assign_schemes(
+    meta_model: MetaModel, request: Request, selector: Selector, shapes: Shapes, ignored: set[str]
+) -> dict[str, Scheme]:
+    selections = [selection for selection, _ in request.recipe.schemes]
+    assigned_names = selector.assign(selections, shapes)
+    schemes: dict[str, Scheme] = {}
+    for (selection, scheme), names in zip(request.recipe.schemes, assigned_names, strict=True):
+        scheme = _with_scale_dtype(scheme, meta_model, request)
+        scheme = _with_group_size(scheme, {name: shapes[name] for name in names}, request)
+        selected = dict.fromkeys(names, scheme)
+        selected |= _schemes_outside_blocks(meta_model, request, selector, selection, scheme)
+        selected = {name: scheme for name, scheme in selected.items() if name not in ignored}
+        schemes = _without_indivisible(selected, meta_model) | schemes  # an earlier scheme takes precedence
+    return schemes
+
+
+def _with_scale_dtype(scheme: Scheme, meta_model: MetaModel, request: Request) -> Scheme:
+    """Engines cast scales to the model's dtype, so a finer one would not survive loading."""
+    default_dtype = "F32" if request.format == "fp8" else meta_model.catalog.model_dtype
+    required_dtype = SCALE_DTYPES.get(scheme.kind) or request.target.scale_dtype
+    return replace(scheme, scale_dtype=required_dtype or default_dtype)
+
+
+def _with_group_size(scheme: Scheme, shapes: Shapes, request: Request) -> Scheme:
+    """The scheme in groups that divide these layers' rows, which may be smaller than those asked for."""
+    row_lengths = [request.columns_per_rank(name, columns) for name, (_, columns) in shapes.items()]
+    result = with_dividing_groups(scheme, row_lengths, request.target.group_sizes or ENGINE_GROUP_SIZES)
+    asked_size = scheme.group_size
+    size = result.group_size
+    if not asked_size or not size:
+        return result
+
+    is_sharded = request.tensor_parallel_size > 1
+    indivisible_length = next((length for length in row_lengths if length % asked_size), 0)
+    rows = f"rows of {indivisible_length}"
+    if is_sharded:
+        rows += " on a rank"
+    if size != asked_size:
+        log.warning("Groups of %d do not divide %s, so groups of %d are used.", asked_size, rows, size)
+    if is_sharded and any(length % size for length in row_lengths):
+        log.warning("No group size suits %s. snugfit shards them unevenly, and vLLM will refuse.", rows)
+    return result
+
+
+def _schemes_outside_blocks(
+    meta_model: MetaModel, request: Request, selector: Selector, selection: Selection, scheme: Scheme
+) -> dict[str, Scheme]:
+    """The embedding, the head and the vision encoder stay in float, unless a flag or a target names them."""
+    embedding = meta_model.embedding_name
+    head = meta_model.head_name
+    is_tied = meta_model.entries[f"{embedding}.weight"] == meta_model.entries[f"{head}.weight"]
+    explicit = replace(selection, targets=tuple(target for target in selection.targets if target != "Linear"))
+
+    vocab_layers = set(selector.select(explicit, [embedding, head]))
+    if vocab_layers and is_tied:
+        vocab_layers = {embedding}
+    if request.quantize_embedding:
+        vocab_layers.add(embedding)
+    if embedding in vocab_layers and not request.is_gguf:
+        log.warning("transformers does not load a quantized embedding.")
+    vision_layers = _vision_layers(meta_model, request, selector, selection, explicit)
+
+    weight_only = replace(scheme, activations=None, activation_config=None)
+    schemes = dict.fromkeys(sorted(vocab_layers) + vision_layers, weight_only)
+    if request.is_gguf:  # llama.cpp quantizes the embedding and the head too, and at 8 bits they lose next to nothing
+        vocab_scheme = weight_only if request.quantize_embedding else replace(weight_only, bits=8)
+        schemes[embedding] = vocab_scheme
+        if not is_tied:
+            schemes[head] = vocab_scheme
+    return schemes
+
+
+def _vision_layers(
+    meta_model: MetaModel, request: Request, selector: Selector, selection: Selection, explicit: Selection
+) -> list[str]:
+    """The vision encoder's layers that are quantized. `explicit` is `selection` without the target `Linear`."""
+    names = [name for name in linear_names(meta_model.model) if is_vision(name)]
+    if not request.quantize_vision:
+        targeted = selector.select(explicit, names)
+        if targeted:
+            log.warning(
+                "The targets include %s. The vision encoder stays in float without --quantize-vision.", targeted[0]
+            )
+        return []
+    if not meta_model.family.takes_images:
+        raise InputError(f"--quantize-vision: snugfit does not run a vision encoder of {meta_model.checkpoint.folder}.")
+    return selector.select(selection, names)
+
+
+def _without_indivisible(schemes: dict[str, Scheme], meta_model: MetaModel) -> dict[str, Scheme]:
+    """Drops the layers whose rows are not whole groups, because engines quantize activations in whole groups.
+
+    The number of rows does not matter: a column's last FP8 block may be partial.
+    """
+    divisible = {}
+    indivisible = []
+    for name, scheme in schemes.items():
+        _, columns = _shape_of(meta_model, name)
+        if columns % (scheme.group_size or 1) == 0:
+            divisible[name] = scheme
+        else:
+            indivisible.append(name)
+    if indivisible:
+        example = indivisible[0]
+        scheme = schemes[example]
+        _, columns = _shape_of(meta_model, example)
+        message = (
+            f"{len(indivisible)} layers, such as {example}, stay in float: "
+            f"groups of {scheme.group_size} do not divide rows of {columns}."
+        )
+        if has_free_groups(scheme) and scheme.kind == "int":
+            message += " --group-size -1 would."
+        log.warning(message)
+    return divisible
+
+
+def _pruned_in_source(meta_model: MetaModel, names: list[str]) -> set[str]:
+    """Those of these layers that are 2:4 sparse already."""
+    if meta_model.checkpoint.is_described:  # there are no weights to read
+        return set()
+
+    def is_sparse(name: str) -> bool:
+        entry = meta_model.entries[f"{name}.weight"]
+        if entry.parts:
+            entry = entry.parts[0]
+        rows = range(min(_SAMPLED_ROWS, entry.shape[0]))
+        columns = range(entry.shape[1])
+        return is_pruned(read_slice(meta_model.checkpoint, entry, rows, columns).dequantize())
+
+    # One layer of each kind is enough to tell a dense model, which saves reading the rest.
+    one_of_each_kind = {name.rpartition(".")[2]: name for name in names}
+    if not any(is_sparse(name) for name in one_of_each_kind.values()):
+        return set()
+    return {name for name in names if is_sparse(name)}
+
+
+def _check_custom_experts(meta_model: MetaModel, tasks: dict[str, Task]) -> None:
+    """Experts that the model's custom code runs cannot be calibrated."""
+    custom_experts = []
+    for name in tasks:
+        parent = name.rpartition(".")[0]
+        if ".experts." in name and not isinstance(meta_model.model.get_submodule(parent), Expert):
+            custom_experts.append(name)
+    if any(tasks[name].has_static_scale for name in custom_experts):
+        raise InputError(f"{custom_experts[0]} is run by the model's own code, so its static scale cannot be measured.")
+    if custom_experts:
+        log.warning("Experts that the model's own code runs are not calibrated, but rounded to nearest.")
+
+
+@cache
+def _activation_quantizer(scheme: Scheme) -> ActivationQuantizer | None:
+    arguments = activation_arguments(scheme, Entry("", (), ()))
+    return ActivationQuantizer.described_by(arguments) if arguments else None
+
+
+def _shape_of(meta_model: MetaModel, name: str) -> tuple[int, int]:
+    rows, columns = meta_model.entries[f"{name}.weight"].shape
+    return rows, columns

@@ -1,0 +1,107 @@
+"""Turns the flags of `compress` into a recipe, and refuses those that cannot go together."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from snugfit.compression.recipe import Recipe, recipe_from_flags
+from snugfit.compression.request import Request
+from snugfit.config.presets import check_mean_bits
+from snugfit.config.settings import Settings
+from snugfit.utils.errors import InputError
+
+ALGORITHMS = ("auto", "gptq", "rtn")
+
+
+def flag_of(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def check_fit(
+    machine: Settings,
+    *,
+    scheme: str | None,
+    bits: float | None,
+    recipe: str | os.PathLike[str] | None,
+    ignore: str | Sequence[str],
+    format: str | None,
+) -> None:
+    """Refuses the flags that would decide what --fit decides."""
+    _refuse_beside(
+        "--fit",
+        "which chooses integer bit widths for all the blocks' layers",
+        scheme=scheme,
+        bits=bits,
+        recipe=recipe,
+        ignore=ignore or None,
+        format=format if _is_fp8(format) else None,
+        load_in_4bit=machine.load_in_4bit or None,
+        load_in_8bit=machine.load_in_8bit or None,
+        disk=machine.disk or None,
+    )
+
+
+def choose_recipe(
+    path: str | os.PathLike[str] | None,
+    *,
+    scheme: str | None,
+    group_size: int | None,
+    bits: float | None,
+    sparsity: str | None,
+    kv_cache_dtype: str | None,
+    smoothing: float | None,
+    format: str | None,
+) -> Recipe:
+    """The recipe in the file `path` if there is one, and otherwise the recipe that the flags describe."""
+    if not path:
+        default_scheme = "FP8" if _is_fp8(format) else "W4A16"
+        return recipe_from_flags(
+            scheme or default_scheme,
+            group_size=group_size,
+            sparsity=sparsity,
+            kv_cache_dtype=kv_cache_dtype,
+            smoothing=smoothing,
+        )
+
+    from snugfit.compression.recipe_file import read_recipe  # other runs do not spend memory on pydantic
+
+    _refuse_beside(
+        "--recipe",
+        "which says what is done",
+        scheme=scheme,
+        group_size=group_size,
+        bits=bits,
+        sparsity=sparsity,
+        kv_cache_dtype=kv_cache_dtype,
+        smoothing=smoothing,
+    )
+    return read_recipe(Path(path).expanduser())
+
+
+def with_algorithm(recipe: Recipe, algorithm: str, positive_scales: bool, has_data: bool) -> Recipe:
+    name = algorithm.lower()
+    if name not in ALGORITHMS:
+        raise InputError(f"--algorithm {algorithm} is not known. Choose {', '.join(ALGORITHMS)}.")
+    solves = name == "gptq"
+    if name == "auto":
+        solves = recipe.method.solves or has_data
+    return recipe.with_method(solves=solves, positive_scales=positive_scales)
+
+
+def with_bits(request: Request, bits: float) -> Request:
+    """The request in mixed precision, with this mean number of bits a weight."""
+    check_mean_bits(bits, request.recipe.name, [scheme for _, scheme in request.recipe.schemes])
+    if request.engine == "lmdeploy":
+        raise InputError("--bits cannot go with --for lmdeploy, which reads all layers in one scheme.")
+    return replace(request, bits=bits, recipe=replace(request.recipe, name="mixed"))
+
+
+def _is_fp8(format: str | None) -> bool:
+    return str(format).lower() == "fp8"
+
+
+def _refuse_beside(flag: str, reason: str, **others: object) -> None:
+    for keyword, value in others.items():
+        if value is not None:
+            raise InputError(f"{flag_of(keyword)} cannot go with {flag}, {reason}.")

@@ -1,0 +1,111 @@
+"""The sizes of a job, from which its memory, disk and time are estimated. They come from tensor shapes alone."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from snugfit.compression.calibration.data_parallel import DataParallelGroup
+from snugfit.compression.job import Job
+from snugfit.config.constants import FLOAT32_BYTES
+from snugfit.evaluation.verification.verdict import is_toy
+from snugfit.formats.layouts import Entry
+
+_OUTPUT_PROJECTIONS = ("o_proj", "down_proj", "w2")
+_FLOAT_WEIGHT_BYTES = 2
+_SCALE_BYTES_PER_WEIGHT = 0.1
+
+
+@dataclass(frozen=True)
+class SublayerSize:
+    """Attention, an MLP or one expert: some input projections, and then one output projection."""
+
+    stored_bytes: int  # as the source holds it
+    num_weights: int
+    largest_matrix: int  # its number of weights
+    input_size: int
+    projected_size: int  # the outputs of all the input projections together
+    intermediate_size: int  # the input of the output projection
+    is_attention: bool
+    is_expert: bool
+
+
+class Workload:
+    def __init__(self, job: Job, ranks: DataParallelGroup) -> None:
+        self.job = job
+        self.ranks = ranks
+        self.source = job.source
+        self.method = job.layers.request.recipe.method
+        self.on_cpu = ranks.device.type == "cpu"
+
+        self.local_lengths = ranks.shard(job.lengths)  # of this rank's calibration windows
+        self.local_tokens = sum(self.local_lengths)
+        self.verification_tokens = sum(map(len, job.verification_windows))
+
+        self.vocab_size, self.hidden_size = self.source.entries[f"{self.source.embedding_name}.weight"].shape
+        self.top_k = getattr(self.source.config, "num_experts_per_tok", None) or 0
+        self.blocks = [self._sublayers_of(index) for index in range(len(self.source.blocks))]
+        self.distinct_sublayers = {sublayer for block in self.blocks for sublayer in block}
+
+        tasks = job.layers.tasks.values()
+        self.schemes = {task.scheme for task in tasks}
+        self.quantizes_activations = any(scheme and scheme.activations for scheme in self.schemes)
+        self.smooths = any(task.smoothed for task in tasks)
+
+    @cached_property
+    def bytes_per_weight(self) -> float:
+        """The largest size of a weight in the result, with its scales."""
+        if self.job.mixed_precision:
+            return 1.1  # any layer may get 8 bits
+        sizes = []
+        for scheme in self.schemes:
+            sizes.append(scheme.bits / 8 + _SCALE_BYTES_PER_WEIGHT if scheme else _FLOAT_WEIGHT_BYTES)
+        return max(sizes, default=_FLOAT_WEIGHT_BYTES)
+
+    @cached_property
+    def output_bytes(self) -> int:
+        """The size of the result's tensors."""
+        destination = self.job.destination
+        mean_bits = self.job.layers.request.bits
+        if not mean_bits:
+            return destination.tensor_bytes
+        quantized_weights = sum(prod(task.shape) for task in self.job.layers.tasks.values() if task.scheme)
+        extra_bits = mean_bits - destination.bits_per_weight
+        return destination.tensor_bytes + int(quantized_weights * extra_bits / 8)
+
+    @cached_property
+    def checks_answers(self) -> bool:
+        """Whether verification runs the engine for greedy answers."""
+        return self.source.family.is_known and not is_toy(self.source)
+
+    def stored_bytes(self, entry: Entry) -> int:
+        """The memory that one of the source's weights takes once it is read."""
+        if entry.parts:  # the parts, and their concatenation, in float32
+            return 2 * FLOAT32_BYTES * prod(entry.shape)
+        tensors = [self.source.checkpoint.tensors[name] for name in entry.tensors]
+        if entry.scheme:
+            return sum(tensor.nbytes for tensor in tensors)
+        stack = tensors[0]  # it may hold other weights too
+        return stack.nbytes * prod(entry.shape) // max(1, prod(stack.shape))
+
+    def _sublayers_of(self, block_index: int) -> list[SublayerSize]:
+        linears_by_parent: dict[str, list[Entry]] = defaultdict(list)
+        for name, entry in self.source.linears(block_index):
+            linears_by_parent[name.rpartition(".")[0]].append(entry)
+        return [self._sublayer_size(name, linears) for name, linears in linears_by_parent.items()]
+
+    def _sublayer_size(self, name: str, linears: list[Entry]) -> SublayerSize:
+        named_as_outputs = [entry for entry in linears if entry.stem.endswith(_OUTPUT_PROJECTIONS)]
+        output_projection = (named_as_outputs or linears)[-1]
+        input_projections = [entry for entry in linears if entry is not output_projection] or linears
+        matrix_sizes = [prod(entry.shape) for entry in linears]
+        return SublayerSize(
+            stored_bytes=sum(map(self.stored_bytes, linears)),
+            num_weights=sum(matrix_sizes),
+            largest_matrix=max(matrix_sizes),
+            input_size=max(entry.shape[1] for entry in input_projections),
+            projected_size=sum(entry.shape[0] for entry in input_projections),
+            intermediate_size=output_projection.shape[1],
+            is_attention="att" in name,
+            is_expert=".experts." in name,
+        )
