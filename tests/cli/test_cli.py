@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -53,9 +54,7 @@ def test_a_terminal_chat_remembers_until_it_is_cleared(cli, compressed, monkeypa
     monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
     monkeypatch.setattr("builtins.input", lambda prompt: next(lines))
     result = cli("run", compressed, "--max-tokens", 3)
-    first, second, third = (
-        int(line.split("prompt of ")[1].split()[0]) for line in result.err.splitlines() if "[" in line
-    )
+    first, second, third = map(int, re.findall(r"prompt of (\d+)", result.err))
     assert result.status == 0 and first == third < second
     assert "the context holds 1,024" in result.err
 
@@ -70,9 +69,11 @@ def test_an_error_is_a_few_lines_unless_debug_is_given(cli, tmp_path):
 
 
 def test_configs_and_a_template_saved_on_windows_give_the_same_answer(llama, source):
-    for path in (source / name for name in ("config.json", "generation_config.json", "chat_template.jinja")):
+    for name in ("config.json", "generation_config.json", "chat_template.jinja"):
+        path = source / name
         path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
-    clean, saved = (snugfit.load(folder).chat(HI, max_tokens=4) for folder in (llama, source))
+    clean = snugfit.load(llama).chat(HI, max_tokens=4)
+    saved = snugfit.load(source).chat(HI, max_tokens=4)
     assert (saved.prompt_tokens, saved.token_ids) == (clean.prompt_tokens, clean.token_ids)
 
 
@@ -90,7 +91,9 @@ def test_the_examples_in_each_help_parse(command, capsys):
     with pytest.raises(SystemExit):
         main.main([command, "--help"])
     examples = capsys.readouterr().out.split("examples:")[1].strip().splitlines()
-    assert examples and all(main._parse(shlex.split(line)[1:])["command"] == command for line in examples)
+    assert examples
+    for line in examples:
+        assert main._parse(shlex.split(line)[1:])["command"] == command
 
 
 def test_models_and_prompts_are_not_taken_for_amounts_or_flags():

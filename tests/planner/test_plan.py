@@ -18,9 +18,7 @@ import snugfit
 from snugfit.architectures.families import FAMILIES as KNOWN
 from snugfit.architectures.spec import model_spec
 from snugfit.checkpoint.described import DescribedCheckpoint
-from snugfit.config.engine_config import (
-    EngineConfig,
-)
+from snugfit.config.engine_config import EngineConfig
 from snugfit.config.presets import SCHEMES
 from snugfit.planner.budgets import Budget
 from snugfit.planner.costs import KVCacheSize
@@ -34,6 +32,7 @@ PARTS = ("weights", "vision", "cache", "scratch")
 
 
 def described(folder, **config):
+    """A model that is only a config.json. What it leaves out is as in Llama 7B."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "torch_dtype": "bfloat16"} | config))
     return folder
@@ -66,14 +65,16 @@ def blocks_by_device(plan):
 def test_large_models_fit_the_machines_that_people_have(shared, cli, name, flags, offloaded):
     result = cli("plan", shared / "configs" / name, *flags.split(), "--json")
     plan = json.loads(result.out)
-    assert (result.status, plan["fits"], plan["offloaded"]) == (0, True, offloaded) and plan["max_model_len"] >= 2048
+    assert (result.status, plan["fits"], plan["offloaded"]) == (0, True, offloaded)
+    assert plan["max_model_len"] >= 2048
     for device in plan["devices"]:
         assert sum(device[f"{part}_bytes"] for part in PARTS) == device["total_bytes"] <= device["budget_bytes"]
     config = transformers.AutoConfig.from_pretrained(shared / "configs" / name)
     auto = transformers.AutoModelForImageTextToText if "llava" in name else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         assert plan["parameters"] == auto.from_config(config).num_parameters()
-    assert (sum(device["vision_bytes"] for device in plan["devices"]) > 0.6 * GIB) == ("llava" in name)
+    vision_bytes = sum(device["vision_bytes"] for device in plan["devices"])
+    assert (vision_bytes > 0.6 * GIB) == ("llava" in name)
 
 
 def test_it_imports_no_torch_and_draws_a_bar_for_each_device(shared):
@@ -81,10 +82,9 @@ def test_it_imports_no_torch_and_draws_a_bar_for_each_device(shared):
     result = subprocess.run([*command, "--gpu-memory", "16,16", "--for", "vllm"], capture_output=True, text=True)
     assert result.returncode == 0 and not re.search("torch|transformers", result.stderr)
     assert len(re.findall(r"^cuda:\d +█+.* of 15.20 GiB$", result.stdout, re.MULTILINE)) == 2
-    assert shlex.split(result.stdout.splitlines()[-1])[3:] == [
-        *["--max-model-len", "2048", "--max-num-seqs", "16"],
-        *["--tensor-parallel-size", "2", "--gpu-memory-utilization", "0.95"],
-    ]
+    vllm_flags = shlex.split(result.stdout.splitlines()[-1])[3:]
+    expected = "--max-model-len 2048 --max-num-seqs 16 --tensor-parallel-size 2 --gpu-memory-utilization 0.95"
+    assert vllm_flags == expected.split()
 
 
 @pytest.mark.parametrize("model_type", [*KNOWN, "llava", "llava_next", "idefics3", "gemma3"])
@@ -97,10 +97,14 @@ def test_a_silent_config_means_what_it_means_to_transformers(tmp_path, model_typ
 def test_the_config_alone_gives_the_plan_that_the_headers_give(tmp_path, family):
     folder = make_model(tmp_path / "model", family, **(FAMILIES | MOE_FAMILIES)[family])
     alone = described(tmp_path / "alone", **json.loads((folder / "config.json").read_text()))
-    stored, imagined = (snugfit.plan(model, gpu_memory=8, cpu_memory=0) for model in (folder, alone))
-    assert imagined.parameters == pytest.approx(stored.parameters, abs=8)  # DeepSeek V3's routers have a buffer
-    assert total(imagined, "total") == pytest.approx(total(stored, "total"), abs=64)
-    assert family == "gemma3" or stored.parameters == snugfit.inspect(folder).parameters
+    from_headers = snugfit.plan(folder, gpu_memory=8, cpu_memory=0)
+    from_config = snugfit.plan(alone, gpu_memory=8, cpu_memory=0)
+    assert from_config.parameters == pytest.approx(
+        from_headers.parameters, abs=8
+    )  # DeepSeek V3's routers have a buffer
+    assert total(from_config, "total") == pytest.approx(total(from_headers, "total"), abs=64)
+    if family != "gemma3":  # its vision encoder is not loaded
+        assert from_headers.parameters == snugfit.inspect(folder).parameters
 
 
 @pytest.mark.parametrize(
@@ -111,11 +115,14 @@ def test_the_config_alone_gives_the_plan_that_the_headers_give(tmp_path, family)
         ("gemma-2-27b", 23 * 2 * 16 * 128 * 2 * (1 + 4640 / 8192)),  # half its blocks keep a window and a step
     ],
 )
-def test_the_cache_is_grouped_latent_or_sliding(shared, name, bytes_a_token):
+def test_the_kv_cache_counts_grouped_heads_mla_and_sliding_windows(shared, name, bytes_a_token):
     def cache(**options):
         return total(snugfit.plan(shared / "configs" / name, gpu_memory=999, max_model_len=8192, **options), "cache")
 
-    assert cache() == 8192 * bytes_a_token == cache(max_num_seqs=3) / 3 == 2 * cache(kv_cache_dtype="fp8")
+    expected = 8192 * bytes_a_token
+    assert cache() == expected
+    assert cache(max_num_seqs=3) == 3 * expected
+    assert cache(kv_cache_dtype="fp8") == expected / 2
 
 
 def test_what_does_not_fit_exits_1_and_every_suggestion_fits(shared, cli):
@@ -166,18 +173,23 @@ def test_what_does_not_fit_exits_1_and_every_suggestion_fits(shared, cli):
 )
 def test_each_flag_takes_effect_or_says_why_not(tmp_path, cli, flags, check):
     result = cli("plan", described(tmp_path), "--gpu-memory", 24, "--cpu-memory", 64, *flags.split(), "--json")
-    assert check in result.err if isinstance(check, str) else check(snugfit.Plan(**json.loads(result.out)))
+    if isinstance(check, str):
+        assert check in result.err
+    else:
+        assert check(snugfit.Plan(**json.loads(result.out)))
 
 
 def test_the_context_shrinks_before_weights_are_offloaded(tmp_path):
     model = described(tmp_path, max_position_embeddings=32768)
-    roomy, tight, short = (snugfit.plan(model, gpu_memory=size, cpu_memory=64) for size in (48, 18, 12))
-    assert roomy.max_model_len == 32768 > tight.max_model_len > short.max_model_len == 2048
-    assert (roomy.offloaded, tight.offloaded, short.offloaded) == (False, False, True)
+    ample = snugfit.plan(model, gpu_memory=48, cpu_memory=64)
+    tight = snugfit.plan(model, gpu_memory=18, cpu_memory=64)
+    short = snugfit.plan(model, gpu_memory=12, cpu_memory=64)
+    assert ample.max_model_len == 32768 > tight.max_model_len > short.max_model_len == 2048
+    assert (ample.offloaded, tight.offloaded, short.offloaded) == (False, False, True)
     assert snugfit.plan(model, gpu_memory=18, cpu_memory=64, max_model_len=tight.max_model_len + 256).offloaded
 
 
-def test_a_budget_that_just_holds_the_text_model_does_not_hold_the_tower(shared, tmp_path):
+def test_a_budget_that_just_holds_the_text_model_does_not_hold_the_vision_encoder(shared, tmp_path):
     config = json.loads((shared / "configs/llava-v1.6-34b/config.json").read_text())
     options = {"scheme": "W4A16", "cpu_memory": 0, "max_model_len": 4096}
     text = snugfit.plan(described(tmp_path, **config["text_config"]), gpu_memory=48, **options)
@@ -186,49 +198,59 @@ def test_a_budget_that_just_holds_the_text_model_does_not_hold_the_tower(shared,
 
 
 def test_a_tied_embedding_is_counted_once(tmp_path):
-    tied, untied = (snugfit.plan(described(tmp_path, tie_word_embeddings=tie), gpu_memory=24) for tie in (True, False))
-    assert (
-        total(untied, "weights") - total(tied, "weights")
-        == 2 * (untied.parameters - tied.parameters)
-        == 2 * 32000 * 4096
-    )
+    tied = snugfit.plan(described(tmp_path, tie_word_embeddings=True), gpu_memory=24)
+    untied = snugfit.plan(described(tmp_path, tie_word_embeddings=False), gpu_memory=24)
+    embedding_parameters = 32000 * 4096
+    assert untied.parameters - tied.parameters == embedding_parameters
+    assert total(untied, "weights") - total(tied, "weights") == 2 * embedding_parameters
 
 
 @given(st.lists(st.floats(0.9, 4), min_size=2, max_size=4), st.integers(1, 5), st.sampled_from([32000, 256000]))
-def test_a_placement_without_offload_is_found_whenever_there_is_one(tmp_path_factory, sizes, layers, vocabulary):
-    folder = described(tmp_path_factory.mktemp("config"), num_hidden_layers=layers, vocab_size=vocabulary)
+def test_a_placement_without_offload_is_found_whenever_there_is_one(tmp_path_factory, sizes, layers, vocab_size):
+    folder = described(tmp_path_factory.mktemp("config"), num_hidden_layers=layers, vocab_size=vocab_size)
     budget = Budget({f"cuda:{index}": int(size * GIB) for index, size in enumerate(sizes)}, 64 * GIB, 0)
-    found = (
-        Planner.of(inventory_of(folder), EngineConfig(), [budget]).at(KVCacheSize(512, 1), may_offload=True).ranks[0]
-    )
-    every = (dict(zip(found.devices, tiers, strict=True)) for tiers in product(budget.gpus, repeat=len(found.devices)))
-    in_order = (tiers for tiers in every if all(tiers[a] <= tiers[b] for a, b in pairwise(range(layers))))
-    assert found.fits and found.offloaded != any(replace(found, devices=tiers).fits for tiers in in_order)
+    planner = Planner.of(inventory_of(folder), EngineConfig(), [budget])
+    found = planner.at(KVCacheSize(512, 1), may_offload=True).ranks[0]
+    assert found.fits
+    fits_on_gpus = any(device_map.fits for device_map in every_device_map_on_gpus(found))
+    assert found.offloaded != fits_on_gpus
+
+
+def every_device_map_on_gpus(device_map):
+    """Yields each way to put the parts on the GPUs that keeps the blocks in order."""
+    parts = list(device_map.devices)
+    for gpus in product(device_map.budget.gpus, repeat=len(parts)):
+        devices = dict(zip(parts, gpus, strict=True))
+        if all(devices[block] <= devices[next_block] for block, next_block in pairwise(device_map.costs.blocks)):
+            yield replace(device_map, devices=devices)
 
 
 @given(st.integers(1, 6), st.integers(1, 5), st.integers(1, 9), st.lists(st.floats(1, 9), min_size=1, max_size=6))
-def test_shares_cover_each_layer_once_and_keep_groups_whole(tmp_path_factory, kv_heads, sharing, groups, weights):
-    heads = kv_heads * sharing
+def test_shards_cover_each_layer_once_and_keep_groups_whole(tmp_path_factory, kv_heads, queries_per_kv, groups, ratios):
+    heads = kv_heads * queries_per_kv
     config = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 128}
     folder = described(tmp_path_factory.mktemp("config"), intermediate_size=128 * groups, **config)
     inventory = inventory_of(folder).in_scheme(SCHEMES["W4A16"])
-    if len(weights) > heads:
-        with pytest.raises(snugfit.InputError, match=f"cut in {heads} at most"):
-            plan_shards(inventory, weights, weights)
+    if len(ratios) > heads:
+        with pytest.raises(snugfit.InputError, match=f"sharded over {heads} ranks at most"):
+            plan_shards(inventory, ratios, ratios)
         return
-    shares = plan_shards(inventory, weights, weights)
-    for key, size in {"heads": heads, "inner": 128 * groups, "vocabulary": 32000}.items():
-        assert [n for share in shares for n in getattr(share, key)] == list(range(size))
-    for share in shares:
-        assert share.heads and share.intermediate and len(share.heads) % len(share.kv_heads) == 0
-        assert {head // sharing for head in share.heads} == set(share.kv_heads)
-        assert share.intermediate.start % 128 == 0 or groups < len(weights)
+    shard_plans = plan_shards(inventory, ratios, ratios)
+    for dimension, size in {"heads": heads, "intermediate": 128 * groups, "vocab": 32000}.items():
+        covered = [index for shard_plan in shard_plans for index in getattr(shard_plan, dimension)]
+        assert covered == list(range(size))
+    for shard_plan in shard_plans:
+        assert shard_plan.heads and shard_plan.intermediate
+        assert len(shard_plan.heads) % len(shard_plan.kv_heads) == 0
+        assert {head // queries_per_kv for head in shard_plan.heads} == set(shard_plan.kv_heads)
+        if groups >= len(ratios):
+            assert shard_plan.intermediate.start % 128 == 0
 
 
 def test_eight_heads_use_three_unequal_gpus(tmp_path):
     model = described(tmp_path, num_attention_heads=8)
     plan = snugfit.plan(model, gpu_memory=[9, 5.5, 3.5], cpu_memory=0, tensor_parallel_size=3, max_model_len=2048)
-    first, second, third = (device["weights_bytes"] for device in plan.devices)
+    first, second, third = [device["weights_bytes"] for device in plan.devices]
     assert plan.fits and first > second > third > GIB
 
 
@@ -239,14 +261,16 @@ def test_a_config_that_makes_no_model_is_refused(tmp_path, config):
 
 
 @pytest.mark.parametrize(
-    ("size", "choice"), [(24, "W8A16"), (7, r"mixed widths of [56]\."), (5.2, r"mixed widths of 3\.")]
+    ("size", "choice"), [(24, "W8A16"), (7, r"mixed precision at [56]\."), (5.2, r"mixed precision at 3\.")]
 )
 def test_fit_chooses_the_most_bits_that_fit(tmp_path, out, caplog, size, choice):
-    model, machine = described(tmp_path / "model"), {"gpu_memory": size, "max_model_len": 2048}
+    model = described(tmp_path / "model")
+    machine = {"gpu_memory": size, "max_model_len": 2048}
     estimate = snugfit.compress(model, out, fit=True, dry_run=True, **machine)
     assert re.search(f"--fit chose {choice}", caplog.text)
     assert snugfit.plan(model, bits=estimate.bits_per_weight, cpu_memory=0, **machine).fits
-    assert size == 24 or not snugfit.plan(model, bits=estimate.bits_per_weight + 0.15, cpu_memory=0, **machine).fits
+    if size != 24:  # there, 8 bits fit with memory to spare
+        assert not snugfit.plan(model, bits=estimate.bits_per_weight + 0.15, cpu_memory=0, **machine).fits
 
 
 def test_fit_writes_a_model_or_says_why_not(llama, out, cli):
@@ -257,7 +281,7 @@ def test_fit_writes_a_model_or_says_why_not(llama, out, cli):
     assert done.status == 0 and "--fit chose W8A16" in done.err and "W8A16" in done.out
 
 
-def test_compress_chooses_groups_that_the_ranks_cut_evenly(tmp_path, out):
+def test_compress_chooses_groups_that_the_ranks_shard_evenly(tmp_path, out):
     source = make_model(tmp_path / "source", intermediate_size=384, hidden_size=256)
     report = snugfit.compress(source, out, algorithm="rtn", tensor_parallel_size=2, progress=False)
     assert report.group_size == 64
@@ -273,7 +297,9 @@ def test_the_vllm_line_asks_for_what_was_planned(shared):
     options = {"scheme": "W4A16", "gpu_memory": "0,24,24", "tensor_parallel_size": 2, "dtype": "half"}
     line = snugfit.plan(shared / "configs/Llama-3.1-70B", engine="vllm", **options).vllm_command
     context = snugfit.plan(shared / "configs/Llama-3.1-70B", gpu_memory_utilization=0.95, **options).max_model_len
-    assert line.startswith("CUDA_VISIBLE_DEVICES=1,2 vllm") and f"-len {context} " in line and "--dtype float16" in line
+    assert line.startswith("CUDA_VISIBLE_DEVICES=1,2 vllm")
+    assert f"-len {context} " in line
+    assert "--dtype float16" in line
 
 
 @pytest.mark.parametrize(
