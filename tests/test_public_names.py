@@ -2,13 +2,16 @@
 
 import inspect
 import json
+import pkgutil
 import re
+import sysconfig
 import tomllib
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 import requests
+import torch
 
 import snugfit
 from snugfit.cli.main import main
@@ -16,6 +19,9 @@ from snugfit.compression.journal import Journal
 from snugfit.compression.modifiers import MODIFIERS
 from snugfit.config.presets import SCHEMES
 from snugfit.config.settings import Settings
+from snugfit.kernels.dispatch import kernels_for
+from snugfit.kernels.reference import ReferenceKernels
+from snugfit.utils.slow_path_log import SlowPathLog
 from tests.helpers.serving import in_thread
 from tests.helpers.tiny import MOE_FAMILIES, QUICK, make_model
 from tests.helpers.vision import original_llava
@@ -99,11 +105,11 @@ def test_stored_files(tmp_path, out, monkeypatch):
     steps = []
     write = Journal.write
 
-    def noting(journal, name, values):
+    def write_and_note(journal, name, values):
         steps.append(name)
         write(journal, name, values)
 
-    monkeypatch.setattr(Journal, "write", noting)
+    monkeypatch.setattr(Journal, "write", write_and_note)
     snugfit.compress(source, out, bits=5, **QUICK)
     record = json.loads((out / "snugfit.json").read_text())
     found = {
@@ -124,7 +130,45 @@ def test_routes_request_fields_and_metrics(compressed):
         metrics = requests.get(f"{api.url}/metrics", timeout=60).text
     found = {"routes": schema["paths"], "metrics": re.findall(r"# TYPE (vllm:\w+)", metrics)}
     for route, methods in schema["paths"].items():
-        if body := methods.get("post", {}).get("requestBody"):
+        body = methods.get("post", {}).get("requestBody")
+        if body:
             name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
             found[route] = schema["components"]["schemas"][name]["properties"]
     assert_pinned("server", found)
+
+
+def test_snugfit_isa_chooses_the_cpu_kernels(llama, monkeypatch):
+    monkeypatch.setenv("SNUGFIT_ISA", "portable")
+    with snugfit.load(llama, device="cpu") as model:
+        assert model.kernels == "portable"
+
+
+def test_snugfit_no_triton_gives_gpus_the_reference_kernels(monkeypatch):
+    monkeypatch.setenv("SNUGFIT_NO_TRITON", "1")
+    slow_paths = SlowPathLog()
+    kernels = kernels_for(torch.device("cuda:0"), torch.float16, False, slow_paths)
+    assert type(kernels) is ReferenceKernels
+    assert "SNUGFIT_NO_TRITON is set" in slow_paths.sentences[0]
+
+
+def test_snugfit_api_key_is_the_servers_key_unless_the_flag_gives_one(cli, llama, monkeypatch):
+    keys = []
+
+    def note_keys(model, config, service_config, *_):
+        keys.append(service_config.api_keys)
+        return True
+
+    monkeypatch.setattr("snugfit.server.starting.serve", note_keys)
+    monkeypatch.setenv("SNUGFIT_API_KEY", "from-the-environment")
+    assert cli("serve", llama).status == 0
+    assert cli("serve", llama, "--api-key", "from-the-flag").status == 0
+    assert keys == [["from-the-environment"], ["from-the-flag"]]
+
+
+def test_the_installed_pth_file_registers_a_model_of_lm_eval():
+    """The file names its class in a string, which no rename or type check would follow."""
+    from lm_eval.api.model import LM
+
+    pth = Path(sysconfig.get_path("purelib"), "snugfit_lm_eval.pth").read_text()
+    target = re.search(r'register\("snugfit", target="(.+?)"\)', pth)[1]
+    assert issubclass(pkgutil.resolve_name(target), LM)
