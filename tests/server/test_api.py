@@ -12,7 +12,7 @@ from PIL import Image
 from tokenizers import pre_tokenizers
 
 from snugfit.server.requests import Tool
-from snugfit.server.tools import CallReader
+from snugfit.server.tools import ToolCallParser
 from tests.helpers.serving import in_thread, showing
 from tests.helpers.tiny import BOS, EOS, TEMPLATE, edit_json, random_ids, save_tokenizer, stock, stock_logits
 from tests.helpers.vision import original_llava
@@ -40,7 +40,8 @@ def text_of(stream):
 
 
 def test_a_chat_is_answered_as_stock_transformers_answers_it_whole_and_streamed(api, compressed):
-    tokenizer, chat = transformers.AutoTokenizer.from_pretrained(compressed), [{"role": "user", "content": "Héllo"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(compressed)
+    chat = [{"role": "user", "content": "Héllo"}]
     ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     tokens = stock(compressed).generate(torch.tensor([ids]), max_new_tokens=30, do_sample=False)[0, len(ids) :]
     whole = api.chat(chat, max_completion_tokens=30)
@@ -60,8 +61,8 @@ def test_a_prompt_of_ids_is_scored_as_lm_eval_asks_even_when_it_is_cached(api, c
     expected = stock_logits(compressed, ids)[0].log_softmax(-1)
     for _ in range(2):
         scores = api.complete(ids.tolist(), max_tokens=1, echo=True, logprobs=1).choices[0].logprobs
-        own = expected[:-1].gather(1, ids[0, 1:, None])[:, 0].tolist()
-        assert scores.token_logprobs == pytest.approx([None, *own, expected[-1].max().item()], abs=1e-3)
+        prompt_logprobs = expected[:-1].gather(1, ids[0, 1:, None])[:, 0].tolist()
+        assert scores.token_logprobs == pytest.approx([None, *prompt_logprobs, expected[-1].max().item()], abs=1e-3)
         assert [max(top.values()) for top in scores.top_logprobs[1:]] == pytest.approx(expected.amax(1), abs=1e-3)
     listed = api.post("/v1/completions", prompt=ids[0, :9].tolist(), max_tokens=0, prompt_logprobs=2).json()
     entry = listed["choices"][0]["prompt_logprobs"][5][str(ids[0, 5].item())]
@@ -83,10 +84,8 @@ def test_the_token_of_the_byte_ff_has_its_byte(api):
 
 def test_offsets_point_into_the_echoed_text(api):
     for extra, offsets in (({}, [0, 0, 1, 2]), ({"add_special_tokens": False}, [0, 1, 2])):
-        assert (
-            api.complete("ab", max_tokens=1, echo=True, logprobs=0, extra_body=extra).choices[0].logprobs.text_offset
-            == offsets
-        )
+        choice = api.complete("ab", max_tokens=1, echo=True, logprobs=0, extra_body=extra).choices[0]
+        assert choice.logprobs.text_offset == offsets
 
 
 def test_a_seed_repeats_and_choices_differ(api):
@@ -143,17 +142,16 @@ def test_answers_keep_to_a_schema(api):
         api.chat("Hi", extra_body={"guided_json": {"type": "string", "pattern": "("}})
 
 
-@pytest.mark.parametrize("wish", ["required", {"type": "function", "function": {"name": "weather"}}])
-def test_a_forced_call_comes_back_as_one_and_its_result_reaches_the_model(api, wish):
-    choice = api.chat("Hi", tools=[WEATHER], tool_choice=wish).choices[0]
+@pytest.mark.parametrize("tool_choice", ["required", {"type": "function", "function": {"name": "weather"}}])
+def test_a_forced_call_comes_back_as_one_and_its_result_reaches_the_model(api, tool_choice):
+    choice = api.chat("Hi", tools=[WEATHER], tool_choice=tool_choice).choices[0]
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "weather")
     jsonschema.validate(json.loads(call.function.arguments), CITY)
     asked = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
-    with api.client.chat.completions.stream(**asked, tools=[WEATHER], tool_choice=wish) as stream:
-        assert (
-            stream.get_final_completion().choices[0].message.tool_calls[0].function.arguments == call.function.arguments
-        )
+    with api.client.chat.completions.stream(**asked, tools=[WEATHER], tool_choice=tool_choice) as stream:
+        streamed = stream.get_final_completion().choices[0].message
+        assert streamed.tool_calls[0].function.arguments == call.function.arguments
     chat = [*asked["messages"], choice.message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "9C"}]
     tokens = api.post("/tokenize", messages=chat, tools=[WEATHER]).json()["tokens"]
     prompt = api.post("/detokenize", tokens=tokens).json()["prompt"]
@@ -170,14 +168,20 @@ CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
         (f"[TOOL_CALLS] [{CALL}, {CALL}]", "", 2),
         (f"<tool_call>{CALL}</tool_call> And <tool_call>{CALL}</tool_call><tool_call>{{", "And <tool_call>{", 2),
         (CALL.replace("arguments", "parameters"), "", 1),
-        *((other, other, 0) for other in ['{"name": "Ann"}', "[1] is a <tool", f"<tool_call>{CALL[:-3]}", "[]"]),
+        ('{"name": "Ann"}', '{"name": "Ann"}', 0),
+        ("[1] is a <tool", "[1] is a <tool", 0),
+        (f"<tool_call>{CALL[:-3]}", f"<tool_call>{CALL[:-3]}", 0),
+        ("[]", "[]", 0),
     ],
 )
 def test_calls_are_read_in_each_familys_form_and_other_text_is_kept(written, text, calls):
-    reader = CallReader([Tool(**WEATHER)], allows_several=True)
-    pieces, found = zip(*(reader.add(c, n == len(written)) for n, c in enumerate(written, 1)), strict=True)
-    assert "".join(pieces) == text
-    assert [json.loads(call["function"]["arguments"]) for call in found[-1]] == [{"city": "Oslo"}] * calls
+    parser = ToolCallParser([Tool(**WEATHER)], parallel_calls=True)
+    sent = ""
+    for count, character in enumerate(written, 1):
+        piece, found = parser.add(character, is_last=count == len(written))
+        sent += piece
+    assert sent == text
+    assert [json.loads(call["function"]["arguments"]) for call in found] == [{"city": "Oslo"}] * calls
 
 
 def test_the_prefix_cache_knows_images_and_salts_apart(llava):
@@ -186,20 +190,25 @@ def test_the_prefix_cache_knows_images_and_salts_apart(llava):
         answer = llava.chat(parts, max_tokens=1, logprobs=True, **options)
         return answer.usage.prompt_tokens_details.cached_tokens, answer.choices[0].logprobs.content[0].logprob
 
-    (_, red), (again, same), (other, blue) = ask("red", "white"), ask("red", "white"), ask("red", "blue")
-    assert same == pytest.approx(red, abs=1e-5) and blue != pytest.approx(red, abs=1e-4) and 0 < other < again
+    _, red = ask("red", "white")
+    cached_again, red_again = ask("red", "white")
+    cached_blue, blue = ask("red", "blue")
+    assert red_again == pytest.approx(red, abs=1e-5)
+    assert blue != pytest.approx(red, abs=1e-4)
+    assert 0 < cached_blue < cached_again
     assert ask("red", "blue", extra_body={"cache_salt": "mine"}) == (0, pytest.approx(blue, abs=1e-5))
 
 
 def test_a_full_batch_in_a_full_cache_answers_as_each_does_alone(tmp_path):
-    asked = [showing(*[Image.new("RGB", (9, 9), (n * 20, 0, 0))] * (n % 3), text=f"{n} " * n) for n in range(12)]
+    asked = []
+    for n in range(12):
+        images = [Image.new("RGB", (9, 9), (n * 20, 0, 0))] * (n % 3)
+        asked.append(showing(*images, text=f"{n} " * n))
     with in_thread(original_llava(tmp_path), dtype="float32", max_model_len=512) as api, ThreadPoolExecutor(12) as pool:
 
         def tokens(parts):
-            return [
-                entry.bytes
-                for entry in api.chat(parts, max_tokens=90, logprobs=True, **ENDLESS).choices[0].logprobs.content
-            ]
+            choice = api.chat(parts, max_tokens=90, logprobs=True, **ENDLESS).choices[0]
+            return [entry.bytes for entry in choice.logprobs.content]
 
         assert list(pool.map(tokens, asked)) == list(map(tokens, asked))
         assert api.metric("num_preemptions_total") > 0 and api.is_idle()

@@ -21,7 +21,8 @@ from tests.helpers.serving import Api, encoded, eventually, in_thread, mock_host
 from tests.helpers.tiny import edit_tensors, make_model
 from tests.helpers.vision import original_llava
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
 DOT = Image.new("RGB", (9, 9))
 
@@ -63,9 +64,9 @@ def connected(api):
         (CHAT, {"messages": HI, "tool_choice": "required"}, 400, "no tools"),
         (CHAT, asking(DOT, DOT, DOT), 400, "--max-images is 2"),
         (CHAT, asking(Image.new("1", (400, 400))), 400, "--max-image-pixels"),
-        (CHAT, asking(b"not a picture"), 400, "cannot be read"),
+        (CHAT, asking(b"not an image"), 400, "cannot be read"),
         (CHAT, asking(encoded(Image.effect_noise((99, 99), 50))[:900]) | {"stream": True}, 400, "truncated"),
-        (CHAT, asking("file:///picture.png"), 400, "not fetched"),
+        (CHAT, asking("file:///image.png"), 400, "not fetched"),
         (COMPLETIONS, {"prompt": "a" * 400}, 400, "the context holds 320"),
         (COMPLETIONS, {"prompt": "a" * 5_000_000}, 400, "the context holds 320"),
         (COMPLETIONS, {"prompt": []}, 400, "empty"),
@@ -79,12 +80,11 @@ def connected(api):
 )
 def test_a_bad_request_is_refused_with_its_cause(api, path, body, status, words):
     response = api.post(path, **body)
-    assert (response.status_code, set(error := response.json()["error"])) == (
-        status,
-        {"message", "type", "param", "code"},
-    )
+    error = response.json()["error"]
+    assert response.status_code == status
+    assert set(error) == {"message", "type", "param", "code"}
     assert words in error["message"]
-    eventually(lambda: api.is_idle() and not api.service.unfinished)
+    eventually(lambda: api.is_idle() and not api.service.num_unfinished)
 
 
 @pytest.mark.parametrize(
@@ -112,9 +112,8 @@ def test_a_key_guards_all_but_health_metrics_and_the_page(compressed):
         with pytest.raises(openai.AuthenticationError):
             api.complete("a")
         assert Api(api.url, "two").complete("a").usage.prompt_tokens == 2
-        assert {
-            api.post(path).status_code for path in ("/tokenize", "/worker_generate_stream", "//v1/completions")
-        } == {401}
+        for path in ("/tokenize", "/worker_generate_stream", "//v1/completions"):
+            assert api.post(path).status_code == 401
         paths = ("/health", "/metrics", "/", "/plan", "/v1/models")
         assert [requests.get(api.url + path).status_code for path in paths] == [200, 200, 200, 401, 401]
 
@@ -134,10 +133,12 @@ def test_images_are_fetched_only_from_allowed_hosts(llava):
         mock_host(allowed) as host,
         in_thread(llava, {"allowed_media_domains": [host]}) as api,
     ):
-        fetched, sent = (api.chat(showing(one), max_tokens=1, logprobs=True) for one in (f"http://{host}/dot", DOT))
-        assert fetched.choices[0].logprobs.content[0].logprob == pytest.approx(
-            sent.choices[0].logprobs.content[0].logprob, abs=1e-3
-        )
+
+        def first_logprob(image):
+            choice = api.chat(showing(image), max_tokens=1, logprobs=True).choices[0]
+            return choice.logprobs.content[0].logprob
+
+        assert first_logprob(f"http://{host}/dot") == pytest.approx(first_logprob(DOT), abs=1e-3)
         for url in (f"http://{other}/", f"http://{host}/moved", f"http://{host}@{other}/"):
             with pytest.raises(openai.BadRequestError, match="not fetched"):
                 api.chat(showing(url))
@@ -147,7 +148,8 @@ def test_images_are_fetched_only_from_allowed_hosts(llava):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_frees_the_only_slot_within_two_steps(compressed, stream):
     with in_thread(compressed, {"max_queue": 0}, max_num_seqs=1) as api:
-        steps, step = threading.Semaphore(3), api.service.engine.step
+        steps = threading.Semaphore(3)
+        step = api.service.engine.step
         api.service.engine.step = lambda: steps.acquire(timeout=30) and step()
         with connected(api) as connection:
             body = json.dumps({"prompt": "a", "max_tokens": 900, "ignore_eos": True, "stream": stream})
@@ -155,7 +157,7 @@ def test_a_client_that_leaves_frees_the_only_slot_within_two_steps(compressed, s
             eventually(lambda: api.metric("generation_tokens_total") == 3)
             with pytest.raises(openai.RateLimitError):
                 api.complete("b")
-        eventually(lambda: not api.service.unfinished)
+        eventually(lambda: not api.service.num_unfinished)
         steps.release(2)
         eventually(api.is_idle)
         steps.release(9)
@@ -177,10 +179,15 @@ def test_a_nan_fails_its_own_request_and_spoils_no_other(tmp_path, dtype):
         assert requests.head(f"{api.url}/health").ok
 
 
-def test_an_answer_that_outlasts_the_shutdown_ends_with_an_error_in_openais_shape(compressed):
+def test_an_answer_that_outlasts_the_shutdown_ends_with_an_error_in_openais_format(compressed):
     with in_thread(compressed) as api:
         step = api.service.engine.step
-        api.service.engine.step = lambda: time.sleep(0.05) or step()
+
+        def slow_step():
+            time.sleep(0.05)
+            return step()
+
+        api.service.engine.step = slow_step
         stream = api.complete("a", max_tokens=900, stream=True, extra_body={"ignore_eos": True})
     with pytest.raises(openai.APIError, match="shutting down"):
         list(stream)
@@ -196,9 +203,9 @@ def test_health_fails_once_the_engine_has_died(compressed):
 
 def test_requests_made_from_the_description_give_no_server_error(api):
     statuses = Counter()
-    for operation in (
-        one.ok() for one in schemathesis.openapi.from_url(f"{api.url}/openapi.json").get_all_operations()
-    ):
+    schema = schemathesis.openapi.from_url(f"{api.url}/openapi.json")
+    for result in schema.get_all_operations():
+        operation = result.ok()
 
         @given(st.one_of(operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode))
         @settings(suppress_health_check=list(HealthCheck))

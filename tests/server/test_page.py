@@ -3,6 +3,7 @@
 import itertools
 import time
 
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -12,13 +13,16 @@ from tests.helpers.vision import original_llava
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 
+@pytest.mark.browser
 def test_a_chat_with_a_key_an_image_and_a_stop_shows_model_text_as_text(page, tmp_path, monkeypatch):
     Image.new("RGB", (40, 40), "red").save(tmp_path / "red.png")
-    asked, faults, multimodal_items = [], [], []
+    asked = []
+    faults = []
+    multimodal_items = []
     page.on("request", lambda request: asked.append(request.url))
     page.on("pageerror", lambda error: faults.append(error))
     with in_thread(original_llava(tmp_path / "llava"), {"api_keys": ["secret"]}) as api:
-        script = itertools.cycle(api.service.prompts.tokenizer.encode_piece(MARKUP))
+        script = itertools.cycle(api.service.tokenizer.encode_piece(MARKUP))
 
         def recite(sequence, logits):
             multimodal_items.append(len(sequence.multimodal_items))

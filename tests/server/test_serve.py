@@ -21,6 +21,7 @@ class Capital(pydantic.BaseModel):
     city: str = pydantic.Field(max_length=20)
 
 
+@pytest.mark.download
 def test_the_official_client_talks_to_a_compressed_smollm2(cli, out):
     done = cli("compress", "HuggingFaceTB/SmolLM2-135M-Instruct", out, "--scheme", "W8A16", "--algorithm", "rtn")
     assert done.status == 0 and "PASSED" in done.out and "groups of 64 are used" in done.err
@@ -31,16 +32,15 @@ def test_the_official_client_talks_to_a_compressed_smollm2(cli, out):
         question = [{"role": "user", "content": "What is the capital of France?"}]
         choice = api.chat(question).choices[0]
         assert "Paris" in choice.message.content and choice.finish_reason == "stop"
-        assert (
-            "".join(chunk.choices[0].delta.content for chunk in api.chat(question, stream=True))
-            == choice.message.content
-        )
+        streamed = "".join(chunk.choices[0].delta.content for chunk in api.chat(question, stream=True))
+        assert streamed == choice.message.content
         assert api.complete("One, two, three,", max_tokens=1).choices[0].text == " four"
         parsed = api.client.chat.completions.parse(model="m", messages=question, response_format=Capital, temperature=0)
         assert "Paris" in parsed.choices[0].message.parsed.city
 
 
-def test_the_official_client_shows_a_compressed_smolvlm_pictures(out):
+@pytest.mark.download
+def test_the_official_client_shows_a_compressed_smolvlm_images(out):
     assert snugfit.compress("HuggingFaceTB/SmolVLM-256M-Instruct", out, scheme="W8A16", algorithm="rtn").passed
     processor = transformers.AutoProcessor.from_pretrained(out)
     strip = Image.new("RGB", (800, 190), "white")  # few tiles
@@ -56,16 +56,8 @@ def test_the_official_client_shows_a_compressed_smolvlm_pictures(out):
 
 
 def test_sigterm_lets_an_open_answer_end(compressed):
-    flags = [
-        "--server-port",
-        0,
-        "--model-name",
-        "m",
-        "--session-len",
-        1000,
-        "--chat-template",
-        "{{ messages[0].content }}",
-    ]
+    flags = ["--server-port", 0, "--model-name", "m", "--session-len", 1000]
+    flags += ["--chat-template", "{{ messages[0].content }}"]
     with as_process(compressed, *flags) as api:
         options = {"stream": True, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
         stream = api.chat("Hi", n=8, **options)

@@ -20,13 +20,15 @@ def chunks(worker, **body):
 
 
 def test_a_worker_registers_and_streams_all_the_text_so_far(tmp_path):
-    model, image = original_llava(tmp_path / "llava-v1.5-tiny"), Image.new("RGB", (30, 20), "red")
+    model = original_llava(tmp_path / "llava-v1.5-tiny")
+    image = Image.new("RGB", (30, 20), "red")
     chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "What?"}]}]
     direct = snugfit.load(model, dtype="float32")
     prompt = direct._prompts.tokenizer.render(chat, awaiting_answer=True)
     flags = ["--model-path", model, "--port", 0, "--dtype", "float32"]
+    controller = Controller()
     with (
-        mock_host(controller := Controller()) as host,
+        mock_host(controller) as host,
         as_process(*flags, "--controller-address", f"http://{host}") as api,
     ):
         eventually(lambda: controller.workers)
@@ -36,22 +38,25 @@ def test_a_worker_registers_and_streams_all_the_text_so_far(tmp_path):
         sent = chunks(api.url, **body, max_new_tokens=12, images=[base64.b64encode(encoded(image, "BMP")).decode()])
         assert sent[-1] == {"text": prompt + direct.chat(chat, max_tokens=12), "error_code": 0}
         assert all(sent[-1]["text"].startswith(chunk["text"]) for chunk in sent)
-        (refusal,) = chunks(api.url, **body, images=[base64.b64encode(encoded(image)).decode()] * 2)
-        assert refusal["error_code"] == 1 and "2 images" in refusal["text"]
+        (error,) = chunks(api.url, **body, images=[base64.b64encode(encoded(image)).decode()] * 2)
+        assert error["error_code"] == 1 and "2 images" in error["text"]
 
 
 @pytest.mark.parametrize("outage", [False, True])
 def test_it_registers_again_when_the_controller_has_restarted(compressed, monkeypatch, outage):
     monkeypatch.setattr(llava, "HEARTBEAT_SECONDS", 0.05)
-    controller, failures = Controller(), []
+    controller = Controller()
+    failures = []
 
     def answer(path, body):
         return (failures.pop(), {}, b"") if failures else controller(path, body)
 
     with mock_host(answer) as host, in_thread(compressed) as api:
-        (heartbeat := llava.Heartbeat(api.service, f"http://{host}/", api.url)).start()
+        heartbeat = llava.Heartbeat(api.service, f"http://{host}/", api.url)
+        heartbeat.start()
         eventually(lambda: len(controller.beats) > 1)
-        failures += [502] * 3 * outage
+        if outage:
+            failures += [502] * 3
         controller.workers.clear()
         eventually(lambda: controller.workers)
         heartbeat.stopping.set()

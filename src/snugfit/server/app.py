@@ -1,4 +1,4 @@
-"""The application: its routes, and those that only describe the server."""
+"""The application: its routes, and the handlers that only describe the server."""
 
 import time
 from importlib.metadata import version
@@ -15,7 +15,7 @@ from snugfit.server import chat, completions, llava
 from snugfit.server.errors import handle_error, json_response
 from snugfit.server.guards import Guards
 from snugfit.server.requests import Body
-from snugfit.server.service import Served, Service
+from snugfit.server.service import Service, ServiceDep
 from snugfit.utils.errors import SnugfitError
 
 router = APIRouter()
@@ -38,46 +38,49 @@ def make_app(service: Service) -> FastAPI:
     app.state.service = service
     for routes in (chat.router, completions.router, llava.router, router):
         app.include_router(routes)
-    for path, (name, kind) in _PAGE.items():
-        page: Any = Response(files(__package__).joinpath("page", name).read_bytes(), 200, _PAGE_HEADERS, kind)
+    for path, (name, media_type) in _PAGE.items():
+        content = files(__package__).joinpath("page", name).read_bytes()
+        page: Any = Response(content, headers=_PAGE_HEADERS, media_type=media_type)
         app.router.add_route(path, page, ["GET"])
     for error in (SnugfitError, RequestValidationError, HTTPException):
         app.add_exception_handler(error, handle_error)
-    app.add_middleware(Guards, keys=service.options.api_keys, allowance=service.allowance)
-    if origins := service.options.allowed_origins:
+    app.add_middleware(Guards, keys=service.config.api_keys, quota=service.memory_quota)
+    origins = service.config.allowed_origins
+    if origins:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     return app
 
 
 @router.get("/v1/models")
-async def models(service: Served) -> Response:
-    return json_response({"object": "list", "data": [_card(service, name) for name in service.options.names]})
+async def models(service: ServiceDep) -> Response:
+    cards = [_model_card(service, name) for name in service.config.names]
+    return json_response({"object": "list", "data": cards})
 
 
 @router.get("/v1/models/{name:path}")
-async def model(name: str, service: Served) -> Response:
+async def model(name: str, service: ServiceDep) -> Response:
     service.check(Body(model=name))
-    return json_response(_card(service, name or service.name))
+    return json_response(_model_card(service, name or service.name))
 
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
-async def health(service: Served) -> Response:
+async def health(service: ServiceDep) -> Response:
     service.check(Body())
     return Response()
 
 
 @router.get("/metrics")
-async def metrics(service: Served) -> Response:
+async def metrics(service: ServiceDep) -> Response:
     return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/plan")
-async def plan(service: Served) -> Response:
+async def plan(service: ServiceDep) -> Response:
     return json_response({"model": service.name} | service.plan.to_dict())
 
 
-def _card(service: Service, name: str) -> dict[str, object]:
+def _model_card(service: Service, name: str) -> dict[str, object]:
     return {
         "id": name,
         "object": "model",

@@ -1,6 +1,5 @@
 """/v1/chat/completions."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,88 +7,144 @@ from fastapi import APIRouter, Request, Response
 
 from snugfit.data import Message
 from snugfit.engine.prompts import Prompt
-from snugfit.server import tools
 from snugfit.server.errors import json_response
-from snugfit.server.generation import Delta
+from snugfit.server.generation import Delta, RunningRequest
 from snugfit.server.media import check_images, image_at
-from snugfit.server.requests import ChatBody, ChatMessage, Conversation, ImagePart, Tool
-from snugfit.server.responses import Choice, envelope, scored_prompt, streamed
-from snugfit.server.service import RequestOptions, Served, Service
+from snugfit.server.requests import ChatBody, ChatMessage, ChatTemplateFields, ImagePart, Tool
+from snugfit.server.responses import Choice, envelope, streaming_response
+from snugfit.server.service import RequestOptions, Service, ServiceDep
+from snugfit.server.tools import ToolCallParser, add_tools, call_for_template, forced_schema, offered_tools
 from snugfit.utils.errors import InputError
 
 router = APIRouter()
 
 
 @router.post("/v1/chat/completions")
-async def chat(body: ChatBody, request: Request, service: Served) -> Response:
+async def chat(body: ChatBody, request: Request, service: ServiceDep) -> Response:
     service.check(body, body.n)
     if body.top_logprobs and not body.logprobs:
         raise InputError("top_logprobs needs logprobs.")
     if body.stream and body.prompt_logprobs is not None:
         raise InputError("prompt_logprobs cannot go with stream.")
-    offered, forced = tools.offered(body), tools.forced_schema(body)
-    most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    alternatives = (body.top_logprobs or 0) if body.logprobs else None
-    request_options = RequestOptions(most, alternatives, body.prompt_logprobs, forced or body.answer_schema)
-    run = await service.start(
-        request, body, [await chat_prompt(service, request, body.messages, body, offered)], request_options
-    )
-    readers: dict[int, tools.CallReader] = defaultdict(lambda: tools.CallReader(offered, body.parallel_tool_calls))
+    tools = offered_tools(body)
+    running = await _start(service, request, body, tools)
+    formatter = _ChoiceFormatter(service, body, tools)
 
-    def choice(delta: Delta, key: str) -> Choice:
-        message: dict[str, Any] = {} if delta.index in readers else {"role": "assistant"}
-        message["content"], calls = readers[delta.index].add(delta.text, is_last=bool(delta.finish_reason))
-        if calls:
-            numbered = [{"index": index} | call for index, call in enumerate(calls)] if body.stream else calls
-            message |= {"content": message["content"].strip() or None, "tool_calls": numbered}
+    if body.stream:
+        head = envelope("chatcmpl", "chat.completion.chunk", service.name)
+        return await streaming_response(running, body, head, formatter.chunk)
+
+    results = await running.results()
+    content = envelope("chatcmpl", "chat.completion", service.name)
+
+    def build_response() -> Response:
+        if body.prompt_logprobs is not None:
+            content["prompt_logprobs"] = service.logprob_formatter.for_prompt(running.generations[0].scored_prompt)
+        content["choices"] = [formatter.choice(result) for result in results]
+        content["usage"] = running.usage
+        return json_response(content)
+
+    return await service.in_thread(build_response)
+
+
+async def _start(service: Service, request: Request, body: ChatBody, tools: list[Tool]) -> RunningRequest:
+    options = RequestOptions(
+        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+        num_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+        num_prompt_logprobs=body.prompt_logprobs,
+        schema=forced_schema(body) or body.answer_schema,
+    )
+    prompt = await chat_prompt(service, request, body.messages, body, tools)
+    return await service.start(request, body, [prompt], options)
+
+
+class _ChoiceFormatter:
+    """Writes one request's deltas as OpenAI's choices, with the tool calls that their text holds."""
+
+    def __init__(self, service: Service, body: ChatBody, tools: list[Tool]) -> None:
+        self.service = service
+        self.body = body
+        self.tools = tools
+        self.parsers: dict[int, ToolCallParser] = {}  # by the index of each choice that has begun
+
+    def chunk(self, delta: Delta) -> Choice | None:
+        """Returns None if there is nothing to send, as when the text is held back as a possible tool call."""
+        choice = self.choice(delta)
+        if any(choice["delta"].values()) or delta.scored or delta.finish_reason:
+            return choice
+        return None
+
+    def choice(self, delta: Delta) -> Choice:
+        message = self._message(delta)
+        key = "delta" if self.body.stream else "message"
         return {
             "index": delta.index,
             key: message,
-            "logprobs": service.spelling.for_chat(delta.scored) if body.logprobs else None,
-            "finish_reason": "tool_calls" if calls else delta.finish_reason,
+            "logprobs": self.service.logprob_formatter.for_chat(delta.scored) if self.body.logprobs else None,
+            "finish_reason": "tool_calls" if "tool_calls" in message else delta.finish_reason,
         }
 
-    def chunks(delta: Delta) -> Iterator[Choice]:
-        chunk = choice(delta, "delta")
-        if any(chunk["delta"].values()) or delta.scored or delta.finish_reason:
-            yield chunk
-
-    if body.stream:
-        return await streamed(run, body, envelope("chatcmpl", "chat.completion.chunk", service.name), chunks)
-    results, head = await run.whole(), envelope("chatcmpl", "chat.completion", service.name)
-
-    def response() -> Response:
-        if body.prompt_logprobs is not None:
-            head["prompt_logprobs"] = service.spelling.for_prompt(scored_prompt(run.generations[0]))
-        return json_response(head | {"choices": [choice(result, "message") for result in results], "usage": run.usage})
-
-    return await service.read(response)
+    def _message(self, delta: Delta) -> dict[str, Any]:
+        message: dict[str, Any] = {}
+        if delta.index not in self.parsers:
+            self.parsers[delta.index] = ToolCallParser(self.tools, self.body.parallel_tool_calls)
+            message["role"] = "assistant"
+        text, calls = self.parsers[delta.index].add(delta.text, is_last=bool(delta.finish_reason))
+        if not calls:
+            message["content"] = text
+            return message
+        if self.body.stream:
+            calls = [{"index": index} | call for index, call in enumerate(calls)]
+        message["content"] = text.strip() or None
+        message["tool_calls"] = calls
+        return message
 
 
 async def chat_prompt(
-    service: Service, request: Request, given: list[ChatMessage], body: Conversation, offered: list[Tool]
+    service: Service, request: Request, messages: list[ChatMessage], fields: ChatTemplateFields, tools: list[Tool]
 ) -> Prompt:
-    parts = (part for message in given if isinstance(message.content, list) for part in message.content)
-    urls = [part.image_url.url for part in parts if isinstance(part, ImagePart)]
+    """Reads the images of a chat, applies the chat template and tokenizes the result."""
+    urls = _image_urls(messages)
     check_images(service, len(urls))
-    images = iter([await image_at(url, service, request.state.ticket) for url in urls])
+    images = [await image_at(url, service, request.state.reservation) for url in urls]
 
-    def read() -> Prompt:
-        messages = [_plain(message, images) for message in given]
-        messages, variables = tools.for_template(service.prompts.tokenizer, messages, offered)
-        return service.prompts.chat(messages, body.add_generation_prompt, **variables, **body.chat_template_kwargs)
+    def tokenize() -> Prompt:
+        processor = service.processor
+        remaining_images = iter(images)
+        turns = [_message_for_template(message, remaining_images) for message in messages]
+        turns, variables = add_tools(processor.tokenizer, turns, tools)
+        return processor.chat(turns, fields.add_generation_prompt, **variables, **fields.chat_template_kwargs)
 
-    return await service.read(read)
+    return await service.in_thread(tokenize)
 
 
-def _plain(message: ChatMessage, images: Iterator[bytes]) -> Message:
-    plain = message.model_dump(exclude={"content", "tool_calls"}, exclude_none=True)
-    plain["role"], plain["content"] = message.role.replace("developer", "system"), message.content
-    if isinstance(message.content, list):
-        parts = [
-            {"type": "image", "image": next(images)} if isinstance(p, ImagePart) else p.model_dump()
-            for p in message.content
-        ]
-        texts = [str(part["text"]) for part in parts if "text" in part]
-        plain["content"] = "\n".join(texts) if len(texts) == len(parts) else parts
-    return plain | ({"tool_calls": list(map(tools.as_called, message.tool_calls))} if message.tool_calls else {})
+def _image_urls(messages: list[ChatMessage]) -> list[str]:
+    urls = []
+    for message in messages:
+        if isinstance(message.content, list):
+            urls += [part.image_url.url for part in message.content if isinstance(part, ImagePart)]
+    return urls
+
+
+def _message_for_template(message: ChatMessage, images: Iterator[bytes]) -> Message:
+    turn = message.model_dump(exclude={"content", "tool_calls"}, exclude_none=True)
+    turn["role"] = "system" if message.role == "developer" else message.role
+    turn["content"] = _content_for_template(message, images)
+    if message.tool_calls:
+        turn["tool_calls"] = [call_for_template(call) for call in message.tool_calls]
+    return turn
+
+
+def _content_for_template(message: ChatMessage, images: Iterator[bytes]) -> str | list[dict[str, Any]]:
+    """Each image part takes the next of `images`. Parts that are all text are joined into one string."""
+    if isinstance(message.content, str):
+        return message.content
+    parts: list[dict[str, Any]] = []
+    for part in message.content:
+        if isinstance(part, ImagePart):
+            parts.append({"type": "image", "image": next(images)})
+        else:
+            parts.append(part.model_dump())
+    if all(part["type"] == "text" for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    return parts

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's format."""
 
 import json
 from typing import Any
@@ -16,18 +16,21 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 class APIError(SnugfitError):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
 
     @classmethod
     def of(cls, error: Exception) -> "APIError":
         if isinstance(error, APIError):
             return error
         if isinstance(error, RequestValidationError):
-            return _invalid(error)
+            return _from_validation_error(error)
         if isinstance(error, HTTPException):
             return cls(error.status_code, f"{error.detail}.")
         if isinstance(error, InputError):
-            return cls(400, str(error), "context_length_exceeded" if isinstance(error, ContextError) else None)
+            code = "context_length_exceeded" if isinstance(error, ContextError) else None
+            return cls(400, str(error), code)
         return cls(500, str(error))
 
     @property
@@ -40,8 +43,9 @@ class APIError(SnugfitError):
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, which also carries a lone surrogate."""
-    return Response(json.dumps(body, separators=(",", ":")), status, headers, "application/json")
+    """The JSON is escaped to ASCII, since a lone surrogate cannot be encoded as UTF-8."""
+    content = json.dumps(body, separators=(",", ":"))
+    return Response(content, status_code=status, headers=headers, media_type="application/json")
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
@@ -50,13 +54,14 @@ async def handle_error(request: Request, error: Exception) -> Response:
     return response
 
 
-def _invalid(error: RequestValidationError) -> APIError:
-    fault = max(error.errors(), key=lambda fault: len(fault["loc"]))  # of a union's branches, the one that got furthest
-    if fault["type"] == "value_error" and len(fault["loc"]) == 1:
-        return APIError(400, f"{fault['msg'].removeprefix('Value error, ')}.")
-    if fault["type"] == "json_invalid" or len(fault["loc"]) == 1:
+def _from_validation_error(error: RequestValidationError) -> APIError:
+    # Every branch of a union reports a fault. The one with the longest location got furthest.
+    fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
+    path = fault["loc"][1:]  # after "body"
+    message = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "value_error" and not path:
+        return APIError(400, f"{message}.")
+    if fault["type"] == "json_invalid" or not path:
         return APIError(400, f"The body must be a JSON object, sent as application/json. {fault['msg']}.")
-    place = ".".join(str(step) for step in fault["loc"][1:] if "[" not in str(step))
-    return APIError(
-        400, f"{place:.200}: {fault['msg'].removeprefix('Value error, ').rstrip('.')}.", param=str(fault["loc"][1])
-    )
+    field = ".".join(str(key) for key in path if "[" not in str(key))  # keys with brackets are pydantic's type names
+    return APIError(400, f"{field:.200}: {message.rstrip('.')}.", param=str(path[0]))

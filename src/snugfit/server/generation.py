@@ -1,8 +1,10 @@
-"""One choice of one request: its sequence, and the text that has been made of it so far."""
+"""A request while it runs: one generation for each choice, and the deltas that they produce."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -10,62 +12,129 @@ from snugfit.engine.sampler import Logprob, logprobs_of
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import AnswerText, Detokenizer
 from snugfit.model.tokenizer import Tokenizer
+from snugfit.server.errors import APIError
+from snugfit.server.logprobs import ScoredTokens
 
 
 @dataclass
 class Delta:
+    """What one choice has gained since its last delta."""
+
     index: int
     text: str = ""
-    scored: list[tuple[int, Logprob]] = field(default_factory=list)  # tokens, if scores were asked for
+    scored: ScoredTokens = field(default_factory=list)  # empty unless logprobs were asked for
     finish_reason: str | None = None
 
     def extend(self, later: "Delta") -> None:
-        self.text, self.finish_reason = self.text + later.text, later.finish_reason
+        self.text += later.text
         self.scored += later.scored
+        self.finish_reason = later.finish_reason
 
 
-Outbox = asyncio.Queue[Delta | Exception]
+OutputQueue = asyncio.Queue[Delta | Exception]
 
 
 class Generation:
+    """One choice of a request: its sequence, and the text that has been made of it so far."""
+
     def __init__(
         self,
         index: int,
         sequence: Sequence,
         tokenizer: Tokenizer,
+        *,
         stops: list[str],
         continues_text: bool,
         skip_special: bool,
     ) -> None:
-        self.index, self.sequence, self.read = index, sequence, sequence.prompt_tokens
+        self.index = index
+        self.sequence = sequence
+        self.num_sent_tokens = sequence.prompt_tokens  # deltas go on from this position
         decode = partial(tokenizer.decode, skip_special=skip_special)
         detokenizer = Detokenizer(decode, sequence.tokens if continues_text else [])
         self.text = AnswerText(detokenizer, stops, sequence.stop_tokens)
-        self.prompt_scores: list[Logprob | None] = [None]  # nothing predicts the first token
+        self.prompt_logprobs: list[Logprob | None] = [None]  # nothing predicts the first token
 
-    def score_prompt(self, alternatives: int) -> None:
-        tokens, scores, length = self.sequence.tokens, self.prompt_scores, self.sequence.prompt_tokens
+    @property
+    def scored_prompt(self) -> ScoredTokens:
+        return list(zip(self.sequence.tokens, self.prompt_logprobs, strict=False))
+
+    def collect_prompt_logprobs(self, num_logprobs: int) -> None:
+        """Has prefill fill `prompt_logprobs`. The positions of an image, whose ids are negative, get None."""
+        # The callback holds these and not `self`, so that it makes no reference cycle through the sequence.
+        tokens = self.sequence.tokens
+        prompt_tokens = self.sequence.prompt_tokens
+        prompt_logprobs = self.prompt_logprobs
 
         def observe(start: int, logits: Tensor) -> None:
-            following = tokens[start + 1 : min(length, start + 1 + len(logits))]
-            found = logprobs_of(logits[: len(following)], [max(0, token) for token in following], alternatives)
-            scores.extend(score if token >= 0 else None for token, score in zip(following, found, strict=True))
+            end = min(prompt_tokens, start + 1 + len(logits))
+            targets = tokens[start + 1 : end]
+            logprobs = logprobs_of(logits[: len(targets)], [max(0, token) for token in targets], num_logprobs)
+            for token, logprob in zip(targets, logprobs, strict=True):
+                prompt_logprobs.append(logprob if token >= 0 else None)
 
         self.sequence.observe = observe
 
-    def news(self) -> Delta | Exception | None:
-        """Since it was last asked. A stop string ends the sequence."""
-        sequence, delta = self.sequence, Delta(self.index)
+    def next_output(self) -> Delta | Exception | None:
+        """What has happened to the sequence since the last call, if anything. A stop string ends the sequence."""
+        sequence = self.sequence
         if sequence.error:
             return sequence.error
-        new, first = sequence.tokens[self.read :], self.read - sequence.prompt_tokens
-        self.read = len(sequence.tokens)
-        may_stop = self.read >= sequence.prompt_tokens + sequence.min_tokens
-        delta.text = self.text.add(new, bool(sequence.finish_reason), may_stop)
+        new_tokens = sequence.tokens[self.num_sent_tokens :]
+        new_logprobs = sequence.logprobs[self.num_sent_tokens - sequence.prompt_tokens :]
+        self.num_sent_tokens = len(sequence.tokens)
+
+        may_stop = self.num_sent_tokens >= sequence.prompt_tokens + sequence.min_tokens
+        text = self.text.add(new_tokens, is_last=bool(sequence.finish_reason), may_stop=may_stop)
         if self.text.has_stopped:
             sequence.finish_reason = "stop"
-        delta.scored, delta.finish_reason = (
-            list(zip(new, sequence.logprobs[first:], strict=False)),
-            sequence.finish_reason,
-        )
-        return delta if new or delta.finish_reason else None
+        if not new_tokens and not sequence.finish_reason:
+            return None
+        scored = list(zip(new_tokens, new_logprobs, strict=False))
+        return Delta(self.index, text, scored, sequence.finish_reason)
+
+
+@dataclass(frozen=True)
+class RunningRequest:
+    """The event loop's side of a request that the engine has been given."""
+
+    generations: list[Generation]
+    output_queue: OutputQueue
+    choices_per_prompt: int
+
+    async def deltas(self, keepalive_seconds: float | None = None) -> AsyncIterator[Delta]:
+        """Yields until every choice has finished. After `keepalive_seconds` of silence, it yields an empty delta."""
+        unfinished = len(self.generations)
+        while unfinished:
+            try:
+                output = await asyncio.wait_for(self.output_queue.get(), keepalive_seconds)
+            except TimeoutError:
+                output = Delta(index=0)
+            if isinstance(output, Exception):
+                # Raising one error object in many requests would chain all their tracebacks to it.
+                error = APIError.of(output)
+                raise APIError(error.status, str(error), error.code)
+            if output.finish_reason:
+                unfinished -= 1
+            yield output
+
+    async def results(self) -> list[Delta]:
+        """Waits for the end, and returns each choice as one delta."""
+        results = [Delta(generation.index) for generation in self.generations]
+        async for delta in self.deltas():
+            results[delta.index].extend(delta)
+        return results
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        sequences = [generation.sequence for generation in self.generations]
+        one_per_prompt = sequences[:: self.choices_per_prompt]
+        prompt_tokens = sum(sequence.prompt_tokens for sequence in one_per_prompt)
+        cached_tokens = sum(sequence.num_cached_tokens for sequence in one_per_prompt)
+        completion_tokens = sum(len(sequence.answer) for sequence in sequences)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }

@@ -1,4 +1,4 @@
-"""What a request passes before it is parsed: the key, and the limits on its size."""
+"""The checks that a request passes before it is parsed: its API key, its size and its memory."""
 
 import asyncio
 import hmac
@@ -13,84 +13,114 @@ from snugfit.utils.units import format_size
 
 MAX_BODY_BYTES = 32 * MIB
 _BODY_SECONDS = 120
-_PER_REQUEST = 64 * 2**10
-_COPIES = 4  # of a body: as it came, as text, parsed, and with its images decoded
-_PER_VALUE = 160  # a JSON value as a Python object, parsed and then checked
-_OPEN = ("/", "/chat.js", "/chat.css", "/health", "/metrics", "/openapi.json")
+_BYTES_PER_REQUEST = 64 * 2**10
+_BODY_COPIES = 4  # as it came, as text, parsed, and with its images decoded
+_BYTES_PER_VALUE = 160  # a JSON value as a Python object, parsed and then checked
+_PUBLIC_PATHS = ("/", "/chat.js", "/chat.css", "/health", "/metrics", "/openapi.json")
 
 
 class MemoryQuota:
     """The memory that the plan sets aside for open requests."""
 
     def __init__(self) -> None:
-        self.left, self.lock = REQUEST_BYTES, threading.Lock()
+        self.available = REQUEST_BYTES
+        self.lock = threading.Lock()
 
 
 class Reservation:
-    """One request's part of it."""
+    """One request's part of the memory quota."""
 
-    def __init__(self, allowance: MemoryQuota) -> None:
-        self.allowance, self.taken = allowance, 0
+    def __init__(self, quota: MemoryQuota) -> None:
+        self.quota = quota
+        self.reserved = 0
 
-    def take(self, size: int, what: str) -> None:
-        if self.taken + size > REQUEST_BYTES:
-            most = format_size(REQUEST_BYTES)
-            raise APIError(413, f"{what} would take more than the {most} that requests may hold. Ask for less at once.")
-        with self.allowance.lock:
-            if size > self.allowance.left:
+    def reserve(self, size: int, subject: str) -> None:
+        """`subject` says what needs the memory, and begins the error's message."""
+        if self.reserved + size > REQUEST_BYTES:
+            limit = format_size(REQUEST_BYTES)
+            message = f"{subject} would take more than the {limit} that requests may hold. Ask for less at once."
+            raise APIError(413, message)
+        with self.quota.lock:
+            if size > self.quota.available:
                 raise APIError(429, "Other requests hold the server's memory. Try again shortly.")
-            self.allowance.left, self.taken = self.allowance.left - size, self.taken + size
+            self.quota.available -= size
+            self.reserved += size
 
-    def give_back(self) -> None:
-        with self.allowance.lock:
-            self.allowance.left, self.taken = self.allowance.left + self.taken, 0
+    def release(self) -> None:
+        with self.quota.lock:
+            self.quota.available += self.reserved
+            self.reserved = 0
 
 
 class Guards:
-    def __init__(self, app: ASGIApp, keys: list[str], allowance: MemoryQuota) -> None:
-        self.app, self.keys, self.allowance = app, [key.encode() for key in keys], allowance
+    """ASGI middleware. It reads the body within the limits, and leaves a Reservation in `request.state`."""
+
+    def __init__(self, app: ASGIApp, keys: list[str], quota: MemoryQuota) -> None:
+        self.app = app
+        self.keys = [key.encode() for key in keys]
+        self.quota = quota
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or (scope["path"] in _OPEN and scope["method"] in ("GET", "HEAD")):
-            return await self.app(scope, receive, send)
-        ticket = scope.setdefault("state", {})["ticket"] = Reservation(self.allowance)
+        if scope["type"] != "http" or (scope["path"] in _PUBLIC_PATHS and scope["method"] in ("GET", "HEAD")):
+            await self.app(scope, receive, send)
+            return
+        reservation = Reservation(self.quota)
+        scope.setdefault("state", {})["reservation"] = reservation
         try:
-            try:
-                self._check(Headers(scope=scope))
-                unread = [await _body(receive, ticket)]
-            except APIError as refusal:
-                return await refusal.response()(scope, receive, send)
-
-            async def replay() -> Message:
-                return unread.pop() if unread else await receive()
-
-            return await self.app(scope, replay, send)
+            await self._guarded_call(scope, receive, send, reservation)
         finally:
-            ticket.give_back()
+            reservation.release()
 
-    def _check(self, headers: Headers) -> None:
+    async def _guarded_call(self, scope: Scope, receive: Receive, send: Send, reservation: Reservation) -> None:
+        try:
+            headers = Headers(scope=scope)
+            self._check_key(headers)
+            _check_size(int(headers.get("content-length", 0)))
+            unread = [await _read_body(receive, reservation)]
+        except APIError as error:
+            await error.response()(scope, receive, send)
+            return
+
+        async def replay() -> Message:
+            """Gives the application the body that was read here, and then the connection's later messages."""
+            return unread.pop() if unread else await receive()
+
+        await self.app(scope, replay, send)
+
+    def _check_key(self, headers: Headers) -> None:
+        if not self.keys:
+            return
         scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        if self.keys and not (
-            scheme.lower() == b"bearer" and any(hmac.compare_digest(given, key) for key in self.keys)
-        ):
+        if scheme.lower() != b"bearer" or not any(hmac.compare_digest(given, key) for key in self.keys):
             raise APIError(401, "The API key is missing or wrong.", "invalid_api_key")
-        _check_size(int(headers.get("content-length", 0)))
 
 
-async def _body(receive: Receive, ticket: Reservation) -> Message:
-    ticket.take(_PER_REQUEST, "The request")
-    chunks, size = [], 0
+async def _read_body(receive: Receive, reservation: Reservation) -> Message:
+    """Returns the whole body as one message. The memory to parse it is reserved as it arrives."""
+    reservation.reserve(_BYTES_PER_REQUEST, "The request")
+    chunks = []
+    size = 0
     try:
         async with asyncio.timeout(_BODY_SECONDS):
-            while (message := await receive())["type"] == "http.request":
-                chunks.append(chunk := message.get("body", b""))
-                _check_size(size := size + len(chunk))
-                ticket.take(_COPIES * len(chunk) + _PER_VALUE * sum(map(chunk.count, b",[{")), "The values in the body")
+            while True:
+                message = await receive()
+                if message["type"] != "http.request":
+                    raise APIError(400, "The client left.")
+                chunk = message.get("body", b"")
+                chunks.append(chunk)
+                size += len(chunk)
+                _check_size(size)
+                reservation.reserve(_parsed_size(chunk), "The values in the body")
                 if not message.get("more_body"):
                     return {"type": "http.request", "body": b"".join(chunks)}
     except TimeoutError:
         raise APIError(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from None
-    raise APIError(400, "The client left.")
+
+
+def _parsed_size(chunk: bytes) -> int:
+    """Estimates the memory that a piece of JSON will take. Every nested value follows a comma or a bracket."""
+    values = chunk.count(b",") + chunk.count(b"[") + chunk.count(b"{")
+    return _BODY_COPIES * len(chunk) + _BYTES_PER_VALUE * values
 
 
 def _check_size(size: int) -> None:

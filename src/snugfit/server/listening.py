@@ -11,12 +11,16 @@ from snugfit.server.errors import APIError
 from snugfit.server.service import Service
 from snugfit.utils.errors import InputError
 
-_LAST_STEP_SECONDS = 20
+_LAST_STEP_SECONDS = 20  # for the engine's step that is running when the answers are aborted
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a taken port is found at once. Connections are refused until it is ready."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    """Takes the port without listening on it, so that connections are refused until the server is ready.
+
+    This is called before the model loads, so that a port that is in use is found at once.
+    """
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))
@@ -41,20 +45,22 @@ class Server(uvicorn.Server):
             ws="none",
         )
         super().__init__(config)
-        self.service, self.drain_seconds, self.when_ready = service, drain_seconds, when_ready
+        self.engine_loop = service.engine_loop
+        self.drain_seconds = drain_seconds
+        self.when_ready = when_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self.service.engine_loop.start()
+        self.engine_loop.start()
         await super().startup(sockets)
         self.when_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        why = APIError(503, "The server is shutting down.")
-        asyncio.get_running_loop().call_later(self.drain_seconds, self.service.engine_loop.give_up, why)
+        error = APIError(503, "The server is shutting down.")
+        asyncio.get_running_loop().call_later(self.drain_seconds, self.engine_loop.abort_all, error)
         await super().shutdown(sockets)
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         try:
             super().run(sockets)
         finally:
-            self.service.engine_loop.stop()
+            self.engine_loop.stop()

@@ -8,52 +8,73 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 log = logging.getLogger(__name__)
 
-MAX_CHOICES, MAX_ALTERNATIVES = 256, 20
-MAX_SCHEMA_DEPTH, MAX_SCHEMA_BYTES = 64, 2**18
+MAX_CHOICES = 256
+MAX_LOGPROBS = 20
+MAX_SCHEMA_DEPTH = 64
+MAX_SCHEMA_BYTES = 2**18
 _NOT_SUPPORTED = {
     "allowed_token_ids", "audio", "bad_words", "chat_template", "continue_final_message", "functions", "guided_choice",
     "guided_grammar", "guided_regex", "include_stop_str_in_output", "prompt_embeds", "structured_outputs", "suffix",
     "truncate_prompt_tokens", "use_beam_search",
 }  # fmt: skip
 _HARMLESS = {"user", "metadata", "store", "service_tier"}
-_noted: set[str] = set()
+_noted: set[str] = set()  # unknown fields that have been logged
 
 
-def _within_limits(value: dict[str, Any]) -> dict[str, Any]:
-    level: list[Any] = [value]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        inner = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [node for nodes in inner for node in nodes if isinstance(node, dict | list)]
-    if level or len(json.dumps(value, allow_nan=False)) > MAX_SCHEMA_BYTES:
+def _within_limits(schema: dict[str, Any]) -> dict[str, Any]:
+    if _is_too_deep(schema) or len(json.dumps(schema, allow_nan=False)) > MAX_SCHEMA_BYTES:
         raise ValueError(f"it may have {MAX_SCHEMA_DEPTH} levels and {MAX_SCHEMA_BYTES:,} characters")
-    return value
+    return schema
+
+
+def _is_too_deep(schema: dict[str, Any]) -> bool:
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        next_level = []
+        for node in level:
+            children = node.values() if isinstance(node, dict) else node
+            next_level += [child for child in children if isinstance(child, dict | list)]
+        level = next_level
+    return bool(level)
+
+
+def _url_as_object(value: Any) -> Any:
+    """Some clients send an image's URL as a bare string."""
+    return {"url": value} if isinstance(value, str) else value
 
 
 Schema = Annotated[dict[str, Any], AfterValidator(_within_limits)]
-Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Stop = Annotated[str, Field(max_length=256)]
 Stops = Annotated[list[Stop], Field(max_length=64)] | Stop
 
 
-class Part(BaseModel):
+class RequestObject(BaseModel):
+    """A JSON object anywhere in a request."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, values: Any) -> Any:
-        return (
-            {key: value for key, value in values.items() if value is not None} if isinstance(values, dict) else values
-        )
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value is not None}
 
 
-class Body(Part):
+class Body(RequestObject):
+    """The whole body of a request."""
+
     model: str | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _note_unknown(cls, values: Any) -> Any:
-        for key in values.keys() - cls.model_fields.keys() - _HARMLESS if isinstance(values, dict) else ():
+        """Refuses fields that are known but not supported, and logs other unknown ones once."""
+        if not isinstance(values, dict):
+            return values
+        for key in values.keys() - cls.model_fields.keys() - _HARMLESS:
             if values[key] and key in _NOT_SUPPORTED:
                 raise ValueError(f"{key} is not supported")
             if key not in _noted and len(key) < 64 and len(_noted) < 64:
@@ -62,20 +83,22 @@ class Body(Part):
         return values
 
 
-class JsonSchema(Part):
+class JsonSchema(RequestObject):
     definition: Schema = Field(default={}, alias="schema")
 
 
-class ResponseFormat(Part):
+class ResponseFormat(RequestObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class StreamOptions(Part):
+class StreamOptions(RequestObject):
     include_usage: bool = False
 
 
-class Generating(Body):
+class SamplingBody(Body):
+    """The fields that chats and completions have in common."""
+
     max_tokens: Count | None = None
     min_tokens: Count = 0
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
@@ -92,7 +115,7 @@ class Generating(Body):
     stop_token_ids: list[Count] = Field(default=[], max_length=1024)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    prompt_logprobs: Alternatives | None = None
+    prompt_logprobs: NumLogprobs | None = None
     response_format: ResponseFormat | None = None
     guided_json: Schema | None = None
     cache_salt: str = Field(default="", max_length=1024)
@@ -101,45 +124,49 @@ class Generating(Body):
 
     @property
     def answer_schema(self) -> dict[str, Any] | None:
-        if not (wanted := self.response_format) or wanted.type == "text":
+        """The JSON schema that the answer must follow, if any."""
+        response_format = self.response_format
+        if not response_format or response_format.type == "text":
             return self.guided_json
-        return (wanted.json_schema and wanted.json_schema.definition) or {"type": "object"}
+        if response_format.json_schema and response_format.json_schema.definition:
+            return response_format.json_schema.definition
+        return {"type": "object"}
 
 
-class CompletionBody(Generating):
+class CompletionBody(SamplingBody):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     max_tokens: Count | None = 16
     echo: bool = False
-    logprobs: Alternatives | None = None
+    logprobs: NumLogprobs | None = None
     best_of: int | None = None
     add_special_tokens: bool = True
 
 
-class ImageUrl(Part):
+class ImageUrl(RequestObject):
     url: str
 
 
-class TextPart(Part):
+class TextPart(RequestObject):
     type: Literal["text"]
     text: str
 
 
-class ImagePart(Part):
+class ImagePart(RequestObject):
     type: Literal["image_url"]
-    image_url: Annotated[ImageUrl, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
+    image_url: Annotated[ImageUrl, BeforeValidator(_url_as_object)]
 
 
-class Call(Part):
+class Call(RequestObject):
     name: str
     arguments: str | Schema = "{}"
 
 
-class ToolCall(Part):
+class ToolCall(RequestObject):
     id: str = ""
     function: Call
 
 
-class ChatMessage(Part):
+class ChatMessage(RequestObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = ""
     name: str | None = None
@@ -147,33 +174,33 @@ class ChatMessage(Part):
     tool_call_id: str | None = None
 
 
-class Function(Part):
+class Function(RequestObject):
     name: str = Field(pattern=r"^[\w.-]{1,128}$")
     description: str = ""
     parameters: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-class Tool(Part):
+class Tool(RequestObject):
     type: Literal["function"] = "function"
     function: Function
 
 
-class Conversation(Part):
+class ChatTemplateFields(RequestObject):
     tools: list[Tool] = Field(default=[], max_length=128)
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[Literal["enable_thinking", "thinking", "documents", "date_string"], Any] = {}
 
 
-class ChatBody(Generating, Conversation):
+class ChatBody(SamplingBody, ChatTemplateFields):
     messages: list[ChatMessage] = Field(min_length=1)
     max_completion_tokens: Count | None = None
     logprobs: bool = False
-    top_logprobs: Alternatives | None = None
+    top_logprobs: NumLogprobs | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
 
 
-class TokenizeBody(Body, Conversation):
+class TokenizeBody(Body, ChatTemplateFields):
     prompt: str | None = None
     messages: list[ChatMessage] = []
     add_special_tokens: bool = True
@@ -184,7 +211,7 @@ class DetokenizeBody(Body):
 
 
 class WorkerBody(Body):
-    """LLaVA's own, with its defaults."""
+    """The body of a request to a LLaVA worker, with LLaVA's defaults."""
 
     prompt: str
     images: list[str] = []

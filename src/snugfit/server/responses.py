@@ -1,19 +1,17 @@
-"""The envelope of an answer, whole or as server-sent events."""
+"""The fields that every response starts with, and responses that stream server-sent events."""
 
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
 from snugfit.server.errors import APIError
-from snugfit.server.generation import Delta, Generation
-from snugfit.server.logprobs import Scored
-from snugfit.server.requests import Generating
-from snugfit.server.service import Run
+from snugfit.server.generation import Delta, RunningRequest
+from snugfit.server.requests import SamplingBody
 
 Choice = dict[str, Any]
 
@@ -22,29 +20,28 @@ def envelope(prefix: str, kind: str, model: str) -> dict[str, Any]:
     return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
 
-def scored_prompt(generation: Generation) -> Scored:
-    return list(zip(generation.sequence.tokens, generation.prompt_scores, strict=False))
-
-
-async def streamed(
-    run: Run, body: Generating, head: dict[str, Any], choices: Callable[[Delta], Iterable[Choice]]
+async def streaming_response(
+    running: RunningRequest, body: SamplingBody, head: dict[str, Any], to_choice: Callable[[Delta], Choice | None]
 ) -> Response:
-    deltas = run.deltas()
-    first = await anext(deltas)  # a prompt that fails still gets its own status
+    """Sends an event for each delta that `to_choice` makes a choice of. Every event starts with `head`."""
+    deltas = running.deltas()
+    first = await anext(deltas)  # before the headers are sent, so that a prompt that fails gets its own status
 
-    def events(delta: Delta) -> str:
-        return "".join(_event(head | {"choices": [choice]}) for choice in choices(delta))
+    def event_for(delta: Delta) -> str:
+        choice = to_choice(delta)
+        return _event(head | {"choices": [choice]}) if choice else ""
 
     async def stream() -> AsyncIterator[str]:
         try:
-            yield events(first)
+            yield event_for(first)
             async for delta in deltas:
-                if text := events(delta):
-                    yield text
+                event = event_for(delta)
+                if event:
+                    yield event
             if body.stream_options.include_usage:
-                yield _event(head | {"choices": [], "usage": run.usage})
-        except APIError as refusal:
-            yield _event(refusal.body)
+                yield _event(head | {"choices": [], "usage": running.usage})
+        except APIError as error:
+            yield _event(error.body)
         yield "data: [DONE]\n\n"
 
     return StreamingResponse(stream(), media_type="text/event-stream", headers={"cache-control": "no-cache"})

@@ -1,9 +1,9 @@
-"""What the routes share: from a request's options to running generations."""
+"""The state that all routes use, and the way from a request's options to its running generations."""
 
 import asyncio
 import random
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,23 +13,37 @@ from fastapi import Depends, Request
 
 from snugfit.config.constants import MIB
 from snugfit.engine.defaults import default_sampling
+from snugfit.engine.grammar import Grammar
 from snugfit.engine.loading import LoadedEngine
 from snugfit.engine.prompts import InputProcessor, Prompt
+from snugfit.engine.sampler import SamplingParams
 from snugfit.engine.sequence import Sequence
+from snugfit.model.tokenizer import Tokenizer
 from snugfit.server.engine_loop import EngineLoop
 from snugfit.server.errors import APIError
-from snugfit.server.generation import Delta, Generation, Outbox
+from snugfit.server.generation import Generation, OutputQueue, RunningRequest
 from snugfit.server.guards import MemoryQuota, Reservation
 from snugfit.server.logprobs import LogprobFormatter
 from snugfit.server.metrics import Metrics
-from snugfit.server.requests import MAX_CHOICES, Body, Generating
+from snugfit.server.requests import MAX_CHOICES, Body, SamplingBody
 from snugfit.utils.errors import InputError
 
 T = TypeVar("T")
 
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_PER_TOKEN, _PER_SCORE, _PER_SCHEMA, _PER_SCHEMA_CHARACTER = 48, 800, MIB // 4, 200  # bytes
-_DEFAULT_SCORED_TOKENS = 2048
+_SAMPLING_FIELDS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+_BYTES_PER_TOKEN = 48
+_BYTES_PER_LOGPROB = 800
+_BYTES_PER_SCHEMA = MIB // 4
+_BYTES_PER_SCHEMA_CHARACTER = 200
+_MAX_TOKENS_WITH_LOGPROBS = 2048  # the default, since memory for the logprobs is reserved in advance
 
 
 @dataclass(frozen=True)
@@ -45,162 +59,173 @@ class ServiceConfig:
 
 @dataclass(frozen=True)
 class RequestOptions:
-    """What the routes name differently."""
+    """The options that each route reads from other fields of its body."""
 
     max_tokens: int | None
-    alternatives: int | None = None
-    prompt_alternatives: int | None = None
+    num_logprobs: int | None = None
+    num_prompt_logprobs: int | None = None
     schema: dict[str, Any] | None = None
-    continues_text: bool = False
+    continues_text: bool = False  # the answer is decoded as what follows the prompt, and not as a new message
 
 
 class Service:
-    def __init__(self, loaded: LoadedEngine, options: ServiceConfig) -> None:
-        self.engine, self.plan, self.options, self.name = loaded.engine, loaded.plan, options, options.names[0]
-        self.prompts, self.allowance = InputProcessor(self.engine, loaded.config.model), MemoryQuota()
-        self.sampling = default_sampling(self.prompts.meta_model, always_samples=True)
+    def __init__(self, loaded: LoadedEngine, config: ServiceConfig) -> None:
+        self.config = config
+        self.name = config.names[0]
+        self.engine = loaded.engine
+        self.plan = loaded.plan
+        self.processor = InputProcessor(self.engine, loaded.config.model)
+        self.memory_quota = MemoryQuota()
+
+        meta_model = self.processor.meta_model
+        self.default_sampling = default_sampling(meta_model, always_samples=True)
+        self.image_token_id: Any = getattr(meta_model.model.config, "image_token_id", None)
+        self.use_im_start_end = bool(meta_model.checkpoint.stored_config.get("mm_use_im_start_end"))
+
         self.metrics = Metrics(self.name, self.engine.scheduler)
         self.engine_loop = EngineLoop(self.engine, self.metrics)
-        self.unfinished = 0  # sequences
-        self._rng = random.Random(options.seed)
-        self._reader = ThreadPoolExecutor(1, "snugfit-prompts")  # one prompt's memory at a time
-        self._watchers: set[asyncio.Task[None]] = set()
-
-    @cached_property
-    def spelling(self) -> LogprobFormatter:
-        return LogprobFormatter(self.prompts)
-
-    def check(self, body: Body, sequences: int = 0) -> None:
-        if body.model and body.model not in self.options.names:
-            raise APIError(404, f"The model {body.model!r:.200} is not served here. {self.name} is.", "model_not_found")
-        if self.engine_loop.death:
-            raise APIError(503, str(self.engine_loop.death))
-        room = self.options.max_queue + self.plan.max_num_seqs
-        if sequences > min(room, MAX_CHOICES):
-            raise InputError(f"A request may ask for {min(room, MAX_CHOICES)} choices, over all its prompts.")
-        if self.unfinished + sequences > room:
-            raise APIError(429, f"The queue of {self.options.max_queue} is full. Try again shortly.")
-
-    async def read(self, work: Callable[[], T]) -> T:
-        """Templates, tokenizers and grammars would hold up the event loop."""
-        return await asyncio.get_running_loop().run_in_executor(self._reader, work)
-
-    async def start(
-        self, request: Request, body: Generating, prompts: list[Prompt], request_options: RequestOptions
-    ) -> "Run":
-        """Whenever the connection ends, so do its sequences."""
-        generations = await self.read(lambda: self._generations(request.state.ticket, body, prompts, request_options))
-        self.check(body, len(generations))
-        run = Run(generations, Outbox(), body.n)
-        self.unfinished += len(generations)
-        self.engine_loop.submit(generations, run.outbox)
-        self._watchers.add(watcher := asyncio.create_task(self._end_with(request, run)))
-        watcher.add_done_callback(self._watchers.discard)
-        return run
-
-    async def _end_with(self, request: Request, run: "Run") -> None:
-        try:
-            while (await request.receive())["type"] != "http.disconnect":  # which also follows a whole response
-                pass
-        finally:
-            self.unfinished -= len(run.generations)
-            self.engine_loop.cancel(run.generations)
-            run.outbox.put_nowait(APIError(400, "The client left."))
-
-    def _generations(
-        self, ticket: Reservation, body: Generating, prompts: list[Prompt], request_options: RequestOptions
-    ) -> list[Generation]:
-        self.prompts.ids([*body.logit_bias, *body.stop_token_ids])
-        given = {key: value for key in _SAMPLING if (value := getattr(body, key)) is not None}
-        given |= {"top_k": max(0, given["top_k"])} if "top_k" in given else {}
-        sampling = replace(self.sampling, **given, logit_bias=tuple(body.logit_bias.items()))
-        stop_tokens = frozenset(body.stop_token_ids) | (frozenset() if body.ignore_eos else self.prompts.stop_tokens)
-        stops = [body.stop] if isinstance(body.stop, str) else body.stop
-        usual = sys.maxsize if request_options.alternatives is None else _DEFAULT_SCORED_TOKENS
-        grammar = None
-        if request_options.schema is not None:
-            ticket.take(_PER_SCHEMA + _PER_SCHEMA_CHARACTER * len(str(request_options.schema)), "Its schema")
-            grammar = self.prompts.grammars.for_schema(request_options.schema)
-        generations = []
-        for index, prompt in enumerate(prompt for prompt in prompts for _ in range(body.n)):
-            seed = self._rng.getrandbits(64) if body.seed is None else body.seed % 2**64 + index % body.n * 2**64
-            sequence = Sequence(
-                prompt.tokens,
-                usual if request_options.max_tokens is None else request_options.max_tokens,
-                sampling,
-                stop_tokens,
-                random.Random(seed),
-                prompt.multimodal_items,
-                body.min_tokens,
-                grammar and grammar.copy(),
-                request_options.alternatives,
-                salt=body.cache_salt.encode(errors="replace"),
-            )
-            self.engine.fit(sequence)
-            ticket.take(_memory_of(sequence, request_options), "Its prompts and log-probabilities")
-            generation = Generation(
-                index, sequence, self.prompts.tokenizer, stops, request_options.continues_text, body.skip_special_tokens
-            )
-            if request_options.prompt_alternatives is not None:
-                generation.score_prompt(request_options.prompt_alternatives)
-            generations.append(generation)
-        return generations
-
-
-@dataclass(frozen=True)
-class Run:
-    generations: list[Generation]
-    outbox: Outbox
-    choices: int  # for each prompt
-
-    async def deltas(self, patience: float | None = None) -> AsyncIterator[Delta]:
-        """With `patience`, an empty one comes after that many seconds of silence."""
-        left = len(self.generations)
-        while left:
-            try:
-                news = await (asyncio.wait_for(self.outbox.get(), patience) if patience else self.outbox.get())
-            except TimeoutError:
-                news = Delta(0)
-            if isinstance(news, Exception):
-                raise APIError(*_copied(APIError.of(news)))
-            left -= bool(news.finish_reason)
-            yield news
-
-    async def whole(self) -> list[Delta]:
-        results = [Delta(generation.index) for generation in self.generations]
-        async for delta in self.deltas():
-            results[delta.index].extend(delta)
-        return results
+        self.num_unfinished = 0  # sequences
+        self._rng = random.Random(config.seed)
+        self._executor = ThreadPoolExecutor(1, "snugfit-prompts")  # one prompt's memory at a time
+        self._disconnect_tasks: set[asyncio.Task[None]] = set()  # asyncio holds tasks only weakly
 
     @property
-    def usage(self) -> dict[str, Any]:
-        sequences = [generation.sequence for generation in self.generations]
-        firsts = sequences[:: self.choices]
-        prompt, answer = sum(s.prompt_tokens for s in firsts), sum(len(s.answer) for s in sequences)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": answer,
-            "total_tokens": prompt + answer,
-            "prompt_tokens_details": {"cached_tokens": sum(sequence.num_cached_tokens for sequence in firsts)},
-        }
+    def tokenizer(self) -> Tokenizer:
+        return self.processor.tokenizer
+
+    @cached_property
+    def logprob_formatter(self) -> LogprobFormatter:
+        return LogprobFormatter(self.processor)
+
+    def check(self, body: Body, num_sequences: int = 0) -> None:
+        """Raises unless the body's model is served here, the engine is alive, and the queue takes the sequences."""
+        if body.model and body.model not in self.config.names:
+            raise APIError(404, f"The model {body.model!r:.200} is not served here. {self.name} is.", "model_not_found")
+        if self.engine_loop.fatal_error:
+            raise APIError(503, str(self.engine_loop.fatal_error))
+        capacity = self.config.max_queue + self.plan.max_num_seqs
+        max_choices = min(capacity, MAX_CHOICES)
+        if num_sequences > max_choices:
+            raise InputError(f"A request may ask for {max_choices} choices, over all its prompts.")
+        if self.num_unfinished + num_sequences > capacity:
+            raise APIError(429, f"The queue of {self.config.max_queue} is full. Try again shortly.")
+
+    async def in_thread(self, function: Callable[[], T]) -> T:
+        """Runs what would hold up the event loop, such as a template, a tokenizer or a grammar."""
+        return await asyncio.get_running_loop().run_in_executor(self._executor, function)
+
+    async def start(
+        self, request: Request, body: SamplingBody, prompts: list[Prompt], options: RequestOptions
+    ) -> RunningRequest:
+        """Submits `body.n` sequences for each prompt. Whenever the connection ends, so do they."""
+        reservation = request.state.reservation
+        generations = await self.in_thread(lambda: self._make_generations(reservation, body, prompts, options))
+        self.check(body, len(generations))  # again, since other requests may have filled the queue meanwhile
+        running = RunningRequest(generations, OutputQueue(), choices_per_prompt=body.n)
+        self.num_unfinished += len(generations)
+        self.engine_loop.submit(generations, running.output_queue)
+
+        task = asyncio.create_task(self._cancel_on_disconnect(request, running))
+        self._disconnect_tasks.add(task)
+        task.add_done_callback(self._disconnect_tasks.discard)
+        return running
+
+    async def _cancel_on_disconnect(self, request: Request, running: RunningRequest) -> None:
+        """ASGI also reports a disconnect once the whole response is sent, so this ends every request."""
+        try:
+            message = await request.receive()
+            while message["type"] != "http.disconnect":
+                message = await request.receive()
+        finally:
+            self.num_unfinished -= len(running.generations)
+            self.engine_loop.cancel(running.generations)
+            running.output_queue.put_nowait(APIError(400, "The client left."))
+
+    def _make_generations(
+        self, reservation: Reservation, body: SamplingBody, prompts: list[Prompt], options: RequestOptions
+    ) -> list[Generation]:
+        self.processor.ids([*body.logit_bias, *body.stop_token_ids])  # this refuses ids outside the vocabulary
+        sampling = self._sampling_params(body)
+        stop_tokens = frozenset(body.stop_token_ids)
+        if not body.ignore_eos:
+            stop_tokens |= self.processor.stop_tokens
+        grammar = self._grammar(options.schema, reservation)
+
+        generations: list[Generation] = []
+        for prompt in prompts:
+            for choice in range(body.n):
+                sequence = Sequence(
+                    tokens=prompt.tokens,
+                    max_tokens=_max_tokens(options),
+                    sampling=sampling,
+                    stop_tokens=stop_tokens,
+                    rng=random.Random(self._seed(body.seed, choice)),
+                    multimodal_items=prompt.multimodal_items,
+                    min_tokens=body.min_tokens,
+                    grammar=grammar.copy() if grammar else None,
+                    num_logprobs=options.num_logprobs,
+                    salt=body.cache_salt.encode(errors="replace"),
+                )
+                self.engine.fit(sequence)
+                reservation.reserve(_memory_of(sequence, options), "Its prompts and log-probabilities")
+                generations.append(self._generation(len(generations), sequence, body, options))
+        return generations
+
+    def _generation(self, index: int, sequence: Sequence, body: SamplingBody, options: RequestOptions) -> Generation:
+        generation = Generation(
+            index,
+            sequence,
+            self.tokenizer,
+            stops=[body.stop] if isinstance(body.stop, str) else body.stop,
+            continues_text=options.continues_text,
+            skip_special=body.skip_special_tokens,
+        )
+        if options.num_prompt_logprobs is not None:
+            generation.collect_prompt_logprobs(options.num_prompt_logprobs)
+        return generation
+
+    def _sampling_params(self, body: SamplingBody) -> SamplingParams:
+        """The model's defaults, with the fields that the request gives in their place."""
+        overrides = {}
+        for name in _SAMPLING_FIELDS:
+            value = getattr(body, name)
+            if value is not None:
+                overrides[name] = value
+        if body.top_k == -1:  # vLLM's way to turn it off
+            overrides["top_k"] = 0
+        return replace(self.default_sampling, **overrides, logit_bias=tuple(body.logit_bias.items()))
+
+    def _grammar(self, schema: dict[str, Any] | None, reservation: Reservation) -> Grammar | None:
+        if schema is None:
+            return None
+        reservation.reserve(_BYTES_PER_SCHEMA + _BYTES_PER_SCHEMA_CHARACTER * len(str(schema)), "Its schema")
+        return self.processor.grammars.for_schema(schema)
+
+    def _seed(self, request_seed: int | None, choice: int) -> int:
+        """The choice's number goes above the request's 64 bits, so that no two pairs of them give the same seed."""
+        if request_seed is None:
+            return self._rng.getrandbits(64)
+        return request_seed % 2**64 + choice * 2**64
 
 
-def _copied(refusal: APIError) -> tuple[int, str, str | None]:
-    """Raising one error in many requests would chain all their tracebacks to it."""
-    return refusal.status, str(refusal), refusal.code
+def _max_tokens(options: RequestOptions) -> int:
+    if options.max_tokens is not None:
+        return options.max_tokens
+    return sys.maxsize if options.num_logprobs is None else _MAX_TOKENS_WITH_LOGPROBS
 
 
-def _memory_of(sequence: Sequence, request_options: RequestOptions) -> int:
-    scored = (
-        (sequence.max_tokens, request_options.alternatives),
-        (sequence.prompt_tokens, request_options.prompt_alternatives),
-    )
-    scores = sum(tokens * (1 + alternatives) for tokens, alternatives in scored if alternatives is not None)
-    return _PER_TOKEN * sequence.prompt_tokens + _PER_SCORE * scores
+def _memory_of(sequence: Sequence, options: RequestOptions) -> int:
+    """The bytes that a sequence's prompt and logprobs may come to."""
+    logprobs = 0
+    if options.num_logprobs is not None:
+        logprobs += sequence.max_tokens * (1 + options.num_logprobs)
+    if options.num_prompt_logprobs is not None:
+        logprobs += sequence.prompt_tokens * (1 + options.num_prompt_logprobs)
+    return _BYTES_PER_TOKEN * sequence.prompt_tokens + _BYTES_PER_LOGPROB * logprobs
 
 
 async def _service_of(request: Request) -> Service:
     return request.app.state.service
 
 
-Served = Annotated[Service, Depends(_service_of)]
+ServiceDep = Annotated[Service, Depends(_service_of)]  # FastAPI passes the Service to a parameter of this type

@@ -9,9 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.config.engine_config import (
-    EngineConfig,
-)
+from snugfit.config.engine_config import EngineConfig
 from snugfit.config.settings import Settings
 from snugfit.engine.loading import load_engine
 from snugfit.formats.layouts import Catalog
@@ -38,47 +36,53 @@ class ServerConfig:
 def serve(
     model: str,
     config: EngineConfig,
-    options: ServiceConfig,
-    setup: ServerConfig,
+    service_config: ServiceConfig,
+    server_config: ServerConfig,
     announce: Callable[[str, Service], None],
 ) -> bool:
-    """Returns once it has been stopped, with whether the engine was still alive."""
-    template = setup.chat_template and _template(setup.chat_template)
+    """Serves until a signal stops it, and returns whether the engine was still alive."""
+    template = _read_template(server_config.chat_template) if server_config.chat_template else None
     with ExitStack() as exit_stack:
-        listener = exit_stack.enter_context(bind(setup.host, setup.port))
+        listener = exit_stack.enter_context(bind(server_config.host, server_config.port))
         address, port = listener.getsockname()[:2]
-        if not (ipaddress.ip_address(address).is_loopback or options.api_keys):
+        if not (ipaddress.ip_address(address).is_loopback or service_config.api_keys):
             log.warning("Anyone who can reach %s can use this server. --api-key limits that.", address)
+
         loaded = load_engine(model, config)
         exit_stack.enter_context(loaded.exit_stack)
-        service = Service(loaded, options)
-        tokenizer = service.prompts.tokenizer
+        service = Service(loaded, service_config)
+        tokenizer = service.tokenizer
         if template:
             tokenizer.backend.chat_template = template
             tokenizer.render([{"role": "user", "content": "Hi"}], awaiting_answer=True)  # a broken one is refused now
-        own = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-        url = f"http://{f'[{own}]' if ':' in own else own}:{port}"
+        url = _local_url(address, port)
 
         def when_ready() -> None:
-            if setup.controller:
-                (heartbeat := Heartbeat(service, setup.controller, setup.worker or url)).start()
+            if server_config.controller:
+                heartbeat = Heartbeat(service, server_config.controller, server_config.worker or url)
+                heartbeat.start()
                 exit_stack.callback(heartbeat.stopping.set)
             announce(url, service)
 
+        server = Server(service, server_config.shutdown_timeout, when_ready)
         with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has drained
-            Server(service, setup.shutdown_timeout, when_ready).run([listener])
-        return not service.engine_loop.death
+            server.run([listener])
+        return not service.engine_loop.fatal_error
 
 
-def serving_config(model: str, settings: Settings, setup: ServerConfig) -> EngineConfig:
-    if _loads_in_4bit(model, setup.quantization):
+def serving_config(model: str, settings: Settings, server_config: ServerConfig) -> EngineConfig:
+    if _loads_in_4bit(model, server_config.quantization):
         settings = replace(settings, load_in_4bit=True)
     config = replace(settings, serving=True).resolve()
-    return replace(config, cache=replace(config.cache, enable_prefix_caching=setup.enable_prefix_caching))
+    cache = replace(config.cache, enable_prefix_caching=server_config.enable_prefix_caching)
+    return replace(config, cache=cache)
 
 
 def _loads_in_4bit(model: str, quantization: str | None) -> bool:
-    """Otherwise --quantization and --model-format must agree with the checkpoint, which says what it is."""
+    """Whether --quantization asks for a float checkpoint to be quantized as it loads.
+
+    Any other value of it, or of --model-format, must agree with the checkpoint's format.
+    """
     stated = str(quantization).lower().replace("_marlin", "").replace("_", "-")
     if stated in ("none", "hf", "auto"):
         return False
@@ -92,7 +96,16 @@ def _loads_in_4bit(model: str, quantization: str | None) -> bool:
     return False
 
 
-def _template(given: str) -> str:
+def _local_url(address: str, port: int) -> str:
+    """The URL at which this machine reaches a server that is bound to that address."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    if ":" in host:
+        host = f"[{host}]"
+    return f"http://{host}:{port}"
+
+
+def _read_template(given: str) -> str:
+    """--chat-template takes the name of a file, or the template itself."""
     if "{" in given and not os.path.isfile(given):  # noqa: PTH113 (Path fails on a text too long for a name)
         return given
     try:

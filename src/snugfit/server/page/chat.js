@@ -1,146 +1,223 @@
-// Text from the model and the user only ever becomes textContent.
-const byId = (id) => document.getElementById(id);
-const PARTS = ["weights", "vision", "cache", "scratch"];
-let messages = [];
-let attached = [];
-let answering = null;
+// Text from the model and the user only ever becomes textContent, so it is never read as HTML.
 
-function add(parent, tag, className = "", text = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
+// The kinds of memory in a plan, each with its label.
+const MEMORY_KINDS = { weights: "weights", vision: "vision", cache: "KV cache", scratch: "process and scratch" };
+
+let messages = []; // the chat so far, as the API takes it
+let attachedImages = []; // data URLs, for the next message
+let abortController = null; // of the answer that is being written
+
+function byId(id) {
+  return document.getElementById(id);
 }
 
-function addImage(parent, src) {
-  return Object.assign(add(parent, "img"), { src, alt: "Attached image" });
+function addElement(parent, tag, className = "", text = "") {
+  const element = document.createElement(tag);
+  element.className = className;
+  element.textContent = text;
+  parent.append(element);
+  return element;
+}
+
+function addImage(parent, url) {
+  const image = addElement(parent, "img");
+  image.src = url;
+  image.alt = "Attached image";
+  return image;
 }
 
 function showText(parent, text) {
   parent.replaceChildren();
-  text.split(/^ *```.*\n?/m).forEach((part, place) => add(parent, place % 2 ? "code" : "span", "", part));
+  // Every second part lies between two code fences.
+  text.split(/^ *```.*\n?/m).forEach((part, index) => {
+    const tag = index % 2 === 1 ? "code" : "span";
+    addElement(parent, tag, "", part);
+  });
 }
 
-function size(bytes) {
-  return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(2)} GiB` : `${(bytes / 2 ** 20).toFixed(1)} MiB`;
+function showProblem(message) {
+  byId("problem").textContent = message;
 }
 
-async function call(path, options = {}) {
+// The API
+
+async function callApi(path, options = {}) {
   const headers = { "content-type": "application/json" };
-  if (byId("key").value) headers.authorization = `Bearer ${byId("key").value}`;
+  const key = byId("key").value;
+  if (key) headers.authorization = `Bearer ${key}`;
   const response = await fetch(path, { ...options, headers });
   if (response.status === 401) byId("key-field").hidden = false;
-  if (!response.ok) throw new Error((await response.json()).error.message);
+  if (!response.ok) {
+    const body = await response.json();
+    throw new Error(body.error.message);
+  }
   return response;
 }
 
-async function showPlan() {
-  try {
-    const plan = await (await call("plan")).json();
-    byId("problem").textContent = "";
-    byId("model").textContent = `${plan.model}, with a context of ${plan.max_model_len.toLocaleString("en")} tokens`;
-    byId("attach").hidden = !plan.image_tokens;
-    byId("memory").replaceChildren();
-    for (const device of plan.devices) {
-      const row = add(byId("memory"), "div", "", `${device.name}: ${size(device.total_bytes)} of ${size(device.budget_bytes)}`);
-      const bar = add(row, "div", "bar");
-      for (const part of PARTS.filter((part) => device[`${part}_bytes`])) {
-        add(bar, "i", part).style.width = `${(100 * device[`${part}_bytes`]) / device.budget_bytes}%`;
-        add(row, "span", `legend ${part}`, `${part === "scratch" ? "process and scratch" : part} ${size(device[`${part}_bytes`])}`);
-        row.append(" ");
-      }
-    }
-  } catch (error) {
-    byId("problem").textContent = error.message;
-  }
-}
-
-async function* events(response) {
+async function* serverSentEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
-    const whole = (rest + chunk.value).split("\n\n");
-    rest = whole.pop();
-    for (const data of whole.map((event) => event.slice("data: ".length))) {
+  let incomplete = "";
+  while (true) {
+    const chunk = await reader.read();
+    if (chunk.done) return;
+    const events = (incomplete + chunk.value).split("\n\n");
+    incomplete = events.pop();
+    for (const event of events) {
+      const data = event.slice("data: ".length);
       if (data !== "[DONE]") yield JSON.parse(data);
     }
   }
 }
 
-async function answer(asked, turn, signal) {
-  const [text, speed] = [add(turn, "p"), add(turn, "div", "speed", "Reading…")];
-  const temperature = Number(byId("temperature").value);
-  const body = JSON.stringify({ messages: asked, temperature, stream: true, stream_options: { include_usage: true } });
-  let [tokens, first, ending, written] = [0, 0, "", ""];
-  const showSpeed = () => {
-    const rate = tokens > 1 ? ` at ${((1000 * (tokens - 1)) / (performance.now() - first)).toFixed(1)} a second` : "";
-    speed.textContent = `${tokens} tokens${rate}${ending}`;
-  };
+// The memory plan
+
+function formatSize(bytes) {
+  if (bytes >= 2 ** 30) return `${(bytes / 2 ** 30).toFixed(2)} GiB`;
+  return `${(bytes / 2 ** 20).toFixed(1)} MiB`;
+}
+
+function showDevice(device) {
+  const title = `${device.name}: ${formatSize(device.total_bytes)} of ${formatSize(device.budget_bytes)}`;
+  const row = addElement(byId("memory"), "div", "", title);
+  const bar = addElement(row, "div", "bar");
+  for (const [kind, label] of Object.entries(MEMORY_KINDS)) {
+    const bytes = device[`${kind}_bytes`];
+    if (!bytes) continue;
+    const segment = addElement(bar, "i", kind);
+    segment.style.width = `${(100 * bytes) / device.budget_bytes}%`;
+    addElement(row, "span", `legend ${kind}`, `${label} ${formatSize(bytes)}`);
+    row.append(" ");
+  }
+}
+
+async function showPlan() {
   try {
-    for await (const event of events(await call("v1/chat/completions", { method: "POST", body, signal }))) {
+    const response = await callApi("plan");
+    const plan = await response.json();
+    showProblem("");
+    byId("model").textContent = `${plan.model}, with a context of ${plan.max_model_len.toLocaleString("en")} tokens`;
+    byId("attach").hidden = !plan.image_tokens;
+    byId("memory").replaceChildren();
+    for (const device of plan.devices) showDevice(device);
+  } catch (error) {
+    showProblem(error.message);
+  }
+}
+
+// The chat
+
+function formatSpeed(tokens, firstTokenAt) {
+  if (tokens <= 1) return `${tokens} tokens`;
+  const seconds = (performance.now() - firstTokenAt) / 1000;
+  return `${tokens} tokens at ${((tokens - 1) / seconds).toFixed(1)} a second`;
+}
+
+// Writes the answer into `turn` as it arrives, and returns its text, also if the user stops it.
+async function streamAnswer(chat, turn, signal) {
+  const turns = byId("turns");
+  const paragraph = addElement(turn, "p");
+  const speed = addElement(turn, "div", "speed", "Reading…");
+  const body = JSON.stringify({
+    messages: chat,
+    temperature: Number(byId("temperature").value),
+    stream: true,
+    stream_options: { include_usage: true },
+  });
+  let text = "";
+  let tokens = 0;
+  let firstTokenAt = 0;
+  let ending = "";
+  try {
+    const response = await callApi("v1/chat/completions", { method: "POST", body, signal });
+    for await (const event of serverSentEvents(response)) {
       if (event.error) throw new Error(event.error.message);
-      const turns = byId("turns");
-      const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
-      first ||= performance.now();
-      tokens = event.usage?.completion_tokens ?? tokens + 1;
-      showText(text, (written += event.choices[0]?.delta.content ?? ""));
-      if (event.choices[0]?.finish_reason === "length") ending = ", cut at the end of the context";
-      showSpeed();
-      if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
+      const wasAtBottom = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+      if (!firstTokenAt) firstTokenAt = performance.now();
+      // Each event counts as one token, until the last gives the exact number and no choice.
+      tokens = event.usage ? event.usage.completion_tokens : tokens + 1;
+      const choice = event.choices[0];
+      text += choice?.delta.content ?? "";
+      if (choice?.finish_reason === "length") ending = ", cut at the end of the context";
+      showText(paragraph, text);
+      speed.textContent = formatSpeed(tokens, firstTokenAt) + ending;
+      if (wasAtBottom) turns.scrollTop = turns.scrollHeight;
     }
   } catch (error) {
     if (!signal.aborted) throw error;
-    ending = ", stopped";
-    showSpeed();
+    speed.textContent = `${formatSpeed(tokens, firstTokenAt)}, stopped`;
   }
-  return written;
+  return text;
 }
 
 async function send(event) {
   event.preventDefault();
-  const [text, images] = [byId("text").value.trim(), attached];
-  if (answering || !(text || images.length)) return;
-  const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
-  const [history, message] = [messages, { role: "user", content: parts }];
-  const [question, reply] = [add(byId("turns"), "div", "turn user"), add(byId("turns"), "div", "turn assistant")];
-  images.forEach((url) => addImage(question, url));
-  add(question, "p", "", text);
-  compose("", []);
-  setAnswering(new AbortController());
+  const text = byId("text").value.trim();
+  const images = attachedImages;
+  if (abortController || (!text && images.length === 0)) return;
+
+  const imageParts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  const message = { role: "user", content: [...imageParts, { type: "text", text }] };
+  const history = messages; // "New chat" replaces `messages`, and this answer must not join the new one
+
+  const userTurn = addElement(byId("turns"), "div", "turn user");
+  for (const url of images) addImage(userTurn, url);
+  addElement(userTurn, "p", "", text);
+  const assistantTurn = addElement(byId("turns"), "div", "turn assistant");
+  setDraft("", []);
+  setAbortController(new AbortController());
   try {
-    const pending = answer([...history, message], reply, answering.signal);
-    reply.scrollIntoView();
-    history.push(message, { role: "assistant", content: await pending });
+    const answer = streamAnswer([...history, message], assistantTurn, abortController.signal);
+    assistantTurn.scrollIntoView();
+    history.push(message, { role: "assistant", content: await answer });
   } catch (error) {
-    question.remove();
-    reply.remove();
-    compose(text, images);
-    byId("problem").textContent = error.message;
+    userTurn.remove();
+    assistantTurn.remove();
+    setDraft(text, images);
+    showProblem(error.message);
   }
-  setAnswering(null);
+  setAbortController(null);
 }
 
-function setAnswering(controller) {
-  answering = controller;
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
-  if (controller) byId("problem").textContent = "";
+function setAbortController(controller) {
+  abortController = controller;
+  const isAnswering = controller !== null;
+  byId("send").hidden = isAnswering;
+  byId("stop").hidden = !isAnswering;
+  if (isAnswering) showProblem("");
 }
 
-function compose(text, images) {
+function newChat() {
+  abortController?.abort();
+  messages = [];
+  byId("turns").replaceChildren();
+  showProblem("");
+}
+
+// The message that is being written
+
+function setDraft(text, images) {
   byId("text").value = text;
-  attached = images;
+  attachedImages = images;
   byId("attached").replaceChildren();
-  images.forEach((url, place) => {
-    const image = Object.assign(addImage(byId("attached"), url), { title: "Click to remove" });
-    image.onclick = () => compose(byId("text").value, attached.filter((_, other) => other !== place));
+  images.forEach((url, index) => {
+    const image = addImage(byId("attached"), url);
+    image.title = "Click to remove";
+    image.onclick = () => removeImage(index);
   });
 }
 
-function attach(files) {
+function removeImage(index) {
+  const remaining = attachedImages.filter((_, other) => other !== index);
+  setDraft(byId("text").value, remaining);
+}
+
+function attachFiles(files) {
   for (const file of files) {
     const reader = new FileReader();
-    reader.onload = () => compose(byId("text").value, [...attached, reader.result]);
+    reader.onload = () => setDraft(byId("text").value, [...attachedImages, reader.result]);
     reader.readAsDataURL(file);
   }
-  byId("files").value = "";
+  byId("files").value = ""; // so that the same file can be chosen again
 }
 
 byId("composer").onsubmit = send;
@@ -148,17 +225,12 @@ byId("text").onkeydown = (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) send(event);
 };
 byId("text").onpaste = (event) => {
-  if (!byId("attach").hidden) attach(event.clipboardData.files);
+  if (!byId("attach").hidden) attachFiles(event.clipboardData.files);
 };
 byId("attach").onclick = () => byId("files").click();
-byId("files").onchange = () => attach([...byId("files").files]);
-byId("stop").onclick = () => answering?.abort();
+byId("files").onchange = () => attachFiles([...byId("files").files]);
+byId("stop").onclick = () => abortController?.abort();
 byId("key").onchange = showPlan;
-byId("clear").onclick = () => {
-  answering?.abort();
-  messages = [];
-  byId("turns").replaceChildren();
-  byId("problem").textContent = "";
-};
+byId("clear").onclick = newChat;
 byId("more").open = matchMedia("(min-width: 45rem)").matches;
 showPlan();
