@@ -13,7 +13,7 @@ import torch
 
 import snugfit
 from snugfit.engine.loading import open_meta_model
-from snugfit.evaluation.comparison.predictions import Measure
+from snugfit.evaluation.comparison.predictions import TokenMetric
 from snugfit.evaluation.verification.text import data_windows
 from tests.helpers.lm_eval_tasks import local_gsm8k
 from tests.helpers.tiny import QUICK, make_model, save_tokenizer, stock, write_jsonl
@@ -23,9 +23,14 @@ TEXT = {"samples": 6, "seq_len": 64, "progress": False}
 
 
 @pytest.fixture(autouse=True)
-def own_folders(tmp_path, monkeypatch):
+def temporary_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
+
+
+def stock_log_probabilities(folder, windows):
+    model = stock(folder)
+    return torch.cat([model(window).logits[0, :-1] for window in windows]).log_softmax(1)
 
 
 @torch.no_grad()
@@ -34,37 +39,32 @@ def test_the_figures_are_those_of_stock_transformers(llama, compressed, data, mo
     first, second = snugfit.eval([llama, compressed], data=data, dtype="float32", **TEXT).models
     windows = [torch.tensor([window]) for window in data_windows(open_meta_model(llama), data, 6 * 64, 64)]
     targets = torch.cat([window[0, 1:] for window in windows])
-    theirs, ours = (
-        torch.cat([judge(window).logits[0, :-1] for window in windows]).log_softmax(1)
-        for judge in map(stock, (llama, compressed))
-    )
+    theirs = stock_log_probabilities(llama, windows)
+    ours = stock_log_probabilities(compressed, windows)
     kl = (theirs.exp() * (theirs - ours)).sum(1)
-    for scores, expected in (first, theirs), (second, ours):
-        assert scores.perplexity == pytest.approx(
-            torch.nn.functional.nll_loss(expected, targets).exp().item(), rel=1e-4
-        )
+    for scores, expected in [(first, theirs), (second, ours)]:
+        perplexity = torch.nn.functional.nll_loss(expected, targets).exp().item()
+        assert scores.perplexity == pytest.approx(perplexity, rel=1e-4)
     assert (first.kl, first.top1, second.tokens) == (0, 1, len(targets))
-    assert (second.kl, second.kl_p99) == pytest.approx(
-        (kl.mean().item(), np.quantile(kl, 0.99, method="inverted_cdf")), 0.01
-    )
+    assert second.kl == pytest.approx(kl.mean().item(), rel=0.01)
+    assert second.kl_p99 == pytest.approx(np.quantile(kl, 0.99, method="inverted_cdf"), rel=0.01)
     assert second.top1 == pytest.approx((ours.argmax(1) == theirs.argmax(1)).float().mean().item())
     assert (first.bits_per_weight, second.bits_per_weight) == pytest.approx((16, 4.5), abs=0.01)
     assert snugfit.eval(llama, data=data, **TEXT).models[0].perplexity == pytest.approx(first.perplexity, rel=0.005)
 
 
 def test_a_standard_error_counts_windows_and_not_tokens():
-    assert Measure([[1.0] * 50, [2.0] * 50, [6.0] * 50]).stderr == pytest.approx(np.std([1, 2, 6], ddof=1) / 3**0.5)
-    assert Measure([[1.0, 2.0], []]).stderr is None
+    assert TokenMetric([[1.0] * 50, [2.0] * 50, [6.0] * 50]).stderr == pytest.approx(np.std([1, 2, 6], ddof=1) / 3**0.5)
+    assert TokenMetric([[1.0, 2.0], []]).stderr is None
 
 
-def test_activations_are_rounded_as_the_proof_rounds_them(llama, out, data):
+def test_activations_are_rounded_as_verification_rounds_them(llama, out, data):
     snugfit.compress(llama, out, scheme="NVFP4", data=data, **QUICK)
-    proved = snugfit.verify(out, against=llama, progress=False).kl
-    rounded, alone = (
-        snugfit.eval([llama, out], progress=False, **options).models[1].kl
-        for options in ({}, {"round_activations": False})
-    )
-    assert rounded == pytest.approx(proved, rel=0.1) and alone < 0.8 * rounded
+    verified = snugfit.verify(out, against=llama, progress=False).kl
+    rounded = snugfit.eval([llama, out], progress=False).models[1].kl
+    weights_only = snugfit.eval([llama, out], progress=False, round_activations=False).models[1].kl
+    assert rounded == pytest.approx(verified, rel=0.1)
+    assert weights_only < 0.8 * rounded
 
 
 def test_other_tokens_are_not_compared_and_the_table_says_so(llama, source, cli):
@@ -75,8 +75,9 @@ def test_other_tokens_are_not_compared_and_the_table_says_so(llama, source, cli)
     assert rows["KL to the first"][:3] == ["0.0000", "-", "0.0000"] and rows["perplexity"][1] == "±"
 
 
-def test_pictures_reach_the_model_and_are_not_predicted(tmp_path, image):
-    model, turns = original_llava(tmp_path / "llava"), [{"role": "user", "content": "<image>What?"}]
+def test_images_reach_the_model_and_are_not_predicted(tmp_path, image):
+    model = original_llava(tmp_path / "llava")
+    turns = [{"role": "user", "content": "<image>What?"}]
     data = write_jsonl(tmp_path / "chats.jsonl", [{"messages": turns, "image": image.name}])
     (scores,) = snugfit.eval(model, data=data, dtype="float32", progress=False).models
     (window,) = data_windows(open_meta_model(model), data)
@@ -98,7 +99,8 @@ def test_bad_input_is_refused_before_a_model_loads(llama, cli, monkeypatch, flag
     monkeypatch.setattr(
         "snugfit.evaluation.comparison.side_by_side.load_engine", lambda *_, **__: pytest.fail("it loaded")
     )
-    assert (refused := cli("eval", llama, *flags)).status == 2 and cause in refused.err
+    refused = cli("eval", llama, *flags)
+    assert refused.status == 2 and cause in refused.err
 
 
 def test_the_back_end_answers_and_scores_as_lm_evals_own(tmp_path, caplog):
@@ -110,22 +112,28 @@ def test_the_back_end_answers_and_scores_as_lm_evals_own(tmp_path, caplog):
     theirs = HFLM(model, dtype="float32", device="cpu", max_length=96)
     ours = HarnessModel(model, dtype="float32", max_model_len=96, batch_size=1, device="cuda:0", progress=False)
 
-    def both(method, *arguments):
-        return (getattr(lm, method)([SimpleNamespace(args=own) for own in arguments]) for lm in (ours, theirs))
+    def as_requests(*arguments):
+        return [SimpleNamespace(args=args) for args in arguments]
 
     shared = "A long shared opening, which fills a page of the cache. "
-    (free,) = next(both("generate_until", (shared, {"until": [], "max_gen_toks": 20})))
+    (free,) = ours.generate_until(as_requests((shared, {"until": [], "max_gen_toks": 20})))
     stop = next(letter for letter in free[2:] if letter.isascii())
     limits = [{"until": until, "max_gen_toks": 20} for until in ([], [stop], [f"{free[-1]}never"])]
-    actual, expected = both("generate_until", *((shared, own) for own in limits), (shared * 3, limits[0]))
-    assert actual == expected and len(actual[1]) < len(actual[0]) and "are empty" not in caplog.text
-    assert next(both("generate_until", (shared, {"until": [free[0]], "max_gen_toks": 20}))) == [""]
+    requests = as_requests(*[(shared, limit) for limit in limits], (shared * 3, limits[0]))
+    actual = ours.generate_until(requests)
+    assert actual == theirs.generate_until(requests)
+    assert len(actual[1]) < len(actual[0])
+    assert "are empty" not in caplog.text
+    assert ours.generate_until(as_requests((shared, {"until": [free[0]], "max_gen_toks": 20}))) == [""]
     assert "1 of 1 answers are empty" in caplog.text
+
     pairs = [(shared, "one"), (shared, "two and three"), ("", "alone"), (shared * 3, " cut")]
-    actual, expected = both("loglikelihood", *pairs)
+    actual = ours.loglikelihood(as_requests(*pairs))
+    expected = theirs.loglikelihood(as_requests(*pairs))
     assert actual == [(pytest.approx(value, abs=1e-3), is_greedy) for value, is_greedy in expected]
-    actual, expected = both("loglikelihood_rolling", (shared * 4,), ("short",))
-    assert actual == pytest.approx(expected, abs=1e-2)
+
+    requests = as_requests((shared * 4,), ("short",))
+    assert ours.loglikelihood_rolling(requests) == pytest.approx(theirs.loglikelihood_rolling(requests), abs=1e-2)
 
 
 def test_tasks_outside_a_git_repository_print_no_error(llama, tmp_path, monkeypatch, capfd):
@@ -169,19 +177,25 @@ def test_tasks_are_asked_and_scored_as_simple_evaluate_does(llama, tmp_path, mon
         assert actual[key] == expected[key]
 
 
-def test_tasks_give_the_share_kept_and_lm_evals_command_knows_snugfit(llama, compressed, tmp_path, cli, monkeypatch):
+def test_tasks_give_the_fraction_kept_and_lm_evals_command_knows_snugfit(llama, compressed, tmp_path, cli, monkeypatch):
     local_gsm8k(tmp_path, monkeypatch)
     task = {
-        **{"task": "sums", "dataset_path": "openai/gsm8k", "dataset_name": "main", "test_split": "test"},
-        **{"output_type": "multiple_choice", "doc_to_text": "question", "metric_list": [{"metric": "acc"}]},
-        **{"doc_to_choice": "{{ [question[0] ~ 'x', 'x' ~ question[0]] }}", "doc_to_target": 0},
+        "task": "sums",
+        "dataset_path": "openai/gsm8k",
+        "dataset_name": "main",
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "question",
+        "doc_to_choice": "{{ [question[0] ~ 'x', 'x' ~ question[0]] }}",
+        "doc_to_target": 0,
+        "metric_list": [{"metric": "acc"}],
     }
     (tmp_path / "tasks").mkdir()
     (tmp_path / "tasks/sums.yaml").write_text(json.dumps(task))
     flags = ["--tasks", "SUMS", "--include-path", "tasks", "--json"]
-    first, second = (
-        own["tasks"]["sums"]["acc,none"] for own in json.loads(cli("eval", llama, compressed, *flags).out)["models"]
-    )
+    models = json.loads(cli("eval", llama, compressed, *flags).out)["models"]
+    first = models[0]["tasks"]["sums"]["acc,none"]
+    second = models[1]["tasks"]["sums"]["acc,none"]
     assert 0 < first["score"] < 1 and (first["kept"], first["kept_stderr"]) == (1, 0)
     assert first["stderr"] == pytest.approx(math.sqrt(first["score"] * (1 - first["score"]) / 11))
     assert second["kept"] == second["score"] / first["score"] and second["kept_stderr"] is not None

@@ -30,8 +30,9 @@ def verify(model, **options):
     return snugfit.verify(model, progress=False, **options)
 
 
-def test_verify_repeats_the_proof_that_compress_recorded(compressed, llama):
-    verdict, record = verify(compressed, against=llama), json.loads((compressed / "snugfit.json").read_text())
+def test_verify_repeats_the_verification_that_compress_recorded(compressed, llama):
+    verdict = verify(compressed, against=llama)
+    record = json.loads((compressed / "snugfit.json").read_text())
     assert verdict.passed and record["version"] == 1
     assert verdict.kl == pytest.approx(record["report"]["kl"])
     assert len(verdict.block_errors) == 2 and len(verdict.layer_errors) == 14
@@ -70,10 +71,11 @@ def test_damage_outside_the_linear_layers_is_placed(unrecorded, llama):
 
 
 def test_with_no_source_a_changed_tensor_is_found_by_its_checksum(copy):
-    assert (verify(copy).passed, verify(copy).kl) == (True, None)
+    verdict = verify(copy)
+    assert (verdict.passed, verdict.kl) == (True, None)
     edit_tensors(copy, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight_scale"].mul_(8))
     assert verify(copy).problems == [
-        "model.layers.0.mlp.up_proj.weight_scale has changed or gone since compress proved it."
+        "model.layers.0.mlp.up_proj.weight_scale has changed or gone since compress verified it."
     ]
 
 
@@ -90,7 +92,8 @@ def test_a_nan_is_named_and_the_verdict_is_still_json(unrecorded, llama, cli):
 
 @pytest.mark.parametrize(("scheme", "part"), [("FP8_DYNAMIC", "weight"), ("NVFP4A16", "weight_scale")])
 def test_a_nan_of_one_byte_is_named_and_not_converted(llama, tmp_path, out, cli, scheme, part):
-    folder, name = tmp_path / "spoiled", f"model.layers.1.mlp.up_proj.{part}"
+    folder = tmp_path / "spoiled"
+    name = f"model.layers.1.mlp.up_proj.{part}"
     snugfit.compress(llama, folder, scheme=scheme, **QUICK)
     edit_tensors(folder, lambda tensors: tensors[name][3, 1].fill_(-torch.nan))
     assert verify(folder).problems[0] == f"{name} holds NaN or infinity."
@@ -101,7 +104,10 @@ def test_a_nan_of_one_byte_is_named_and_not_converted(llama, tmp_path, out, cli,
 
 def test_compress_judges_the_files_and_not_what_it_meant_to_write(llama, out, cli, monkeypatch):
     def faulty_write(writer, tensors, write=destination.write_tensors):
-        write(writer, {n: t * 8 if n == "model.layers.1.mlp.down_proj.weight_scale" else t for n, t in tensors.items()})
+        name = "model.layers.1.mlp.down_proj.weight_scale"
+        if name in tensors:
+            tensors = tensors | {name: tensors[name] * 8}
+        write(writer, tensors)
 
     monkeypatch.setattr(destination, "write_tensors", faulty_write)
     result = cli("compress", llama, out, "--algorithm", "rtn")
@@ -113,7 +119,7 @@ def test_compress_judges_the_files_and_not_what_it_meant_to_write(llama, out, cl
     assert (out / "earlier").exists() and (out.with_name("out.failed") / "config.json").exists()
 
 
-def test_an_interrupted_proof_keeps_the_model(llama, out, monkeypatch):
+def test_an_interrupted_verification_keeps_the_model(llama, out, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 

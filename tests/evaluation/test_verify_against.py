@@ -52,7 +52,7 @@ def edit_tokenizer(folder, edit):
 
 def swap_rare_tokens(described):
     vocabulary = described["model"]["vocab"]
-    vocabulary["~"], vocabulary["^"] = vocabulary["^"], vocabulary["~"]
+    vocabulary.update({"~": vocabulary["^"], "^": vocabulary["~"]})
 
 
 def edit_config(**changes):
@@ -207,7 +207,7 @@ def test_an_ignored_layer_and_a_quantized_embedding_are_judged(llama, tmp_path, 
     assert named == ["model.layers.0.mlp.down_proj.weight", "model.embed_tokens.weight"]
 
 
-def test_a_float_vision_tower_and_the_image_settings_are_judged(tmp_path, out):
+def test_a_float_vision_encoder_and_the_image_settings_are_judged(tmp_path, out):
     source = tmp_path / "source"
     snugfit.convert(original_llava(tmp_path / "original"), source, format="bf16", allow_lossy=True, progress=False)
     assert snugfit.compress(source, out, **ROUNDED).passed
@@ -232,7 +232,13 @@ def test_a_folded_block_is_judged_at_few_bits(tmp_path, out, data, family, layer
     assert report.passed
     copy = unrecorded(out, tmp_path)
     scales = tuple(f"layers.1.{layer}.weight_scale" for layer in layers)
-    edit_tensors(copy, lambda tensors: [t.mul_(3) for name, t in tensors.items() if name.endswith(scales)])
+
+    def triple_scales(tensors):
+        for name, values in tensors.items():
+            if name.endswith(scales):
+                values.mul_(3)
+
+    edit_tensors(copy, triple_scales)
     named = [line.split()[0] for line in problems(copy, source).splitlines() if "is off by" in line]
     assert [name.partition("layers.1.")[2] for name in named] == layers
 
@@ -242,15 +248,21 @@ def test_scales_folded_into_experts_must_reach_their_router(tmp_path, folds_rout
     def fold(tensors):
         scales = torch.tensor([0.25, 4.0] * 64)
         tensors["model.layers.1.post_attention_layernorm.weight"].div_(scales)
-        readers = ("gate_proj.weight", "up_proj.weight", *(["gate.weight"] if folds_router else []))
+        readers = ("gate_proj.weight", "up_proj.weight")
+        if folds_router:
+            readers += ("gate.weight",)
         for name, values in tensors.items():
             if name.startswith("model.layers.1.mlp") and name.endswith(readers):
                 values.mul_(scales)
 
     source = make_model(tmp_path / "source", "qwen3_moe", **MOE_FAMILIES["qwen3_moe"])
-    edit_tensors(copy := unrecorded(source, tmp_path), fold)
+    copy = unrecorded(source, tmp_path)
+    edit_tensors(copy, fold)
     found = problems(copy, source)
-    assert found == "" if folds_router else found.startswith("model.layers.1.mlp.gate is off by")
+    if folds_router:
+        assert found == ""
+    else:
+        assert found.startswith("model.layers.1.mlp.gate is off by")
 
 
 @pytest.mark.parametrize("name", ["gemma2-ct-fp8-static", "mixtral-awq-sharded", "qwen2-awq", "llava-gptq-4bit"])
@@ -298,29 +310,33 @@ def test_a_failed_model_is_refused_by_run_and_serve_and_taken_by_eval(confident,
     assert again.problems[0].startswith("The source itself failed")
 
 
-def make_talker(folder, after_last):
-    """It says "abc" to any prompt. `after_last` has the logits of what follows, of which the largest wins narrowly."""
+def make_talker(folder, end_logit, repeat_logit):
+    """It says "abc" to any prompt. Then it ends or repeats itself, by whichever logit is larger."""
     make_model(folder, dtype=torch.float32)
     a, b, c = transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(list("abc"))
 
     def rewire(tensors):
         for name, values in tensors.items():
             values.fill_(1 if "norm" in name else 0)
-        embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
+        embedding = tensors["model.embed_tokens.weight"]
+        head = tensors["lm_head.weight"]
         embedding[:, 0] = 1
         for step, token in enumerate([a, b, c]):
-            embedding[token, 0], embedding[token, step + 1], head[token, step] = 0, 1, 1
-        head[EOS, 3], head[a, 3] = after_last
+            embedding[token, 0] = 0
+            embedding[token, step + 1] = 1
+            head[token, step] = 1
+        head[EOS, 3] = end_logit
+        head[a, 3] = repeat_logit
 
     edit_tensors(folder, rewire)
     return folder
 
 
 def test_greedy_answers_that_loop_fail_though_the_kl_is_small(tmp_path, monkeypatch):
-    monkeypatch.setattr("snugfit.evaluation.verification.verdict.CHANCE_LIMIT", 100)
+    monkeypatch.setattr("snugfit.evaluation.verification.verdict.RANDOM_LOSS_LIMIT", 100)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    stops = make_talker(tmp_path / "stops", (1.0, 0.99))
-    loops = make_talker(tmp_path / "loops", (0.99, 1.0))
+    stops = make_talker(tmp_path / "stops", end_logit=1.0, repeat_logit=0.99)
+    loops = make_talker(tmp_path / "loops", end_logit=0.99, repeat_logit=1.0)
     verdict = snugfit.verify(loops, against=stops, progress=False)
     (problem,) = verdict.problems
     assert verdict.kl < 0.001 and "of 8 greedy answers, 8 loop" in problem
@@ -341,8 +357,8 @@ def test_greedy_answers_that_loop_fail_though_the_kl_is_small(tmp_path, monkeypa
     ],
     ids=["system first", "invalid", "no question", "small context", "long template"],
 )
-def test_questions_that_cannot_be_asked_as_usual_warn(tmp_path, out, monkeypatch, template, context, asked, warning):
-    monkeypatch.setattr("snugfit.evaluation.verification.verdict.CHANCE_LIMIT", 100)
+def test_questions_that_cannot_be_asked_as_a_chat_warn(tmp_path, out, monkeypatch, template, context, asked, warning):
+    monkeypatch.setattr("snugfit.evaluation.verification.verdict.RANDOM_LOSS_LIMIT", 100)
     monkeypatch.setattr(answers, "MAX_TOKENS", 24)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     source = make_model(tmp_path / "source", max_position_embeddings=context)

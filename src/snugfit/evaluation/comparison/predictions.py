@@ -16,28 +16,32 @@ from snugfit.model.vision import IMAGE_TOKEN
 from snugfit.utils.progress import ProgressCallback
 from snugfit.utils.units import ceil_div
 
-HALF_BYTES = 2
-_PIECES = 4  # of each chunk of logits, so that their copies stay within the plan
+FLOAT16_BYTES = 2
+_SLICES = 4  # of each chunk of logits, so that their copies stay within the plan
 
 
 @dataclass
-class FirstLogits:
-    """On disk, and read in the order written. Less their largest, 16 bits change a KL by about 1e-7."""
+class ReferenceLogits:
+    """The first model's logits, kept on disk and read in the order in which they were written.
+
+    Each row is stored minus its maximum, in float16. That changes a KL by about 1e-7.
+    """
 
     file: IO[bytes]
-    width: int
+    vocab_size: int
 
     def write(self, logits: Tensor) -> None:
-        self.file.write(bytes_of((logits - logits.amax(1, keepdim=True)).clamp_(min=-1e4).half().cpu()))
+        stored = (logits - logits.amax(1, keepdim=True)).clamp_(min=-1e4).half().cpu()
+        self.file.write(bytes_of(stored))
 
     def read(self, rows: int) -> Tensor:
-        logits = torch.empty(rows, self.width, dtype=torch.float16, device="cpu")
+        logits = torch.empty(rows, self.vocab_size, dtype=torch.float16, device="cpu")
         self.file.readinto(bytes_of(logits))  # type: ignore[attr-defined]
         return logits
 
 
 @dataclass
-class Measure:
+class TokenMetric:
     """A value for each token, by window."""
 
     windows: list[list[float]] = field(default_factory=list)
@@ -52,51 +56,65 @@ class Measure:
 
     @property
     def stderr(self) -> float | None:
-        """Tokens of one window are not independent, so windows are what is counted."""
-        mean, residuals = self.mean, [values for values in self.windows if values]
-        if (count := len(residuals)) < 2:
+        """The standard error of the mean. It counts windows, since the tokens of one are not independent."""
+        mean = self.mean
+        windows = [values for values in self.windows if values]
+        count = len(windows)
+        if count < 2:
             return None
-        squares = sum((sum(values) - mean * len(values)) ** 2 for values in residuals)
+        squares = sum((sum(values) - mean * len(values)) ** 2 for values in windows)
         return math.sqrt(squares * count / (count - 1)) / self.tokens
 
-    def percentile(self, share: float) -> float:
-        return sorted(value for values in self.windows for value in values)[math.ceil(share * self.tokens) - 1]
+    def quantile(self, fraction: float) -> float:
+        ordered = sorted(value for values in self.windows for value in values)
+        return ordered[math.ceil(fraction * self.tokens) - 1]
 
 
 class Predictions:
-    """Of every token that follows another. Pictures are given, and not predicted."""
+    """Scores one model's prediction of every token that follows another. Image tokens are given, not predicted."""
 
-    def __init__(self, *, keep: FirstLogits | None = None, against: FirstLogits | None = None) -> None:
-        self.keep, self.against = keep, against
-        self.loss, self.kl, self.agreement = Measure(), Measure(), Measure()
+    def __init__(self, *, save_to: ReferenceLogits | None = None, reference: ReferenceLogits | None = None) -> None:
+        self.save_to = save_to
+        self.reference = reference
+        self.loss = TokenMetric()
+        self.kl = TokenMetric()
+        self.agreement = TokenMetric()
 
-    def make(self, prompts: InputProcessor, windows: list[Window], update: ProgressCallback) -> None:
-        if self.against:
-            self.against.file.seek(0)
+    def run(self, processor: InputProcessor, windows: list[Window], update: ProgressCallback) -> None:
+        if self.reference:
+            self.reference.file.seek(0)
         for index, window in enumerate(windows):
             update(f"window {index + 1}/{len(windows)}", index / len(windows))
-            for measure in (self.loss, self.kl, self.agreement):
-                measure.windows.append([])
-            prompt = prompts.window(window)
-            sequence = Sequence(
-                prompt.tokens, 0, multimodal_items=prompt.multimodal_items, observe=partial(self._observe, window)
-            )
-            prompts.engine.complete([sequence])
+            for metric in (self.loss, self.kl, self.agreement):
+                metric.windows.append([])
+            prompt = processor.window(window)
+            observe = partial(self._observe, window)
+            sequence = Sequence(prompt.tokens, max_tokens=0, multimodal_items=prompt.multimodal_items, observe=observe)
+            processor.engine.complete([sequence])
 
     def _observe(self, window: Window, start: int, logits: Tensor) -> None:
-        places = range(start, min(start + len(logits), len(window) - 1))
-        judged = [place for place in places if IMAGE_TOKEN not in window[place : place + 2]]
-        step = ceil_div(len(logits), _PIECES)
-        for own in (judged[first : first + step] for first in range(0, len(judged), step)):
-            self._add(logits[[place - start for place in own]], [window[place + 1] for place in own])
+        end = min(start + len(logits), len(window) - 1)
+        scored = [position for position in range(start, end) if IMAGE_TOKEN not in window[position : position + 2]]
+        slice_size = ceil_div(len(logits), _SLICES)
+        for first in range(0, len(scored), slice_size):
+            positions = scored[first : first + slice_size]
+            rows = [position - start for position in positions]
+            targets = [window[position + 1] for position in positions]
+            self._add(logits[rows], targets)
 
     def _add(self, logits: Tensor, targets: list[int]) -> None:
-        self.loss.windows[-1] += logits.log_softmax(1)[list(range(len(targets))), targets].neg().tolist()
-        if self.keep:
-            self.keep.write(logits)
-        if self.against:
-            width = min(self.against.width, logits.shape[1])  # one vocabulary may be padded
-            theirs = self.against.read(len(logits))[:, :width].to(logits.device, torch.float32)
-            self.agreement.windows[-1] += (logits[:, :width].argmax(1) == theirs.argmax(1)).tolist()
-            theirs = theirs.log_softmax(1)
-            self.kl.windows[-1] += (theirs - logits[:, :width].log_softmax(1)).mul_(theirs.exp_()).sum(1).tolist()
+        rows = list(range(len(targets)))
+        self.loss.windows[-1] += logits.log_softmax(1)[rows, targets].neg().tolist()
+        if self.save_to:
+            self.save_to.write(logits)
+        if self.reference:
+            self._compare(logits, self.reference)
+
+    def _compare(self, logits: Tensor, reference: ReferenceLogits) -> None:
+        vocab_size = min(reference.vocab_size, logits.shape[1])  # one vocabulary may be padded
+        logits = logits[:, :vocab_size]
+        expected = reference.read(len(logits))[:, :vocab_size].to(logits.device, torch.float32)
+        self.agreement.windows[-1] += (logits.argmax(1) == expected.argmax(1)).tolist()
+        expected = expected.log_softmax(1)
+        log_ratio = expected - logits.log_softmax(1)
+        self.kl.windows[-1] += log_ratio.mul_(expected.exp_()).sum(1).tolist()

@@ -5,19 +5,20 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
 from snugfit.architectures.meta_model import MetaModel
+from snugfit.config.engine_config import EngineConfig
 from snugfit.config.settings import Settings
 from snugfit.conversion.inspection import inspect
 from snugfit.data.records import require_data
 from snugfit.data.windows import Window
 from snugfit.engine.api import Model
 from snugfit.engine.loading import load_engine, open_meta_model
-from snugfit.evaluation.comparison.predictions import HALF_BYTES, FirstLogits, Predictions
+from snugfit.evaluation.comparison.predictions import FLOAT16_BYTES, Predictions, ReferenceLogits
 from snugfit.evaluation.comparison.tasks import Tasks, TaskScores
 from snugfit.evaluation.verification.text import built_in_windows, data_windows
 from snugfit.utils.errors import DoesNotFitError, InputError, require_min
@@ -28,12 +29,13 @@ from snugfit.utils.units import format_size
 log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-_DEFAULT_SAMPLES, _DEFAULT_SEQ_LEN = 32, 512
+_DEFAULT_SAMPLES = 32
+_DEFAULT_SEQ_LEN = 512
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Of one model. Those that compare it with the first are None if its tokens are others."""
+    """One model's scores. Those that compare it with the first model are None if the two tokenize differently."""
 
     name: str
     bytes: int
@@ -45,7 +47,7 @@ class Scores:
     kl: float | None = None  # mean KL(first, this) a token
     kl_stderr: float | None = None
     kl_p99: float | None = None
-    top1: float | None = None  # the share of tokens at which both prefer the same next token
+    top1: float | None = None  # the fraction of tokens at which both prefer the same next token
     top1_stderr: float | None = None
 
 
@@ -55,6 +57,15 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """One of the models that are compared."""
+
+    name: str
+    folder: Path
+    windows: list[Window]  # the text, as this model tokenizes it
 
 
 def eval(
@@ -84,76 +95,120 @@ def eval(
         raise InputError("--samples and --seq-len need --data.")
     if not tasks and (limit or num_fewshot is not None or apply_chat_template or include_path):
         raise InputError("--limit, --num-fewshot, --apply-chat-template and --include-path need --tasks.")
+
     memory.setdefault("round_activations", True)
     config = Settings(**memory).resolve()
     require_min(3, max_model_len=config.cache.max_model_len)
     if config.model.load_in_bits:
         log.warning("Size and bits are those of the files, before --load-in-%dbit.", config.model.load_in_bits)
-    meta_models = list(map(open_meta_model, names))
-    length = min(
-        seq_len or _DEFAULT_SEQ_LEN, config.cache.max_model_len or math.inf, *(own.max_model_len for own in meta_models)
-    )
-    if seq_len and length < seq_len:
-        log.warning("--seq-len %d is more than the context, so %d is used.", seq_len, length)
-    if not data:
+
+    meta_models = [open_meta_model(name) for name in names]
+    length = _window_length(seq_len, config.cache.max_model_len, meta_models)
+    if data:
+        tokens = (samples or _DEFAULT_SAMPLES) * length
+        texts = [data_windows(meta_model, data, tokens, length, data_column) for meta_model in meta_models]
+    else:
         log.warning("The built-in text is short. --data gives figures with smaller errors.")
-    texts = [
-        _windows(meta_model, data, data_column, samples or _DEFAULT_SAMPLES, int(length)) for meta_model in meta_models
+        texts = [built_in_windows(meta_model, length=length) for meta_model in meta_models]
+    candidates = [
+        _Candidate(str(name), meta_model.checkpoint.folder, windows)
+        for name, meta_model, windows in zip(names, meta_models, texts, strict=True)
     ]
-    options: dict[str, Any] = {"limit": limit, "num_fewshot": num_fewshot, "apply_chat_template": apply_chat_template}
-    suite = (
-        Tasks(tasks, Path(include_path).expanduser() if include_path else None, progress, **options) if tasks else None
-    )
+
+    suite = None
+    if tasks:
+        suite = Tasks(
+            tasks,
+            Path(include_path).expanduser() if include_path else None,
+            progress,
+            limit=limit,
+            num_fewshot=num_fewshot,
+            apply_chat_template=apply_chat_template,
+        )
 
     with ExitStack() as exit_stack:
-        first = (
-            _room_for_logits(meta_models[0], texts[0], config.device.disk_folder, exit_stack)
-            if texts[0] in texts[1:]
-            else None
-        )
-        folders, scores = [meta_model.checkpoint.folder for meta_model in meta_models], list[Scores]()
+        reference = None
+        if texts[0] in texts[1:]:
+            vocab_size = meta_models[0].config.vocab_size
+            reference = _open_reference_logits(vocab_size, texts[0], config.device.disk_folder, exit_stack)
         del meta_models
-        for name, folder, windows in zip(map(str, names), folders, texts, strict=True):
-            if windows != texts[0]:
-                log.warning(
-                    "%s makes other tokens of the text than %s, so they cannot be compared on it.", name, names[0]
-                )
-            predictions = (
-                Predictions(against=first if windows == texts[0] else None) if scores else Predictions(keep=first)
-            )
-            with Model(load_engine(folder, config)) as model:
-                with progress_bar(f"Reading with model {len(scores) + 1}", progress) as update:
-                    predictions.make(model._prompts, windows, update)
-                scores.append(_scores(name, folder, predictions, suite.score(model) if suite else {}, not scores))
-            return_freed_memory()
-    return Comparison(scores)
+        return _compare(candidates, config, reference, suite, progress)
 
 
-def _windows(
-    meta_model: MetaModel, data: PathLike | None, column: str | None, samples: int, length: int
-) -> list[Window]:
-    if data:
-        return data_windows(meta_model, data, samples * length, length, column)
-    return built_in_windows(meta_model, length=length)
+def _window_length(seq_len: int | None, max_model_len: int | None, meta_models: list[MetaModel]) -> int:
+    length = min(seq_len or _DEFAULT_SEQ_LEN, *(meta_model.max_model_len for meta_model in meta_models))
+    if max_model_len:
+        length = min(length, max_model_len)
+    if seq_len and length < seq_len:
+        log.warning("--seq-len %d is more than the context, so %d is used.", seq_len, length)
+    return int(length)
 
 
-def _room_for_logits(meta_model: MetaModel, windows: list[Window], folder: Path, exit_stack: ExitStack) -> FirstLogits:
-    width = meta_model.config.vocab_size
-    if (size := sum(map(len, windows)) * width * HALF_BYTES) > (free := free_disk(folder)):
+def _open_reference_logits(
+    vocab_size: int, windows: list[Window], folder: Path, exit_stack: ExitStack
+) -> ReferenceLogits:
+    size = sum(map(len, windows)) * vocab_size * FLOAT16_BYTES
+    free = free_disk(folder)
+    if size > free:
         raise DoesNotFitError(
             f"The first model's logits need {format_size(size)} in {folder}, and {format_size(free)} is free. "
             "Use fewer --samples, or set XDG_CACHE_HOME."
         )
     folder.mkdir(parents=True, exist_ok=True)
-    return FirstLogits(exit_stack.enter_context(TemporaryFile(dir=folder)), width)
+    return ReferenceLogits(exit_stack.enter_context(TemporaryFile(dir=folder)), vocab_size)
 
 
-def _scores(name: str, folder: Path, predictions: Predictions, tasks: TaskScores, is_first: bool) -> Scores:
-    loss, kl, agreement, found = predictions.loss, predictions.kl, predictions.agreement, inspect(folder)
+def _compare(
+    candidates: list[_Candidate],
+    config: EngineConfig,
+    reference: ReferenceLogits | None,
+    suite: Tasks | None,
+    progress: bool,
+) -> Comparison:
+    """Loads and scores the models one after another. The first writes the reference logits, and the rest read them."""
+    first = candidates[0]
+    scores = []
+    for number, candidate in enumerate(candidates, 1):
+        if candidate is first:
+            predictions = Predictions(save_to=reference)
+        elif candidate.windows == first.windows:
+            predictions = Predictions(reference=reference)
+        else:
+            message = "%s makes other tokens of the text than %s, so they cannot be compared on it."
+            log.warning(message, candidate.name, first.name)
+            predictions = Predictions()
+        with Model(load_engine(candidate.folder, config)) as model:
+            with progress_bar(f"Reading with model {number}", progress) as update:
+                predictions.run(model._prompts, candidate.windows, update)
+            task_scores = suite.score(model) if suite else {}
+            scores.append(_scores(candidate, predictions, task_scores, is_first=candidate is first))
+        return_freed_memory()
+    return Comparison(scores)
+
+
+def _scores(candidate: _Candidate, predictions: Predictions, task_scores: TaskScores, is_first: bool) -> Scores:
+    inspection = inspect(candidate.folder)
+    loss = predictions.loss
+    loss_stderr = loss.stderr
     perplexity = math.exp(min(loss.mean, 700))
-    own = name, found.bytes, found.bits_per_weight, loss.tokens, perplexity, loss.stderr and perplexity * loss.stderr
+    scores = Scores(
+        name=candidate.name,
+        bytes=inspection.bytes,
+        bits_per_weight=inspection.bits_per_weight,
+        tokens=loss.tokens,
+        perplexity=perplexity,
+        perplexity_stderr=None if loss_stderr is None else perplexity * loss_stderr,
+        tasks=task_scores,
+    )
     if is_first:
-        return Scores(*own, tasks, kl=0.0, kl_stderr=0.0, kl_p99=0.0, top1=1.0, top1_stderr=0.0)
-    if not kl.tokens:
-        return Scores(*own, tasks)
-    return Scores(*own, tasks, max(kl.mean, 0.0), kl.stderr, kl.percentile(0.99), agreement.mean, agreement.stderr)
+        return replace(scores, kl=0.0, kl_stderr=0.0, kl_p99=0.0, top1=1.0, top1_stderr=0.0)
+    if not predictions.kl.tokens:
+        return scores
+    return replace(
+        scores,
+        kl=max(predictions.kl.mean, 0.0),
+        kl_stderr=predictions.kl.stderr,
+        kl_p99=predictions.kl.quantile(0.99),
+        top1=predictions.agreement.mean,
+        top1_stderr=predictions.agreement.stderr,
+    )

@@ -1,4 +1,4 @@
-"""lm-eval's tasks on one model after another, with the share of the first one's score that each keeps."""
+"""lm-eval's tasks on one model after another, with the fraction of the first one's score that each keeps."""
 
 import math
 import random
@@ -17,6 +17,7 @@ from snugfit.engine.api import Model
 from snugfit.utils.errors import InputError
 
 TaskScores = dict[str, dict[str, dict[str, float | None]]]  # by task and metric: score, stderr, kept and kept_stderr
+Results = dict[str, Any]  # what lm-eval returns for one model
 
 
 class Tasks:
@@ -30,7 +31,7 @@ class Tasks:
         num_fewshot: int | None,
         apply_chat_template: bool,
     ) -> None:
-        """Fetches their data now, so that a fault shows before any model is loaded."""
+        """Loads the tasks' data now, so that an error shows before any model is loaded."""
         if not find_spec("lm_eval"):
             raise InputError("--tasks needs lm-eval. Install snugfit with its `eval` extra.")
         from lm_eval.tasks import TaskManager
@@ -42,33 +43,35 @@ class Tasks:
         self.limit = limit
         self.num_fewshot = num_fewshot
         self.apply_chat_template = apply_chat_template
-        known = {name.lower(): name for name in self.manager.all_tasks} | {n: n for n in self.manager.all_tasks}
-        words = (names if isinstance(names, str) else ",".join(names)).replace(",", " ").split()
-        if unknown := [word for word in words if word not in known and word.lower() not in known]:
-            raise InputError(f"--tasks: lm-eval has no {unknown[0]}. `lm_eval ls tasks` lists them.")
-        self.names = list(dict.fromkeys(known.get(word) or known[word.lower()] for word in words))
+        self.names = _resolve_names(names, self.manager.all_tasks)
         try:
             with redirect_stdout(sys.stderr):
                 self.manager.load(self.names)
         except Exception as error:  # a task may load its data in any way
             cause = f"{type(error).__name__}: {error!s:.300}"
             raise InputError(f"lm-eval could not load the data of {', '.join(self.names)} ({cause}).") from error
-        self.first: dict[str, Any] | None = None
+        self.baseline: Results | None = None  # the first model's
 
     def score(self, model: Model) -> TaskScores:
         with redirect_stdout(sys.stderr):
-            found = self._evaluate(model)
-        self.first = first = self.first or found
-        # A group's own score stands for its tasks. A tag has none.
-        hidden = {task for group, tasks in found["group_subtasks"].items() if _metrics(found, group) for task in tasks}
-        shown = (task for task in found["results"] if task in self.names or task not in hidden)
-        return {
-            task: {m: _score(found, first, task, m) for m in metrics}
-            for task in shown
-            if (metrics := _metrics(found, task))
-        }
+            results = self._evaluate(model)
+        if self.baseline is None:
+            self.baseline = results
 
-    def _evaluate(self, model: Model) -> dict[str, Any]:
+        # A group's score stands for its tasks. A tag has no score, so its tasks are shown.
+        summarized = set()
+        for group, subtasks in results["group_subtasks"].items():
+            if _metrics(results, group):
+                summarized.update(subtasks)
+
+        scores = {}
+        for task in results["results"]:
+            metrics = _metrics(results, task)
+            if metrics and (task in self.names or task not in summarized):
+                scores[task] = {metric: _metric_scores(results, self.baseline, task, metric) for metric in metrics}
+        return scores
+
+    def _evaluate(self, model: Model) -> Results:
         """Does what lm-eval's `simple_evaluate` does, with its seeds and defaults, so that the scores are the same.
 
         That function also runs git to record a commit, which prints "fatal" outside a repository.
@@ -102,28 +105,56 @@ class Tasks:
         return self.num_fewshot
 
 
-def _metrics(found: dict[str, Any], task: str) -> list[str]:
-    """Each is a name and a filter, such as exact_match,strict-match."""
-    return [key for key in found["results"].get(task, ()) if "," in key and "_stderr," not in key]
+def _resolve_names(names: str | Sequence[str], all_tasks: list[str]) -> list[str]:
+    """lm-eval's spelling of each task, once. The names may be in any case, and separated by commas or spaces."""
+    known = {name.lower(): name for name in all_tasks} | {name: name for name in all_tasks}
+    text = names if isinstance(names, str) else ",".join(names)
+    resolved = []
+    for word in text.replace(",", " ").split():
+        name = known.get(word) or known.get(word.lower())
+        if name is None:
+            raise InputError(f"--tasks: lm-eval has no {word}. `lm_eval ls tasks` lists them.")
+        if name not in resolved:
+            resolved.append(name)
+    return resolved
 
 
-def _score(found: dict[str, Any], first: dict[str, Any], task: str, metric: str) -> dict[str, float | None]:
-    (name, _, filter), own = metric.partition(","), found["results"][task]
-    score, original = _number(own[metric]), _number(first["results"][task][metric])
-    result = {"score": score, "stderr": _number(own.get(f"{name}_stderr,{filter}")), "kept": None, "kept_stderr": None}
-    if score is None or not original or original < 0 or not found["higher_is_better"].get(task, {}).get(name):
-        return result
-    result["kept"] = kept = score / original
-    ours, theirs = (
-        {s["doc_id"]: _number(s.get(name)) for s in run["samples"].get(task, ()) if s["filter"] == filter}
-        for run in (found, first)
-    )
-    # Both answered the same problems, so the share is known better than either score.
-    residuals = [a - kept * b for doc, a in ours.items() if a is not None and (b := theirs.get(doc)) is not None]
-    if len(residuals) > 1 and abs(sum(residuals)) < 1e-6:  # otherwise the score is not their mean
-        result["kept_stderr"] = statistics.stdev(residuals) / math.sqrt(len(residuals)) / original
-    return result
+def _metrics(results: Results, task: str) -> list[str]:
+    """The keys of a task's scores. Each is a metric's name and a filter's, such as exact_match,strict-match."""
+    return [key for key in results["results"].get(task, ()) if "," in key and "_stderr," not in key]
 
 
-def _number(value: Any) -> float | None:
+def _metric_scores(results: Results, baseline: Results, task: str, metric: str) -> dict[str, float | None]:
+    name, _, filter_name = metric.partition(",")
+    task_results = results["results"][task]
+    score = _finite_number(task_results[metric])
+    stderr = _finite_number(task_results.get(f"{name}_stderr,{filter_name}"))
+    scores = {"score": score, "stderr": stderr, "kept": None, "kept_stderr": None}
+
+    baseline_score = _finite_number(baseline["results"][task][metric])
+    higher_is_better = results["higher_is_better"].get(task, {}).get(name)
+    if score is None or baseline_score is None or baseline_score <= 0 or not higher_is_better:
+        return scores
+    kept = score / baseline_score
+    scores["kept"] = kept
+
+    # Both models answered the same problems, so the ratio is known better than either score.
+    values = _values_by_document(results, task, name, filter_name)
+    baseline_values = _values_by_document(baseline, task, name, filter_name)
+    residuals = []
+    for doc_id, value in values.items():
+        baseline_value = baseline_values.get(doc_id)
+        if value is not None and baseline_value is not None:
+            residuals.append(value - kept * baseline_value)
+    if len(residuals) > 1 and abs(sum(residuals)) < 1e-6:  # otherwise the score is not the mean of the values
+        scores["kept_stderr"] = statistics.stdev(residuals) / math.sqrt(len(residuals)) / baseline_score
+    return scores
+
+
+def _values_by_document(results: Results, task: str, name: str, filter_name: str) -> dict[int, float | None]:
+    samples = results["samples"].get(task, ())
+    return {sample["doc_id"]: _finite_number(sample.get(name)) for sample in samples if sample["filter"] == filter_name}
+
+
+def _finite_number(value: Any) -> float | None:
     return float(value) if hasattr(value, "__float__") and math.isfinite(value) else None

@@ -1,1 +1,1 @@
-"""The proof: `verify`, which `compress` also ends with."""
+"""`verify` checks that a checkpoint is sound and close to its source. `compress` ends with the same checks."""

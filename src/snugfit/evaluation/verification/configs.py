@@ -88,34 +88,42 @@ _SAMPLING = re.compile(r"temperature|top_[kph]|(min|typical)_p|(epsilon|eta)_cut
 def compare_configs(model: MetaModel, source: MetaModel, findings: Findings) -> None:
     """The configs are compared as transformers resolves them, so an older spelling is no difference."""
     _compare(CONFIG, _resolved(model), _resolved(source), findings)
-    _compare_generation(
-        _published(generation_config(model), model), _published(generation_config(source), source), findings
-    )
+
+    generation = _without_paths(generation_config(model), model)
+    source_generation = _without_paths(generation_config(source), source)
+    _compare_generation(generation, source_generation, findings)
+
     source_settings = _image_settings(source)
     if not source_settings:
         return
-    if settings := _image_settings(model):
+    settings = _image_settings(model)
+    if settings:
         _compare("The image processor's config", settings, source_settings, findings)
     else:
         findings.problems.append("The image processor's config is missing, and the source has one.")
 
 
 def _image_settings(meta_model: MetaModel) -> dict[str, Any] | None:
-    """As the processor resolves them, where snugfit builds one. The original LLaVA keeps them apart."""
+    """The image processor's settings, as it resolves them if snugfit builds one.
+
+    The original LLaVA keeps them in the vision encoder's folder.
+    """
     checkpoint = meta_model.checkpoint
     if not meta_model.family.has_vision_encoder:
         return None
     settings = image_settings(checkpoint.vision_encoder_folder or checkpoint.folder)
-    if settings and meta_model.family.takes_images:
+    if not settings:
+        return None
+    if meta_model.family.takes_images:
         settings = json.loads(image_processor(meta_model).to_json_string())
-    return settings and _published(settings, meta_model)
+    return _without_paths(settings, meta_model)
 
 
 def _resolved(meta_model: MetaModel) -> dict[str, Any]:
-    return _published(meta_model.model.config.to_dict(), meta_model)
+    return _without_paths(meta_model.model.config.to_dict(), meta_model)
 
 
-def _published(config: dict[str, Any], meta_model: MetaModel) -> dict[str, Any]:
+def _without_paths(config: dict[str, Any], meta_model: MetaModel) -> dict[str, Any]:
     return without_local_paths(config, meta_model.checkpoint.folder)
 
 
@@ -128,7 +136,8 @@ def _compare_generation(config: dict[str, Any], source_config: dict[str, Any], f
             continue
         difference = _difference(GENERATION_CONFIG, key, value, source_value)
         is_dropped = value == GENERATION_DEFAULTS.get(key)
-        is_longer = key == "max_length" and type(value) is type(source_value) is int and value > source_value
+        are_integers = type(value) is int and type(source_value) is int
+        is_longer = key == "max_length" and are_integers and value > source_value
         if key == "do_sample" or is_longer or (is_dropped and _SAMPLING.fullmatch(key)):
             findings.warnings.append(difference)
         else:
@@ -141,27 +150,28 @@ def _generation_value(config: dict[str, Any], key: str) -> Any:
 
 
 def _compare(
-    file: str, ours: Mapping[str, Any], theirs: Mapping[str, Any], findings: Findings, prefix: str = ""
+    file: str, config: Mapping[str, Any], source_config: Mapping[str, Any], findings: Findings, prefix: str = ""
 ) -> None:
-    """A key that a config's class defines is in both. One that only a tool has added is not."""
+    """A key that the config's class defines is on both sides, so one that is on a single side was added by a tool."""
     unread = []
-    for key in sorted(ours.keys() | theirs.keys()):
+    for key in sorted(config.keys() | source_config.keys()):
         if _IGNORED.fullmatch(key):
             continue
-        value = ours.get(key, _NEUTRAL.get(key))
-        source_value = theirs.get(key, _NEUTRAL.get(key))
+        value = config.get(key, _NEUTRAL.get(key))
+        source_value = source_config.get(key, _NEUTRAL.get(key))
         if value == source_value:
             continue
-        if key not in ours or key not in theirs:
+        if key not in config or key not in source_config:
             if key not in _NEUTRAL:
                 unread.append(prefix + key)
                 continue
-            if _is_implied(key, ours if key in ours else theirs):
+            holder = config if key in config else source_config
+            if _is_implied(key, holder):
                 continue
         is_section = key.endswith("_config") and key not in _NEUTRAL
         if is_section and isinstance(value, dict) and isinstance(source_value, dict):
             _compare(file, value, source_value, findings, f"{prefix}{key}.")
-        elif key != "rope_parameters" or _whole_rope(value) != _whole_rope(source_value):
+        elif key != "rope_parameters" or _with_rope_defaults(value) != _with_rope_defaults(source_value):
             findings.problems.append(_difference(file, prefix + key, value, source_value))
     if unread:
         findings.warnings.append(f"{file}: only one of the model and its source has {', '.join(unread)}.")
@@ -178,14 +188,17 @@ def _is_implied(key: str, config: Mapping[str, Any]) -> bool:
     return key == "partial_rotary_factor" and value is None
 
 
-def _whole_rope(parameters: Any) -> Any:
-    """transformers copies partial_rotary_factor into them if the config has it."""
-    return {"partial_rotary_factor": 1.0} | parameters if isinstance(parameters, dict) else parameters
+def _with_rope_defaults(parameters: Any) -> Any:
+    """Fills in partial_rotary_factor, which transformers copies into rope_parameters only if the config has it."""
+    if not isinstance(parameters, dict):
+        return parameters
+    return {"partial_rotary_factor": 1.0} | parameters
 
 
 def _difference(file: str, key: str, value: Any, source_value: Any) -> str:
+    """A sentence about the difference. Within dicts, it names the first key that differs."""
     if isinstance(value, dict) and isinstance(source_value, dict):
-        inner = next((name for name in value | source_value if value.get(name) != source_value.get(name)), None)
-        if inner is not None:
-            return _difference(file, f"{key}.{inner}", value.get(inner), source_value.get(inner))
+        for name in value | source_value:
+            if value.get(name) != source_value.get(name):
+                return _difference(file, f"{key}.{name}", value.get(name), source_value.get(name))
     return f"{file}: {key} is {reprlib.repr(value)}, and in the source {reprlib.repr(source_value)}."

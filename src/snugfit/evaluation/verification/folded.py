@@ -1,6 +1,7 @@
-"""A block into whose norms AWQ or SmoothQuant has folded scales, so that its layers' inputs are not the source's.
+"""Layer errors in a block where AWQ or SmoothQuant has folded scales into the norms, changing the layers' inputs.
 
-Only the block is given the source's input. Each layer then hands on the source's output, and so no error.
+Only the block is given the source's input. Each layer's output is measured and then replaced by the source's, so
+that its error does not reach the next layer.
 """
 
 from collections import defaultdict, deque
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from snugfit.evaluation.verification.layers import ROWS, Run, experts_in, hooked, output_error, relative_error
+from snugfit.evaluation.verification.layers import ROWS, Forward, experts_in, hooked, output_error, relative_error
 from snugfit.formats.layouts.names import is_router
 
-_UNFOLDED = 0.8  # a layer that errs this much less on the source's input has taken no scales from its norm
+# A layer whose error falls below this fraction on the source's input has taken no scales from its norm.
+_UNFOLDED_RATIO = 0.8
 
 
 def changed_norms(block: nn.Module, source_block: nn.Module) -> set[str]:
@@ -27,7 +29,7 @@ def changed_norms(block: nn.Module, source_block: nn.Module) -> set[str]:
 
 
 class FoldedBlock:
-    """All names are from the block."""
+    """Compares such a block with the source's. All names are relative to the block."""
 
     def __init__(self, block: nn.Module, source_block: nn.Module, layers: list[str], is_known: bool) -> None:
         self.block = block
@@ -43,8 +45,9 @@ class FoldedBlock:
         self._unfolded: set[str] = set()  # norms whose change a layer does not undo
         self._calls: dict[str, deque[tuple[Tensor, Tensor]]] = defaultdict(deque)  # the source's inputs and outputs
 
-    def compare(self, run: Run, run_source: Run) -> None:
+    def compare(self, run: Forward, run_source: Forward) -> None:
         experts = experts_in(self.source_block)
+        dense_layers = [name for name in self.layers if ".experts." not in name]
         inputs: dict[str, Tensor] = {}
         source_inputs: dict[str, Tensor] = {}
         with (
@@ -52,13 +55,13 @@ class FoldedBlock:
             hooked(self.source_block, experts, partial(_keep_input, source_inputs)),
             hooked(self.block, experts, partial(_keep_input, inputs)),
         ):
-            self._compare_layers([name for name in self.layers if ".experts." not in name], run, run_source)
+            self._compare_layers(dense_layers, run, run_source)
         for name in experts:
             self._compare_experts(name, inputs[name], source_inputs[name])
 
     @property
     def folded_tensors(self) -> set[str]:
-        """Those that a fold has changed, and that the layers' errors answer for."""
+        """The tensors that a fold has changed. The layers' errors cover them, so they are not compared directly."""
         norms = self.norms - self._unfolded
         if self.is_known:  # another architecture's own code may read a norm where no hook sees it
             norms &= set(self._norm_of.values())
@@ -81,7 +84,7 @@ class FoldedBlock:
                 expected = linear(source_hidden, self.source_block.get_parameter(router))
                 self.router_errors[router] = relative_error(linear(hidden, weight), expected)
 
-    def _compare_layers(self, layers: list[str], run: Run, run_source: Run) -> None:
+    def _compare_layers(self, layers: list[str], run: Forward, run_source: Forward) -> None:
         with hooked(self.source_block, layers, self._record_layer):
             run_source()
         self._rescalable |= self._may_be_rescaled(list(self._calls))
@@ -94,7 +97,7 @@ class FoldedBlock:
         siblings = defaultdict(list)
         for name in in_order_of_use:
             siblings[name.rpartition(".")[0]].append(name)
-        first = -2 if self.is_known else 0
+        first = -2 if self.is_known else 0  # in an unknown architecture, any layer may feed the last
         return {name for names in siblings.values() for name in names[first:-1]}
 
     def _record_norm(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -115,22 +118,26 @@ class FoldedBlock:
         _first_rows(output).copy_(exact)
         if name in self._norm_of:
             unfolded_error, _ = self._error(name, module.forward(source_input), expected)
-            if unfolded_error < _UNFOLDED * error:
+            if unfolded_error < _UNFOLDED_RATIO * error:
                 self._unfolded.add(self._norm_of[name])
 
     def _error(self, name: str, actual: Tensor, expected: Tensor) -> tuple[float, Tensor]:
-        """With the output that the layer would give if it had no error. Wrong scales then show in the next layer."""
+        """Returns the layer's error, and the output that it would give with none.
+
+        That output keeps the scales that were folded into the layer's rows, so wrong ones show in the next layer.
+        """
         source_layer: Any = self.source_block.get_submodule(name)
         bias = source_layer.bias
         if name in self._rescalable:
             scales = _channel_scales(actual, expected)
             expected = expected * scales
-            bias = None if bias is None else bias * scales
+            if bias is not None:
+                bias = bias * scales
         return output_error(actual, expected, bias), expected
 
 
 def _channel_scales(actual: Tensor, expected: Tensor) -> Tensor:
-    """By least squares, with all tokens counting alike."""
+    """The scale of each output channel, fitted by least squares with all tokens counting alike."""
     weights = expected / expected.square().sum(-1, keepdim=True).clamp(min=1e-30)
     return (actual * weights).sum(0) / (expected * weights).sum(0).clamp(min=1e-30)
 

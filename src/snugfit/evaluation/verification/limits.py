@@ -1,4 +1,7 @@
-"""How far a model may be from its source, and what to try when it is further. docs/proof.md derives the limits."""
+"""How far a model may be from its source, and what to try when it is further.
+
+docs/verification.md derives the limits.
+"""
 
 import math
 from collections import Counter
@@ -9,8 +12,8 @@ from snugfit.checkpoint.record import KL_CEILING
 from snugfit.config.scheme import Scheme
 
 FLOAT_LIMIT = 0.05  # of a tensor that was copied, and at most changed its dtype
-LAYERWISE_LIMIT = 0.01
-# With no source to compare with: the share of a blind guess's loss, ln(vocabulary), that a model may reach.
+LAYERWISE_LIMIT = 0.01  # of the layerwise pass's logits, against those of the model's own forward
+# With no source to compare with: the fraction of a uniform distribution's loss, ln(vocabulary), that a model may reach.
 RANDOM_LOSS_LIMIT = 0.6
 
 
@@ -33,7 +36,10 @@ LIMITS = {  # by the precision that a scheme has, in bits
 
 
 def precision(scheme: Scheme | None, pruned: bool = False) -> int:
-    """FP8 errs like 6-bit integers, and pruning half the weights like 2-bit ones. Rounded inputs cost a step."""
+    """The key of LIMITS that a scheme is judged by.
+
+    FP8 errs like 6-bit integers, and pruning half the weights like 2-bit ones. Quantized activations cost a step.
+    """
     if scheme is None:
         return 2 if pruned else 8
     bits = 6 if scheme.kind == "fp8" else scheme.bits
@@ -41,13 +47,18 @@ def precision(scheme: Scheme | None, pruned: bool = False) -> int:
         bits = 2
     if scheme.activations and scheme.kind.endswith("fp4"):
         bits = min(bits, 3)
+    elif scheme.activations == "static":
+        bits = min(bits, 4)
     elif scheme.activations:
-        bits = min(bits, 4 if scheme.activations == "static" else 6)
+        bits = min(bits, 6)
     return max(known for known in LIMITS if known <= bits)
 
 
 def model_precision(model: MetaModel, pruned: set[str]) -> int:
-    """That with the mean squared error of the layers that were changed. One coarse layer does not excuse them all."""
+    """The precision that has the mean squared error of the changed layers, weighted by their sizes.
+
+    So one coarse layer does not loosen the limits for the whole model.
+    """
     sizes: Counter[int] = Counter()
     for name, entry in model.entries.items():
         is_pruned = name.removesuffix(".weight") in pruned
@@ -58,7 +69,7 @@ def model_precision(model: MetaModel, pruned: set[str]) -> int:
 
 
 def next_scheme(model: MetaModel, is_pruned: bool, is_calibrated: bool) -> str:
-    """A sentence that names the next finer one."""
+    """A sentence of advice that names the next finer scheme."""
     sizes: Counter[Scheme] = Counter()
     for entry in model.entries.values():
         if entry.scheme and entry.scheme.kind != "float":

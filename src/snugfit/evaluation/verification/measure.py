@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.data.windows import MultimodalWindow, Window
 from snugfit.evaluation.verification.folded import FoldedBlock, changed_norms
-from snugfit.evaluation.verification.layers import errors_alone, relative_error
+from snugfit.evaluation.verification.layers import isolated_errors, relative_error
 from snugfit.evaluation.verification.tensors import tensor_errors
 from snugfit.formats.layouts.names import CACHE_SCALES
 from snugfit.model.activation_peaks import ActivationPeaks
@@ -24,8 +24,9 @@ from snugfit.utils.progress import ProgressCallback
 
 _LOGIT_ELEMENTS = 2**22  # logits made at a time
 _MIN_LOGIT_ROWS = 128
-_LAYERWISE_TOKENS = 32  # on which a walk is checked
-_PRUNED_ROWS = 64  # enough to tell 2:4 sparsity from chance
+_LAYERWISE_TOKENS = 32  # on which the layerwise pass is checked
+_NO_TARGET = -1
+_PRUNED_ROWS = 64  # enough to tell 2:4 sparsity from random zeros
 
 
 @dataclass
@@ -41,38 +42,50 @@ class Measurements:
     layer_errors: dict[str, float] = field(default_factory=dict)  # of each layer alone, on the source's inputs
     block_errors: list[float] = field(default_factory=list)  # of the residual stream after each block
     pruned: set[str] = field(default_factory=set)  # layers that have become 2:4 sparse, however they are stored
-    tensor_errors: dict[str, float] = field(default_factory=dict)  # of those that no layer's error answers for
-    router_errors: dict[str, float] = field(default_factory=dict)  # of the logits of those behind folded scales
-    image_error: float | None = None  # of what the tower and projector make of the pictures
+    tensor_errors: dict[str, float] = field(default_factory=dict)  # of tensors that no layer's error covers
+    router_errors: dict[str, float] = field(default_factory=dict)  # of the logits of routers behind folded scales
+    image_error: float | None = None  # of the image features, after the vision encoder and the projector
+
+
+@dataclass(frozen=True)
+class _BlockErrors:
+    """The errors within one block, by names that are relative to it."""
+
+    layers: dict[str, float]
+    routers: dict[str, float] = field(default_factory=dict)
+    folded_tensors: set[str] = field(default_factory=set)
 
 
 def verification_rows(vocabulary: int) -> int:
+    """How many tokens' logits are computed at a time."""
     return max(_MIN_LOGIT_ROWS, _LOGIT_ELEMENTS // vocabulary)
 
 
-class _Pass:
-    """One model's way through the text."""
+class _LayerwisePass:
+    """One model's hidden states for the whole text, which advance one block at a time."""
 
     def __init__(self, loader: LazyLoader, windows: list[Window]) -> None:
-        self.loader, self.layerwise = loader, LayerwiseRunner(loader, windows)
+        self.loader = loader
+        self.meta_model = loader.meta_model
+        self.layerwise = LayerwiseRunner(loader, windows)
         self.hidden = torch.empty(self.layerwise.tokens, self.layerwise.hidden_size, device="cpu")
         self.layerwise.embed(self.hidden)
 
     def advance(self, block: nn.Module, index: int, batches: slice = slice(None)) -> None:
         round_cache = self.loader.cache_rounding(index)
         for batch in self.layerwise.batches[batches]:
-            self.hidden[batch.rows] = self.layerwise.run(
-                block, index, batch, self.hidden[batch.rows], round_cache
-            ).cpu()
+            rows = batch.rows
+            self.hidden[rows] = self.layerwise.run(block, index, batch, self.hidden[rows], round_cache).cpu()
 
     def layerwise_error(self, window: Window) -> float:
-        """Both models take the same walk, so a wrong one would not show between them."""
+        """Compares this pass with the model's own forward. A fault that both passes have would not show in their KL."""
         tokens = window[:_LAYERWISE_TOKENS]
         expected = self.layerwise.logits_in_one_pass(tokens)
-        return relative_error(self.layerwise.logits(self.hidden[: len(tokens)]), expected)
+        actual = self.layerwise.logits(self.hidden[: len(tokens)])
+        return relative_error(actual, expected)
 
     def log_probabilities(self, rows: Tensor, peaks: ActivationPeaks) -> Tensor:
-        name = self.loader.meta_model.head_name
+        name = self.meta_model.head_name
         with peaks.watching(self.layerwise.shell.get_submodule(name), name):
             return self.layerwise.logits(self.hidden[rows]).log_softmax(-1)
 
@@ -80,95 +93,135 @@ class _Pass:
 def measure(
     model: MetaModel, source: MetaModel | None, windows: list[Window], device: torch.device, update: ProgressCallback
 ) -> Measurements:
-    result = Measurements(sum(token != IMAGE_TOKEN for window in windows for token in window))
-    ours = _Pass(LazyLoader.of(model, device, simulates=True), windows)
-    theirs = _Pass(LazyLoader.of(source, device), windows) if source else None
-    if theirs and any(isinstance(window, MultimodalWindow) for window in windows):
-        seen = torch.tensor([token == IMAGE_TOKEN for window in windows for token in window], device="cpu")
-        result.image_error = relative_error(ours.hidden[seen], theirs.hidden[seen])
+    text_tokens = sum(token != IMAGE_TOKEN for window in windows for token in window)
+    result = Measurements(text_tokens)
+    model_pass = _LayerwisePass(LazyLoader.of(model, device, simulates=True), windows)
+    source_pass = _LayerwisePass(LazyLoader.of(source, device), windows) if source else None
+    if source_pass and any(isinstance(window, MultimodalWindow) for window in windows):
+        is_image = torch.tensor([token == IMAGE_TOKEN for window in windows for token in window], device="cpu")
+        result.image_error = relative_error(model_pass.hidden[is_image], source_pass.hidden[is_image])
+
     steps = len(model.blocks) + 1
     for index, name in enumerate(model.block_names):
         update(f"layer {index + 1}/{len(model.blocks)}", index / steps)
-        _measure_block(result, ours, theirs, index, name)
+        _measure_block(result, model_pass, source_pass, index, name)
         return_freed_memory()
+
     update("logits", 1 - 1 / steps)
-    _score(result, ours, theirs, windows)
-    if not model.family.is_known:  # the others' walk is tested against transformers
-        result.layerwise_error = (theirs or ours).layerwise_error(windows[0])
+    _measure_logits(result, model_pass, source_pass, windows)
+    if not model.family.is_known:  # for known families, tests hold the layerwise pass to transformers
+        checked_pass = source_pass or model_pass
+        result.layerwise_error = checked_pass.layerwise_error(windows[0])
     if source:
-        in_blocks = f"{model.blocks_name}."
-        names = [name for name in _shared_names(model, source) if not name.startswith(in_blocks)]
-        result.tensor_errors |= tensor_errors(model, source, names)
+        block_prefix = f"{model.blocks_name}."
+        outside_blocks = [name for name in _common_tensors(model, source) if not name.startswith(block_prefix)]
+        result.tensor_errors |= tensor_errors(model, source, outside_blocks)
     return result
 
 
-def _measure_block(result: Measurements, ours: _Pass, theirs: _Pass | None, index: int, name: str) -> None:
-    block = ours.loader.block(index)
+def _measure_block(
+    result: Measurements, model_pass: _LayerwisePass, source_pass: _LayerwisePass | None, index: int, name: str
+) -> None:
+    """Advances both passes through one block, and compares its layers, its output and its stored tensors."""
+    block = model_pass.loader.block(index)
     with result.peaks.watching(block, name):
-        ours.advance(block, index)
-    if not theirs:
+        model_pass.advance(block, index)
+    if not source_pass:
         return
-    model = ours.loader.meta_model
-    source = theirs.loader.meta_model
-    source_block = theirs.loader.block(index)
+
+    model = model_pass.meta_model
+    source_block = source_pass.loader.block(index)
     layers = [layer for layer, _ in model.linears(index)]
     sparse = [layer for layer in layers if _is_sparse(block, layer)]
     result.pruned |= {f"{name}.{layer}" for layer in sparse if not _is_sparse(source_block, layer)}
-    # A model that is all floats may have been dequantized. Beside quantized layers, a dense float one is a copy.
-    judged = {f"{layer}.weight" for layer, entry in model.linears(index) if entry.scheme or not model.is_quantized} | {
-        f"{layer}.weight" for layer in sparse
-    }
-    run_source = partial(theirs.advance, source_block, index, slice(1))
-    if changed_norms(block, source_block):
-        first = theirs.layerwise.batches[0]
-        run = partial(ours.layerwise.run, block, index, first, theirs.hidden[first.rows].clone())
-        folded = FoldedBlock(block, source_block, layers, model.family.is_known)
-        folded.compare(run, run_source)
-        errors = folded.layer_errors
-        judged |= folded.folded_tensors | folded.router_errors.keys()
-        result.router_errors |= {f"{name}.{router}": error for router, error in folded.router_errors.items()}
-    else:
-        errors = errors_alone(block, source_block, layers, run_source)
-    result.layer_errors |= {f"{name}.{layer}": error for layer, error in errors.items()}
+
+    # The layers are compared on the first batch, which also advances the source through it.
+    errors = _compare_layers(model_pass, source_pass, block, source_block, index, layers)
+    result.layer_errors |= {f"{name}.{layer}": error for layer, error in errors.layers.items()}
+    result.router_errors |= {f"{name}.{router}": error for router, error in errors.routers.items()}
     release(block)
-    theirs.advance(source_block, index, slice(1, None))
+    source_pass.advance(source_block, index, batches=slice(1, None))
     release(source_block)
-    result.block_errors.append(relative_error(ours.hidden, theirs.hidden))
-    # No text reaches some layers, such as the experts that a model's own code runs.
-    judged -= {f"{layer}.weight" for layer in layers if layer not in errors and layer not in sparse}
+    result.block_errors.append(relative_error(model_pass.hidden, source_pass.hidden))
+
     prefix = f"{name}."
-    stored = [tensor.removeprefix(prefix) for tensor in _shared_names(model, source) if tensor.startswith(prefix)]
-    result.tensor_errors |= tensor_errors(model, source, [prefix + tensor for tensor in stored if tensor not in judged])
+    covered = {prefix + tensor for tensor in _covered_tensors(model, index, sparse, errors)}
+    source = source_pass.meta_model
+    stored = [tensor for tensor in _common_tensors(model, source) if tensor.startswith(prefix)]
+    result.tensor_errors |= tensor_errors(model, source, [tensor for tensor in stored if tensor not in covered])
 
 
-def _shared_names(model: MetaModel, source: MetaModel) -> list[str]:
-    """Each quantizer measures its own cache scales."""
+def _compare_layers(
+    model_pass: _LayerwisePass,
+    source_pass: _LayerwisePass,
+    block: nn.Module,
+    source_block: nn.Module,
+    index: int,
+    layers: list[str],
+) -> _BlockErrors:
+    run_source = partial(source_pass.advance, source_block, index, batches=slice(1))
+    if not changed_norms(block, source_block):
+        return _BlockErrors(isolated_errors(block, source_block, layers, run_source))
+    batch = source_pass.layerwise.batches[0]
+    run = partial(model_pass.layerwise.run, block, index, batch, source_pass.hidden[batch.rows].clone())
+    family = model_pass.meta_model.family
+    folded = FoldedBlock(block, source_block, layers, family.is_known)
+    folded.compare(run, run_source)
+    return _BlockErrors(folded.layer_errors, folded.router_errors, folded.folded_tensors)
+
+
+def _covered_tensors(model: MetaModel, index: int, sparse: list[str], errors: _BlockErrors) -> set[str]:
+    """The tensors of a block that are judged by an output's error, and so are not compared with the source's."""
+    covered = errors.folded_tensors | errors.routers.keys()
+    for layer, entry in model.linears(index):
+        weight = f"{layer}.weight"
+        if layer in sparse:
+            covered.add(weight)
+        elif layer not in errors.layers:
+            # No text reaches some layers, such as the experts that a model's own code runs.
+            covered.discard(weight)
+        elif entry.scheme or not model.is_quantized:
+            # A model that is all floats may have been dequantized. Beside quantized layers, a float one is a copy.
+            covered.add(weight)
+    return covered
+
+
+def _common_tensors(model: MetaModel, source: MetaModel) -> list[str]:
+    """The tensors that both have, except KV cache scales, which each quantizer measures for itself."""
     return [name for name in model.all_entries if name in source.all_entries and not name.endswith(CACHE_SCALES)]
 
 
 def _is_sparse(block: nn.Module, layer: str) -> bool:
     module: Any = block.get_submodule(layer)
-    return is_pruned((module.held or module.read()).rows(slice(_PRUNED_ROWS)).dequantize())
+    first_rows = (module.held or module.read()).rows(slice(_PRUNED_ROWS))
+    return is_pruned(first_rows.dequantize())
 
 
-def _score(result: Measurements, ours: _Pass, theirs: _Pass | None, windows: list[Window]) -> None:
-    """What a model predicts in the middle of an image is never used, so it is not judged."""
+def _measure_logits(
+    result: Measurements, model_pass: _LayerwisePass, source_pass: _LayerwisePass | None, windows: list[Window]
+) -> None:
+    """Adds the losses, the KL and the top-1 agreement. What a model predicts within an image is never used."""
     tokens = torch.tensor([token for window in windows for token in window], device="cpu")
-    following = torch.tensor([token for window in windows for token in [*window[1:], -1]], device="cpu").clamp(min=-1)
-    places = (tokens != IMAGE_TOKEN).nonzero()[:, 0]
-    scored = max(1, int((following[places] >= 0).sum()))
+    next_tokens = [token for window in windows for token in [*window[1:], _NO_TARGET]]
+    targets = torch.tensor(next_tokens, device="cpu").clamp(min=_NO_TARGET)  # an image token is no target either
+    text_rows = (tokens != IMAGE_TOKEN).nonzero()[:, 0]
+    num_targets = max(1, int((targets[text_rows] >= 0).sum()))
 
     def loss(log_probabilities: Tensor, rows: Tensor) -> float:
-        targets = following[rows].to(log_probabilities.device)
-        return nn.functional.nll_loss(log_probabilities, targets, ignore_index=-1, reduction="sum").item() / scored
+        row_targets = targets[rows].to(log_probabilities.device)
+        total = nn.functional.nll_loss(log_probabilities, row_targets, ignore_index=_NO_TARGET, reduction="sum")
+        return total.item() / num_targets
 
-    for rows in places.split(verification_rows(ours.loader.meta_model.config.vocab_size)):
-        actual = ours.log_probabilities(rows, result.peaks)
+    vocab_size = model_pass.meta_model.config.vocab_size
+    for rows in text_rows.split(verification_rows(vocab_size)):
+        actual = model_pass.log_probabilities(rows, result.peaks)
         result.loss += loss(actual, rows)
-        if theirs:
-            expected = theirs.log_probabilities(rows, ActivationPeaks())
+        if source_pass:
+            expected = source_pass.log_probabilities(rows, ActivationPeaks())
             result.source_loss += loss(expected, rows)
-            result.top1 += (actual.max(-1).indices == expected.max(-1).indices).sum().item() / result.tokens
+            agrees = actual.max(-1).indices == expected.max(-1).indices
+            result.top1 += agrees.sum().item() / result.tokens
+            # In place, so that no third tensor of this size is made.
             result.kl -= actual.sub_(expected).mul_(expected.exp_()).sum().item() / result.tokens
             del expected
         del actual

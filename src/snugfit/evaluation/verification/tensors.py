@@ -17,7 +17,7 @@ _SMALL_ROW = 0.1  # of the rows' root mean square. Below it, rounding is measure
 
 
 def tensor_errors(model: MetaModel, source: MetaModel, names: Iterable[str]) -> dict[str, float]:
-    """Each one's relative error in its worst row. A vector's rows are its elements."""
+    """Each tensor's relative error in its worst row. A vector's rows are its elements."""
     errors = {}
     compared = set()
     for name in names:
@@ -44,10 +44,13 @@ def _worst_row_error(model: MetaModel, source: MetaModel, name: str) -> float:
             rounded = ((expected + 1).to(model.dtype) - 1).float()
             error = error.minimum((actual - rounded).norm(dim=1))
         errors.append(error)
-        sizes.append((expected - expected.mean() if is_router_bias else expected).norm(dim=1))
+        if is_router_bias:
+            expected = expected - expected.mean()
+        sizes.append(expected.norm(dim=1))
     size = torch.cat(sizes)
     floor = _SMALL_ROW * size.square().mean().sqrt().item()
-    return (torch.cat(errors) / size.clamp(min=max(floor, 1e-6))).max().item()
+    relative_errors = torch.cat(errors) / size.clamp(min=max(floor, 1e-6))
+    return relative_errors.max().item()
 
 
 def _row_chunks(checkpoint: Checkpoint, entry: Entry) -> Iterator[Tensor]:
@@ -56,10 +59,10 @@ def _row_chunks(checkpoint: Checkpoint, entry: Entry) -> Iterator[Tensor]:
         yield values.reshape(len(values), -1).float()
         return
     rows, columns = entry.shape
-    step = max(1, chunk_elements(on_gpu=False) // columns)
+    chunk_rows = max(1, chunk_elements(on_gpu=False) // columns)
     weight = read_weight(checkpoint, entry) if entry.scheme or entry.parts else None
-    for start in range(0, rows, step):
+    for start in range(0, rows, chunk_rows):
         if weight is None:
-            yield read_rows(checkpoint, entry, start, step).float()
+            yield read_rows(checkpoint, entry, start, chunk_rows).float()
         else:
-            yield weight.rows(slice(start, start + step)).dequantize()
+            yield weight.rows(slice(start, start + chunk_rows)).dequantize()

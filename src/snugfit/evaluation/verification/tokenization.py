@@ -12,7 +12,7 @@ from snugfit.model.generation_config import declared_stop_tokens, generation_sto
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.utils.machine import return_freed_memory
 
-_TOKENS_A_TEXT = 1024
+_TOKENS_PER_CHECKSUM = 1024
 _TEXTS = (
     "The Harbour's wall wasn't built in 1847; I'M sure it cost 1234567.89.",
     " A leading space,  two spaces,\ta tab,\r\nand lines.\n\n\n",
@@ -29,7 +29,7 @@ _TOOL_TURNS = [
     {"role": "tool", "tool_call_id": _CALL["id"], "name": "clock", "content": "12:00"},
 ]
 _PARTS = [{"type": "image"}, {"type": "text", "text": "What is this?"}]
-# Each with the template's variables.
+# The messages of each chat, with the template's variables.
 _CHATS: dict[str, tuple[list[Any], dict[str, Any]]] = {
     "a question": ([_USER], {}),
     "a system message": ([{"role": "system", "content": "Be brief."}, _USER], {}),
@@ -38,17 +38,17 @@ _CHATS: dict[str, tuple[list[Any], dict[str, Any]]] = {
     "an image": ([{"role": "user", "content": _PARTS}], {}),
     "thinking turned off": ([_USER], {"enable_thinking": False}),
 }
-_DATE = datetime(2025, 1, 1)  # for templates that write today's
+_DATE = datetime(2025, 1, 1)  # for templates that write today's date
 
 
 @dataclass(frozen=True)
 class _Behaviour:
-    """Of one tokenizer. Two at once would take as much memory as a block."""
+    """What one tokenizer does. This is kept in its place, since two tokenizers take as much memory as a block."""
 
     vocabulary: dict[str, int]
-    added: set[str]  # cut out of a text before the merges, even if the vocabulary had them
+    added: set[str]  # split off a text before the merges, even if the vocabulary had them
     special: set[str]
-    encoded: list[list[int]]  # _TEXTS
+    encoded: list[list[int]]  # the ids of each of _TEXTS
     decoded: list[str]
     checksums: list[int]  # of the vocabulary, decoded and encoded again, which tries the merges
     template: object
@@ -64,67 +64,73 @@ def compare_tokenizers(model: MetaModel, source: MetaModel, findings: Findings) 
     if not has_tokenizer(model.checkpoint.folder):
         findings.problems.append("The tokenizer is missing, and the source has one.")
         return
-    theirs = _behaviour(source, None)
+    expected = _behaviour(source, source_vocab_size=None)
     return_freed_memory()
-    ours = _behaviour(model, len(theirs.vocabulary))
+    actual = _behaviour(model, source_vocab_size=len(expected.vocabulary))
     return_freed_memory()
-    _compare_ids(ours, theirs, findings)
-    _compare_templates(ours, theirs, findings)
-    for tokens, source_tokens in (
-        (ours.generation_stop_tokens, theirs.generation_stop_tokens),
-        (ours.stop_tokens, theirs.stop_tokens),
-    ):
-        if tokens != source_tokens:
-            findings.problems.append(f"The end tokens (eos_token_id) are {tokens}, and in the source {source_tokens}.")
-            break
+    _compare_ids(actual, expected, findings)
+    _compare_templates(actual, expected, findings)
+    _compare_stop_tokens(actual, expected, findings)
 
 
-def _compare_ids(ours: _Behaviour, theirs: _Behaviour, findings: Findings) -> None:
-    moved = [token for token, index in theirs.vocabulary.items() if ours.vocabulary.get(token) != index]
-    split = [text for text, a, b in zip(_TEXTS, ours.encoded, theirs.encoded, strict=True) if a != b]
-    added = (ours.vocabulary.keys() - theirs.vocabulary.keys()) | (ours.added - theirs.added - ours.special)
+def _compare_stop_tokens(actual: _Behaviour, expected: _Behaviour, findings: Findings) -> None:
+    tokens = actual.generation_stop_tokens
+    source_tokens = expected.generation_stop_tokens
+    if tokens == source_tokens:
+        tokens = actual.stop_tokens
+        source_tokens = expected.stop_tokens
+    if tokens != source_tokens:
+        findings.problems.append(f"The end tokens (eos_token_id) are {tokens}, and in the source {source_tokens}.")
+
+
+def _compare_ids(actual: _Behaviour, expected: _Behaviour, findings: Findings) -> None:
+    moved = [token for token, index in expected.vocabulary.items() if actual.vocabulary.get(token) != index]
+    encodings = zip(_TEXTS, actual.encoded, expected.encoded, strict=True)
+    changed_texts = [text for text, ids, source_ids in encodings if ids != source_ids]
+    added = (actual.vocabulary.keys() - expected.vocabulary.keys()) | (actual.added - expected.added - actual.special)
     # A special token such as <pad> or <image> is in no ordinary text, unless it is spelt like a word.
-    words = [token for token in added if token not in ours.special or token.strip().isalnum()]
+    words = [token for token in added if token not in actual.special or token.strip().isalnum()]
     if moved:
-        token = min(moved, key=theirs.vocabulary.__getitem__)
+        token = min(moved, key=expected.vocabulary.__getitem__)
         findings.problems.append(
             f"The tokenizer gives {len(moved):,} tokens other ids than the source's: "
-            f"{token!r} is {ours.vocabulary.get(token)}, not {theirs.vocabulary[token]}."
+            f"{token!r} is {actual.vocabulary.get(token)}, not {expected.vocabulary[token]}."
         )
     elif words:
         findings.problems.append(
             f"The tokenizer has {len(words):,} added tokens that the source's lacks, "
             f"so text with them gets other ids: {min(words)!r}."
         )
-    elif split:
-        findings.problems.append(f"The tokenizer gives other ids than the source's for {split[0]!r}.")
-    elif ours.decoded != theirs.decoded or ours.checksums != theirs.checksums:
+    elif changed_texts:
+        findings.problems.append(f"The tokenizer gives other ids than the source's for {changed_texts[0]!r}.")
+    elif actual.decoded != expected.decoded or actual.checksums != expected.checksums:
         findings.problems.append("The tokenizer has the source's vocabulary, but encodes or decodes it differently.")
     elif added:
         findings.warnings.append(f"The tokenizer has {len(added)} tokens that the source's lacks: {min(added)!r}.")
 
 
-def _compare_templates(ours: _Behaviour, theirs: _Behaviour, findings: Findings) -> None:
-    if theirs.template is None:
-        if ours.template is not None:
+def _compare_templates(actual: _Behaviour, expected: _Behaviour, findings: Findings) -> None:
+    changed = [chat for chat, prompt in expected.prompts.items() if prompt not in (None, actual.prompts[chat])]
+    if expected.template is None:
+        if actual.template is not None:
             findings.warnings.append("The source has no chat template to compare with.")
-    elif ours.template is None:
+    elif actual.template is None:
         findings.problems.append("The chat template is missing, and the source has one.")
-    elif changed := [chat for chat, prompt in theirs.prompts.items() if prompt not in (None, ours.prompts[chat])]:
+    elif changed:
         findings.problems.append(f"The chat template writes another prompt than the source's for {changed[0]}.")
-    elif ours.template != theirs.template:
+    elif actual.template != expected.template:
         findings.warnings.append("The chat template is not the source's, though it wrote the same prompts.")
 
 
-def _behaviour(meta_model: MetaModel, size: int | None) -> _Behaviour:
-    """`size` is that of the source's vocabulary."""
+def _behaviour(meta_model: MetaModel, source_vocab_size: int | None) -> _Behaviour:
+    """The checksums leave out ids beyond the source's vocabulary, so that added tokens do not change them."""
     tokenizer = Tokenizer(meta_model)
     backend = tokenizer.backend
     vocabulary = backend.get_vocab()
-    ids = sorted(vocabulary.values())[:size]
+    ids = sorted(vocabulary.values())[:source_vocab_size]
     checksums = []
-    for start in range(0, len(ids), _TOKENS_A_TEXT):
-        piece = ids[start : start + _TOKENS_A_TEXT]
+    for start in range(0, len(ids), _TOKENS_PER_CHECKSUM):
+        piece = ids[start : start + _TOKENS_PER_CHECKSUM]
         text = tokenizer.decode(piece, skip_special=False)
         checksums.append(zlib.crc32(array("q", tokenizer.unlimited_ids(text))))
         checksums.append(zlib.crc32(text.encode(errors="replace")))
@@ -138,7 +144,7 @@ def _behaviour(meta_model: MetaModel, size: int | None) -> _Behaviour:
         decoded=[tokenizer.decode(tokens) for tokens in encoded],
         checksums=checksums,
         template=backend.chat_template,
-        prompts={chat: _prompt(backend, *arguments) for chat, arguments in _CHATS.items()},
+        prompts={chat: _prompt(backend, messages, variables) for chat, (messages, variables) in _CHATS.items()},
         stop_tokens=sorted(declared_stop_tokens(meta_model, tokenizer)),
         generation_stop_tokens=sorted(generation_stop_tokens(meta_model)),
     )

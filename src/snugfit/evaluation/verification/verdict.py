@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class Verdict:
     warnings: list[str]
     tokens: int
     kl: float | None  # mean KL(source, model) a token
-    top1: float | None  # the share of tokens at which both prefer the same next token
+    top1: float | None  # the fraction of tokens at which both prefer the same next token
     perplexity: float | None
     source_perplexity: float | None
     fp16_headroom: float | None  # 65504 over the largest activation
@@ -69,17 +70,22 @@ def is_toy(model: MetaModel) -> bool:
 
 
 def knows_language(model: MetaModel, loss: float) -> bool:
-    return not loss > RANDOM_LOSS_LIMIT * math.log(model.config.vocab_size)
+    uniform_loss = math.log(model.config.vocab_size)
+    return not loss > RANDOM_LOSS_LIMIT * uniform_loss  # a NaN passes here, and is reported by judge_run
 
 
 def judge_run(model: MetaModel, measured: Measurements, findings: Findings) -> None:
-    """What shows without a source."""
+    """Adds the findings that need no source: NaN, float16 overflow, and a layerwise pass that is wrong."""
     peak_layer, peak = max(measured.peaks.by_layer.items(), key=lambda item: item[1])
-    if layer := measured.peaks.first_non_finite():
-        findings.problems.append(f"{layer} gives NaN or infinity.")
+    non_finite_layer = measured.peaks.first_non_finite()
+    if non_finite_layer:
+        findings.problems.append(f"{non_finite_layer} gives NaN or infinity.")
     elif peak > FLOAT16_MAX:
         overflow = f"{peak_layer} reaches {peak:.3g}, which overflows float16. Run the model in bfloat16."
-        (findings.problems if model.dtype == torch.float16 else findings.warnings).append(overflow)
+        if model.dtype == torch.float16:
+            findings.problems.append(overflow)
+        else:
+            findings.warnings.append(overflow)
     if measured.layerwise_error > LAYERWISE_LIMIT:
         findings.problems.append(
             f"snugfit cannot calibrate or verify {model.model.config.model_type}: run one block at a time, its logits "
@@ -90,14 +96,18 @@ def judge_run(model: MetaModel, measured: Measurements, findings: Findings) -> N
 def judge_loss(model: MetaModel, measured: Measurements, findings: Findings) -> None:
     if knows_language(model, measured.loss):
         return
-    (findings.warnings if is_toy(model) else findings.problems).append(
+    finding = (
         f"Perplexity is {_exp(measured.loss):,.0f}: the model does not predict this text. "
         "--against ORIGINAL finds the layer."
     )
+    if is_toy(model):
+        findings.warnings.append(finding)
+    else:
+        findings.problems.append(finding)
 
 
 def damaged_parts(model: MetaModel, measured: Measurements) -> list[str]:
-    """Layers and tensors that are further from the source's than their scheme explains."""
+    """Layers and tensors that are further from the source's than their scheme explains. A NaN is past any limit."""
     problems = []
     for name, error in measured.layer_errors.items():
         entry = model.entries[f"{name}.weight"]
@@ -120,7 +130,7 @@ def damaged_parts(model: MetaModel, measured: Measurements) -> list[str]:
         limit = LIMITS[bits].block_error
         if not measured.image_error <= limit:
             problems.append(
-                f"The vision tower's output has an error of {measured.image_error:.2f}; the limit is {limit}."
+                f"The vision encoder's output has an error of {measured.image_error:.2f}; the limit is {limit}."
             )
     return problems
 
@@ -161,7 +171,8 @@ def _where_error_grows(model: MetaModel, measured: Measurements) -> str:
     errors = [0.0, *(error if math.isfinite(error) else 1e30 for error in measured.block_errors)]
     if max(errors) < 0.01:
         return f"the final norm or {model.head_name}"
-    return model.block_names[max(range(len(model.blocks)), key=lambda index: errors[index + 1] - errors[index])]
+    growth = [after - before for before, after in pairwise(errors)]
+    return model.block_names[growth.index(max(growth))]
 
 
 def _exp(loss: float) -> float:

@@ -1,4 +1,4 @@
-"""`snugfit.verify`."""
+"""`snugfit.verify`, and the order of its checks."""
 
 import os
 from typing import Any
@@ -35,7 +35,7 @@ from snugfit.model.tokenizer import has_tokenizer
 from snugfit.utils.errors import InputError
 from snugfit.utils.progress import ProgressCallback, progress_bar
 
-_MEASURING = 0.8  # of the time; the answers take the rest
+_MEASURING = 0.8  # the fraction of the progress bar that measuring takes; greedy answers take the rest
 
 
 @torch.inference_mode()
@@ -51,20 +51,20 @@ def verify(
 ) -> Verdict:
     """Is this checkpoint sound, and how far is it from the model that it was made from?"""
     require_data(data, data_column)
-    compute = choose_device(device)
+    compute_device = choose_device(device)
     meta_model = MetaModel(Checkpoint(model), trust_remote_code)
     source = MetaModel(Checkpoint(against), trust_remote_code) if against else None
     if source:
-        _check_same_shape(meta_model, source)
+        _check_same_shapes(meta_model, source)
     quantized_vision_encoder = any(entry.scheme and is_vision(name) for name, entry in meta_model.entries.items())
-    # The tokenizers are compared apart. With the source's tokens, the figures speak of the weights alone.
-    reader = source if source and has_tokenizer(source.checkpoint.folder) else meta_model
+    # The tokenizers are compared separately. With the source's tokens, the figures speak of the weights alone.
+    tokenizing_model = source if source and has_tokenizer(source.checkpoint.folder) else meta_model
     if data:
-        windows = data_windows(reader, data, column=data_column)
+        windows = data_windows(tokenizing_model, data, column=data_column)
     else:
-        windows = built_in_windows(reader, image=quantized_vision_encoder)
-    with progress_bar("Proving", progress) as update:
-        return verify_loaded(meta_model, source, windows, compute, update)
+        windows = built_in_windows(tokenizing_model, image=quantized_vision_encoder)
+    with progress_bar("Verifying", progress) as update:
+        return verify_loaded(meta_model, source, windows, compute_device, update)
 
 
 def verify_loaded(
@@ -80,9 +80,11 @@ def verify_loaded(
     findings = _check_files(model, record)
     if source:
         _compare_files(model, source, findings)
+
     with matmul_precision(device, fast=False):
         measured = measure(model, source, windows, device, _within(update, 0.0, _MEASURING))
     judge_run(model, measured, findings)
+
     is_calibrated = _section(record, "settings").get("algorithm") != "rtn"
     is_pruned = bool(measured.pruned or _section(record, "report").get("sparsity"))
     advice = next_scheme(model, is_pruned, is_calibrated)
@@ -98,20 +100,22 @@ def verify_loaded(
     else:
         findings.problems += _recorded_problems(model)
         judge_loss(model, measured, findings)
-    return verdict_of(measured, source is not None, answers, findings)
+    return verdict_of(measured, compared=source is not None, answers=answers, findings=findings)
 
 
 def _within(update: ProgressCallback, start: float, end: float) -> ProgressCallback:
+    """Maps a stage's progress onto the part of the bar from `start` to `end`."""
     return lambda step, done: update(step, start + (end - start) * done)
 
 
 def _check_files(model: MetaModel, record: dict[str, Any]) -> Findings:
     checkpoint = model.checkpoint
     not_finite = non_finite_tensors(checkpoint, model.all_entries.values())
-    findings = Findings([f"{name} holds NaN or infinity." for name in not_finite], model.catalog.warnings)
-    findings.problems += model.catalog.problems
-    for name in changed_tensors(checkpoint, record) if record else ():
-        findings.problems.append(f"{name} has changed or gone since compress proved it.")
+    problems = [f"{name} holds NaN or infinity." for name in not_finite]
+    findings = Findings(problems + model.catalog.problems, model.catalog.warnings)
+    if record:
+        for name in changed_tensors(checkpoint, record):
+            findings.problems.append(f"{name} has changed or gone since compress verified it.")
     if model.unknown:
         findings.warnings.append(f"{len(model.unknown)} stored tensors are not used: {', '.join(model.unknown[:5])}.")
     return findings
@@ -123,13 +127,15 @@ def _compare_files(model: MetaModel, source: MetaModel, findings: Findings) -> N
             findings.problems.append(f"{name} is missing, and the source has it.")
     compare_configs(model, source, findings)
     compare_tokenizers(model, source, findings)
-    if failure := recorded_failure(source.checkpoint.folder):
+    failure = recorded_failure(source.checkpoint.folder)
+    if failure:
         findings.problems.append(f"The source itself failed its verification. {failure[0]}")
 
 
 def _recorded_problems(model: MetaModel) -> list[str]:
     """What was measured against the source when the model was made."""
-    if failure := recorded_failure(model.checkpoint.folder):
+    failure = recorded_failure(model.checkpoint.folder)
+    if failure:
         return [f"The model failed its verification when it was made. {failure[0]}"]
     return []
 
@@ -151,14 +157,14 @@ def _section(record: dict[str, Any], name: str) -> dict[str, Any]:
     return section if isinstance(section, dict) else {}
 
 
-def _check_same_shape(model: MetaModel, source: MetaModel) -> None:
-    ours = _parameter_shapes(model)
-    theirs = _parameter_shapes(source)
-    for name in ours | theirs:
-        if ours.get(name) != theirs.get(name):
+def _check_same_shapes(model: MetaModel, source: MetaModel) -> None:
+    shapes = _parameter_shapes(model)
+    source_shapes = _parameter_shapes(source)
+    for name in shapes | source_shapes:
+        if shapes.get(name) != source_shapes.get(name):
             raise InputError(
                 f"{source.checkpoint.folder} is not the source of {model.checkpoint.folder}: "
-                f"{name} is {theirs.get(name, 'absent')} in one and {ours.get(name, 'absent')} in the other."
+                f"{name} is {source_shapes.get(name, 'absent')} in one and {shapes.get(name, 'absent')} in the other."
             )
 
 
