@@ -134,6 +134,14 @@ def test_a_key_that_any_model_reads_fails_on_either_side(llama, tmp_path, added)
     assert f"config.json: {key} is" in problems(llama, copy)
 
 
+def test_a_changed_config_that_cannot_be_run_still_gets_a_verdict(copy, llama, cli):
+    edit_config(is_causal=False)(copy)
+    result = cli("verify", copy, "--against", llama)
+    assert result.status == 1
+    assert "config.json: is_causal is False" in result.out
+    assert "Nothing was measured" in result.out
+
+
 def test_neutral_values_pass_and_an_unread_key_or_a_pad_token_warns(copy, llama):
     edit_config(is_causal=True, layer_types=["full_attention"] * 2, partial_rotary_factor=1.0, made_by="me")(copy)
     edit_generation(**GENERATION_DEFAULTS, suppress_tokens=[])(copy)

@@ -65,6 +65,24 @@ def verdict_of(measured: Measurements, compared: bool, answers: list[GreedyAnswe
     )
 
 
+def unmeasured_verdict(findings: Findings) -> Verdict:
+    """For a checkpoint whose files have failed it, and that cannot be run."""
+    return Verdict(
+        passed=False,
+        problems=findings.problems,
+        warnings=findings.warnings,
+        tokens=0,
+        kl=None,
+        top1=None,
+        perplexity=None,
+        source_perplexity=None,
+        fp16_headroom=None,
+        block_errors=[],
+        layer_errors={},
+        answers=[],
+    )
+
+
 def is_toy(model: MetaModel) -> bool:
     return sum(parameter.numel() for parameter in model.blocks.parameters()) <= _TOY_WEIGHTS
 

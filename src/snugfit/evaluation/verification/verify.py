@@ -25,6 +25,7 @@ from snugfit.evaluation.verification.verdict import (
     judge_loss,
     judge_run,
     knows_language,
+    unmeasured_verdict,
     verdict_of,
     worse_answers,
 )
@@ -81,8 +82,15 @@ def verify_loaded(
     if source:
         _compare_files(model, source, findings)
 
-    with matmul_precision(device, fast=False):
-        measured = measure(model, source, windows, device, _within(update, 0.0, _MEASURING))
+    try:
+        with matmul_precision(device, fast=False):
+            measured = measure(model, source, windows, device, _within(update, 0.0, _MEASURING))
+    except InputError as error:
+        # A changed config may ask for what snugfit cannot run. The verdict should still name the change.
+        if not findings.problems:
+            raise
+        findings.problems.append(f"Nothing was measured: {error}")
+        return unmeasured_verdict(findings)
     judge_run(model, measured, findings)
 
     is_calibrated = _section(record, "settings").get("algorithm") != "rtn"
