@@ -26,7 +26,7 @@ DOWN = "model.layers.0.mlp.down_proj"
 
 
 def assert_runs_like(folder, floats):
-    """Stock transformers judges, from a copy that holds the same values as floats."""
+    """Compares with stock transformers, on a copy that holds the same values as floats."""
     copy = shutil.copytree(folder, folder.with_name("floats"), ignore=shutil.ignore_patterns("*.pt", "*.safetensors"))
     save_file(floats, copy / "model.safetensors", metadata={"format": "pt"})
     config = json.loads((copy / "config.json").read_text())
@@ -52,7 +52,8 @@ def test_a_label_that_contradicts_the_zero_points_is_reported_and_mended(source,
     floats = to_gptq(source, stored=stored, label=label)
     assert_same_weights(weights_of(source), floats)
     found = snugfit.inspect(source)
-    assert len(found.problems) == (stored != label) and found.engines["vllm"]["ok"] == (stored == label)
+    assert len(found.problems) == (0 if stored == label else 1)
+    assert found.engines["vllm"]["ok"] == (stored == label)
     assert snugfit.verify(source, progress=False).passed == (stored == label)
     assert snugfit.convert(source, out, engine="vllm").lossless and not snugfit.inspect(out).problems
     assert_same_weights(weights_of(out), floats)
@@ -60,14 +61,15 @@ def test_a_label_that_contradicts_the_zero_points_is_reported_and_mended(source,
 
 @pytest.mark.parametrize("config_file", ["quantize_config.json", None])
 def test_an_old_folder_with_a_pt_file_opens(source, config_file):
-    floats, config = to_gptq(source, sym=False), json.loads((source / "config.json").read_text())
-    old = {
-        key: value for key, value in config.pop("quantization_config").items() if key in ("bits", "group_size", "sym")
-    }
+    floats = to_gptq(source, sym=False)
+    config = json.loads((source / "config.json").read_text())
+    quantization = config.pop("quantization_config")
+    old = {key: value for key, value in quantization.items() if key in ("bits", "group_size", "sym")}
     (source / "config.json").write_text(json.dumps(config))
     if config_file:
         (source / config_file).write_text(json.dumps(old))
-    torch.save({n: t.clone() for n, t in tensors_of(source).items() if "g_idx" not in n}, source / "llama-4bit-32g.pt")
+    tensors = {name: tensor.clone() for name, tensor in tensors_of(source).items() if "g_idx" not in name}
+    torch.save(tensors, source / "llama-4bit-32g.pt")
     (source / "model.safetensors").unlink()
     assert_runs_like(source, floats)
     assert "takes the weights for floats" in snugfit.inspect(source).engines["vllm"]["reason"]
@@ -95,7 +97,7 @@ def test_layers_left_in_float_are_read_as_they_are_stored(source, skipped, loads
     assert snugfit.inspect(source).engines["vllm"]["ok"] == loads
 
 
-def test_a_mixture_with_a_quantized_router_opens_and_is_written_with_a_float_one(tmp_path, out):
+def test_an_moe_with_a_quantized_router_opens_and_is_written_with_a_float_one(tmp_path, out):
     source = make_model(tmp_path / "moe", "mixtral", num_local_experts=4, num_experts_per_tok=2)
     assert_runs_like(source, to_gptq(source))
     with pytest.raises(snugfit.InputError, match=r"(?s)routers.*--allow-lossy"):
@@ -115,7 +117,8 @@ def test_experts_stacked_in_one_tensor_are_read(tmp_path):
 
 @pytest.mark.parametrize(("kind", "nested", "storage"), [("nf4", True, torch.uint8), ("fp4", False, torch.bfloat16)])
 def test_bitsandbytes_blocks_that_cross_rows_match_its_own_library(tmp_path, kind, nested, storage):
-    source, floats = make_model(tmp_path / "source", intermediate_size=200), {}
+    source = make_model(tmp_path / "source", intermediate_size=200)
+    floats = {}
 
     def quantize(tensors):
         floats.update({name: tensor.float() for name, tensor in tensors.items()})
@@ -123,7 +126,8 @@ def test_bitsandbytes_blocks_that_cross_rows_match_its_own_library(tmp_path, kin
             packed, state = bnb.quantize_4bit(
                 floats[name], quant_type=kind, compress_statistics=nested, quant_storage=storage
             )
-            floats[name], tensors[name] = bnb.dequantize_4bit(packed, state), packed
+            floats[name] = bnb.dequantize_4bit(packed, state)
+            tensors[name] = packed
             tensors.update({f"{name}.{part}": value.clone() for part, value in state.as_dict(packed=True).items()})
 
     edit_tensors(source, quantize)
@@ -133,7 +137,8 @@ def test_bitsandbytes_blocks_that_cross_rows_match_its_own_library(tmp_path, kin
 
 
 def test_nvfp4_experts_use_their_global_scale_and_a_stray_scale_is_an_error(tmp_path):
-    source, floats = make_model(tmp_path / "moe", "mixtral", num_local_experts=2), {}
+    source = make_model(tmp_path / "moe", "mixtral", num_local_experts=2)
+    floats = {}
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
     def quantize(tensors):
@@ -143,7 +148,8 @@ def test_nvfp4_experts_use_their_global_scale_and_a_stray_scale_is_an_error(tmp_
             scales = (torch.rand(len(codes), codes.shape[1] // 16) * 400).to(torch.float8_e4m3fn)
             floats[name] = values[codes] * scales.float().repeat_interleave(16, 1) / 2**14
             tensors[f"{name}_packed"] = (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8)
-            tensors[f"{name}_scale"], tensors[f"{name}_global_scale"] = scales, torch.tensor([2.0**14])
+            tensors[f"{name}_scale"] = scales
+            tensors[f"{name}_global_scale"] = torch.tensor([2.0**14])
 
     edit_tensors(source, quantize)
     group = {"weights": {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}}
@@ -158,7 +164,7 @@ def test_nvfp4_experts_use_their_global_scale_and_a_stray_scale_is_an_error(tmp_
         snugfit.load(source)
 
 
-def test_auto_rounds_own_packing_stores_zero_points_as_they_are(source):
+def test_auto_rounds_packing_stores_zero_points_as_they_are(source):
     floats = to_gptq(source, sym=False, stored="gptq_v2")
     config = {"quant_method": "auto-round", "packing_format": "auto_round", "bits": 4, "group_size": 32, "sym": False}
     edit_json(source / "config.json", quantization_config=config)
@@ -176,7 +182,9 @@ def as_compressed_tensors(folder, groups, **parts):
 
 
 def test_three_bits_packed_ten_to_a_word_with_plain_zero_points(source):
-    codes, zeros, scales = torch.randint(8, (128, 260)), torch.randint(-4, 4, (128, 1)), torch.rand(128, 1)
+    codes = torch.randint(8, (128, 260))
+    zeros = torch.randint(-4, 4, (128, 1))
+    scales = torch.rand(128, 1)
     packed = (codes.view(128, 26, 10) << torch.arange(0, 30, 3)).sum(2).int()
     group = {"weights": {"num_bits": 3, "strategy": "channel", "symmetric": False}}
     parts = {
@@ -189,7 +197,8 @@ def test_three_bits_packed_ten_to_a_word_with_plain_zero_points(source):
 
 
 def test_the_group_that_names_a_layer_decides_and_its_activations_are_kept(source, out):
-    levels, scales = torch.randint(-128, 128, (128, 256), dtype=torch.int8), torch.rand(128, 1)
+    levels = torch.randint(-128, 128, (128, 256), dtype=torch.int8)
+    scales = torch.rand(128, 1)
     inputs = {"num_bits": 8, "type": "int", "symmetric": False, "dynamic": True, "strategy": "token"}
     narrow = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "channel"}}
     wide = {
@@ -219,7 +228,8 @@ def test_empty_input_activations_mean_that_none_are_quantized(source, out):
 
 def test_exponent_scales_on_fp8_are_refused_not_misread(source):
     group = {"weights": {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 32}}
-    values, scales = torch.ones(128, 256).to(torch.float8_e4m3fn), torch.full((128, 8), 120, dtype=torch.uint8)
+    values = torch.ones(128, 256).to(torch.float8_e4m3fn)
+    scales = torch.full((128, 8), 120, dtype=torch.uint8)
     as_compressed_tensors(source, [group], weight=values, weight_scale=scales)
     with pytest.raises(snugfit.InputError, match="weight_scale is U8"):
         snugfit.load(source)
@@ -228,6 +238,12 @@ def test_exponent_scales_on_fp8_are_refused_not_misread(source):
 def requantize_config(folder, **changes):
     config = json.loads((folder / "config.json").read_text())["quantization_config"]
     edit_json(folder / "config.json", quantization_config=config | changes)
+
+
+def drop_down_proj(tensors):
+    for name in list(tensors):
+        if DOWN in name:
+            del tensors[name]
 
 
 def make_adapter(folder):
@@ -245,7 +261,7 @@ def make_adapter(folder):
         (lambda f: requantize_config(f, checkpoint_format="marlin"), "in the marlin layout cannot be read"),
         (lambda f: edit_tensors(f, lambda t: t.pop(f"{DOWN}.qzeros")), f"{DOWN}.qzeros is missing"),
         (lambda f: edit_tensors(f, lambda t: t[f"{DOWN}.g_idx"][-1].fill_(99)), "groups that have no scale"),
-        (lambda f: edit_tensors(f, lambda t: [t.pop(n) for n in list(t) if DOWN in n]), f"{DOWN}.weight is missing"),
+        (lambda f: edit_tensors(f, drop_down_proj), f"{DOWN}.weight is missing"),
         (lambda f: edit_tensors(f, lambda t: t[f"{DOWN}.scales"][0].fill_(torch.nan)), "scales holds NaN"),
         (make_adapter, "an adapter for owner/base"),
     ],

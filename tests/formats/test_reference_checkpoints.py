@@ -9,11 +9,15 @@ from tests.helpers.tiny import relative_error, stock
 
 
 def test_it_gives_its_expected_logits_and_passes(case):
-    exact, fast = (
-        relative_error(snugfit.load(case["folder"], dtype=dtype).logits(**case["inputs"])[0], case["logits"])
-        for dtype in ("float32", "auto")
-    )
-    assert exact < min(0.005, case["rel_l2_vs_original"] / 3 or 1) and fast < 0.03
+    def error_in(dtype):
+        logits = snugfit.load(case["folder"], dtype=dtype).logits(**case["inputs"])
+        return relative_error(logits[0], case["logits"])
+
+    limit = 0.005
+    if case["rel_l2_vs_original"]:
+        limit = min(limit, case["rel_l2_vs_original"] / 3)
+    assert error_in("float32") < limit
+    assert error_in("auto") < 0.03
     assert snugfit.verify(case["folder"], against=case["original"], progress=False).problems == []
 
 
@@ -24,7 +28,8 @@ def test_inspect_counts_it_and_each_command_that_it_offers_works(case, cli, tmp_
         if not verdict["fix"]:
             continue
         out = tmp_path / engine
-        result = cli(*[out if word == "OUT" else word for word in shlex.split(verdict["fix"])[1:]], "--json")
+        arguments = [out if word == "OUT" else word for word in shlex.split(verdict["fix"])[1:]]
+        result = cli(*arguments, "--json")
         assert result.status == 0, result.err
         if engine == "llama.cpp":
             continue

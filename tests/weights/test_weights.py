@@ -7,10 +7,10 @@ from snugfit.weights import IntegerWeight
 from snugfit.weights.packing import pack, unpack
 
 sizes = st.integers(1, 70)
-widths = st.sampled_from([2, 3, 4, 8])
+bit_counts = st.sampled_from([2, 3, 4, 8])
 
 
-@given(widths, sizes, sizes)
+@given(bit_counts, sizes, sizes)
 def test_packing_round_trips_and_matches_the_compressed_tensors_library(bits, rows, columns):
     torch.manual_seed(rows * columns)
     codes = torch.randint(2**bits, (rows, columns))
@@ -19,14 +19,13 @@ def test_packing_round_trips_and_matches_the_compressed_tensors_library(bits, ro
     assert torch.equal(words, pack_to_int32((codes - 2 ** (bits - 1)).to(torch.int8), bits))
 
 
-@given(widths, sizes, st.integers(1, 4), sizes, st.integers(1, 500))
+@given(bit_counts, sizes, st.integers(1, 4), sizes, st.integers(1, 500))
 def test_row_chunks_join_to_the_whole_weight(bits, rows, groups, group_size, elements):
     torch.manual_seed(rows)
     levels = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, groups * group_size))
     scales = torch.randn(rows, groups).bfloat16()
     weight = IntegerWeight.from_levels(levels, scales, bits)
     chunks = list(weight.row_chunks(elements))
-    assert torch.equal(
-        torch.cat([c.dequantize() for c in chunks]), levels * scales.float().repeat_interleave(group_size, 1)
-    )
+    expected = levels * scales.float().repeat_interleave(group_size, 1)
+    assert torch.equal(torch.cat([chunk.dequantize() for chunk in chunks]), expected)
     assert sum(chunk.nbytes for chunk in chunks) == weight.nbytes

@@ -1,4 +1,4 @@
-"""What every weight can do, and the weight that is not quantized."""
+"""The interface of every weight, and the weight that is not quantized."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,7 +14,8 @@ from torch import Tensor
 class Weight(ABC):
     """A matrix of [outputs, inputs], in whatever form it is stored."""
 
-    shared_by_rows: ClassVar[tuple[str, ...]] = ()  # every other tensor has one row for each of the matrix's
+    # The fields that all rows share. Every other tensor has one row for each row of the matrix.
+    shared_by_rows: ClassVar[tuple[str, ...]] = ()
 
     @property
     @abstractmethod
@@ -22,7 +23,7 @@ class Weight(ABC):
 
     @abstractmethod
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The values. In float32 they are exact."""
+        """The values of the matrix. In float32 they are exact."""
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -36,32 +37,27 @@ class Weight(ABC):
         return replace(self, **{name: tensor[index] for name, tensor in self._row_tensors().items()})
 
     def inputs(self, columns: range) -> Self:
-        """Only these columns, with the same values."""
+        """A weight of only these columns, whose values are unchanged."""
         raise NotImplementedError
 
     def is_like(self, other: "Weight") -> bool:
-        """Whether the two can be joined."""
-
-        def agree(name: str, ours: object, theirs: object) -> bool:
-            if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
-                return type(ours) is type(theirs) and ours == theirs
-            if name in self.shared_by_rows:
-                return torch.equal(ours, theirs)
-            return (ours.dtype, ours.shape[1:]) == (theirs.dtype, theirs.shape[1:])
-
-        return type(self) is type(other) and all(agree(n, own, vars(other)[n]) for n, own in vars(self).items())
+        """Whether the two are stored in the same form, so that their rows can be joined."""
+        if type(self) is not type(other):
+            return False
+        return all(self._fields_match(name, value, getattr(other, name)) for name, value in vars(self).items())
 
     def joined(self, others: Sequence[Self]) -> Self:
-        """With the rows of others below its own. They must be like it."""
-        parts = [self, *others]
-        return replace(
-            self, **{name: torch.cat([getattr(part, name) for part in parts]) for name in self._row_tensors()}
-        )
+        """A weight with the rows of `others` below these. Each of them must satisfy `is_like`."""
+        weights = [self, *others]
+        tensors = {name: torch.cat([getattr(weight, name) for weight in weights]) for name in self._row_tensors()}
+        return replace(self, **tensors)
 
     def row_chunks(self, elements: int) -> Iterator[Self]:
-        """Bounds the memory of work on a large matrix."""
-        step = max(1, elements // self.shape[1])
-        return (self.rows(slice(start, start + step)) for start in range(0, self.shape[0], step))
+        """Yields whole rows, about `elements` weights at a time, which bounds the memory of work on a large matrix."""
+        rows, columns = self.shape
+        chunk_rows = max(1, elements // columns)
+        for start in range(0, rows, chunk_rows):
+            yield self.rows(slice(start, start + chunk_rows))
 
     def to(self, device: torch.device) -> Self:
         return self.with_tensors(lambda tensor: tensor.to(device))
@@ -77,6 +73,13 @@ class Weight(ABC):
 
     def _row_tensors(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self._tensors().items() if name not in self.shared_by_rows}
+
+    def _fields_match(self, name: str, first: object, second: object) -> bool:
+        if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+            return type(first) is type(second) and first == second
+        if name in self.shared_by_rows:
+            return torch.equal(first, second)
+        return first.dtype == second.dtype and first.shape[1:] == second.shape[1:]
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,9 +97,16 @@ class DenseWeight(Weight):
         return DenseWeight(self.values[:, columns.start : columns.stop])
 
 
-def groups_within(columns: range, size: int, width: int) -> tuple[list[int], int]:
-    """The groups that these columns of `width` fall in, and their size. A cut through one makes all smaller."""
-    if columns.start // size == (columns.stop - 1) // size:
-        return [columns.start // size], len(columns)
-    smaller = math.gcd(size, columns.start, columns.stop if columns.stop < width else 0)
-    return [column // size for column in columns[::smaller]], smaller
+def groups_within(columns: range, group_size: int, total_columns: int) -> tuple[list[int], int]:
+    """For a slice of columns, returns the old group whose scale each new group takes, and the new group size.
+
+    If the slice starts or stops inside a group, all groups are made small enough to align with it.
+    """
+    first_group = columns.start // group_size
+    last_group = (columns.stop - 1) // group_size
+    if first_group == last_group:
+        return [first_group], len(columns)
+    new_size = math.gcd(group_size, columns.start)
+    if columns.stop < total_columns:  # the matrix's last group may be partial
+        new_size = math.gcd(new_size, columns.stop)
+    return [column // group_size for column in columns[::new_size]], new_size

@@ -10,7 +10,7 @@ from snugfit.weights.base import Weight, groups_within
 
 @dataclass(frozen=True, eq=False)
 class Float8Weight(Weight):
-    """value = float8 * scale. A scale that rows share is repeated for each, so that rows can be cut anywhere."""
+    """value = float8 * scale. A scale that rows share is repeated for each, so that rows can be sliced anywhere."""
 
     values: Tensor  # [rows, columns]
     scales: Tensor  # [rows, ceil(columns / group_size)]
@@ -25,5 +25,5 @@ class Float8Weight(Weight):
         return self.values.float().mul_(scales).to(dtype)
 
     def inputs(self, columns: range) -> "Float8Weight":
-        groups, size = groups_within(columns, self.group_size, self.shape[1])
-        return Float8Weight(self.values[:, columns.start : columns.stop], self.scales[:, groups], size)
+        groups, group_size = groups_within(columns, self.group_size, self.shape[1])
+        return Float8Weight(self.values[:, columns.start : columns.stop], self.scales[:, groups], group_size)

@@ -8,31 +8,38 @@ from snugfit.utils.units import ceil_div
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    words = ceil_div(codes.shape[-1] * bits, 32)
+    num_words = ceil_div(codes.shape[-1] * bits, 32)
     codes = pad(codes.to(torch.uint8), (0, -codes.shape[-1] % 32))
-    if 8 % bits:  # eight codes fill a whole number of bytes
-        stream = _split(_join(codes.long(), bits, 8), 8, bits).to(torch.uint8)
+    if 8 % bits == 0:
+        stream = _join(codes, bits, count=8 // bits)
     else:
-        stream = _join(codes, bits, 8 // bits)
-    return stream.view(torch.int32)[..., :words].contiguous()
+        # Codes straddle bytes, but eight of them fill exactly `bits` bytes of an int64.
+        stream = _split(_join(codes.long(), bits, count=8), bits=8, count=bits).to(torch.uint8)
+    return stream.view(torch.int32)[..., :num_words].contiguous()
 
 
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` codes of each row, as uint8."""
     stream = words.contiguous().view(torch.uint8)
-    if 8 % bits:
-        eights = _join(pad(stream, (0, -stream.shape[-1] % bits)).long(), 8, bits)
-        return _split(eights, bits, 8)[..., :count].to(torch.uint8)
-    return _split(stream, bits, 8 // bits)[..., :count]
+    if 8 % bits == 0:
+        return _split(stream, bits, count=8 // bits)[..., :count]
+    padding = -stream.shape[-1] % bits
+    eight_codes = _join(pad(stream, (0, padding)).long(), bits=8, count=bits)
+    return _split(eight_codes, bits, count=8)[..., :count].to(torch.uint8)
 
 
 def slice_fields(words: Tensor, bits: int, fields: range) -> Tensor:
-    width = 8 * words.itemsize
-    if fields.start * bits % width == fields.stop * bits % width == 0:
-        return words[..., fields.start * bits // width : fields.stop * bits // width]
+    """The packed form of a range of codes. It is a view if the range starts and stops between words."""
+    word_bits = 8 * words.itemsize
+    start_bit = fields.start * bits
+    stop_bit = fields.stop * bits
+    if start_bit % word_bits == 0 and stop_bit % word_bits == 0:
+        return words[..., start_bit // word_bits : stop_bit // word_bits]
     return pack(unpack(words, bits, fields.stop)[..., fields.start :], bits)
 
 
 def _join(fields: Tensor, bits: int, count: int) -> Tensor:
+    """Joins every `count` adjacent fields of `bits` bits into one integer."""
     fields = fields.unflatten(-1, (-1, count))
     joined = fields[..., 0].clone(memory_format=torch.contiguous_format)
     for index in range(1, count):
@@ -41,4 +48,7 @@ def _join(fields: Tensor, bits: int, count: int) -> Tensor:
 
 
 def _split(joined: Tensor, bits: int, count: int) -> Tensor:
-    return torch.stack([joined >> (index * bits) & (2**bits - 1) for index in range(count)], -1).flatten(-2)
+    """Splits each integer into `count` fields of `bits` bits."""
+    mask = 2**bits - 1
+    fields = [(joined >> (index * bits)) & mask for index in range(count)]
+    return torch.stack(fields, -1).flatten(-2)

@@ -3,15 +3,22 @@
 from torch import Tensor
 
 from snugfit.config.scheme import Scheme
-from snugfit.formats.codecs.tensors import Parts
+from snugfit.formats.codecs.tensors import LayerTensors
 from snugfit.formats.layouts import Entry
 from snugfit.weights import IntegerWeight
 from snugfit.weights.packing import pack, unpack
 
 
-def read(parts: Parts, scheme: Scheme) -> IntegerWeight:
-    codes, zeros = (_unpack(parts[name], parts.rows) for name in ("qweight", "qzeros"))
-    return IntegerWeight.simplest(pack(codes, 4), parts["scales"].T, 4, zeros, parts.group_indices("g_idx", scheme))
+def read(tensors: LayerTensors, scheme: Scheme) -> IntegerWeight:
+    codes = _unpack(tensors["qweight"], tensors.rows)
+    zeros = _unpack(tensors["qzeros"], tensors.rows)
+    return IntegerWeight.simplest(
+        words=pack(codes, 4),
+        scales=tensors["scales"].T,
+        bits=4,
+        zeros=zeros,
+        group_of=tensors.group_indices("g_idx", scheme),
+    )
 
 
 def encode(weight: IntegerWeight, entry: Entry) -> dict[str, Tensor]:
@@ -19,8 +26,10 @@ def encode(weight: IntegerWeight, entry: Entry) -> dict[str, Tensor]:
 
 
 def _unpack(words: Tensor, rows: int) -> Tensor:
+    """Turns words [columns, rows / 8] into codes [rows, columns]."""
     return unpack(words, 4, rows).unflatten(1, (-1, 2, 4)).mT.flatten(1).T
 
 
 def _pack(codes: Tensor) -> Tensor:
+    """Turns codes [rows, columns] into words [columns, rows / 8]."""
     return pack(codes.T.unflatten(1, (-1, 4, 2)).mT.flatten(1), 4)

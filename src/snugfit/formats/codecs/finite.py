@@ -13,52 +13,65 @@ from snugfit.utils.errors import InputError
 from snugfit.weights import Weight
 
 _NAN_BITS = {"F8_E4M3": 0x7F, "F8_E8M0": 0xFF}  # these have no infinity, and torch cannot reduce them
-_ROWS = 256  # looked through at a time
+_CHUNK_ROWS = 256
 
 
 def non_finite_tensors(
-    checkpoint: Checkpoint, entries: Iterable[Entry], also: Callable[[memoryview], object] | None = None
+    checkpoint: Checkpoint, entries: Iterable[Entry], on_bytes: Callable[[memoryview], object] | None = None
 ) -> list[str]:
-    """`also` is shown every byte, which spares a second reading."""
+    """The names of the tensors that hold NaN or infinity. `on_bytes` gets every byte, which spares a second read."""
     # bitsandbytes may label its packed codes as floats.
-    are_values = {name: not (entry.scheme and name == entry.name) for entry in entries for name in entry.tensors}
-    found = {}
-    for name, is_values in are_values.items():
+    holds_codes = {}
+    for entry in entries:
+        for name in entry.tensors:
+            holds_codes[name] = entry.scheme is not None and name == entry.name
+
+    non_finite = []
+    for name, is_codes in holds_codes.items():
         dtype = checkpoint.tensors[name].dtype
-        is_float = (is_values and dtype in FLOAT_DTYPES) or dtype in _NAN_BITS
-        for piece in checkpoint.pieces(name) if is_float or also else ():
-            if also:
-                also(piece)
+        is_float = (dtype in FLOAT_DTYPES and not is_codes) or dtype in _NAN_BITS
+        if not is_float and on_bytes is None:
+            continue
+        is_finite = True
+        for piece in checkpoint.pieces(name):
+            if on_bytes is not None:
+                on_bytes(piece)
             if is_float and not _is_finite(piece, dtype):
-                found[name] = True
-    return list(found)
+                is_finite = False
+        if not is_finite:
+            non_finite.append(name)
+    return non_finite
 
 
 def require_finite(checkpoint: Checkpoint, entries: Iterable[Entry]) -> int:
-    """Returns a checksum of all their bytes."""
+    """Raises if a tensor of `entries` holds NaN or infinity. Otherwise returns a checksum of all their bytes."""
     checksum = 0
 
-    def add(piece: memoryview) -> None:
+    def add_to_checksum(piece: memoryview) -> None:
         nonlocal checksum
         checksum = zlib.crc32(piece, checksum)
 
-    for name in non_finite_tensors(checkpoint, entries, add):
+    non_finite = non_finite_tensors(checkpoint, entries, add_to_checksum)
+    if non_finite:
+        name = non_finite[0]
         raise InputError(f"{checkpoint.tensors[name].path}: {name} holds NaN or infinity. The source model is damaged.")
     return checksum
 
 
 def require_finite_fp8(checkpoint: Checkpoint, entry: Entry, weight: Weight) -> Weight:
-    """Kernels decode FP8 by its bits, and would take a NaN for a large number."""
+    """Returns `weight` unless it has an FP8 NaN. Kernels decode FP8 by its bits, and would read a large number."""
     for tensor in weight.tensors:
         if tensor.dtype != torch.float8_e4m3fn:
             continue
-        for rows in tensor.split(_ROWS):
+        for rows in tensor.split(_CHUNK_ROWS):
             if not _is_finite(bytes_of(rows.contiguous()), "F8_E4M3"):
                 raise InputError(f"{checkpoint.folder}: {entry.name} holds NaN. The model is damaged.")
     return weight
 
 
 def _is_finite(piece: memoryview, dtype: str) -> bool:
-    if bits := _NAN_BITS.get(dtype):
-        return int((torch.frombuffer(piece, dtype=torch.uint8) & bits).max()) != bits
-    return all(end.isfinite() for end in torch.frombuffer(piece, dtype=DTYPES[dtype]).aminmax())
+    if dtype in _NAN_BITS:
+        nan_bits = _NAN_BITS[dtype]
+        return int((torch.frombuffer(piece, dtype=torch.uint8) & nan_bits).max()) != nan_bits
+    low, high = torch.frombuffer(piece, dtype=DTYPES[dtype]).aminmax()
+    return bool(low.isfinite() and high.isfinite())

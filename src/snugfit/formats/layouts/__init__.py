@@ -1,4 +1,4 @@
-"""What a checkpoint's tensors mean, told from its config and headers. Nothing here needs torch."""
+"""Works out what a checkpoint's tensors mean from its config and headers. Nothing here needs torch."""
 
 from snugfit.formats.layouts.catalog import Catalog
 from snugfit.formats.layouts.entry import Entry

@@ -3,56 +3,57 @@
 import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TORCH_NAMES
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.checkpoint.ties import stated_tie
-from snugfit.formats.layouts import awq, bitsandbytes, compressed_tensors, fp8, gptq
-from snugfit.formats.layouts.entry import Entry, Layer
+from snugfit.formats.layouts import awq, bitsandbytes, compressed_tensors, compressed_tensors_layers, fp8, gptq
+from snugfit.formats.layouts.entry import Entry, StoredLayer
 from snugfit.formats.layouts.names import aliases, is_router, is_vision
 from snugfit.utils.errors import InputError
 
-Describe = Callable[[Layer, dict[str, Any]], Entry]
+Describe = Callable[[StoredLayer, dict[str, Any]], Entry]
 
 OLD_CONFIGS = ("quantize_config.json", "quant_config.json")
 METHODS = ("gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8")
-_ALIASES = {"sparseml": "compressed-tensors", "compressed_tensors": "compressed-tensors", "fbgemm_fp8": "fp8"}
+_METHOD_ALIASES = {"sparseml": "compressed-tensors", "compressed_tensors": "compressed-tensors", "fbgemm_fp8": "fp8"}
 _FLOAT_NAMES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 _NOT_PARAMETERS = ("_scale", "_zero_point", "inv_freq", "position_ids")
-# A tensor with one of these endings shows that its layer is quantized.
-_MARK = re.compile(r"(.+)\.(qweight|SCB|weight\.absmax|weight_packed|weight_scale|weight_scale_inv|bitmask)")
+# A tensor with one of these suffixes shows that its layer is quantized.
+_QUANTIZED = re.compile(r"(.+)\.(qweight|SCB|weight\.absmax|weight_packed|weight_scale|weight_scale_inv|bitmask)")
+
+
+class _IgnoreCheck(NamedTuple):
+    """How the config's `ignore` list differs from what is stored."""
+
+    stale_patterns: list[str]  # that match no float layer
+    unlisted_floats: list[str]  # the float linear layers that no pattern matches
 
 
 class Catalog:
-    """Stored tensors decide what is quantized. A config's lists of layers to skip are often stale."""
+    """A checkpoint's entries. The tensors decide what is quantized, as a config's lists of layers are often stale."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.config, self.config_file = _quantization_config(checkpoint)
         self.method = self._stated_method()
-        stems = dict.fromkeys(match[1] for name in checkpoint.tensors if (match := _MARK.fullmatch(name)))
-        self.quantized = [self._describe(Layer(checkpoint, stem)) for stem in stems]
-        if (
-            self.method
-            and checkpoint.tensors
-            and not self.quantized
-            and (self.method != compressed_tensors.METHOD or self.config.get("config_groups"))
-        ):
+        self.quantized = [self._describe(StoredLayer(checkpoint, stem)) for stem in _quantized_stems(checkpoint)]
+        if checkpoint.tensors and not self.quantized and self._promises_quantized_weights():
             raise InputError(f"{checkpoint.folder}: the config says {self.method}, but no tensor is quantized.")
+
         claimed = {name for entry in self.quantized for name in entry.tensors}
-        self.entries = {
-            name: Entry(name, tensor.shape, (name,))
-            for name, tensor in checkpoint.tensors.items()
-            if name not in claimed
-        }
+        self.entries: dict[str, Entry] = {}
+        for name, tensor in checkpoint.tensors.items():
+            if name not in claimed:
+                self.entries[name] = Entry(name, tensor.shape, (name,))
         self._check_nothing_is_left_over()
         self.entries |= {entry.name: entry for entry in self.quantized}
 
     @property
     def format(self) -> str:
-        """The quantization method, or the dtype of most bytes."""
+        """The quantization method, or for a float checkpoint the dtype of its largest tensor."""
         if self.quantized:
             return self.method or _method_of(self.quantized[0].layout)
         largest = max(self.checkpoint.tensors.values(), key=lambda tensor: tensor.nbytes)
@@ -60,55 +61,65 @@ class Catalog:
 
     @cached_property
     def model_dtype(self) -> str:
-        """The dtype that engines will run the model in."""
+        """The dtype that engines will run the model in: the config's, or else one that is stored."""
         config = self.checkpoint.config
-        stated = [
-            holder.get(key) for holder in (config, config.get("text_config") or {}) for key in ("dtype", "torch_dtype")
-        ]
+        text_config = config.get("text_config") or {}
+        stated_names = [section.get(key) for section in (config, text_config) for key in ("dtype", "torch_dtype")]
+        for name in stated_names:
+            for dtype in FLOAT_DTYPES:
+                if TORCH_NAMES[dtype] == name:
+                    return dtype
         stored = {tensor.dtype for tensor in self.checkpoint.tensors.values()}
-        return next((d for name in stated for d in FLOAT_DTYPES if TORCH_NAMES[d] == name), None) or next(
-            (dtype for dtype in FLOAT_DTYPES if dtype in stored), "F32" if stored else "BF16"
-        )
+        for dtype in FLOAT_DTYPES:
+            if dtype in stored:
+                return dtype
+        return "F32" if stored else "BF16"
 
     @property
     def parameters(self) -> list[Entry]:
-        tied = self.checkpoint.config.get("tie_word_embeddings")
-        return [
-            entry
-            for name, entry in self.entries.items()
-            if not name.endswith(_NOT_PARAMETERS + ("lm_head.weight",) * bool(tied)) and not self.is_padding_bias(entry)
-        ]
+        """The entries that count towards the number of parameters."""
+        excluded: tuple[str, ...] = _NOT_PARAMETERS
+        if self.checkpoint.config.get("tie_word_embeddings"):
+            excluded += ("lm_head.weight",)
+        entries = [entry for name, entry in self.entries.items() if not name.endswith(excluded)]
+        return [entry for entry in entries if not self.is_padding_bias(entry)]
 
     def is_padding_bias(self, entry: Entry) -> bool:
-        """auto-gptq gives a bias of zeros to layers that have none."""
+        """Whether this is the bias of zeros that auto-gptq gives to a layer that has none."""
+        if not entry.name.endswith(".bias") or is_vision(entry.name):
+            return False
         layer = self.entries.get(entry.name.removesuffix("bias") + "weight")
-        if not (entry.name.endswith(".bias") and layer and layer.layout.startswith("gptq")) or is_vision(entry.name):
+        if layer is None or not layer.layout.startswith("gptq"):
             return False
         config = self.checkpoint.config.get("text_config") or self.checkpoint.config
-        expected = config.get("attention_bias" if "attn" in entry.name else "mlp_bias") or (
-            str(config.get("model_type")).startswith("qwen2") and layer.stem.endswith(("q_proj", "k_proj", "v_proj"))
-        )
-        return not expected and not any(self.checkpoint.peek(entry.name, 2**20) or b"")
+        if config.get("attention_bias" if "attn" in entry.name else "mlp_bias"):
+            return False
+        if str(config.get("model_type")).startswith("qwen2") and layer.stem.endswith(("q_proj", "k_proj", "v_proj")):
+            return False
+        return not any(self.checkpoint.peek(entry.name, 2**20) or b"")
 
     @property
     def problems(self) -> list[str]:
         """Faults that snugfit reads around, and other engines may not."""
-        label = gptq.label(self.config)
-        wrong = [
-            e for e in self.quantized if e.layout.startswith("gptq") and (e.layout == gptq.V2) != (label == "gptq_v2")
-        ]
-        if not wrong or not self.config:
+        if not self.config:
             return []
-        return [
-            f"The config says {label} and symmetric, but the zero points of {wrong[0].stem} follow the other "
-            "convention. An engine that trusts the label shifts every weight by one step."
-        ]
+        label = gptq.label(self.config)
+        labelled_v2 = label == "gptq_v2"
+        for entry in self.quantized:
+            stored_v2 = entry.layout == gptq.V2
+            if entry.layout.startswith("gptq") and stored_v2 != labelled_v2:
+                return [
+                    f"The config says {label} and symmetric, but the zero points of {entry.stem} follow the other "
+                    "convention. An engine that trusts the label shifts every weight by one step."
+                ]
+        return []
 
     @property
     def warnings(self) -> list[str]:
         warnings = []
-        if stale := self._skipping[0]:
-            warnings.append(f"The config skips layers that do not exist: {', '.join(stale[:5])}.")
+        stale_patterns = self._ignore_check.stale_patterns
+        if stale_patterns:
+            warnings.append(f"The config skips layers that do not exist: {', '.join(stale_patterns[:5])}.")
         if stated_tie(self.checkpoint.stored_config) and not stated_tie(self.checkpoint.config):
             warnings.append(
                 "The config sets tie_word_embeddings, but the stored output layer differs from the embedding. "
@@ -118,27 +129,33 @@ class Catalog:
 
     @property
     def unlisted_floats(self) -> list[str]:
-        """Float layers that a compressed-tensors config claims, which engines then fail to fill."""
-        groups = (self.config.get("config_groups") or {}).values()
-        return self._skipping[1] if any("Linear" in group.get("targets", []) for group in groups) else []
+        """Float layers that a compressed-tensors config says are quantized, which engines then fail to load."""
+        groups = self.config.get("config_groups") or {}
+        if any("Linear" in group.get("targets", []) for group in groups.values()):
+            return self._ignore_check.unlisted_floats
+        return []
 
     @cached_property
-    def _skipping(self) -> tuple[list[str], list[str]]:
-        """Patterns that match no layer, and float linear layers that no pattern matches."""
+    def _ignore_check(self) -> _IgnoreCheck:
         patterns = [str(pattern) for pattern in self.config.get("ignore") or [] if "lm_head" not in str(pattern)]
+        exact_names = set(patterns)
+        regexes = [pattern for pattern in patterns if pattern.startswith("re:")]
         model_type = str(self.checkpoint.config.get("model_type"))
-        floats = [e for e in self.entries.values() if not e.scheme and len(e.shape) == 2 and "embed" not in e.name]
-        exact, used, unlisted = set(patterns), set(), []
-        expressions = [pattern for pattern in patterns if pattern.startswith("re:")]
-        for entry in floats:
+        used = set()
+        unlisted = []
+        for entry in self.entries.values():
+            if entry.scheme or len(entry.shape) != 2 or "embed" in entry.name:
+                continue
             names = aliases(entry.stem, model_type)
-            hits = exact & names | {
-                p for p in expressions if any(compressed_tensors.matches(p, name) for name in names)
-            }
-            used |= hits
-            if not hits and not is_router(entry.name) and "lm_head" not in entry.name:
+            matching = exact_names & names
+            for regex in regexes:
+                if any(compressed_tensors.matches(regex, name) for name in names):
+                    matching.add(regex)
+            used |= matching
+            if not matching and not is_router(entry.name) and "lm_head" not in entry.name:
                 unlisted.append(entry.stem)
-        return [pattern for pattern in patterns if pattern not in used], unlisted
+        stale = [pattern for pattern in patterns if pattern not in used]
+        return _IgnoreCheck(stale, unlisted)
 
     def _stated_method(self) -> str | None:
         stated = str(self.config.get("quant_method") or "").lower()
@@ -146,59 +163,79 @@ class Catalog:
             stated = "bitsandbytes"
         if stated == "auto-round":  # it writes one of these two layouts
             stated = "awq" if "awq" in str(self.config.get("packing_format")) else "gptq"
-        method = _ALIASES.get(stated, stated)
+        method = _METHOD_ALIASES.get(stated, stated)
         if method and method not in METHODS:
             raise InputError(
                 f"{self.checkpoint.folder}: weights quantized by {method} cannot be read, only {', '.join(METHODS)}."
             )
         return method or None
 
-    def _describe(self, layer: Layer) -> Entry:
-        describe: Describe = compressed_tensors.describe
-        if layer.has("qweight"):
-            down_inputs = layer.take("qweight").shape[-1:] == layer.take("scales").shape[-1:]
-            describe = gptq.describe if down_inputs else awq.describe
-        elif layer.has("SCB"):
-            describe = bitsandbytes.describe_8bit
-        elif layer.has("weight.absmax"):
-            describe = bitsandbytes.describe_4bit
-        elif self.method != compressed_tensors.METHOD and layer.has("weight"):
-            describe = fp8.describe
+    def _promises_quantized_weights(self) -> bool:
+        if self.method == compressed_tensors.METHOD:  # it may describe only sparsity or the KV cache
+            return bool(self.config.get("config_groups"))
+        return self.method is not None
+
+    def _describe(self, layer: StoredLayer) -> Entry:
+        describe = self._describer_for(layer)
         try:
             entry = describe(layer, self.config)
+        except InputError:
+            raise
         except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
-            if isinstance(error, InputError):
-                raise
             raise InputError(f"{self.checkpoint.folder}: the quantization config is malformed ({error!r}).") from error
         if self.method and _method_of(entry.layout) != self.method:
             raise layer.error(f"the config says {self.method}, but the tensors are {_method_of(entry.layout)}")
         return entry
 
+    def _describer_for(self, layer: StoredLayer) -> Describe:
+        if layer.has("qweight"):
+            # GPTQ packs along the inputs, so its codes are as wide as its scales. AWQ packs along the outputs.
+            is_gptq = layer.claim("qweight").shape[-1:] == layer.claim("scales").shape[-1:]
+            return gptq.describe if is_gptq else awq.describe
+        if layer.has("SCB"):
+            return bitsandbytes.describe_8bit
+        if layer.has("weight.absmax"):
+            return bitsandbytes.describe_4bit
+        if self.method != compressed_tensors.METHOD and layer.has("weight"):
+            return fp8.describe
+        return compressed_tensors_layers.describe
+
     def _check_nothing_is_left_over(self) -> None:
-        """A scale that is never read would give wrong weights with no sign of it."""
-        stems = {entry.stem for entry in self.quantized}
+        """Refuses unclaimed tensors of a quantized layer. A scale that is never read would give wrong weights."""
+        folder = self.checkpoint.folder
+        quantized_stems = {entry.stem for entry in self.quantized}
+        harmless = ("bias", "output_scale", "output_zero_point", "input_scale_ub")
         for name in self.entries:
-            stem, _, part = name.replace(".weight.", ".weight_").rpartition(".")
-            if stem in stems and part not in ("bias", "output_scale", "output_zero_point", "input_scale_ub"):
-                raise InputError(f"{self.checkpoint.folder}: {name} is no part of any layout that snugfit knows.")
-            if part == "weight" and (dtype := self.checkpoint.tensors[name].dtype) not in FLOAT_DTYPES:
-                raise InputError(
-                    f"{self.checkpoint.folder}: {name} is stored as {dtype}, and has no scales to read it by."
-                )
+            stem, _, suffix = name.replace(".weight.", ".weight_").rpartition(".")
+            if stem in quantized_stems and suffix not in harmless:
+                raise InputError(f"{folder}: {name} is no part of any layout that snugfit knows.")
+            dtype = self.checkpoint.tensors[name].dtype
+            if suffix == "weight" and dtype not in FLOAT_DTYPES:
+                raise InputError(f"{folder}: {name} is stored as {dtype}, and has no scales to read it by.")
 
 
 def _method_of(layout: str) -> str:
-    family = layout.partition("-")[0]
-    return compressed_tensors.METHOD if family == "ct" else family
+    prefix = layout.partition("-")[0]
+    return compressed_tensors.METHOD if prefix == "ct" else prefix
+
+
+def _quantized_stems(checkpoint: Checkpoint) -> list[str]:
+    matches = [_QUANTIZED.fullmatch(name) for name in checkpoint.tensors]
+    return list(dict.fromkeys(match[1] for match in matches if match))
 
 
 def _quantization_config(checkpoint: Checkpoint) -> tuple[dict[str, Any], str | None]:
-    for holder in (checkpoint.config, checkpoint.config.get("text_config")):
+    """The quantization config, and the name of the file that holds it."""
+    for section in (checkpoint.config, checkpoint.config.get("text_config")):
+        if not isinstance(section, dict):
+            continue
         for key in ("quantization_config", "compression_config"):
-            if isinstance(holder, dict) and (config := holder.get(key)):
-                if not isinstance(config, dict):
-                    raise InputError(f"{checkpoint.folder / CONFIG}: {key} must be a JSON object.")
-                return config, CONFIG
+            config = section.get(key)
+            if not config:
+                continue
+            if not isinstance(config, dict):
+                raise InputError(f"{checkpoint.folder / CONFIG}: {key} must be a JSON object.")
+            return config, CONFIG
     for file in OLD_CONFIGS:
         if file in checkpoint.files:
             return read_json(checkpoint.folder / file), file

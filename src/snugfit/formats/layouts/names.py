@@ -30,36 +30,37 @@ _STACKED_EXPERTS = re.compile(r"(.*)\.(?:experts\.(gate_up_proj|down_proj)|((?:i
 
 def published(entries: dict[str, Entry], model_type: str) -> dict[str, Entry]:
     """The entries by their published names, with split layers joined and stacked experts taken apart."""
-    result = {}
-    for name, entry in _unstacked(entries).items():
-        result[_published_name(name, model_type)] = entry
+    result = {_published_name(name, model_type): entry for name, entry in _unstacked(entries).items()}
     for fused, pieces in _FUSED.get(model_type, {}).items():
-        for prefix in [
-            name.removesuffix(f"{pieces[0]}.weight") for name in result if name.endswith(f".{pieces[0]}.weight")
-        ]:
+        first_piece = f"{pieces[0]}.weight"
+        prefixes = [name.removesuffix(first_piece) for name in result if name.endswith(f".{first_piece}")]
+        for prefix in prefixes:
             names = [f"{prefix}{piece}.weight" for piece in pieces]
             if all(name in result for name in names):
-                result[f"{prefix}{fused}.weight"] = _joined(
-                    f"{prefix}{fused}.weight", [result.pop(name) for name in names]
-                )
+                fused_name = f"{prefix}{fused}.weight"
+                result[fused_name] = _joined(fused_name, [result.pop(name) for name in names])
     return result
 
 
 def aliases(name: str, model_type: str) -> set[str]:
-    """As stored, as published, and as transformers has called the module."""
-    usual = _published_name(name, model_type)
-    return {name, usual, *_module_names(usual), usual.replace("block_sparse_moe", "mlp")}
+    """A layer's name as stored, as published, and as versions of transformers have called its module."""
+    published_name = _published_name(name, model_type)
+    names = {name, published_name, published_name.replace("block_sparse_moe", "mlp")}
+    names.update(_module_names(published_name))
+    return names
 
 
 def with_module_names(stems: list[str]) -> list[str]:
-    """A config's names must match transformers' modules, and other engines' stored names."""
-    wrapped = [
-        stem for stem in stems if stem.startswith(("language_model.", "vision_tower.", "multi_modal_projector."))
-    ]
-    return list(dict.fromkeys([*stems, *(name for stem in wrapped for name in _module_names(stem))]))
+    """Adds transformers' names for a vision model's modules. A config must list both those and the stored names."""
+    names = list(stems)
+    for stem in stems:
+        if stem.startswith(("language_model.", "vision_tower.", "multi_modal_projector.")):
+            names.extend(_module_names(stem))
+    return list(dict.fromkeys(names))
 
 
 def _module_names(published_name: str) -> tuple[str, str]:
+    """The module's name in transformers, with and without the vision encoder's `vision_model` level."""
     module = re.sub(r"^(?=language_model|vision_tower|multi_modal)", "model.", published_name)
     module = module.replace("language_model.model.", "language_model.")
     return module, module.replace("vision_tower.vision_model.", "vision_tower.")
@@ -72,30 +73,42 @@ def _published_name(name: str, model_type: str) -> str:
 
 
 def _joined(name: str, parts: list[Entry]) -> Entry:
-    shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
-    scheme = next((part.scheme for part in parts if part.scheme), None)
+    rows = sum(part.shape[0] for part in parts)
     return Entry(
-        name, shape, tuple(tensor for part in parts for tensor in part.tensors), scheme, "joined", tuple(parts)
+        name=name,
+        shape=(rows, parts[0].shape[1]),
+        tensors=tuple(tensor for part in parts for tensor in part.tensors),
+        scheme=next((part.scheme for part in parts if part.scheme), None),
+        layout="joined",
+        parts=tuple(parts),
     )
 
 
 def _unstacked(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Replaces each tensor of [experts, rows, columns] by an entry for each expert's layer."""
     result = {}
     for name, entry in entries.items():
-        if not (match := _STACKED_EXPERTS.fullmatch(name)) or len(entry.shape) != 3:
+        match = _STACKED_EXPERTS.fullmatch(name)
+        if match is None or len(entry.shape) != 3:
             result[name] = entry
             continue
-        stacked = match[2] or _GRANITE_EXPERTS[match[3]]
-        pieces = ("gate_proj", "up_proj") if stacked == "gate_up_proj" else ("down_proj",)
-        rows = entry.shape[1] // len(pieces)
-        for index in range(entry.shape[0] * len(pieces)):
-            own = f"{match[1]}.experts.{index // len(pieces)}.{pieces[index % len(pieces)]}.weight"
-            result[own] = replace(entry, name=own, shape=(rows, entry.shape[2]), first_row=index * rows)
+        moe_name, stacked_name, granite_name = match.groups()
+        if granite_name:
+            stacked_name = _GRANITE_EXPERTS[granite_name]
+        pieces = ("gate_proj", "up_proj") if stacked_name == "gate_up_proj" else ("down_proj",)
+        num_experts, stacked_rows, columns = entry.shape
+        rows = stacked_rows // len(pieces)
+        first_row = 0
+        for expert in range(num_experts):
+            for piece in pieces:
+                piece_name = f"{moe_name}.experts.{expert}.{piece}.weight"
+                result[piece_name] = replace(entry, name=piece_name, shape=(rows, columns), first_row=first_row)
+                first_row += rows
     return result
 
 
 def fused_set(layer: str) -> str:
-    """The same for the layers that engines fuse into one."""
+    """A name that is the same for all the layers that engines fuse into one, such as q, k and v."""
     return _FUSED_BY_ENGINES.sub(lambda match: ".qkv" if match[1] else ".gate_up", layer)
 
 

@@ -13,7 +13,7 @@ _PREDICTION_MODULE = re.compile(r"(^|\.)mtp[._]")
 
 
 def role_of(name: str) -> str:
-    """One of vision, router, expert, embedding, head, and linear for all the rest."""
+    """Returns vision, router, expert, embedding or head, or linear for all the rest."""
     stem = name.removesuffix(".weight")
     if is_vision(name):
         return "vision"
@@ -23,13 +23,21 @@ def role_of(name: str) -> str:
         return "expert"
     if stem.endswith(_EMBEDDINGS):
         return "embedding"
-    return "head" if stem.endswith(_HEADS) else "linear"
+    if stem.endswith(_HEADS):
+        return "head"
+    return "linear"
 
 
 def is_prediction_layer(name: str, config: Mapping[str, Any]) -> bool:
-    """Multi-token prediction is stored as blocks after the last, or as a module beside them. Loaders skip both."""
+    """Whether a weight is for multi-token prediction, which loaders skip.
+
+    Such weights are stored as blocks after the last one, or as a module beside the blocks.
+    """
     if _PREDICTION_MODULE.search(name):
         return True
-    count = (config.get("text_config") or config).get("num_hidden_layers")
+    text_config = config.get("text_config") or config
+    num_layers = text_config.get("num_hidden_layers")
     block = _BLOCK.search(name)
-    return bool(block and isinstance(count, int) and int(block[1]) >= count and not is_vision(name))
+    if block is None or not isinstance(num_layers, int):
+        return False
+    return int(block[1]) >= num_layers and not is_vision(name)

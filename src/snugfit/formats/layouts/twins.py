@@ -8,21 +8,33 @@ from snugfit.checkpoint.reader import Checkpoint
 
 
 def expert_of(name: str) -> str:
-    block, mark, rest = name.partition(".experts.")
-    return f"{block}{mark}{rest.partition('.')[0]}" if mark else ""
+    """The name of the expert that a tensor belongs to, or "" if it belongs to none."""
+    block, separator, rest = name.partition(".experts.")
+    if not separator:
+        return ""
+    index = rest.partition(".")[0]
+    return f"{block}.experts.{index}"
 
 
 def without_twin_experts(checkpoint: Checkpoint) -> tuple[Checkpoint, Counter[str]]:
-    """Of a block's experts that are stored alike, one stands for all. There may be tens of thousands."""
+    """Keeps only the first of a block's experts that are stored alike, since there may be tens of thousands.
+
+    Also returns, for each expert that is kept, how many like it were left out.
+    """
     experts: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for name, tensor in checkpoint.tensors.items():
         experts[expert_of(name)][name] = tensor
-    sample, twins, first_alike = copy.copy(checkpoint), Counter[str](), dict[object, str]()
+    sample = copy.copy(checkpoint)
     sample.tensors = experts.pop("", {})
+
+    representatives: dict[object, str] = {}
+    left_out: Counter[str] = Counter()
     for expert, tensors in experts.items():
-        form = frozenset((name.removeprefix(expert), tensor.dtype, tensor.shape) for name, tensor in tensors.items())
-        if (first := first_alike.setdefault((expert.rpartition(".")[0], form), expert)) == expert:
+        block = expert.rpartition(".")[0]
+        headers = frozenset((name.removeprefix(expert), tensor.dtype, tensor.shape) for name, tensor in tensors.items())
+        representative = representatives.setdefault((block, headers), expert)
+        if representative == expert:
             sample.tensors |= tensors
         else:
-            twins[first] += 1
-    return sample, twins
+            left_out[representative] += 1
+    return sample, left_out

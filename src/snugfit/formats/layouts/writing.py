@@ -15,45 +15,72 @@ _LAYOUTS = {"gptq": gptq.V1, "awq": awq.LAYOUT, "fp8": fp8.LAYOUT, "gguf": "gguf
 
 
 def planned_entry(format: str, name: str, shape: tuple[int, ...], scheme: Scheme, source: Entry | None = None) -> Entry:
-    """Its `tensors` are only the activation scales, which are carried over from `source` as they are."""
+    """An entry to be written. Its `tensors` are only the activation scales that are copied from `source`."""
     stem = name.removesuffix(".weight")
     if format in ("gptq", "awq") and (shape[0] * scheme.bits % 32 or shape[1] * scheme.bits % 32):
         raise InputError(
             f"{format} cannot pack {stem}, of {shape[0]} by {shape[1]}, into whole words. Use compressed-tensors."
         )
-    carried = [part for part in compressed_tensors.ACTIVATION_PARTS if source and source.has(part)]
-    tensors = tuple(f"{stem}.{part}" for part in carried) if scheme.activations == "static" else ()
-    return Entry(name, shape, tensors, scheme, _LAYOUTS.get(format) or compressed_tensors.layout_for(scheme))
+    copied = []
+    if source is not None and scheme.activations == "static":
+        copied = [f"{stem}.{suffix}" for suffix in compressed_tensors.ACTIVATION_PARTS if source.has(suffix)]
+    layout = _LAYOUTS.get(format) or compressed_tensors.layout_for(scheme)
+    return Entry(name, shape, tensors=tuple(copied), scheme=scheme, layout=layout)
 
 
 def tensor_specs(format: str, entry: Entry, scheme: Scheme) -> dict[str, TensorSpec]:
-    return {f"{entry.stem}.{part}": spec for part, spec in _MODULES[format].specs(entry, scheme).items()}
+    specs = _MODULES[format].specs(entry, scheme)
+    return {f"{entry.stem}.{suffix}": spec for suffix, spec in specs.items()}
 
 
 def quantization_config(format: str, entries: Collection[Entry], added: Collection[str] = ()) -> dict[str, Any] | None:
-    layers: dict[Scheme, list[Entry]] = {}
-    for entry in entries:
-        if entry.scheme:
-            layers.setdefault(entry.scheme, []).append(entry)
-    cache_scales = any(name.endswith(CACHE_SCALES) for name in [*added, *(entry.name for entry in entries)])
-    if not layers and not (cache_scales and format == compressed_tensors.METHOD):
+    """The config for these entries and the `added` tensors, or None if there is nothing to describe."""
+    layers = _by_scheme(entries)
+    names = list(added) + [entry.name for entry in entries]
+    has_cache_scales = any(name.endswith(CACHE_SCALES) for name in names)
+    if layers:
+        float_layers = _float_layers(entries, use_patterns=format != "fp8")
+    elif has_cache_scales and format == compressed_tensors.METHOD:
+        float_layers = []
+    else:
         return None
-    layers = dict(sorted(layers.items(), key=lambda item: -len(item[1])))
-    config = _MODULES[format].config(layers, _in_float(entries, patterns=format != "fp8") if layers else [])
-    if cache_scales:
+    config = _MODULES[format].config(layers, float_layers)
+    if has_cache_scales:
         static_fp8 = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
         config["kv_cache_scheme"] = "static" if format == "fp8" else static_fp8
     return config
 
 
-def _in_float(entries: Collection[Entry], patterns: bool) -> list[str]:
-    """Linear layers that are not quantized, under each name that engines know them by."""
-    matrices = [e for e in entries if len(e.shape) == 2 and e.name.endswith(".weight") and "embed" not in e.name]
-    quantized = [entry.stem for entry in matrices if entry.scheme]
-    whole_parts = [
-        p for p in VISION_PARTS if patterns and any(p in e.name for e in entries) and not any(p in s for s in quantized)
-    ]
-    stems = [e.stem for e in matrices if not e.scheme and not any(part in e.name for part in whole_parts)]
+def _by_scheme(entries: Collection[Entry]) -> dict[Scheme, list[Entry]]:
+    """The quantized entries by scheme, with the most common scheme first."""
+    layers: dict[Scheme, list[Entry]] = {}
+    for entry in entries:
+        if entry.scheme:
+            layers.setdefault(entry.scheme, []).append(entry)
+    return dict(sorted(layers.items(), key=lambda item: -len(item[1])))
+
+
+def _float_layers(entries: Collection[Entry], use_patterns: bool) -> list[str]:
+    """The linear layers that are not quantized, under each name that engines know them by."""
+    linears = [entry for entry in entries if _is_linear(entry)]
+    quantized = [entry.stem for entry in linears if entry.scheme]
+
+    # One pattern covers a vision module that is wholly in float.
+    float_modules = []
+    if use_patterns:
+        for module in VISION_PARTS:
+            is_stored = any(module in entry.name for entry in entries)
+            if is_stored and not any(module in stem for stem in quantized):
+                float_modules.append(module)
+
+    stems = []
     if not any(stem.endswith("lm_head") for stem in quantized):
-        stems = ["lm_head", *stems]  # a tied one is not stored
-    return [*with_module_names(stems), *(f"re:.*{part}.*" for part in whole_parts)]
+        stems.append("lm_head")  # a tied one is not stored
+    for entry in linears:
+        if not entry.scheme and not any(module in entry.name for module in float_modules):
+            stems.append(entry.stem)
+    return with_module_names(stems) + [f"re:.*{module}.*" for module in float_modules]
+
+
+def _is_linear(entry: Entry) -> bool:
+    return len(entry.shape) == 2 and entry.name.endswith(".weight") and "embed" not in entry.name
