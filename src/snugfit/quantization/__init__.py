@@ -1,1 +1,1 @@
-"""The mathematics of quantization, on plain tensors. docs/method.md explains it."""
+"""The mathematics of quantization on plain tensors: grids, round-to-nearest and the GPTQ solver of docs/method.md."""

@@ -1,84 +1,133 @@
-"""A layer's Gram matrix, ordered, damped and factored in its own memory: it is 3 GB for a 70B model."""
+"""Puts a layer's Hessian in activation order, dampens it and takes its Cholesky factor.
+
+All of it happens in place, because the Hessian of a 70B model's widest layer takes 3 GB.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-DAMPING = 0.01
-_DIAGONAL_RAISE = 0.02
-_BAND = 256
+DEFAULT_DAMPENING = 0.01  # the fraction of the mean diagonal that is added to the diagonal
+_DIAGONAL_RAISE = 0.02  # the dampened diagonal then grows by this fraction of itself
+_BLOCK_SIZE = 256  # rows or columns of the Hessian that are handled at a time
+
+
+class ColumnGroup(NamedTuple):
+    """The columns that share a scale."""
+
+    number: int  # among the groups as they are stored
+    columns: slice  # where they lie in activation order
 
 
 @dataclass(frozen=True)
 class HessianFactor:
-    """With columns taken in `order`, H + diag(added) = feedback diag(pivots)^2 feedback^T."""
+    """The dampened Hessian in activation order, as H + diag(added_diagonal) = U U^T with U upper triangular.
 
-    order: Tensor
-    groups: list[tuple[int, slice]]  # each group's number, and its place in the order
-    feedback: Tensor  # unit upper triangular
-    pivots: Tensor
-    added: Tensor
-    damping: float
+    GPTQ's Cholesky factor of the inverse Hessian is the inverse of U. Working with U needs no inversion.
+    """
+
+    order: Tensor  # [columns]: the permutation into activation order
+    groups: list[ColumnGroup]  # in activation order
+    unit_cholesky: Tensor  # [columns, columns]: U, with each column divided by its diagonal entry
+    cholesky_diagonal: Tensor  # [columns]: the diagonal of U
+    added_diagonal: Tensor  # [columns]
+    dampening: float  # the fraction that was used, which may exceed the one asked for
 
     @property
     def importance(self) -> Tensor:
-        return (self.pivots / self.pivots.max()).square()
+        """How much each column's squared rounding error adds to the loss, relative to the largest: [columns]."""
+        return (self.cholesky_diagonal / self.cholesky_diagonal.max()).square()
 
-    def divide(self, right: Tensor) -> Tensor:
-        """The damped matrix's inverse times `right`."""
-        half = torch.linalg.solve_triangular(self.feedback, right, upper=True, unitriangular=True)
-        half /= self.pivots.square()[:, None]
-        return torch.linalg.solve_triangular(self.feedback.T, half, upper=False, unitriangular=True)
+    def solve(self, right_side: Tensor) -> Tensor:
+        """Multiplies `right_side` [columns, rows] by the inverse of the dampened Hessian."""
+        halfway = torch.linalg.solve_triangular(self.unit_cholesky, right_side, upper=True, unitriangular=True)
+        halfway /= self.cholesky_diagonal.square()[:, None]
+        return torch.linalg.solve_triangular(self.unit_cholesky.T, halfway, upper=False, unitriangular=True)
 
 
 def factorize(
-    hessian: Tensor, tokens: int, group_size: int, unit: int = 1, damping: float = DAMPING
+    hessian: Tensor, tokens: int, group_size: int, run_length: int = 1, dampening: float = DEFAULT_DAMPENING
 ) -> HessianFactor | None:
-    """Uses `gram` up. Runs of `unit` columns stay together. None if no damping makes it positive definite."""
-    order, groups = _column_order(hessian.diagonal(), group_size, unit)
-    for start in range(0, len(hessian), _BAND):
-        hessian[start : start + _BAND] = hessian[start : start + _BAND].index_select(1, order)
-    for start in range(0, len(hessian), _BAND):
-        hessian[:, start : start + _BAND] = hessian[:, start : start + _BAND].index_select(0, order)
-    energy = hessian.diagonal().clone()
+    """Overwrites `hessian` with its factor. Returns None if no dampening makes it positive definite.
+
+    Activation order keeps each run of `run_length` adjacent columns together, as 2:4 sparsity needs.
+    """
+    order, groups = _activation_order(hessian.diagonal(), group_size, run_length)
+    _permute_in_place(hessian, order)
+    diagonal = hessian.diagonal().clone()
+
     # Fewer tokens than columns leave directions that the data says nothing about.
-    damping *= max(1.0, len(hessian) / max(tokens, 1))
-    for attempt in (damping, damping * 10, damping * 100):
-        added = (1 + _DIAGONAL_RAISE) * attempt * energy.mean() + _DIAGONAL_RAISE * energy
-        if _factor_in_place(hessian, energy + added):
-            pivots = hessian.diagonal().clone()
-            return HessianFactor(order, groups, hessian.triu_().div_(pivots), pivots, added, attempt)
+    dampening *= max(1.0, len(hessian) / max(tokens, 1))
+    for attempt in (dampening, dampening * 10, dampening * 100):
+        added_diagonal = (1 + _DIAGONAL_RAISE) * attempt * diagonal.mean() + _DIAGONAL_RAISE * diagonal
+        if _cholesky_in_place(hessian, diagonal + added_diagonal):
+            cholesky_diagonal = hessian.diagonal().clone()
+            return HessianFactor(
+                order=order,
+                groups=groups,
+                unit_cholesky=hessian.triu_().div_(cholesky_diagonal),
+                cholesky_diagonal=cholesky_diagonal,
+                added_diagonal=added_diagonal,
+                dampening=attempt,
+            )
     return None
 
 
-def _column_order(energy: Tensor, group_size: int, unit: int) -> tuple[Tensor, list[tuple[int, slice]]]:
-    """The strongest columns first, while others remain to absorb their error. Groups stay whole: no g_idx is needed."""
-    group = torch.arange(len(energy), device=energy.device) // group_size
-    means = torch.stack([part.mean() for part in energy.split(group_size)])
-    ranking = means.argsort(descending=True, stable=True)
-    order = energy.view(-1, unit).mean(1).repeat_interleave(unit).argsort(descending=True, stable=True)
-    order = order[ranking.argsort()[group[order]].argsort(stable=True)]
-    groups, start = [], 0
-    for index in ranking.tolist():
-        size = min(group_size, len(energy) - index * group_size)
-        groups.append((index, slice(start, start + size)))
+def _activation_order(diagonal: Tensor, group_size: int, run_length: int) -> tuple[Tensor, list[ColumnGroup]]:
+    """Orders columns by falling Hessian diagonal, so that the strongest have the most left to absorb their error.
+
+    Whole groups are sorted, and then the columns inside each. So the checkpoint needs no g_idx.
+    """
+    columns = len(diagonal)
+    group_means = torch.stack([group.mean() for group in diagonal.split(group_size)])
+    group_order = group_means.argsort(descending=True, stable=True)
+    group_ranks = group_order.argsort()
+
+    run_means = diagonal.view(-1, run_length).mean(1).repeat_interleave(run_length)
+    order = run_means.argsort(descending=True, stable=True)
+    # A stable sort by group keeps that order inside each group.
+    order = order[group_ranks[order // group_size].argsort(stable=True)]
+
+    groups = []
+    start = 0
+    for number in group_order.tolist():
+        size = min(group_size, columns - number * group_size)  # the last group may be partial
+        groups.append(ColumnGroup(number, slice(start, start + size)))
         start += size
     return order, groups
 
 
-def _factor_in_place(matrix: Tensor, diagonal: Tensor) -> bool:
-    """Writes U with U U^T = the matrix into the upper triangle. The lower one is kept, for another attempt."""
-    for start in reversed(range(0, len(matrix), _BAND)):
-        end = min(start + _BAND, len(matrix))
-        band, done = slice(start, end), matrix[:end, end:]
-        below = matrix[band, band].tril(-1)
-        panel = torch.cat([matrix[band, :start].T, below + below.T + diagonal[band].diag()])
-        panel.addmm_(done, done[band].T, alpha=-1)
-        lower, failed = torch.linalg.cholesky_ex(panel[band].flip(0, 1))
+def _permute_in_place(hessian: Tensor, order: Tensor) -> None:
+    """Gives hessian[order][:, order] without a second matrix."""
+    blocks = [slice(start, start + _BLOCK_SIZE) for start in range(0, len(hessian), _BLOCK_SIZE)]
+    for block in blocks:
+        hessian[block] = hessian[block].index_select(1, order)
+    for block in blocks:
+        hessian[:, block] = hessian[:, block].index_select(0, order)
+
+
+def _cholesky_in_place(matrix: Tensor, diagonal: Tensor) -> bool:
+    """Writes U into the upper triangle, where U U^T is `matrix` with this diagonal. Returns whether that worked.
+
+    The values are read from below the diagonal, and stay there for an attempt with more dampening.
+    """
+    for start in reversed(range(0, len(matrix), _BLOCK_SIZE)):
+        end = min(start + _BLOCK_SIZE, len(matrix))
+        block = slice(start, end)
+
+        # The panel [end, block] is these columns down to the diagonal, less what U's later columns account for.
+        below_diagonal = matrix[block, block].tril(-1)
+        panel = torch.cat([matrix[block, :start].T, below_diagonal + below_diagonal.T + diagonal[block].diag()])
+        later_columns = matrix[:end, end:]
+        panel.addmm_(later_columns, later_columns[block].T, alpha=-1)
+
+        # torch gives L L^T. Reversing the rows and columns before and after turns that into U U^T.
+        lower, failed = torch.linalg.cholesky_ex(panel[block].flip(0, 1))
         if failed:
             return False
         upper = lower.flip(0, 1)
-        matrix[:start, band] = torch.linalg.solve_triangular(upper.T, panel[:start], upper=False, left=False)
-        matrix[band, band] = upper + below
+        matrix[:start, block] = torch.linalg.solve_triangular(upper.T, panel[:start], upper=False, left=False)
+        matrix[block, block] = upper + below_diagonal
     return True

@@ -1,4 +1,4 @@
-"""A grid: its levels, the scales worth trying on it, and the Weight that holds the result."""
+"""Quantization grids. A grid gives the levels, the scales that are worth trying, and the Weight for the result."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -10,15 +10,17 @@ from torch import Tensor
 from snugfit.quantization.levels import Levels
 from snugfit.weights import IntegerWeight, Weight
 
-# A group of zeros still needs a scale to divide by. This is the least that float16 holds.
+# A group of zeros still needs a scale to divide by. This is the smallest that float16 holds.
 MIN_SCALE = 2.0**-24
 
+_LONG_GROUP = 256  # a group with more columns than this counts as long
 
-class Scales(NamedTuple):
-    """Each is exactly as it would be stored."""
 
-    steps: Tensor
-    zeros: Tensor | None = None  # signed, as the levels are
+class QuantParams(NamedTuple):
+    """Scales and zero points in float32, already rounded to the values that would be stored."""
+
+    scales: Tensor
+    zero_points: Tensor | None = None  # signed, as the levels are; None on a symmetric grid
 
 
 class Grid(ABC):
@@ -30,32 +32,34 @@ class Grid(ABC):
 
     @property
     def is_searched(self) -> bool:
-        """Whether the solver tries candidates. Otherwise it chooses among `variations` at a group's start."""
+        """Whether the solver tries `candidates` on whole groups, or only `scale_variations` on their first columns."""
         return True
 
     @property
-    def correction(self) -> float:
-        """The share of earlier layers' errors that is made up for. Where they are mostly noise, all would overfit."""
+    def correction_strength(self) -> float:
+        """The fraction of earlier layers' errors to make up for. Where they are mostly noise, 1 would overfit."""
         return 0.5
 
     @property
-    def rows_together(self) -> int:
+    def rows_per_scale(self) -> int:
+        """Rows must be quantized in multiples of this."""
         return 1
 
     @abstractmethod
-    def covering(self, smallest: Tensor, largest: Tensor) -> Scales:
-        """For groups [rows, groups] with these extremes."""
+    def min_max_params(self, mins: Tensor, maxes: Tensor) -> QuantParams:
+        """The parameters [rows, groups] that just cover each group's range, with no clipping."""
 
-    def candidates(self, smallest: Tensor, largest: Tensor) -> Scales:
-        """[candidates, rows] for one group of each row."""
+    def candidates(self, mins: Tensor, maxes: Tensor) -> QuantParams:
+        """The parameters [candidates, rows] to try on one group, whose range in each row is given as [rows]."""
         raise NotImplementedError
 
-    def variations(self, steps: Tensor) -> Tensor:
-        """[candidates, rows] that cover as `steps` does. Under one of them, the strongest columns land near levels."""
-        return steps[None]
+    def scale_variations(self, scales: Tensor) -> Tensor:
+        """Scales [candidates, rows] no smaller than `scales` [rows]. One will put the strongest columns near levels."""
+        return scales[None]
 
     @abstractmethod
-    def weight(self, levels: Tensor, scales: Scales) -> Weight: ...
+    def to_weight(self, levels: Tensor, params: QuantParams) -> Weight:
+        """Packs levels [rows, columns] with their parameters [rows, groups]."""
 
 
 @dataclass(frozen=True)
@@ -72,60 +76,81 @@ class IntegerGrid(Grid):
 
     @property
     def is_searched(self) -> bool:
-        return self.bits < 8 or self.group_size <= 256  # in long groups a search costs much, and at 8 bits gains little
+        # In long groups a search costs much, and at 8 bits it gains little.
+        return self.bits < 8 or self.group_size <= _LONG_GROUP
 
     @property
-    def correction(self) -> float:
+    def correction_strength(self) -> float:
         return 0.5 if self.bits == 8 else 1.0
 
-    def covering(self, smallest: Tensor, largest: Tensor) -> Scales:
+    def min_max_params(self, mins: Tensor, maxes: Tensor) -> QuantParams:
         if not self.symmetric:
-            return self._shifted(smallest, largest, 2**self.bits - 1)
-        return Scales(as_stored(self._signed(smallest, largest)[0], self.scale_dtype))
+            return self._asymmetric_params(mins, maxes, span=2**self.bits - 1)
+        finer, _ = self._signed_scales(mins, maxes)
+        return QuantParams(as_stored(finer, self.scale_dtype))
 
-    def candidates(self, smallest: Tensor, largest: Tensor) -> Scales:
+    def candidates(self, mins: Tensor, maxes: Tensor) -> QuantParams:
         # The fewer the levels and the longer the group, the more outliers are worth clipping.
-        lowest = {2: 0.55, 3: 0.70, 4: 0.80}.get(self.bits, 0.90) - (0.30 if self.group_size > 256 else 0)
+        min_ratio = {2: 0.55, 3: 0.70, 4: 0.80}.get(self.bits, 0.90)
+        if self.group_size > _LONG_GROUP:
+            min_ratio -= 0.30
+
         if not self.symmetric:
-            lows, highs = (multiples(end, lowest, 1.05, 6) for end in (smallest, largest))
-            return self._shifted(lows.repeat(6, 1), highs.repeat_interleave(6, 0), 2**self.bits - 0.5)
-        finer, other = self._signed(smallest, largest)
-        if self.bits == 8:  # clipping costs more than a finer step gains
-            return Scales(as_stored(multiples(finer, 0.99, 1.06, 6), self.scale_dtype))
-        steps = torch.cat([multiples(finer, lowest, 1.15, 24), multiples(other, lowest + 0.03, 1.05, 8)])
-        return Scales(as_stored(steps, self.scale_dtype))
+            # Each of 6 lower ends is paired with each of 6 upper ends.
+            lows = multiples(mins, min_ratio, 1.05, count=6).repeat(6, 1)
+            highs = multiples(maxes, min_ratio, 1.05, count=6).repeat_interleave(6, 0)
+            return self._asymmetric_params(lows, highs, span=2**self.bits - 0.5)
 
-    def variations(self, steps: Tensor) -> Tensor:
-        return as_stored(multiples(steps, 1, 1.06, 12), self.scale_dtype)
+        finer, coarser = self._signed_scales(mins, maxes)
+        if self.bits == 8:
+            # Clipping costs more here than a finer scale gains.
+            scales = multiples(finer, 0.99, 1.06, count=6)
+        else:
+            near_finer = multiples(finer, min_ratio, 1.15, count=24)
+            near_coarser = multiples(coarser, min_ratio + 0.03, 1.05, count=8)
+            scales = torch.cat([near_finer, near_coarser])
+        return QuantParams(as_stored(scales, self.scale_dtype))
 
-    def weight(self, levels: Tensor, scales: Scales) -> IntegerWeight:
-        return IntegerWeight.from_levels(levels, scales.steps.to(self.scale_dtype), self.bits, scales.zeros)
+    def scale_variations(self, scales: Tensor) -> Tensor:
+        return as_stored(multiples(scales, 1, 1.06, count=12), self.scale_dtype)
 
-    def _signed(self, smallest: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
-        """The scale of each sign that just covers a group, the finer one first.
+    def to_weight(self, levels: Tensor, params: QuantParams) -> IntegerWeight:
+        return IntegerWeight.from_levels(levels, params.scales.to(self.scale_dtype), self.bits, params.zero_points)
+
+    def _signed_scales(self, mins: Tensor, maxes: Tensor) -> tuple[Tensor, Tensor]:
+        """The positive and the negative scale that just cover a group, with the one of smaller magnitude first.
 
         The grid has one more level below zero than above. A negative scale turns that side to where it is needed.
         """
-        below, above = 0.5 - self.levels.low, 0.5 + self.levels.high
-        positive = torch.maximum(largest / above, -smallest / below).clamp(min=MIN_SCALE)
+        # A value within half a level of the grid's end still rounds to it.
+        reach_below = 0.5 - self.levels.low
+        reach_above = 0.5 + self.levels.high
+        positive = torch.maximum(maxes / reach_above, -mins / reach_below).clamp(min=MIN_SCALE)
         if self.positive_scales:
             return positive, positive
-        negative = -torch.maximum(largest / below, -smallest / above).clamp(min=MIN_SCALE)
-        flip = -negative < positive
-        return torch.where(flip, negative, positive), torch.where(flip, positive, negative)
+        negative = -torch.maximum(maxes / reach_below, -mins / reach_above).clamp(min=MIN_SCALE)
+        negative_is_finer = -negative < positive
+        finer = torch.where(negative_is_finer, negative, positive)
+        coarser = torch.where(negative_is_finer, positive, negative)
+        return finer, coarser
 
-    def _shifted(self, smallest: Tensor, largest: Tensor, span: float) -> Scales:
-        """The lowest zero point is never used: GPTQ's readers disagree on what it means."""
-        largest = largest.clamp(min=0)
-        smallest = torch.minimum(smallest, -largest / (span - 1))
-        steps = as_stored((largest - smallest) / span, self.scale_dtype)
-        zeros = (-0.5 - (smallest + largest) / (2 * steps)).round_()
-        return Scales(steps, zeros.clamp_(self.levels.low + 1, self.levels.high))
+    def _asymmetric_params(self, mins: Tensor, maxes: Tensor, span: float) -> QuantParams:
+        """Centres each range on the grid, and stretches it over `span` levels.
+
+        The lowest zero point is never used, because readers of the GPTQ format disagree on what it means.
+        """
+        maxes = maxes.clamp(min=0)
+        mins = torch.minimum(mins, -maxes / (span - 1))
+        scales = as_stored((maxes - mins) / span, self.scale_dtype)
+        zero_points = (-0.5 - (mins + maxes) / (2 * scales)).round_()
+        return QuantParams(scales, zero_points.clamp_(self.levels.low + 1, self.levels.high))
 
 
-def multiples(scale: Tensor, low: float, high: float, count: int) -> Tensor:
-    return torch.linspace(low, high, count, device=scale.device)[:, None] * scale
+def multiples(values: Tensor, low: float, high: float, count: int) -> Tensor:
+    """Multiplies `values` [rows] by evenly spaced factors from `low` to `high`, which gives [count, rows]."""
+    return torch.linspace(low, high, count, device=values.device)[:, None] * values
 
 
 def as_stored(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds scales to finite, nonzero values of `dtype`, and returns them in float32."""
     return scales.abs().clamp(MIN_SCALE, torch.finfo(dtype).max).copysign(scales).to(dtype).float()

@@ -10,30 +10,36 @@ _EXPONENT_BITS = 0x7F800000
 
 @dataclass(frozen=True)
 class Levels:
+    """An integer or a small float type. The native search takes these fields in this order."""
+
     low: float
     high: float
-    spacing: float = 0.0  # of floats between 1 and 2; 0 for integers
+    spacing: float = 0.0  # of the floats between 1 and 2; 0 for integers
     min_normal: float = 0.0
 
     @classmethod
     def integers(cls, bits: int) -> "Levels":
-        return cls(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+        return cls(low=-(2 ** (bits - 1)), high=2 ** (bits - 1) - 1)
 
-    def nearest(self, values: Tensor, zeros: Tensor | None = None) -> Tensor:
-        """With zero points, the result is the level less its zero point."""
-        if zeros is not None:
-            return values.round().clamp_(self.low - zeros, self.high - zeros)
+    @property
+    def is_float(self) -> bool:
+        return self.spacing != 0
+
+    def nearest(self, values: Tensor, zero_points: Tensor | None = None) -> Tensor:
+        """Rounds to the nearest level. With zero points, the result is that level minus its zero point."""
+        if zero_points is not None:
+            return values.round().clamp_(self.low - zero_points, self.high - zero_points)
         values = values.clamp(self.low, self.high)
-        if not self.spacing:
+        if not self.is_float:
             return values.round_()
-        steps = power_below(values).clamp_(min=self.min_normal).mul_(self.spacing)
-        return values.div_(steps).round_().mul_(steps)
+        spacings = floor_power_of_two(values).clamp_(min=self.min_normal).mul_(self.spacing)
+        return values.div_(spacings).round_().mul_(spacings)
 
 
-FLOAT8 = Levels(-448.0, 448.0, 1 / 8, 2.0**-6)  # E4M3
-FLOAT4 = Levels(-6.0, 6.0, 1 / 2, 1.0)  # E2M1
+FLOAT8 = Levels(low=-448.0, high=448.0, spacing=1 / 8, min_normal=2.0**-6)  # E4M3
+FLOAT4 = Levels(low=-6.0, high=6.0, spacing=1 / 2, min_normal=1.0)  # E2M1
 
 
-def power_below(values: Tensor) -> Tensor:
+def floor_power_of_two(values: Tensor) -> Tensor:
     """The largest power of two that is not above each float32's magnitude."""
     return (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)

@@ -1,4 +1,4 @@
-"""2:4 sparsity: two of every four adjacent weights are zero."""
+"""2:4 sparsity: in each quad of four adjacent weights, two are zero."""
 
 from itertools import combinations
 
@@ -6,37 +6,51 @@ import torch
 from torch import Tensor
 
 QUAD = 4
-_BAND = 128
+_BLOCK_SIZE = 128  # columns between large matrix products
 
 
 def is_pruned(values: Tensor) -> bool:
-    """A matrix of zeros is not: it is broken."""
-    return values.shape[1] % QUAD == 0 and int((values.unflatten(1, (-1, QUAD)) != 0).sum(-1).max()) == 2
+    """Whether `values` is 2:4 sparse. A matrix of zeros does not count, because it is broken."""
+    if values.shape[1] % QUAD:
+        return False
+    nonzeros_per_quad = (values.unflatten(1, (-1, QUAD)) != 0).sum(-1)
+    return int(nonzeros_per_quad.max()) == 2
 
 
-def prune_smallest(values: Tensor) -> Tensor:
+def prune_by_magnitude(values: Tensor) -> Tensor:
     quads = values.unflatten(1, (-1, QUAD))
-    return quads.scatter(-1, quads.abs().topk(2, largest=False).indices, 0).flatten(1)
+    smallest = quads.abs().topk(2, largest=False).indices
+    return quads.scatter(-1, smallest, 0).flatten(1)
 
 
-def prune_in_order(target: Tensor, feedback: Tensor, importance: Tensor) -> Tensor:
-    """`target` is [columns, rows], and is used up. What is pruned is made up for by the columns that follow."""
-    masks = target.new_tensor([[place in kept for place in range(QUAD)] for kept in combinations(range(QUAD), 2)])
-    pruned, errors = torch.empty_like(target), target  # a column turns into its errors once it is pruned
-    for start in range(0, len(target), _BAND):
-        carried = feedback[:start, start : start + _BAND].T @ errors[:start]
-        for first in range(start, min(start + _BAND, len(target)), QUAD):
-            quad = slice(first, first + QUAD)
-            inflow = torch.addmm(carried[first - start :][:QUAD], feedback[start:first, quad].T, errors[start:first])
-            pruned[quad] = _best_mask(target[quad], inflow, feedback[quad, quad], importance[quad], masks)
+def prune_with_error_propagation(target: Tensor, unit_cholesky: Tensor, importance: Tensor) -> Tensor:
+    """Prunes `target` [columns, rows] quad by quad, and overwrites it. Later columns make up for what is pruned."""
+    masks = target.new_tensor([[index in kept for index in range(QUAD)] for kept in combinations(range(QUAD), 2)])
+    pruned = torch.empty_like(target)
+    errors = target  # to save memory, a column is replaced by its error once it is pruned
+    for start in range(0, len(target), _BLOCK_SIZE):
+        end = min(start + _BLOCK_SIZE, len(target))
+        from_earlier_blocks = unit_cholesky[:start, start:end].T @ errors[:start]  # [block, rows]
+        for column in range(start, end, QUAD):
+            quad = slice(column, column + QUAD)
+            offset = column - start
+            earlier_errors = torch.addmm(
+                from_earlier_blocks[offset : offset + QUAD], unit_cholesky[start:column, quad].T, errors[start:column]
+            )
+            pruned[quad] = _prune_quad(target[quad], earlier_errors, unit_cholesky[quad, quad], importance[quad], masks)
             errors[quad] -= pruned[quad]
     return pruned
 
 
-def _best_mask(target: Tensor, inflow: Tensor, feedback: Tensor, importance: Tensor, masks: Tensor) -> Tensor:
-    wanted = (target + inflow).repeat(len(masks), 1, 1)  # [masks, 4, rows]
-    for place in range(QUAD - 1):
-        errors = target[place] - wanted[:, place] * masks[:, place, None]
-        wanted[:, place + 1 :] += feedback[place, place + 1 :, None] * errors[:, None]
-    losses = (wanted.square() * ((1 - masks) * importance)[..., None]).sum(1)
-    return (wanted * masks[..., None]).gather(0, losses.min(0).indices.expand(1, QUAD, -1))[0]
+def _prune_quad(
+    target: Tensor, earlier_errors: Tensor, unit_cholesky: Tensor, importance: Tensor, masks: Tensor
+) -> Tensor:
+    """Tries all six `masks` [6, 4] on `target` [4, rows]. Returns each row's weights under its best mask."""
+    updated = (target + earlier_errors).repeat(len(masks), 1, 1)  # [masks, 4, rows]
+    for column in range(QUAD - 1):
+        errors = target[column] - updated[:, column] * masks[:, column, None]  # [masks, rows]
+        updated[:, column + 1 :] += unit_cholesky[column, column + 1 :, None] * errors[:, None]
+    pruned_importance = (1 - masks) * importance
+    losses = (updated.square() * pruned_importance[..., None]).sum(1)  # [masks, rows]
+    best_mask = losses.min(0).indices
+    return (updated * masks[..., None]).gather(0, best_mask.expand(1, QUAD, -1))[0]

@@ -7,15 +7,25 @@ from snugfit.quantization.grid import Grid, IntegerGrid
 
 
 def needs_peak(scheme: Scheme) -> bool:
+    """Whether the scheme has a scale for the whole tensor, which comes from the largest weight."""
     return scheme.kind == "nvfp4" or scheme.block_rows is None
 
 
 def grid_of(scheme: Scheme, columns: int, peak: float = 0.0, positive_scales: bool = False) -> Grid:
-    """`peak` is the largest magnitude among the layers that share a scale, where `needs_peak`."""
-    size, dtype = scheme.group_size or columns, DTYPES[scheme.scale_dtype]
+    """If the scheme `needs_peak`, `peak` must be the largest magnitude in the layers that share a scale."""
+    group_size = scheme.group_size or columns
+    scale_dtype = DTYPES[scheme.scale_dtype]
     if scheme.kind == "int":
-        # Kernels that multiply in int8 may misread a negative scale.
-        return IntegerGrid(scheme.bits, size, dtype, positive_scales or bool(scheme.activations), scheme.symmetric)
+        return IntegerGrid(
+            bits=scheme.bits,
+            group_size=group_size,
+            scale_dtype=scale_dtype,
+            # Kernels that multiply in int8 may misread a negative scale.
+            positive_scales=positive_scales or bool(scheme.activations),
+            symmetric=scheme.symmetric,
+        )
     if scheme.kind == "fp8":
-        return Float8Grid(size, dtype, scheme.block_rows, peak)
-    return Nvfp4Grid(peak) if scheme.kind == "nvfp4" else Mxfp4Grid()
+        return Float8Grid(group_size, scale_dtype, block_rows=scheme.block_rows, peak=peak)
+    if scheme.kind == "nvfp4":
+        return Nvfp4Grid(peak)
+    return Mxfp4Grid()

@@ -1,4 +1,13 @@
-"""Rounding with error feedback, aimed at the original model's outputs."""
+"""GPTQ, aimed at the original model's outputs, with each group's scale searched under error propagation.
+
+Weights come and go as [rows, columns]. In between they are [columns, rows], with the columns in activation order.
+
+With M = `factor.unit_cholesky`, column j is rounded from
+
+    target[j] + sum over l < j of M[l, j] * (target[l] - quantized[l])
+
+This is GPTQ's update, gathered when a column's turn comes rather than spread after each column is rounded.
+"""
 
 import math
 
@@ -6,62 +15,112 @@ import torch
 from torch import Tensor
 
 from snugfit.quantization.factor import HessianFactor
-from snugfit.quantization.grid import Grid, Scales
-from snugfit.quantization.nearest import covering_scales
-from snugfit.quantization.pruning import prune_in_order
+from snugfit.quantization.grid import Grid, QuantParams
+from snugfit.quantization.nearest import min_max_params
+from snugfit.quantization.pruning import prune_with_error_propagation
 from snugfit.quantization.search import Search
 from snugfit.utils.units import ceil_div
 from snugfit.weights import DenseWeight, Weight
 
-CPU_ELEMENTS, GPU_ELEMENTS = 2**22, 2**27  # weights solved at a time
-_BAND = 128  # columns between matrix products, where scales are not searched
+# Weights that are solved at a time.
+CPU_ELEMENTS = 2**22
+GPU_ELEMENTS = 2**27
 
-
-def row_slices(shape: tuple[int, int], grid: Grid | None, device: torch.device, parts: int = 1) -> list[slice]:
-    """Rows are solved apart from one another. Pieces bound the memory, and ranks can share them."""
-    rows, columns = shape
-    together = math.lcm(_BAND, grid.rows_together if grid else 1)
-    most = min((CPU_ELEMENTS if device.type == "cpu" else GPU_ELEMENTS) // columns, ceil_div(rows, parts))
-    step = max(1, ceil_div(most, together)) * together
-    return [slice(start, start + step) for start in range(0, rows, step)]
+_BLOCK_SIZE = 128  # columns between matrix products, where scales are not searched
+_ROW_ALIGNMENT = 128
 
 
 def solve(weight: Tensor, cross: Tensor, factor: HessianFactor, grid: Grid | None, sparse: bool = False) -> Weight:
-    """Finds Q near `weight` with the least |X Q^T - T|, given cross = T^T X. With no grid, Q stays in float."""
-    order = factor.order
-    target = factor.divide(cross[:, order].addcmul_(weight[:, order], factor.added).T).contiguous()
-    if grid and not sparse and grid.correction < 1:
-        target.lerp_(weight[:, order].T, 1 - grid.correction)
+    """Finds the Q on `grid`, near `weight`, that minimizes |X Q^T - T|. With no grid, Q stays in float.
+
+    X is the layer's inputs, whose Hessian `factor` holds, and T is the outputs that it should give.
+    `weight` and `cross` = T^T X are [rows, columns].
+    """
+    target = _least_squares_weight(weight, cross, factor)
     if sparse:
-        target = prune_in_order(target, factor.feedback, factor.importance)
+        target = prune_with_error_propagation(target, factor.unit_cholesky, factor.importance)
+    elif grid is not None and grid.correction_strength < 1:
+        target.lerp_(weight[:, factor.order].T, 1 - grid.correction_strength)
+
     if grid is None:
-        return DenseWeight(target[order.argsort()].T.contiguous())
-    return _round_in_order(target, factor, grid, sparse)
+        return DenseWeight(target[factor.order.argsort()].T.contiguous())
+    return _quantize_columns(target, factor, grid, sparse)
 
 
-def _round_in_order(target: Tensor, factor: HessianFactor, grid: Grid, sparse: bool) -> Weight:
-    """`target` is [ordered columns, rows], and is used up."""
-    unorder, importance = factor.order.argsort(), factor.importance
-    fixed = None if grid.is_searched else covering_scales(target[unorder].T, grid)
-    levels, errors = torch.empty_like(target), target  # a column turns into its errors once it is rounded
-    chosen: dict[int, Scales] = {}
-    for index, group in factor.groups:
-        step = _BAND if fixed else grid.group_size
-        for start in range(group.start, group.stop, step):
-            band = slice(start, min(start + step, group.stop))
-            lower = factor.feedback[band, band].T.contiguous()
-            aims = torch.addmm(factor.feedback[:start, band].T @ errors[:start], lower, target[band])
-            if fixed:
-                steps, zeros = fixed
-                steps = chosen[index].steps[None] if index in chosen else grid.variations(steps[:, index])
-                candidates = Scales(steps, None if zeros is None else zeros[:, index].expand_as(steps))
+def _least_squares_weight(weight: Tensor, cross: Tensor, factor: HessianFactor) -> Tensor:
+    """The float weight [columns, rows] that best gives T, which makes up for the errors of earlier layers.
+
+    Dampening pulls it towards `weight`, not towards zero. So if T is the layer's own output, it is `weight`.
+    """
+    order = factor.order
+    solution = factor.solve(cross[:, order].addcmul_(weight[:, order], factor.added_diagonal).T)
+    return solution.contiguous()
+
+
+def _quantize_columns(target: Tensor, factor: HessianFactor, grid: Grid, sparse: bool) -> Weight:
+    """Rounds `target` [columns, rows] one block of columns after another, and overwrites it."""
+    inverse_order = factor.order.argsort()
+    importance = factor.importance
+    if grid.is_searched:
+        block_size = grid.group_size
+        min_max = None
+    else:
+        block_size = _BLOCK_SIZE
+        min_max = min_max_params(target[inverse_order].T, grid)  # [rows, groups]
+
+    levels = torch.empty_like(target)
+    errors = target  # to save memory, a column is replaced by its error once it is rounded
+    group_params: dict[int, QuantParams] = {}
+    for group, columns in factor.groups:
+        for start in range(columns.start, columns.stop, block_size):
+            block = slice(start, min(start + block_size, columns.stop))
+
+            # Propagate the errors of earlier blocks, and this block's as if its columns were rounded to zero.
+            # The search takes off what they are really rounded to, which differs for each candidate scale.
+            cholesky = factor.unit_cholesky[block, block].T.contiguous()  # [block, block], lower triangular
+            from_earlier = factor.unit_cholesky[:start, block].T  # [block, start]
+            propagated = torch.addmm(from_earlier @ errors[:start], cholesky, target[block])  # [block, rows]
+
+            if min_max is None:
+                candidates = _search_candidates(grid, propagated, cholesky)
             else:
-                unrounded = torch.linalg.solve_triangular(lower, aims, upper=False, unitriangular=True)
-                candidates = grid.candidates(unrounded.amin(0), unrounded.amax(0))
-            keep = (target[band] != 0).float() if sparse else None
-            levels[band], chosen[index] = Search(aims, lower, importance[band], grid.levels, keep).best(candidates)
-            errors[band] -= levels[band] * chosen[index].steps
-    by_group = [chosen[index] for index in sorted(chosen)]
-    zero_points = [scales.zeros for scales in by_group if scales.zeros is not None]
-    steps = torch.stack([scales.steps for scales in by_group], 1)
-    return grid.weight(levels[unorder].T, Scales(steps, torch.stack(zero_points, 1) if zero_points else None))
+                candidates = _min_max_candidates(grid, min_max, group, chosen=group_params.get(group))
+
+            mask = (target[block] != 0).float() if sparse else None
+            levels[block], params = Search(propagated, cholesky, importance[block], grid.levels, mask).best(candidates)
+            errors[block] -= levels[block] * params.scales
+            group_params[group] = params
+
+    return grid.to_weight(levels[inverse_order].T, _stack_groups(group_params))
+
+
+def _search_candidates(grid: Grid, propagated: Tensor, cholesky: Tensor) -> QuantParams:
+    """Candidates [candidates, rows] for the range that a group has once earlier groups' errors have reached it."""
+    updated = torch.linalg.solve_triangular(cholesky, propagated, upper=False, unitriangular=True)
+    return grid.candidates(updated.amin(0), updated.amax(0))
+
+
+def _min_max_candidates(grid: Grid, min_max: QuantParams, group: int, chosen: QuantParams | None) -> QuantParams:
+    """A group's first block chooses among scales near the min-max one. Its later blocks keep what was `chosen`."""
+    scales = grid.scale_variations(min_max.scales[:, group]) if chosen is None else chosen.scales[None]
+    if min_max.zero_points is None:
+        return QuantParams(scales)
+    return QuantParams(scales, min_max.zero_points[:, group].expand_as(scales))
+
+
+def _stack_groups(group_params: dict[int, QuantParams]) -> QuantParams:
+    """Joins each group's parameters [rows] into [rows, groups], in the order that is stored."""
+    in_order = [group_params[group] for group in sorted(group_params)]
+    scales = torch.stack([params.scales for params in in_order], 1)
+    zero_points = [params.zero_points for params in in_order if params.zero_points is not None]
+    return QuantParams(scales, torch.stack(zero_points, 1) if zero_points else None)
+
+
+def row_slices(shape: tuple[int, int], grid: Grid | None, device: torch.device, world_size: int = 1) -> list[slice]:
+    """Splits a layer's rows, which are solved independently, to bound the memory and to give each rank some."""
+    rows, columns = shape
+    max_elements = CPU_ELEMENTS if device.type == "cpu" else GPU_ELEMENTS
+    max_rows = min(max_elements // columns, ceil_div(rows, world_size))
+    alignment = math.lcm(_ROW_ALIGNMENT, grid.rows_per_scale if grid else 1)
+    slice_rows = max(1, ceil_div(max_rows, alignment)) * alignment
+    return [slice(start, start + slice_rows) for start in range(0, rows, slice_rows)]

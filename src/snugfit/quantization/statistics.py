@@ -1,44 +1,54 @@
-"""Sums over calibration tokens, from which a layer is solved."""
+"""The Hessian of a layer and its other sums over the calibration tokens, which are all that the solver needs."""
 
 import torch
 from torch import Tensor
 
 from snugfit.kernels.cpu.products import Int16Matrix
 
-_BAND = 256
+_BLOCK_SIZE = 256  # rows of the Hessian that are handled at a time
 
 
 class LayerStatistics:
-    """The Gram matrix X^T X of a layer's inputs, and T^T X for the targets T that they should predict."""
+    """Accumulates the Hessian X^T X of a layer's inputs X, and `cross` = T^T X for the targets T to be predicted."""
 
-    def __init__(self, inputs: int, targets: int, device: torch.device) -> None:
-        self._hessian = torch.zeros(inputs, inputs, device=device)
-        self.cross = torch.zeros(targets, inputs, device=device)
+    def __init__(self, input_size: int, target_size: int, device: torch.device) -> None:
+        # The Hessian is symmetric, so only its upper triangle is accumulated. That about halves the work.
+        self._hessian = torch.zeros(input_size, input_size, device=device)
+        self.cross = torch.zeros(target_size, input_size, device=device)
         self.tokens = 0
 
     @property
-    def totals(self) -> tuple[Tensor, Tensor]:
-        """What ranks add up."""
+    def sums(self) -> tuple[Tensor, Tensor]:
+        """The tensors that data-parallel ranks must all-reduce."""
         return self._hessian, self.cross
 
     def add(self, inputs: Tensor, targets: Tensor) -> None:
+        """Adds a batch of inputs [tokens, input_size] and targets [tokens, target_size]."""
         self.tokens += len(inputs)
-        if rounded := Int16Matrix.if_faster(inputs.T):
-            rounded.add_product(self._hessian, rounded)
-            Int16Matrix(targets.T.float(), rounded.cpu).add_product(self.cross, rounded)
+        int16_inputs = Int16Matrix.if_faster(inputs.T)
+        if int16_inputs is not None:
+            int16_inputs.add_product(self._hessian, int16_inputs)
+            int16_targets = Int16Matrix(targets.T.float(), int16_inputs.cpu)
+            int16_targets.add_product(self.cross, int16_inputs)
             return
-        # The Gram matrix is symmetric, so bands of its upper triangle do about half the work.
-        for start in range(0, inputs.shape[1], _BAND):
-            band = slice(start, start + _BAND)
-            self._hessian[band, start:].addmm_(inputs[:, band].T, inputs[:, start:])
+        for start in range(0, inputs.shape[1], _BLOCK_SIZE):
+            block = slice(start, start + _BLOCK_SIZE)
+            self._hessian[block, start:].addmm_(inputs[:, block].T, inputs[:, start:])
         self.cross.addmm_(targets.T, inputs)
 
     def hessian(self) -> Tensor:
-        for start in range(0, len(self._hessian), _BAND):
-            band = slice(start, start + _BAND)
-            self._hessian[band, band] = self._hessian[band, band].triu() + self._hessian[band, band].triu(1).T
-            self._hessian[band.stop :, band] = self._hessian[band, band.stop :].clone().T
-        return self._hessian
+        """Mirrors the upper triangle into the lower one, and returns the Hessian itself, not a copy."""
+        hessian = self._hessian
+        for start in range(0, len(hessian), _BLOCK_SIZE):
+            end = start + _BLOCK_SIZE
+            diagonal_block = hessian[start:end, start:end]
+            hessian[start:end, start:end] = diagonal_block.triu() + diagonal_block.triu(1).T
+            hessian[end:, start:end] = hessian[start:end, end:].clone().T
+        return hessian
 
     def is_finite(self) -> bool:
-        return all(end.isfinite() for total in self.totals for end in total.aminmax())
+        for total in self.sums:
+            low, high = total.aminmax()
+            if not (low.isfinite() and high.isfinite()):
+                return False
+        return True

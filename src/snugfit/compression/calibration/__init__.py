@@ -1,1 +1,1 @@
-"""Fits one block after another to the original's outputs, with its activations on disk."""
+"""Runs the calibration text through one block after another, and solves each block's layers from its activations."""

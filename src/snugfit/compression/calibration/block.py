@@ -1,13 +1,12 @@
 """Quantizes a block so that, fed by the quantized blocks before it, it gives the original model's outputs."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from snugfit.compression.calibration.experts import calibrate_experts
-from snugfit.compression.calibration.layers import Example, LayerSolver
+from snugfit.compression.calibration.layers import LayerBatch, LayerSolver
 from snugfit.compression.calibration.smoothing import Smoother
 from snugfit.compression.calibration.spill import Scratch
 from snugfit.compression.calibration.streams import Stream
@@ -16,87 +15,122 @@ from snugfit.model.lazy import release
 from snugfit.model.sublayers import Sublayer, find_sublayers
 from snugfit.quantization.activations import KVCacheQuantizer
 
-_PROBE_TOKENS = 13
+_PROBE_TOKENS = 13  # of the short run that shows the block's structure, and that checks smoothing
 
 
 @dataclass(frozen=True)
 class BlockCalibration:
+    """Solves layers in order of use: q/k/v, o, gate/up, down.
+
+    Each layer takes its inputs from the `quantized` stream and its targets from the `original` one.
+    """
+
     original: Stream
     quantized: Stream
     solver: LayerSolver
     scratch: Scratch
 
     def run(self, next_original: Rows, next_quantized: Rows) -> None:
-        """Also carries the two streams on to the next block."""
+        """Quantizes the block, and writes each stream's outputs as the inputs of the next block."""
         window = self._batches[0].windows[0][:_PROBE_TOKENS]
         probe = Batch([window], slice(0, len(window)))
-        parts = find_sublayers(self.original.block, lambda: self.original.output(probe), probe.tokens)
+        sublayers = find_sublayers(self.original.block, lambda: self.original.output(probe), probe.tokens)
         if any(task.smoothed for task in self.solver.tasks.values()):
-            Smoother(self.original, self.solver, probe).smooth(parts)
+            Smoother(self.original, self.solver, probe).smooth(sublayers)
         release(self.original.block)
-        for part in parts:
-            if not part.stages:
-                calibrate_experts(part, self.original, self.quantized, self.solver, self.scratch)
-                continue
-            for stage in part.stages[: -1 if part.writes else None]:
-                self._solve_readers(stage)
-            if part.name == "self_attn" and self.solver.method.cache_scales:
-                self._measure_cache(part)
-            if part.writes:
-                self._solve_writer(part)
-            release(self.original.block)
+
+        for sublayer in sublayers:
+            if sublayer.stages:
+                self._quantize_sublayer(sublayer)
+            else:
+                calibrate_experts(sublayer, self.original, self.quantized, self.solver, self.scratch)
         self.solver.round_the_rest("the block does not pass every token through it once")
-        for stream, following in ((self.original, next_original), (self.quantized, next_quantized)):
-            for batch in self._batches:
-                following[batch.rows] = stream.output(batch)
+
+        for batch in self._batches:
+            next_original[batch.rows] = self.original.output(batch)
+        for batch in self._batches:
+            next_quantized[batch.rows] = self.quantized.output(batch)
 
     @property
     def _batches(self) -> list[Batch]:
         return self.original.layerwise.batches
 
-    def _solve_readers(self, stage: tuple[str, ...]) -> None:
-        """They share an input, and so share sums taken against the original's input."""
-        streams = self.quantized, self.original
-        examples = (Example(*(stream.input_of(batch, stage[0]) for stream in streams)) for batch in self._batches)
-        self.quantized.layers |= self.solver.fit(stage, examples, to_outputs=False)
+    def _quantize_sublayer(self, sublayer: Sublayer) -> None:
+        """Quantizes attention or an MLP. A stage is the layers that read one input, such as q, k and v."""
+        has_output_projection = sublayer.writes
+        input_stages = sublayer.stages[:-1] if has_output_projection else sublayer.stages
+        for stage in input_stages:
+            self._quantize_stage(stage)
+        if sublayer.name == "self_attn" and self.solver.method.cache_scales:
+            self._calibrate_kv_cache(sublayer)
+        if has_output_projection:
+            self._quantize_output_projection(sublayer)
+        release(self.original.block)
 
-    def _solve_writer(self, part: Sublayer) -> None:
-        """It narrows its input, so sums against the original's output are the cheaper ones."""
-        (name,), layerwise = part.stages[-1], self.original.layerwise
-        source = self.original.layer(name)
+    def _quantize_stage(self, stage: tuple[str, ...]) -> None:
+        """The targets are the original model's inputs, so that one set of sums serves all the stage's layers."""
+
+        def layer_batch(batch: Batch) -> LayerBatch:
+            inputs = self.quantized.input_of(batch, stage[0])
+            original_inputs = self.original.input_of(batch, stage[0])
+            return LayerBatch(inputs, targets=original_inputs)
+
+        layers = self.solver.quantize(stage, map(layer_batch, self._batches), targets_are_outputs=False)
+        self.quantized.replacements.update(layers)
+
+    def _quantize_output_projection(self, sublayer: Sublayer) -> None:
+        """Quantizes o_proj or down_proj, and saves its outputs so that the sublayer need not run again.
+
+        The targets are the original model's outputs. They are narrower than the inputs, so their sums cost less.
+        """
+        (name,) = sublayer.stages[-1]
+        layerwise = self.original.layerwise
+        original_layer = self.original.layer(name)
         rows, columns = layerwise.meta_model.entries[f"{self.solver.prefix}{name}.weight"].shape
-        expected, actual = self.scratch.borrowed(rows), self.scratch.borrowed(rows)
+        original_outputs = self.scratch.borrow(rows)
+        quantized_outputs = self.scratch.borrow(rows)
         # A CPU reads the inputs back faster than it computes them again. A GPU does not.
-        kept = self.scratch.borrowed(columns) if layerwise.device.type == "cpu" else None
+        saved_inputs = self.scratch.borrow(columns) if layerwise.device.type == "cpu" else None
 
-        def example(batch: Batch) -> Example:
-            expected[batch.rows] = outputs = source(self.original.input_of(batch, name))
+        def layer_batch(batch: Batch) -> LayerBatch:
+            outputs = original_layer(self.original.input_of(batch, name))
+            original_outputs[batch.rows] = outputs
             inputs = self.quantized.input_of(batch, name)
-            if kept:
-                kept[batch.rows] = inputs
-            return Example(inputs, outputs if source.bias is None else outputs - source.bias)
+            if saved_inputs is not None:
+                saved_inputs[batch.rows] = inputs
+            if original_layer.bias is not None:
+                outputs = outputs - original_layer.bias
+            return LayerBatch(inputs, targets=outputs)
 
-        examples: Iterator[Example] = map(example, self._batches)
-        layer = self.solver.fit([name], examples, to_outputs=True).get(name, source)
-        for _ in examples:  # a layer left in float took none
+        layer_batches = map(layer_batch, self._batches)
+        layers = self.solver.quantize([name], layer_batches, targets_are_outputs=True)
+        # If the layer stays in float, the solver has read no batch, and the tables have yet to be filled.
+        for _ in layer_batches:
             pass
-        for batch in self._batches:
-            actual[batch.rows] = layer(kept[batch.rows] if kept else self.quantized.input_of(batch, name))
-        self.original.settle(part, expected)
-        self.quantized.settle(part, actual)
 
-    def _measure_cache(self, part: Sublayer) -> None:
+        quantized_layer = layers.get(name, original_layer)
+        for batch in self._batches:
+            inputs = self.quantized.input_of(batch, name) if saved_inputs is None else saved_inputs[batch.rows]
+            quantized_outputs[batch.rows] = quantized_layer(inputs)
+            del inputs  # before the next batch's are made
+        self.original.save_outputs(sublayer, original_outputs)
+        self.quantized.save_outputs(sublayer, quantized_outputs)
+
+    def _calibrate_kv_cache(self, attention: Sublayer) -> None:
+        """Finds the static scales of an FP8 KV cache. From here on the quantized stream rounds its keys and values."""
         peaks = torch.zeros(2, device=self.original.layerwise.device)
 
         def observe(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             torch.maximum(peaks, torch.stack([key.abs().max(), value.abs().max()]), out=peaks)
             return key, value
 
-        self.quantized.round_cache = observe
+        self.quantized.kv_cache_hook = observe
+        last_layer = attention.stages[-1][0]
         for batch in self._batches:
-            self.quantized.input_of(batch, part.stages[-1][0])
-        self.quantized.round_cache = rounding = KVCacheQuantizer.calibrated(
-            self.solver.ranks.all_reduce_max(peaks), self.solver.dtype
-        )
-        for letter, scale in zip("kv", rounding.scales, strict=True):
-            self.solver.results.scale(f"{self.solver.prefix}{part.name}.{letter}_scale", scale)
+            self.quantized.input_of(batch, last_layer)
+
+        quantizer = KVCacheQuantizer.calibrated(self.solver.ranks.all_reduce_max(peaks), self.solver.dtype)
+        self.quantized.kv_cache_hook = quantizer
+        key_scale, value_scale = quantizer.scales
+        self.solver.results.scale(f"{self.solver.prefix}{attention.name}.k_scale", key_scale)
+        self.solver.results.scale(f"{self.solver.prefix}{attention.name}.v_scale", value_scale)

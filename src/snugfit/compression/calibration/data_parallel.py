@@ -1,4 +1,4 @@
-"""The processes that torchrun started, or this one alone. Each calibrates on its share of the text."""
+"""The processes that torchrun started, or this one alone. Each calibrates on its shard of the text."""
 
 import io
 import os
@@ -19,7 +19,8 @@ from snugfit.utils.machine import torchrun_size
 T = TypeVar("T")
 R = TypeVar("R")
 
-_PATIENCE = timedelta(hours=24)  # others wait while the first proves. torchrun ends them if it dies.
+# The other ranks wait while rank 0 verifies the model. If it dies, torchrun ends them.
+_TIMEOUT = timedelta(hours=24)
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,9 @@ class DataParallelGroup:
         return list(items[self.rank :: self.world_size])
 
     def all_reduce(self, *tensors: Tensor) -> None:
-        for tensor in tensors if self.world_size > 1 else ():
-            dist.all_reduce(tensor)
+        if self.world_size > 1:
+            for tensor in tensors:
+                dist.all_reduce(tensor)
 
     def all_reduce_max(self, tensor: Tensor) -> Tensor:
         if self.world_size > 1:
@@ -47,28 +49,35 @@ class DataParallelGroup:
     def all_gather_object(self, value: T) -> list[T]:
         if self.world_size == 1:
             return [value]
-        buffer, packets = io.BytesIO(), [b""] * self.world_size
+        buffer = io.BytesIO()
         torch.save(value, buffer)  # plain pickle cannot carry FP8 tensors
-        dist.all_gather_object(packets, buffer.getvalue())
-        return [torch.load(io.BytesIO(packet), weights_only=False) for packet in packets]
+        payloads = [b""] * self.world_size
+        dist.all_gather_object(payloads, buffer.getvalue())
+        return [torch.load(io.BytesIO(payload), weights_only=False) for payload in payloads]
 
     def from_first(self, compute: Callable[[], T]) -> T:
-        """If it fails, all raise its error, and none is left waiting."""
+        """Runs `compute` on rank 0, and gives all ranks the result. If it fails, all raise, so none is left waiting."""
         try:
-            value = compute() if self.is_first else None
+            local_result = compute() if self.is_first else None
         except Exception as error:
-            self.all_gather_object(
-                error if isinstance(error, SnugfitError | OSError) else SnugfitError(f"Rank 0: {error!r}")
-            )
+            if isinstance(error, SnugfitError | OSError):
+                self.all_gather_object(error)
+            else:
+                self.all_gather_object(SnugfitError(f"Rank 0: {error!r}"))
             raise
-        if isinstance(value := self.all_gather_object(value)[0], Exception):
-            raise value
-        return value  # type: ignore[return-value]
+        result = self.all_gather_object(local_result)[0]
+        if isinstance(result, Exception):
+            raise result
+        return result  # type: ignore[return-value]
 
-    def map_sharded(self, work: Callable[[list[T]], list[R]], items: Sequence[T]) -> list[R]:
-        """Each works on its share, and all get every result, in order."""
-        shares = self.all_gather_object(work(self.shard(items)))
-        return [shares[place % self.world_size][place // self.world_size] for place in range(len(items))]
+    def map_sharded(self, process: Callable[[list[T]], list[R]], items: Sequence[T]) -> list[R]:
+        """Each rank processes its shard of `items`, and all get every result, in the order of `items`."""
+        results_by_rank = self.all_gather_object(process(self.shard(items)))
+        results = []
+        for index in range(len(items)):
+            position, rank = divmod(index, self.world_size)
+            results.append(results_by_rank[rank][position])
+        return results
 
 
 @contextmanager
@@ -82,8 +91,10 @@ def join_data_parallel(device_name: str) -> Iterator[DataParallelGroup]:
             raise InputError(f"--device {device_name}: under torchrun each rank takes its own GPU. Use --device cuda.")
         device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
         torch.cuda.set_device(device)
-    if ours := not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    creates_group = not dist.is_initialized()
+    if creates_group:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
     yield DataParallelGroup(device, dist.get_rank(), dist.get_world_size())
-    if ours:  # not after an error: that would wait for ranks that are waiting for this one
+    # This is skipped after an error, when it would wait for ranks that are waiting for this one.
+    if creates_group:
         dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Quantizes the layers that read one input, from examples of that input and of what they should give."""
+"""Quantizes the layers that read one input: accumulates their Hessian, factorizes it, and solves each layer."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -27,15 +27,24 @@ from snugfit.utils.machine import return_freed_memory
 from snugfit.weights import CodebookWeight, DenseWeight, IntegerWeight, Weight
 
 
-class Example(NamedTuple):
-    inputs: Tensor  # in the quantized model
-    targets: Tensor  # the original's inputs or outputs
-    emphasis: Tensor | None = None  # [tokens, 1]
+class LayerBatch(NamedTuple):
+    """The activations of one batch of tokens at one layer."""
+
+    inputs: Tensor  # [tokens, columns]: what the layer gets in the quantized model
+    targets: Tensor  # its inputs [tokens, columns] or its outputs [tokens, rows] in the original model
+    token_weights: Tensor | None = None  # [tokens, 1]: how much each token's error counts
+
+
+class _Ordering(NamedTuple):
+    """What a layer's activation order depends on, besides the Hessian."""
+
+    group_size: int
+    run_length: int
 
 
 @dataclass
 class LayerSolver:
-    """Layers are named from `root`, whose own name is `prefix`."""
+    """Quantizes the layers of `root` that have a task. Names are relative to `root`, whose own name is `prefix`."""
 
     root: nn.Module
     prefix: str
@@ -46,62 +55,97 @@ class LayerSolver:
     dtype: torch.dtype  # that engines will run the model in
     done: set[str] = field(default_factory=set)
 
-    def fit(self, stage: Iterable[str], examples: Iterable[Example], *, to_outputs: bool) -> dict[str, nn.Module]:
-        """Returns the quantized layers, ready to run. Only a stage of one can have outputs as its targets."""
+    def quantize(
+        self, stage: Iterable[str], batches: Iterable[LayerBatch], *, targets_are_outputs: bool
+    ) -> dict[str, nn.Module]:
+        """Quantizes layers that read the same input, and returns them ready to run.
+
+        The targets can be outputs only if there is a single layer. If no layer has a task, `batches` is not read.
+        """
         names = [name for name in stage if name in self.tasks]
         if not names:
             return {}
-        solved = [n for n in names if self.method.solves and (self.tasks[n].scheme or self.tasks[n].sparse)]
-        statistics, peak = self._sum(names[0], examples, to_outputs, wanted=bool(solved))
+        to_solve = [name for name in names if self._needs_solver(name)]
+        statistics = self._empty_statistics(names[0], targets_are_outputs) if to_solve else None
+        input_peak = self._accumulate(names[0], batches, statistics)
         release(self.root)
         return_freed_memory()
-        factors: dict[tuple[int, int], HessianFactor | None] = {}
+
+        factors: dict[_Ordering, HessianFactor | None] = {}  # the layers nearly always share one
         layers = {}
         for name in names:
-            weight, grid = self._source(name).read(), self._grid(name)
-            if statistics and name in solved:
-                order = grid.group_size if grid else weight.shape[1], QUAD if self.tasks[name].sparse else 1
-                if order not in factors:  # siblings nearly always share one
-                    hessian = statistics.hessian().clone() if len(solved) > 1 else statistics.hessian()
-                    with matmul_precision(self.ranks.device, fast=False):
-                        factors[order] = factorize(hessian, statistics.tokens, *order, self.method.damping)
-                weight = self._solve(name, weight, statistics.cross, factors[order], grid, to_outputs)
+            weight = self._module(name).read()
+            grid = self._grid(name)
+            sparse = self.tasks[name].sparse
+            if statistics is not None and name in to_solve:
+                group_size = grid.group_size if grid else weight.shape[1]
+                ordering = _Ordering(group_size, run_length=QUAD if sparse else 1)
+                if ordering not in factors:
+                    factors[ordering] = self._factorize(statistics, ordering, keep_hessian=len(to_solve) > 1)
+                weight = self._solve(name, weight, statistics.cross, factors[ordering], grid, targets_are_outputs)
             else:
-                weight = round_to_nearest(weight, grid, self.tasks[name].sparse)
-            layers[name] = self._finish(name, weight, peak)
+                weight = round_to_nearest(weight, grid, sparse)
+            self._save(name, weight, input_peak)
+            layers[name] = _runnable_layer(weight, self._module(name).bias, self.ranks.device)
         return layers
 
     def round_the_rest(self, why: str | None = None) -> None:
+        """Rounds every layer that is not yet quantized to nearest. With a reason, each is reported as a fallback."""
         for name, task in self.tasks.items():
-            if name not in self.done:
-                if task.has_static_scale:
-                    raise InputError(f"{self.prefix}{name} needs a static activation scale, but {why}.")
-                weight = round_to_nearest(self._source(name).read(), self._grid(name), task.sparse)
-                self.results.weight(f"{self.prefix}{name}.weight", weight)
-                if why:
-                    self.results.fallback(self.prefix + name, f"rounded to nearest: {why}")
+            if name in self.done:
+                continue
+            if task.has_static_scale:
+                raise InputError(f"{self.prefix}{name} needs a static activation scale, but {why}.")
+            weight = round_to_nearest(self._module(name).read(), self._grid(name), task.sparse)
+            self.results.weight(f"{self.prefix}{name}.weight", weight)
+            if why:
+                self.results.fallback(self.prefix + name, f"rounded to nearest: {why}")
 
-    def _sum(
-        self, name: str, examples: Iterable[Example], to_outputs: bool, wanted: bool
-    ) -> tuple[LayerStatistics | None, Tensor]:
-        task, device = self.tasks[name], self.ranks.device
-        rows, columns = task.shape
-        statistics = LayerStatistics(columns, rows if to_outputs else columns, device) if wanted else None
-        peak = torch.zeros((), device=device)
-        for inputs, targets, emphasis in examples:
-            peak = torch.maximum(peak, torch.stack(inputs.aminmax()).abs().max().nan_to_num(torch.inf, torch.inf))
-            if statistics:
-                statistics.add(*((inputs, targets) if emphasis is None else (inputs * emphasis, targets * emphasis)))
-            del inputs, targets  # before the next are made
-        if statistics:
-            self.ranks.all_reduce(*statistics.totals)
+    def _needs_solver(self, name: str) -> bool:
+        task = self.tasks[name]
+        return self.method.solves and (task.scheme is not None or task.sparse)
+
+    def _empty_statistics(self, name: str, targets_are_outputs: bool) -> LayerStatistics:
+        rows, columns = self.tasks[name].shape
+        target_size = rows if targets_are_outputs else columns
+        return LayerStatistics(columns, target_size, self.ranks.device)
+
+    def _accumulate(self, name: str, batches: Iterable[LayerBatch], statistics: LayerStatistics | None) -> Tensor:
+        """Adds every rank's batches to `statistics`, and returns the largest magnitude among the inputs."""
+        peak = torch.zeros((), device=self.ranks.device)
+        for inputs, targets, token_weights in batches:
+            batch_peak = torch.stack(inputs.aminmax()).abs().max()
+            peak = torch.maximum(peak, batch_peak.nan_to_num(nan=torch.inf, posinf=torch.inf))
+            if statistics is not None:
+                if token_weights is None:
+                    statistics.add(inputs, targets)
+                else:
+                    statistics.add(inputs * token_weights, targets * token_weights)
+            del inputs, targets  # before the next batch's are made
+
+        if statistics is not None:
+            self.ranks.all_reduce(*statistics.sums)
             statistics.tokens = sum(self.ranks.all_gather_object(statistics.tokens))
-        if not self.ranks.all_reduce_max(peak).isfinite() or (statistics and not statistics.is_finite()):
+        peak = self.ranks.all_reduce_max(peak)
+        if not peak.isfinite() or (statistics is not None and not statistics.is_finite()):
             raise NumericalError(
                 f"The activations at {self.prefix}{name} are not finite, though the weights are: the source model "
                 "overflows float32 on the calibration text."
             )
-        return statistics, peak
+        return peak
+
+    def _factorize(self, statistics: LayerStatistics, ordering: _Ordering, keep_hessian: bool) -> HessianFactor | None:
+        hessian = statistics.hessian()
+        if keep_hessian:  # factorizing overwrites it, and another layer may need another ordering
+            hessian = hessian.clone()
+        with matmul_precision(self.ranks.device, fast=False):
+            return factorize(
+                hessian,
+                tokens=statistics.tokens,
+                group_size=ordering.group_size,
+                run_length=ordering.run_length,
+                dampening=self.method.damping,
+            )
 
     def _solve(
         self,
@@ -110,35 +154,44 @@ class LayerSolver:
         cross: Tensor,
         factor: HessianFactor | None,
         grid: Grid | None,
-        to_outputs: bool,
+        targets_are_outputs: bool,
     ) -> Weight:
-        sparse, device = self.tasks[name].sparse, self.ranks.device
+        """Runs GPTQ on one layer, with its rows divided among the ranks. Without a factor, it rounds to nearest."""
+        sparse = self.tasks[name].sparse
+        device = self.ranks.device
         if factor is None:
             self.results.fallback(self.prefix + name, "rounded to nearest: its inputs gave nothing to solve")
             return round_to_nearest(weight, grid, sparse)
-        if factor.damping != self.method.damping:
-            self.results.fallback(self.prefix + name, f"damping raised to {factor.damping:.3g}")
+        if factor.dampening != self.method.damping:
+            self.results.fallback(self.prefix + name, f"damping raised to {factor.dampening:.3g}")
 
         def solve_rows(rows: slice) -> Weight:
             values = weight.rows(rows).dequantize()
-            solved = solve(values, cross[rows] if to_outputs else values @ cross, factor, grid, sparse)
-            return (solved if grid else DenseWeight(solved.dequantize(self.dtype))).to(torch.device("cpu"))
+            # The solver needs T^T X for the original outputs T. Those are the original inputs times the weight.
+            output_cross = cross[rows] if targets_are_outputs else values @ cross
+            solved = solve(values, output_cross, factor, grid, sparse)
+            del output_cross
+            if grid is None:
+                solved = DenseWeight(solved.dequantize(self.dtype))
+            return solved.to(torch.device("cpu"))
 
-        pieces = row_slices(weight.shape, grid, device, self.ranks.world_size)
+        slices = row_slices(weight.shape, grid, device, self.ranks.world_size)
         with matmul_precision(device, fast=False):
-            first, *others = self.ranks.map_sharded(lambda some: list(map(solve_rows, some)), pieces)
-        return first.joined(others).to(device)
+            pieces = self.ranks.map_sharded(lambda local_slices: [solve_rows(rows) for rows in local_slices], slices)
+        return pieces[0].joined(pieces[1:]).to(device)
 
-    def _finish(self, name: str, weight: Weight, peak: Tensor) -> nn.Module:
+    def _save(self, name: str, weight: Weight, input_peak: Tensor) -> None:
+        """Hands the weight to `results`, with the static scale of its inputs if it has one."""
         task = self.tasks[name]
         self.done.add(name)
         self.results.weight(f"{self.prefix}{name}.weight", weight)
-        rounding = (
-            task.rounding.calibrated(peak, self.dtype) if task.rounding and task.has_static_scale else task.rounding
-        )
-        for part, scale in rounding.stored.items() if rounding else ():
-            self.results.scale(f"{self.prefix}{name}.{part}", scale)
-        return _runnable(weight, self._source(name).bias, self.ranks.device)
+        input_quantizer = task.rounding
+        if input_quantizer is None:
+            return
+        if task.has_static_scale:
+            input_quantizer = input_quantizer.calibrated(input_peak, self.dtype)
+        for suffix, scale in input_quantizer.stored.items():
+            self.results.scale(f"{self.prefix}{name}.{suffix}", scale)
 
     def _grid(self, name: str) -> Grid | None:
         task = self.tasks[name]
@@ -149,21 +202,21 @@ class LayerSolver:
 
     @cached_property
     def _fused_peaks(self) -> dict[str, float]:
-        """Engines give fused layers one scale."""
+        """The largest weight magnitude in each set of layers that engines fuse, and so give one scale."""
         peaks: dict[str, float] = defaultdict(float)
         for name, task in self.tasks.items():
             if task.scheme and needs_peak(task.scheme):
-                peaks[fused_set(name)] = max(peaks[fused_set(name)], largest_magnitude(self._source(name).read()))
+                fused_name = fused_set(name)
+                peaks[fused_name] = max(peaks[fused_name], largest_magnitude(self._module(name).read()))
         return peaks
 
-    def _source(self, name: str) -> Any:
+    def _module(self, name: str) -> Any:
         return self.root.get_submodule(name)
 
 
-def _runnable(weight: Weight, bias: Tensor | None, device: torch.device) -> nn.Module:
+def _runnable_layer(weight: Weight, bias: Tensor | None, device: torch.device) -> nn.Module:
     # The packed kernels are faster than float32, and their int8 activations are lost in the error of 4 bits or fewer.
-    if device.type == "cpu" and (
-        isinstance(weight, CodebookWeight) or (isinstance(weight, IntegerWeight) and weight.bits <= 4)
-    ):
+    is_low_bit = isinstance(weight, CodebookWeight) or (isinstance(weight, IntegerWeight) and weight.bits <= 4)
+    if device.type == "cpu" and is_low_bit:
         return CpuKernels().linear(weight, bias)
     return LazyLinear(lambda: weight, bias, holds=False)

@@ -1,110 +1,149 @@
-"""How much the model's predictions suffer from rounding each layer: one pass forward and one back, block by block."""
+"""Measures how much rounding each layer would hurt the model's predictions, for mixed precision.
+
+It takes one forward and one backward pass, block by block.
+"""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from snugfit.compression.calibration.spill import Scratch
-from snugfit.model.layerwise import LayerwiseRunner, Rows
+from snugfit.compression.calibration.spill import Scratch, Table
+from snugfit.model.layerwise import Batch, LayerwiseRunner, Rows
 from snugfit.model.lazy import release
 from snugfit.model.stubs import Stub, replacing
 from snugfit.utils.progress import ProgressCallback
 
-Sensitivity = dict[str, dict[int, float]]  # by layer and group size: proportional to the KL added at any one width
+# By layer and group size. At any one bit width, it is proportional to the KL divergence that rounding adds.
+Sensitivity = dict[str, dict[int, float]]
+_Observer = Callable[[Tensor, Tensor], None]  # takes a layer's inputs and the gradient of its outputs
 
-LOGIT_ROWS = 128
+LOGIT_ROWS = 128  # tokens whose logits are in memory at a time
 
 
-class _Watched(torch.autograd.Function):
-    """A lazy layer that reads its weight again on the way back, so that autograd need not keep it."""
+class _LazyLinearFunction(torch.autograd.Function):
+    """Runs a lazy layer that reads its weight again in the backward pass, so that autograd need not keep it."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, layer: nn.Module, observe: Callable[[Tensor, Tensor], None] | None) -> Tensor:
+    def forward(context: Any, x: Tensor, layer: nn.Module, observe: _Observer | None) -> Tensor:
         context.save_for_backward(x)
-        context.layer, context.observe = layer, observe
+        context.layer = layer
+        context.observe = observe
         return layer(x)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        if context.observe:
-            context.observe(context.saved_tensors[0].flatten(0, -2), gradient.flatten(0, -2))
+        if context.observe is not None:
+            (x,) = context.saved_tensors
+            context.observe(x.flatten(0, -2), gradient.flatten(0, -2))
         return context.layer.transposed(gradient), None, None
 
 
 class _Fisher:
-    """The Fisher information of each weight, as a row's share times a column's."""
+    """The Fisher information of a layer's weights, approximated as a factor for each row times one for each column."""
 
     def __init__(self) -> None:
-        self.rows: Any = 0.0
-        self.columns: Any = 0.0
+        self.row_sums: Any = 0.0  # [rows], once a token has been observed
+        self.column_sums: Any = 0.0  # [columns]
 
     def observe(self, x: Tensor, gradient: Tensor) -> None:
-        x, gradient = x.square(), gradient.square()
-        self.rows = self.rows + x.sum(1) @ gradient
-        self.columns = self.columns + gradient.sum(1) @ x
+        x_squared = x.square()  # [tokens, columns]
+        gradient_squared = gradient.square()  # [tokens, rows]
+        self.row_sums = self.row_sums + x_squared.sum(1) @ gradient_squared
+        self.column_sums = self.column_sums + gradient_squared.sum(1) @ x_squared
 
     def cost(self, weight: Tensor, group_size: int) -> float:
-        """A group's rounding error is in proportion to its largest weight."""
-        if not isinstance(self.rows, Tensor) or not self.rows.any():  # an expert that saw no token
+        """The sensitivity at this group size, taking a group's rounding error as proportional to its largest weight."""
+        if not isinstance(self.row_sums, Tensor) or not self.row_sums.any():  # an expert that got no token
             return 0.0
-        peaks = weight.abs().unflatten(1, (-1, group_size)).amax(-1).square()
-        return float((self.rows / self.rows.sum()) @ peaks @ self.columns.view(-1, group_size).sum(1))
+        squared_peaks = weight.abs().unflatten(1, (-1, group_size)).amax(-1).square()  # [rows, groups]
+        row_fractions = self.row_sums / self.row_sums.sum()
+        group_sums = self.column_sums.view(-1, group_size).sum(1)
+        return float(row_fractions @ squared_peaks @ group_sums)
 
 
 def measure_sensitivity(
     layerwise: LayerwiseRunner, sizes: dict[str, set[int]], scratch: Scratch, seed: int, update: ProgressCallback
 ) -> Sensitivity:
-    """`sizes` has the group sizes that each layer may take."""
-    names, steps = layerwise.meta_model.block_names, 3 * len(layerwise.meta_model.blocks)
-    streams = [scratch.table(layerwise.hidden_size) for _ in range(len(names) + 1)]
-    layerwise.embed(streams[0])
-    for index in range(len(names)):
-        update(f"forward, layer {index + 1}/{len(names)}", index / steps)
-        block = layerwise.loader.block(index)
-        for batch in layerwise.batches:
-            streams[index + 1][batch.rows] = layerwise.run(block, index, batch, streams[index][batch.rows])
-    gradients = streams.pop()
-    _head_gradients(layerwise, gradients, seed)
+    """Measures each layer that `sizes` names, at each of the group sizes that it lists for that layer."""
+    num_blocks = len(layerwise.meta_model.block_names)
+    progress_steps = 3 * num_blocks  # a block's backward pass counts as two forward ones
+
+    # The input of each block, and then the output of the last.
+    hidden_states = [scratch.table(layerwise.hidden_size) for _ in range(num_blocks + 1)]
+    layerwise.embed(hidden_states[0])
+    for index in range(num_blocks):
+        update(f"forward, layer {index + 1}/{num_blocks}", index / progress_steps)
+        _forward_block(layerwise, index, inputs=hidden_states[index], outputs=hidden_states[index + 1])
+
+    gradients = hidden_states.pop()
+    _replace_with_loss_gradients(layerwise, gradients, seed)
 
     sensitivity: Sensitivity = {}
-    for index, prefix in reversed(list(enumerate(names))):
-        update(f"back, layer {index + 1}/{len(names)}", 1 - 2 * (index + 1) / steps)
-        block, inputs = layerwise.loader.block(index), streams.pop()
-        layers: dict[str, Any] = {name: block.get_submodule(name) for name, _ in layerwise.meta_model.linears(index)}
-        fishers = {name: _Fisher() for name in layers}
-        with replacing(block, {name: _watched(layer, fishers[name].observe) for name, layer in layers.items()}):
-            for batch in layerwise.batches:
-                _step_back(partial(layerwise.run, block, index, batch), inputs[batch.rows], gradients, batch.rows)
-        inputs.close()
-        release(block)
-        for name, layer in layers.items():
-            if allowed := sizes.get(f"{prefix}.{name}"):
-                weight = layer.weight
-                sensitivity[f"{prefix}.{name}"] = {size: fishers[name].cost(weight, size) for size in allowed}
+    for index in reversed(range(num_blocks)):
+        update(f"back, layer {index + 1}/{num_blocks}", 1 - 2 * (index + 1) / progress_steps)
+        sensitivity |= _measure_block(layerwise, index, hidden_states.pop(), gradients, sizes)
     return sensitivity
 
 
-def _head_gradients(layerwise: LayerwiseRunner, table: Rows, seed: int) -> None:
-    """Turns the last block's outputs into the gradients of the loss on tokens that the model itself would pick."""
-    name, rng = layerwise.meta_model.head_name, torch.Generator(layerwise.device).manual_seed(seed)
-    with replacing(layerwise.shell, {name: _watched(layerwise.shell.get_submodule(name), None)}), torch.enable_grad():
+def _forward_block(layerwise: LayerwiseRunner, index: int, inputs: Rows, outputs: Rows) -> None:
+    block = layerwise.loader.block(index)
+    for batch in layerwise.batches:
+        outputs[batch.rows] = layerwise.run(block, index, batch, inputs[batch.rows])
+
+
+def _replace_with_loss_gradients(layerwise: LayerwiseRunner, outputs: Rows, seed: int) -> None:
+    """Overwrites the last block's outputs with the gradient of the loss on tokens sampled from the model itself."""
+    rng = torch.Generator(layerwise.device).manual_seed(seed)
+    head_name = layerwise.meta_model.head_name
+    head = _differentiable(layerwise.shell.get_submodule(head_name), observe=None)
+    with replacing(layerwise.shell, {head_name: head}), torch.enable_grad():
         for start in range(0, layerwise.tokens, LOGIT_ROWS):
             rows = slice(start, min(start + LOGIT_ROWS, layerwise.tokens))
-            hidden = table[rows].requires_grad_()
+            hidden = outputs[rows].requires_grad_()
             logits = layerwise.logits(hidden)
-            picked = torch.multinomial(logits.detach().softmax(-1), 1, generator=rng)[:, 0]
-            table[rows] = torch.autograd.grad(nn.functional.cross_entropy(logits, picked, reduction="sum"), hidden)[0]
+            sampled = torch.multinomial(logits.detach().softmax(-1), 1, generator=rng)[:, 0]
+            loss = nn.functional.cross_entropy(logits, sampled, reduction="sum")
+            outputs[rows] = torch.autograd.grad(loss, hidden)[0]
     release(layerwise.shell)
 
 
-def _step_back(run: Callable[[Tensor], Tensor], hidden: Tensor, gradients: Rows, rows: slice) -> None:
-    with torch.enable_grad():
-        output = run(hidden.requires_grad_())
-        gradients[rows] = torch.autograd.grad(output, hidden, gradients[rows].to(output.device))[0]
+def _measure_block(
+    layerwise: LayerwiseRunner, index: int, inputs: Table, gradients: Rows, sizes: dict[str, set[int]]
+) -> Sensitivity:
+    """Runs one block's backward pass, closes its `inputs`, and returns the sensitivity of its layers."""
+    block = layerwise.loader.block(index)
+    fishers = _backward_block(layerwise, block, index, inputs, gradients)
+    inputs.close()
+    release(block)
+    sensitivity = {}
+    for name, fisher in fishers.items():
+        full_name = f"{layerwise.meta_model.block_names[index]}.{name}"
+        if sizes.get(full_name):
+            layer: Any = block.get_submodule(name)
+            weight = layer.weight
+            sensitivity[full_name] = {size: fisher.cost(weight, size) for size in sizes[full_name]}
+    return sensitivity
 
 
-def _watched(layer: nn.Module, observe: Callable[[Tensor, Tensor], None] | None) -> nn.Module:
-    return Stub(lambda x: _Watched.apply(x, layer, observe), layer)
+def _backward_block(
+    layerwise: LayerwiseRunner, block: nn.Module, index: int, inputs: Rows, gradients: Rows
+) -> dict[str, _Fisher]:
+    """Carries `gradients` from the block's outputs to its inputs, and returns each layer's Fisher information."""
+
+    def backward(batch: Batch) -> None:
+        hidden = inputs[batch.rows].requires_grad_()
+        output = layerwise.run(block, index, batch, hidden)
+        gradients[batch.rows] = torch.autograd.grad(output, hidden, gradients[batch.rows].to(output.device))[0]
+
+    fishers = {name: _Fisher() for name, _ in layerwise.meta_model.linears(index)}
+    layers = {name: _differentiable(block.get_submodule(name), fisher.observe) for name, fisher in fishers.items()}
+    with replacing(block, layers), torch.enable_grad():
+        for batch in layerwise.batches:
+            backward(batch)
+    return fishers
+
+
+def _differentiable(layer: nn.Module, observe: _Observer | None) -> nn.Module:
+    return Stub(lambda x: _LazyLinearFunction.apply(x, layer, observe), layer)

@@ -1,7 +1,11 @@
-"""Divides a layer's inputs by folding the divisors into whatever makes them, and checks that nothing else changed."""
+"""SmoothQuant for one block.
+
+A layer's inputs are divided by folding the divisors into the norm or the layer that makes them. A fold is kept only if
+the block still gives the same output.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,157 +23,191 @@ from snugfit.model.sublayers import Sublayer
 from snugfit.quantization.smoothing import smoothing_divisors
 from snugfit.weights import DenseWeight, Weight
 
-Stage = tuple[str, ...]
+Stage = tuple[str, ...]  # the layers that read one input
 
-_BATCHES = 4  # enough to find the large channels, which are large in every text
-_TOLERANCE = 2e-3
+_NUM_BATCHES = 4  # enough to find the large channels, which are large in every text
+_TOLERANCE = 2e-3  # relative to what the block adds to a token's hidden state
 
 
 @dataclass(frozen=True)
 class _Fold:
-    stage: Stage
-    parameters: dict[str, Tensor]  # new values, by name
-    divisors: Tensor
-    rows_of: tuple[str, Tensor] | None = None  # a layer that makes the inputs, and what divides each of its rows
+    """Changes to a block that divide a stage's inputs and should leave its outputs as they were."""
+
+    parameters: dict[str, Tensor]  # the new values of norm weights and biases, by name
+    weight_factors: dict[str, Tensor]  # what each linear layer's weight is multiplied by: [columns] or [rows, 1]
 
 
 @dataclass(frozen=True)
 class Smoother:
     stream: Stream
     solver: LayerSolver
-    probe: Batch
+    probe: Batch  # a few tokens, on which each fold is checked
 
-    def smooth(self, parts: list[Sublayer]) -> None:
-        # A router reads the same input as its experts, and is left as it is.
-        mixtures = tuple(part.name.rpartition(".")[0] for part in parts if not part.stages)
-        parts = [part for part in parts if part.norms and not part.name.startswith(mixtures)]
-        if not parts:
+    def smooth(self, sublayers: list[Sublayer]) -> None:
+        # A router reads the same input as its experts, so nothing in an MoE layer is smoothed.
+        moe_names = tuple(sublayer.name.rpartition(".")[0] for sublayer in sublayers if not sublayer.stages)
+        sublayers = [sublayer for sublayer in sublayers if sublayer.norms and not sublayer.name.startswith(moe_names)]
+        if not sublayers:
             return
-        sizes = self._channel_sizes([stage for part in parts for stage in part.stages])
+        input_sizes = self._input_sizes([stage for sublayer in sublayers for stage in sublayer.stages])
         with matmul_precision(self.stream.layerwise.device, fast=False):
             expected = self.stream.output(self.probe)
-            for part in parts:
-                stages = [stage for stage in part.norms if self._all_wanted(stage)]
-                folded = [
-                    self._try(stage, self._into_norm(stage, part.norms[stage], sizes[stage]), expected)
-                    for stage in stages
-                ]
-                if any(folded) and part.writes and len(part.stages) == 2:
-                    (*_, reader), stage = part.stages
-                    if self._all_wanted((reader, *stage)):
-                        self._try(stage, self._into_rows(stage, part, reader, sizes[stage]), expected)
+            for sublayer in sublayers:
+                self._smooth_sublayer(sublayer, input_sizes, expected)
 
-    def _all_wanted(self, names: Stage) -> bool:
+    def _smooth_sublayer(self, sublayer: Sublayer, input_sizes: dict[Stage, Tensor], expected: Tensor) -> None:
+        any_folded = False
+        for stage, norm_name in sublayer.norms.items():
+            if self._are_smoothed(stage):
+                folds = self._folds_into_norm(stage, norm_name, input_sizes[stage])
+                if self._apply_first_exact(stage, folds, expected):
+                    any_folded = True
+
+        # The inputs of o_proj and down_proj come from no norm, but from the rows of v_proj and up_proj.
+        if any_folded and sublayer.writes and len(sublayer.stages) == 2:
+            input_stage, output_stage = sublayer.stages
+            producer = input_stage[-1]
+            if self._are_smoothed((producer,)) and self._are_smoothed(output_stage):
+                folds = self._folds_into_rows(output_stage, sublayer, producer, input_sizes[output_stage])
+                self._apply_first_exact(output_stage, folds, expected)
+
+    def _are_smoothed(self, names: Stage) -> bool:
         return all(name in self.solver.tasks and self.solver.tasks[name].smoothed for name in names)
 
-    def _channel_sizes(self, stages: list[Stage]) -> dict[Stage, Tensor]:
-        """One scale for all tokens must cover the peaks. Where each token has its own, all tokens count alike."""
-        seen: dict[Stage, list[Tensor]] = {stage: [] for stage in stages}
+    def _input_sizes(self, stages: list[Stage]) -> dict[Stage, Tensor]:
+        """The size of each input channel [columns] of each stage, over all ranks."""
+        sizes_by_batch: dict[Stage, list[Tensor]] = {stage: [] for stage in stages}
 
-        def record(stage: Stage, x: Tensor) -> None:
-            x = x.flatten(0, -2).abs()
-            if self._has_one_scale(stage):
-                seen[stage].append(x.amax(0))
-                return
-            # Under one scale a token, a massive channel rounds all the others away. Beside their mean it stands out.
-            unit = x.mean(1, keepdim=True) if self._strategy(stage) == "token" else x.amax(1, keepdim=True)
-            seen[stage].append(x.div_(unit.clamp_(min=1e-30)).square_().sum(0))
+        def observe(stage: Stage, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            sizes_by_batch[stage].append(self._measure_batch(stage, inputs[0]))
 
-        def combined(stage: Stage) -> Tensor:
-            if self._has_one_scale(stage):
-                return self.solver.ranks.all_reduce_max(torch.stack(seen[stage]).amax(0))
-            self.solver.ranks.all_reduce(squares := torch.stack(seen[stage]).sum(0))
-            return squares.sqrt()
-
+        # The block stops at the last stage's input, and hooks catch the earlier ones on the way.
+        last_stage = stages[-1]
         with ExitStack() as hooks:
             for stage in stages[:-1]:
-                hook = partial(lambda stage, _, inputs: record(stage, inputs[0]), stage)
-                hooks.enter_context(self._module(stage[0]).register_forward_pre_hook(hook))
-            for batch in self.stream.layerwise.batches[:_BATCHES]:
-                record(stages[-1], self.stream.input_of(batch, stages[-1][0]))
-        return {stage: combined(stage) for stage in stages}
+                hooks.enter_context(self._module(stage[0]).register_forward_pre_hook(partial(observe, stage)))
+            for batch in self.stream.layerwise.batches[:_NUM_BATCHES]:
+                sizes = self._measure_batch(last_stage, self.stream.input_of(batch, last_stage[0]))
+                sizes_by_batch[last_stage].append(sizes)
+        return {stage: self._reduce_sizes(stage, torch.stack(sizes_by_batch[stage])) for stage in stages}
 
-    def _has_one_scale(self, stage: Stage) -> bool:
-        return self._strategy(stage) == "tensor"
+    def _measure_batch(self, stage: Stage, x: Tensor) -> Tensor:
+        """Each channel's peak, if one scale must cover all tokens. Otherwise its sum of squares over the tokens."""
+        x = x.flatten(0, -2).abs()
+        strategy = self._input_strategy(stage)
+        if strategy == "tensor":
+            return x.amax(0)
+        # Tokens have their own scales, so all are brought to one size and count alike. Under one scale a token, a
+        # massive channel rounds all the others away. Dividing by the mean rather than the peak lets it stand out.
+        token_sizes = x.mean(1, keepdim=True) if strategy == "token" else x.amax(1, keepdim=True)
+        return x.div_(token_sizes.clamp_(min=1e-30)).square_().sum(0)
 
-    def _strategy(self, stage: Stage) -> str | None:
+    def _reduce_sizes(self, stage: Stage, sizes_by_batch: Tensor) -> Tensor:
+        if self._input_strategy(stage) == "tensor":
+            return self.solver.ranks.all_reduce_max(sizes_by_batch.amax(0))
+        squares = sizes_by_batch.sum(0)
+        self.solver.ranks.all_reduce(squares)
+        return squares.sqrt()
+
+    def _weight_sizes(self, stage: Stage) -> Tensor:
+        """The size of each column [columns] of the stage's weights, by the same norm as its inputs."""
+        norm_order = torch.inf if self._input_strategy(stage) == "tensor" else 2
+        by_layer = [torch.linalg.vector_norm(self._module(name).weight, norm_order, dim=0) for name in stage]
+        return torch.linalg.vector_norm(torch.stack(by_layer), norm_order, dim=0)
+
+    def _input_strategy(self, stage: Stage) -> str | None:
         task = self.solver.tasks.get(stage[0])
-        return task.rounding.strategy if task and task.rounding else None
+        if task is None or task.rounding is None:
+            return None
+        return task.rounding.strategy
 
-    def _divisors(self, stage: Stage, sizes: Tensor, shared: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
-        norm = partial(torch.linalg.vector_norm, ord=torch.inf if self._has_one_scale(stage) else 2, dim=0)
-        weights = norm(torch.stack([norm(self._module(name).weight) for name in stage]))
-        return smoothing_divisors(shared(sizes), shared(weights), self.solver.method.smoothing)
-
-    def _into_norm(self, stage: Stage, name: str, sizes: Tensor) -> Iterator[_Fold]:
-        norm, wanted = self._module(name), self._divisors(stage, sizes)
-        for offset in (0, 1):  # Gemma's norms multiply by 1 + weight
-            # The divisors are those that the weight gives once it is stored, so that storing it changes nothing.
-            weight = self._as_stored(f"{name}.weight", (offset + norm.weight) / wanted - offset)
-            weight = weight.where(weight.isfinite() & (offset + weight != 0), norm.weight)
+    def _folds_into_norm(self, stage: Stage, norm_name: str, input_sizes: Tensor) -> Iterator[_Fold]:
+        """Yields a fold for a norm that multiplies by its weight, then one for Gemma's, which use 1 + weight."""
+        norm = self._module(norm_name)
+        ideal_divisors = smoothing_divisors(input_sizes, self._weight_sizes(stage), self.solver.method.smoothing)
+        for offset in (0, 1):
+            weight = self._as_stored(f"{norm_name}.weight", (offset + norm.weight) / ideal_divisors - offset)
+            is_usable = weight.isfinite() & (offset + weight != 0)
+            weight = weight.where(is_usable, norm.weight)
+            # These are the divisors that the stored weight really gives, so that storing it changes nothing.
             divisors = ((offset + norm.weight) / (offset + weight)).nan_to_num(1.0)
-            yield _Fold(stage, {f"{name}.weight": weight} | self._divided_bias(name, divisors), divisors)
+            parameters = {f"{norm_name}.weight": weight} | self._divided_bias(norm_name, divisors)
+            yield _Fold(parameters, weight_factors=dict.fromkeys(stage, divisors))
 
-    def _into_rows(self, stage: Stage, part: Sublayer, reader: str, sizes: Tensor) -> Iterator[_Fold]:
-        """Values make attention's output, and `up` the MLP's product. Each is the last rows of the last reader."""
-        module = self._module(part.name)
-        sharing, head = getattr(module, "num_key_value_groups", 1), getattr(module, "head_dim", 1)
-        if len(sizes) % (sharing * head) or (others := self.solver.tasks[reader].shape[0] - len(sizes) // sharing) < 0:
+    def _folds_into_rows(self, stage: Stage, sublayer: Sublayer, producer: str, input_sizes: Tensor) -> Iterator[_Fold]:
+        """Yields a fold into the last rows of `producer`, if they fit. They are the values, or the MLP's `up`."""
+        module = self._module(sublayer.name)
+        queries_per_kv = getattr(module, "num_key_value_groups", 1)
+        head_dim = getattr(module, "head_dim", 1)
+        if len(input_sizes) % (queries_per_kv * head_dim):
             return
-        own = self._divisors(stage, sizes, lambda x: x.view(-1, sharing, head).amax(1).flatten())
-        own = own.log2().round().exp2()  # a bias is then stored exactly
-        rows = nn.functional.pad(own, (others, 0), value=1.0)
-        divisors = own.view(-1, 1, head).expand(-1, sharing, -1).flatten()
-        yield _Fold(stage, self._divided_bias(reader, rows), divisors, (reader, rows))
+        fused_rows = self.solver.tasks[producer].shape[0] - len(input_sizes) // queries_per_kv  # of q and k, or gate
+        if fused_rows < 0:
+            return
 
-    def _try(self, stage: Stage, folds: Iterator[_Fold], expected: Tensor) -> bool:
-        allowed = _TOLERANCE * (expected - self.stream.hidden[self.probe.rows].to(expected.device)).norm(dim=-1)
+        def per_kv_head(sizes: Tensor) -> Tensor:
+            """Query heads that share a value head must share its divisors."""
+            return sizes.view(-1, queries_per_kv, head_dim).amax(1).flatten()
+
+        weight_sizes = self._weight_sizes(stage)
+        divisors = smoothing_divisors(per_kv_head(input_sizes), per_kv_head(weight_sizes), self.solver.method.smoothing)
+        divisors = divisors.log2().round().exp2()  # with powers of two, the divided bias is stored exactly
+        row_divisors = nn.functional.pad(divisors, (fused_rows, 0), value=1.0)
+        column_divisors = divisors.view(-1, 1, head_dim).expand(-1, queries_per_kv, -1).flatten()
+        weight_factors = dict.fromkeys(stage, column_divisors)
+        weight_factors[producer] = 1 / row_divisors[:, None]
+        yield _Fold(self._divided_bias(producer, row_divisors), weight_factors)
+
+    def _apply_first_exact(self, stage: Stage, folds: Iterator[_Fold], expected: Tensor) -> bool:
+        """Keeps the first fold under which the block still gives `expected`. If none does, it reports a fallback."""
+        block_update = expected - self.stream.hidden[self.probe.rows].to(expected.device)
+        max_errors = _TOLERANCE * block_update.norm(dim=-1)
         for fold in folds:
-            with self._applied(fold) as undo:
+            with ExitStack() as undo:
+                self._apply(fold, undo)
                 errors = (self.stream.output(self.probe) - expected).norm(dim=-1)
-                if all(self.solver.ranks.all_gather_object(bool((errors <= allowed).all()))):
+                is_exact = bool((errors <= max_errors).all())
+                if all(self.solver.ranks.all_gather_object(is_exact)):
                     undo.pop_all()
                     for name, values in fold.parameters.items():
                         self.solver.results.weight(self.solver.prefix + name, DenseWeight(values))
                     return True
-        self.solver.results.fallback(
-            self.solver.prefix + stage[0], "not smoothed: that would change the block's output"
-        )
+        layer = self.solver.prefix + stage[0]
+        self.solver.results.fallback(layer, "not smoothed: that would change the block's output")
         return False
 
-    @contextmanager
-    def _applied(self, fold: _Fold) -> Iterator[ExitStack]:
-        with ExitStack() as undo:
-            undo.callback(release, self.stream.block)
+    def _apply(self, fold: _Fold, undo: ExitStack) -> None:
+        """Changes the block, and pushes onto `undo` the callbacks that change it back."""
 
-            def put(module: str, attribute: str, value: Any) -> None:
-                undo.callback(setattr, self._module(module), attribute, getattr(self._module(module), attribute))
-                setattr(self._module(module), attribute, value)
+        def assign(module: nn.Module, attribute: str, value: Any) -> None:
+            undo.callback(setattr, module, attribute, getattr(module, attribute))
+            setattr(module, attribute, value)
 
-            for name, values in fold.parameters.items():
-                module, _, attribute = name.rpartition(".")
-                is_parameter = isinstance(getattr(self._module(module), attribute), nn.Parameter)
-                put(module, attribute, nn.Parameter(values, requires_grad=False) if is_parameter else values)
-            factors = dict.fromkeys(fold.stage, fold.divisors)
-            if fold.rows_of:
-                factors[fold.rows_of[0]] = 1 / fold.rows_of[1][:, None]
-            for name, factor in factors.items():
-                put(name, "read", partial(_scaled, self._module(name).read, factor))
-            release(self.stream.block)
-            yield undo
+        undo.callback(release, self.stream.block)
+        for name, values in fold.parameters.items():
+            module_name, _, attribute = name.rpartition(".")
+            module = self._module(module_name)
+            is_parameter = isinstance(getattr(module, attribute), nn.Parameter)
+            assign(module, attribute, nn.Parameter(values, requires_grad=False) if is_parameter else values)
+        for name, factors in fold.weight_factors.items():
+            layer = self._module(name)
+            assign(layer, "read", partial(_read_scaled, layer.read, factors))
+        release(self.stream.block)
 
     def _divided_bias(self, name: str, divisors: Tensor) -> dict[str, Tensor]:
         bias = getattr(self._module(name), "bias", None)
         return {} if bias is None else {f"{name}.bias": bias / divisors}
 
     def _as_stored(self, name: str, values: Tensor) -> Tensor:
+        """Rounds `values` to the dtype that the checkpoint stores this parameter in."""
         meta_model = self.stream.layerwise.meta_model
-        stored = meta_model.checkpoint.tensors[meta_model.entries[self.solver.prefix + name].tensors[0]]
+        entry = meta_model.entries[self.solver.prefix + name]
+        stored = meta_model.checkpoint.tensors[entry.tensors[0]]
         return values.to(DTYPES[stored.dtype]).float()
 
     def _module(self, name: str) -> Any:
         return self.stream.block.get_submodule(name)
 
 
-def _scaled(read: Callable[[], Weight], factors: Tensor) -> Weight:
+def _read_scaled(read: Callable[[], Weight], factors: Tensor) -> Weight:
     return DenseWeight(read().dequantize().mul_(factors))

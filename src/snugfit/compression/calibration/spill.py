@@ -1,10 +1,12 @@
-"""Activations on disk, where the file cache keeps them fast and counts against no cap, or on a GPU with room."""
+"""Keeps the activations of all calibration tokens on disk, or on a GPU that has memory to spare.
+
+On disk, the file cache keeps them fast, and does not count against the memory limit.
+"""
 
 import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -19,23 +21,25 @@ from snugfit.model.layerwise import LayerwiseRunner, Rows
 
 
 class Table:
-    """Float32 rows, read and written by a slice or by rising indices."""
+    """A float32 matrix [rows, width] in a file. Rows are read and written by a slice or by ascending indices."""
 
-    def __init__(self, file: IO[bytes], rows: int, width: int, is_for_gpu: bool) -> None:
-        self.file, self.width = file, width
-        self._buffer = partial(torch.empty, dtype=torch.float32, device="cpu", pin_memory=is_for_gpu)
+    def __init__(self, file: IO[bytes], rows: int, width: int, pin_memory: bool) -> None:
+        self.file = file
+        self.width = width
+        self.pin_memory = pin_memory
         file.truncate(rows * width * FLOAT32_BYTES)
 
     def __getitem__(self, index: slice | Tensor) -> Tensor:
-        count = index.stop - index.start if isinstance(index, slice) else len(index)
-        values = self._buffer(count, self.width)
-        for run in self._runs(index, values):
+        rows = index.stop - index.start if isinstance(index, slice) else len(index)
+        values = self._empty((rows, self.width))
+        for run in self._seek_runs(index, values):
             self.file.readinto(run)  # type: ignore[attr-defined]
         return values
 
     def __setitem__(self, index: slice | Tensor, values: Tensor) -> None:
-        values = values.detach().contiguous() if values.is_cpu else self._buffer(values.shape).copy_(values.detach())
-        for run in self._runs(index, values):
+        values = values.detach()
+        values = values.contiguous() if values.is_cpu else self._empty(values.shape).copy_(values)
+        for run in self._seek_runs(index, values):
             self.file.write(run)
 
     def sync(self) -> None:
@@ -45,20 +49,28 @@ class Table:
     def close(self) -> None:
         self.file.close()
 
-    def _runs(self, index: slice | Tensor, values: Tensor) -> Iterator[memoryview]:
-        """The bytes of each run of adjacent rows, with the file's position at that run."""
-        data, size = bytes_of(values), self.width * FLOAT32_BYTES
+    def _empty(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=self.pin_memory)
+
+    def _seek_runs(self, index: slice | Tensor, values: Tensor) -> Iterator[memoryview]:
+        """For each run of adjacent rows in `index`, seeks to it in the file and yields its bytes in `values`."""
+        data = bytes_of(values)
+        row_bytes = self.width * FLOAT32_BYTES
+        starts = [0]
         if isinstance(index, slice):
-            starts, places = [0], [index.start]
+            file_rows = [index.start]
         else:
-            starts = [0, *((index.diff() != 1).nonzero()[:, 0] + 1).tolist()]
-            places = index[starts].tolist()
-        for place, (start, stop) in zip(places, pairwise([*starts, len(values)]), strict=True):
-            self.file.seek(place * size)
-            yield data[start * size : stop * size]
+            gaps = (index.diff() != 1).nonzero()[:, 0]
+            starts += (gaps + 1).tolist()
+            file_rows = index[starts].tolist()
+        for file_row, (start, stop) in zip(file_rows, pairwise([*starts, len(values)]), strict=True):
+            self.file.seek(file_row * row_bytes)
+            yield data[start * row_bytes : stop * row_bytes]
 
 
 class GpuTable:
+    """A table in GPU memory. Reading gives a copy, as it does from a file."""
+
     def __init__(self, values: Tensor) -> None:
         self.values = values
 
@@ -70,52 +82,64 @@ class GpuTable:
 
 
 class Scratch(ExitStack):
-    """Tables with a row for each token. All are closed with it."""
+    """Makes tables with a row for each calibration token, and closes them all when it exits."""
 
     def __init__(self, folder: Path, layerwise: LayerwiseRunner, gpu_budget: int = 0) -> None:
         super().__init__()
-        self.folder, self.layerwise, self.gpu_budget = folder, layerwise, gpu_budget
-        self._spare: dict[int, list[Rows]] = defaultdict(list)
-        self._lent: list[tuple[int, Rows]] = []
+        self.folder = folder
+        self.layerwise = layerwise
+        self.gpu_budget = gpu_budget  # the bytes of GPU memory that tables may still take
+        self._free_tables: dict[int, list[Table]] = defaultdict(list)  # by width
+        self._lent_tables: list[Table | GpuTable] = []
 
     def table(self, width: int) -> Table:
-        """One with no name, which a kill leaves no trace of."""
-        return self._table(TemporaryFile(dir=self.folder), width)
+        """A table in a file with no name, so that a killed process leaves nothing behind."""
+        return self._open_table(TemporaryFile(dir=self.folder), width)
 
     def kept(self, name: str, width: int) -> Table:
-        (self.folder / name).touch()
-        return self._table((self.folder / name).open("r+b"), width)
+        """A table in a named file, which outlives the process and keeps what it held before."""
+        path = self.folder / name
+        path.touch()
+        return self._open_table(path.open("r+b"), width)
 
-    def borrowed(self, width: int) -> Rows:
-        """One that may hold anything, until `lending` ends. Writing over a file is faster than growing one."""
-        table = self._on_gpu(width) or (self._spare[width].pop() if self._spare[width] else self.table(width))
-        self._lent.append((width, table))
+    def borrow(self, width: int) -> Rows:
+        """An uninitialized table, valid until `lending` ends."""
+        table: Table | GpuTable | None = self._gpu_table(width)
+        if table is None:
+            # Writing over a file is faster than growing a new one.
+            free_tables = self._free_tables[width]
+            table = free_tables.pop() if free_tables else self.table(width)
+        self._lent_tables.append(table)
         return table
 
     def at_hand(self, table: Table) -> Rows:
-        """A copy on the GPU, if there is room, until `lending` ends."""
-        if not (copy := self._on_gpu(table.width)):
+        """A copy of `table` on the GPU, valid until `lending` ends, or `table` itself if no copy fits."""
+        copy = self._gpu_table(table.width)
+        if copy is None:
             return table
         for batch in self.layerwise.batches:
             copy[batch.rows] = table[batch.rows]
-        self._lent.append((table.width, copy))
+        self._lent_tables.append(copy)
         return copy
 
     @contextmanager
     def lending(self) -> Iterator[None]:
-        room = self.gpu_budget
+        """On exit, takes back the tables that `borrow` and `at_hand` gave out."""
+        gpu_budget = self.gpu_budget
         yield
-        for width, table in self._lent:
-            self._spare[width] += [table] * isinstance(table, Table)
-        self._lent, self.gpu_budget = [], room
+        for table in self._lent_tables:
+            if isinstance(table, Table):
+                self._free_tables[table.width].append(table)
+        self._lent_tables = []
+        self.gpu_budget = gpu_budget
 
-    def _on_gpu(self, width: int) -> GpuTable | None:
-        if (size := self.layerwise.tokens * width * FLOAT32_BYTES) > self.gpu_budget:
+    def _gpu_table(self, width: int) -> GpuTable | None:
+        nbytes = self.layerwise.tokens * width * FLOAT32_BYTES
+        if nbytes > self.gpu_budget:
             return None
-        self.gpu_budget -= size
+        self.gpu_budget -= nbytes
         return GpuTable(torch.empty(self.layerwise.tokens, width, dtype=torch.float32, device=self.layerwise.device))
 
-    def _table(self, file: IO[bytes], width: int) -> Table:
-        return self.enter_context(
-            closing(Table(file, self.layerwise.tokens, width, self.layerwise.device.type != "cpu"))
-        )
+    def _open_table(self, file: IO[bytes], width: int) -> Table:
+        table = Table(file, self.layerwise.tokens, width, pin_memory=self.layerwise.device.type != "cpu")
+        return self.enter_context(closing(table))

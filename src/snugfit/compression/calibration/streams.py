@@ -1,4 +1,4 @@
-"""The calibration text at one block of one model: the original, or the one quantized so far."""
+"""Runs the calibration text through one block of one model: the original, or the one quantized so far."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,39 +13,47 @@ from snugfit.model.sublayers import Sublayer
 
 @dataclass
 class Stream:
+    """One model's hidden states at the input of a block, and the changes that this model makes to the block."""
+
     layerwise: LayerwiseRunner
-    index: int
-    block: nn.Module  # the source's, shared by both streams
-    hidden: Rows
-    layers: dict[str, nn.Module] = field(default_factory=dict)  # that run in place of the block's own
-    settled: list[tuple[Sublayer, Rows]] = field(default_factory=list)  # outputs that are final, and so are replayed
-    round_cache: RoundCache | None = None
+    index: int  # of the block
+    block: nn.Module  # the source model's, which both streams share
+    hidden: Rows  # [tokens, hidden_size]
+    replacements: dict[str, nn.Module] = field(default_factory=dict)  # layers that run in place of the block's
+    saved_outputs: list[tuple[Sublayer, Rows]] = field(default_factory=list)
+    kv_cache_hook: RoundCache | None = None  # attention passes its keys and values through it
 
     def output(self, batch: Batch) -> Tensor:
         with replacing(self.block, self._stand_ins(batch)):
             return self._run(batch)
 
     def arguments_of(self, batch: Batch, name: str) -> tuple[Any, ...]:
+        """What the module `name` is called with. The block runs only as far as that module."""
         with replacing(self.block, self._stand_ins(batch)):
             positional, keywords = arguments_of(self.block, name, lambda: self._run(batch))
-        return (*positional, *keywords.values())
+        return positional + tuple(keywords.values())
 
     def input_of(self, batch: Batch, name: str) -> Tensor:
-        """[tokens, features]. The block runs only as far as that layer."""
+        """The input of the layer `name`, as [tokens, features]."""
         return self.arguments_of(batch, name)[0].flatten(0, -2)
 
     def layer(self, name: str) -> nn.Module:
-        return self.layers.get(name) or self.block.get_submodule(name)
+        if name in self.replacements:
+            return self.replacements[name]
+        return self.block.get_submodule(name)
 
-    def settle(self, part: Sublayer, outputs: Rows) -> None:
-        self.settled.append((part, outputs))
-        self.layers = {name: layer for name, layer in self.layers.items() if not name.startswith(f"{part.name}.")}
+    def save_outputs(self, sublayer: Sublayer, outputs: Rows) -> None:
+        """Later runs replay these final outputs instead of running the sublayer, so its layers are dropped."""
+        self.saved_outputs.append((sublayer, outputs))
+        prefix = f"{sublayer.name}."
+        self.replacements = {name: layer for name, layer in self.replacements.items() if not name.startswith(prefix)}
 
     def _stand_ins(self, batch: Batch) -> dict[str, nn.Module]:
-        return self.layers | {
-            part.name: part.replay(outputs[batch.rows].to(self.layerwise.device), self.block.get_submodule(part.name))
-            for part, outputs in self.settled
-        }
+        stand_ins = dict(self.replacements)
+        for sublayer, outputs in self.saved_outputs:
+            output = outputs[batch.rows].to(self.layerwise.device)
+            stand_ins[sublayer.name] = sublayer.replay(output, self.block.get_submodule(sublayer.name))
+        return stand_ins
 
     def _run(self, batch: Batch) -> Tensor:
-        return self.layerwise.run(self.block, self.index, batch, self.hidden[batch.rows], self.round_cache)
+        return self.layerwise.run(self.block, self.index, batch, self.hidden[batch.rows], self.kv_cache_hook)

@@ -7,38 +7,38 @@ from torch import Tensor
 
 from snugfit.config.scheme import Scheme
 from snugfit.quantization.activations import ActivationQuantizer
-from snugfit.quantization.factor import DAMPING
+from snugfit.quantization.factor import DEFAULT_DAMPENING
 from snugfit.weights import Weight
 
 
 @dataclass(frozen=True)
 class Task:
-    """For one layer."""
+    """What is to be done to one layer."""
 
     shape: tuple[int, int]
     scheme: Scheme | None  # None leaves the weights in float
     sparse: bool = False
     smoothed: bool = False
-    rounding: ActivationQuantizer | None = None  # of its inputs
+    rounding: ActivationQuantizer | None = None  # how engines will quantize its inputs
 
     @property
     def has_static_scale(self) -> bool:
-        return bool(self.scheme and self.scheme.activations == "static")
+        return self.scheme is not None and self.scheme.activations == "static"
 
 
 @dataclass(frozen=True)
 class Method:
-    """For all layers."""
+    """The options that apply to all layers."""
 
-    solves: bool = True  # otherwise weights are rounded to nearest
-    damping: float = DAMPING
-    smoothing: float = 0.5  # its strength, for the layers that are smoothed
+    solves: bool = True  # with GPTQ; otherwise weights are rounded to nearest
+    damping: float = DEFAULT_DAMPENING
+    smoothing: float = 0.5  # SmoothQuant's strength, for the layers that are smoothed
     positive_scales: bool = False
-    cache_scales: bool = False
+    cache_scales: bool = False  # whether to calibrate scales for an FP8 KV cache
 
 
 class Results(Protocol):
-    """Names are those of the model's modules and parameters."""
+    """Receives each result as soon as it is known. Names are those of the model's modules and parameters."""
 
     def weight(self, parameter: str, weight: Weight) -> None: ...
     def scale(self, name: str, scale: Tensor) -> None: ...
