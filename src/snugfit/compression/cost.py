@@ -30,7 +30,7 @@ _PER_THREAD = 4 * MIB
 _PER_TENSOR = 4096  # the Python objects that describe a tensor, in the output and in verification
 _PER_ROUTED_TOKEN = 24  # the router's choice of one expert for one token
 _MIN_IMAGE_DECODING = 160 * MIB
-_ATTENTION_CHUNK_ROWS = 512
+_MAX_SCORE_ROWS = 512  # the queries whose attention scores are counted as held at once
 
 
 class Memory(NamedTuple):
@@ -227,7 +227,7 @@ class MemoryCost:
         if not self.source.family.is_known:
             rows = seq_len
         elif getattr(config, "attn_logit_softcapping", None) or seq_len > sliding_window:
-            rows = min(seq_len, _ATTENTION_CHUNK_ROWS)
+            rows = min(seq_len, _MAX_SCORE_ROWS)
         else:
             return 0
         return 3 * config.num_attention_heads * rows * seq_len
