@@ -26,7 +26,7 @@ find_package(OpenMP)
 
 # Link-time optimisation is off (NO_EXTRAS): it could carry wide instructions into code that every CPU runs.
 pybind11_add_module(_native NO_EXTRAS
-  csrc/module.cpp csrc/matrix.cpp csrc/project.cpp csrc/attention.cpp csrc/mixture.cpp csrc/block.cpp
+  csrc/module.cpp csrc/matrix.cpp csrc/project.cpp csrc/attention.cpp csrc/moe.cpp csrc/block.cpp
   csrc/product.cpp csrc/isa/portable.cpp)
 target_compile_options(_native PRIVATE -O3 -Wall -ffp-contract=fast)
 if(OpenMP_CXX_FOUND)

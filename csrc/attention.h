@@ -1,30 +1,46 @@
-// Threaded attention for a batch of sequences over one layer's paged cache.
+// Threaded attention for a batch of sequences over one layer's paged KV cache.
 #pragma once
 #include "machine.h"
 
 namespace snugfit {
 
-// The tokens of one step, sequence after sequence.
-struct Step {
-  int tokens, sequences, table_width;
-  const int64_t* starts;     // [sequences + 1]
-  const int64_t* positions;  // [tokens]
-  const int64_t* slots;      // [tokens], page * kPage + place in the page
-  const int64_t* table;      // [sequences][table_width] pages
+// The tokens of one forward pass, sequence after sequence.
+struct BatchMetadata {
+  int tokens;
+  int sequences;
+  int page_table_width;
+  const int64_t* query_starts;  // [sequences + 1]
+  const int64_t* positions;     // [tokens]
+  const int64_t* slot_mapping;  // [tokens], page * kPageSize + offset in the page
+  const int64_t* page_table;    // [sequences][page_table_width]
 };
 
+// One layer's attention parameters and KV cache.
 struct Attention {
-  int heads, kv_heads, dim, window;  // a window of 0 sees everything
-  float scale, softcap;
+  int heads;
+  int kv_heads;
+  int dim;
+  int window;  // 0 for no sliding window
+  float scale;
+  float softcap;  // 0 for none
   size_t pages;
-  uint16_t* keys;    // bf16 [kv_heads][pages][dim][kPage]
-  uint16_t* values;  // bf16 [kv_heads][pages][kPage][padded_dim]
+  uint16_t* keys;    // bf16 [kv_heads][pages][dim][kPageSize]
+  uint16_t* values;  // bf16 [kv_heads][pages][kPageSize][padded_dim]
 
-  int padded_dim() const { return ceil_div(dim, kPage) * kPage; }
-  size_t qkv_width() const { return size_t(heads + 2 * kv_heads) * dim; }
+  int queries_per_kv() const {
+    return heads / kv_heads;
+  }
+
+  int padded_dim() const {
+    return ceil_div(dim, kPageSize) * kPageSize;
+  }
+
+  size_t qkv_width() const {
+    return size_t(heads + 2 * kv_heads) * dim;
+  }
 };
 
 // Stores the keys and values of qkv [tokens][qkv_width], then fills out [tokens][heads * dim].
-void attend(const Cpu& cpu, const Attention& attention, const Step& step, const float* qkv, float* out);
+void attend(const Cpu& cpu, const Attention& attention, const BatchMetadata& metadata, const float* qkv, float* out);
 
 }  // namespace snugfit

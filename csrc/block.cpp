@@ -5,48 +5,76 @@
 namespace snugfit {
 namespace {
 
+constexpr size_t kMaxSerialRopeTokens = 4;  // so few are not worth waking the other threads
+
 void rotate(float* __restrict head, const float* cos, const float* sin, int dim) {
   const int half = dim / 2;
   for (int i = 0; i < half; ++i) {
-    const float low = head[i], high = head[half + i];
+    const float low = head[i];
+    const float high = head[half + i];
     head[i] = low * cos[i] - high * sin[i];
     head[half + i] = high * cos[half + i] + low * sin[half + i];
   }
 }
 
-}  // namespace
-
-void Block::forward(const Cpu& cpu, const Attention& a, const Step& step, const Rotary& rotary, float* hidden) const {
-  const size_t tokens = step.tokens;
-  thread_local std::vector<float> wide_buffer, context_buffer;
-  float* wide = at_least(wide_buffer, tokens * std::max(total_rows(qkv), total_rows(mlp.experts[0].gate_up)));
-  float* context = at_least(context_buffer, tokens * a.heads * a.dim);
-
-  project(cpu, qkv, {hidden, &attention_norm}, tokens, {wide});
-#pragma omp parallel for num_threads(cpu.threads) if (tokens > 4)
+// Applies the query and key norms, if the block has them, and then RoPE to qkv in place.
+void apply_rope(const Cpu& cpu, const Block& block, const Attention& attention, const Rotary& rotary, size_t tokens,
+                float* qkv) {
+#pragma omp parallel for num_threads(cpu.threads) if (tokens > kMaxSerialRopeTokens)
   for (size_t token = 0; token < tokens; ++token) {
-    for (int index = 0; index < a.heads + a.kv_heads; ++index) {
-      float* head = wide + token * a.qkv_width() + index * a.dim;
-      const Norm& norm = index < a.heads ? query_norm : key_norm;
-      if (!norm.weight.empty()) cpu.kernels->normalize(head, norm.weight.data(), norm.epsilon, a.dim, head);
+    for (int index = 0; index < attention.heads + attention.kv_heads; ++index) {
+      float* head = qkv + token * attention.qkv_width() + index * attention.dim;
+      const Norm& norm = index < attention.heads ? block.query_norm : block.key_norm;
+      if (!norm.weight.empty()) {
+        cpu.kernels->rms_norm(head, norm.weight.data(), norm.epsilon, attention.dim, head);
+      }
       rotate(head, rotary.cos + token * rotary.dim, rotary.sin + token * rotary.dim, rotary.dim);
     }
   }
-  attend(cpu, a, step, wide, context);
-  project(cpu, out, {context}, tokens, {hidden, residual});
-  if (!router.top_k) return mlp.experts[0].forward(cpu, {hidden, &mlp_norm}, tokens, wide, {hidden, residual});
+}
 
-  const int size = total_rows(out);
-  float* normed = at_least(context_buffer, tokens * size);
-  std::vector<int64_t> chosen(tokens * router.top_k);
-  std::vector<float> weights(chosen.size());
+// Normalizes and routes each token, and adds what its experts give to `hidden`.
+void add_moe(const Cpu& cpu, const Block& block, size_t tokens, std::vector<float>& scratch, float* hidden) {
+  const int hidden_size = total_rows(block.out);
+  const int top_k = block.router.top_k;
+  const Norm& norm = block.mlp_norm;
+  float* normed = grow_to(scratch, tokens * hidden_size);
+  std::vector<int64_t> topk_ids(tokens * top_k);
+  std::vector<float> topk_weights(tokens * top_k);
+
 #pragma omp parallel for num_threads(cpu.threads) if (tokens > 1)
   for (size_t token = 0; token < tokens; ++token) {
-    float* x = normed + token * size;
-    cpu.kernels->normalize(hidden + token * size, mlp_norm.weight.data(), mlp_norm.epsilon, size, x);
-    router.route(x, size, mlp.experts.size(), &chosen[token * router.top_k], &weights[token * router.top_k]);
+    float* x = normed + token * hidden_size;
+    cpu.kernels->rms_norm(hidden + token * hidden_size, norm.weight.data(), norm.epsilon, hidden_size, x);
+    block.router.route(x, hidden_size, block.mlp.experts.size(), &topk_ids[token * top_k],
+                       &topk_weights[token * top_k]);
   }
-  mlp.forward(cpu, normed, tokens, {router.top_k, chosen.data(), weights.data()}, {hidden, residual});
+  const Routing routing{top_k, topk_ids.data(), topk_weights.data()};
+  block.mlp.forward(cpu, normed, tokens, routing, Output::added(hidden, block.residual_multiplier));
+}
+
+}  // namespace
+
+void Block::forward(const Cpu& cpu, const Attention& attention, const BatchMetadata& metadata, const Rotary& rotary,
+                    float* hidden) const {
+  thread_local std::vector<float> projected_buffer;
+  thread_local std::vector<float> context_buffer;
+  const size_t tokens = metadata.tokens;
+  // It holds the queries, keys and values, and later a dense MLP's gate and up.
+  float* projected = grow_to(projected_buffer, tokens * std::max(total_rows(qkv), total_rows(mlp.experts[0].gate_up)));
+  float* context = grow_to(context_buffer, tokens * attention.heads * attention.dim);
+  const Output residual_stream = Output::added(hidden, residual_multiplier);
+
+  project(cpu, qkv, Input::normalized(hidden, attention_norm), tokens, Output{projected});
+  apply_rope(cpu, *this, attention, rotary, tokens, projected);
+  attend(cpu, attention, metadata, projected, context);
+  project(cpu, out, Input{context}, tokens, residual_stream);
+
+  if (router.top_k == 0) {
+    mlp.experts[0].forward(cpu, Input::normalized(hidden, mlp_norm), tokens, projected, residual_stream);
+  } else {
+    add_moe(cpu, *this, tokens, context_buffer, hidden);
+  }
 }
 
 }  // namespace snugfit

@@ -1,25 +1,30 @@
-// The common decoder block in one call: RMS norm, rotary attention, RMS norm, SiLU-gated MLP or experts.
+// The common transformer block in one call: RMS norm, attention with RoPE, RMS norm, and a SiLU-gated MLP or MoE.
 #pragma once
 #include "attention.h"
-#include "mixture.h"
+#include "moe.h"
 
 namespace snugfit {
 
 struct Rotary {
   const float* cos;  // [tokens][dim]
-  const float* sin;
-  int dim;  // may be less than a head's
+  const float* sin;  // [tokens][dim]
+  int dim;           // may be less than the head dimension
 };
 
 struct Block {
-  Norm attention_norm, query_norm, key_norm, mlp_norm;
-  Matrices qkv, out;
-  Mixture mlp;  // of one expert and no router, where the block is dense
-  Router router;
-  float residual;  // multiplies what each half adds
+  Norm attention_norm;
+  Norm query_norm;
+  Norm key_norm;
+  Norm mlp_norm;
+  Matrices qkv;
+  Matrices out;
+  MoE mlp;                    // a dense block has one expert
+  Router router;              // a dense block has a top_k of 0
+  float residual_multiplier;  // multiplies what attention and the MLP add to the residual stream
 
   // Updates hidden [tokens][hidden size] in place.
-  void forward(const Cpu& cpu, const Attention& attention, const Step& step, const Rotary& rotary, float* hidden) const;
+  void forward(const Cpu& cpu, const Attention& attention, const BatchMetadata& metadata, const Rotary& rotary,
+               float* hidden) const;
 };
 
 }  // namespace snugfit

@@ -7,79 +7,113 @@
 
 namespace snugfit {
 
-constexpr int kPanel = 64;  // weight rows that are interleaved in memory
-constexpr int kRun = 32;    // activations that share one int8 scale
-constexpr int kPage = 32;   // tokens in a page of the cache
-constexpr int kMaxQueries = 6;
+constexpr int kPanelRows = 64;    // weight rows that are interleaved in memory
+constexpr int kRunSize = 32;      // activations that share one int8 scale
+constexpr int kPageSize = 32;     // tokens in a page of the KV cache
+constexpr int kMaxQueries = 6;    // query vectors in one call of attention
 constexpr int kSearchRows = 128;  // weight rows in one call of the scale search
 
+// A quad is four adjacent columns, which one instruction multiplies and sums.
+constexpr int kQuadsPerRun = kRunSize / 4;
+// Multiplying a byte by this repeats it in each byte of a word.
+constexpr uint32_t kEachByte = 0x01010101;
+constexpr int kNibbleZero = 8;  // the unpacked code that stands for zero in weights of up to 4 bits
+constexpr int kByteZero = 128;  // the same in wider weights
+
+// Adjacent activations of one token, quantized to int8 with one scale.
 struct Run {
-  int8_t values[kRun];
+  int8_t values[kRunSize];
   float scale;
-  int32_t offset;      // cancels the +8 in 4-bit codes; its form is the instruction set's own
-  int32_t first_half;  // that part of the offset, as a plain sum
-  float sum;           // of the rounded activations, for zero points
+  int32_t offset;             // cancels the +8 in 4-bit codes; each instruction set chooses its form
+  int32_t first_half_offset;  // the part of the offset that the first half of the values gives, as a plain sum
+  float sum;                  // of the rounded activations, for zero points
 };
 
-// What follows a group's scales: nothing, how far each row's zero point lies below the middle code, or the scales of the
-// run's second half.
-enum class Extra { kNone, kZeros, kHalves };
+// What a panel stores after the scales of each group.
+enum class Extra {
+  kNone,
+  kZeros,   // how far each row's zero point lies below the middle code
+  kHalves,  // the scales of the second half of the run, for groups of half a run
+};
 
-// For each group: 64 fp16 scales, 64 fp16 extras if there are any, then for each run the codes as [word][row][4 bytes].
-// A code is cut into planes of 8, 4, 2 and 1 bits, from its low end. A plane of n bits takes n words. The low bits of a
-// word's bytes hold four columns, and the bits above them the next four.
+// kPanelRows rows of a quantized weight. Each group holds 64 fp16 scales, 64 fp16 extras if there are any, and then for
+// each run the codes as [word][row][4 bytes].
+// A code is split into planes of 8, 4, 2 and 1 bits, from its low end. A plane of n bits takes n words. The low bits of
+// a word's bytes hold four columns, and the bits above them hold the next four.
 struct Panel {
   const uint8_t* bytes;
-  int bits, runs, runs_per_group;
+  int bits;
+  int runs;
+  int runs_per_group;
   Extra extra;
   const uint8_t* table;  // the value of each 4-bit code, plus 128; null for integers
 };
 
-// Up to kMaxQueries query vectors of one sequence that read one key/value head.
+// Up to kMaxQueries query vectors of one sequence that read one KV head.
 struct Queries {
   int count;
   const float* vectors;  // [count][dim], already scaled
   const int* positions;  // ascending
   const int64_t* pages;
-  const uint16_t* keys;    // bf16 [page][dim][kPage]
-  const uint16_t* values;  // bf16 [page][kPage][padded_dim]
-  int dim, padded_dim, window;
+  const uint16_t* keys;    // bf16 [page][dim][kPageSize]
+  const uint16_t* values;  // bf16 [page][kPageSize][padded_dim]
+  int dim;
+  int padded_dim;
+  int window;
   float softcap;
   float* scores;  // scratch: [count][context rounded up to pages]
   float* out;     // [count][padded_dim]
 };
 
-// One group of the quantizer's scale search. quant/search.py has the same in torch, and explains it.
+// One group of the quantizer's scale search. quantization/search.py has the same in torch, and explains it.
 struct Search {
-  int columns, rows, candidates;
-  const float *aims, *keep;         // [columns][rows]; keep may be null
-  const float *lower, *importance;  // [columns][columns] and [columns]
-  const float *scales, *zeros;      // [candidates][rows]; zeros may be null
-  float low, high, spacing, least_normal;
-  float *levels, *best;  // results: [columns][rows] and [rows]
+  int columns;
+  int rows;
+  int candidates;
+  const float* targets;     // [columns][rows]
+  const float* keep;        // [columns][rows], 0 where a weight is pruned; may be null
+  const float* lower;       // [columns][columns]
+  const float* importance;  // [columns]
+  const float* scales;      // [candidates][rows]
+  const float* zeros;       // [candidates][rows]; may be null
+  float low;
+  float high;
+  float spacing;  // of a float grid's levels between 1 and 2; 0 for integers
+  float min_normal;
+  float* levels;  // result: [columns][rows]
+  float* best;    // result: the index of each row's best candidate
 };
 
-// A block of one factor of a product: kDepth values of each of kLines lines, as pairs of int16.
-constexpr int kLines = 48, kDepth = 128;
-struct Lines {
-  float scales[kLines];
-  int32_t pairs[kDepth / 2][kLines];
+constexpr int kInt16TileRows = 48;
+constexpr int kInt16TileDepth = 128;
+
+// A tile of a float matrix, rounded to int16 with one scale a row. Two adjacent values of a row make a pair.
+struct Int16Tile {
+  float scales[kInt16TileRows];
+  int32_t pairs[kInt16TileDepth / 2][kInt16TileRows];
 };
 
 struct Kernels {
   const char* name;
-  void (*normalize)(const float* x, const float* weight, float epsilon, int size, float* out);
-  void (*gate)(const float* gate, const float* up, int size, float* out);
+  void (*rms_norm)(const float* x, const float* weight, float epsilon, int size, float* out);
+  void (*silu_and_mul)(const float* gate, const float* up, int size, float* out);
   void (*quantize)(const float* x, int runs, Run* out, int stride);
-  // sums[row][kPanel] = activations[run][row] times the panel
-  void (*multiply)(const Panel&, const Run* activations, int rows, float* sums);
-  void (*attend)(const Queries&);
-  void (*search)(const Search&, int first_row, float* scratch);  // scratch: [columns][kSearchRows]
-  // Only where they beat torch's products.
-  void (*pack_lines)(const float* x, Lines* out) = nullptr;                 // x: [kDepth][kLines]
-  void (*add_lines)(const Lines& a, const Lines& b, float* sums) = nullptr;  // sums: [kLines][kLines]
+  // sums[token][kPanelRows] = activations[run][token] times the panel
+  void (*multiply)(const Panel& panel, const Run* activations, int tokens, float* sums);
+  void (*attend)(const Queries& queries);
+  // scratch: [columns][kSearchRows]
+  void (*search)(const Search& group, int first_row, float* scratch);
+
+  // Only the instruction sets on which int16 beats torch's float32 products have these two.
+  // x: [kInt16TileDepth][kInt16TileRows]
+  void (*pack_int16_tile)(const float* x, Int16Tile* out) = nullptr;
+  // sums: [kInt16TileRows][kInt16TileRows]
+  void (*add_int16_product)(const Int16Tile& a, const Int16Tile& b, float* sums) = nullptr;
 };
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+extern const Kernels portable_kernels;
+extern const Kernels avx2_kernels;
+extern const Kernels avx512_kernels;
+extern const Kernels neon_kernels;
 
 }  // namespace snugfit

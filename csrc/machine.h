@@ -11,12 +11,16 @@ struct Cpu {
   int threads;
 };
 
-inline int ceil_div(int size, int step) { return (size + step - 1) / step; }
+inline int ceil_div(int size, int divisor) {
+  return (size + divisor - 1) / divisor;
+}
 
-// Meant for thread_local buffers, which then stop allocating once they have seen the largest step.
+// Meant for thread_local buffers, which stop allocating once they have grown to fit the largest batch.
 template <class T>
-T* at_least(std::vector<T>& buffer, size_t size) {
-  if (buffer.size() < size) buffer.resize(size);
+T* grow_to(std::vector<T>& buffer, size_t size) {
+  if (buffer.size() < size) {
+    buffer.resize(size);
+  }
   return buffer.data();
 }
 

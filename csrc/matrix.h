@@ -1,4 +1,4 @@
-// A quantized weight, laid out in panels (see kernels.h). Python owns the memory, which may be a file's.
+// A quantized weight, laid out in panels (see kernels.h). Python owns the memory, which may be a mapped file.
 #pragma once
 #include <vector>
 
@@ -7,21 +7,50 @@
 namespace snugfit {
 
 struct Matrix {
-  int bits, rows, columns, groups, runs_per_group;
+  int bits;
+  int rows;
+  int columns;
+  int groups;
+  int runs_per_group;
   Extra extra;
   uint8_t* bytes;
   const uint8_t* table;
-  const int32_t* order;            // the input at each place of the runs, or `columns` for none; null for their own order
-  const float *multipliers, *bias;  // a row's output is its sum times one, plus the other
+  // The input column at each position of the runs, or `columns` for padding. Null if the columns are not reordered.
+  const int32_t* order;
+  // A row's output is its sum times its multiplier, plus its bias.
+  const float* multipliers;
+  const float* bias;
 
-  int panels() const { return ceil_div(rows, kPanel); }
-  int runs() const { return groups * runs_per_group; }
-  int numbers() const { return extra == Extra::kNone ? 1 : 2; }  // for each row of a group
-  size_t panel_bytes() const { return size_t(kPanel) * (2 * numbers() * groups + 4 * bits * runs()); }
-  Panel panel(int index) const { return {bytes + index * panel_bytes(), bits, runs(), runs_per_group, extra, table}; }
+  int panels() const {
+    return ceil_div(rows, kPanelRows);
+  }
 
-  // codes: [rows][row_bytes] of bit streams, low bits first. scales: fp16 [rows][groups][numbers].
-  void fill(const Cpu& cpu, const uint8_t* codes, size_t row_bytes, const uint16_t* scales) const;
+  int runs() const {
+    return groups * runs_per_group;
+  }
+
+  // The fp16 values that each row has in each group: a scale, and perhaps an extra.
+  int qparams_per_group() const {
+    return extra == Extra::kNone ? 1 : 2;
+  }
+
+  // The codes of one run of one row take `bits` words.
+  size_t row_code_bytes() const {
+    return sizeof(uint32_t) * bits * runs();
+  }
+
+  size_t panel_bytes() const {
+    const size_t row_qparam_bytes = sizeof(uint16_t) * qparams_per_group() * groups;
+    return kPanelRows * (row_qparam_bytes + row_code_bytes());
+  }
+
+  Panel panel(int index) const {
+    return {bytes + index * panel_bytes(), bits, runs(), runs_per_group, extra, table};
+  }
+
+  // Writes the panels. codes: [rows][row_bytes] of bit streams, low bits first.
+  // qparams: fp16 [rows][groups][qparams_per_group].
+  void fill(const Cpu& cpu, const uint8_t* codes, size_t row_bytes, const uint16_t* qparams) const;
 };
 
 // Matrices that read the same input. Their outputs lie side by side.
@@ -29,7 +58,9 @@ using Matrices = std::vector<Matrix>;
 
 inline int total_rows(const Matrices& matrices) {
   int rows = 0;
-  for (const Matrix& matrix : matrices) rows += matrix.rows;
+  for (const Matrix& matrix : matrices) {
+    rows += matrix.rows;
+  }
   return rows;
 }
 

@@ -1,4 +1,4 @@
-// Python bindings. Tensors arrive as addresses, so nothing links against torch; kernels/cpu.py checks their shapes.
+// Python bindings. Tensors arrive as addresses, so nothing links against torch; kernels/cpu/ checks their shapes.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -10,6 +10,7 @@
 #include "product.h"
 
 namespace py = pybind11;
+using namespace pybind11::literals;
 using namespace snugfit;
 
 namespace {
@@ -23,50 +24,50 @@ T* at(Address address) {
 }
 
 #if defined(SNUGFIT_ARM) && defined(__linux__)
-bool has_dot_products() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+bool has_dot_products() {
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+}
 #elif defined(SNUGFIT_ARM)
-bool has_dot_products() { return true; }  // as every Mac with an Arm CPU does
+bool has_dot_products() {
+  return true;  // as every Mac with an Arm CPU does
+}
 #endif
 
-// Fastest first.
+// The instruction sets that this CPU has, fastest first.
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
 #ifdef SNUGFIT_X86
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #ifdef SNUGFIT_EMULATE_AVX512
-  const bool avx512 = avx2;
+  const bool has_avx512 = has_avx2;
 #else
-  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512vnni");
+  const bool has_avx512 =
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 #endif
-  if (avx512) found.push_back(&avx512_kernels);
-  if (avx2) found.push_back(&avx2_kernels);
+  if (has_avx512) {
+    found.push_back(&avx512_kernels);
+  }
+  if (has_avx2) {
+    found.push_back(&avx2_kernels);
+  }
 #endif
 #ifdef SNUGFIT_ARM
-  if (has_dot_products()) found.push_back(&neon_kernels);
+  if (has_dot_products()) {
+    found.push_back(&neon_kernels);
+  }
 #endif
   found.push_back(&portable_kernels);
   return found;
 }
 
-void search(const Cpu& cpu, const Search& group) {
-#pragma omp parallel for num_threads(cpu.threads) schedule(dynamic)
-  for (int first = 0; first < group.rows; first += kSearchRows) {
-    thread_local std::vector<float> scratch;
-    cpu.kernels->search(group, first, at_least(scratch, (size_t)group.columns * kSearchRows));
-  }
-}
-
-}  // namespace
-
-PYBIND11_MODULE(_native, m) {
-  m.attr("RUN") = kRun;
-  m.attr("PANEL") = kPanel;
-  m.attr("PAGE") = kPage;
+void bind_machine(py::module_& m) {
+  m.attr("RUN_SIZE") = kRunSize;
+  m.attr("PANEL_ROWS") = kPanelRows;
+  m.attr("PAGE_SIZE") = kPageSize;
   m.attr("SEARCH_ROWS") = kSearchRows;
-  m.attr("LINES") = kLines;
-  m.attr("DEPTH") = kDepth;
-  m.attr("LINES_BYTES") = sizeof(Lines);
+  m.attr("INT16_TILE_ROWS") = kInt16TileRows;
+  m.attr("INT16_TILE_DEPTH") = kInt16TileDepth;
+  m.attr("INT16_TILE_BYTES") = sizeof(Int16Tile);
 #ifdef _OPENMP
   m.attr("THREADED") = true;
 #else
@@ -75,88 +76,164 @@ PYBIND11_MODULE(_native, m) {
 
   py::class_<Kernels>(m, "Kernels").def_readonly("name", &Kernels::name);
   m.def("supported_kernels", supported_kernels, py::return_value_policy::reference);
-  py::class_<Cpu>(m, "Cpu").def(py::init<const Kernels*, int>());
-  py::class_<Norm>(m, "Norm").def(py::init<std::vector<float>, float>());
+  py::class_<Cpu>(m, "Cpu").def(py::init<const Kernels*, int>(), "kernels"_a, "threads"_a);
+}
 
+Matrix make_matrix(int bits, int rows, int columns, int groups, int runs_per_group, int extra, Address panels,
+                   Address table, Address order, Address multipliers, Address bias) {
+  return {bits,
+          rows,
+          columns,
+          groups,
+          runs_per_group,
+          Extra(extra),
+          at<uint8_t>(panels),
+          at<uint8_t>(table),
+          at<int32_t>(order),
+          at<float>(multipliers),
+          at<float>(bias)};
+}
+
+void fill_matrix(const Matrix& matrix, const Cpu& cpu, Address codes, size_t row_bytes, Address qparams) {
+  matrix.fill(cpu, at<uint8_t>(codes), row_bytes, at<uint16_t>(qparams));
+}
+
+void run_project(const Cpu& cpu, const Matrices& matrices, Address x, int tokens, Address out) {
+  project(cpu, matrices, Input{at<float>(x)}, tokens, Output{at<float>(out)});
+}
+
+void bind_linear(py::module_& m) {
   py::class_<Matrix>(m, "Matrix")
-      .def(py::init([](int bits, int rows, int columns, int groups, int runs_per_group, int extra, Address bytes,
-                       Address table, Address order, Address multipliers, Address bias) {
-        return Matrix{bits, rows, columns, groups, runs_per_group, Extra(extra), at<uint8_t>(bytes), at<uint8_t>(table),
-                      at<int32_t>(order), at<float>(multipliers), at<float>(bias)};
-      }))
-      .def("fill", [](const Matrix& matrix, const Cpu& cpu, Address codes, size_t row_bytes, Address scales) {
-        matrix.fill(cpu, at<uint8_t>(codes), row_bytes, at<uint16_t>(scales));
-      });
+      .def(py::init(&make_matrix), "bits"_a, "rows"_a, "columns"_a, "groups"_a, "runs_per_group"_a, "extra"_a,
+           "panels"_a, "table"_a, "order"_a, "multipliers"_a, "bias"_a)
+      .def("fill", fill_matrix, "cpu"_a, "codes"_a, "row_bytes"_a, "qparams"_a);
+  m.def("project", run_project, "cpu"_a, "matrices"_a, "x"_a, "tokens"_a, "out"_a, WithoutGil());
+}
 
-  py::class_<Factor>(m, "Factor")
-      .def(py::init([](int lines, int depth, Address packed) { return Factor{lines, depth, at<Lines>(packed)}; }))
-      .def("pack", [](const Factor& factor, const Cpu& cpu, Address x, size_t line_stride, size_t depth_stride) {
-        factor.pack(cpu, at<float>(x), line_stride, depth_stride);
-      });
-  m.def(
-      "add_product",
-      [](const Cpu& cpu, const Factor& a, const Factor& b, bool upper, Address out) {
-        add_product(cpu, a, b, upper, at<float>(out));
-      },
-      WithoutGil());
+BatchMetadata make_metadata(int tokens, int sequences, int page_table_width, Address query_starts, Address positions,
+                            Address slot_mapping, Address page_table) {
+  return {tokens,
+          sequences,
+          page_table_width,
+          at<int64_t>(query_starts),
+          at<int64_t>(positions),
+          at<int64_t>(slot_mapping),
+          at<int64_t>(page_table)};
+}
 
-  py::class_<Expert>(m, "Expert").def(py::init<Matrices, Matrices>());
-  py::class_<Router>(m, "Router").def(py::init([](Address weight, int top_k, bool renormalizes) {
-    return Router{at<float>(weight), top_k, renormalizes};
-  }));
-  py::class_<Mixture>(m, "Mixture")
-      .def(py::init<std::vector<Expert>>())
-      .def(
-          "forward",
-          [](const Mixture& mixture, const Cpu& cpu, Address x, int tokens, int top_k, Address chosen, Address weights,
-             Address out) {
-            mixture.forward(cpu, at<float>(x), tokens, {top_k, at<int64_t>(chosen), at<float>(weights)}, {at<float>(out), 1});
-          },
-          WithoutGil());
+Attention make_attention(int heads, int kv_heads, int dim, int window, float scale, float softcap, size_t pages,
+                         Address keys, Address values) {
+  return {heads, kv_heads, dim, window, scale, softcap, pages, at<uint16_t>(keys), at<uint16_t>(values)};
+}
 
-  py::class_<Step>(m, "Step").def(py::init(
-      [](int tokens, int sequences, int table_width, Address starts, Address positions, Address slots, Address table) {
-        return Step{tokens, sequences, table_width, at<int64_t>(starts), at<int64_t>(positions), at<int64_t>(slots),
-                    at<int64_t>(table)};
-      }));
+void run_attention(const Cpu& cpu, const Attention& attention, const BatchMetadata& metadata, Address qkv,
+                   Address out) {
+  attend(cpu, attention, metadata, at<float>(qkv), at<float>(out));
+}
 
+void bind_attention(py::module_& m) {
+  py::class_<BatchMetadata>(m, "BatchMetadata")
+      .def(py::init(&make_metadata), "tokens"_a, "sequences"_a, "page_table_width"_a, "query_starts"_a, "positions"_a,
+           "slot_mapping"_a, "page_table"_a);
   py::class_<Attention>(m, "Attention")
-      .def(py::init([](int heads, int kv_heads, int dim, int window, float scale, float softcap, size_t pages,
-                       Address keys, Address values) {
-        return Attention{heads, kv_heads, dim, window, scale, softcap, pages, at<uint16_t>(keys), at<uint16_t>(values)};
-      }));
+      .def(py::init(&make_attention), "heads"_a, "kv_heads"_a, "dim"_a, "window"_a, "scale"_a, "softcap"_a, "pages"_a,
+           "keys"_a, "values"_a);
+  m.def("attend", run_attention, "cpu"_a, "attention"_a, "metadata"_a, "qkv"_a, "out"_a, WithoutGil());
+}
 
+Router make_router(Address weight, int top_k, bool renormalizes) {
+  return {at<float>(weight), top_k, renormalizes};
+}
+
+void run_moe(const MoE& moe, const Cpu& cpu, Address x, int tokens, int top_k, Address topk_ids, Address topk_weights,
+             Address out) {
+  const Routing routing{top_k, at<int64_t>(topk_ids), at<float>(topk_weights)};
+  moe.forward(cpu, at<float>(x), tokens, routing, Output::added(at<float>(out), 1));
+}
+
+void bind_moe(py::module_& m) {
+  py::class_<Expert>(m, "Expert").def(py::init<Matrices, Matrices>(), "gate_up"_a, "down"_a);
+  py::class_<Router>(m, "Router").def(py::init(&make_router), "weight"_a, "top_k"_a, "renormalizes"_a);
+  py::class_<MoE>(m, "MoE")
+      .def(py::init<std::vector<Expert>>(), "experts"_a)
+      .def("forward", run_moe, "cpu"_a, "x"_a, "tokens"_a, "top_k"_a, "topk_ids"_a, "topk_weights"_a, "out"_a,
+           WithoutGil());
+}
+
+void run_block(const Block& block, const Cpu& cpu, const Attention& attention, const BatchMetadata& metadata,
+               Address cos, Address sin, int rotary_dim, Address hidden) {
+  const Rotary rotary{at<float>(cos), at<float>(sin), rotary_dim};
+  block.forward(cpu, attention, metadata, rotary, at<float>(hidden));
+}
+
+void bind_block(py::module_& m) {
+  py::class_<Norm>(m, "Norm").def(py::init<std::vector<float>, float>(), "weight"_a, "epsilon"_a);
   py::class_<Block>(m, "Block")
-      .def(py::init<Norm, Norm, Norm, Norm, Matrices, Matrices, Mixture, Router, float>())
-      .def(
-          "forward",
-          [](const Block& block, const Cpu& cpu, const Attention& attention, const Step& step, Address cos, Address sin,
-             int rotary_dim, Address hidden) {
-            block.forward(cpu, attention, step, {at<float>(cos), at<float>(sin), rotary_dim}, at<float>(hidden));
-          },
-          WithoutGil());
+      .def(py::init<Norm, Norm, Norm, Norm, Matrices, Matrices, MoE, Router, float>(), "attention_norm"_a,
+           "query_norm"_a, "key_norm"_a, "mlp_norm"_a, "qkv"_a, "out"_a, "mlp"_a, "router"_a, "residual_multiplier"_a)
+      .def("forward", run_block, "cpu"_a, "attention"_a, "metadata"_a, "cos"_a, "sin"_a, "rotary_dim"_a, "hidden"_a,
+           WithoutGil());
+}
 
-  m.def(
-      "project",
-      [](const Cpu& cpu, const Matrices& matrices, Address x, int tokens, Address out) {
-        project(cpu, matrices, {at<float>(x)}, tokens, {at<float>(out)});
-      },
-      WithoutGil());
+Int16Matrix make_int16_matrix(int rows, int depth, Address tiles) {
+  return {rows, depth, at<Int16Tile>(tiles)};
+}
 
-  m.def(
-      "search",
-      [](const Cpu& cpu, int columns, int rows, int candidates, std::array<Address, 8> tensors,
-         std::array<float, 4> grid) {
-        const auto floats = [&](int index) { return at<float>(tensors[index]); };
-        search(cpu, {columns, rows, candidates, floats(0), floats(1), floats(2), floats(3), floats(4), floats(5),
-                     grid[0], grid[1], grid[2], grid[3], floats(6), floats(7)});
-      },
-      WithoutGil());
+void pack_int16_matrix(const Int16Matrix& matrix, const Cpu& cpu, Address x, size_t row_stride, size_t depth_stride) {
+  matrix.pack(cpu, at<float>(x), row_stride, depth_stride);
+}
 
-  m.def(
-      "attend",
-      [](const Cpu& cpu, const Attention& attention, const Step& step, Address qkv, Address out) {
-        attend(cpu, attention, step, at<float>(qkv), at<float>(out));
-      },
-      WithoutGil());
+void run_product(const Cpu& cpu, const Int16Matrix& a, const Int16Matrix& b, bool upper, Address out) {
+  add_product(cpu, a, b, upper, at<float>(out));
+}
+
+void bind_product(py::module_& m) {
+  py::class_<Int16Matrix>(m, "Int16Matrix")
+      .def(py::init(&make_int16_matrix), "rows"_a, "depth"_a, "tiles"_a)
+      .def("pack", pack_int16_matrix, "cpu"_a, "x"_a, "row_stride"_a, "depth_stride"_a);
+  m.def("add_product", run_product, "cpu"_a, "a"_a, "b"_a, "upper"_a, "out"_a, WithoutGil());
+}
+
+void run_search(const Cpu& cpu, int columns, int rows, int candidates, std::array<Address, 8> tensors,
+                std::array<float, 4> grid) {
+  const auto [targets, keep, lower, importance, scales, zeros, levels, best] = tensors;
+  const auto [low, high, spacing, min_normal] = grid;
+  Search group;
+  group.columns = columns;
+  group.rows = rows;
+  group.candidates = candidates;
+  group.targets = at<float>(targets);
+  group.keep = at<float>(keep);
+  group.lower = at<float>(lower);
+  group.importance = at<float>(importance);
+  group.scales = at<float>(scales);
+  group.zeros = at<float>(zeros);
+  group.low = low;
+  group.high = high;
+  group.spacing = spacing;
+  group.min_normal = min_normal;
+  group.levels = at<float>(levels);
+  group.best = at<float>(best);
+
+#pragma omp parallel for num_threads(cpu.threads) schedule(dynamic)
+  for (int first_row = 0; first_row < rows; first_row += kSearchRows) {
+    thread_local std::vector<float> scratch;
+    cpu.kernels->search(group, first_row, grow_to(scratch, size_t(columns) * kSearchRows));
+  }
+}
+
+void bind_search(py::module_& m) {
+  m.def("search", run_search, "cpu"_a, "columns"_a, "rows"_a, "candidates"_a, "tensors"_a, "grid"_a, WithoutGil());
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, m) {
+  bind_machine(m);
+  bind_linear(m);
+  bind_attention(m);
+  bind_moe(m);
+  bind_block(m);
+  bind_product(m);
+  bind_search(m);
 }

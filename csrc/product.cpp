@@ -4,36 +4,60 @@
 
 namespace snugfit {
 
-void Factor::pack(const Cpu& cpu, const float* x, size_t line_stride, size_t depth_stride) const {
-  const int blocks = ceil_div(depth, kDepth);
+void Int16Matrix::pack(const Cpu& cpu, const float* x, size_t row_stride, size_t depth_stride) const {
+  const int depth_tiles = ceil_div(depth, kInt16TileDepth);
 #pragma omp parallel for num_threads(cpu.threads)
-  for (int index = 0; index < ceil_div(lines, kLines) * blocks; ++index) {
-    const int line = index / blocks * kLines, k = index % blocks * kDepth;
-    const int own_lines = std::min(kLines, lines - line), own_depth = std::min(kDepth, depth - k);
-    const float* first = x + line * line_stride + k * depth_stride;
-    alignas(64) float tile[kDepth][kLines];
-    if (own_lines < kLines || own_depth < kDepth) std::fill_n(tile[0], kDepth * kLines, 0.f);
-    if (line_stride == 1)
-      for (int j = 0; j < own_depth; ++j) std::copy_n(first + j * depth_stride, own_lines, tile[j]);
-    else
-      for (int i = 0; i < own_lines; ++i)
-        for (int j = 0; j < own_depth; ++j) tile[j][i] = first[i * line_stride + j * depth_stride];
-    cpu.kernels->pack_lines(tile[0], packed + index);
+  for (int index = 0; index < ceil_div(rows, kInt16TileRows) * depth_tiles; ++index) {
+    const int first_row = index / depth_tiles * kInt16TileRows;
+    const int first_k = index % depth_tiles * kInt16TileDepth;
+    const int tile_rows = std::min(kInt16TileRows, rows - first_row);
+    const int tile_depth = std::min(kInt16TileDepth, depth - first_k);
+    const float* corner = x + first_row * row_stride + first_k * depth_stride;
+
+    alignas(64) float transposed[kInt16TileDepth][kInt16TileRows];
+    if (tile_rows < kInt16TileRows || tile_depth < kInt16TileDepth) {
+      std::fill_n(transposed[0], kInt16TileDepth * kInt16TileRows, 0.f);
+    }
+    if (row_stride == 1) {
+      for (int k = 0; k < tile_depth; ++k) {
+        std::copy_n(corner + k * depth_stride, tile_rows, transposed[k]);
+      }
+    } else {
+      for (int row = 0; row < tile_rows; ++row) {
+        for (int k = 0; k < tile_depth; ++k) {
+          transposed[k][row] = corner[row * row_stride + k * depth_stride];
+        }
+      }
+    }
+    cpu.kernels->pack_int16_tile(transposed[0], tiles + index);
   }
 }
 
-void add_product(const Cpu& cpu, const Factor& a, const Factor& b, bool upper, float* out) {
-  const size_t blocks = ceil_div(a.depth, kDepth), down = ceil_div(a.lines, kLines), across = ceil_div(b.lines, kLines);
+void add_product(const Cpu& cpu, const Int16Matrix& a, const Int16Matrix& b, bool upper, float* out) {
+  const size_t depth_tiles = ceil_div(a.depth, kInt16TileDepth);
+  const size_t row_tiles = ceil_div(a.rows, kInt16TileRows);
+  const size_t column_tiles = ceil_div(b.rows, kInt16TileRows);
 #pragma omp parallel for num_threads(cpu.threads) schedule(dynamic, 4)
-  for (size_t task = 0; task < down * across; ++task) {
-    const size_t i = task / across, j = task % across;
-    if (upper && j < i) continue;
-    alignas(64) float sums[kLines][kLines] = {};
-    for (size_t k = 0; k < blocks; ++k) cpu.kernels->add_lines(a.packed[i * blocks + k], b.packed[j * blocks + k], sums[0]);
-    const size_t rows = std::min<size_t>(kLines, a.lines - i * kLines), columns = std::min<size_t>(kLines, b.lines - j * kLines);
+  for (size_t task = 0; task < row_tiles * column_tiles; ++task) {
+    const size_t i = task / column_tiles;
+    const size_t j = task % column_tiles;
+    if (upper && j < i) {
+      continue;
+    }
+    alignas(64) float sums[kInt16TileRows][kInt16TileRows] = {};
+    for (size_t k = 0; k < depth_tiles; ++k) {
+      cpu.kernels->add_int16_product(a.tiles[i * depth_tiles + k], b.tiles[j * depth_tiles + k], sums[0]);
+    }
+
+    const size_t first_row = i * kInt16TileRows;
+    const size_t first_column = j * kInt16TileRows;
+    const size_t rows = std::min<size_t>(kInt16TileRows, a.rows - first_row);
+    const size_t columns = std::min<size_t>(kInt16TileRows, b.rows - first_column);
     for (size_t row = 0; row < rows; ++row) {
-      float* own = out + (i * kLines + row) * b.lines + j * kLines;
-      for (size_t column = 0; column < columns; ++column) own[column] += sums[row][column];
+      float* out_row = out + (first_row + row) * b.rows + first_column;
+      for (size_t column = 0; column < columns; ++column) {
+        out_row[column] += sums[row][column];
+      }
     }
   }
 }

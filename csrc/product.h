@@ -4,15 +4,16 @@
 
 namespace snugfit {
 
-// `packed` is [lines / kLines][depth / kDepth], both rounded up.
-struct Factor {
-  int lines, depth;
-  Lines* packed;
+struct Int16Matrix {
+  int rows;
+  int depth;
+  Int16Tile* tiles;  // [rows / kInt16TileRows][depth / kInt16TileDepth], both rounded up
 
-  void pack(const Cpu& cpu, const float* x, size_t line_stride, size_t depth_stride) const;
+  // Rounds x into the tiles.
+  void pack(const Cpu& cpu, const float* x, size_t row_stride, size_t depth_stride) const;
 };
 
-// out[a's lines][b's lines] += a times b transposed. With `upper`, tiles wholly below the diagonal are left out.
-void add_product(const Cpu& cpu, const Factor& a, const Factor& b, bool upper, float* out);
+// out[a.rows][b.rows] += a times b transposed. With `upper`, tiles wholly below the diagonal are left out.
+void add_product(const Cpu& cpu, const Int16Matrix& a, const Int16Matrix& b, bool upper, float* out);
 
 }  // namespace snugfit

@@ -5,100 +5,159 @@
 namespace snugfit {
 namespace {
 
-// Tokens that meet a panel together. Their sums and one unpacked run stay in L1. Tiles of 4 and of 6 divide it.
-constexpr int kChunk = 72;
+// Tokens that are multiplied by a panel together. Their sums and one unpacked run stay in L1.
+// Tiles of 4 and of 6 tokens divide it.
+constexpr int kChunkTokens = 72;
 
-// A projection's input, rounded for matrices that take it in one order: [chunk][run][token] from `first_run`.
-struct Source {
+// A projection's input in int8, for the matrices that take its columns in the same order as `matrix`.
+// It lies in the activation buffer from `first_run`, as [chunk][run][token].
+struct QuantizedInput {
   const Projection* projection;
   const Matrix* matrix;
   size_t first_run;
-};
 
-struct Row {
-  int source, token;
-};
-
-struct Task {
-  const Matrix* matrix;
-  int source, panel, first_token, first_output;
-};
-
-void quantize_row(const Kernels& kernels, const Input& input, size_t token, const Matrix& matrix, Run* out, int stride) {
-  thread_local std::vector<float> buffer;
-  const int columns = matrix.columns, padded = matrix.runs() * kRun;
-  float* row = at_least(buffer, 2 * std::max(padded, columns + 1));
-  const float* x = input.rows + token * columns * (input.gated ? 2 : 1);
-  if (input.gated)
-    kernels.gate(x, x + columns, columns, row);
-  else if (input.norm)
-    kernels.normalize(x, input.norm->weight.data(), input.norm->epsilon, columns, row);
-  else
-    std::copy_n(x, columns, row);
-  std::fill(row + columns, row + std::max(padded, columns + 1), 0.f);
-  if (matrix.order) {
-    float* ordered = row + columns + 1;
-    for (int i = 0; i < padded; ++i) ordered[i] = row[matrix.order[i]];
-    row = ordered;
+  size_t chunk_offset(int first_token) const {
+    return first_run + size_t(first_token) * matrix->runs();
   }
-  kernels.quantize(row, matrix.runs(), out, stride);
-}
 
-void write_sums(const Task& task, const float* sums, int tokens, float* out, size_t stride, float residual) {
-  const int first = task.panel * kPanel, count = std::min(kPanel, task.matrix->rows - first);
-  const float* multipliers = task.matrix->multipliers + first;
-  const float* bias = task.matrix->bias + first;
-  for (out += task.first_output + first; tokens--; sums += kPanel, out += stride) {
-    for (int i = 0; i < count; ++i) {
-      const float result = sums[i] * multipliers[i] + bias[i];
-      out[i] = residual ? out[i] + residual * result : result;
+  int chunk_tokens(int first_token) const {
+    return std::min(kChunkTokens, projection->tokens - first_token);
+  }
+};
+
+// Quantizes one token of one input.
+struct QuantizeTask {
+  int input;
+  int token;
+};
+
+// Multiplies one chunk of one input by one panel.
+struct MultiplyTask {
+  const Matrix* matrix;
+  int input;
+  int panel;
+  int first_token;
+  int first_output;  // where the matrix begins in a row of the projection's output
+};
+
+struct Schedule {
+  std::vector<QuantizedInput> inputs;
+  std::vector<QuantizeTask> quantize_tasks;
+  std::vector<MultiplyTask> multiply_tasks;
+  size_t runs = 0;  // of all the inputs
+
+  void add_input(const Projection& projection, const Matrix& matrix) {
+    const int input = inputs.size();
+    for (int token = 0; token < projection.tokens; ++token) {
+      quantize_tasks.push_back({input, token});
+    }
+    inputs.push_back({&projection, &matrix, runs});
+    runs += size_t(projection.tokens) * matrix.runs();
+  }
+
+  void add_projection(const Projection& projection) {
+    int first_output = 0;
+    for (const Matrix& matrix : *projection.matrices) {
+      const bool reuses_input = first_output > 0 && !matrix.order && !inputs.back().matrix->order;
+      if (!reuses_input) {
+        add_input(projection, matrix);
+      }
+      const int input = inputs.size() - 1;
+      for (int panel = 0; panel < matrix.panels(); ++panel) {
+        for (int first_token = 0; first_token < projection.tokens; first_token += kChunkTokens) {
+          multiply_tasks.push_back({&matrix, input, panel, first_token, first_output});
+        }
+      }
+      first_output += matrix.rows;
     }
   }
+};
+
+// Writes one token's row as the layer reads it: after the activation or the norm, if there is one.
+void read_row(const Kernels& kernels, const Input& input, size_t token, int columns, float* out) {
+  if (input.is_gated) {
+    const float* gate = input.rows + token * columns * 2;
+    kernels.silu_and_mul(gate, gate + columns, columns, out);
+  } else if (input.norm) {
+    kernels.rms_norm(input.rows + token * columns, input.norm->weight.data(), input.norm->epsilon, columns, out);
+  } else {
+    std::copy_n(input.rows + token * columns, columns, out);
+  }
+}
+
+void quantize_token(const Kernels& kernels, const QuantizedInput& input, int token, Run* activations) {
+  const Matrix& matrix = *input.matrix;
+  const int columns = matrix.columns;
+  const int padded_columns = matrix.runs() * kRunSize;
+  // `order` takes its padding from a zero after the last column.
+  const int row_size = std::max(padded_columns, columns + 1);
+
+  thread_local std::vector<float> buffer;
+  float* row = grow_to(buffer, 2 * row_size);
+  read_row(kernels, input.projection->input, token, columns, row);
+  std::fill(row + columns, row + row_size, 0.f);
+  if (matrix.order) {
+    float* reordered = row + columns + 1;
+    for (int i = 0; i < padded_columns; ++i) {
+      reordered[i] = row[matrix.order[i]];
+    }
+    row = reordered;
+  }
+
+  const int first_token = token / kChunkTokens * kChunkTokens;
+  Run* out = activations + input.chunk_offset(first_token) + (token - first_token);
+  kernels.quantize(row, matrix.runs(), out, input.chunk_tokens(first_token));
+}
+
+// Applies the multipliers and the bias to sums [tokens][kPanelRows], and writes or adds them to the output.
+void write_sums(const MultiplyTask& task, const float* sums, int tokens, const Projection& projection) {
+  const int first_row = task.panel * kPanelRows;
+  const int rows = std::min(kPanelRows, task.matrix->rows - first_row);
+  const float* multipliers = task.matrix->multipliers + first_row;
+  const float* bias = task.matrix->bias + first_row;
+  const float residual_multiplier = projection.output.residual_multiplier;
+  const size_t stride = total_rows(*projection.matrices);
+  float* out = projection.output.rows + task.first_token * stride + task.first_output + first_row;
+  for (int token = 0; token < tokens; ++token) {
+    for (int i = 0; i < rows; ++i) {
+      const float result = sums[i] * multipliers[i] + bias[i];
+      out[i] = residual_multiplier != 0 ? out[i] + residual_multiplier * result : result;
+    }
+    sums += kPanelRows;
+    out += stride;
+  }
+}
+
+void multiply_chunk(const Kernels& kernels, const QuantizedInput& input, const MultiplyTask& task,
+                    const Run* activations) {
+  const int tokens = input.chunk_tokens(task.first_token);
+  alignas(64) float sums[kChunkTokens * kPanelRows];
+  kernels.multiply(task.matrix->panel(task.panel), activations + input.chunk_offset(task.first_token), tokens, sums);
+  write_sums(task, sums, tokens, *input.projection);
 }
 
 }  // namespace
 
 void project(const Cpu& cpu, const std::vector<Projection>& projections) {
-  std::vector<Source> sources;
-  std::vector<Row> rows;
-  std::vector<Task> tasks;
-  size_t runs = 0;
-  for (const Projection& own : projections) {
-    int done = 0;
-    for (const Matrix& matrix : *own.matrices) {
-      if (!done || matrix.order || sources.back().matrix->order) {
-        for (int token = 0; token < own.tokens; ++token) rows.push_back({int(sources.size()), token});
-        sources.push_back({&own, &matrix, runs});
-        runs += size_t(own.tokens) * matrix.runs();
-      }
-      for (int panel = 0; panel < matrix.panels(); ++panel)
-        for (int first = 0; first < own.tokens; first += kChunk)
-          tasks.push_back({&matrix, int(sources.size()) - 1, panel, first, done});
-      done += matrix.rows;
-    }
+  Schedule schedule;
+  for (const Projection& projection : projections) {
+    schedule.add_projection(projection);
   }
   thread_local std::vector<Run> buffer;
-  Run* activations = at_least(buffer, runs);
+  Run* activations = grow_to(buffer, schedule.runs);
 
 #pragma omp parallel num_threads(cpu.threads)
   {
 #pragma omp for
-    for (size_t index = 0; index < rows.size(); ++index) {
-      const auto [own, matrix, first_run] = sources[rows[index].source];
-      const int token = rows[index].token, first = token / kChunk * kChunk;
-      Run* out = activations + first_run + size_t(first) * matrix->runs() + (token - first);
-      quantize_row(*cpu.kernels, own->input, token, *matrix, out, std::min(kChunk, own->tokens - first));
+    for (size_t index = 0; index < schedule.quantize_tasks.size(); ++index) {
+      const QuantizeTask& task = schedule.quantize_tasks[index];
+      quantize_token(*cpu.kernels, schedule.inputs[task.input], task.token, activations);
     }
     // Guided, so that a thread reads on through adjacent panels, which it has prefetched.
 #pragma omp for schedule(guided) nowait
-    for (size_t index = 0; index < tasks.size(); ++index) {
-      const Task& task = tasks[index];
-      const auto [own, matrix, first_run] = sources[task.source];
-      const size_t first = task.first_token, outputs = total_rows(*own->matrices);
-      const int count = std::min(kChunk, own->tokens - task.first_token);
-      alignas(64) float sums[kChunk * kPanel];
-      cpu.kernels->multiply(task.matrix->panel(task.panel), activations + first_run + first * matrix->runs(), count, sums);
-      write_sums(task, sums, count, own->output.rows + first * outputs, outputs, own->output.residual);
+    for (size_t index = 0; index < schedule.multiply_tasks.size(); ++index) {
+      const MultiplyTask& task = schedule.multiply_tasks[index];
+      multiply_chunk(*cpu.kernels, schedule.inputs[task.input], task, activations);
     }
   }
 }

@@ -1,4 +1,4 @@
-// A threaded linear layer, with the step before it and the residual after it folded in.
+// A threaded linear layer, fused with the norm or activation before it and the residual addition after it.
 #pragma once
 #include "matrix.h"
 
@@ -11,13 +11,28 @@ struct Norm {
 
 struct Input {
   const float* rows;
-  const Norm* norm = nullptr;  // RMS-normalize each row first
-  bool gated = false;          // each row is [gate, up]: use silu(gate) * up
+  const Norm* norm = nullptr;
+  bool is_gated = false;
+
+  // Each row goes through an RMS norm first.
+  static Input normalized(const float* rows, const Norm& norm) {
+    return {rows, &norm, false};
+  }
+
+  // Each row is [gate, up], and the layer reads silu(gate) * up.
+  static Input gated(const float* rows) {
+    return {rows, nullptr, true};
+  }
 };
 
 struct Output {
   float* rows;
-  float residual = 0;  // unless it is 0, the result times this is added to what is there
+  float residual_multiplier = 0;  // 0 overwrites the rows
+
+  // The result times the multiplier is added to the rows.
+  static Output added(float* rows, float multiplier) {
+    return {rows, multiplier};
+  }
 };
 
 struct Projection {
@@ -27,11 +42,11 @@ struct Projection {
   Output output;
 };
 
-// Side by side, so that small ones share the threads' barriers.
+// Runs the projections side by side, so that small ones share the threads' barriers.
 void project(const Cpu& cpu, const std::vector<Projection>& projections);
 
 inline void project(const Cpu& cpu, const Matrices& matrices, const Input& input, int tokens, const Output& output) {
-  project(cpu, {{&matrices, input, tokens, output}});
+  project(cpu, {Projection{&matrices, input, tokens, output}});
 }
 
 }  // namespace snugfit

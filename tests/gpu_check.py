@@ -1,6 +1,6 @@
-"""All that needs a real GPU, on random weights: the kernels, every family and scheme, compress, offload and the plan.
+"""The checks that need a real GPU, on random weights: kernels, families, schemes, compress, offload and the plan.
 
-Words on the command line choose checks by name. Compiling takes most of the time, so they run side by side.
+Words on the command line choose checks by name. Compiling takes most of the time, so the checks run in parallel.
 """
 
 import logging
@@ -34,107 +34,123 @@ from tests.helpers.tiny import (
 )
 
 GPU = torch.device("cuda:0")
+BYTES_PER_WORKER = 5 * 2**30
 SCHEMES = {name: {"scheme": name} for name in ["W4A16_ASYM", "W3A16", "W8A8", "FP8_BLOCK", "FP8", "NVFP4", "MXFP4A16"]}
-SCHEMES |= {"2:4 with an FP8 cache": {"sparsity": "2:4", "kv_cache_dtype": "fp8"}, "mixed widths": {"bits": 4.5}}
+SCHEMES |= {"2:4 with an FP8 cache": {"sparsity": "2:4", "kv_cache_dtype": "fp8"}, "mixed precision": {"bits": 4.5}}
 
 
-def below(limit, value):
+def assert_below(value, limit):
     assert value < limit, f"{value:.3g} is not below {limit:.3g}"
 
 
-def multiplies(kind, folder):
+def check_matmul(kind, folder):
     for tokens, dtype in [(1, torch.bfloat16), (9, torch.bfloat16), (300, torch.bfloat16), (9, torch.float16)]:
-        below(0.01, linear_error(kind, 1000, 4096, tokens, dtype, GPU))
+        assert_below(linear_error(kind, 1000, 4096, tokens, dtype, GPU), 0.01)
 
 
-def attends(case, folder):
-    below(0.02, attention_error(case, torch.bfloat16, GPU))
+def check_attention(case, folder):
+    assert_below(attention_error(case, torch.bfloat16, GPU), 0.02)
 
 
-def routes(kind, folder):
-    below(0.01, experts_error(kind, 1024, torch.bfloat16, GPU))
+def check_experts(kind, folder):
+    assert_below(experts_error(kind, 1024, torch.bfloat16, GPU), 0.01)
 
 
-def runs(model, gpu_memory=8, **options):
-    """A prompt, and then one token a step, which is what CUDA graphs replay. The judge is float32 on the CPU."""
-    ids, rounding = random_ids(200), {"load_in_4bit": options.get("load_in_4bit", False)}
-    with snugfit.load(model, dtype="float32", device="cpu", max_model_len=256, **rounding) as judge:
-        expected = judge.logits(ids)[0]
+def check_inference(folder, gpu_memory=8, **options):
+    """Runs a prefill, and then one token a step, which CUDA graphs replay. The reference is float32 on the CPU."""
+    ids = random_ids(200)
+    load_in_4bit = options.get("load_in_4bit", False)
+    with snugfit.load(folder, dtype="float32", device="cpu", max_model_len=256, load_in_4bit=load_in_4bit) as reference:
+        expected = reference.logits(ids)[0]
     torch.cuda.reset_peak_memory_stats(GPU)
     before = torch.cuda.memory_allocated(GPU)
-    with snugfit.load(model, gpu_memory=gpu_memory, **options) as fast:
-        for step_tokens, length in (512, 200), (1, 70):
-            fast._engine.scheduler.max_batched_tokens = step_tokens
-            errors = (fast.logits(ids[:, :length])[0] - expected[:length]).norm(dim=1) / expected[:length].norm(dim=1)
-            below(0.1, errors.quantile(0.8))  # a token may sit between two experts
-        decoder = fast._engine.runner
-        assert fast.kernels == "triton" and fast.plan.offloaded == ("gpu_layers" in options)
-        assert fast.plan.offloaded or decoder.graphs.captured
-        is_plain = decoder.meta_model.family.plain_block and "kv_cache_dtype" not in options
-        assert isinstance(decoder.model.blocks[-1].fast, FusedBlock) == is_plain
-        below(fast.plan.devices[0]["total_bytes"] - CUDA_CONTEXT, torch.cuda.max_memory_allocated(GPU) - before)
+    with snugfit.load(folder, gpu_memory=gpu_memory, **options) as model:
+        for max_batched_tokens, length in [(512, 200), (1, 70)]:
+            model._engine.scheduler.max_batched_tokens = max_batched_tokens
+            actual = model.logits(ids[:, :length])[0]
+            errors = (actual - expected[:length]).norm(dim=1) / expected[:length].norm(dim=1)
+            assert_below(errors.quantile(0.8), 0.1)  # the router may tie between two experts for a token
+        runner = model._engine.runner
+        assert model.kernels == "triton"
+        assert model.plan.offloaded == ("gpu_layers" in options)
+        if not model.plan.offloaded:
+            assert runner.graphs.captured
+        should_fuse = runner.meta_model.family.plain_block and "kv_cache_dtype" not in options
+        assert isinstance(runner.model.blocks[-1].fast, FusedBlock) == should_fuse
+        peak = torch.cuda.max_memory_allocated(GPU) - before
+        assert_below(peak, model.plan.devices[0]["total_bytes"] - CUDA_CONTEXT)
 
 
-def family_runs(family, folder):
+def check_family(family, folder):
     make_model(folder, family, **(FAMILIES | MOE_FAMILIES)[family])
     with snugfit.load(folder, dtype="float32", gpu_memory=8) as exact:
-        below(1e-4, relative_error(exact.logits(random_ids(40)), stock_logits(folder, random_ids(40))))
-    runs(folder, load_in_4bit=True)
+        assert_below(relative_error(exact.logits(random_ids(40)), stock_logits(folder, random_ids(40))), 1e-4)
+    check_inference(folder, load_in_4bit=True)
 
 
-def scheme_works(scheme, folder):
-    """From the model's own text. The proof, repeated on the CPU, must agree."""
-    source, out = make_model(folder / "source"), folder / "out"
+def check_scheme(scheme, folder):
+    """Calibrates on text that the model writes. Verification, repeated on the CPU, must agree."""
+    source = make_model(folder / "source")
+    out = folder / "out"
     report = snugfit.compress(source, out, device="cuda:0", **SCHEMES[scheme], **QUICK)
     assert report.passed, report.problems
-    below(0.1, abs(snugfit.verify(out, against=source, device="cpu", progress=False).kl / report.kl - 1))
+    cpu_kl = snugfit.verify(out, against=source, device="cpu", progress=False).kl
+    assert_below(abs(cpu_kl / report.kl - 1), 0.1)
     if "kv_cache_dtype" not in SCHEMES[scheme]:
-        evaluated = snugfit.eval([source, out], gpu_memory=8, progress=False).models[1].kl
-        below(0.2 * report.kl + 1e-4, abs(evaluated - report.kl))  # bfloat16 adds a little
-    runs(out)
+        eval_kl = snugfit.eval([source, out], gpu_memory=8, progress=False).models[1].kl
+        assert_below(abs(eval_kl - report.kl), 0.2 * report.kl + 1e-4)  # bfloat16 adds a little
+    check_inference(out)
 
 
-def real_shape_works(family, folder):
+def check_real_size(family, folder):
     data = write_jsonl(folder / "data.jsonl", [{"text": f"{n} times {n} is {n * n}. " * 40} for n in range(40)])
+    sizes = LLAMA_8B if family == "llama" else {"hidden_size": 1024}
     with GPU:
-        make_model(folder / "source", family, noise=0.0, **LLAMA_8B if family == "llama" else {"hidden_size": 1024})
-    job = partial(snugfit.compress, folder / "source", folder / "out", data=data, samples=24, device="cuda:0")
+        make_model(folder / "source", family, noise=0.0, **sizes)
+    compress = partial(snugfit.compress, folder / "source", folder / "out", data=data, samples=24, device="cuda:0")
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(GPU)
-    least = job(dry_run=True).gpu_memory_bytes
-    capped = job(progress=False, gpu_memory=f"{least}B")  # activations wait on disk
+    min_memory = compress(dry_run=True).gpu_memory_bytes
+    limited = compress(progress=False, gpu_memory=f"{min_memory}B")  # activations wait on disk
     peak = torch.cuda.max_memory_allocated(GPU)
-    for options in {}, {"gpu_layers": 1}, {"kv_cache_dtype": "fp8"}:
-        runs(folder / "out", **options)
-    below(least - CUDA_CONTEXT, peak)
-    assert capped.passed and job(progress=False, overwrite=True).kl == capped.kl
+    for options in [{}, {"gpu_layers": 1}, {"kv_cache_dtype": "fp8"}]:
+        check_inference(folder / "out", **options)
+    assert_below(peak, min_memory - CUDA_CONTEXT)
+    assert limited.passed
+    assert compress(progress=False, overwrite=True).kl == limited.kl
 
 
-CHECKS = {
-    f"{name} {case}": partial(check, case)
-    for name, check, cases in [
-        ("compress, run and offload", real_shape_works, ["llama", "mixtral"]),
-        ("family", family_runs, FAMILIES | MOE_FAMILIES),
-        ("scheme", scheme_works, SCHEMES),
-        ("matmul", multiplies, KINDS),
-        ("experts", routes, ["int4", "int4 shuffled", "nvfp4"]),
-        ("attention", attends, ATTENTIONS),
+def all_checks():
+    """Each check by its name. It takes a temporary folder."""
+    groups = [
+        ("compress, run and offload", check_real_size, ["llama", "mixtral"]),
+        ("family", check_family, FAMILIES | MOE_FAMILIES),
+        ("scheme", check_scheme, SCHEMES),
+        ("matmul", check_matmul, KINDS),
+        ("experts", check_experts, ["int4", "int4 shuffled", "nvfp4"]),
+        ("attention", check_attention, ATTENTIONS),
     ]
-    for case in cases
-}
+    checks = {}
+    for name, check, cases in groups:
+        for case in cases:
+            checks[f"{name} {case}"] = partial(check, case)
+    return checks
 
 
-class Fallbacks(logging.Handler):
+class FailOnFallback(logging.Handler):
     def emit(self, record):
         assert "slow" not in record.getMessage(), record.getMessage()
 
 
-def passes(name):
+def run_check(name):
+    """Returns whether the check passed."""
     torch.set_num_threads(2)
-    logging.getLogger("snugfit").handlers, started, failure = [Fallbacks()], time.perf_counter(), ""
+    logging.getLogger("snugfit").handlers = [FailOnFallback()]
+    started = time.perf_counter()
+    failure = ""
     try:
         with tempfile.TemporaryDirectory() as folder:
-            CHECKS[name](Path(folder))
+            all_checks()[name](Path(folder))
     except Exception:
         failure = "\n" + traceback.format_exc()
     print(f"{'FAILED' if failure else 'passed'} {name}, {time.perf_counter() - started:.0f} s{failure}", flush=True)
@@ -145,12 +161,18 @@ def main():
     if not torch.cuda.is_available():
         sys.exit("torch finds no GPU here.")
     print(f"{torch.cuda.get_device_name(GPU)}, torch {torch.__version__}, triton {triton.__version__}", flush=True)
-    names = [name for name in CHECKS if any(word in name for word in sys.argv[1:] or [""])]
-    workers = max(1, min(os.cpu_count() - 2, torch.cuda.mem_get_info(GPU)[0] // (5 * 2**30)))
+    names = list(all_checks())
+    words = sys.argv[1:]
+    if words:
+        names = [name for name in names if any(word in name for word in words)]
+    free_bytes, _ = torch.cuda.mem_get_info(GPU)
+    workers = max(1, min(os.cpu_count() - 2, free_bytes // BYTES_PER_WORKER))
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-        failed = [name for name, passed in zip(names, pool.map(passes, names), strict=True) if not passed]
+        results = list(pool.map(run_check, names))
+    failed = [name for name, passed in zip(names, results, strict=True) if not passed]
     print(f"{len(names) - len(failed)} of {len(names)} passed.")
-    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 // Older SIMDe lacks the two widening conversions. Each is its AVX2 form on both halves.
-#define BY_HALVES(widen, x)                                                       \
+#define BY_HALVES(widen, x)                                                             \
   _mm512_inserti64x4(_mm512_castsi256_si512((__m256i)widen(_mm256_castsi256_si128(x))), \
                      (__m256i)widen(_mm256_extracti128_si256(x, 1)), 1)
 #undef _mm512_cvtph_ps
@@ -18,25 +18,45 @@
 namespace snugfit {
 namespace {
 
-constexpr int kLanes = 16, kTileRows = 6;
+constexpr int kLanes = 16;
+constexpr int kTileTokens = 6;
 #include "../loops/vectors.h"
 
-INLINE Floats from_fp16(const void* from) { return (Floats)_mm512_cvtph_ps(load<__m256i>(from)); }
-INLINE Floats from_bf16(const void* from) { return (Floats)((Words)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16); }
+INLINE Floats from_fp16(const void* from) {
+  return (Floats)_mm512_cvtph_ps(load<__m256i>(from));
+}
+
+INLINE Floats from_bf16(const void* from) {
+  return (Floats)((Words)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16);
+}
+
 INLINE Ints look_up(const uint8_t* table, Ints codes) {
   return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)codes);
 }
-INLINE int32_t run_offset(int low, int high) { return low + high; }
 
-// A tile is 6 rows by a whole panel: 24 of the 32 registers hold sums.
+INLINE int32_t run_offset(int low, int high) {
+  return low + high;
+}
+
+// A tile is 6 tokens by a whole panel: 24 of the 32 registers hold sums.
 template <int Bits>
 struct Dot {
-  static constexpr int vectors(int) { return kPanel / kLanes; }
-  static INLINE Ints start(int32_t offset) { return offset * (1 << (Bits - 4)) + Ints{}; }
-  static INLINE Ints step(Ints sum, Ints codes, Ints four) {
-    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)four);
+  static constexpr int vectors(int) {
+    return kPanelRows / kLanes;
   }
-  static INLINE Ints finish(Ints sum) { return sum; }
+
+  // The offset cancels a zero of 8. That of bytes is 128.
+  static INLINE Ints start(int32_t offset) {
+    return splat_int(offset * (1 << (Bits - 4)));
+  }
+
+  static INLINE Ints accumulate(Ints sum, Ints codes, Ints activations) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)activations);
+  }
+
+  static INLINE Ints finish(Ints sum) {
+    return sum;
+  }
 };
 using Dot4 = Dot<4>;
 using Dot8 = Dot<8>;
@@ -48,6 +68,6 @@ using Dot8 = Dot<8>;
 
 }  // namespace
 
-const Kernels avx512_kernels = {"avx512", normalize, gate, quantize, multiply, attend<>, search};
+const Kernels avx512_kernels = {"avx512", rms_norm, silu_and_mul, quantize, multiply, attend<>, search};
 
 }  // namespace snugfit

@@ -5,23 +5,46 @@
 namespace snugfit {
 namespace {
 
-constexpr int kLanes = 4, kTileRows = 6;
+constexpr int kLanes = 4;
+constexpr int kTileTokens = 6;
 #include "../loops/vectors.h"
 
-INLINE Floats from_fp16(const void* from) { return (Floats)vcvt_f32_f16(load<float16x4_t>(from)); }
-INLINE Floats from_bf16(const void* from) { return (Floats)vshll_n_u16(load<uint16x4_t>(from), 16); }
-INLINE Ints look_up(const uint8_t* table, Ints codes) { return (Ints)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes); }
-INLINE int32_t run_offset(int low, int high) { return low + high; }
+INLINE Floats from_fp16(const void* from) {
+  return (Floats)vcvt_f32_f16(load<float16x4_t>(from));
+}
+
+INLINE Floats from_bf16(const void* from) {
+  return (Floats)vshll_n_u16(load<uint16x4_t>(from), 16);
+}
+
+INLINE Ints look_up(const uint8_t* table, Ints codes) {
+  return (Ints)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes);
+}
+
+INLINE int32_t run_offset(int low, int high) {
+  return low + high;
+}
 
 // Both sides of the product are signed. Nibbles already are, and bytes lose their 128 by a flip of the top bit.
 template <int Bits>
 struct Dot {
-  static constexpr int vectors(int rows) { return rows <= 2 ? 8 : 4; }
-  static INLINE Ints start(int32_t offset) { return (Bits == 4 ? offset : 0) + Ints{}; }
-  static INLINE Ints step(Ints sum, Ints codes, Ints four) {
-    return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)((Words)codes ^ (Bits == 4 ? 0 : 0x80808080)), (int8x16_t)four);
+  static constexpr int vectors(int tokens) {
+    return tokens <= 2 ? 8 : 4;
   }
-  static INLINE Ints finish(Ints sum) { return sum; }
+
+  static INLINE Ints start(int32_t offset) {
+    return splat_int(Bits == 4 ? offset : 0);
+  }
+
+  static INLINE Ints accumulate(Ints sum, Ints codes, Ints activations) {
+    constexpr uint32_t kFlippedBits = Bits == 4 ? 0 : kByteZero * kEachByte;
+    const int8x16_t weights = (int8x16_t)((Words)codes ^ kFlippedBits);
+    return (Ints)vdotq_s32((int32x4_t)sum, weights, (int8x16_t)activations);
+  }
+
+  static INLINE Ints finish(Ints sum) {
+    return sum;
+  }
 };
 using Dot4 = Dot<4>;
 using Dot8 = Dot<8>;
@@ -33,6 +56,6 @@ using Dot8 = Dot<8>;
 
 }  // namespace
 
-const Kernels neon_kernels = {"neon", normalize, gate, quantize, multiply, attend<>, search};
+const Kernels neon_kernels = {"neon", rms_norm, silu_and_mul, quantize, multiply, attend<>, search};
 
 }  // namespace snugfit

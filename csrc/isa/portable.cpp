@@ -4,52 +4,94 @@
 namespace snugfit {
 namespace {
 
-constexpr int kLanes = 4, kTileRows = 4;
+constexpr int kLanes = 4;
+constexpr int kTileTokens = 4;
 #include "../loops/vectors.h"
 
 typedef int16_t Shorts __attribute__((vector_size(16)));
 typedef uint16_t Halves __attribute__((vector_size(16)));
 typedef uint16_t FourHalves __attribute__((vector_size(8)));
 
-INLINE Words extend(const void* from) { return __builtin_convertvector(load<FourHalves>(from), Words); }
-INLINE Floats from_bf16(const void* from) { return (Floats)(extend(from) << 16); }
+INLINE Words extend(const void* from) {
+  return __builtin_convertvector(load<FourHalves>(from), Words);
+}
+
+INLINE Floats from_bf16(const void* from) {
+  return (Floats)(extend(from) << 16);
+}
 
 // Scales are finite, so moving the bits and correcting the exponent's bias is the whole conversion.
 INLINE Floats from_fp16(const void* from) {
+  constexpr float kBiasCorrection = 0x1p112f;
   const Words half = extend(from);
-  return (Floats)((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
+  const Words sign = (half & 0x8000) << 16;
+  const Words magnitude = (half & 0x7fff) << 13;
+  return (Floats)(sign | magnitude) * kBiasCorrection;
 }
 
 INLINE Ints look_up(const uint8_t* table, Ints codes) {
   uint8_t bytes[sizeof codes];
   store(bytes, codes);
-  for (uint8_t& byte : bytes) byte = table[byte];
+  for (uint8_t& byte : bytes) {
+    byte = table[byte];
+  }
   return load<Ints>(bytes);
 }
 
-INLINE int32_t run_offset(int low, int high) { return paired(low, high); }
-INLINE Ints widen(Shorts pairs) { return ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16); }
+INLINE int32_t run_offset(int low, int high) {
+  return int16_pair(low, high);
+}
+
+// Adds the two int16 of each lane into an int32.
+INLINE Ints widen(Shorts pairs) {
+  const Ints low = (Ints)((Words)pairs << 16) >> 16;
+  const Ints high = (Ints)pairs >> 16;
+  return low + high;
+}
 
 // Adjacent products of (code - zero) and signed activations, summed in int16.
-INLINE Shorts pair_products(Ints codes, int16_t zero, Ints four) {
-  const Shorts even = (Shorts)((Halves)codes & 255) - zero, odd = (Shorts)((Halves)codes >> 8) - zero;
-  return even * ((Shorts)((Halves)four << 8) >> 8) + odd * ((Shorts)four >> 8);
+INLINE Shorts pair_products(Ints codes, int16_t zero, Ints activations) {
+  const Shorts even_weights = (Shorts)((Halves)codes & 0xff) - zero;
+  const Shorts odd_weights = (Shorts)((Halves)codes >> 8) - zero;
+  const Shorts even_activations = (Shorts)((Halves)activations << 8) >> 8;
+  const Shorts odd_activations = (Shorts)activations >> 8;
+  return even_weights * even_activations + odd_weights * odd_activations;
 }
 
 struct Dot4 {
-  static constexpr int vectors(int) { return 2; }
-  static INLINE Ints start(int32_t offset) { return offset + Ints{}; }
-  static INLINE Ints step(Ints sum, Ints codes, Ints four) {
-    return (Ints)((Halves)sum + (Halves)pair_products(codes, 0, four));
+  static constexpr int vectors(int) {
+    return 2;
   }
-  static INLINE Ints finish(Ints sum) { return widen((Shorts)sum); }
+
+  static INLINE Ints start(int32_t offset) {
+    return splat_int(offset);
+  }
+
+  static INLINE Ints accumulate(Ints sum, Ints codes, Ints activations) {
+    return (Ints)((Halves)sum + (Halves)pair_products(codes, 0, activations));
+  }
+
+  static INLINE Ints finish(Ints sum) {
+    return widen((Shorts)sum);
+  }
 };
 
 struct Dot8 {
-  static constexpr int vectors(int) { return 2; }
-  static INLINE Ints start(int32_t) { return Ints{}; }
-  static INLINE Ints step(Ints sum, Ints codes, Ints four) { return sum + widen(pair_products(codes, 128, four)); }
-  static INLINE Ints finish(Ints sum) { return sum; }
+  static constexpr int vectors(int) {
+    return 2;
+  }
+
+  static INLINE Ints start(int32_t) {
+    return Ints{};
+  }
+
+  static INLINE Ints accumulate(Ints sum, Ints codes, Ints activations) {
+    return sum + widen(pair_products(codes, kByteZero, activations));
+  }
+
+  static INLINE Ints finish(Ints sum) {
+    return sum;
+  }
 };
 
 #include "../loops/activations.h"
@@ -59,6 +101,6 @@ struct Dot8 {
 
 }  // namespace
 
-const Kernels portable_kernels = {"portable", normalize, gate, quantize, multiply, attend<>, search};
+const Kernels portable_kernels = {"portable", rms_norm, silu_and_mul, quantize, multiply, attend<>, search};
 
 }  // namespace snugfit

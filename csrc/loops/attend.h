@@ -1,78 +1,131 @@
-// Causal attention over a paged bf16 cache. Keys are stored transposed, so both products have one form.
+// Causal attention over a paged bf16 KV cache. Keys are stored transposed, so both products have one form.
 #pragma once
 
-// out[r][0..32) += sum over i of a[r][i] * b[i][0..32)
-template <int R>
-INLINE void add_product(const float* a, int a_stride, const uint16_t* b, int b_stride, int depth, float* out,
-                        int out_stride) {
-  constexpr int C = R <= 2 ? kPage / kLanes : 2;
-  for (int first = 0; first < kPage; first += C * kLanes) {
-    Floats sums[R][C];
-    UNROLLED for (int r = 0; r < R; ++r) UNROLLED for (int c = 0; c < C; ++c)
-      sums[r][c] = load<Floats>(out + r * out_stride + first + c * kLanes);
-    for (int i = 0; i < depth; ++i) {
-      // Few queries leave the loop waiting on memory. The next page usually follows this one.
-      if constexpr (R <= 4) __builtin_prefetch(b + i * b_stride + 2048);
-      Floats row[C];
-      UNROLLED for (int c = 0; c < C; ++c) row[c] = from_bf16(b + i * b_stride + first + c * kLanes);
-      UNROLLED for (int r = 0; r < R; ++r) UNROLLED for (int c = 0; c < C; ++c)
-        sums[r][c] += a[r * a_stride + i] * row[c];
+// With few queries the loop waits on memory, so it asks ahead. The next page usually follows this one.
+constexpr int kMaxPrefetchingQueries = 4;
+constexpr int kCachePrefetchElements = 2048;
+
+// out[r][0..kPageSize) += the sum over i < depth of a[r][i] * b[i][0..kPageSize), for each r < Rows.
+template <int Rows>
+INLINE void add_page_product(const float* a, int a_stride, const uint16_t* b, int b_stride, int depth, float* out,
+                             int out_stride) {
+  constexpr int kVectors = Rows <= 2 ? kPageSize / kLanes : 2;  // of each row, held in registers at a time
+  for (int first = 0; first < kPageSize; first += kVectors * kLanes) {
+    Floats sums[Rows][kVectors];
+    UNROLLED for (int r = 0; r < Rows; ++r) {
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = load<Floats>(out + r * out_stride + first + v * kLanes);
+      }
     }
-    UNROLLED for (int r = 0; r < R; ++r) UNROLLED for (int c = 0; c < C; ++c)
-      store(out + r * out_stride + first + c * kLanes, sums[r][c]);
+    for (int i = 0; i < depth; ++i) {
+      if constexpr (Rows <= kMaxPrefetchingQueries) {
+        __builtin_prefetch(b + i * b_stride + kCachePrefetchElements);
+      }
+      Floats b_row[kVectors];
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        b_row[v] = from_bf16(b + i * b_stride + first + v * kLanes);
+      }
+      UNROLLED for (int r = 0; r < Rows; ++r) {
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] += a[r * a_stride + i] * b_row[v];
+        }
+      }
+    }
+    UNROLLED for (int r = 0; r < Rows; ++r) {
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        store(out + r * out_stride + first + v * kLanes, sums[r][v]);
+      }
+    }
   }
+}
+
+// Replaces each score by softcap * tanh(score / softcap).
+INLINE void apply_softcap(float* scores, int size, float softcap) {
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats power = exponential(load<Floats>(scores + i) * (2 / softcap));
+    store(scores + i, softcap - 2 * softcap / (power + 1.f));
+  }
+}
+
+INLINE float max_of(const float* scores, int size) {
+  Floats lane_max = load<Floats>(scores);
+  for (int i = kLanes; i < size; i += kLanes) {
+    const Floats x = load<Floats>(scores + i);
+    lane_max = select(x > lane_max, x, lane_max);
+  }
+  float max = lane_max[0];
+  for (int i = 1; i < kLanes; ++i) {
+    max = lane_max[i] > max ? lane_max[i] : max;
+  }
+  return max;
 }
 
 // Turns scores[begin..end) into probabilities, and the rest of the row into zeros.
 void softmax(float* scores, int size, int begin, int end, float softcap) {
-  if (softcap > 0)
-    for (int i = 0; i < size; i += kLanes)
-      store(scores + i, softcap - 2 * softcap / (exponential(load<Floats>(scores + i) * (2 / softcap)) + 1.f));
-  for (int i = 0; i < begin; ++i) scores[i] = -__builtin_inff();
-  for (int i = end; i < size; ++i) scores[i] = -__builtin_inff();
-
-  Floats peaks = load<Floats>(scores);
-  for (int i = kLanes; i < size; i += kLanes) {
-    const Floats x = load<Floats>(scores + i);
-    peaks = select(x > peaks, x, peaks);
+  if (softcap > 0) {
+    apply_softcap(scores, size, softcap);
   }
-  float peak = peaks[0];
-  for (int i = 1; i < kLanes; ++i) peak = peaks[i] > peak ? peaks[i] : peak;
+  for (int i = 0; i < begin; ++i) {
+    scores[i] = -__builtin_inff();
+  }
+  for (int i = end; i < size; ++i) {
+    scores[i] = -__builtin_inff();
+  }
 
+  const float max_score = max_of(scores, size);
   Floats sums = {};
   for (int i = 0; i < size; i += kLanes) {
-    const Floats x = exponential(load<Floats>(scores + i) - peak);
+    const Floats x = exponential(load<Floats>(scores + i) - max_score);
     sums += x;
     store(scores + i, x);
   }
-  const float factor = 1.f / total(sums);
-  for (int i = 0; i < size; ++i) scores[i] *= factor;
+  const float factor = 1.f / sum_lanes(sums);
+  for (int i = 0; i < size; ++i) {
+    scores[i] *= factor;
+  }
 }
 
-template <int R = kMaxQueries>
-void attend(const Queries& q) {
-  if constexpr (R > 1)
-    if (q.count < R) return attend<R - 1>(q);
-
-  const auto first_visible = [&](int r) {
-    return q.window && q.positions[r] >= q.window ? q.positions[r] - q.window + 1 : 0;
-  };
-  const int begin = first_visible(0) / kPage * kPage, end = q.positions[R - 1] + 1;
-  const int size = (end - begin + kPage - 1) / kPage * kPage;
-
-  __builtin_memset(q.scores, 0, sizeof(float) * R * size);
-  for (int token = begin; token < end; token += kPage) {
-    const uint16_t* keys = q.keys + q.pages[token / kPage] * q.dim * kPage;
-    add_product<R>(q.vectors, q.dim, keys, kPage, q.dim, q.scores + token - begin, size);
+// Count steps down until it equals queries.count, so that the loops over queries have a constant length.
+template <int Count = kMaxQueries>
+void attend(const Queries& queries) {
+  if constexpr (Count > 1) {
+    if (queries.count < Count) {
+      attend<Count - 1>(queries);
+      return;
+    }
   }
-  for (int r = 0; r < R; ++r)
-    softmax(q.scores + r * size, size, first_visible(r) - begin, q.positions[r] + 1 - begin, q.softcap);
 
-  __builtin_memset(q.out, 0, sizeof(float) * R * q.padded_dim);
-  for (int token = begin; token < end; token += kPage) {
-    const uint16_t* values = q.values + q.pages[token / kPage] * kPage * q.padded_dim;
-    for (int d = 0; d < q.padded_dim; d += kPage)
-      add_product<R>(q.scores + token - begin, size, values + d, q.padded_dim, least(kPage, end - token), q.out + d,
-                     q.padded_dim);
+  // The first position in the sliding window of query r.
+  const auto first_visible = [&](int r) {
+    if (queries.window != 0 && queries.positions[r] >= queries.window) {
+      return queries.positions[r] - queries.window + 1;
+    }
+    return 0;
+  };
+  const int begin = first_visible(0) / kPageSize * kPageSize;
+  const int end = queries.positions[Count - 1] + 1;
+  const int row_size = (end - begin + kPageSize - 1) / kPageSize * kPageSize;
+
+  __builtin_memset(queries.scores, 0, sizeof(float) * Count * row_size);
+  for (int token = begin; token < end; token += kPageSize) {
+    const uint16_t* keys = queries.keys + queries.pages[token / kPageSize] * queries.dim * kPageSize;
+    float* scores = queries.scores + token - begin;
+    add_page_product<Count>(queries.vectors, queries.dim, keys, kPageSize, queries.dim, scores, row_size);
+  }
+
+  for (int r = 0; r < Count; ++r) {
+    float* scores = queries.scores + r * row_size;
+    softmax(scores, row_size, first_visible(r) - begin, queries.positions[r] + 1 - begin, queries.softcap);
+  }
+
+  __builtin_memset(queries.out, 0, sizeof(float) * Count * queries.padded_dim);
+  for (int token = begin; token < end; token += kPageSize) {
+    const uint16_t* values = queries.values + queries.pages[token / kPageSize] * kPageSize * queries.padded_dim;
+    for (int d = 0; d < queries.padded_dim; d += kPageSize) {
+      const float* probabilities = queries.scores + token - begin;
+      const int page_tokens = min(kPageSize, end - token);
+      add_page_product<Count>(probabilities, row_size, values + d, queries.padded_dim, page_tokens, queries.out + d,
+                              queries.padded_dim);
+    }
   }
 }

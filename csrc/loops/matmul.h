@@ -1,157 +1,262 @@
 // Packed weights times int8 activations. Each lane of a vector belongs to one weight row.
+//
+// Each file in isa/ defines Dot4, for codes of up to 4 bits, and Dot8, for wider ones. Both have four functions:
+//   vectors(tokens)                      how many vectors of weight rows a tile of that many tokens holds in registers
+//   start(offset)                        the accumulator at the start of a run
+//   accumulate(sum, codes, activations)  adds the products of one quad
+//   finish(sum)                          the accumulator as int32
 #pragma once
 
-constexpr int kWordBytes = 4 * kPanel;
-constexpr int kQuads = kRun / 4;
+constexpr int kWordBytes = 4 * kPanelRows;  // one word of each row of a panel
+constexpr int kCacheLineBytes = 64;
 // A core with AVX-512 uses codes up sooner, so it must ask further ahead. These suit a Zen 5 and a Zen 3.
 constexpr int kPrefetchBytes = kLanes == 16 ? 4608 : 1152;
-constexpr uint32_t kEachByte = 0x01010101;
 
-// Four columns of each row, one a byte. Zero is 8 in codes of up to 4 bits, and 128 in wider ones.
+// Reads codes of Bits bits from their planes (see Panel in kernels.h).
 template <int Bits>
 struct Planes {
+  // Four columns of each row, one in each byte, moved so that kNibbleZero or kByteZero stands for zero.
   static INLINE Ints quad(const uint8_t* codes, int index) {
     Words bytes = {};
-    int done = 0;
-    UNROLLED for (int width = 8; width; width /= 2) {
-      if (!(Bits & width)) continue;
-      const Words plane = load<Words>(codes + (done + index * width / 8) * kWordBytes) >> (index * width % 8);
-      bytes |= (plane & ((1 << width) - 1) * kEachByte) << done;
-      done += width;
+    int done_bits = 0;
+    UNROLLED for (int width = 8; width != 0; width /= 2) {
+      if (!(Bits & width)) {
+        continue;
+      }
+      const int word = done_bits + index * width / 8;
+      const Words plane = load<Words>(codes + word * kWordBytes) >> (index * width % 8);
+      const uint32_t mask = ((1 << width) - 1) * kEachByte;
+      bytes |= (plane & mask) << done_bits;
+      done_bits += width;
     }
-    return (Ints)(bytes + ((Bits <= 4 ? 8 : 128) - (1 << (Bits - 1))) * kEachByte);
+    constexpr int kStoredZero = 1 << (Bits - 1);
+    constexpr int kZero = Bits <= 4 ? kNibbleZero : kByteZero;
+    return (Ints)(bytes + (kZero - kStoredZero) * kEachByte);
   }
 };
 using Bytes = Planes<8>;
 using Nibbles = Planes<4>;
 
+// The quads of a run that share a weight scale: all of them, or one half.
 struct WholeRun {
-  static constexpr int begin = 0, end = kQuads;
-  static INLINE int32_t offset(const Run& run) { return run.offset; }
+  static constexpr int kBegin = 0;
+  static constexpr int kEnd = kQuadsPerRun;
+
+  static INLINE int32_t offset(const Run& run) {
+    return run.offset;
+  }
 };
 
-// These go only with Dot8, whose offsets are plain sums wherever it uses them.
-template <int Index>
-struct HalfRun {
-  static constexpr int begin = Index * kQuads / 2, end = begin + kQuads / 2;
-  static INLINE int32_t offset(const Run& run) { return Index ? (uint32_t)run.offset - run.first_half : run.first_half; }
+// The halves go only with Dot8, whose offsets are plain sums wherever it uses them.
+struct FirstHalf {
+  static constexpr int kBegin = 0;
+  static constexpr int kEnd = kQuadsPerRun / 2;
+
+  static INLINE int32_t offset(const Run& run) {
+    return run.first_half_offset;
+  }
 };
 
-// Adds one run of R activation rows to the sums of a whole panel.
-template <class Dot, class Codes, class Part, int R>
+struct SecondHalf {
+  static constexpr int kBegin = kQuadsPerRun / 2;
+  static constexpr int kEnd = kQuadsPerRun;
+
+  static INLINE int32_t offset(const Run& run) {
+    return (uint32_t)run.offset - run.first_half_offset;
+  }
+};
+
+// Multiplies one run of each of Tokens tokens by a whole panel, and adds the results to sums[token][kPanelRows].
+template <class Dot, class Codes, class Part, int Tokens>
 INLINE void add_tile(const uint8_t* codes, const float* scales, const Run* runs, float* sums) {
-  constexpr int C = Dot::vectors(R);
-  _Pragma("GCC unroll 1") for (int first = 0; first < kPanel; first += C * kLanes) {
-    Ints dots[R][C];
-    UNROLLED for (int r = 0; r < R; ++r) UNROLLED for (int c = 0; c < C; ++c)
-      dots[r][c] = Dot::start(Part::offset(runs[r]));
-    UNROLLED for (int q = Part::begin; q < Part::end; ++q) {
-      Ints weights[C];
-      UNROLLED for (int c = 0; c < C; ++c) weights[c] = Codes::quad(codes + 4 * (first + c * kLanes), q);
-      UNROLLED for (int r = 0; r < R; ++r) {
-        const Ints four = load<int32_t>(runs[r].values + 4 * q) + Ints{};
-        UNROLLED for (int c = 0; c < C; ++c) dots[r][c] = Dot::step(dots[r][c], weights[c], four);
+  constexpr int kVectors = Dot::vectors(Tokens);
+  NOT_UNROLLED for (int first_row = 0; first_row < kPanelRows; first_row += kVectors * kLanes) {
+    Ints dots[Tokens][kVectors];
+    UNROLLED for (int t = 0; t < Tokens; ++t) {
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        dots[t][v] = Dot::start(Part::offset(runs[t]));
       }
     }
-    UNROLLED for (int r = 0; r < R; ++r) UNROLLED for (int c = 0; c < C; ++c) {
-      const int row = first + c * kLanes;
-      const Floats dot = __builtin_convertvector(Dot::finish(dots[r][c]), Floats);
-      float* sum = sums + r * kPanel + row;
-      store(sum, load<Floats>(sum) + dot * (load<Floats>(scales + row) * runs[r].scale));
+    UNROLLED for (int quad = Part::kBegin; quad < Part::kEnd; ++quad) {
+      Ints weights[kVectors];
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        weights[v] = Codes::quad(codes + 4 * (first_row + v * kLanes), quad);
+      }
+      UNROLLED for (int t = 0; t < Tokens; ++t) {
+        const Ints activations = splat_int(load<int32_t>(runs[t].values + 4 * quad));
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
+          dots[t][v] = Dot::accumulate(dots[t][v], weights[v], activations);
+        }
+      }
+    }
+    UNROLLED for (int t = 0; t < Tokens; ++t) {
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        const int row = first_row + v * kLanes;
+        const Floats dot = __builtin_convertvector(Dot::finish(dots[t][v]), Floats);
+        float* sum = sums + t * kPanelRows + row;
+        store(sum, load<Floats>(sum) + dot * (load<Floats>(scales + row) * runs[t].scale));
+      }
     }
     // Keeps the compiler from hoisting every broadcast out of this loop and spilling them.
     asm volatile("" ::: "memory");
   }
 }
 
-template <class Dot, class Codes, class Part = WholeRun, int R = kTileRows>
-INLINE void add_rows(const uint8_t* codes, const float* scales, const Run* runs, int rows, float* sums) {
-  for (; rows >= R; rows -= R, runs += R, sums += R * kPanel) add_tile<Dot, Codes, Part, R>(codes, scales, runs, sums);
-  if constexpr (R > 1)
-    if (rows) add_rows<Dot, Codes, Part, R - 1>(codes, scales, runs, rows, sums);
-}
-
-// One copy of the tiles serves every format that is unpacked first.
-template <class Dot, class Part = WholeRun>
-__attribute__((noinline)) void add_bytes(const uint8_t* bytes, const float* scales, const Run* runs, int rows,
-                                         float* sums) {
-  add_rows<Dot, Bytes, Part>(bytes, scales, runs, rows, sums);
-}
-
-// `scales` is followed by the extras.
-void add_zero_points(const float* scales, const Run* runs, int count, int rows, float* sums) {
-  for (int r = 0; r < rows; ++r, sums += kPanel) {
-    float total = 0;
-    for (int run = 0; run < count; ++run) total += runs[run * rows + r].sum;
-    UNROLLED for (int i = 0; i < kPanel; i += kLanes)
-      store(sums + i, load<Floats>(sums + i) + load<Floats>(scales + i) * load<Floats>(scales + kPanel + i) * total);
+// Covers any number of tokens with whole tiles, and then one smaller tile.
+template <class Dot, class Codes, class Part = WholeRun, int TileTokens = kTileTokens>
+INLINE void add_tokens(const uint8_t* codes, const float* scales, const Run* runs, int tokens, float* sums) {
+  while (tokens >= TileTokens) {
+    add_tile<Dot, Codes, Part, TileTokens>(codes, scales, runs, sums);
+    tokens -= TileTokens;
+    runs += TileTokens;
+    sums += TileTokens * kPanelRows;
+  }
+  if constexpr (TileTokens > 1) {
+    if (tokens != 0) {
+      add_tokens<Dot, Codes, Part, TileTokens - 1>(codes, scales, runs, tokens, sums);
+    }
   }
 }
 
-// Calls add(codes, scales, runs) for each run of the panel.
+// Not inlined, so that one copy of the tiles serves every format that is unpacked to bytes first.
+template <class Dot, class Part = WholeRun>
+NOINLINE void add_bytes(const uint8_t* bytes, const float* scales, const Run* runs, int tokens, float* sums) {
+  add_tokens<Dot, Bytes, Part>(bytes, scales, runs, tokens, sums);
+}
+
+// Adds what one group's zero points contribute. They follow the scales in `scales`.
+void add_zero_points(const float* scales, const Run* runs, int runs_per_group, int tokens, float* sums) {
+  const float* zeros = scales + kPanelRows;
+  for (int token = 0; token < tokens; ++token) {
+    float activation_sum = 0;
+    for (int run = 0; run < runs_per_group; ++run) {
+      activation_sum += runs[run * tokens + token].sum;
+    }
+    UNROLLED for (int i = 0; i < kPanelRows; i += kLanes) {
+      store(sums + i, load<Floats>(sums + i) + load<Floats>(scales + i) * load<Floats>(zeros + i) * activation_sum);
+    }
+    sums += kPanelRows;
+  }
+}
+
+// Calls add_run(codes, scales, runs) for each run of the panel, and adds the zero points of each group.
 // The two halves of the panel take turns: a core draws more from memory through two streams than through one.
-template <int Bits, class Add>
-INLINE void for_each_run(const Panel& panel, const Run* activations, int rows, float* sums, Add add) {
-  constexpr int run_bytes = Bits * kWordBytes;
-  const int groups = panel.runs / panel.runs_per_group, half = (groups + 1) / 2;
-  const int numbers = panel.extra == Extra::kNone ? kPanel : 2 * kPanel;
-  const size_t group_bytes = 2 * numbers + size_t(panel.runs_per_group) * run_bytes;
-  alignas(64) float scales[2 * kPanel];
-  for (int first = 0; first < half; ++first) {
-    for (int group = first; group < groups; group += half) {
+template <int Bits, class AddRun>
+INLINE void for_each_run(const Panel& panel, const Run* activations, int tokens, float* sums, AddRun add_run) {
+  constexpr int kRunBytes = Bits * kWordBytes;
+  constexpr int kFp16Bytes = 2;
+  const int groups = panel.runs / panel.runs_per_group;
+  const int half = (groups + 1) / 2;
+  const int qparams = panel.extra == Extra::kNone ? kPanelRows : 2 * kPanelRows;
+  const size_t group_bytes = kFp16Bytes * qparams + size_t(panel.runs_per_group) * kRunBytes;
+  alignas(64) float scales[2 * kPanelRows];  // a group's scales, and then its extras
+
+  for (int turn = 0; turn < half; ++turn) {
+    for (int group = turn; group < groups; group += half) {
       const uint8_t* bytes = panel.bytes + group * group_bytes;
       // At the end of its half, the second stream runs on into the next panel. The first skips to that one's middle.
-      const uint8_t* end = panel.bytes + (group < half ? half : groups) * group_bytes;
-      const size_t skipped = group < half ? groups * group_bytes : 0;
-      const auto ahead = [&] { return bytes + kPrefetchBytes + (bytes + kPrefetchBytes >= end ? skipped : 0); };
-      const Run* runs = activations + size_t(group) * panel.runs_per_group * rows;
-      for (float* out = scales; out < scales + numbers; out += kPanel, bytes += 2 * kPanel) {
-        UNROLLED for (int i = 0; i < 2 * kPanel; i += 64) __builtin_prefetch(ahead() + i);
-        UNROLLED for (int i = 0; i < kPanel; i += kLanes) store(out + i, from_fp16(bytes + 2 * i));
+      const bool is_first_stream = group < half;
+      const int end_group = is_first_stream ? half : groups;
+      const uint8_t* stream_end = panel.bytes + end_group * group_bytes;
+      const size_t skip = is_first_stream ? groups * group_bytes : 0;
+      // Written as one expression, GCC gives each prefetch a constant offset. Split in two, it spills the offsets.
+      const auto prefetch_start = [&] {
+        return bytes + kPrefetchBytes + (bytes + kPrefetchBytes >= stream_end ? skip : 0);
+      };
+      const Run* runs = activations + size_t(group) * panel.runs_per_group * tokens;
+
+      for (float* out = scales; out < scales + qparams; out += kPanelRows) {
+        UNROLLED for (int i = 0; i < kFp16Bytes * kPanelRows; i += kCacheLineBytes) {
+          __builtin_prefetch(prefetch_start() + i);
+        }
+        UNROLLED for (int i = 0; i < kPanelRows; i += kLanes) {
+          store(out + i, from_fp16(bytes + kFp16Bytes * i));
+        }
+        bytes += kFp16Bytes * kPanelRows;
       }
-      if (panel.extra == Extra::kZeros) add_zero_points(scales, runs, panel.runs_per_group, rows, sums);
-      for (int run = panel.runs_per_group; run--; bytes += run_bytes, runs += rows) {
-        UNROLLED for (int i = 0; i < run_bytes; i += 64) __builtin_prefetch(ahead() + i);
-        add(bytes, scales, runs);
+      if (panel.extra == Extra::kZeros) {
+        add_zero_points(scales, runs, panel.runs_per_group, tokens, sums);
+      }
+      for (int remaining = panel.runs_per_group; remaining != 0; --remaining) {
+        UNROLLED for (int i = 0; i < kRunBytes; i += kCacheLineBytes) {
+          __builtin_prefetch(prefetch_start() + i);
+        }
+        add_run(bytes, scales, runs);
+        bytes += kRunBytes;
+        runs += tokens;
       }
     }
   }
 }
 
-template <class Quad>
-INLINE void unpack(const uint8_t* codes, uint8_t* bytes, Quad quad) {
-  for (int i = 0; i < kWordBytes; i += sizeof(Ints))
-    UNROLLED for (int q = 0; q < kQuads; ++q) store(bytes + q * kWordBytes + i, quad(codes + i, q));
+// Writes one run of a panel in the layout of 8-bit codes.
+template <class ReadQuad>
+INLINE void unpack(const uint8_t* codes, uint8_t* bytes, ReadQuad read_quad) {
+  for (int i = 0; i < kWordBytes; i += sizeof(Ints)) {
+    UNROLLED for (int quad = 0; quad < kQuadsPerRun; ++quad) {
+      store(bytes + quad * kWordBytes + i, read_quad(codes + i, quad));
+    }
+  }
 }
 
+// Bits steps down until it equals panel.bits, so that every shift and mask is a constant.
 template <int Bits = 8>
-void multiply_integers(const Panel& panel, const Run* activations, int rows, float* sums) {
-  if constexpr (Bits > 2)
-    if (panel.bits < Bits) return multiply_integers<Bits - 1>(panel, activations, rows, sums);
+void multiply_integers(const Panel& panel, const Run* activations, int tokens, float* sums) {
+  if constexpr (Bits > 2) {
+    if (panel.bits < Bits) {
+      multiply_integers<Bits - 1>(panel, activations, tokens, sums);
+      return;
+    }
+  }
 
-  for_each_run<Bits>(panel, activations, rows, sums, [=](const uint8_t* codes, const float* scales, const Run* runs) {
-    if constexpr (Bits == 8) return add_rows<Dot8, Bytes>(codes, scales, runs, rows, sums);
-    if constexpr (Bits == 4)  // One tile reads each code once, and so unpacks in its registers.
-      if (rows <= kTileRows) return add_rows<Dot4, Nibbles>(codes, scales, runs, rows, sums);
-    alignas(64) uint8_t bytes[kPanel * kRun];
-    unpack(codes, bytes, [](const uint8_t* at, int q) { return Planes<Bits>::quad(at, q); });
-    (Bits <= 4 ? add_bytes<Dot4> : add_bytes<Dot8>)(bytes, scales, runs, rows, sums);
-  });
+  const auto add_run = [=](const uint8_t* codes, const float* scales, const Run* runs) {
+    if constexpr (Bits == 8) {
+      add_tokens<Dot8, Bytes>(codes, scales, runs, tokens, sums);
+      return;
+    }
+    if constexpr (Bits == 4) {
+      // One tile reads each code once, and so unpacks in its registers.
+      if (tokens <= kTileTokens) {
+        add_tokens<Dot4, Nibbles>(codes, scales, runs, tokens, sums);
+        return;
+      }
+    }
+    const auto read_quad = [](const uint8_t* words, int quad) {
+      return Planes<Bits>::quad(words, quad);
+    };
+    alignas(64) uint8_t bytes[kPanelRows * kRunSize];
+    unpack(codes, bytes, read_quad);
+    if constexpr (Bits <= 4) {
+      add_bytes<Dot4>(bytes, scales, runs, tokens, sums);
+    } else {
+      add_bytes<Dot8>(bytes, scales, runs, tokens, sums);
+    }
+  };
+  for_each_run<Bits>(panel, activations, tokens, sums, add_run);
 }
 
-void multiply_table(const Panel& panel, const Run* activations, int rows, float* sums) {
+// For 4-bit codes that index a table of int8, such as NF4 and FP4.
+void multiply_table(const Panel& panel, const Run* activations, int tokens, float* sums) {
   alignas(16) uint8_t table[16];
   __builtin_memcpy(table, panel.table, sizeof table);
-  for_each_run<4>(panel, activations, rows, sums, [&](const uint8_t* codes, const float* scales, const Run* runs) {
-    alignas(64) uint8_t bytes[kPanel * kRun];
-    unpack(codes, bytes, [&](const uint8_t* at, int q) { return look_up(table, Nibbles::quad(at, q)); });
-    if (panel.extra != Extra::kHalves) return add_bytes<Dot8>(bytes, scales, runs, rows, sums);
-    add_bytes<Dot8, HalfRun<0>>(bytes, scales, runs, rows, sums);
-    add_bytes<Dot8, HalfRun<1>>(bytes, scales + kPanel, runs, rows, sums);
-  });
+  const auto add_run = [&](const uint8_t* codes, const float* scales, const Run* runs) {
+    const auto read_quad = [&](const uint8_t* words, int quad) {
+      return look_up(table, Nibbles::quad(words, quad));
+    };
+    alignas(64) uint8_t bytes[kPanelRows * kRunSize];
+    unpack(codes, bytes, read_quad);
+    if (panel.extra != Extra::kHalves) {
+      add_bytes<Dot8>(bytes, scales, runs, tokens, sums);
+    } else {
+      add_bytes<Dot8, FirstHalf>(bytes, scales, runs, tokens, sums);
+      add_bytes<Dot8, SecondHalf>(bytes, scales + kPanelRows, runs, tokens, sums);
+    }
+  };
+  for_each_run<4>(panel, activations, tokens, sums, add_run);
 }
 
-void multiply(const Panel& panel, const Run* activations, int rows, float* sums) {
-  __builtin_memset(sums, 0, sizeof(float) * kPanel * rows);
-  (panel.table ? multiply_table : multiply_integers<>)(panel, activations, rows, sums);
+void multiply(const Panel& panel, const Run* activations, int tokens, float* sums) {
+  __builtin_memset(sums, 0, sizeof(float) * kPanelRows * tokens);
+  const auto multiply_codes = panel.table ? multiply_table : multiply_integers<>;
+  multiply_codes(panel, activations, tokens, sums);
 }

@@ -1,59 +1,90 @@
 // Rounds a group of columns with error feedback under each candidate scale, and keeps the best for each row.
 #pragma once
 
-constexpr int kSearchVectors = 8;  // rows in flight, enough to hide the latency of a multiply-add
+constexpr int kSearchVectors = 8;  // vectors of rows in flight, enough to hide the latency of a multiply-add
+constexpr int kRowsInFlight = kSearchVectors * kLanes;
 
-template <bool kFloat>
-INLINE Floats nearest_level(const Search& s, Floats x, Floats zero) {
-  const Floats low = s.low - zero, high = s.high - zero;
-  x = select(x < low, low, select(x > high, high, x));
-  if (!kFloat) return (x + kRounder) - kRounder;
-  const Floats power = (Floats)((Words)x & 0x7f800000);
-  const Floats rounder = select(power < s.least_normal, splat(s.least_normal), power) * (s.spacing * kRounder);
+// The nearest level of the grid, less the zero point.
+template <bool IsFloatGrid>
+INLINE Floats nearest_level(const Search& group, Floats x, Floats zero) {
+  const Floats low = group.low - zero;
+  const Floats high = group.high - zero;
+  const Floats below_high = select(x > high, high, x);
+  x = select(x < low, low, below_high);
+  if constexpr (!IsFloatGrid) {
+    return (x + kRounder) - kRounder;
+  }
+  const Floats power = (Floats)((Words)x & kExponentMask);
+  const Floats normal_power = select(power < group.min_normal, splat(group.min_normal), power);
+  const Floats rounder = normal_power * (group.spacing * kRounder);
   return (x + rounder) - rounder;
 }
 
-template <bool kFloat>
-void search_rows(const Search& s, int first, float* scratch) {
-  constexpr int V = kSearchVectors, kWidth = V * kLanes;
-  Floats least_loss[V];
-  for (int candidate = 0; candidate < s.candidates; ++candidate) {
-    const size_t at = (size_t)candidate * s.rows + first;
-    Floats scale[V], inverse[V], loss[V] = {};
-    UNROLLED for (int v = 0; v < V; ++v) inverse[v] = 1.f / (scale[v] = load<Floats>(s.scales + at + v * kLanes));
+// Searches kRowsInFlight rows. `scratch` holds the current candidate's levels, as [columns][kRowsInFlight].
+template <bool IsFloatGrid>
+void search_rows(const Search& group, int first_row, float* scratch) {
+  Floats min_loss[kSearchVectors];
+  for (int candidate = 0; candidate < group.candidates; ++candidate) {
+    const size_t candidate_offset = (size_t)candidate * group.rows + first_row;
+    Floats scale[kSearchVectors];
+    Floats inverse[kSearchVectors];
+    Floats loss[kSearchVectors] = {};
+    UNROLLED for (int v = 0; v < kSearchVectors; ++v) {
+      scale[v] = load<Floats>(group.scales + candidate_offset + v * kLanes);
+      inverse[v] = 1.f / scale[v];
+    }
 
-    for (int column = 0; column < s.columns; ++column) {
-      const size_t place = (size_t)column * s.rows + first;
-      const float* lower = s.lower + (size_t)column * s.columns;
-      Floats x[V];
-      UNROLLED for (int v = 0; v < V; ++v) x[v] = load<Floats>(s.aims + place + v * kLanes) * inverse[v];
-      for (int earlier = 0; earlier < column; ++earlier) {
-        UNROLLED for (int v = 0; v < V; ++v) x[v] -= lower[earlier] * load<Floats>(scratch + earlier * kWidth + v * kLanes);
+    // Round each column, after subtracting what the earlier ones became.
+    for (int column = 0; column < group.columns; ++column) {
+      const size_t column_offset = (size_t)column * group.rows + first_row;
+      const float* lower = group.lower + (size_t)column * group.columns;
+      Floats x[kSearchVectors];
+      UNROLLED for (int v = 0; v < kSearchVectors; ++v) {
+        x[v] = load<Floats>(group.targets + column_offset + v * kLanes) * inverse[v];
       }
-      UNROLLED for (int v = 0; v < V; ++v) {
-        Floats level = nearest_level<kFloat>(s, x[v], s.zeros ? load<Floats>(s.zeros + at + v * kLanes) : Floats{});
-        if (s.keep) level *= load<Floats>(s.keep + place + v * kLanes);
-        loss[v] += s.importance[column] * (x[v] - level) * (x[v] - level);
-        store(scratch + column * kWidth + v * kLanes, level);
+      for (int earlier = 0; earlier < column; ++earlier) {
+        UNROLLED for (int v = 0; v < kSearchVectors; ++v) {
+          x[v] -= lower[earlier] * load<Floats>(scratch + earlier * kRowsInFlight + v * kLanes);
+        }
+      }
+      UNROLLED for (int v = 0; v < kSearchVectors; ++v) {
+        const Floats zero = group.zeros ? load<Floats>(group.zeros + candidate_offset + v * kLanes) : Floats{};
+        Floats level = nearest_level<IsFloatGrid>(group, x[v], zero);
+        if (group.keep) {
+          level *= load<Floats>(group.keep + column_offset + v * kLanes);
+        }
+        loss[v] += group.importance[column] * (x[v] - level) * (x[v] - level);
+        store(scratch + column * kRowsInFlight + v * kLanes, level);
       }
     }
 
-    for (int v = 0; v < V; ++v) {
-      const int row = first + v * kLanes;
-      const Floats own = loss[v] * scale[v] * scale[v];
-      const Ints better = candidate ? own < least_loss[v] : ~Ints{};
-      least_loss[v] = candidate ? select(better, own, least_loss[v]) : own;
-      store(s.best + row, select(better, splat(candidate), load<Floats>(s.best + row)));
-      for (int column = 0; column < s.columns; ++column) {
-        float* levels = s.levels + (size_t)column * s.rows + row;
-        store(levels, select(better, load<Floats>(scratch + column * kWidth + v * kLanes), load<Floats>(levels)));
+    // Keep this candidate for the rows where it is the first, or the best so far.
+    for (int v = 0; v < kSearchVectors; ++v) {
+      const int row = first_row + v * kLanes;
+      const Floats scaled_loss = loss[v] * scale[v] * scale[v];
+      Ints is_better = ~Ints{};
+      if (candidate == 0) {
+        min_loss[v] = scaled_loss;
+      } else {
+        is_better = scaled_loss < min_loss[v];
+        min_loss[v] = select(is_better, scaled_loss, min_loss[v]);
+      }
+      store(group.best + row, select(is_better, splat(candidate), load<Floats>(group.best + row)));
+      for (int column = 0; column < group.columns; ++column) {
+        float* best_levels = group.levels + (size_t)column * group.rows + row;
+        const Floats levels = load<Floats>(scratch + column * kRowsInFlight + v * kLanes);
+        store(best_levels, select(is_better, levels, load<Floats>(best_levels)));
       }
     }
   }
 }
 
-void search(const Search& s, int first, float* scratch) {
-  for (int row = first; row < first + kSearchRows; row += kSearchVectors * kLanes) {
-    s.spacing ? search_rows<true>(s, row, scratch) : search_rows<false>(s, row, scratch);
+void search(const Search& group, int first_row, float* scratch) {
+  for (int row = first_row; row < first_row + kSearchRows; row += kRowsInFlight) {
+    if (group.spacing != 0) {
+      search_rows<true>(group, row, scratch);
+    } else {
+      search_rows<false>(group, row, scratch);
+    }
   }
 }

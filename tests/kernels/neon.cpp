@@ -1,6 +1,7 @@
-// Prints the largest relative difference of each NEON kernel from the portable one, which other tests hold to torch.
+// Prints the relative difference of each NEON kernel from the portable one, which other tests compare with torch.
 #include <cmath>
 #include <cstdio>
+#include <numeric>
 #include <random>
 
 #include "block.h"
@@ -8,54 +9,126 @@
 using namespace snugfit;
 using Floats = std::vector<float>;
 
-std::mt19937 chance;
+std::mt19937 rng;
 
 Floats normals(size_t size) {
   Floats values(size);
-  for (float& value : values) value = std::normal_distribution<float>()(chance);
+  for (float& value : values) {
+    value = std::normal_distribution<float>()(rng);
+  }
   return values;
 }
 
-template <class Run>
-void compare(const char* name, size_t size, Run run) {
-  Floats ours(size), theirs(size);
-  run(Cpu{&neon_kernels, 1}, ours.data());
-  run(Cpu{&portable_kernels, 1}, theirs.data());
-  double error = 0, norm = 0;
-  for (size_t i = 0; i < size; ++i) error += std::pow(ours[i] - theirs[i], 2), norm += std::pow(theirs[i], 2);
+std::vector<uint8_t> random_bytes(size_t size) {
+  std::vector<uint8_t> bytes(size);
+  for (uint8_t& byte : bytes) {
+    byte = rng();
+  }
+  return bytes;
+}
+
+template <class Kernel>
+void compare(const char* name, size_t size, Kernel run) {
+  Floats actual(size);
+  Floats expected(size);
+  run(Cpu{&neon_kernels, 1}, actual.data());
+  run(Cpu{&portable_kernels, 1}, expected.data());
+  double error = 0;
+  double norm = 0;
+  for (size_t i = 0; i < size; ++i) {
+    error += std::pow(actual[i] - expected[i], 2);
+    norm += std::pow(expected[i], 2);
+  }
   std::printf("%s %g\n", name, std::sqrt(error / norm));
 }
 
 void compare_matmul(int bits, Extra extra, bool has_table, int tokens) {
-  const int rows = 70, columns = 128;
-  std::vector<uint8_t> codes(rows * columns), table(16), bytes(1 << 16);
-  std::vector<uint16_t> scales(rows * 8);
-  for (uint8_t& code : codes) code = chance();
-  for (uint8_t& value : table) value = chance();
-  for (uint16_t& scale : scales) scale = 0x3800 | (chance() & 0x87ff);
-  const Floats x = normals(tokens * columns), multipliers = normals(rows), bias = normals(rows);
-  const int runs_per_group = extra == Extra::kHalves ? 1 : 2;
-  const Matrix matrix{bits, rows, columns, 4 / runs_per_group, runs_per_group, extra, bytes.data(),
-                      has_table ? table.data() : nullptr, nullptr, multipliers.data(), bias.data()};
-  matrix.fill({&portable_kernels, 1}, codes.data(), columns * bits / 8, scales.data());
-  compare("matmul", tokens * rows, [&](const Cpu& cpu, float* out) { project(cpu, {matrix}, {x.data()}, tokens, {out}); });
+  constexpr int kRows = 70;
+  constexpr int kColumns = 128;
+  const std::vector<uint8_t> codes = random_bytes(kRows * kColumns);
+  const std::vector<uint8_t> table = random_bytes(16);
+  std::vector<uint16_t> qparams(kRows * 8);
+  for (uint16_t& qparam : qparams) {
+    qparam = 0x3800 | (rng() & 0x87ff);  // fp16 of either sign, from 0.5 to 2
+  }
+  const Floats x = normals(tokens * kColumns);
+  const Floats multipliers = normals(kRows);
+  const Floats bias = normals(kRows);
+  std::vector<uint8_t> panels(1 << 16);
+
+  Matrix matrix{};
+  matrix.bits = bits;
+  matrix.rows = kRows;
+  matrix.columns = kColumns;
+  matrix.runs_per_group = extra == Extra::kHalves ? 1 : 2;
+  matrix.groups = kColumns / kRunSize / matrix.runs_per_group;
+  matrix.extra = extra;
+  matrix.bytes = panels.data();
+  matrix.table = has_table ? table.data() : nullptr;
+  matrix.multipliers = multipliers.data();
+  matrix.bias = bias.data();
+  matrix.fill(Cpu{&portable_kernels, 1}, codes.data(), kColumns * bits / 8, qparams.data());
+  compare("matmul", tokens * kRows, [&](const Cpu& cpu, float* out) {
+    project(cpu, {matrix}, Input{x.data()}, tokens, Output{out});
+  });
+}
+
+void compare_activations(const Floats& x) {
+  constexpr int kSize = 99;
+  compare("silu_and_mul", kSize, [&](const Cpu& cpu, float* out) {
+    cpu.kernels->silu_and_mul(&x[0], &x[kSize], kSize, out);
+  });
+  compare("rms_norm", kSize, [&](const Cpu& cpu, float* out) {
+    cpu.kernels->rms_norm(&x[0], &x[kSize], 1e-6f, kSize, out);
+  });
+}
+
+void compare_attention(const Floats& qkv, int tokens) {
+  Attention attention{};
+  attention.heads = 3;
+  attention.kv_heads = 1;
+  attention.dim = 48;
+  attention.window = 20;
+  attention.scale = 0.2f;
+  attention.softcap = 5;
+  attention.pages = 2;
+  std::vector<uint16_t> keys(attention.pages * kPageSize * attention.dim);
+  std::vector<uint16_t> values(attention.pages * kPageSize * attention.padded_dim());
+  attention.keys = keys.data();
+  attention.values = values.data();
+
+  const std::vector<int64_t> query_starts{0, tokens};
+  const std::vector<int64_t> page_table{0, 1};
+  std::vector<int64_t> positions(tokens);
+  std::iota(positions.begin(), positions.end(), 0);
+  BatchMetadata metadata{};
+  metadata.tokens = tokens;
+  metadata.sequences = 1;
+  metadata.page_table_width = page_table.size();
+  metadata.query_starts = query_starts.data();
+  metadata.positions = positions.data();
+  metadata.slot_mapping = positions.data();
+  metadata.page_table = page_table.data();
+
+  compare("attention", tokens * attention.heads * attention.dim, [&](const Cpu& cpu, float* out) {
+    attend(cpu, attention, metadata, qkv.data(), out);
+  });
 }
 
 int main() {
   for (int tokens : {1, 2, 5, 13}) {
-    for (int bits = 2; bits <= 8; ++bits) compare_matmul(bits, bits % 2 ? Extra::kZeros : Extra::kNone, false, tokens);
-    for (Extra extra : {Extra::kNone, Extra::kHalves}) compare_matmul(4, extra, true, tokens);
+    for (int bits = 2; bits <= 8; ++bits) {
+      const Extra extra = bits % 2 == 1 ? Extra::kZeros : Extra::kNone;
+      compare_matmul(bits, extra, /*has_table=*/false, tokens);
+    }
+    for (Extra extra : {Extra::kNone, Extra::kHalves}) {
+      compare_matmul(4, extra, /*has_table=*/true, tokens);
+    }
   }
 
-  const Floats x = normals(40 * 240);
-  compare("gate", 99, [&](const Cpu& cpu, float* out) { cpu.kernels->gate(&x[0], &x[99], 99, out); });
-  compare("norm", 99, [&](const Cpu& cpu, float* out) { cpu.kernels->normalize(&x[0], &x[99], 1e-6f, 99, out); });
-
-  std::vector<int64_t> places(40), starts{0, 40}, pages{0, 1};
-  for (int i = 0; i < 40; ++i) places[i] = i;
-  std::vector<uint16_t> keys(2 * kPage * 48), values(2 * kPage * 64);
-  compare("attention", 40 * 3 * 48, [&](const Cpu& cpu, float* out) {
-    attend(cpu, {3, 1, 48, 20, 0.2f, 5, 2, keys.data(), values.data()},
-           {40, 1, 2, starts.data(), places.data(), places.data(), pages.data()}, x.data(), out);
-  });
+  constexpr int kTokens = 40;
+  constexpr int kQkvWidth = 240;
+  const Floats x = normals(kTokens * kQkvWidth);
+  compare_activations(x);
+  compare_attention(x, kTokens);
 }

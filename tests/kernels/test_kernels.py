@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import settings as tries
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import snugfit
@@ -18,6 +17,7 @@ from snugfit.kernels.cpu.kernels import CpuKernels, PackedLinear, instruction_se
 from snugfit.kernels.cpu.products import Int16Matrix
 from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
 from snugfit.kernels.reference import ReferenceKernels
+from snugfit.utils.units import ceil_div
 from snugfit.weights import DenseWeight, IntegerWeight
 from tests.helpers.matrices import KINDS, of_kind, random_weight
 from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model, random_ids, relative_error
@@ -36,12 +36,12 @@ def several_threads():
 
 def on_the_int8_grid(tokens, columns):
     """Activations that int8 holds exactly, so that any difference from the reference is a fault."""
-    runs = torch.randint(-127, 128, (tokens, -(-columns // 32), 32)).float()
+    runs = torch.randint(-127, 128, (tokens, ceil_div(columns, 32), 32)).float()
     runs[..., 0] = 127
     return (runs * torch.rand(*runs.shape[:2], 1)).flatten(1)[:, :columns]
 
 
-def both(isa, weight, bias, x):
+def native_and_reference(isa, weight, bias, x):
     layer = CpuKernels(isa).linear(weight, bias)
     assert isinstance(layer, PackedLinear)
     unpacked = torch.cat([chunk.dequantize() for chunk in layer.stored.row_chunks(1)])
@@ -59,25 +59,28 @@ def both(isa, weight, bias, x):
     tokens=st.integers(1, 14) | st.sampled_from([71, 72, 73, 150]),
     scale=st.sampled_from([1e-9, 0.01, 1e6]),
 )
-@tries(max_examples=120)
+@settings(max_examples=120)
 def test_linear_equals_the_reference_on_odd_shapes(isa, bits, zeros, rows, grouping, tokens, scale):
     torch.manual_seed(rows)
     weight = random_weight(bits, rows, *grouping, scale, zeros)
     bias = torch.randn(rows) * scale if rows % 2 else None
-    actual, expected = both(isa, weight, bias, on_the_int8_grid(tokens, weight.shape[1]))
+    actual, expected = native_and_reference(isa, weight, bias, on_the_int8_grid(tokens, weight.shape[1]))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=scale * 2**bits * 0.01)
 
 
 @every_isa
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("tokens", [1, 5, 75])
-def test_every_kind_of_weight_runs_natively_on_its_own_values(isa, kind, tokens):
+def test_every_kind_of_weight_runs_natively_on_its_unpacked_values(isa, kind, tokens):
     torch.manual_seed(0)
-    weight, bias = of_kind(kind, 150, 384), torch.randn(150) / 9
-    layer, x = CpuKernels(isa).linear(weight, bias), torch.randn(tokens, weight.shape[1]).sign()
-    held = torch.cat([chunk.dequantize() for chunk in layer.stored.row_chunks(1)])
-    assert isinstance(layer, PackedLinear) and relative_error(layer(x), x @ held.T + bias) < 1e-5
-    assert relative_error(held, weight.dequantize()) < (0.007 if kind.startswith(("nf4", "fp8")) else 1e-6)
+    weight = of_kind(kind, 150, 384)
+    bias = torch.randn(150) / 9
+    layer = CpuKernels(isa).linear(weight, bias)
+    x = torch.randn(tokens, weight.shape[1]).sign()
+    unpacked = torch.cat([chunk.dequantize() for chunk in layer.stored.row_chunks(1)])
+    assert isinstance(layer, PackedLinear)
+    assert relative_error(layer(x), x @ unpacked.T + bias) < 1e-5
+    assert relative_error(unpacked, weight.dequantize()) < (0.007 if kind.startswith(("nf4", "fp8")) else 1e-6)
 
 
 @every_isa
@@ -86,13 +89,15 @@ def test_native_experts_give_what_they_give_one_by_one(isa, family, tmp_path, mo
     monkeypatch.setenv("SNUGFIT_ISA", isa)
     source = make_model(tmp_path, family, **(FAMILIES | MOE_FAMILIES)[family])
     model = snugfit.load(source, device="cpu", load_in_4bit=True)
-    assert all(block.fast is not block.module for block in model._engine.runner.model.blocks) != ("deepseek" in family)
+    is_fused = all(block.fast is not block.module for block in model._engine.runner.model.blocks)
+    assert is_fused == ("deepseek" not in family)
     for name in ("fuse_experts", "fuse"):
         monkeypatch.setattr(f"snugfit.model.placed.{name}", lambda block, *_: block)
-    actual, expected = (
-        one.logits(random_ids(90)) for one in (model, snugfit.load(source, device="cpu", load_in_4bit=True))
-    )
-    assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.9) < 0.02
+    unfused = snugfit.load(source, device="cpu", load_in_4bit=True)
+    actual = model.logits(random_ids(90))
+    expected = unfused.logits(random_ids(90))
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.quantile(0.9) < 0.02
 
 
 @every_isa
@@ -102,56 +107,77 @@ def test_extreme_codes_and_activations_do_not_saturate(isa, bits, tokens):
     levels = torch.tensor([[-(2 ** (bits - 1))], [2 ** (bits - 1) - 1]]).expand(2, 256)
     weight = IntegerWeight.from_levels(levels, torch.ones(2, 2).bfloat16(), bits)
     for sign in (1, -1):
-        assert torch.equal(*both(isa, weight, None, torch.full((tokens, 256), sign * 127.0)))
+        actual, expected = native_and_reference(isa, weight, None, torch.full((tokens, 256), sign * 127.0))
+        assert torch.equal(actual, expected)
 
 
 @every_isa
 def test_rounding_activations_costs_under_one_percent(isa):
     torch.manual_seed(0)
-    assert relative_error(*both(isa, random_weight(4, 130, 4, 64), None, torch.randn(2, 5, 256))) < 0.01
+    actual, expected = native_and_reference(isa, random_weight(4, 130, 4, 64), None, torch.randn(2, 5, 256))
+    assert relative_error(actual, expected) < 0.01
 
 
 @every_isa
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_non_finite_activations_reach_their_own_row_and_no_other(isa, bad):
     x = torch.randn(3, 64)
-    x[1, 40], x[2] = bad, 0
-    actual, _ = both(isa, random_weight(4, 10, 2, 32), None, x)
-    assert actual[0].isfinite().all() and not actual[1].isfinite().any() and not actual[2].any()
+    x[1, 40] = bad
+    x[2] = 0
+    actual, _ = native_and_reference(isa, random_weight(4, 10, 2, 32), None, x)
+    assert actual[0].isfinite().all()
+    assert not actual[1].isfinite().any()
+    assert not actual[2].any()
 
 
 @every_isa
 @given(
     kv_heads=st.integers(1, 3),
-    sharing=st.integers(1, 7),
+    queries_per_kv=st.integers(1, 7),
     dim=st.sampled_from([6, 32, 48, 80, 128]),
     window=st.none() | st.integers(1, 70),
     softcap=st.sampled_from([None, 0.7, 50.0]),
     sequences=st.lists(st.tuples(st.integers(1, 90), st.integers(1, 40)), min_size=1, max_size=3),
 )
-def test_paged_attention_equals_the_reference_on_odd_shapes(isa, kv_heads, sharing, dim, window, softcap, sequences):
+def test_paged_attention_equals_the_reference_on_odd_shapes(
+    isa, kv_heads, queries_per_kv, dim, window, softcap, sequences
+):
     torch.manual_seed(dim)
-    settings = AttentionParams(kv_heads * sharing, dim**-0.5, window, softcap)
-    tables = torch.randperm(15).view(3, 5).tolist()
-    paths = CpuKernels(isa), ReferenceKernels(torch.bfloat16)
-    caches = [KVCache.empty(kv_heads, 15, dim, torch.bfloat16, CPU) for _ in paths]
-    for cache in caches:  # what a page held before must not matter
-        cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
-    first = [Span(0, cached, pages) for (cached, _), pages in zip(sequences, tables, strict=False)]
-    second = [Span(cached, cached + new, pages) for (cached, new), pages in zip(sequences, tables, strict=False)]
-    third = [Span(span.end, span.end + 1, span.pages) for span in second]
-    for step in (BatchMetadata(spans, CPU) for spans in (first, second, third)):
-        qkv = [torch.randn(len(step.positions), heads, dim) for heads in (settings.heads, kv_heads, kv_heads)]
-        actual, expected = (path.attend(*qkv, settings, c, step) for path, c in zip(paths, caches, strict=True))
+    params = AttentionParams(kv_heads * queries_per_kv, dim**-0.5, window, softcap)
+    page_tables = torch.randperm(15).view(3, 5).tolist()
+    prefill = []
+    next_chunk = []
+    decode = []
+    for (cached, new), pages in zip(sequences, page_tables, strict=False):
+        prefill.append(Span(0, cached, pages))
+        next_chunk.append(Span(cached, cached + new, pages))
+        decode.append(Span(cached + new, cached + new + 1, pages))
+
+    native_cache = KVCache.empty(kv_heads, 15, dim, torch.bfloat16, CPU)
+    reference_cache = KVCache.empty(kv_heads, 15, dim, torch.bfloat16, CPU)
+    for cache in (native_cache, reference_cache):  # what a page held before must not matter
+        cache.keys.fill_(torch.nan)
+        cache.values.fill_(torch.nan)
+
+    for spans in (prefill, next_chunk, decode):
+        metadata = BatchMetadata(spans, CPU)
+        tokens = len(metadata.positions)
+        query = torch.randn(tokens, params.heads, dim)
+        key = torch.randn(tokens, kv_heads, dim)
+        value = torch.randn(tokens, kv_heads, dim)
+        actual = CpuKernels(isa).attend(query, key, value, params, native_cache, metadata)
+        expected = ReferenceKernels(torch.bfloat16).attend(query, key, value, params, reference_cache, metadata)
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.skipif("avx2" not in instruction_sets(), reason="only AVX2 has it")
-@given(rows=st.integers(1, 110), columns=st.integers(1, 110), depth=st.integers(1, 300), turned=st.booleans())
-def test_rounded_products_are_close_on_odd_shapes_and_never_overflow(rows, columns, depth, turned):
-    cpu = native_cpu("avx2")[1]
-    a, b = (torch.randn(depth, n).T if turned else torch.randn(n, depth) for n in (rows, columns))
-    a[0], b[0] = 3.0, -5.0
+@given(rows=st.integers(1, 110), columns=st.integers(1, 110), depth=st.integers(1, 300), transposed=st.booleans())
+def test_rounded_products_are_close_on_odd_shapes_and_never_overflow(rows, columns, depth, transposed):
+    _, cpu = native_cpu("avx2")
+    a = torch.randn(depth, rows).T if transposed else torch.randn(rows, depth)
+    b = torch.randn(depth, columns).T if transposed else torch.randn(columns, depth)
+    a[0] = 3.0
+    b[0] = -5.0
     left = Int16Matrix(a, cpu)
     assert relative_error(left.add_product(torch.ones(rows, columns), Int16Matrix(b, cpu)), 1 + a @ b.T) < 5e-4
     assert relative_error(left.add_product(torch.zeros(rows, rows), left).triu(), (a @ a.T).triu()) < 5e-4
@@ -160,7 +186,8 @@ def test_rounded_products_are_close_on_odd_shapes_and_never_overflow(rows, colum
 
 
 def test_a_float_weight_of_several_uneven_chunks_gives_the_plain_product_and_gradient():
-    values, x = torch.randn(2500, 1000).bfloat16(), torch.randn(3, 1000)
+    values = torch.randn(2500, 1000).bfloat16()
+    x = torch.randn(3, 1000)
     layer = ReferenceKernels(torch.float32).linear(DenseWeight(values), None)
     assert relative_error(layer(x), x @ values.float().T) < 1e-5
     (gradient,) = torch.autograd.grad(layer(x.requires_grad_()).sum(), x)
@@ -168,15 +195,22 @@ def test_a_float_weight_of_several_uneven_chunks_gives_the_plain_product_and_gra
 
 
 @pytest.mark.parametrize("has_bfloat16", [False, True])
-def test_a_prompt_is_rounded_to_bfloat16_only_on_a_cpu_that_has_it(monkeypatch, has_bfloat16):
+def test_prefill_is_rounded_to_bfloat16_only_on_a_cpu_that_has_it(monkeypatch, has_bfloat16):
     monkeypatch.setattr("snugfit.kernels.cpu.kernels.has_fast_bfloat16", lambda: has_bfloat16)
-    values, bias, x = torch.randn(96, 256).bfloat16(), torch.randn(96).bfloat16(), torch.randn(20, 256)
+    values = torch.randn(96, 256).bfloat16()
+    bias = torch.randn(96).bfloat16()
+    x = torch.randn(20, 256)
     error = relative_error(CpuKernels().linear(DenseWeight(values), bias)(x), x @ values.float().T + bias)
-    assert 1e-4 < error < 1e-2 if has_bfloat16 else error < 1e-5
+    if has_bfloat16:
+        assert 1e-4 < error < 1e-2
+    else:
+        assert error < 1e-5
 
 
 def test_python_and_native_code_agree_on_their_sizes():
-    assert (PAGE_SIZE, PANEL_ROWS, ACTIVATION_GROUP_SIZE) == (_native.PAGE, _native.PANEL, _native.RUN)
+    assert PAGE_SIZE == _native.PAGE_SIZE
+    assert PANEL_ROWS == _native.PANEL_ROWS
+    assert ACTIVATION_GROUP_SIZE == _native.RUN_SIZE
 
 
 def test_the_instruction_set_can_be_chosen_and_a_wrong_one_is_refused(compressed, monkeypatch):
@@ -193,12 +227,18 @@ def test_a_packed_layer_is_no_larger_than_its_stored_weight():
     assert CpuKernels().pack(weight).panels.nbytes == weight.nbytes == 128 * 256 * 4.25 / 8
 
 
+@pytest.mark.qemu
 def test_neon_equals_the_portable_kernels_under_qemu(tmp_path):
-    if not (shutil.which(compiler := "aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("qemu and a compiler for Arm are not installed")
+    compiler = "aarch64-linux-gnu-g++"
+    if not (shutil.which(compiler) and shutil.which("qemu-aarch64")):
+        reason = "qemu and a compiler for Arm are not installed"
+        if os.environ.get("CI"):
+            pytest.fail(reason)
+        pytest.skip(reason)
     native = Path(__file__).parents[2] / "csrc"
     sources = [native / f"{name}.cpp" for name in ("matrix", "project", "attention", "isa/portable", "isa/neon")]
     flags = ["-O1", "-static", "-std=c++17", "-march=armv8.2-a+dotprod", "-I", native, "-o", tmp_path / "neon"]
     subprocess.run([compiler, *flags, Path(__file__).with_name("neon.cpp"), *sources], check=True)
     lines = subprocess.check_output(["qemu-aarch64", tmp_path / "neon"], text=True).splitlines()
-    assert len(lines) == 39 and all(float(line.split()[1]) < 1e-5 for line in lines)
+    assert len(lines) == 39
+    assert all(float(line.split()[1]) < 1e-5 for line in lines)

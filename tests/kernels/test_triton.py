@@ -17,32 +17,42 @@ from tests.helpers.gpu_cases import ATTENTIONS, attention_error, experts_error, 
 from tests.helpers.matrices import KINDS, of_kind
 from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model, random_ids, relative_error
 
-SIZES = [
-    (1, 1152),
-    (19, 512),
-    (130, 384),
-]  # a last tile that is partial, columns that are split, and two tiles of tokens
+# Tokens and columns that give a partial last tile, split columns, and two tiles of tokens.
+SIZES = [(1, 1152), (19, 512), (130, 384)]
 CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
 def _quicker_interpreter(monkeypatch):
-    """It patches its language again for each function that a kernel calls. Once a launch and module is enough."""
-    patch, launch, patched = interpreter._patch_lang, interpreter.InterpretedFunction.run, set()
+    """The interpreter patches its language for each function that a kernel calls. Once a launch and module will do."""
+    patch = interpreter._patch_lang
+    launch = interpreter.InterpretedFunction.run
+    patched = set()
 
     def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch(function)
-        return None
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
 
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda *a, **k: patched.clear() or launch(*a, **k))
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", launch_afresh)
+
+
+def run_without_interpreter(module):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", module]
+    return subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, text=True, capture_output=True)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_matmul_equals_the_reference(kind):
-    assert all(linear_error(kind, 13, columns, tokens, torch.float16, CPU) < 2e-3 for tokens, columns in SIZES)
+    for tokens, columns in SIZES:
+        assert linear_error(kind, 13, columns, tokens, torch.float16, CPU) < 2e-3
 
 
 @pytest.mark.parametrize("kind", ["int4 zeros", "int4 shuffled", "nvfp4"])
@@ -59,46 +69,87 @@ def test_attention_equals_the_reference(case, monkeypatch):
 @pytest.mark.parametrize("fault", [lambda x, weight: x.new_ones(len(x), 8), lambda *_: 1 / 0])
 def test_a_kernel_that_is_wrong_is_named_once_and_not_used(monkeypatch, caplog, fault):
     monkeypatch.setattr("snugfit.kernels.triton.kernels.multiply", fault)
-    kernels, weight, x = TritonKernels(torch.float16), of_kind("int4", 8, 128), torch.randn(1, 128).half()
-    assert all(relative_error(kernels.linear(weight, None)(x), x.float() @ weight.dequantize().T) < 2e-3 for _ in "ab")
-    assert caplog.text.count("The GPU kernel for IntegerWeight of (8, 128)") == 1 and not kernels.can_replay
+    kernels = TritonKernels(torch.float16)
+    weight = of_kind("int4", 8, 128)
+    x = torch.randn(1, 128).half()
+    for _ in range(2):
+        assert relative_error(kernels.linear(weight, None)(x), x.float() @ weight.dequantize().T) < 2e-3
+    assert caplog.text.count("The GPU kernel for IntegerWeight of (8, 128)") == 1
+    assert not kernels.can_replay
+
+
+def test_running_out_of_memory_does_not_mark_a_kernel_as_bad():
+    kernels = TritonKernels(torch.float16)
+    expected = torch.ones(4)
+    result = torch.ones(4)
+
+    def out_of_memory():
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError):
+        kernels.checked(("matmul",), fast=out_of_memory, slow=lambda: expected)
+    assert kernels.can_replay
+    assert not kernels.slow_paths.sentences
+    assert kernels.checked(("matmul",), fast=lambda: result, slow=lambda: expected) is result
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "deepseek_v2", "qwen3_moe", "phi3"])
 def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkeypatch, caplog, family):
     replays = []
+    launch_config = matmul.launch_config
 
-    def record(compute):  # as a graph does, it runs the first step's work again on whatever the inputs now hold
+    def capture(compute):  # as a graph does, a replay runs the first step again on whatever the inputs now hold
         output = compute()
-        return SimpleNamespace(replay=lambda: replays.append(output.copy_(compute()))), output
+        graph = SimpleNamespace(replay=lambda: replays.append(output.copy_(compute())))
+        return graph, output
+
+    def large_tiles(layout, tokens):  # the interpreter is slow for each program, whatever its size
+        return launch_config(layout, tokens) | {"BLOCK_N": 512}
 
     make_model(tmp_path, family, **(FAMILIES | MOE_FAMILIES)[family])
-    judge = snugfit.load(tmp_path, dtype="float32", load_in_8bit=True)
-    monkeypatch.setattr("snugfit.engine.cuda_graphs.GraphCapturer", lambda _: SimpleNamespace(capture=record))
+    reference = snugfit.load(tmp_path, dtype="float32", load_in_8bit=True)
+    monkeypatch.setattr("snugfit.engine.cuda_graphs.GraphCapturer", lambda _: SimpleNamespace(capture=capture))
     monkeypatch.setattr("snugfit.kernels.triton.attention._MAX_SPLITS", 1)
-    for module in (matmul, experts):  # the interpreter is slow for each program, whatever its size
-        monkeypatch.setattr(module, "tiling", lambda *case, real=matmul.tiling: real(*case) | {"BN": 512})
+    monkeypatch.setattr(matmul, "launch_config", large_tiles)
+    monkeypatch.setattr(experts, "launch_config", large_tiles)
     monkeypatch.setattr("snugfit.model.placed.kernels_for", lambda _, dtype, *__: TritonKernels(dtype))
     model = snugfit.load(tmp_path, dtype="float16", load_in_8bit=True)
-    model._engine.scheduler.max_batched_tokens = 30  # the prompt, then single tokens across the border of a page
-    ids, step = random_ids(34), model._engine.step
-    model._engine.step = lambda: (step(), setattr(model._engine.scheduler, "step_tokens", 1))[0]
-    assert relative_error(model.logits(ids)[0, 30:], judge.logits(ids)[0, 30:]) < 0.01
-    assert len(replays) == 4 and "slow" not in caplog.text
+
+    # One prefill, and then single tokens across the border of a page.
+    scheduler = model._engine.scheduler
+    scheduler.max_batched_tokens = 30
+    step = model._engine.step
+
+    def step_then_decode():
+        result = step()
+        scheduler.max_batched_tokens = 1
+        return result
+
+    model._engine.step = step_then_decode
+    ids = random_ids(34)
+    assert relative_error(model.logits(ids)[0, 30:], reference.logits(ids)[0, 30:]) < 0.01
+    assert len(replays) == 4
+    assert "slow" not in caplog.text
 
 
 def test_every_kernel_compiles_for_sm_90():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compile_ahead"]
-    compiled = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True).split()
-    assert set(compiled) == {
-        "one_token",
-        "many_tokens",
-        "each_choice",
-        "each_expert",
-        "paged",
-        "join_splits",
-        "normalize",
-        "gate",
-        "rotate",
+    process = run_without_interpreter("tests.kernels.compile_ahead")
+    assert process.returncode == 0, process.stderr
+    assert set(process.stdout.split()) == {
+        "gemv_kernel",
+        "gemm_kernel",
+        "moe_gemv_kernel",
+        "moe_gemm_kernel",
+        "paged_attention_kernel",
+        "merge_splits_kernel",
+        "add_rms_norm_kernel",
+        "silu_and_mul_kernel",
+        "rope_and_cache_kernel",
     }
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")
+def test_the_checks_on_a_real_gpu_pass():
+    process = run_without_interpreter("tests.gpu_check")
+    assert process.returncode == 0, process.stdout + process.stderr

@@ -1,1 +1,1 @@
-"""Linear layers and attention behind one interface: `reference` in torch, `cpu` in C++ and `gpu` in Triton."""
+"""Linear layers and attention behind one interface: `reference` in torch, `cpu` in C++ and `triton` for GPUs."""

@@ -1,10 +1,12 @@
-RUN: int
-PANEL: int
-PAGE: int
+"""The bindings in csrc/module.cpp. A tensor is passed as its address, and 0 stands for no tensor."""
+
+RUN_SIZE: int
+PANEL_ROWS: int
+PAGE_SIZE: int
 SEARCH_ROWS: int
-LINES: int
-DEPTH: int
-LINES_BYTES: int
+INT16_TILE_ROWS: int
+INT16_TILE_DEPTH: int
+INT16_TILE_BYTES: int
 THREADED: bool
 
 class Kernels:
@@ -18,13 +20,24 @@ class Norm:
 
 class Matrix:
     def __init__(
-        self, bits: int, rows: int, columns: int, groups: int, runs_per_group: int, extra: int, *addresses: int
+        self,
+        bits: int,
+        rows: int,
+        columns: int,
+        groups: int,
+        runs_per_group: int,
+        extra: int,
+        panels: int,
+        table: int,
+        order: int,
+        multipliers: int,
+        bias: int,
     ) -> None: ...
-    def fill(self, cpu: Cpu, codes: int, row_bytes: int, scales: int) -> None: ...
+    def fill(self, cpu: Cpu, codes: int, row_bytes: int, qparams: int) -> None: ...
 
-class Factor:
-    def __init__(self, lines: int, depth: int, packed: int) -> None: ...
-    def pack(self, cpu: Cpu, x: int, line_stride: int, depth_stride: int) -> None: ...
+class Int16Matrix:
+    def __init__(self, rows: int, depth: int, tiles: int) -> None: ...
+    def pack(self, cpu: Cpu, x: int, row_stride: int, depth_stride: int) -> None: ...
 
 class Expert:
     def __init__(self, gate_up: list[Matrix], down: list[Matrix]) -> None: ...
@@ -32,13 +45,22 @@ class Expert:
 class Router:
     def __init__(self, weight: int, top_k: int, renormalizes: bool) -> None: ...
 
-class Mixture:
+class MoE:
     def __init__(self, experts: list[Expert]) -> None: ...
-    def forward(self, cpu: Cpu, x: int, *routing_then_out: int) -> None: ...
+    def forward(
+        self, cpu: Cpu, x: int, tokens: int, top_k: int, topk_ids: int, topk_weights: int, out: int
+    ) -> None: ...
 
-class Step:
+class BatchMetadata:
     def __init__(
-        self, tokens: int, sequences: int, table_width: int, starts: int, positions: int, slots: int, table: int
+        self,
+        tokens: int,
+        sequences: int,
+        page_table_width: int,
+        query_starts: int,
+        positions: int,
+        slot_mapping: int,
+        page_table: int,
     ) -> None: ...
 
 class Attention:
@@ -56,13 +78,28 @@ class Attention:
     ) -> None: ...
 
 class Block:
-    def __init__(self, *parts: Norm | list[Matrix] | Mixture | Router | float) -> None: ...
+    def __init__(
+        self,
+        attention_norm: Norm,
+        query_norm: Norm,
+        key_norm: Norm,
+        mlp_norm: Norm,
+        qkv: list[Matrix],
+        out: list[Matrix],
+        mlp: MoE,
+        router: Router,
+        residual_multiplier: float,
+    ) -> None: ...
     def forward(
-        self, cpu: Cpu, attention: Attention, step: Step, cos: int, sin: int, rotary_dim: int, hidden: int
+        self, cpu: Cpu, attention: Attention, metadata: BatchMetadata, cos: int, sin: int, rotary_dim: int, hidden: int
     ) -> None: ...
 
 def supported_kernels() -> list[Kernels]: ...
-def add_product(cpu: Cpu, a: Factor, b: Factor, upper: bool, out: int) -> None: ...
+def add_product(cpu: Cpu, a: Int16Matrix, b: Int16Matrix, upper: bool, out: int) -> None: ...
 def project(cpu: Cpu, matrices: list[Matrix], x: int, tokens: int, out: int) -> None: ...
-def attend(cpu: Cpu, attention: Attention, step: Step, qkv: int, out: int) -> None: ...
-def search(cpu: Cpu, columns: int, rows: int, candidates: int, tensors: list[int], grid: tuple[float, ...]) -> None: ...
+def attend(cpu: Cpu, attention: Attention, metadata: BatchMetadata, qkv: int, out: int) -> None: ...
+def search(cpu: Cpu, columns: int, rows: int, candidates: int, tensors: list[int], grid: tuple[float, ...]) -> None:
+    """`tensors` are targets, keep, lower, importance, scales, zeros, levels and best, as in csrc/kernels.h.
+
+    `grid` is low, high, spacing and min_normal.
+    """

@@ -1,4 +1,4 @@
-"""Which kernels a device gets."""
+"""Chooses the kernels for a device."""
 
 import os
 from importlib.util import find_spec
@@ -14,10 +14,10 @@ from snugfit.utils.slow_path_log import SlowPathLog
 NO_TRITON_VARIABLE = "SNUGFIT_NO_TRITON"
 
 
-def kernels_for(device: torch.device, dtype: torch.dtype, is_stated: bool, slow_paths: SlowPathLog) -> Kernels:
-    """`is_stated` says that the user chose the dtype. What follows from the dtype is in the plan already."""
+def kernels_for(device: torch.device, dtype: torch.dtype, dtype_is_explicit: bool, slow_paths: SlowPathLog) -> Kernels:
+    """Reports why a device gets slow kernels, unless the reason is the dtype, which the plan reports already."""
     if device.type == "cpu":
-        if is_stated:
+        if dtype_is_explicit:
             return ReferenceKernels(dtype)
         if not _native.THREADED:
             slow_paths.report("The native kernels use one thread: snugfit was built without OpenMP.")

@@ -1,4 +1,4 @@
-"""What a set of kernels provides, and the paged cache that they share."""
+"""What a set of kernels provides, and the paged KV cache that all of them use."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from snugfit.config.constants import PAGE_SIZE
+from snugfit.utils.units import ceil_div
 from snugfit.weights import Weight
 
 
@@ -23,27 +24,29 @@ class AttentionParams:
 
 @dataclass(frozen=True)
 class KVCache:
-    keys: Tensor  # [heads, pages, dim, PAGE]: transposed, so that one vector holds many tokens' scores
-    values: Tensor  # [heads, pages, PAGE, dim rounded up to PAGE]
-    scales: tuple[float, float] = (1.0, 1.0)  # of keys and values in FP8
+    """One layer's pages."""
+
+    keys: Tensor  # [heads, pages, dim, PAGE_SIZE]: transposed, so that one vector holds many tokens' scores
+    values: Tensor  # [heads, pages, PAGE_SIZE, dim rounded up to a multiple of PAGE_SIZE]
+    scales: tuple[float, float] = (1.0, 1.0)  # of the keys and of the values, in an FP8 cache
 
     @classmethod
     def empty(cls, heads: int, pages: int, dim: int, dtype: torch.dtype, device: torch.device) -> "KVCache":
-        return cls(
-            torch.empty(heads, pages, dim, PAGE_SIZE, dtype=dtype, device=device),
-            torch.empty(heads, pages, PAGE_SIZE, dim + -dim % PAGE_SIZE, dtype=dtype, device=device),
-        )
+        padded_dim = ceil_div(dim, PAGE_SIZE) * PAGE_SIZE
+        keys = torch.empty(heads, pages, dim, PAGE_SIZE, dtype=dtype, device=device)
+        values = torch.empty(heads, pages, PAGE_SIZE, padded_dim, dtype=dtype, device=device)
+        return cls(keys, values)
 
     @classmethod
     def for_mla(cls, pages: int, dim: int, rank: int, dtype: torch.dtype, device: torch.device) -> "KVCache":
-        """One head, whose values are the start of its keys."""
+        """A cache of one head, whose values are a view of the first `rank` elements of its keys."""
         keys = torch.empty(1, pages, dim, PAGE_SIZE, dtype=dtype, device=device)
         return cls(keys, keys[:, :, :rank].mT)
 
 
 @dataclass(frozen=True)
 class Span:
-    """The positions of one sequence that a step computes, and the pages that hold that sequence."""
+    """The positions of one sequence that a forward pass computes, and the pages that hold that sequence."""
 
     start: int
     end: int
@@ -54,30 +57,39 @@ class BatchMetadata:
     """The tokens of one forward pass, sequence after sequence, with no padding."""
 
     def __init__(self, spans: list[Span], device: torch.device, min_pages: int = 0) -> None:
-        self.spans, self.max_seq_len = spans, max(span.end for span in spans)
+        self.spans = spans
+        self.max_seq_len = max(span.end for span in spans)
         self.max_query_len = max(span.end - span.start for span in spans)
-        starts, positions, slots = [0], [], []
+
+        query_starts = [0]
+        positions = []
+        slots = []
         for span in spans:
             for position in range(span.start, span.end):
                 positions.append(position)
                 slots.append(span.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
-            starts.append(len(positions))
-        width = max(len(span.pages) for span in spans)
-        table = [span.pages + [0] * (width - len(span.pages)) for span in spans]
-        self.query_starts, self.positions, self.slot_mapping, self.page_table = (
-            torch.tensor(values, device=device) for values in (starts, positions, slots, table)
-        )
-        if min_pages > width:
-            self.page_table = pad(self.page_table, (0, min_pages - width))
+            query_starts.append(len(positions))
+        self.query_starts = torch.tensor(query_starts, device=device)
+        self.positions = torch.tensor(positions, device=device)
+        self.slot_mapping = torch.tensor(slots, device=device)
+
+        max_pages = max(len(span.pages) for span in spans)
+        page_table = [span.pages + [0] * (max_pages - len(span.pages)) for span in spans]
+        self.page_table = torch.tensor(page_table, device=device)
+        if min_pages > max_pages:
+            self.page_table = pad(self.page_table, (0, min_pages - max_pages))
 
     @property
     def tensors(self) -> list[Tensor]:
         return [self.query_starts, self.positions, self.slot_mapping, self.page_table]
 
 
-Stages = Sequence[Sequence[nn.Module]]  # linear layers in order of use. Those of a stage read the same input.
-RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]  # given the tokens, and the router's choices and weights
-Block = Callable[[Tensor, Tensor, Tensor, AttentionParams, KVCache, BatchMetadata], Tensor]  # given tokens, cos and sin
+# Linear layers in the order of use. The layers of one stage read the same input.
+Stages = Sequence[Sequence[nn.Module]]
+# Takes the hidden states, the router's top-k expert ids and their weights.
+RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
+# Takes the hidden states, RoPE's cos and sin, and what attention needs.
+Block = Callable[[Tensor, Tensor, Tensor, AttentionParams, KVCache, BatchMetadata], Tensor]
 
 
 class Norm(NamedTuple):
@@ -87,7 +99,7 @@ class Norm(NamedTuple):
 
 class MoE(NamedTuple):
     module: nn.Module  # the router and the experts
-    experts: RunExperts | None  # as these kernels run them
+    experts: RunExperts | None  # what `Kernels.experts` returned for them
     router: Tensor
     top_k: int
     renormalizes: bool
@@ -102,37 +114,43 @@ class PlainBlock(NamedTuple):
     mlp_norm: Norm
     attention: Stages
     mlp: Stages | MoE
-    residual: float  # multiplies what is added
+    residual: float  # multiplies what attention and the MLP add
 
 
 class Kernels(ABC):
     name: str
     cache_dtype: torch.dtype
-    can_fuse = False  # blocks and experts
+    can_fuse = False  # whether `experts` and `block` may return something
 
     @property
     def can_replay(self) -> bool:
-        """Whether a step's work depends on its tensors alone, as a CUDA graph needs."""
+        """Whether a forward pass depends on its tensors alone, as a CUDA graph needs."""
         return False
 
     @abstractmethod
     def pack(self, weight: Weight) -> Weight:
-        """In the form that these kernels compute from."""
+        """Returns the weight in the layout that these kernels compute from."""
 
     @abstractmethod
     def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
-        """It keeps the packed weight as `stored`, and copies nothing that was packed already."""
+        """Returns a layer that keeps the packed weight as `stored`. A weight that is packed already is not copied."""
 
     @abstractmethod
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams, cache: KVCache, step: BatchMetadata
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        params: AttentionParams,
+        cache: KVCache,
+        metadata: BatchMetadata,
     ) -> Tensor:
-        """Stores the keys and values, then attends. Inputs and result are [tokens, heads, dim]."""
+        """Stores the keys and values, then attends. The inputs and the result are [tokens, heads, dim]."""
 
     def experts(self, experts: Sequence[Stages], one_by_one: RunExperts) -> RunExperts | None:
-        """A faster way to run SiLU-gated experts, if there is one. Those of other ranks have no stages."""
+        """Returns a faster way to run SiLU-gated experts, if there is one. Other ranks' experts have no stages."""
         return None
 
     def block(self, plain: PlainBlock) -> Block | None:
-        """The block fused, if these kernels can do that. It may change the tokens in place."""
+        """Returns the fused block, if these kernels have one. It may change the hidden states in place."""
         return None

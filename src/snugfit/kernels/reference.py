@@ -12,6 +12,34 @@ from snugfit.kernels.interface import AttentionParams, BatchMetadata, Kernels, K
 from snugfit.weights import DenseWeight, Weight
 
 _FLOAT8 = torch.float8_e4m3fn
+_FLOAT8_MAX = torch.finfo(_FLOAT8).max
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.cache_dtype = dtype
+
+    def pack(self, weight: Weight) -> Weight:
+        """Converts a float weight to the compute dtype, unless that would make it larger."""
+        if isinstance(weight, DenseWeight) and weight.values.itemsize >= self.cache_dtype.itemsize:
+            return DenseWeight(weight.dequantize(self.cache_dtype))
+        return weight
+
+    def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
+        return Linear(weight, bias)
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        params: AttentionParams,
+        cache: KVCache,
+        metadata: BatchMetadata,
+    ) -> Tensor:
+        return paged_attention(query, key, value, params, cache, metadata)
 
 
 class Linear(nn.Module):
@@ -25,124 +53,146 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.stored, DenseWeight) and self.stored.values.dtype == x.dtype:
             return linear(x, self.stored.values, self.bias)
-        out = torch.cat(list(map(partial(linear, x), self._chunks(x))), -1)
+        # Unlike a loop variable, `map` frees each chunk before the next is made.
+        out = torch.cat(list(map(partial(linear, x), self._weight_chunks(x))), -1)
         return out if self.bias is None else out.add_(self.bias)
 
-    def _chunks(self, x: Tensor) -> Iterator[Tensor]:
-        elements = chunk_elements(not x.is_cpu)
+    def _weight_chunks(self, x: Tensor) -> Iterator[Tensor]:
+        """Yields the weight's rows in the dtype of `x`."""
+        elements = chunk_elements(on_gpu=not x.is_cpu)
         if not isinstance(self.stored, DenseWeight) or x.requires_grad:
-            return (rows.dequantize(x.dtype) for rows in self.stored.row_chunks(elements))
-        # All share one buffer, small enough for the heap: fresh pages would cost more than the conversion.
-        parts = [rows.values for rows in self.stored.row_chunks(elements // 2)]
-        buffer = x.new_empty(parts[0].shape)
-        return (buffer[: len(part)].copy_(part) for part in parts)
+            for rows in self.stored.row_chunks(elements):
+                yield rows.dequantize(x.dtype)
+            return
+        # All chunks reuse one buffer, small enough for the heap: fresh pages would cost more than the conversion.
+        chunks = [rows.values for rows in self.stored.row_chunks(elements // 2)]
+        buffer = x.new_empty(chunks[0].shape)
+        for chunk in chunks:
+            yield buffer[: len(chunk)].copy_(chunk)
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams) -> Tensor:
-    """One whole sequence, as [tokens, heads, dim]."""
-    if settings.softcap is not None or len(key) > (settings.window or len(key)):
-        return _in_chunks(query, key, value, settings)
-    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-    sharing = query.shape[1] // key.shape[1]  # with enable_gqa, float32 on CUDA would build every score at once
-    key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
-    return scaled_dot_product_attention(query, key, value, is_causal=True, scale=settings.scale)[0].transpose(0, 1)
-
-
-def _by_page(cache: KVCache, value_dim: int) -> tuple[Tensor, Tensor]:
-    """All keys and values, as [pages, PAGE, heads, dim]."""
-    return cache.keys.permute(1, 3, 0, 2), cache.values.permute(1, 2, 0, 3)[..., :value_dim]
-
-
-def store(key: Tensor, value: Tensor, cache: KVCache, step: BatchMetadata) -> None:
-    places = step.slot_mapping // PAGE_SIZE, step.slot_mapping % PAGE_SIZE
-    for own, new, scale in zip(_by_page(cache, value.shape[-1]), (key, value), cache.scales, strict=True):
-        if own.dtype == _FLOAT8:
-            new = (new / scale).clamp_(-torch.finfo(_FLOAT8).max, torch.finfo(_FLOAT8).max)
-        own[places] = new.to(own.dtype)
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+    """Attention over one whole sequence, without a KV cache. The inputs and the result are [tokens, heads, dim]."""
+    if params.softcap is not None or (params.window and len(key) > params.window):
+        return _attend_in_chunks(query, key, value, params)
+    # With enable_gqa in place of the repeats, float32 on CUDA would build every score at once.
+    queries_per_kv = query.shape[1] // key.shape[1]
+    key = _heads_first(key).repeat_interleave(queries_per_kv, 1)
+    value = _heads_first(value).repeat_interleave(queries_per_kv, 1)
+    out = scaled_dot_product_attention(_heads_first(query), key, value, is_causal=True, scale=params.scale)
+    return out[0].transpose(0, 1)
 
 
 def paged_attention(
-    query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams, cache: KVCache, step: BatchMetadata
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, cache: KVCache, metadata: BatchMetadata
 ) -> Tensor:
-    store(key, value, cache, step)
-    return attend_to_cache(query, value.shape[-1], settings, cache, step)
+    store(key, value, cache, metadata)
+    return attend_to_cache(query, value.shape[-1], params, cache, metadata)
+
+
+def store(key: Tensor, value: Tensor, cache: KVCache, metadata: BatchMetadata) -> None:
+    """Writes the batch's keys and values to their slots in the KV cache."""
+    pages = metadata.slot_mapping // PAGE_SIZE
+    offsets = metadata.slot_mapping % PAGE_SIZE
+    key_pages, value_pages = _by_page(cache, value.shape[-1])
+    key_scale, value_scale = cache.scales
+    key_pages[pages, offsets] = _to_cache_dtype(key, key_pages.dtype, key_scale)
+    value_pages[pages, offsets] = _to_cache_dtype(value, value_pages.dtype, value_scale)
 
 
 def attend_to_cache(
-    query: Tensor, value_dim: int, settings: AttentionParams, cache: KVCache, step: BatchMetadata
+    query: Tensor, value_dim: int, params: AttentionParams, cache: KVCache, metadata: BatchMetadata
 ) -> Tensor:
-    stores = _by_page(cache, value_dim)
+    """Attention for a batch whose keys and values are in the KV cache already."""
+    key_pages, value_pages = _by_page(cache, value_dim)
 
-    def gathered(pages: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = (
-            own[pages].to(query.dtype, memory_format=torch.contiguous_format).flatten(-4, -3) for own in stores
-        )
-        return (keys, values) if cache.scales == (1, 1) else (keys.mul_(cache.scales[0]), values.mul_(cache.scales[1]))
+    def gather(pages: Tensor) -> tuple[Tensor, Tensor]:
+        keys = key_pages[pages].to(query.dtype, memory_format=torch.contiguous_format).flatten(-4, -3)
+        values = value_pages[pages].to(query.dtype, memory_format=torch.contiguous_format).flatten(-4, -3)
+        if cache.scales != (1, 1):
+            key_scale, value_scale = cache.scales
+            keys.mul_(key_scale)
+            values.mul_(value_scale)
+        return keys, values
 
-    padded = step.page_table.numel() * max(stores[0][0].numel(), PAGE_SIZE * settings.heads)
-    if len(query) == len(step.spans) > 1 and padded <= chunk_elements(not query.is_cpu) // 2:
-        return _decode_together(query, *gathered(step.page_table), settings, step.positions)
-    out = []
-    for span, own, pages in zip(
-        step.spans, query.split([s.end - s.start for s in step.spans]), step.page_table, strict=True
-    ):
-        first = max(0, span.start + 1 - (settings.window or span.end)) // PAGE_SIZE
-        keys, values = (x[: span.end - first * PAGE_SIZE] for x in gathered(pages[first : pages_for(span.end)]))
-        out.append(_in_chunks(own, keys, values, settings))
-    return torch.cat(out)
+    is_batched_decode = len(query) == len(metadata.spans) > 1
+    elements_per_page = max(key_pages[0].numel(), PAGE_SIZE * params.heads)  # of keys, or of scores
+    padded_elements = metadata.page_table.numel() * elements_per_page
+    if is_batched_decode and padded_elements <= chunk_elements(on_gpu=not query.is_cpu) // 2:
+        keys, values = gather(metadata.page_table)
+        return _decode_batch(query, keys, values, params, metadata.positions)
 
-
-def _in_chunks(query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams) -> Tensor:
-    """The queries are the last tokens. Only so many are taken at a time that their scores stay small."""
-    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-    parts, end = [], key.shape[2] - query.shape[2]
-    key = key.float()
-    for chunk in query.split(max(1, chunk_elements(not query.is_cpu) // (query.shape[1] * key.shape[2])), 2):
-        first = max(0, end + 1 - (settings.window or key.shape[2]))
-        positions = torch.arange(end - first, end - first + chunk.shape[2], device=query.device)[None]
-        end += chunk.shape[2]
-        parts.append(_masked_attention(chunk, key[:, :, first:end], value[:, :, first:end], positions, settings))
-    return torch.cat(parts, 2)[0].transpose(0, 1)
+    outputs = []
+    queries = query.split([span.end - span.start for span in metadata.spans])
+    for span, seq_query, pages in zip(metadata.spans, queries, metadata.page_table, strict=True):
+        first_page = _first_visible(span.start, params) // PAGE_SIZE
+        length = span.end - first_page * PAGE_SIZE
+        keys, values = gather(pages[first_page : pages_for(span.end)])
+        outputs.append(_attend_in_chunks(seq_query, keys[:length], values[:length], params))
+    return torch.cat(outputs)
 
 
-def _decode_together(
-    query: Tensor, keys: Tensor, values: Tensor, settings: AttentionParams, positions: Tensor
-) -> Tensor:
-    """One token of each sequence over its padded pages, so that a GPU is not launched once a sequence."""
-    keys, values = keys.transpose(1, 2), values.transpose(1, 2)
-    unwritten = torch.arange(keys.shape[2], device=keys.device) > positions[:, None]
-    values.masked_fill_(unwritten[:, None, :, None], 0)
-    return _masked_attention(query[:, :, None], keys, values, positions[:, None], settings)[:, :, 0]
+def _heads_first(x: Tensor) -> Tensor:
+    """Views [tokens, heads, dim] as [1, heads, tokens, dim]."""
+    return x.transpose(0, 1)[None]
 
 
-def _masked_attention(
-    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, settings: AttentionParams
-) -> Tensor:
-    """All are [sequences, heads, tokens, dim]. `positions` [sequences, tokens] are the queries'."""
-    distance = positions[:, None, None, :, None] - torch.arange(key.shape[2], device=key.device)
-    hidden = (distance < 0) | (distance >= (settings.window or key.shape[2]))
-    shared = query.float().unflatten(1, (key.shape[1], -1))
-    scores = torch.einsum("shgqd,shkd->shgqk", shared, key.float()).mul_(settings.scale)
-    if settings.softcap is not None:
-        scores = scores.div_(settings.softcap).tanh_() * settings.softcap
-    weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1).to(value.dtype)
-    return torch.einsum("shgqk,shkd->shgqd", weights, value).flatten(1, 2)
+def _by_page(cache: KVCache, value_dim: int) -> tuple[Tensor, Tensor]:
+    """Views all keys and values as [pages, PAGE_SIZE, heads, dim]."""
+    keys = cache.keys.permute(1, 3, 0, 2)
+    values = cache.values.permute(1, 2, 0, 3)[..., :value_dim]
+    return keys, values
 
 
-class ReferenceKernels(Kernels):
-    name = "reference"
+def _to_cache_dtype(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
+    if dtype == _FLOAT8:
+        x = (x / scale).clamp_(-_FLOAT8_MAX, _FLOAT8_MAX)
+    return x.to(dtype)
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.cache_dtype = dtype
 
-    def pack(self, weight: Weight) -> Weight:
-        is_wide = isinstance(weight, DenseWeight) and weight.values.itemsize >= self.cache_dtype.itemsize
-        return DenseWeight(weight.dequantize(self.cache_dtype)) if is_wide else weight
+def _first_visible(position: int, params: AttentionParams) -> int:
+    """The first position that a query at `position` attends to."""
+    if not params.window:
+        return 0
+    return max(0, position + 1 - params.window)
 
-    def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
-        return Linear(weight, bias)
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams, cache: KVCache, step: BatchMetadata
-    ) -> Tensor:
-        return paged_attention(query, key, value, settings, cache, step)
+def _attend_in_chunks(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+    """Attention for the last tokens of one sequence, a few queries at a time so that their scores stay small."""
+    query_len, heads, _ = query.shape
+    seq_len = key.shape[0]
+    chunk_len = max(1, chunk_elements(on_gpu=not query.is_cpu) // (heads * seq_len))
+    key = _heads_first(key).float()
+    value = _heads_first(value)
+
+    outputs = []
+    start = seq_len - query_len
+    for chunk in _heads_first(query).split(chunk_len, 2):
+        end = start + chunk.shape[2]
+        first = _first_visible(start, params)
+        positions = torch.arange(start - first, end - first, device=query.device)[None]
+        outputs.append(_masked_attention(chunk, key[:, :, first:end], value[:, :, first:end], positions, params))
+        start = end
+    return torch.cat(outputs, 2)[0].transpose(0, 1)
+
+
+def _decode_batch(query: Tensor, keys: Tensor, values: Tensor, params: AttentionParams, positions: Tensor) -> Tensor:
+    """Attention for one token of each sequence over padded pages, which saves a GPU its launches for each sequence."""
+    keys = keys.transpose(1, 2)
+    values = values.transpose(1, 2)
+    is_unwritten = torch.arange(keys.shape[2], device=keys.device) > positions[:, None]
+    values.masked_fill_(is_unwritten[:, None, :, None], 0)
+    return _masked_attention(query[:, :, None], keys, values, positions[:, None], params)[:, :, 0]
+
+
+def _masked_attention(query: Tensor, key: Tensor, value: Tensor, positions: Tensor, params: AttentionParams) -> Tensor:
+    """The inputs are [sequences, heads, tokens, dim], and `positions` [sequences, tokens] are those of the queries."""
+    _, kv_heads, seq_len, _ = key.shape
+    distance = positions[:, None, None, :, None] - torch.arange(seq_len, device=key.device)
+    is_masked = (distance < 0) | (distance >= (params.window or seq_len))
+    grouped_query = query.float().unflatten(1, (kv_heads, -1))
+    scores = torch.einsum("shgqd,shkd->shgqk", grouped_query, key.float()).mul_(params.scale)
+    if params.softcap is not None:
+        scores = scores.div_(params.softcap).tanh_() * params.softcap
+    probabilities = scores.masked_fill_(is_masked, -torch.inf).softmax(-1).to(value.dtype)
+    return torch.einsum("shgqk,shkd->shgqd", probabilities, value).flatten(1, 2)

@@ -1,7 +1,9 @@
-"""The C++ kernels in csrc/: packed weights, int8 activations and a bfloat16 cache."""
+"""The C++ kernels in csrc/: packed weights, int8 activations and a bfloat16 KV cache.
+
+A call that runs for every layer passes its arguments by position, because pybind11 is slower with keywords.
+"""
 
 import ctypes
-import logging
 import os
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,7 +13,7 @@ import torch  # before _native, so that both use torch's OpenMP runtime
 from torch import Tensor, nn
 
 from snugfit.kernels import _native, reference
-from snugfit.kernels.cpu.packing import in_panels
+from snugfit.kernels.cpu.packing import pack_panels
 from snugfit.kernels.cpu.panels import PanelWeight
 from snugfit.kernels.interface import (
     AttentionParams,
@@ -20,6 +22,7 @@ from snugfit.kernels.interface import (
     Kernels,
     KVCache,
     MoE,
+    Norm,
     PlainBlock,
     RunExperts,
     Stages,
@@ -27,14 +30,13 @@ from snugfit.kernels.interface import (
 from snugfit.utils.errors import InputError
 from snugfit.weights import DenseWeight, Weight
 
-log = logging.getLogger(__name__)
-
 ISA_VARIABLE = "SNUGFIT_ISA"
-_SOFT_PAUSE = 1
+_OMP_PAUSE_SOFT = 1
+_MAX_MEMORY_BOUND_TOKENS = 4  # a matmul of so few waits on memory
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU has, fastest first."""
+    """The instruction sets that this CPU has, fastest first."""
     return [kernels.name for kernels in _native.supported_kernels()]
 
 
@@ -43,40 +45,20 @@ def has_fast_bfloat16() -> bool:
 
 
 def native_cpu(instruction_set: str | None = None) -> tuple[str, _native.Cpu]:
+    """The name and the handle of the given instruction set, of the one in SNUGFIT_ISA, or of the fastest."""
     supported = {kernels.name: kernels for kernels in _native.supported_kernels()}
-    name = (instruction_set or os.environ.get(ISA_VARIABLE) or next(iter(supported))).lower()
+    fastest = next(iter(supported))
+    name = (instruction_set or os.environ.get(ISA_VARIABLE) or fastest).lower()
     if name not in supported:
         raise InputError(f"{ISA_VARIABLE}={name}: this CPU has {', '.join(supported)}.")
     return name, _native.Cpu(supported[name], torch.get_num_threads())
 
 
 def release_threads() -> None:
-    """Those that this thread has used. With more threads than cores, OpenMP would sleep at every barrier."""
-    if pause := getattr(ctypes.CDLL(_native.__file__), "omp_pause_resource_all", None):
-        pause(_SOFT_PAUSE)
-
-
-class PackedLinear(nn.Module):
-    def __init__(self, weight: PanelWeight, bias: Tensor | None, cpu: _native.Cpu) -> None:
-        super().__init__()
-        self.stored, self.cpu_kernels = weight, cpu
-        self.rows, self.columns = weight.shape
-        self.bias = torch.zeros_like(weight.multipliers) if bias is None else bias.float().contiguous()
-        self.matrix = weight.matrix(self.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = _floats(x, self.columns)
-        out = x.new_empty(*x.shape[:-1], self.rows)
-        _native.project(self.cpu_kernels, [self.matrix], x.data_ptr(), x.numel() // self.columns, out.data_ptr())
-        return out
-
-
-class Bfloat16Linear(reference.Linear):
-    """Decoding waits on memory and so reads the weights as they are. Prompts are faster in float32 on older CPUs."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        as_stored = has_fast_bfloat16() or x.numel() <= 4 * x.shape[-1]
-        return super().forward(x.bfloat16() if as_stored else x).float()
+    """Ends the calling thread's OpenMP threads. With more threads than cores, OpenMP would sleep at every barrier."""
+    pause = getattr(ctypes.CDLL(_native.__file__), "omp_pause_resource_all", None)
+    if pause:
+        pause(_OMP_PAUSE_SOFT)
 
 
 class CpuKernels(Kernels):
@@ -87,78 +69,133 @@ class CpuKernels(Kernels):
         self.name, self.cpu = native_cpu(instruction_set)
 
     def pack(self, weight: Weight) -> Weight:
-        return in_panels(weight, self.cpu)
+        return pack_panels(weight, self.cpu)
 
     def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
-        if isinstance(weight := self.pack(weight), PanelWeight):
+        weight = self.pack(weight)
+        if isinstance(weight, PanelWeight):
             return PackedLinear(weight, bias, self.cpu)
         if isinstance(weight, DenseWeight) and weight.values.dtype == torch.bfloat16:
             return Bfloat16Linear(weight, None if bias is None else bias.bfloat16())
         return reference.Linear(weight, bias)
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams, cache: KVCache, step: BatchMetadata
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        params: AttentionParams,
+        cache: KVCache,
+        metadata: BatchMetadata,
     ) -> Tensor:
-        if cache.keys.dtype != self.cache_dtype or not cache.values.is_contiguous():  # FP8, or latent
-            return reference.paged_attention(query, key, value, settings, cache, step)
+        if cache.keys.dtype != self.cache_dtype or not cache.values.is_contiguous():  # an FP8 or MLA cache
+            return reference.paged_attention(query, key, value, params, cache, metadata)
         kv_heads, _, dim, _ = cache.keys.shape
-        qkv = _floats(torch.cat([query, key, value], 1).flatten(1), (settings.heads + 2 * kv_heads) * dim)
+        qkv = torch.cat([query, key, value], 1).flatten(1)
+        qkv = _float_rows(qkv, (params.heads + 2 * kv_heads) * dim)
         out = qkv.new_empty(query.shape)
-        _native.attend(self.cpu, _attention(settings, cache), _step(step), qkv.data_ptr(), out.data_ptr())
+        attention = _native_attention(params, cache)
+        _native.attend(self.cpu, attention, _native_metadata(metadata), qkv.data_ptr(), out.data_ptr())
         return out
 
     def experts(self, experts: Sequence[Stages], one_by_one: RunExperts) -> RunExperts | None:
-        return PackedExperts(self, experts) if all(map(_are_packed, experts)) else None
+        if all(_are_packed(stages) for stages in experts):
+            return PackedExperts(self, experts)
+        return None
 
     def block(self, plain: PlainBlock) -> Block | None:
+        mlp = None
         if isinstance(plain.mlp, MoE):
             mlp = plain.mlp.experts
-        else:
-            mlp = PackedExperts(self, [plain.mlp]) if _are_packed(plain.mlp) else None
-        return (
-            PackedBlock(self, plain, mlp) if isinstance(mlp, PackedExperts) and _are_packed(plain.attention) else None
-        )
+        elif _are_packed(plain.mlp):
+            mlp = PackedExperts(self, [plain.mlp])
+        if isinstance(mlp, PackedExperts) and _are_packed(plain.attention):
+            return PackedBlock(self, plain, mlp)
+        return None
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, weight: PanelWeight, bias: Tensor | None, cpu: _native.Cpu) -> None:
+        super().__init__()
+        self.stored = weight
+        self.native_cpu = cpu  # `cpu` is a method of nn.Module
+        self.rows, self.columns = weight.shape
+        self.bias = torch.zeros_like(weight.multipliers) if bias is None else bias.float().contiguous()
+        self.matrix = weight.matrix(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = _float_rows(x, self.columns)
+        tokens = x.numel() // self.columns
+        out = x.new_empty(*x.shape[:-1], self.rows)
+        _native.project(self.native_cpu, [self.matrix], x.data_ptr(), tokens, out.data_ptr())
+        return out
+
+
+class Bfloat16Linear(reference.Linear):
+    """Decoding waits on memory, so it computes in the weight's bfloat16. Prefill is faster in float32 on older CPUs."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        in_bfloat16 = has_fast_bfloat16() or x.numel() <= _MAX_MEMORY_BOUND_TOKENS * x.shape[-1]
+        return super().forward(x.bfloat16() if in_bfloat16 else x).float()
 
 
 class PackedExperts:
-    """Gated MLPs in one native call. It shares the matrices of their layers: gate and up, then down."""
+    """SiLU-gated experts in one native call. It uses the matrices of their layers, and copies none."""
 
     def __init__(self, kernels: CpuKernels, experts: Sequence[Stages]) -> None:
-        self.cpu, self.experts = kernels.cpu, experts
-        self.mixture = _native.Mixture([_native.Expert(*_matrices(stages or [[], []])) for stages in experts])
+        self.cpu = kernels.cpu
+        self.experts = experts  # keeps the matrices' memory alive
+        self.moe = _native.MoE([_native_expert(stages) for stages in experts])
 
-    def __call__(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        hidden, chosen = _floats(hidden, hidden.shape[-1]), chosen.long().contiguous()
-        weights, out = _floats(weights, chosen.shape[1]), torch.zeros_like(hidden)
-        routing = *chosen.shape, chosen.data_ptr(), weights.data_ptr()
-        self.mixture.forward(self.cpu, hidden.data_ptr(), *routing, out.data_ptr())
+    def __call__(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        tokens, top_k = topk_ids.shape
+        hidden = _float_rows(hidden, hidden.shape[-1])
+        topk_ids = topk_ids.long().contiguous()
+        topk_weights = _float_rows(topk_weights, top_k)
+        out = torch.zeros_like(hidden)
+        self.moe.forward(
+            self.cpu, hidden.data_ptr(), tokens, top_k, topk_ids.data_ptr(), topk_weights.data_ptr(), out.data_ptr()
+        )
         return out
 
 
 class PackedBlock:
-    """A whole decoder block in one native call. A dense one has one expert, and no router."""
+    """A whole transformer block in one native call. A dense block has one expert, and no router."""
 
     def __init__(self, kernels: CpuKernels, plain: PlainBlock, mlp: PackedExperts) -> None:
-        self.cpu, self.width = kernels.cpu, len(plain.attention_norm.weight)
-        self.kept_alive: list[object] = [plain, mlp]
-        router = _native.Router(0, 0, False)
-        if isinstance(mixture := plain.mlp, MoE):
-            self.kept_alive.append(weight := _floats(mixture.router, self.width))
-            router = _native.Router(weight.data_ptr(), mixture.top_k, mixture.renormalizes)
-        norms = (
-            _native.Norm(norm.weight.tolist(), norm.epsilon) if norm else _native.Norm([], 0) for norm in plain[:4]
+        self.cpu = kernels.cpu
+        self.hidden_size = len(plain.attention_norm.weight)
+        self.kept_alive: list[object] = [plain, mlp]  # the native block holds only addresses
+        if isinstance(plain.mlp, MoE):
+            router_weight = _float_rows(plain.mlp.router, self.hidden_size)
+            self.kept_alive.append(router_weight)
+            router = _native.Router(router_weight.data_ptr(), plain.mlp.top_k, plain.mlp.renormalizes)
+        else:
+            router = _native.Router(weight=0, top_k=0, renormalizes=False)
+        qkv, out = plain.attention
+        self.block = _native.Block(
+            attention_norm=_native_norm(plain.attention_norm),
+            query_norm=_native_norm(plain.query_norm),
+            key_norm=_native_norm(plain.key_norm),
+            mlp_norm=_native_norm(plain.mlp_norm),
+            qkv=_matrices(qkv),
+            out=_matrices(out),
+            mlp=mlp.moe,
+            router=router,
+            residual_multiplier=plain.residual,
         )
-        self.block = _native.Block(*norms, *_matrices(plain.attention), mlp.mixture, router, plain.residual)
 
     def __call__(
-        self, hidden: Tensor, cos: Tensor, sin: Tensor, settings: AttentionParams, cache: KVCache, step: BatchMetadata
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, params: AttentionParams, cache: KVCache, metadata: BatchMetadata
     ) -> Tensor:
         """Updates `hidden` in place."""
-        dim = cos.shape[-1]
-        hidden, cos, sin = _floats(hidden, self.width), _floats(cos, dim), _floats(sin, dim)
-        self.block.forward(
-            self.cpu, _attention(settings, cache), _step(step), cos.data_ptr(), sin.data_ptr(), dim, hidden.data_ptr()
-        )
+        rotary_dim = cos.shape[-1]
+        hidden = _float_rows(hidden, self.hidden_size)
+        cos = _float_rows(cos, rotary_dim)
+        sin = _float_rows(sin, rotary_dim)
+        attention = _native_attention(params, cache)
+        batch = _native_metadata(metadata)
+        self.block.forward(self.cpu, attention, batch, cos.data_ptr(), sin.data_ptr(), rotary_dim, hidden.data_ptr())
         return hidden
 
 
@@ -166,30 +203,47 @@ def _are_packed(stages: Stages) -> bool:
     return all(isinstance(layer, PackedLinear) for stage in stages for layer in stage)
 
 
-def _matrices(stages: Sequence[Sequence[Any]]) -> list[list[_native.Matrix]]:
-    return [[layer.matrix for layer in stage] for stage in stages]
+def _matrices(layers: Sequence[Any]) -> list[_native.Matrix]:
+    return [layer.matrix for layer in layers]
 
 
-def _floats(x: Tensor, width: int) -> Tensor:
+def _float_rows(x: Tensor, width: int) -> Tensor:
+    """Checks a tensor whose address the native code will read, and makes it contiguous."""
     if x.dtype != torch.float32 or not x.is_cpu or x.shape[-1] != width:
         raise ValueError(f"expected float32 rows of {width} on the CPU, not {x.dtype} {list(x.shape)} on {x.device}")
     return x.contiguous()
 
 
-def _attention(settings: AttentionParams, cache: KVCache) -> _native.Attention:
+def _native_expert(stages: Stages) -> _native.Expert:
+    if not stages:  # another rank holds it
+        return _native.Expert(gate_up=[], down=[])
+    gate_up, down = stages
+    return _native.Expert(gate_up=_matrices(gate_up), down=_matrices(down))
+
+
+def _native_norm(norm: Norm | None) -> _native.Norm:
+    if norm is None:
+        return _native.Norm(weight=[], epsilon=0)
+    return _native.Norm(norm.weight.tolist(), norm.epsilon)
+
+
+def _native_attention(params: AttentionParams, cache: KVCache) -> _native.Attention:
     kv_heads, pages, dim, _ = cache.keys.shape
-    return _native.Attention(
-        *(settings.heads, kv_heads, dim, settings.window or 0, settings.scale, settings.softcap or 0, pages),
-        *(cache.keys.data_ptr(), cache.values.data_ptr()),
-    )
+    window = params.window or 0
+    softcap = params.softcap or 0
+    keys = cache.keys.data_ptr()
+    values = cache.values.data_ptr()
+    return _native.Attention(params.heads, kv_heads, dim, window, params.scale, softcap, pages, keys, values)
 
 
-@lru_cache(maxsize=2)  # every layer asks for the same step, or for its sliding twin
-def _step(step: BatchMetadata) -> _native.Step:
-    addresses = (
-        step.query_starts.data_ptr(),
-        step.positions.data_ptr(),
-        step.slot_mapping.data_ptr(),
-        step.page_table.data_ptr(),
+@lru_cache(maxsize=2)  # every layer asks for one of two: that of full attention, or that of the sliding window
+def _native_metadata(metadata: BatchMetadata) -> _native.BatchMetadata:
+    return _native.BatchMetadata(
+        tokens=len(metadata.positions),
+        sequences=len(metadata.spans),
+        page_table_width=metadata.page_table.shape[1],
+        query_starts=metadata.query_starts.data_ptr(),
+        positions=metadata.positions.data_ptr(),
+        slot_mapping=metadata.slot_mapping.data_ptr(),
+        page_table=metadata.page_table.data_ptr(),
     )
-    return _native.Step(len(step.positions), len(step.spans), step.page_table.shape[1], *addresses)

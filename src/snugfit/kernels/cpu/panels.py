@@ -1,4 +1,8 @@
-"""Quantized weights in the layout of the native kernels, which csrc/kernels.h describes."""
+"""Quantized weights in the layout of the native kernels, which csrc/kernels.h describes.
+
+A panel is PANEL_ROWS interleaved rows. A run is the ACTIVATION_GROUP_SIZE columns whose activations have one scale,
+and a quad is four of them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,11 +16,21 @@ from snugfit.config.constants import ACTIVATION_GROUP_SIZE, PANEL_ROWS
 from snugfit.kernels import _native
 from snugfit.weights import Weight
 
+BYTE_ZERO = 128  # the unsigned byte that stands for zero
+_QUADS_PER_RUN = ACTIVATION_GROUP_SIZE // 4
+
 
 class Extra(IntEnum):
+    """What a panel stores after the scales of each group."""
+
     NONE = 0
-    ZEROS = 1
-    HALVES = 2
+    ZEROS = 1  # how far each zero point lies below the middle code
+    HALVES = 2  # the scales of the run's second half
+
+
+def run_bytes(bits: int) -> int:
+    """The size of the codes of one run of a panel."""
+    return PANEL_ROWS * ACTIVATION_GROUP_SIZE * bits // 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +40,8 @@ class PanelWeight(Weight):
     bits: int
     columns: int
     extra: Extra = Extra.NONE
-    table: Tensor | None = None  # uint8 [16]
-    order: Tensor | None = None  # int32 [groups * their width]
+    table: Tensor | None = None  # uint8 [16]: a codebook in int8, plus BYTE_ZERO
+    order: Tensor | None = None  # int32 [groups * their width]: the input column at each position
 
     shared_by_rows: ClassVar = ("table", "order")
 
@@ -35,43 +49,70 @@ class PanelWeight(Weight):
     def shape(self) -> tuple[int, int]:
         return len(self.multipliers), self.columns
 
-    def matrix(self, bias: Tensor) -> _native.Matrix:
-        """A view, which this weight and the bias must outlive."""
-        _, groups, size = self.panels.shape
-        runs = (size - self._number_bytes) // (PANEL_ROWS * ACTIVATION_GROUP_SIZE * self.bits // 8)
-        tensors = self.panels, self.table, self.order, self.multipliers, bias
-        addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
-        return _native.Matrix(self.bits, *self.shape, groups, runs, self.extra, *addresses)
+    def matrix(self, bias: Tensor | None) -> _native.Matrix:
+        """Returns the native view, which this weight and the bias must outlive. Only filling it needs no bias."""
+        rows, columns = self.shape
+        _, groups, group_bytes = self.panels.shape
+        return _native.Matrix(
+            bits=self.bits,
+            rows=rows,
+            columns=columns,
+            groups=groups,
+            runs_per_group=(group_bytes - self._qparam_bytes) // run_bytes(self.bits),
+            extra=self.extra,
+            panels=self.panels.data_ptr(),
+            table=_address(self.table),
+            order=_address(self.order),
+            multipliers=self.multipliers.data_ptr(),
+            bias=_address(bias),
+        )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        numbers = self.panels[..., : self._number_bytes].contiguous().view(torch.float16).float()
-        scales, *extras = numbers[:, :, None, None, :, None].split(PANEL_ROWS, -2)
+        qparams = self.panels[..., : self._qparam_bytes].contiguous().view(torch.float16).float()
+        scales, *extras = qparams[:, :, None, None, :, None].split(PANEL_ROWS, -2)
         codes = self._codes()
-        values = codes.float().sub_(2 ** (self.bits - 1)) if self.table is None else (self.table - 128.0)[codes.int()]
+        if self.table is None:
+            values = codes.float().sub_(2 ** (self.bits - 1))
+        else:
+            values = (self.table.float() - BYTE_ZERO)[codes.int()]
         if self.extra == Extra.ZEROS:
             values += extras[0]
         if self.extra == Extra.HALVES:
-            scales = torch.cat([scales, *extras], 3).repeat_interleave(ACTIVATION_GROUP_SIZE // 8, 3)
+            scales = torch.cat([scales, extras[0]], 3).repeat_interleave(_QUADS_PER_RUN // 2, 3)
+
         rows = values.mul_(scales).movedim(-2, 1).flatten(2).flatten(0, 1)[: self.shape[0]]
-        rows = rows[:, : self.columns] if self.order is None else rows[:, self.order.argsort()[: self.columns]]
+        columns = slice(self.columns) if self.order is None else self.order.argsort()[: self.columns]
+        rows = rows[:, columns]
         return rows.mul_(self.multipliers[:, None]).to(dtype)
 
     def row_chunks(self, elements: int) -> Iterator["PanelWeight"]:
-        step = max(1, elements // self.columns // PANEL_ROWS)
-        for panels, multipliers in zip(self.panels.split(step), self.multipliers.split(step * PANEL_ROWS), strict=True):
+        panels_per_chunk = max(1, elements // self.columns // PANEL_ROWS)
+        panel_chunks = self.panels.split(panels_per_chunk)
+        multiplier_chunks = self.multipliers.split(panels_per_chunk * PANEL_ROWS)
+        for panels, multipliers in zip(panel_chunks, multiplier_chunks, strict=True):
             yield replace(self, panels=panels, multipliers=multipliers)
 
     @property
-    def _number_bytes(self) -> int:
-        return 2 * PANEL_ROWS * (2 if self.extra else 1)
+    def _qparam_bytes(self) -> int:
+        """The size of the scales and extras at the start of each group."""
+        per_row = 1 if self.extra == Extra.NONE else 2
+        return PANEL_ROWS * per_row * torch.float16.itemsize
 
     def _codes(self) -> Tensor:
-        """[panels, groups, runs, quads, rows, 4]"""
-        words = self.panels[..., self._number_bytes :].unflatten(-1, (-1, self.bits, PANEL_ROWS, 4))
-        planes, done = [], 0
-        for width in (width for width in (8, 4, 2, 1) if self.bits & width):
-            own = words[:, :, :, done : done + width]
-            quads = torch.stack([own >> shift & (2**width - 1) for shift in range(0, 8, width)], 4).flatten(3, 4)
-            planes.append(quads << done)
-            done += width
+        """Joins the bit planes into codes, as [panels, groups, runs, quads, rows, 4]."""
+        words = self.panels[..., self._qparam_bytes :].unflatten(-1, (-1, self.bits, PANEL_ROWS, 4))
+        planes = []
+        done_bits = 0
+        for width in (8, 4, 2, 1):
+            if not self.bits & width:
+                continue
+            plane_words = words[:, :, :, done_bits : done_bits + width]
+            mask = 2**width - 1
+            quads = torch.stack([(plane_words >> shift) & mask for shift in range(0, 8, width)], 4).flatten(3, 4)
+            planes.append(quads << done_bits)
+            done_bits += width
         return sum(planes[1:], planes[0])
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

@@ -14,35 +14,45 @@ from snugfit.utils.units import ceil_div
 
 rounding_cpu = ContextVar[_native.Cpu | None]("rounding_cpu", default=None)  # None keeps products exact
 
-_MIN_SIDE = 2 * _native.LINES  # below it, padding and rounding cost more than they save
+_MIN_SIDE = 2 * _native.INT16_TILE_ROWS  # below it, padding and rounding cost more than they save
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionParams) -> Tensor:
-    """One whole sequence. The native kernel skips the hidden half of the scores, and rounds keys and values."""
-    if not (query.is_cpu and rounding_cpu.get()) or any(x.requires_grad for x in (query, key, value)):
-        return causal_attention(query, key, value, settings)
-    kernels, (tokens, heads, dim) = CpuKernels(), key.shape
-    cache = KVCache.empty(heads, pages := pages_for(tokens), dim, kernels.cache_dtype, query.device)
-    return kernels.attend(
-        query, key, value, settings, cache, BatchMetadata([Span(0, tokens, list(range(pages)))], query.device)
-    )
+def attention(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+    """Attention over one whole sequence. The native kernel skips the masked scores, and rounds keys and values."""
+    may_round = query.is_cpu and rounding_cpu.get() is not None
+    if not may_round or any(x.requires_grad for x in (query, key, value)):
+        return causal_attention(query, key, value, params)
+    kernels = CpuKernels()
+    tokens, kv_heads, dim = key.shape
+    pages = pages_for(tokens)
+    cache = KVCache.empty(kv_heads, pages, dim, kernels.cache_dtype, query.device)
+    metadata = BatchMetadata([Span(0, tokens, list(range(pages)))], query.device)
+    return kernels.attend(query, key, value, params, cache, metadata)
 
 
 class Int16Matrix:
-    """A float32 matrix, with each row rounded in blocks."""
+    """A float32 matrix rounded to int16, with a scale for each row of each tile."""
 
     def __init__(self, x: Tensor, cpu: _native.Cpu) -> None:
-        blocks = ceil_div(len(x), _native.LINES) * ceil_div(x.shape[1], _native.DEPTH)
-        self.packed, self.cpu = x.new_empty(blocks * _native.LINES_BYTES, dtype=torch.uint8), cpu
-        self.native = _native.Factor(len(x), x.shape[1], self.packed.data_ptr())
-        self.native.pack(cpu, x.data_ptr(), *x.stride())
+        rows, depth = x.shape
+        row_stride, depth_stride = x.stride()
+        tile_count = ceil_div(rows, _native.INT16_TILE_ROWS) * ceil_div(depth, _native.INT16_TILE_DEPTH)
+        self.cpu = cpu
+        self.tiles = x.new_empty(tile_count * _native.INT16_TILE_BYTES, dtype=torch.uint8)
+        self.native = _native.Int16Matrix(rows, depth, self.tiles.data_ptr())
+        self.native.pack(cpu, x.data_ptr(), row_stride, depth_stride)
 
     @classmethod
     def if_faster(cls, x: Tensor) -> "Int16Matrix | None":
-        suits = x.is_cpu and x.dtype == torch.float32 and not x.requires_grad and min(x.shape) >= _MIN_SIDE
-        return cls(x, cpu) if suits and (cpu := rounding_cpu.get()) else None
+        """Rounds `x`, or returns None where rounding is off or would not pay."""
+        cpu = rounding_cpu.get()
+        if cpu is None or not x.is_cpu or x.dtype != torch.float32 or x.requires_grad:
+            return None
+        if min(x.shape) < _MIN_SIDE:
+            return None
+        return cls(x, cpu)
 
     def add_product(self, out: Tensor, other: "Int16Matrix") -> Tensor:
-        """Adds this times the other's transpose to a contiguous `out`. Of its own square, only the upper triangle."""
-        _native.add_product(self.cpu, self.native, other.native, other is self, out.data_ptr())
+        """Adds `self @ other.T` to a contiguous `out`. If `other` is `self`, only the upper triangle is complete."""
+        _native.add_product(self.cpu, self.native, other.native, upper=other is self, out=out.data_ptr())
         return out

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache. All that varies is read on the device, so it can be replayed."""
+"""Causal attention over the paged KV cache. All that varies is read on the device, so a CUDA graph can replay it."""
 
 from dataclasses import dataclass
 
@@ -9,135 +9,244 @@ from torch import Tensor
 
 from snugfit.config.constants import PAGE_SIZE
 from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache
-from snugfit.kernels.triton.matmul import PROGRAMS
-from snugfit.kernels.triton.tiles import from_e4m3, within
+from snugfit.kernels.triton.matmul import TARGET_PROGRAMS
+from snugfit.kernels.triton.tiles import from_e4m3, in_bounds
 from snugfit.utils.units import ceil_div
 
+MAX_SPLIT_QUERY_LEN = 16  # longer queries keep the GPU busy without splitting their context
 _MAX_SPLITS = 32
+_MIN_DOT_SIZE = 16  # of each side of tl.dot
 
 
 @dataclass(frozen=True)
-class _Heads:
-    count: int  # of keys and values
-    sharing: int  # queries to each
+class _Layout:
+    """What the kernel knows of a layer when it is compiled."""
+
+    kv_heads: int
+    queries_per_kv: int
     dim: int
     value_dim: int
-    value_steps: tuple[int, ...]  # between pages, tokens and numbers
-    window: int
-    softcap: float
-    page: int = PAGE_SIZE
+    value_page_stride: int
+    value_token_stride: int
+    value_dim_stride: int
+    window: int  # 0 for none
+    softcap: float  # 0 for none
+    page_size: int = PAGE_SIZE
 
 
 @triton.jit
-def _numbers(vectors, STEP: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr, DIM: tl.constexpr):
+def _load_vectors(vectors, STRIDE: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr, DIM: tl.constexpr):
+    """Loads COUNT elements, from the FIRST on, of each vector that `vectors` points to."""
     d = FIRST + tl.arange(0, COUNT)
-    return tl.load(vectors[:, None] + d[None, :] * STEP, within(d, DIM, COUNT)[None, :], 0)
+    return tl.load(vectors[:, None] + d[None, :] * STRIDE, in_bounds(d, DIM, COUNT)[None, :], 0)
 
 
 @triton.jit
-def _floats(cached, dtype: tl.constexpr):
+def _from_cache(cached, dtype: tl.constexpr):
     return from_e4m3(cached).to(dtype) if cached.dtype == tl.uint8 else cached
 
 
-@triton.jit(do_not_specialize=["table_width", "pages", "splits"])
-def paged(
-    queries, keys, values, out, weights, starts, positions, table, table_width, pages, splits, scale,
-    HEADS: tl.constexpr, BQ: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr, BR: tl.constexpr, BV: tl.constexpr,
-):  # fmt: skip
-    """A key/value head's queries are numbered token * sharing + head. The splits take BT tokens in turn.
+@triton.jit
+def _load_values(values, page, slot, v, v_mask, is_written, LAYOUT: tl.constexpr):
+    """Loads elements `v` of each token's value. They are zero for a token that is not written."""
+    rows = page * LAYOUT.value_page_stride + slot * LAYOUT.value_token_stride
+    offsets = rows[:, None] + v[None, :] * LAYOUT.value_dim_stride
+    if LAYOUT.value_token_stride == 1:  # in an MLA cache, a mask along the page would make the loads narrow
+        value = tl.load(values + offsets, v_mask[None, :], 0)
+        value = tl.where(is_written[:, None], value, tl.zeros_like(value))
+    else:
+        value = tl.load(values + offsets, is_written[:, None] & v_mask[None, :], 0)
+    return value
 
-    A key is taken as BD numbers and a rest of BR, since DeepSeek's 576, padded to 1024, would fill shared memory.
+
+@triton.jit
+def _softcap_and_mask(scores, query_positions, key_positions, LAYOUT: tl.constexpr):
+    if LAYOUT.softcap > 0:
+        scores = LAYOUT.softcap - 2 * LAYOUT.softcap / (tl.exp(scores * (2 / LAYOUT.softcap)) + 1)
+    is_visible = key_positions[None, :] <= query_positions[:, None]
+    if LAYOUT.window:
+        is_visible &= key_positions[None, :] > query_positions[:, None] - LAYOUT.window
+    return tl.where(is_visible, scores, float("-inf"))
+
+
+@triton.jit(do_not_specialize=["page_table_width", "pages", "splits"])
+def paged_attention_kernel(
+    queries,
+    keys,
+    values,
+    out,
+    log_sums,
+    query_starts,
+    positions,
+    page_table,
+    page_table_width,
+    pages,
+    splits,
+    scale,
+    LAYOUT: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_KV: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_D_TAIL: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+):
+    """Flash attention for BLOCK_Q queries of one sequence and KV head. The splits take BLOCK_KV tokens in turn.
+
+    The queries of a KV head are numbered token * queries_per_kv + head. A key is taken as BLOCK_D elements and a tail,
+    since DeepSeek's 576, padded to 1024, would fill shared memory.
     """
-    sequence, kv_head, split = tl.program_id(1), tl.program_id(2) // splits, tl.program_id(2) % splits
-    first = tl.load(starts + sequence).to(tl.int32) * HEADS.sharing + tl.program_id(0) * BQ
-    end = tl.load(starts + sequence + 1).to(tl.int32) * HEADS.sharing
-    if first < end:
-        numbers = tl.minimum(first + tl.arange(0, BQ), end - 1)
-        own = tl.load(positions + numbers // HEADS.sharing).to(tl.int32)
-        rows = (numbers // HEADS.sharing * HEADS.count + kv_head) * HEADS.sharing + numbers % HEADS.sharing
-        v, slot = tl.arange(0, BV), tl.arange(0, BT) % HEADS.page
-        is_value, query = within(v, HEADS.value_dim, BV), _numbers(queries + rows * HEADS.dim, 1, 0, BD, HEADS.dim)
-        if BR:
-            rest = _numbers(queries + rows * HEADS.dim, 1, BD, BR, HEADS.dim)
-        last = tl.max(own)
-        oldest = tl.maximum(tl.min(own) + 1 - HEADS.window, 0) if HEADS.window else last * 0
-        peak, total = tl.full((BQ,), -1e30, tl.float32), tl.zeros((BQ,), tl.float32)
-        mixed = tl.zeros((BQ, BV), tl.float32)
-        for index in range(oldest // BT + split, last // BT + 1, splits):
-            seen = index * BT + tl.arange(0, BT)
-            listed = table + sequence * table_width + tl.minimum(seen // HEADS.page, last // HEADS.page)
-            page = kv_head * pages + tl.load(listed)
+    sequence = tl.program_id(1)
+    kv_head = tl.program_id(2) // splits
+    split = tl.program_id(2) % splits
+    first_query = tl.load(query_starts + sequence).to(tl.int32) * LAYOUT.queries_per_kv + tl.program_id(0) * BLOCK_Q
+    end_query = tl.load(query_starts + sequence + 1).to(tl.int32) * LAYOUT.queries_per_kv
+    if first_query < end_query:
+        q = tl.minimum(first_query + tl.arange(0, BLOCK_Q), end_query - 1)
+        token = q // LAYOUT.queries_per_kv
+        query_positions = tl.load(positions + token).to(tl.int32)
+        rows = (token * LAYOUT.kv_heads + kv_head) * LAYOUT.queries_per_kv + q % LAYOUT.queries_per_kv
+        v = tl.arange(0, BLOCK_V)
+        slot = tl.arange(0, BLOCK_KV) % LAYOUT.page_size
+        v_mask = in_bounds(v, LAYOUT.value_dim, BLOCK_V)
+        query_rows = queries + rows * LAYOUT.dim
+        query = _load_vectors(query_rows, 1, 0, BLOCK_D, LAYOUT.dim)
+        if BLOCK_D_TAIL:
+            query_tail = _load_vectors(query_rows, 1, BLOCK_D, BLOCK_D_TAIL, LAYOUT.dim)
+
+        last_position = tl.max(query_positions)
+        if LAYOUT.window:
+            first_position = tl.maximum(tl.min(query_positions) + 1 - LAYOUT.window, 0)
+        else:
+            first_position = last_position * 0
+
+        max_score = tl.full((BLOCK_Q,), -1e30, tl.float32)
+        exp_sum = tl.zeros((BLOCK_Q,), tl.float32)
+        accumulator = tl.zeros((BLOCK_Q, BLOCK_V), tl.float32)
+        for block in range(first_position // BLOCK_KV + split, last_position // BLOCK_KV + 1, splits):
+            key_positions = block * BLOCK_KV + tl.arange(0, BLOCK_KV)
+            seq_pages = page_table + sequence * page_table_width
+            page_index = tl.minimum(key_positions // LAYOUT.page_size, last_position // LAYOUT.page_size)
+            page = kv_head * pages + tl.load(seq_pages + page_index)
+
             # A mask along a page would make the loads narrow. Unwritten keys lose their scores instead.
-            own_keys = keys + page * HEADS.dim * HEADS.page + slot
-            key = _floats(_numbers(own_keys, HEADS.page, 0, BD, HEADS.dim), query.dtype)
-            scores = tl.dot(query, tl.trans(key))
-            if BR:
-                key_rest = _floats(_numbers(own_keys, HEADS.page, BD, BR, HEADS.dim), query.dtype)
-                scores = tl.dot(rest, tl.trans(key_rest), scores)
+            key_rows = keys + page * LAYOUT.dim * LAYOUT.page_size + slot
+            key = _load_vectors(key_rows, LAYOUT.page_size, 0, BLOCK_D, LAYOUT.dim)
+            scores = tl.dot(query, tl.trans(_from_cache(key, query.dtype)))
+            if BLOCK_D_TAIL:
+                key_tail = _load_vectors(key_rows, LAYOUT.page_size, BLOCK_D, BLOCK_D_TAIL, LAYOUT.dim)
+                scores = tl.dot(query_tail, tl.trans(_from_cache(key_tail, query.dtype)), scores)
             scores *= scale
-            value_rows = page * HEADS.value_steps[0] + slot * HEADS.value_steps[1]
-            at = value_rows[:, None] + v[None, :] * HEADS.value_steps[2]
-            is_written = ((seen >= oldest) & (seen <= last))[:, None]
-            if HEADS.value_steps[1] == 1:
-                value = tl.load(values + at, is_value[None, :], 0)
-                value = tl.where(is_written, value, tl.zeros_like(value))
-            else:
-                value = tl.load(values + at, is_written & is_value[None, :], 0)
-            if HEADS.softcap > 0:
-                scores = HEADS.softcap - 2 * HEADS.softcap / (tl.exp(scores * (2 / HEADS.softcap)) + 1)
-            is_seen = seen[None, :] <= own[:, None]
-            if HEADS.window:
-                is_seen &= seen[None, :] > own[:, None] - HEADS.window
-            scores = tl.where(is_seen, scores, float("-inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            shares, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-            mixed = tl.dot(shares.to(query.dtype), _floats(value, query.dtype), mixed * fading[:, None])
-            peak, total = higher, total * fading + tl.sum(shares, 1)
-        total = tl.maximum(total, 1e-30)  # a split may have had no tokens
-        rows, is_real = rows * splits + split, first + tl.arange(0, BQ) < end
-        at_out = rows[:, None] * HEADS.value_dim + v[None, :]
-        tl.store(out + at_out, mixed / total[:, None], is_real[:, None] & is_value[None, :])
-        tl.store(weights + rows, peak + tl.log(total), is_real)
+            is_written = (key_positions >= first_position) & (key_positions <= last_position)
+            value = _load_values(values, page, slot, v, v_mask, is_written, LAYOUT)
+            scores = _softcap_and_mask(scores, query_positions, key_positions, LAYOUT)
+
+            # Online softmax.
+            new_max = tl.maximum(max_score, tl.max(scores, 1))
+            exps = tl.exp(scores - new_max[:, None])
+            rescale = tl.exp(max_score - new_max)
+            accumulator = tl.dot(exps.to(query.dtype), _from_cache(value, query.dtype), accumulator * rescale[:, None])
+            max_score = new_max
+            exp_sum = exp_sum * rescale + tl.sum(exps, 1)
+
+        exp_sum = tl.maximum(exp_sum, 1e-30)  # a split may have had no tokens
+        out_rows = rows * splits + split
+        q_mask = first_query + tl.arange(0, BLOCK_Q) < end_query
+        out_offsets = out_rows[:, None] * LAYOUT.value_dim + v[None, :]
+        tl.store(out + out_offsets, accumulator / exp_sum[:, None], q_mask[:, None] & v_mask[None, :])
+        tl.store(log_sums + out_rows, max_score + tl.log(exp_sum), q_mask)
 
 
 @triton.jit(do_not_specialize=["splits"])
-def join_splits(parts, weights, out, splits, DIM: tl.constexpr, BS: tl.constexpr, BV: tl.constexpr):
-    split, v = tl.arange(0, BS), tl.arange(0, BV)
-    rows, is_split = tl.program_id(0) * splits + split, split < splits
-    own = tl.load(parts + rows[:, None] * DIM + v[None, :], is_split[:, None] & (v < DIM)[None, :], 0.0)
-    logarithms = tl.load(weights + rows, is_split, float("-inf"))
-    shares = tl.exp(logarithms - tl.max(logarithms))
-    tl.store(out + tl.program_id(0) * DIM + v, tl.sum(own * shares[:, None], 0) / tl.sum(shares), v < DIM)
+def merge_splits_kernel(
+    partials, log_sums, out, splits, DIM: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK_V: tl.constexpr
+):
+    """Averages the splits' outputs for one query, each weighted by its part of the softmax."""
+    split = tl.arange(0, MAX_SPLITS)
+    v = tl.arange(0, BLOCK_V)
+    rows = tl.program_id(0) * splits + split
+    split_mask = split < splits
+    outputs = tl.load(partials + rows[:, None] * DIM + v[None, :], split_mask[:, None] & (v < DIM)[None, :], 0.0)
+    log_sum = tl.load(log_sums + rows, split_mask, float("-inf"))
+    weights = tl.exp(log_sum - tl.max(log_sum))
+    tl.store(out + tl.program_id(0) * DIM + v, tl.sum(outputs * weights[:, None], 0) / tl.sum(weights), v < DIM)
 
 
-def tiling(queries: int, dim: int, is_fp8: bool) -> dict[str, int]:
-    """For the most queries that a sequence has for one key/value head."""
-    if dim > 256:
-        return {"BQ": 16, "BT": 32, "num_stages": 1}
-    stages = 1 if is_fp8 else 3  # Triton 3.6 fails to compile a pipeline of bytes
-    return {"BQ": 16 if queries <= 16 else 64, "BT": 64 if dim <= 128 else 32, "num_stages": stages}
+def attend(query: Tensor, value_dim: int, params: AttentionParams, cache: KVCache, metadata: BatchMetadata) -> Tensor:
+    """Attention for a batch whose keys and values are in the KV cache already."""
+    tokens, heads, dim = query.shape
+    kv_heads, pages, _, _ = cache.keys.shape
+    sequences = len(metadata.spans)
+    key_scale, value_scale = cache.scales
+    is_fp8 = cache.keys.itemsize == 1
+    layout = _layout(heads, dim, value_dim, params, cache)
+    max_queries = metadata.max_query_len * layout.queries_per_kv
+    config = _launch_config(max_queries, dim, value_dim, is_fp8)
+    query_tiles = ceil_div(max_queries, config["BLOCK_Q"])
+    splits = 1
+    if metadata.max_query_len <= MAX_SPLIT_QUERY_LEN:
+        programs = query_tiles * sequences * kv_heads
+        splits = max(1, min(_MAX_SPLITS, TARGET_PROGRAMS // programs))
 
-
-def attend(query: Tensor, value_dim: int, settings: AttentionParams, cache: KVCache, step: BatchMetadata) -> Tensor:
-    """The step's keys and values are in the cache already."""
-    (tokens, count, dim), (kv_heads, pages, *_), sequences = query.shape, cache.keys.shape, len(step.spans)
-    limits = settings.window or 0, settings.softcap or 0.0
-    heads = _Heads(kv_heads, count // kv_heads, dim, value_dim, cache.values.stride()[1:], *limits)
-    sizes = tiling(step.max_query_len * heads.sharing, dim, cache.keys.itemsize == 1)
-    tiles = ceil_div(step.max_query_len * heads.sharing, sizes["BQ"])
-    splits = max(1, min(_MAX_SPLITS, PROGRAMS // (tiles * sequences * kv_heads))) if step.max_query_len <= 16 else 1
-    out = query.new_empty(tokens, count, value_dim)
-    parts = out if splits == 1 else query.new_empty(tokens, count, splits, value_dim)
-    weights = query.new_empty(tokens, count, splits, dtype=torch.float32)
-    keys, values = (x.view(torch.uint8) if x.itemsize == 1 else x for x in (cache.keys, cache.values))
-    places = step.query_starts, step.positions, step.page_table, step.page_table.shape[1], pages
-    key_width = max(16, 1 << dim.bit_length() - 1)
-    rest, value_width = (max(16, triton.next_power_of_2(size)) for size in (max(1, dim - key_width), value_dim))
+    out = query.new_empty(tokens, heads, value_dim)
+    partials = out if splits == 1 else query.new_empty(tokens, heads, splits, value_dim)
+    log_sums = query.new_empty(tokens, heads, splits, dtype=torch.float32)
     with torch.cuda.device_of(query):
-        paged[tiles, sequences, kv_heads * splits](
-            query.contiguous(), keys, values, parts, weights, *places, splits, settings.scale * cache.scales[0],
-            HEADS=heads, BD=key_width, BR=rest * (dim > key_width), BV=value_width, **sizes,
-        )  # fmt: skip
+        paged_attention_kernel[(query_tiles, sequences, kv_heads * splits)](
+            queries=query.contiguous(),
+            keys=cache.keys.view(torch.uint8) if is_fp8 else cache.keys,
+            values=cache.values.view(torch.uint8) if is_fp8 else cache.values,
+            out=partials,
+            log_sums=log_sums,
+            query_starts=metadata.query_starts,
+            positions=metadata.positions,
+            page_table=metadata.page_table,
+            page_table_width=metadata.page_table.shape[1],
+            pages=pages,
+            splits=splits,
+            scale=params.scale * key_scale,
+            LAYOUT=layout,
+            **config,
+        )
         if splits > 1:
-            join_splits[tokens * count,](parts, weights, out, splits, value_dim, _MAX_SPLITS, value_width)
-    return out if cache.scales[1] == 1 else out * cache.scales[1]
+            merge_splits_kernel[(tokens * heads,)](
+                partials, log_sums, out, splits, DIM=value_dim, MAX_SPLITS=_MAX_SPLITS, BLOCK_V=config["BLOCK_V"]
+            )
+    return out if value_scale == 1 else out * value_scale
+
+
+def _layout(heads: int, dim: int, value_dim: int, params: AttentionParams, cache: KVCache) -> _Layout:
+    kv_heads = cache.keys.shape[0]
+    _, page_stride, token_stride, dim_stride = cache.values.stride()
+    return _Layout(
+        kv_heads=kv_heads,
+        queries_per_kv=heads // kv_heads,
+        dim=dim,
+        value_dim=value_dim,
+        value_page_stride=page_stride,
+        value_token_stride=token_stride,
+        value_dim_stride=dim_stride,
+        window=params.window or 0,
+        softcap=params.softcap or 0.0,
+    )
+
+
+def _launch_config(max_queries: int, dim: int, value_dim: int, is_fp8: bool) -> dict[str, int]:
+    """Block sizes and launch options, given the most queries that a sequence has for one KV head."""
+    power_below_dim = 1 << (dim.bit_length() - 1)
+    block_d = max(_MIN_DOT_SIZE, power_below_dim)
+    config = {
+        "BLOCK_D": block_d,
+        "BLOCK_D_TAIL": _block_size(dim - block_d) if dim > block_d else 0,
+        "BLOCK_V": _block_size(value_dim),
+    }
+    if dim > 256:
+        return config | {"BLOCK_Q": 16, "BLOCK_KV": 32, "num_stages": 1}
+    return config | {
+        "BLOCK_Q": 16 if max_queries <= 16 else 64,
+        "BLOCK_KV": 64 if dim <= 128 else 32,
+        "num_stages": 1 if is_fp8 else 3,  # Triton 3.6 fails to compile a pipeline of bytes
+    }
+
+
+def _block_size(size: int) -> int:
+    return max(_MIN_DOT_SIZE, triton.next_power_of_2(size))

@@ -1,4 +1,7 @@
-"""All experts of a block in a few launches, with no wait for the host."""
+"""Runs all experts of a MoE layer in a few launches, with no wait for the host.
+
+A choice is one of a token's top-k experts, numbered token * top_k + k. Experts are numbered from this rank's first.
+"""
 
 from dataclasses import dataclass
 
@@ -7,95 +10,171 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels.triton.matmul import one_token, product, store_product, tiling
+from snugfit.kernels.triton.matmul import gemv_kernel, launch_config, store_product, tile_product
 from snugfit.kernels.triton.operands import Operand
 
+_WORDS_PER_LOAD = 4  # the kernels load 16 bytes of codes at a time
+
 
 @triton.jit
-def each_choice(
-    x, out, chosen, experts, offsets, factors, words, scales, zeros, lookup,
-    FORM: tl.constexpr, SHARING: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
+def moe_gemv_kernel(
+    x,
+    out,
+    expert_ids,
+    expert_count,
+    offsets,
+    global_scales,
+    codes,
+    scales,
+    zeros,
+    lookup,
+    LAYOUT: tl.constexpr,
+    CHOICES_PER_ROW: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Each choice reads its expert's weight by itself."""
     choice = tl.program_id(1)
-    expert = tl.load(chosen + choice)
-    if (expert >= 0) & (expert < experts):
-        own = offsets + 4 * expert
-        one_token(x + choice // SHARING * FORM.columns, out + choice * FORM.rows,
-                  words + tl.multiple_of(tl.load(own), 4), scales + tl.load(own + 1),
-                  None if zeros is None else zeros + tl.load(own + 2),
-                  None if lookup is None else lookup + tl.load(own + 3),
-                  tl.load(factors + expert), FORM, BN, BK)  # fmt: skip
+    expert = tl.load(expert_ids + choice)
+    if (expert >= 0) & (expert < expert_count):
+        expert_offsets = offsets + 4 * expert
+        gemv_kernel(
+            x=x + choice // CHOICES_PER_ROW * LAYOUT.columns,
+            out=out + choice * LAYOUT.rows,
+            codes=codes + tl.multiple_of(tl.load(expert_offsets), 4),
+            scales=scales + tl.load(expert_offsets + 1),
+            zeros=None if zeros is None else zeros + tl.load(expert_offsets + 2),
+            lookup=None if lookup is None else lookup + tl.load(expert_offsets + 3),
+            global_scale=tl.load(global_scales + expert),
+            LAYOUT=LAYOUT,
+            BLOCK_N=BLOCK_N,
+            BLOCK_K=BLOCK_K,
+        )
 
 
 @triton.jit
-def each_expert(
-    x, out, order, starts, offsets, factors, words, scales, zeros, lookup,
-    FORM: tl.constexpr, SHARING: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
-    expert, n = tl.program_id(1), tl.program_id(0) * BN + tl.arange(0, BN)
-    first, end, own = tl.load(starts + expert), tl.load(starts + expert + 1), offsets + 4 * expert
-    while first < end:
-        m = first + tl.arange(0, BM)
-        choices = tl.load(order + m, m < end, 0)
-        sums = product(x + choices // SHARING * FORM.columns,
-                       words + tl.multiple_of(tl.load(own), 4), scales + tl.load(own + 1),
-                       None if zeros is None else zeros + tl.load(own + 2),
-                       None if lookup is None else lookup + tl.load(own + 3),
-                       n, 0, FORM, FORM.columns, BK)  # fmt: skip
-        store_product(out, choices, m < end, n, sums * tl.load(factors + expert), FORM)
-        first += BM
+def moe_gemm_kernel(
+    x,
+    out,
+    sorted_choices,
+    expert_starts,
+    offsets,
+    global_scales,
+    codes,
+    scales,
+    zeros,
+    lookup,
+    LAYOUT: tl.constexpr,
+    CHOICES_PER_ROW: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Each expert takes its choices BLOCK_M at a time."""
+    expert = tl.program_id(1)
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    start = tl.load(expert_starts + expert)
+    end = tl.load(expert_starts + expert + 1)
+    expert_offsets = offsets + 4 * expert
+    while start < end:
+        m = start + tl.arange(0, BLOCK_M)
+        choices = tl.load(sorted_choices + m, m < end, 0)
+        sums = tile_product(
+            x_rows=x + choices // CHOICES_PER_ROW * LAYOUT.columns,
+            codes=codes + tl.multiple_of(tl.load(expert_offsets), 4),
+            scales=scales + tl.load(expert_offsets + 1),
+            zeros=None if zeros is None else zeros + tl.load(expert_offsets + 2),
+            lookup=None if lookup is None else lookup + tl.load(expert_offsets + 3),
+            n=n,
+            first_column=0,
+            LAYOUT=LAYOUT,
+            COLUMNS=LAYOUT.columns,
+            BLOCK_K=BLOCK_K,
+        )
+        store_product(out, choices, m < end, n, sums * tl.load(global_scales + expert), LAYOUT)
+        start += BLOCK_M
+
+
+def tokens_per_expert(topk_ids: Tensor, experts: int, may_go_singly: bool) -> int:
+    """The token count to size tiles for. It is 1 where so few experts are chosen twice that sorting would not pay.
+
+    `may_go_singly` says that the kernel for one token takes these weights.
+    """
+    is_sparse = topk_ids.shape[0] == 1 or 2 * topk_ids.numel() <= experts
+    if is_sparse and may_go_singly:
+        return 1
+    return max(2, topk_ids.numel() // experts)
 
 
 class Routing:
-    """Choices are numbered token * top k + rank. Experts are numbered from the first that is held."""
+    """The router's choices, which are also sorted by expert unless each will run by itself."""
 
-    def __init__(self, chosen: Tensor, experts: int, may_go_singly: bool) -> None:
-        self.chosen, self.by_expert = chosen.flatten(), None
-        self.tokens = self.tokens_an_expert(chosen, experts, may_go_singly)
-        if self.tokens > 1:
-            ranked, order = self.chosen.sort()
-            self.by_expert = order, torch.searchsorted(ranked, torch.arange(experts + 1, device=chosen.device))
-
-    @staticmethod
-    def tokens_an_expert(chosen: Tensor, experts: int, may_go_singly: bool) -> int:
-        """1 where so few experts are chosen twice that each choice may read its own."""
-        is_sparse = chosen.shape[0] == 1 or 2 * chosen.numel() <= experts
-        return 1 if is_sparse and may_go_singly else max(2, chosen.numel() // experts)
+    def __init__(self, topk_ids: Tensor, experts: int, may_go_singly: bool) -> None:
+        self.expert_ids = topk_ids.flatten()
+        self.tokens_per_expert = tokens_per_expert(topk_ids, experts, may_go_singly)
+        self.sorted_choices: Tensor | None = None
+        self.expert_starts: Tensor | None = None
+        if self.tokens_per_expert > 1:
+            sorted_ids, self.sorted_choices = self.expert_ids.sort()
+            self.expert_starts = torch.searchsorted(sorted_ids, torch.arange(experts + 1, device=topk_ids.device))
 
 
 @dataclass(frozen=True)
 class Stack:
-    """One layer of each expert. They stay where they lie, and are reached by their distance from the first."""
+    """The same layer of every expert. Nothing is copied: the kernels find each weight by its offset from the first."""
 
     operands: list[Operand]
-    offsets: Tensor  # [experts, 4], in elements
-    factors: Tensor
+    offsets: Tensor  # [experts, 4]: of the codes, scales, zeros and lookup, in elements
+    global_scales: Tensor
 
     @classmethod
     def of(cls, operands: list[Operand]) -> "Stack | None":
+        """Returns None if the weights differ in layout or dtype, or if their codes are not aligned."""
         first = operands[0]
-        if len({(own.form, *(None if t is None else t.dtype for t in own[:4])) for own in operands}) > 1:
-            return None
-        offsets = [list(map(_distance, first[:4], own[:4])) for own in operands]
-        if any(own[0] % 4 for own in offsets):  # the kernels load 16 bytes at a time
-            return None
+        offsets = []
+        for operand in operands:
+            if operand.layout != first.layout or _dtypes(operand) != _dtypes(first):
+                return None
+            if _offset(first.codes, operand.codes) % _WORDS_PER_LOAD:
+                return None
+            offsets.append([_offset(base, tensor) for base, tensor in zip(first.tensors, operand.tensors, strict=True)])
         device = first.codes.device
-        factors = torch.tensor([own.factor for own in operands], dtype=torch.float32, device=device)
-        return cls(operands, torch.tensor(offsets, device=device), factors)
+        global_scales = torch.tensor([operand.global_scale for operand in operands], dtype=torch.float32, device=device)
+        return cls(operands, torch.tensor(offsets, device=device), global_scales)
 
     def multiply(self, x: Tensor, routing: Routing) -> Tensor:
-        """A row for each choice. `x` has one for each token, or for each choice."""
-        first, choices = self.operands[0], len(routing.chosen)
-        x, out, sizes = x.contiguous(), x.new_zeros(choices, first.form.rows), tiling(first.form, routing.tokens)
-        across = triton.cdiv(first.form.rows, sizes["BN"])
-        weights = self.offsets, self.factors, *first[:4], first.form, choices // len(x)
+        """Returns a row for each choice. `x` has a row for each token, or for each choice."""
+        first = self.operands[0]
+        experts = len(self.operands)
+        choices = len(routing.expert_ids)
+        x = x.contiguous()
+        out = x.new_zeros(choices, first.layout.rows)
+        config = launch_config(first.layout, routing.tokens_per_expert)
+        n_tiles = triton.cdiv(first.layout.rows, config["BLOCK_N"])
+        arguments = {
+            "offsets": self.offsets,
+            "global_scales": self.global_scales,
+            "codes": first.codes,
+            "scales": first.scales,
+            "zeros": first.zeros,
+            "lookup": first.lookup,
+            "LAYOUT": first.layout,
+            "CHOICES_PER_ROW": choices // len(x),
+            **config,
+        }
         with torch.cuda.device_of(x):
-            if routing.by_expert:
-                each_expert[across, len(self.operands)](x, out, *routing.by_expert, *weights, **sizes)
+            if routing.sorted_choices is None:
+                moe_gemv_kernel[(n_tiles, choices)](x, out, routing.expert_ids, experts, **arguments)
             else:
-                each_choice[across, choices](x, out, routing.chosen, len(self.operands), *weights, **sizes)
+                moe_gemm_kernel[(n_tiles, experts)](x, out, routing.sorted_choices, routing.expert_starts, **arguments)
         return out
 
 
-def _distance(base: Tensor | None, tensor: Tensor | None) -> int:
-    return 0 if base is None or tensor is None else (tensor.data_ptr() - base.data_ptr()) // base.itemsize
+def _dtypes(operand: Operand) -> list[torch.dtype | None]:
+    return [None if tensor is None else tensor.dtype for tensor in operand.tensors]
+
+
+def _offset(base: Tensor | None, tensor: Tensor | None) -> int:
+    if base is None or tensor is None:
+        return 0
+    return (tensor.data_ptr() - base.data_ptr()) // base.itemsize

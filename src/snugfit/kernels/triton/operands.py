@@ -10,31 +10,38 @@ from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight, Weight
 from snugfit.weights.codebook import float4_codebook
 from snugfit.weights.packing import pack
 
-_BYTE_SCALES = {torch.float8_e4m3fn: "e4m3", torch.float8_e8m0fnu: "e8m0"}  # older GPUs cannot convert these
-_SORTED_AT_A_TIME = 2**22
+# The kernels read these scales as bytes, because older GPUs cannot convert them.
+_BYTE_SCALES = {torch.float8_e4m3fn: "e4m3", torch.float8_e8m0fnu: "e8m0"}
+_SORT_CHUNK_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True)
-class Form:
+class Layout:
+    """What a kernel knows of a weight when it is compiled."""
+
     rows: int
     columns: int
     kind: str  # integers, e4m3, e2m1 or table
     bits: int
-    words: int  # of a row
-    group: int  # its size, or 0 where `lookup` has each column's
-    scale_kind: str
-    row_step: int  # between scales, and between zero points
-    group_step: int
-    is_sorted: bool  # `lookup` has the input that each column takes
+    row_words: int  # int32 words in a row of codes
+    group_size: int  # 0 where `lookup` holds the group of each column
+    scale_kind: str  # float, e4m3 or e8m0
+    row_stride: int  # of the scales, and of the zero points
+    group_stride: int
+    is_sorted: bool  # whether `lookup` holds the input that each column takes
 
 
 class Operand(NamedTuple):
     codes: Tensor  # int32
     scales: Tensor
     zeros: Tensor | None
-    lookup: Tensor | None  # a codebook, or a number for each column
-    factor: float
-    form: Form
+    lookup: Tensor | None  # a codebook, or an index for each column
+    global_scale: float
+    layout: Layout
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.codes, self.scales, self.zeros, self.lookup
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,39 +57,87 @@ class SortedWeight(IntegerWeight):
 
 
 def arranged(weight: Weight) -> Weight:
-    """The same values in as many bytes, laid out for the kernels."""
+    """Returns the same values in as many bytes, laid out for the kernels."""
     if isinstance(weight, IntegerWeight) and weight.group_of is not None:
-        weight = _sorted(weight, weight.group_of)
+        weight = _sort_by_group(weight, weight.group_of)
     return weight.with_tensors(Tensor.contiguous)
 
 
-def _sorted(weight: IntegerWeight, group_of: Tensor) -> IntegerWeight:
-    if (group_of.bincount() * weight.scales.shape[1] != weight.columns).any():  # a rank's cut leaves groups unequal
+def _sort_by_group(weight: IntegerWeight, group_of: Tensor) -> IntegerWeight:
+    groups = weight.scales.shape[1]
+    if (group_of.bincount() * groups != weight.columns).any():  # a tensor-parallel shard has unequal groups
         return weight
     order = group_of.argsort(stable=True)
-    words = torch.cat([pack(rows.codes()[:, order], weight.bits) for rows in weight.row_chunks(_SORTED_AT_A_TIME)])
+    words = torch.cat([pack(rows.codes()[:, order], weight.bits) for rows in weight.row_chunks(_SORT_CHUNK_ELEMENTS)])
     return SortedWeight(words, weight.scales, weight.bits, weight.columns, weight.zeros, order=order.int())
 
 
 def operand_of(weight: Weight) -> Operand | None:
-    """None where no kernel takes the weight."""
-    if not isinstance(weight, IntegerWeight | CodebookWeight | Float8Weight):
-        return None
-    (rows, columns), scales = weight.shape, weight.scales
-    zeros, lookup, factor, group = None, None, 1.0, columns // scales.shape[1]
+    """Returns None where no kernel takes the weight."""
     if isinstance(weight, IntegerWeight):
-        kind, codes, bits, zeros = "integers", weight.words, weight.bits, weight.zeros
-        lookup = weight.order if isinstance(weight, SortedWeight) else weight.group_of
-        group = group if weight.group_of is None else 0
-    elif isinstance(weight, Float8Weight):
-        kind, codes, bits, group = "e4m3", weight.values, 8, weight.group_size
-    else:
-        is_float4 = torch.equal(weight.codebook, float4_codebook(weight.codebook.device))
-        kind, lookup = ("e2m1", None) if is_float4 else ("table", weight.codebook)
-        codes, bits, factor = weight.words, 4, 1 / weight.divisor
-    if codes[0].nbytes % 4:
+        return _integer_operand(weight)
+    if isinstance(weight, CodebookWeight):
+        return _codebook_operand(weight)
+    if isinstance(weight, Float8Weight):
+        return _operand(weight, weight.values, kind="e4m3", bits=8, group_size=weight.group_size)
+    return None
+
+
+def _integer_operand(weight: IntegerWeight) -> Operand | None:
+    group_size = weight.columns // weight.scales.shape[1] if weight.group_of is None else 0
+    lookup = weight.order if isinstance(weight, SortedWeight) else weight.group_of
+    return _operand(
+        weight,
+        weight.words,
+        kind="integers",
+        bits=weight.bits,
+        group_size=group_size,
+        zeros=weight.zeros,
+        lookup=lookup,
+    )
+
+
+def _codebook_operand(weight: CodebookWeight) -> Operand | None:
+    is_float4 = torch.equal(weight.codebook, float4_codebook(weight.codebook.device))
+    return _operand(
+        weight,
+        weight.words,
+        kind="e2m1" if is_float4 else "table",
+        bits=4,
+        group_size=weight.columns // weight.scales.shape[1],
+        lookup=None if is_float4 else weight.codebook,
+        global_scale=1 / weight.divisor,
+    )
+
+
+def _operand(
+    weight: IntegerWeight | CodebookWeight | Float8Weight,
+    codes: Tensor,
+    *,
+    kind: str,
+    bits: int,
+    group_size: int,
+    zeros: Tensor | None = None,
+    lookup: Tensor | None = None,
+    global_scale: float = 1.0,
+) -> Operand | None:
+    if codes[0].nbytes % torch.int32.itemsize:
         return None
-    codes, scale_kind = codes.view(torch.int32), _BYTE_SCALES.get(scales.dtype, "float")
-    steps, is_sorted = (scales.stride(0), scales.stride(1)), isinstance(weight, SortedWeight)
-    form = Form(rows, columns, kind, bits, codes.shape[1], group, scale_kind, *steps, is_sorted)
-    return Operand(codes, scales if scale_kind == "float" else scales.view(torch.uint8), zeros, lookup, factor, form)
+    codes = codes.view(torch.int32)
+    rows, columns = weight.shape
+    scales = weight.scales
+    layout = Layout(
+        rows=rows,
+        columns=columns,
+        kind=kind,
+        bits=bits,
+        row_words=codes.shape[1],
+        group_size=group_size,
+        scale_kind=_BYTE_SCALES.get(scales.dtype, "float"),
+        row_stride=scales.stride(0),
+        group_stride=scales.stride(1),
+        is_sorted=isinstance(weight, SortedWeight),
+    )
+    if scales.dtype in _BYTE_SCALES:
+        scales = scales.view(torch.uint8)
+    return Operand(codes, scales, zeros, lookup, global_scale, layout)

@@ -1,154 +1,208 @@
-"""A tile of any weight, unpacked in registers: rows `n`, and BK columns from `start`. Past the end all is finite."""
+"""Unpacks a tile of any weight in registers: the rows `n`, and BLOCK_K columns from `start`.
+
+Values past the weight's edges are finite. A run is a stretch of adjacent columns that lies in one group.
+
+Converting a code to a float is slow, so the codes are only masked and shifted into float32 bit patterns. These raw
+values are tiny. A code's value is its raw value, times `column_factors`, divided by `code_unit`.
+"""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def within(index, LIMIT: tl.constexpr, BLOCK: tl.constexpr):
-    """The compiler drops the mask where blocks come out even."""
+def in_bounds(index, LIMIT: tl.constexpr, BLOCK: tl.constexpr):
+    """A mask that the compiler drops where the blocks divide LIMIT."""
     return (index < LIMIT) | (LIMIT // BLOCK * BLOCK == LIMIT)
 
 
 @triton.jit
 def from_e4m3(byte):
-    """Its bits, moved up, are a float16 that is 256 times too small."""
+    """Converts FP8 to float32. Its bits, moved up, are a float16 that is 256 times too small."""
     bits = byte.to(tl.int32)
-    half = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.int16).to(tl.float16, bitcast=True)
-    return tl.where((bits & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
+    magnitude = bits & 0x7F
+    half = ((magnitude << 7) | ((bits & 0x80) << 8)).to(tl.int16).to(tl.float16, bitcast=True)
+    return tl.where(magnitude == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
 
 
 @triton.jit
-def _gathered(pointers, is_there):
-    """Flat, so that threads lie along a row as they do for the codes, and nothing passes through shared memory."""
-    return tl.reshape(tl.load(tl.ravel(pointers), tl.ravel(is_there), 0), pointers.shape)
+def _load_flat(pointers, mask):
+    """Loads in one dimension, so that threads lie along a row as for the codes and shared memory is not needed."""
+    return tl.reshape(tl.load(tl.ravel(pointers), tl.ravel(mask), 0), pointers.shape)
 
 
 @triton.jit
-def _words(words, n, at, FORM: tl.constexpr, BK: tl.constexpr, WORD: tl.constexpr):
-    """Words `at` of each row, which are of WORD bits."""
-    rows = words + n.to(tl.int64) * FORM.words
-    rows = rows.to(tl.pointer_type(tl.uint8 if WORD == 8 else tl.uint16 if WORD == 16 else tl.uint32))
-    is_column = within(at, FORM.words * 32 // WORD, BK * FORM.bits // WORD)
-    pointers, is_there = rows[:, None] + at[None, :], within(n, FORM.rows, n.shape[0])[:, None] & is_column[None, :]
-    if WORD % FORM.bits or FORM.kind == "table":
-        found = _gathered(pointers, is_there)
+def _load_words(codes, n, index, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, WORD_BITS: tl.constexpr):
+    """Reads each row as words of WORD_BITS bits, and loads those at `index`."""
+    rows = codes + n.to(tl.int64) * LAYOUT.row_words
+    if WORD_BITS == 8:
+        rows = rows.to(tl.pointer_type(tl.uint8))
+    elif WORD_BITS == 16:
+        rows = rows.to(tl.pointer_type(tl.uint16))
     else:
-        found = tl.load(pointers, is_there, 0)
-    return found.to(tl.uint32)
+        rows = rows.to(tl.pointer_type(tl.uint32))
+    word_mask = in_bounds(index, LAYOUT.row_words * 32 // WORD_BITS, BLOCK_K * LAYOUT.bits // WORD_BITS)
+    pointers = rows[:, None] + index[None, :]
+    mask = in_bounds(n, LAYOUT.rows, n.shape[0])[:, None] & word_mask[None, :]
+    if WORD_BITS % LAYOUT.bits or LAYOUT.kind == "table":
+        words = _load_flat(pointers, mask)
+    else:
+        words = tl.load(pointers, mask, 0)
+    return words.to(tl.uint32)
 
 
 @triton.jit
-def _field(words, table, n, at, FORM: tl.constexpr, BK: tl.constexpr, WORD: tl.constexpr, BIT: tl.constexpr):
-    """Masks and shifts make a float32 of a code, where a conversion would be slow. It is too small by `unit`."""
-    word = _words(words, n, at, FORM, BK, WORD)
-    if FORM.kind == "integers":  # a subnormal, and left at its `place`
-        SHIFT: tl.constexpr = 16 * (BIT + FORM.bits > 24)
+def _raw_code(
+    codes, table, n, index, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, WORD_BITS: tl.constexpr, BIT: tl.constexpr
+):
+    """The raw value of the code that begins at BIT of each word."""
+    word = _load_words(codes, n, index, LAYOUT, BLOCK_K, WORD_BITS)
+    if LAYOUT.kind == "integers":
+        # The code becomes a subnormal. It stays where it lies, unless it must move down to fit the low 24 bits.
+        SHIFT: tl.constexpr = 16 if BIT + LAYOUT.bits > 24 else 0
+        MASK: tl.constexpr = ((1 << LAYOUT.bits) - 1) << (BIT - SHIFT)
         word >>= SHIFT
-        if BIT + FORM.bits > WORD:
-            word |= _words(words, n, at + 1, FORM, BK, WORD) << (WORD - SHIFT)
-        value = (word & ((1 << FORM.bits) - 1) << (BIT - SHIFT)).to(tl.float32, bitcast=True)
-    elif FORM.kind == "table":
-        value = _gathered(table + (word >> BIT & 15), tl.full(word.shape, True, tl.int1))
-    else:  # the sign goes to the top, and the rest across the exponent's end
-        word = (word << (32 - BIT - FORM.bits)).to(tl.int32, bitcast=True)
-        word = word >> 4 & -0x78100000 if FORM.kind == "e4m3" else word >> 6 & -0x7E400000
+        if BIT + LAYOUT.bits > WORD_BITS:
+            word |= _load_words(codes, n, index + 1, LAYOUT, BLOCK_K, WORD_BITS) << (WORD_BITS - SHIFT)
+        value = (word & MASK).to(tl.float32, bitcast=True)
+    elif LAYOUT.kind == "table":
+        value = _load_flat(table + ((word >> BIT) & 15), tl.full(word.shape, True, tl.int1))
+    else:
+        # The sign goes to the top bit, and the rest to where float32's exponent meets its mantissa.
+        word = (word << (32 - BIT - LAYOUT.bits)).to(tl.int32, bitcast=True)
+        if LAYOUT.kind == "e4m3":  # noqa: SIM108
+            word = (word >> 4) & -0x78100000  # 0x87F00000 as an int32
+        else:
+            word = (word >> 6) & -0x7E400000  # 0x81C00000
         value = word.to(tl.float32, bitcast=True)
     return value
 
 
 @triton.jit
-def _fields(
-    words, table, n, at, FORM: tl.constexpr, BK: tl.constexpr, WORD: tl.constexpr, BIT: tl.constexpr, STEP: tl.constexpr
+def _raw_codes(
+    codes,
+    table,
+    n,
+    index,
+    LAYOUT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    WORD_BITS: tl.constexpr,
+    BIT: tl.constexpr,
+    STRIDE: tl.constexpr,
 ):
-    """Those that begin at BIT, and every STEP bits after it. Interleaving keeps a word's codes in one thread."""
-    if STEP & (WORD - 1):
-        even = _fields(words, table, n, at, FORM, BK, WORD, BIT, 2 * STEP)
-        values = tl.interleave(even, _fields(words, table, n, at, FORM, BK, WORD, BIT + STEP, 2 * STEP))
+    """The codes that begin at BIT and every STRIDE bits after it. Interleaving keeps a word's codes in one thread."""
+    if STRIDE & (WORD_BITS - 1):
+        even = _raw_codes(codes, table, n, index, LAYOUT, BLOCK_K, WORD_BITS, BIT, 2 * STRIDE)
+        odd = _raw_codes(codes, table, n, index, LAYOUT, BLOCK_K, WORD_BITS, BIT + STRIDE, 2 * STRIDE)
+        values = tl.interleave(even, odd)
     else:
-        values = _field(words, table, n, at + BIT // WORD, FORM, BK, WORD, BIT & (WORD - 1))
+        values = _raw_code(codes, table, n, index + BIT // WORD_BITS, LAYOUT, BLOCK_K, WORD_BITS, BIT & (WORD_BITS - 1))
     return values
 
 
 @triton.jit
-def raw_values(words, table, n, start, FORM: tl.constexpr, BK: tl.constexpr, WORD: tl.constexpr):
-    """Times `lift` and over `unit`, they are the codes' values."""
-    COUNT: tl.constexpr = WORD // (FORM.bits & -FORM.bits)  # codes that fill whole words
-    at = (start // COUNT + tl.arange(0, BK // COUNT)) * (COUNT * FORM.bits // WORD)
-    return _fields(words, table, n, at, FORM, BK, WORD, 0, FORM.bits)
+def raw_values(codes, table, n, start, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, WORD_BITS: tl.constexpr):
+    """The tile's raw values, as [rows, BLOCK_K]."""
+    # A pack is the fewest codes that fill whole words.
+    PACK_CODES: tl.constexpr = WORD_BITS // (LAYOUT.bits & -LAYOUT.bits)
+    PACK_WORDS: tl.constexpr = PACK_CODES * LAYOUT.bits // WORD_BITS
+    index = (start // PACK_CODES + tl.arange(0, BLOCK_K // PACK_CODES)) * PACK_WORDS
+    return _raw_codes(codes, table, n, index, LAYOUT, BLOCK_K, WORD_BITS, 0, LAYOUT.bits)
 
 
 @triton.jit
-def lift(FORM: tl.constexpr, BK: tl.constexpr, WORD: tl.constexpr):
-    """A power of two for each column. Times an activation it is still finite."""
-    bit = tl.arange(0, BK) * FORM.bits % WORD * (FORM.kind == "integers")
-    place = tl.where(bit + FORM.bits > 24, bit - 16, bit)
-    return ((127 + 80 * (FORM.kind != "table") - place) << 23).to(tl.float32, bitcast=True)
+def column_factors(LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, WORD_BITS: tl.constexpr):
+    """A power of two for each column: 2^80, lowered by the bit at which `_raw_code` leaves an integer.
+
+    It lifts a raw value out of the subnormals, and an activation times it is still finite.
+    """
+    EXPONENT: tl.constexpr = 0 if LAYOUT.kind == "table" else 80
+    if LAYOUT.kind == "integers":
+        bit = tl.arange(0, BLOCK_K) * LAYOUT.bits % WORD_BITS
+        bit = tl.where(bit + LAYOUT.bits > 24, bit - 16, bit)
+    else:
+        bit = tl.zeros((BLOCK_K,), tl.int32)
+    return ((127 + EXPONENT - bit) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.constexpr_function
-def unit(form):
-    return 2.0 ** {"integers": 80 - 149, "e4m3": 80 - 120, "e2m1": 80 - 126, "table": 0}[form.kind]
+def code_unit(layout):
+    """What a value of 1 comes to, as a raw value times its column's factor."""
+    exponents = {"integers": 80 - 149, "e4m3": 80 - 120, "e2m1": 80 - 126, "table": 0}
+    return 2.0 ** exponents[layout.kind]
+
+
+@triton.constexpr_function
+def run_length(layout, max_length):
+    """The longest run that is a power of two and never crosses the end of a group."""
+    if layout.group_size >= layout.columns:
+        return max_length
+    largest_power_dividing = layout.group_size & -layout.group_size
+    return min(max_length, max(1, largest_power_dividing))
 
 
 @triton.jit
-def by_run(numbers, group_of, n, start, FORM: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr, FLAT: tl.constexpr):
-    """A scale or zero point for each run of columns, which must lie in one group."""
-    run = start // RUN + tl.arange(0, BK // RUN)
-    is_run = within(run * RUN, FORM.columns, BK)
-    if FORM.group == 0:
-        group = tl.load(group_of + run, is_run, 0)
-    elif FORM.group >= FORM.columns:
+def load_qparams(
+    qparams, group_of, n, start, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, RUN: tl.constexpr, FLAT: tl.constexpr
+):
+    """Loads a scale or a zero point for each run of RUN columns."""
+    run = start // RUN + tl.arange(0, BLOCK_K // RUN)
+    run_mask = in_bounds(run * RUN, LAYOUT.columns, BLOCK_K)
+    if LAYOUT.group_size == 0:
+        group = tl.load(group_of + run, run_mask, 0)
+    elif LAYOUT.group_size >= LAYOUT.columns:
         group = run * 0
     else:
-        group = run // (FORM.group // RUN)
-    is_there = within(n, FORM.rows, n.shape[0])[:, None] & is_run[None, :]
-    pointers = numbers + n[:, None] * FORM.row_step + group[None, :] * FORM.group_step
-    return _gathered(pointers, is_there) if FLAT else tl.load(pointers, is_there, 0)
+        group = run // (LAYOUT.group_size // RUN)
+    mask = in_bounds(n, LAYOUT.rows, n.shape[0])[:, None] & run_mask[None, :]
+    pointers = qparams + n[:, None] * LAYOUT.row_stride + group[None, :] * LAYOUT.group_stride
+    return _load_flat(pointers, mask) if FLAT else tl.load(pointers, mask, 0)
 
 
 @triton.jit
-def steps_of(stored, FORM: tl.constexpr):
-    if FORM.scale_kind == "e4m3":
-        steps = from_e4m3(stored)
-    elif FORM.scale_kind == "e8m0":
-        steps = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+def decode_scales(stored, LAYOUT: tl.constexpr):
+    if LAYOUT.scale_kind == "e4m3":
+        scales = from_e4m3(stored)
+    elif LAYOUT.scale_kind == "e8m0":
+        scales = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     else:
-        steps = stored.to(tl.float32)
-    return steps
-
-
-@triton.constexpr_function
-def run_of(form, most):
-    """The most columns, up to a power of two, that never cross a group's end."""
-    return most if form.group >= form.columns else min(most, max(1, form.group & -form.group))
+        scales = stored.to(tl.float32)
+    return scales
 
 
 @triton.jit
-def _spread(numbers, RUN: tl.constexpr):
-    wide = tl.broadcast_to(numbers[:, :, None], (numbers.shape[0], numbers.shape[1], RUN))
-    return tl.reshape(wide, (numbers.shape[0], numbers.shape[1] * RUN))
+def _per_column(per_run, RUN: tl.constexpr):
+    repeated = tl.broadcast_to(per_run[:, :, None], (per_run.shape[0], per_run.shape[1], RUN))
+    return tl.reshape(repeated, (per_run.shape[0], per_run.shape[1] * RUN))
 
 
 @triton.jit
-def tile(words, scales, zeros, lookup, n, start, FORM: tl.constexpr, BK: tl.constexpr, dtype: tl.constexpr):
-    """The weights' values. Tensor cores take two columns from each thread, so those are loaded together."""
-    RUN: tl.constexpr = run_of(FORM, BK)
-    WORD: tl.constexpr = 2 * FORM.bits if FORM.bits % 4 == 0 else 32
-    steps = steps_of(by_run(scales, lookup, n, start, FORM, BK, RUN, False), FORM)
+def dequantize_tile(
+    codes, scales, zeros, lookup, n, start, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, dtype: tl.constexpr
+):
+    """The tile's weights in `dtype`. Tensor cores take two columns from each thread, so those are loaded together."""
+    RUN: tl.constexpr = run_length(LAYOUT, BLOCK_K)
+    WORD_BITS: tl.constexpr = 2 * LAYOUT.bits if LAYOUT.bits % 4 == 0 else 32
+    scale = decode_scales(load_qparams(scales, lookup, n, start, LAYOUT, BLOCK_K, RUN, FLAT=False), LAYOUT)
     if zeros is None:
-        zero = tl.full(steps.shape, (FORM.kind == "integers") * (1 << (FORM.bits - 1)), tl.float32)
+        ZERO: tl.constexpr = 1 << (LAYOUT.bits - 1) if LAYOUT.kind == "integers" else 0
+        zero = tl.full(scale.shape, ZERO, tl.float32)
     else:
-        zero = by_run(zeros, lookup, n, start, FORM, BK, RUN, False).to(tl.float32)
-    if FORM.kind == "integers" and FORM.bits == 4:  # as subnormals of 16 bits, so that an instruction serves two
-        LARGEST: tl.constexpr = 2.0**127 if dtype == tl.bfloat16 else 2.0**15
-        UNIT: tl.constexpr = 2.0**-6 if dtype == tl.bfloat16 else 2.0**-9
-        pairs = _words(words, n, start // 2 + tl.arange(0, BK // 2), FORM, BK, WORD)
+        zero = load_qparams(zeros, lookup, n, start, LAYOUT, BLOCK_K, RUN, FLAT=False).to(tl.float32)
+
+    if LAYOUT.kind == "integers" and LAYOUT.bits == 4:
+        # The codes become subnormals of 16 bits, so that one instruction serves two.
+        MAX_POWER: tl.constexpr = 2.0**127 if dtype == tl.bfloat16 else 2.0**15
+        UNIT: tl.constexpr = 2.0**-6 if dtype == tl.bfloat16 else 2.0**-9  # the smallest subnormal times MAX_POWER
+        pairs = _load_words(codes, n, start // 2 + tl.arange(0, BLOCK_K // 2), LAYOUT, BLOCK_K, WORD_BITS)
         pairs = (pairs * 0x1001 + 0x100) & 0x000F000F  # the idle bit keeps the compiler from taking the halves apart
         values = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(dtype, bitcast=True)
-        values = tl.fma(values, tl.full(values.shape, LARGEST, dtype), _spread((zero * -UNIT).to(dtype), RUN))
-        values *= _spread((steps / UNIT).to(dtype), RUN)
+        values = tl.fma(values, tl.full(values.shape, MAX_POWER, dtype), _per_column((zero * -UNIT).to(dtype), RUN))
+        values *= _per_column((scale / UNIT).to(dtype), RUN)
     else:
-        values = raw_values(words, lookup, n, start, FORM, BK, WORD) * lift(FORM, BK, WORD)[None, :]
-        values = ((values - _spread(zero * unit(FORM), RUN)) * _spread(steps / unit(FORM), RUN)).to(dtype)
+        values = raw_values(codes, lookup, n, start, LAYOUT, BLOCK_K, WORD_BITS)
+        values *= column_factors(LAYOUT, BLOCK_K, WORD_BITS)[None, :]
+        values -= _per_column(zero * code_unit(LAYOUT), RUN)
+        values *= _per_column(scale / code_unit(LAYOUT), RUN)
+        values = values.to(dtype)
     return values
