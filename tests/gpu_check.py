@@ -35,6 +35,7 @@ from tests.helpers.tiny import (
 
 GPU = torch.device("cuda:0")
 BYTES_PER_WORKER = 5 * 2**30
+FAILURE_PHRASES = ["The GPU kernel for", "gave another result", "GPUs take the reference path"]
 SCHEMES = {name: {"scheme": name} for name in ["W4A16_ASYM", "W3A16", "W8A8", "FP8_BLOCK", "FP8", "NVFP4", "MXFP4A16"]}
 SCHEMES |= {"2:4 with an FP8 cache": {"sparsity": "2:4", "kv_cache_dtype": "fp8"}, "mixed precision": {"bits": 4.5}}
 
@@ -75,6 +76,7 @@ def check_inference(folder, gpu_memory=8, **options):
         assert model.plan.offloaded == ("gpu_layers" in options)
         if not model.plan.offloaded:
             assert runner.graphs.captured
+            assert not runner.graphs.has_failed
         should_fuse = runner.meta_model.family.plain_block and "kv_cache_dtype" not in options
         assert isinstance(runner.model.blocks[-1].fast, FusedBlock) == should_fuse
         peak = torch.cuda.max_memory_allocated(GPU) - before
@@ -137,9 +139,14 @@ def all_checks():
     return checks
 
 
+def is_kernel_failure(message):
+    """Whether a slow path was taken because a kernel is missing or wrong, and not because the plan chose it."""
+    return any(phrase in message for phrase in FAILURE_PHRASES)
+
+
 class FailOnFallback(logging.Handler):
     def emit(self, record):
-        assert "slow" not in record.getMessage(), record.getMessage()
+        assert not is_kernel_failure(record.getMessage()), record.getMessage()
 
 
 def run_check(name):

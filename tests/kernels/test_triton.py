@@ -13,6 +13,7 @@ from triton.runtime import interpreter
 import snugfit
 from snugfit.kernels.triton import experts, matmul
 from snugfit.kernels.triton.kernels import TritonKernels
+from tests.gpu_check import is_kernel_failure
 from tests.helpers.gpu_cases import ATTENTIONS, attention_error, experts_error, linear_error
 from tests.helpers.matrices import KINDS, of_kind
 from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model, random_ids, relative_error
@@ -75,6 +76,7 @@ def test_a_kernel_that_is_wrong_is_named_once_and_not_used(monkeypatch, caplog, 
     for _ in range(2):
         assert relative_error(kernels.linear(weight, None)(x), x.float() @ weight.dequantize().T) < 2e-3
     assert caplog.text.count("The GPU kernel for IntegerWeight of (8, 128)") == 1
+    assert is_kernel_failure(caplog.records[-1].getMessage())
     assert not kernels.can_replay
 
 
@@ -113,6 +115,8 @@ def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkey
     monkeypatch.setattr(matmul, "launch_config", large_tiles)
     monkeypatch.setattr(experts, "launch_config", large_tiles)
     monkeypatch.setattr("snugfit.model.placed.kernels_for", lambda _, dtype, *__: TritonKernels(dtype))
+    # On a CPU, the plan would rule out fusing and graphs for a stated dtype.
+    monkeypatch.setattr("snugfit.planner.obstacles.kernels_obstacle", lambda *_, **__: None)
     model = snugfit.load(tmp_path, dtype="float16", load_in_8bit=True)
 
     # One prefill, and then single tokens across the border of a page.
@@ -129,7 +133,7 @@ def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkey
     ids = random_ids(34)
     assert relative_error(model.logits(ids)[0, 30:], reference.logits(ids)[0, 30:]) < 0.01
     assert len(replays) == 4
-    assert "slow" not in caplog.text
+    assert not is_kernel_failure(caplog.text)
 
 
 def test_every_kernel_compiles_for_sm_90():
