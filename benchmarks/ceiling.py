@@ -19,7 +19,7 @@ def main() -> None:
     rows = []
     for folder in args.made:
         verdict = snugfit.verify(folder, against=args.source, progress=False)
-        # Verification asks nothing of a model that has failed already.
+        # These are generated here, because verification skips them for a model that has already failed.
         answers = greedy_answers(open_meta_model(folder), list(QUESTIONS), Workspace.of_this_machine(), silent)
         for answer in answers:
             print(f"{folder.name}: {answer.question} {answer.text[:160]!r}", flush=True)

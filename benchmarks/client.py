@@ -1,34 +1,57 @@
-"""A light client for timing servers: it shares their cores."""
+"""A client for timing servers. It is kept light because it runs on the same cores as they do."""
 
 import json
 import random
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+
+class Timing(NamedTuple):
+    """The moments of one streamed completion, from time.perf_counter."""
+
+    sent: float
+    first_token: float
+    last_token: float
 
 
 def random_prompt(tokens: int) -> list[int]:
     return random.choices(range(100, 10_000), k=tokens)
 
 
-def stream(url: str, prompt_tokens: int, answer_tokens: int) -> tuple[float, float, float]:
-    """When a streamed completion was sent, when its first token came, and when its last."""
-    body = {"prompt": random_prompt(prompt_tokens), "max_tokens": answer_tokens, "temperature": 0, "ignore_eos": True}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
-    request = urllib.request.Request(
-        f"{url}/v1/completions", json.dumps(body).encode(), {"content-type": "application/json"}
-    )
+def time_completion(url: str, prompt_tokens: int, answer_tokens: int) -> Timing:
+    body = {
+        "prompt": random_prompt(prompt_tokens),
+        "max_tokens": answer_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    headers = {"content-type": "application/json"}
+    request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
+
+    arrivals = []
+    events = []
     sent = time.perf_counter()
     with urllib.request.urlopen(request) as response:
-        events = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
-    usage = json.loads(events[-1][1].removeprefix(b"data: "))["usage"]
-    if (usage["prompt_tokens"], usage["completion_tokens"]) != (prompt_tokens, answer_tokens):
-        raise SystemExit(f"{url} did other work than was asked: {usage}")
-    return sent, events[0][0], events[-1][0]
+        for line in response:
+            if line.startswith(b"data: {"):
+                arrivals.append(time.perf_counter())
+                events.append(line)
+
+    usage = json.loads(events[-1].removeprefix(b"data: "))["usage"]
+    if usage["prompt_tokens"] != prompt_tokens or usage["completion_tokens"] != answer_tokens:
+        raise SystemExit(f"{url} did not process the number of tokens that was asked for: {usage}")
+    return Timing(sent, first_token=arrivals[0], last_token=arrivals[-1])
 
 
-def streams(url: str, count: int, prompt_tokens: int, answer_tokens: int) -> float:
-    """Tokens of the answers a second, from the first request to the last token."""
-    with ThreadPoolExecutor(count) as pool:
-        sent, _, ended = zip(*pool.map(lambda _: stream(url, prompt_tokens, answer_tokens), range(count)), strict=True)
-    return count * answer_tokens / (max(ended) - min(sent))
+def throughput(url: str, streams: int, prompt_tokens: int, answer_tokens: int) -> float:
+    """Generated tokens a second over concurrent requests, from the first request to the last token."""
+    with ThreadPoolExecutor(streams) as pool:
+        futures = [pool.submit(time_completion, url, prompt_tokens, answer_tokens) for _ in range(streams)]
+        timings = [future.result() for future in futures]
+    started = min(timing.sent for timing in timings)
+    ended = max(timing.last_token for timing in timings)
+    return streams * answer_tokens / (ended - started)

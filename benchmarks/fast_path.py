@@ -1,20 +1,25 @@
 """The KL that the fast path adds: its logits against the float32 reference's, on the same weights."""
 
 import argparse
-import json
 from pathlib import Path
 
 import snugfit
-from common import describe_machine, print_table
+from common import describe_machine, print_table, read_articles
 
-ARTICLES, TOKENS = 2, 512
+ARTICLES = 2
+TOKENS = 512
 
 
-def added_kl(model: str, texts: list[str]) -> float:
-    with snugfit.load(model) as fast, snugfit.load(model, dtype="float32") as exact:
-        windows = [[fast._prompts.tokenizer.encode(text[: 8 * TOKENS])[:TOKENS]] for text in texts]
-        pairs = ((exact.logits(ids).log_softmax(-1), fast.logits(ids).log_softmax(-1)) for ids in windows)
-        return sum((theirs.exp() * (theirs - ours)).sum(-1).mean().item() for theirs, ours in pairs) / len(windows)
+def added_kl(model: str, articles: list[str]) -> float:
+    article_kls = []
+    with snugfit.load(model) as fast, snugfit.load(model, dtype="float32") as reference:
+        for article in articles:
+            ids = fast._prompts.tokenizer.encode(article[: 8 * TOKENS])[:TOKENS]
+            expected = reference.logits([ids]).log_softmax(-1)
+            actual = fast.logits([ids]).log_softmax(-1)
+            token_kls = (expected.exp() * (expected - actual)).sum(-1)
+            article_kls.append(token_kls.mean().item())
+    return sum(article_kls) / len(article_kls)
 
 
 def main() -> None:
@@ -22,9 +27,11 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--text", type=Path, required=True, help="JSONL of articles")
     args = parser.parse_args()
-    texts = [json.loads(line)["text"] for line in args.text.read_text().splitlines()[:ARTICLES]]
+
+    articles = read_articles(args.text)[:ARTICLES]
     print(describe_machine())
-    print_table(["", "KL"], [[Path(model).name, f"{added_kl(model, texts):.4f}"] for model in args.models])
+    rows = [[Path(model).name, f"{added_kl(model, articles):.4f}"] for model in args.models]
+    print_table(["", "KL"], rows)
 
 
 if __name__ == "__main__":

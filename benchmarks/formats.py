@@ -1,8 +1,9 @@
-"""Each kind of weight on the native kernels: random matrices of a 1.7B model's shape, far more than a cache holds."""
+"""Each kind of weight on the native kernels: random matrices of a 1.7B model's shape, more than CPU caches hold."""
 
 import statistics
 import sys
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -14,35 +15,63 @@ from snugfit.model.offload import MemoryStore
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.helpers.matrices import KINDS, of_kind
 
-ROWS, COLUMNS, MATRICES, ROUNDS, PROMPT_TOKENS = 8192, 2048, 24, 7, 144
+ROWS = 8192
+COLUMNS = 2048
+MATRICES = 24
+ROUNDS = 7
+PREFILL_TOKENS = 144
 
 
-def seconds(layers: list, tokens: int) -> float:
-    x, started = torch.randn(tokens, COLUMNS), time.perf_counter()
+@dataclass
+class Case:
+    """Copies of one kind of weight, and the seconds that one of them took in each round."""
+
+    layers: list[torch.nn.Module]
+    stored_bytes: int
+    decode_seconds: list[float] = field(default_factory=list)
+    prefill_seconds: list[float] = field(default_factory=list)
+
+    @property
+    def decode_gb_per_second(self) -> float:
+        return self.stored_bytes / statistics.median(self.decode_seconds) / 1e9
+
+    @property
+    def prefill_gop_per_second(self) -> float:
+        return 2 * ROWS * COLUMNS * PREFILL_TOKENS / statistics.median(self.prefill_seconds) / 1e9
+
+
+def make_case(kind: str, kernels: CpuKernels, store: MemoryStore) -> Case:
+    columns = COLUMNS + 16 if kind == "nvfp4" else COLUMNS  # of_kind drops NVFP4's last 16
+    weight = of_kind(kind, ROWS, columns)
+    packed = kernels.pack(weight)
+    layers = [kernels.linear(store.keep(packed), None) for _ in range(MATRICES)]
+    return Case(layers, weight.nbytes)
+
+
+def seconds_per_layer(layers: list[torch.nn.Module], tokens: int) -> float:
+    x = torch.randn(tokens, COLUMNS)
+    started = time.perf_counter()
     for layer in layers:
         layer(x)
     return (time.perf_counter() - started) / len(layers)
 
 
 def main() -> None:
-    kernels, memory, layers, stored = CpuKernels(), MemoryStore(), {}, {}
-    for kind in (kind for kind in KINDS if "cut" not in kind):
-        weight = of_kind(kind, ROWS, COLUMNS + 16 * (kind == "nvfp4"))
-        packed, stored[kind] = kernels.pack(weight), weight.nbytes
-        layers[kind] = [kernels.linear(memory.keep(packed), None) for _ in range(MATRICES)]
-    rounds = [
-        {kind: (seconds(own, 1), seconds(own[:2], PROMPT_TOKENS)) for kind, own in layers.items()}
-        for _ in range(ROUNDS)
-    ]
-    times = {kind: [statistics.median(one[kind][n] for one in rounds) for n in (0, 1)] for kind in layers}
-    read = {kind: stored[kind] / times[kind][0] / 1e9 for kind in layers}
-    operations = 2 * ROWS * COLUMNS * PROMPT_TOKENS / 1e9
+    kernels = CpuKernels()
+    store = MemoryStore()
+    cases = {kind: make_case(kind, kernels, store) for kind in KINDS if "sharded" not in kind}
+    for _ in range(ROUNDS):
+        for case in cases.values():
+            case.decode_seconds.append(seconds_per_layer(case.layers, 1))
+            case.prefill_seconds.append(seconds_per_layer(case.layers[:2], PREFILL_TOKENS))
+
+    int4_speed = cases["int4"].decode_gb_per_second
+    rows = []
+    for kind, case in cases.items():
+        speed = case.decode_gb_per_second
+        rows.append([kind, f"{speed:.1f}", f"{speed / int4_speed:.2f}", f"{case.prefill_gop_per_second:.0f}"])
     print(describe_machine())
-    rows = [
-        [kind, f"{read[kind]:.1f}", f"{read[kind] / read['int4']:.2f}", f"{operations / times[kind][1]:.0f}"]
-        for kind in layers
-    ]
-    print_table(["", "one token, stored GB/s", "over int4", "a prompt, GOP/s"], rows)
+    print_table(["", "one token, stored GB/s", "over int4", "prefill, GOP/s"], rows)
 
 
 if __name__ == "__main__":

@@ -8,41 +8,67 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-WIKI_WINDOWS_AN_ARTICLE, WINDOW_TOKENS, CHATS = 2, 512, 64
+from common import read_articles
+
+WINDOWS_PER_ARTICLE = 2
+WINDOW_TOKENS = 512
+CHATS = 64
+
+Samples = list[list[int]]  # the token ids of each
 
 
-def evaluation_sets(model: str, wiki: Path, gsm8k: Path) -> dict[str, list[list[int]]]:
+def evaluation_sets(model: str, wiki: Path, gsm8k: Path) -> dict[str, Samples]:
     tokenizer = AutoTokenizer.from_pretrained(model)
-    articles = [tokenizer(json.loads(line)["text"], verbose=False).input_ids for line in wiki.read_text().splitlines()]
-    starts = range(0, WIKI_WINDOWS_AN_ARTICLE * WINDOW_TOKENS, WINDOW_TOKENS)
-    problems = [json.loads(line) for line in gsm8k.read_text().splitlines()[:CHATS]]
-    chats = [
-        [{"role": "user", "content": problem["question"]}, {"role": "assistant", "content": problem["answer"]}]
-        for problem in problems
-    ]
-    return {
-        "WikiText": [ids[i : i + WINDOW_TOKENS] for ids in articles for i in starts if len(ids) >= i + WINDOW_TOKENS],
-        "GSM8K chats": [tokenizer.apply_chat_template(chat, return_dict=False) for chat in chats],
-    }
+    windows = []
+    for article in read_articles(wiki):
+        ids = tokenizer(article, verbose=False).input_ids
+        for start in range(0, WINDOWS_PER_ARTICLE * WINDOW_TOKENS, WINDOW_TOKENS):
+            window = ids[start : start + WINDOW_TOKENS]
+            if len(window) == WINDOW_TOKENS:
+                windows.append(window)
+
+    chats = []
+    for line in gsm8k.read_text().splitlines()[:CHATS]:
+        problem = json.loads(line)
+        messages = [
+            {"role": "user", "content": problem["question"]},
+            {"role": "assistant", "content": problem["answer"]},
+        ]
+        chats.append(tokenizer.apply_chat_template(messages, return_dict=False))
+    return {"WikiText": windows, "GSM8K chats": chats}
 
 
 @torch.no_grad()
-def log_probabilities(model: str | Path, samples: list[list[int]]) -> Iterator[torch.Tensor]:
+def log_probabilities(model: str | Path, samples: Samples) -> Iterator[torch.Tensor]:
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     # Unpacked this way, layers still round their inputs as the config says. FP4 unpacks to bfloat16, hence the cast.
-    if quantizer := getattr(loaded, "hf_quantizer", None):
+    quantizer = getattr(loaded, "hf_quantizer", None)
+    if quantizer:
         quantizer.compressor.decompress_model(loaded)
     torch.nn.Module.float(loaded)
     for sample in samples:
         yield loaded(torch.tensor([sample])).logits[0].log_softmax(-1)
 
 
-def mean_kl(expected: Iterable[torch.Tensor], folder: Path, sets: dict[str, list[list[int]]]) -> dict[str, float]:
-    """`expected` is the original's log-probabilities for each sample of each set."""
+def mean_kl(expected: Iterable[torch.Tensor], folder: Path, sets: dict[str, Samples]) -> dict[str, float]:
+    """The KL a token on each set. `expected` is the original's log-probabilities for `all_samples(sets)`."""
     pairs = zip(expected, log_probabilities(folder, all_samples(sets)), strict=True)
-    totals = ((theirs.exp() * (theirs - ours)).sum().item() for theirs, ours in pairs)
-    return {name: sum(islice(totals, len(samples))) / sum(map(len, samples)) for name, samples in sets.items()}
+    kl = {}
+    for name, samples in sets.items():
+        sample_kls = []
+        for original, quantized in islice(pairs, len(samples)):
+            sample_kls.append((original.exp() * (original - quantized)).sum().item())
+        kl[name] = sum(sample_kls) / count_tokens(samples)
+    return kl
 
 
-def all_samples(sets: dict[str, list[list[int]]]) -> list[list[int]]:
+def all_samples(sets: dict[str, Samples]) -> Samples:
     return [sample for samples in sets.values() for sample in samples]
+
+
+def count_tokens(samples: Samples) -> int:
+    return sum(len(sample) for sample in samples)
+
+
+def describe_sets(sets: dict[str, Samples]) -> str:
+    return ", ".join(f"{name}: {count_tokens(samples):,} tokens" for name, samples in sets.items())

@@ -5,60 +5,91 @@ import json
 import random
 import shutil
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 from safetensors import safe_open
 
-from common import print_table
+from common import SNUGFIT, print_table
 from scaling import random_model, random_text
 
-DEPTH = 4
+BLOCKS = 4
+
+
+def start(command: list[object]) -> subprocess.Popen[bytes]:
+    """Returns once the imports are over and the run has begun to write."""
+    child = subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    child.stderr.readline()
+    return child
+
+
+def finished_blocks(partial_dir: Path) -> int:
+    entries = list(partial_dir.glob("journal/block-*"))
+    return max(0, len(entries) - 1)  # block-0 is written before the first block
+
+
+def check_partial_models(partial_dir: Path, expected: bytes) -> None:
+    """A folder with a config looks like a finished model, so it has to be one."""
+    for config in partial_dir.glob("*/config.json"):
+        weights = config.with_name("model.safetensors")
+        safe_open(weights, "pt")
+        assert weights.read_bytes() == expected
+
+
+def kill_until_finished(
+    command: list[object], out: Path, duration: float, expected: bytes, rng: random.Random
+) -> list[int]:
+    """Starts and kills the command until `out` exists. Returns the number of blocks that each kill left finished.
+
+    `duration` and `expected` are the seconds and the weights of an unbroken run.
+    """
+    partial_dir = out.with_name(f".{out.name}.partial")
+    blocks_kept = []
+    while not out.exists():
+        child = start(command)
+        # Kills come early while blocks remain, or most runs would be past their last block by then.
+        fraction = 0.3 if finished_blocks(partial_dir) < BLOCKS else 1
+        try:
+            child.communicate(timeout=rng.uniform(0, duration * fraction))
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.communicate()
+            blocks_kept.append(BLOCKS if out.exists() else finished_blocks(partial_dir))
+        check_partial_models(partial_dir, expected)
+    return blocks_kept
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, required=True, help="a new folder for outputs")
+    parser.add_argument("--work", dest="work_dir", type=Path, required=True, help="a new folder for outputs")
     parser.add_argument("--kills", type=int, default=20)
     args = parser.parse_args()
-    args.work.mkdir(parents=True)
-    source, data = random_model(args.work / "source", DEPTH), random_text(args.work / "text.jsonl", 6)
-    out, hidden, rng = args.work / "out", args.work / ".out.partial", random.Random(0)
-    command = [sys.executable, "-m", "snugfit", "compress", source, out, "--data", data, "--samples", "4", "--json"]
 
-    def start() -> subprocess.Popen[bytes]:
-        """Returns once the imports are over and the run has begun to write."""
-        child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-        child.stderr.readline()
-        return child
+    args.work_dir.mkdir(parents=True)
+    source = random_model(args.work_dir / "source", BLOCKS)
+    data = random_text(args.work_dir / "text.jsonl", samples=6)
+    out = args.work_dir / "out"
+    command = [*SNUGFIT, "compress", source, out, "--data", data, "--samples", "4", "--json"]
 
-    def finished_blocks() -> int:
-        return max(0, len(list(hidden.glob("journal/block-*"))) - 1)
+    unbroken = start(command)
+    started = time.perf_counter()
+    unbroken.communicate()
+    duration = time.perf_counter() - started
+    expected = (out / "model.safetensors").read_bytes()
 
-    child, began = start(), time.perf_counter()
-    child.communicate()
-    duration, expected = time.perf_counter() - began, (out / "model.safetensors").read_bytes()
-    rows, kills = [], 0
+    rng = random.Random(0)
+    rows = []
+    kills = 0
     while kills < args.kills:
         shutil.rmtree(out)
-        kept = []
-        while not out.exists():
-            child = start()
-            try:
-                child.communicate(timeout=rng.uniform(0, duration * (0.3 if finished_blocks() < DEPTH else 1)))
-            except subprocess.TimeoutExpired:
-                child.kill()
-                child.communicate()
-                kills += 1
-                kept.append(DEPTH if out.exists() else finished_blocks())
-            for config in hidden.glob("*/config.json"):  # what looks finished must be
-                safe_open(config.with_name("model.safetensors"), "pt")
-                assert config.with_name("model.safetensors").read_bytes() == expected
+        blocks_kept = kill_until_finished(command, out, duration, expected, rng)
+        kills += len(blocks_kept)
         report = json.loads((out / "snugfit.json").read_text())["report"]
-        assert kept == sorted(kept) and report["passed"], "work was lost"
-        rows.append([len(kept), kept, report["resumed_layers"], (out / "model.safetensors").read_bytes() == expected])
-    print_table(["kills", f"blocks kept after each, of {DEPTH}", "resumed_layers", "same bytes"], rows)
+        assert blocks_kept == sorted(blocks_kept), "finished blocks were lost"
+        assert report["passed"], "the resumed run failed verification"
+        same_bytes = (out / "model.safetensors").read_bytes() == expected
+        rows.append([len(blocks_kept), blocks_kept, report["resumed_layers"], same_bytes])
+    print_table(["kills", f"blocks kept after each, of {BLOCKS}", "resumed_layers", "same bytes"], rows)
 
 
 if __name__ == "__main__":

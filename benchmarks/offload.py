@@ -1,4 +1,4 @@
-"""A float model under a memory budget with the rest on disk, beside accelerate's disk offload and beside no limit."""
+"""A float model under a memory limit with the rest on disk, beside accelerate's disk offload and beside no limit."""
 
 import argparse
 import json
@@ -7,26 +7,34 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import describe_machine, measured, print_table
+from common import SNUGFIT, describe_machine, measure, print_table
 
-QUESTION, TOKENS = "Write a long story about a lighthouse.", 32
+QUESTION = "Write a long story about a lighthouse."
+TOKENS = 32
 
 
-def accelerate(model: str, budget: str) -> None:
+def run_accelerate(model: str, limit_gib: str) -> None:
+    """Generates with accelerate's offload, and prints the keys of `snugfit run --json` that main reads."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    times = []
+    token_times = []
+
+    def note_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        token_times.append(time.perf_counter())
+        return scores
+
     tokenizer = AutoTokenizer.from_pretrained(model)
-    chat = tokenizer.apply_chat_template(
-        [{"role": "user", "content": QUESTION}], add_generation_prompt=True, return_tensors="pt"
-    )
+    messages = [{"role": "user", "content": QUESTION}]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     with tempfile.TemporaryDirectory() as folder:
-        placing = {"device_map": "auto", "max_memory": {"cpu": f"{budget}GiB"}, "offload_folder": folder}
-        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16, **placing)
-        clock = [lambda ids, scores: (times.append(time.perf_counter()), scores)[1]]
-        ids = loaded.generate(**chat, max_new_tokens=TOKENS, do_sample=False, logits_processor=clock)[0, -len(times) :]
-    print(json.dumps({"token_ids": ids.tolist(), "tokens_per_second": (len(times) - 1) / (times[-1] - times[0])}))
+        loaded = AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.bfloat16, device_map="auto", max_memory={"cpu": f"{limit_gib}GiB"}, offload_folder=folder
+        )
+        output = loaded.generate(**inputs, max_new_tokens=TOKENS, do_sample=False, logits_processor=[note_time])
+    token_ids = output[0, -len(token_times) :].tolist()
+    tokens_per_second = (len(token_times) - 1) / (token_times[-1] - token_times[0])
+    print(json.dumps({"token_ids": token_ids, "tokens_per_second": tokens_per_second}))
 
 
 def main() -> None:
@@ -36,22 +44,26 @@ def main() -> None:
     parser.add_argument("--as-accelerate", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.as_accelerate:
-        accelerate(args.model, args.cpu_memory)
+        run_accelerate(args.model, args.cpu_memory)
         return
-    ours = [sys.executable, "-m", "snugfit", "run", args.model, QUESTION, "--max-tokens", TOKENS, "--json"]
+
+    unlimited = [*SNUGFIT, "run", args.model, QUESTION, "--max-tokens", TOKENS, "--json"]
     commands = {
-        "snugfit, no limit": ours,
-        f"snugfit, `--cpu-memory {args.cpu_memory} --disk`": [*ours, "--cpu-memory", args.cpu_memory, "--disk"],
+        "snugfit, no limit": unlimited,
+        f"snugfit, `--cpu-memory {args.cpu_memory} --disk`": [*unlimited, "--cpu-memory", args.cpu_memory, "--disk"],
         f"accelerate, `max_memory` of {args.cpu_memory} GiB": [sys.executable, *sys.argv, "--as-accelerate"],
     }
-    rows, expected = [], None
-    with tempfile.NamedTemporaryFile() as log:
+    rows = []
+    expected_ids = None
+    with tempfile.NamedTemporaryFile() as log_file:
+        log = Path(log_file.name)
         for name, command in commands.items():
-            run = measured(command, Path(log.name))
-            answer = json.loads(Path(log.name).read_text().splitlines()[-1])
-            expected = expected or answer["token_ids"]
-            speed, peak = answer["tokens_per_second"], run.peak_bytes / 2**30
-            rows.append([name, f"{speed:.2f}", f"{peak:.2f}", answer["token_ids"] == expected])
+            run = measure(command, log)
+            answer = json.loads(log.read_text().splitlines()[-1])
+            if not expected_ids:
+                expected_ids = answer["token_ids"]
+            same_tokens = answer["token_ids"] == expected_ids
+            rows.append([name, f"{answer['tokens_per_second']:.2f}", f"{run.peak_bytes / 2**30:.2f}", same_tokens])
     print(describe_machine())
     print_table(["", "tokens a second", "peak GiB", "the first row's tokens"], rows)
 

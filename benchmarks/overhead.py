@@ -1,21 +1,33 @@
-"""Streamed answers over HTTP beside the engine's own, in alternating rounds."""
+"""The throughput of streaming over HTTP beside that of the engine alone, in alternating rounds."""
 
 import argparse
 import statistics
 import time
 
 import snugfit
-from client import random_prompt, streams
-from common import describe_machine, print_table, serving, with_range
+from client import random_prompt, throughput, time_completion
+from common import describe_machine, median_and_range, print_table, serving
 from snugfit.engine.sequence import Sequence
 
-PROMPT_TOKENS, ANSWER_TOKENS = 8, 64
+PROMPT_TOKENS = 8
+ANSWER_TOKENS = 64
 
 
-def in_engine(model: snugfit.Model, count: int) -> float:
+def engine_throughput(model: snugfit.Model, streams: int) -> float:
     started = time.perf_counter()
-    model._engine.complete([Sequence(random_prompt(PROMPT_TOKENS), ANSWER_TOKENS) for _ in range(count)])
-    return count * ANSWER_TOKENS / (time.perf_counter() - started)
+    sequences = [Sequence(random_prompt(PROMPT_TOKENS), max_tokens=ANSWER_TOKENS) for _ in range(streams)]
+    model._engine.complete(sequences)
+    return streams * ANSWER_TOKENS / (time.perf_counter() - started)
+
+
+def overhead_row(model: snugfit.Model, url: str, streams: int, rounds: int) -> list[object]:
+    engine_speeds = []
+    http_speeds = []
+    for _ in range(rounds):
+        engine_speeds.append(engine_throughput(model, streams))
+        http_speeds.append(throughput(url, streams, PROMPT_TOKENS, ANSWER_TOKENS))
+    ratio = statistics.median(http_speeds) / statistics.median(engine_speeds)
+    return [streams, median_and_range(engine_speeds), median_and_range(http_speeds), f"{ratio:.2f}"]
 
 
 def main() -> None:
@@ -23,24 +35,12 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    rows = []
+
     with snugfit.load(args.model) as model, serving(args.model) as (url, _):
-        streams(url, 1, PROMPT_TOKENS, 2)
-        for count in (1, 16):
-            rounds = [
-                (in_engine(model, count), streams(url, count, PROMPT_TOKENS, ANSWER_TOKENS)) for _ in range(args.rounds)
-            ]
-            own, served = zip(*rounds, strict=True)
-            rows.append(
-                [
-                    count,
-                    with_range(own),
-                    with_range(served),
-                    f"{statistics.median(served) / statistics.median(own):.2f}",
-                ]
-            )
+        time_completion(url, PROMPT_TOKENS, answer_tokens=2)  # warms the server up
+        rows = [overhead_row(model, url, streams, args.rounds) for streams in (1, 16)]
     print(f"{describe_machine()}. Tokens a second: the median of {args.rounds} rounds, and their range.")
-    print_table(["streams", "engine", "HTTP", "ratio"], rows)
+    print_table(["streams", "the engine alone", "over HTTP", "ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,16 @@
-"""Peak memory and time of `compress` on a random model of DeepSeek V2's structure, as depth and samples grow."""
+"""Peak memory and time of `compress` on a random model of DeepSeek V2's structure, as blocks and samples grow."""
 
 import argparse
 import json
 import random
 import subprocess
-import sys
 from pathlib import Path
 
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from common import describe_machine, measured, print_table
+from common import SNUGFIT, describe_machine, measure, print_table
 
 DIMENSIONS = {
     "vocab_size": 4096,
@@ -33,48 +32,66 @@ DIMENSIONS = {
     "n_group": 4,
     "topk_group": 2,
 }
-DEPTH, SAMPLES, SEQ_LEN = 3, 16, 256
+BLOCKS = 3
+SAMPLES = 16
+SEQ_LEN = 256
 
 
-def random_model(folder: Path, depth: int) -> Path:
+def random_model(folder: Path, blocks: int) -> Path:
     torch.manual_seed(0)
-    config = transformers.DeepseekV2Config(num_hidden_layers=depth, **DIMENSIONS)
+    config = transformers.DeepseekV2Config(num_hidden_layers=blocks, **DIMENSIONS)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.get_input_embeddings().weight.data.normal_()  # or the blocks would swamp it, and routing would be chaotic
+    # At their initial scale, the blocks would swamp the embeddings, and routing would be chaotic.
+    model.get_input_embeddings().weight.data.normal_()
     model.save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(DIMENSIONS["vocab_size"])}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    vocabulary = {f"w{n}": n for n in range(DIMENSIONS["vocab_size"])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return folder
 
 
 def random_text(path: Path, samples: int) -> Path:
     rng = random.Random(0)
-    texts = (" ".join(f"w{rng.randrange(DIMENSIONS['vocab_size'])}" for _ in range(SEQ_LEN)) for _ in range(samples))
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    lines = []
+    for _ in range(samples):
+        words = [f"w{rng.randrange(DIMENSIONS['vocab_size'])}" for _ in range(SEQ_LEN)]
+        lines.append(json.dumps({"text": " ".join(words)}) + "\n")
+    path.write_text("".join(lines))
     return path
+
+
+def compression_cells(source: Path, out: Path, data: Path, samples: int) -> list[str]:
+    """The memory and time of one run, beside what `--dry-run` estimates."""
+    command = [*SNUGFIT, "compress", source, out, "--data", data, "--samples", str(samples), "--seq-len", str(SEQ_LEN)]
+    estimate = json.loads(subprocess.check_output([*command, "--dry-run", "--json"]))
+    run = measure(command, out.with_suffix(".log"))
+    report = json.loads((out / "snugfit.json").read_text())["report"]
+    peak = max(report["peak_memory_bytes"], run.peak_bytes)
+    estimated_peak = estimate["peak_memory_bytes"]
+    return [
+        f"{peak / 2**20:.0f}",
+        f"{estimated_peak / 2**20:.0f}",
+        f"{run.seconds:.0f}",
+        f"{estimate['seconds']:.0f}",
+        f"{estimated_peak / peak:.2f}",
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, required=True, help="a new folder for outputs and logs")
-    work = parser.parse_args().work
-    work.mkdir(parents=True)
-    data = random_text(work / "text.jsonl", 11 * SAMPLES)
-    sources = {depth: random_model(work / f"depth-{depth}", depth) for depth in (DEPTH, 10 * DEPTH)}
+    parser.add_argument("--work", dest="work_dir", type=Path, required=True, help="a new folder for outputs and logs")
+    work_dir = parser.parse_args().work_dir
+
+    work_dir.mkdir(parents=True)
+    data = random_text(work_dir / "text.jsonl", 11 * SAMPLES)
+    sources = {blocks: random_model(work_dir / f"blocks-{blocks}", blocks) for blocks in (BLOCKS, 10 * BLOCKS)}
     rows = []
-    for depth, samples in ((DEPTH, SAMPLES), (10 * DEPTH, SAMPLES), (DEPTH, 10 * SAMPLES)):
-        out = work / f"out-{depth}-{samples}"
-        command = [sys.executable, "-m", "snugfit", "compress", sources[depth], out, "--data", data]
-        command += ["--samples", str(samples), "--seq-len", str(SEQ_LEN)]
-        foreseen = json.loads(subprocess.check_output([*command, "--dry-run", "--json"]))
-        run = measured(command, out.with_suffix(".log"))
-        peak = json.loads((out / "snugfit.json").read_text())["report"]["peak_memory_bytes"]
-        peak, bound = max(peak, run.peak_bytes), foreseen["peak_memory_bytes"]
-        figures = peak / 2**20, bound / 2**20, run.seconds, foreseen["seconds"]
-        rows.append([depth, samples, *(f"{figure:.0f}" for figure in figures), f"{bound / peak:.2f}"])
+    for blocks, samples in ((BLOCKS, SAMPLES), (10 * BLOCKS, SAMPLES), (BLOCKS, 10 * SAMPLES)):
+        out = work_dir / f"out-{blocks}-{samples}"
+        rows.append([blocks, samples, *compression_cells(sources[blocks], out, data, samples)])
     print(describe_machine())
-    print_table(["layers", "samples", "peak MiB", "dry run MiB", "seconds", "dry run seconds", "dry run / peak"], rows)
+    print_table(["blocks", "samples", "peak MiB", "dry run MiB", "seconds", "dry run seconds", "dry run / peak"], rows)
 
 
 if __name__ == "__main__":

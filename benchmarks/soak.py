@@ -3,7 +3,6 @@
 import argparse
 import base64
 import io
-import json
 import random
 import time
 from collections import Counter
@@ -14,52 +13,133 @@ import requests
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from common import describe_machine, peak_of, print_table, serving
+from common import describe_machine, peak_memory, print_table, read_articles, serving
 
-WEIGHTS = {"short": 50, "long": 5, "same start": 8, "image": 2, "schema": 5, "scores": 5, "leaves": 10, "bad": 15}
+# How often each kind of request is drawn.
+FREQUENCIES = {
+    "short": 50,
+    "long": 5,
+    "same prefix": 8,
+    "image": 2,
+    "schema": 5,
+    "logprobs": 5,
+    "disconnect": 10,
+    "bad": 15,
+}
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string", "maxLength": 9}}, "additionalProperties": False}
+EXTRA_FIELDS = {
+    "schema": {"guided_json": SCHEMA},
+    "logprobs": {"logprobs": True, "top_logprobs": 20, "prompt_logprobs": 5, "n": 2, "stream": False},
+    "disconnect": {"max_tokens": 2000, "ignore_eos": True},
+}
+FAULTS = ["long prompt", "broken image", "wrong type", "bad schema", "large body"]
+LONG_PROMPT_CHARACTERS = 6000
+SHOWN_METRICS = [
+    "kv_cache_usage_perc",
+    "num_preemptions_total",
+    "prefix_cache_hits_total",
+    "prompt_tokens_total",
+    "generation_tokens_total",
+]
 
 
-def image(rng: random.Random) -> dict:
+def random_image_part(rng: random.Random) -> dict:
     size = rng.choice([(640, 150), (100, 900), (4096, 1000)])
-    Image.effect_mandelbrot(size, (-2, -1, rng.random(), 1), 9).save(data := io.BytesIO(), "PNG")
-    return {"type": "image_url", "image_url": f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"}
+    png = io.BytesIO()
+    Image.effect_mandelbrot(size, (-2, -1, rng.random(), 1), 9).save(png, "PNG")
+    return {"type": "image_url", "image_url": f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"}
 
 
-def body_of(kind: str, text: str, rng: random.Random) -> dict:
-    start = rng.randrange(len(text) - 6000)
-    content: object = text[start : start + (6000 if kind == "long" else 100)]
-    content = text[:3000] + content if kind == "same start" else content
-    content = [image(rng), {"type": "text", "text": content}] if kind == "image" else content
-    body = {"messages": [{"role": "user", "content": content}], "max_tokens": rng.randrange(1, 60)}
-    faults = [
-        {"messages": [{"role": "user", "content": text}]},
-        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "data:image/png;base64,AAAA"}]}]},
-        {"temperature": "hot"},
-        {"guided_json": {"type": "nothing"}},
-        {"padding": "x" * 40 * 2**20 * (kind == "bad")},
-    ]
-    extras = {
-        "schema": {"guided_json": SCHEMA},
-        "scores": {"logprobs": True, "top_logprobs": 20, "prompt_logprobs": 5, "n": 2, "stream": False},
-        "leaves": {"max_tokens": 2000, "ignore_eos": True},
-        "bad": rng.choice(faults),
-    }
-    return body | {"stream": rng.random() < 0.5} | extras.get(kind, {})
+def random_content(kind: str, text: str, rng: random.Random) -> str | list[dict]:
+    start = rng.randrange(len(text) - LONG_PROMPT_CHARACTERS)
+    length = LONG_PROMPT_CHARACTERS if kind == "long" else 100
+    excerpt = text[start : start + length]
+    if kind == "same prefix":
+        return text[:3000] + excerpt
+    if kind == "image":
+        return [random_image_part(rng), {"type": "text", "text": excerpt}]
+    return excerpt
 
 
-def outcome(url: str, kind: str, body: dict, rng: random.Random) -> str:
-    deadline = time.monotonic() + (patience := rng.uniform(0.1, 30) if kind == "leaves" else 3600)
+def faulty_fields(fault: str, text: str) -> dict:
+    if fault == "long prompt":
+        return {"messages": [{"role": "user", "content": text}]}
+    if fault == "broken image":
+        image_part = {"type": "image_url", "image_url": "data:image/png;base64,AAAA"}
+        return {"messages": [{"role": "user", "content": [image_part]}]}
+    if fault == "wrong type":
+        return {"temperature": "hot"}
+    if fault == "bad schema":
+        return {"guided_json": {"type": "nothing"}}
+    return {"padding": "x" * 40 * 2**20}
+
+
+def random_body(kind: str, text: str, rng: random.Random) -> dict:
+    content = random_content(kind, text, rng)
+    max_tokens = rng.randrange(1, 60)
+    fault = rng.choice(FAULTS)
+    stream = rng.random() < 0.5
+    body = {"messages": [{"role": "user", "content": content}], "max_tokens": max_tokens, "stream": stream}
+    if kind == "bad":
+        return body | faulty_fields(fault, text)
+    return body | EXTRA_FIELDS.get(kind, {})
+
+
+def send(url: str, kind: str, body: dict, rng: random.Random) -> str:
+    """Returns the outcome: the HTTP status, "disconnected" if the client chose to leave, or what went wrong."""
+    timeout = rng.uniform(0.1, 30) if kind == "disconnect" else 3600
+    deadline = time.monotonic() + timeout
     try:
-        with requests.post(f"{url}/v1/chat/completions", json=body, stream=True, timeout=patience) as response:
+        with requests.post(f"{url}/v1/chat/completions", json=body, stream=True, timeout=timeout) as response:
             for line in response.iter_lines():
                 if line.startswith(b'data: {"error"'):
                     return "error in the stream"
                 if time.monotonic() > deadline:
-                    return "left"
+                    return "disconnected"
             return str(response.status_code)
     except requests.RequestException as error:
-        return "left" if kind == "leaves" and time.monotonic() > deadline else type(error).__name__
+        if kind == "disconnect" and time.monotonic() > deadline:
+            return "disconnected"
+        return type(error).__name__
+
+
+def is_failure(outcome: str) -> bool:
+    """Only a 2xx, a 4xx and a client that chose to leave are in order."""
+    return outcome != "disconnected" and not outcome.startswith(("2", "4"))
+
+
+def run_client(url: str, text: str, seed: int, deadline: float) -> Counter[tuple[str, str]]:
+    """Sends one request after another until the deadline, and counts them by kind and outcome."""
+    rng = random.Random(seed)
+    counts = Counter()
+    while time.monotonic() < deadline:
+        kind = rng.choices(list(FREQUENCIES), list(FREQUENCIES.values()))[0]
+        outcome = send(url, kind, random_body(kind, text, rng), rng)
+        counts[kind, outcome] += 1
+    return counts
+
+
+def run_clients(url: str, text: str, clients: int, minutes: float) -> Counter[tuple[str, str]]:
+    deadline = time.monotonic() + 60 * minutes
+    counts = Counter()
+    with ThreadPoolExecutor(clients) as pool:
+        futures = [pool.submit(run_client, url, text, seed, deadline) for seed in range(clients)]
+        for future in futures:
+            counts.update(future.result())
+    return counts
+
+
+def read_metrics(url: str) -> dict[str, float]:
+    metrics = {}
+    for family in text_string_to_metric_families(requests.get(f"{url}/metrics").text):
+        for sample in family.samples:
+            metrics[sample.name.removeprefix("vllm:")] = sample.value
+    return metrics
+
+
+def planned_cpu_bytes(url: str) -> int:
+    devices = requests.get(f"{url}/plan").json()["devices"]
+    return next(device["total_bytes"] for device in devices if device["name"] == "cpu")
 
 
 def main() -> None:
@@ -68,35 +148,23 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True, help="JSONL of articles")
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--minutes", type=float, default=10)
-    args, flags = parser.parse_known_args()
-    text = " ".join(json.loads(line)["text"] for line in args.text.read_text().splitlines())[:200_000]
+    args, server_flags = parser.parse_known_args()
 
-    def client(seed: int) -> list[tuple[str, str]]:
-        rng, results = random.Random(seed), []
-        while time.monotonic() < end:
-            (kind,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
-            results.append((kind, outcome(url, kind, body_of(kind, text, rng), rng)))
-        return results
-
-    with serving(args.model, *flags) as (url, pid), ThreadPoolExecutor(args.clients) as pool:
-        end = time.monotonic() + 60 * args.minutes
-        counts = Counter(result for results in pool.map(client, range(args.clients)) for result in results)
+    text = " ".join(read_articles(args.text))[:200_000]
+    with serving(args.model, *server_flags) as (url, pid):
+        counts = run_clients(url, text, args.clients, args.minutes)
+        # The server must still answer.
         requests.post(f"{url}/v1/completions", json={"prompt": "a", "max_tokens": 1}).raise_for_status()
-        families = text_string_to_metric_families(requests.get(f"{url}/metrics").text)
-        metrics = {sample.name.removeprefix("vllm:"): sample.value for family in families for sample in family.samples}
-        planned = next(d["total_bytes"] for d in requests.get(f"{url}/plan").json()["devices"] if d["name"] == "cpu")
-        peak = peak_of(pid)
+        metrics = read_metrics(url)
+        planned = planned_cpu_bytes(url)
+        peak = peak_memory(pid)
+
     print(f"{describe_machine()}. Peak {peak / 2**20:.0f} MiB of a planned {planned / 2**20:.0f}.")
-    print_table(["kind", "outcome", "requests"], [[*key, count] for key, count in sorted(counts.items())])
-    shown = [
-        "kv_cache_usage_perc",
-        "num_preemptions_total",
-        "prefix_cache_hits_total",
-        "prompt_tokens_total",
-        "generation_tokens_total",
-    ]
-    print_table(shown, [[f"{metrics[name]:g}" for name in shown]])
-    if peak > planned or metrics["kv_cache_usage_perc"] or any(result[0] not in "24l" for _, result in counts):
+    rows = [[kind, outcome, count] for (kind, outcome), count in sorted(counts.items())]
+    print_table(["kind", "outcome", "requests"], rows)
+    print_table(SHOWN_METRICS, [[f"{metrics[name]:g}" for name in SHOWN_METRICS]])
+    any_failed = any(is_failure(outcome) for _, outcome in counts)
+    if any_failed or metrics["kv_cache_usage_perc"] or peak > planned:
         raise SystemExit("The server failed a request, lost a page or passed its plan.")
 
 

@@ -7,47 +7,97 @@ import subprocess
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import torch
 
-from client import stream, streams
-from common import describe_machine, print_table, serving, with_range
+from client import Timing, throughput, time_completion
+from common import describe_machine, median_and_range, print_table, serving
 
-STREAMS, SHORT_PROMPT, ANSWER_TOKENS = 16, 4, 33
+STREAMS = 16
+SHORT_PROMPT_TOKENS = 4
+ANSWER_TOKENS = 33
+
+Speeds = dict[str, list[float]]  # for each column of the table, the tokens a second of each round
+
+
+def is_healthy(url: str) -> bool:
+    try:
+        with urllib.request.urlopen(f"{url}/health"):
+            return True
+    except OSError:
+        return False
 
 
 @contextmanager
 def llama_server(program: Path, gguf: Path, context: int, flags: str) -> Iterator[tuple[str, int]]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    """Runs llama.cpp's server on a free loopback port, and yields its URL and process id."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
     command = [program, "-m", gguf, "--host", "127.0.0.1", "--port", port, "-t", torch.get_num_threads(), "-c", context]
     command += ["-np", STREAMS, "--cache-ram", 0, *flags.split()]
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
-            while server.poll() is None:
-                with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-                    break
+            while server.poll() is None and not is_healthy(url):
                 time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}", server.pid
+            yield url, server.pid
         finally:
             server.terminate()
 
 
-def speeds(url: str, prompt_tokens: int, only_long: bool) -> dict[str, float]:
-    found = {}
-    if not only_long:  # first, so that neither has a long prompt in its cache
-        _, first, last = stream(url, SHORT_PROMPT, ANSWER_TOKENS)
-        found = {
-            "decode": (ANSWER_TOKENS - 1) / (last - first),
-            f"{STREAMS} streams": streams(url, STREAMS, SHORT_PROMPT, ANSWER_TOKENS),
-        }
-    sent, first, last = stream(url, prompt_tokens, ANSWER_TOKENS)
-    return {
-        f"prompt of {prompt_tokens}": prompt_tokens / (first - sent),
-        "decode after it": (ANSWER_TOKENS - 1) / (last - first),
-    } | found
+def make_servers(args: argparse.Namespace) -> dict[str, AbstractContextManager[tuple[str, int]]]:
+    """The servers of one round, by name. Each starts when its context is entered."""
+    context = max(1024, args.prompt_tokens + 128)
+    servers = {"snugfit": serving(args.model, "--max-model-len", str(context))}
+    if args.llama_server:
+        for flags in args.llama_flags:
+            server = llama_server(args.llama_server, args.gguf, context, f"--kv-unified {flags}")
+            servers[f"llama.cpp `{flags}`"] = server
+    if args.ik_server:  # it divides its context among the streams
+        servers["ik_llama.cpp `-rtr`"] = llama_server(args.ik_server, args.gguf, context * STREAMS, "-rtr")
+    return servers
+
+
+def decode_speed(timing: Timing) -> float:
+    return (ANSWER_TOKENS - 1) / (timing.last_token - timing.first_token)
+
+
+def measure_round(url: str, prompt_tokens: int, only_long: bool) -> dict[str, float]:
+    time_completion(url, SHORT_PROMPT_TOKENS, answer_tokens=2)  # warms the server up
+    short_speeds = {}
+    if not only_long:  # these come first, so that no server has a long prompt in its KV cache
+        short_speeds["decode"] = decode_speed(time_completion(url, SHORT_PROMPT_TOKENS, ANSWER_TOKENS))
+        short_speeds[f"{STREAMS} streams"] = throughput(url, STREAMS, SHORT_PROMPT_TOKENS, ANSWER_TOKENS)
+    timing = time_completion(url, prompt_tokens, ANSWER_TOKENS)
+    long_speeds = {
+        f"prefill of {prompt_tokens}": prompt_tokens / (timing.first_token - timing.sent),
+        "decode after it": decode_speed(timing),
+    }
+    return long_speeds | short_speeds
+
+
+def ratio_cells(snugfit_speeds: Speeds, peer_speeds: list[Speeds]) -> list[str]:
+    """For each column, snugfit's median over that of the peer's fastest setting."""
+    cells = []
+    for column, values in snugfit_speeds.items():
+        fastest = max(statistics.median(speeds[column]) for speeds in peer_speeds)
+        cells.append(f"{statistics.median(values) / fastest:.2f}")
+    return cells
+
+
+def print_speeds(speeds_by_server: dict[str, Speeds]) -> None:
+    rows = []
+    for name, speeds in speeds_by_server.items():
+        cells = [median_and_range(values) for values in speeds.values()]
+        rows.append([name, *cells])
+    snugfit_speeds = speeds_by_server["snugfit"]
+    for peer in ("llama.cpp", "ik_llama.cpp"):
+        peer_speeds = [speeds for name, speeds in speeds_by_server.items() if name.startswith(peer)]
+        if peer_speeds:
+            rows.append([f"ratio to {peer} at its fastest", *ratio_cells(snugfit_speeds, peer_speeds)])
+    print_table(["", *snugfit_speeds], rows)
 
 
 def main() -> None:
@@ -56,7 +106,9 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, required=True, help="the same model as Q4_0")
     parser.add_argument("--llama-server", type=Path, help="built for this CPU")
     parser.add_argument("--ik-server", type=Path, help="ik_llama.cpp's, built for this CPU")
-    parser.add_argument("--settings", nargs="+", default=["-fa on", "-fa off"], help="of llama.cpp, each timed")
+    parser.add_argument(
+        "--settings", dest="llama_flags", nargs="+", default=["-fa on", "-fa off"], help="llama.cpp's flags, each timed"
+    )
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--only-long", action="store_true", help="only the prompt, and decoding after it")
     parser.add_argument("--rounds", type=int, default=3)
@@ -64,32 +116,16 @@ def main() -> None:
     if not (args.llama_server or args.ik_server):
         parser.error("give --llama-server, --ik-server or both")
 
-    context = max(1024, args.prompt_tokens + 128)
-    rounds: dict[str, list[dict[str, float]]] = {}
+    speeds_by_server: dict[str, Speeds] = {}
     for _ in range(args.rounds):
-        servers = {"snugfit": serving(args.model, "--max-model-len", str(context))}
-        servers |= {
-            f"llama.cpp `{flags}`": llama_server(args.llama_server, args.gguf, context, f"--kv-unified {flags}")
-            for flags in args.settings
-            if args.llama_server
-        }
-        if args.ik_server:  # it gives each stream its own share of the context
-            servers["ik_llama.cpp `-rtr`"] = llama_server(args.ik_server, args.gguf, context * STREAMS, "-rtr")
-        for name, server in servers.items():
+        for name, server in make_servers(args).items():
             with server as (url, _):
-                stream(url, SHORT_PROMPT, 2)
-                rounds.setdefault(name, []).append(speeds(url, args.prompt_tokens, args.only_long))
-
-    measures = list(rounds["snugfit"][0])
-    columns = {name: [[one[measure] for one in own] for measure in measures] for name, own in rounds.items()}
-    medians = {name: list(map(statistics.median, own)) for name, own in columns.items()}
-    rows = [[name, *map(with_range, own)] for name, own in columns.items()]
-    for peer in ("llama.cpp", "ik_llama.cpp"):
-        if theirs := [own for name, own in medians.items() if name.startswith(peer)]:
-            pairs = zip(medians["snugfit"], *theirs, strict=True)
-            rows.append([f"ratio to {peer} at its fastest", *(f"{own / max(others):.2f}" for own, *others in pairs)])
+                round_speeds = measure_round(url, args.prompt_tokens, args.only_long)
+            speeds = speeds_by_server.setdefault(name, {})
+            for column, speed in round_speeds.items():
+                speeds.setdefault(column, []).append(speed)
     print(f"{describe_machine()}. Tokens a second: the median of {args.rounds} rounds, and their range.")
-    print_table(["", *measures], rows)
+    print_speeds(speeds_by_server)
 
 
 if __name__ == "__main__":
