@@ -24,14 +24,14 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _imports_are_not_garbage():
-    gc.freeze()  # closing a model collects, and would walk them each time
+    gc.freeze()  # closing a model runs the collector, which would scan every imported object each time
     yield
     gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    """Shared between tests. Take `source` to change it."""
+    """All tests use this one folder. A test that changes the model takes `source`, which is a copy."""
     return make_model(tmp_path_factory.mktemp("llama"))
 
 
@@ -60,9 +60,11 @@ def out(tmp_path):
 
 @pytest.fixture
 def image(tmp_path):
-    noise = torch.randint(256, (24, 40, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    Image.fromarray(noise.numpy()).save(tmp_path / "picture.png")
-    return tmp_path / "picture.png"
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randint(256, (24, 40, 3), dtype=torch.uint8, generator=generator)
+    path = tmp_path / "image.png"
+    Image.fromarray(noise.numpy()).save(path)
+    return path
 
 
 @pytest.fixture
@@ -79,11 +81,13 @@ def cli(capsys):
         captured = capsys.readouterr()
         return SimpleNamespace(status=status, out=captured.out, err=captured.err)
 
-    on_term = signal.getsignal(signal.SIGTERM)
+    sigterm_handler = signal.getsignal(signal.SIGTERM)
     yield run
-    signal.signal(signal.SIGTERM, on_term)
+    # main() changes these for the whole process.
+    signal.signal(signal.SIGTERM, sigterm_handler)
     logger = logging.getLogger("snugfit")
-    logger.handlers, logger.propagate = [], True
+    logger.handlers = []
+    logger.propagate = True
 
 
 @pytest.fixture(scope="session")
@@ -91,5 +95,8 @@ def shared():
     """Reference files that lie beside the checkout."""
     folder = Path(__file__).parents[2] / "shared"
     if not folder.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the reference files in ../shared are absent")
+        reason = "the reference files in ../shared are absent"
+        if os.environ.get("CI"):
+            pytest.fail(reason)
+        pytest.skip(reason)
     return folder

@@ -1,1 +1,1 @@
-"""What several test files share: tiny models, stand-ins and judges."""
+"""The tiny models, mock servers and reference computations that several test files use."""

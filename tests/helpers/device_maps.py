@@ -1,4 +1,4 @@
-"""Putting the parts of a tiny model where a test wants them. Its weights are too small for a budget to do that."""
+"""Forces a device map on a tiny model, whose weights are too small for a memory limit to do that."""
 
 from dataclasses import replace
 
@@ -6,14 +6,19 @@ from snugfit.planner import planner
 
 
 def place_on(monkeypatch, blocks, others):
-    """`blocks` has a tier for each. `others` is one tier, or one for each name."""
-    real = planner.assign_devices
+    """`blocks` lists each block's device. `others` is one device for all other parts, or a dict of them by name."""
+    real_assign_devices = planner.assign_devices
 
-    def seat(costs, budget, may_offload):
-        tiers = {
-            part: blocks[part] if isinstance(part, int) else others if isinstance(others, str) else others[part]
-            for part in costs.parts
-        }
-        return replace(real(costs, budget, may_offload), devices=tiers)
+    def device_of(part):
+        if isinstance(part, int):
+            return blocks[part]
+        if isinstance(others, str):
+            return others
+        return others[part]
 
-    monkeypatch.setattr(planner, "assign_devices", seat)
+    def assign_devices(costs, budget, may_offload):
+        devices = {part: device_of(part) for part in costs.parts}
+        device_map = real_assign_devices(costs, budget, may_offload)
+        return replace(device_map, devices=devices)
+
+    monkeypatch.setattr(planner, "assign_devices", assign_devices)

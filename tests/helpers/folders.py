@@ -1,4 +1,4 @@
-"""Filling folders, reading them back, and the quickest ways to write a model into one."""
+"""Fills folders and reads them back. RTN and GGUF are the options that write a model most quickly."""
 
 from pathlib import Path
 

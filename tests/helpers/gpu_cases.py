@@ -1,4 +1,4 @@
-"""The GPU kernels beside the reference path, for the interpreter and for a real GPU alike."""
+"""The errors of the Triton kernels against the reference, in the interpreter or on a real GPU."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from snugfit.kernels.triton.operands import arranged, operand_of
 from tests.helpers.matrices import of_kind
 from tests.helpers.tiny import relative_error
 
-ATTENTIONS = ["grouped", "sliding and capped", "fp8", "latent"]
+ATTENTIONS = ["grouped", "sliding and softcapped", "fp8", "mla"]
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 
 
@@ -21,42 +21,78 @@ def linear_error(kind, rows, columns, tokens, dtype, device):
     torch.manual_seed(0)
     weight = of_kind(kind, rows, columns).to(device)
     x = torch.randn(tokens, weight.shape[1], device=device).to(dtype)
-    return relative_error(multiply(x, operand_of(arranged(weight))).float(), x.float() @ weight.dequantize().T)
+    actual = multiply(x, operand_of(arranged(weight)))
+    expected = x.float() @ weight.dequantize().T
+    return relative_error(actual.float(), expected)
 
 
 def experts_error(kind, columns, dtype, device):
-    """The worse of one token and of many. Experts -1 and 3 are another rank's."""
+    """The larger of the errors for one token and for many. Experts -1 and 3 belong to another rank."""
     torch.manual_seed(0)
     weights = [of_kind(kind, 24, columns).to(device) for _ in range(3)]
-    stack, errors = Stack.of([operand_of(arranged(weight)) for weight in weights]), []
-    dense = torch.stack([*(weight.dequantize() for weight in weights), weights[0].dequantize() * 0])
-    for chosen in torch.tensor([[2, 3, 0, -1]]), torch.randint(-1, 4, (21, 2)).clamp(max=torch.tensor([0, 3])):
-        x, chosen = torch.randn(len(chosen), dense.shape[2], device=device).to(dtype), chosen.to(device)
+    stack = Stack.of([operand_of(arranged(weight)) for weight in weights])
+    matrices = [weight.dequantize() for weight in weights]
+    matrices.append(torch.zeros_like(matrices[0]))  # indices -1 and 3 both reach this one
+    dense = torch.stack(matrices)
+
+    one_token = torch.tensor([[2, 3, 0, -1]])
+    many_tokens = torch.randint(-1, 4, (21, 2)).clamp(max=torch.tensor([0, 3]))
+    errors = []
+    for chosen in (one_token.to(device), many_tokens.to(device)):
+        x = torch.randn(len(chosen), dense.shape[2], device=device).to(dtype)
         expected = torch.einsum("tk,tcnk->tcn", x.float(), dense[chosen]).flatten(0, 1)
-        errors.append(relative_error(stack.multiply(x, Routing(chosen, 3, may_go_singly=True)).float(), expected))
-    return torch.tensor(errors).max().item()
+        actual = stack.multiply(x, Routing(chosen, 3, may_go_singly=True))
+        errors.append(relative_error(actual.float(), expected))
+    return _max_or_nan(errors)
 
 
 def attention_error(case, dtype, device):
-    """The worst of a prompt, a further chunk of it, and one more token."""
+    """The largest error over two chunks of prefill and one decode step, for a batch of two sequences."""
     torch.manual_seed(0)
-    kv_heads, dim, value_dim = (1, 48, 32) if case == "latent" else (2, 40, 40)
-    settings = AttentionParams(6, 0.3, *((37, 2.0) if "sliding" in case else ()))
-    if case == "latent":
+    heads = 6
+    if case == "mla":
+        kv_heads = 1
+        dim = 48
+        value_dim = 32
         cache = KVCache.for_mla(8, dim, value_dim, dtype, device)
     else:
-        cache = KVCache.empty(kv_heads, 8, dim, torch.float8_e4m3fn if case == "fp8" else dtype, device)
-    cache = replace(cache, scales=(0.5, 0.25)) if case == "fp8" else cache
-    cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+        kv_heads = 2
+        dim = 40
+        value_dim = 40
+        cache_dtype = torch.float8_e4m3fn if case == "fp8" else dtype
+        cache = KVCache.empty(kv_heads, 8, dim, cache_dtype, device)
+    if case == "fp8":
+        cache = replace(cache, scales=(0.5, 0.25))
+    cache.keys.fill_(torch.nan)  # so that reading an unwritten slot shows
+    cache.values.fill_(torch.nan)
+
+    params = AttentionParams(heads, scale=0.3)
+    if "sliding" in case:
+        params = replace(params, window=37, softcap=2.0)
+
+    long_pages = [5, 0, 7, 2]
+    short_pages = [3]
+    batches = [
+        [Span(0, 70, long_pages), Span(0, 3, short_pages)],
+        [Span(70, 99, long_pages), Span(3, 5, short_pages)],
+        [Span(99, 100, long_pages), Span(5, 6, short_pages)],
+    ]
     errors = []
-    for spans in ([(0, 70), (0, 3)], [(70, 99), (3, 5)], [(99, 100), (5, 6)]):
-        step = BatchMetadata(
-            [Span(*span, pages) for span, pages in zip(spans, ([5, 0, 7, 2], [3]), strict=True)], device
-        )
-        query, key, value = (
-            torch.randn(len(step.slot_mapping), n, dim, device=device).to(dtype) for n in (6, kv_heads, kv_heads)
-        )
-        value = key[..., :value_dim] if case == "latent" else value
-        expected = reference.paged_attention(query.float(), key, value, settings, cache, step)
-        errors.append(relative_error(attention.attend(query, value_dim, settings, cache, step).float(), expected))
+    for spans in batches:
+        metadata = BatchMetadata(spans, device)
+        tokens = len(metadata.slot_mapping)
+        query = torch.randn(tokens, heads, dim, device=device).to(dtype)
+        key = torch.randn(tokens, kv_heads, dim, device=device).to(dtype)
+        value = torch.randn(tokens, kv_heads, dim, device=device).to(dtype)
+        if case == "mla":
+            value = key[..., :value_dim]
+        # The reference also writes the keys and values that the kernel reads from the KV cache.
+        expected = reference.paged_attention(query.float(), key, value, params, cache, metadata)
+        actual = attention.attend(query, value_dim, params, cache, metadata)
+        errors.append(relative_error(actual.float(), expected))
+    return _max_or_nan(errors)
+
+
+def _max_or_nan(errors):
+    """Python's own max can pass over a NaN."""
     return torch.tensor(errors).max().item()

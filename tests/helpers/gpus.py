@@ -9,14 +9,42 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 _INDEXING = ("__getitem__", "__setitem__", "index_put", "index_put_")
 
 
 def device_of(tensor):
-    return getattr(tensor.untyped_storage(), "pretended_device", None) or tensor.device
+    return getattr(tensor.untyped_storage(), "fake_device", None) or tensor.device
+
+
+def _real_device(device):
+    return CPU if device.type == "cuda" else device
+
+
+def _get_attribute(getter, tensor):
+    device = device_of(tensor)
+    faked = {"device": device, "is_cpu": device.type == "cpu", "is_cuda": device.type == "cuda"}
+    attribute = getter.__self__.__name__
+    if attribute in faked:
+        return faked[attribute]
+    return getter(tensor)
+
+
+def _common_device(name, arguments, keywords):
+    """The device of an operation's tensors. Raises where CUDA would."""
+    tensors = [leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor)]
+    if name in _INDEXING:  # indices may be on the CPU
+        index_ids = {id(leaf) for leaf in tree_leaves(arguments[1]) if leaf is not arguments[0]}
+        tensors = [tensor for tensor in tensors if id(tensor) not in index_ids or device_of(tensor) != CPU]
+    if name in ("copy_", "expand_as", "view_as"):
+        tensors = tensors[:1]
+    # A scalar on the CPU goes with any device.
+    devices = {device_of(tensor) for tensor in tensors if tensor.ndim or device_of(tensor) != CPU}
+    if len(devices) > 1 and name != "type_as":
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found {devices}")
+    return next(iter(devices), CPU)
 
 
 class FakeGpus(TorchFunctionMode):
@@ -25,57 +53,51 @@ class FakeGpus(TorchFunctionMode):
         self.used = set()
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
-        name, keywords = getattr(function, "__name__", ""), dict(keywords or {})
+        name = getattr(function, "__name__", "")
+        keywords = dict(keywords or {})
         keywords.pop("pin_memory", None)
         if name == "__get__":
-            attribute, device = function.__self__.__name__, device_of(arguments[0])
-            facts = {"device": device, "is_cpu": device.type == "cpu", "is_cuda": device.type == "cuda"}
-            return facts[attribute] if attribute in facts else function(*arguments)
-        if name in ("to", "cpu"):
-            return self._moved(name, arguments, keywords)
+            return _get_attribute(function, arguments[0])
+        if name == "cpu":
+            return self._move(arguments[0], CPU)
+        if name == "to":
+            return self._to(*arguments, **keywords)
         if name == "numpy" and device_of(arguments[0]).type == "cuda":
             raise TypeError("can't convert a cuda tensor to numpy")
-        device = self._common_device(name, arguments, keywords)
+        device = _common_device(name, arguments, keywords)
         if keywords.get("device") is not None:
             device = torch.device(keywords["device"])
-            keywords["device"] = CPU if device.type == "cuda" else device
-        return self._tagged(function(*arguments, **keywords), device)
+            keywords["device"] = _real_device(device)
+        return self._tag(function(*arguments, **keywords), device)
 
-    def _common_device(self, name, arguments, keywords):
-        tensors = [leaf for leaf in tree_flatten((arguments, keywords))[0] if isinstance(leaf, torch.Tensor)]
-        if name in _INDEXING:  # indices may be on the CPU
-            indices = {id(leaf) for leaf in tree_leaves(arguments[1])}
-            tensors = [t for t in tensors if t is arguments[0] or id(t) not in indices or device_of(t) != CPU]
-        if name in ("copy_", "expand_as", "view_as"):
-            tensors = tensors[:1]
-        devices = {device_of(tensor) for tensor in tensors if tensor.ndim or device_of(tensor) != CPU}
-        if len(devices) > 1 and name != "type_as":
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found {devices}")
-        return next(iter(devices), CPU)
+    def _to(self, tensor, *arguments, copy=False, **keywords):
+        device, dtype, _, memory_format = torch._C._nn._parse_to(*arguments, **keywords)
+        if arguments and isinstance(arguments[0], torch.Tensor):
+            device = device_of(arguments[0])
+        return self._move(tensor, device or device_of(tensor), dtype, copy, memory_format)
 
-    def _moved(self, name, arguments, keywords):
-        (tensor, *others), copy = arguments, keywords.pop("copy", False)
-        device, dtype, _, layout = torch._C._nn._parse_to(*others, **keywords) if name == "to" else (CPU, None, 0, None)
-        if others and isinstance(others[0], torch.Tensor):
-            device = device_of(others[0])
-        device = device or device_of(tensor)
-        copy |= device != device_of(tensor)
-        real = CPU if device.type == "cuda" else device
-        return self._tagged(tensor.to(real, dtype, copy=copy, memory_format=layout or torch.preserve_format), device)
+    def _move(self, tensor, device, dtype=None, copy=False, memory_format=None):
+        if device != device_of(tensor):
+            copy = True  # the tag is on the storage, so another device needs another storage
+        moved = tensor.to(_real_device(device), dtype, copy=copy, memory_format=memory_format or torch.preserve_format)
+        return self._tag(moved, device)
 
-    def _tagged(self, result, device):
-        for leaf in tree_leaves(result) if device.type == "cuda" else ():
+    def _tag(self, result, device):
+        if device.type != "cuda":
+            return result
+        for leaf in tree_leaves(result):
             if isinstance(leaf, torch.Tensor):
-                leaf.untyped_storage().pretended_device = device
+                leaf.untyped_storage().fake_device = device
                 self.used.add(str(device))
         return result
 
 
-class _AtOnce(nullcontext):
-    """In place of a thread, which the mode above would not reach."""
+class _InlineExecutor(nullcontext):
+    """Replaces a thread pool, since a TorchFunctionMode does not reach other threads."""
 
-    def submit(self, work, *arguments):
-        (future := Future()).set_result(work(*arguments))
+    def submit(self, function, *arguments):
+        future = Future()
+        future.set_result(function(*arguments))
         return future
 
 
@@ -90,6 +112,6 @@ def fake_gpus(monkeypatch, count=2, size=2**34):
         patch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
         patch.setattr(torch.cuda, "Stream", nullcontext)
         patch.setattr(torch.cuda, "stream", nullcontext)
-        patch.setattr("snugfit.model.prefetch.ThreadPoolExecutor", lambda *_: _AtOnce())
+        patch.setattr("snugfit.model.prefetch.ThreadPoolExecutor", lambda *_: _InlineExecutor())
         with FakeGpus() as mode:
             yield mode

@@ -13,6 +13,7 @@ from huggingface_hub import constants
 
 NAME = "owner/tiny"
 COMMIT = "a" * 40
+# Files that a repository may hold, and that snugfit has no use for.
 SPARE = [
     "pytorch_model.bin",
     "model.fp16.safetensors",
@@ -27,7 +28,6 @@ SPARE = [
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.hub
-        file = unquote(self.path).partition("/resolve/")[2].partition("/")[2]
         if hub.refusal:
             status, code, message = hub.refusal
             self.answer(status, b"", {"x-error-code": code, "x-error-message": message})
@@ -37,16 +37,25 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path.startswith("/api/"):
             info = {"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
             self.answer(200, json.dumps(info).encode(), {})
-        elif file not in hub.files:
-            self.answer(404, b"", {"x-error-code": "EntryNotFound"})
-        elif part := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("range", "")):
-            self.answer(206, hub.files[file][: int(part[1]) + 1], {})
         else:
-            if self.command == "GET":
-                hub.sent.add(file)
-            self.answer(200, hub.files[file], {"etag": hashlib.sha1(hub.files[file]).hexdigest()})
+            self.answer_file(hub)
 
     do_HEAD = do_GET
+
+    def answer_file(self, hub):
+        revision_and_name = unquote(self.path).partition("/resolve/")[2]
+        name = revision_and_name.partition("/")[2]
+        if name not in hub.files:
+            self.answer(404, b"", {"x-error-code": "EntryNotFound"})
+            return
+        content = hub.files[name]
+        byte_range = re.fullmatch(r"bytes=0-(\d+)", self.headers.get("range", ""))
+        if byte_range:
+            self.answer(206, content[: int(byte_range[1]) + 1], {})
+            return
+        if self.command == "GET":
+            hub.sent.add(name)
+        self.answer(200, content, {"etag": hashlib.sha1(content).hexdigest()})
 
     def answer(self, status, body, headers):
         self.send_response(status)

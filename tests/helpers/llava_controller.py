@@ -5,7 +5,8 @@ import json
 
 class Controller:
     def __init__(self):
-        self.workers, self.beats = {}, []
+        self.workers = {}
+        self.beats = []  # the queue length that each heartbeat reported
 
     def __call__(self, path, body):
         if path == "/register_worker":

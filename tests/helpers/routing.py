@@ -1,4 +1,4 @@
-"""Bounds on each token of a mixture. Where two experts all but tie, rounding may choose either."""
+"""Helps to bound each token's error in an MoE model. Where two experts nearly tie, rounding may choose either."""
 
 import torch
 import transformers
@@ -8,7 +8,7 @@ from tests.helpers.tiny import random_ids
 
 
 def token_errors(actual, expected):
-    """Of one sequence's logits."""
+    """The relative error of each token's logits, for a batch of one sequence."""
     return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1))[0]
 
 
@@ -21,17 +21,18 @@ def ids_without_router_ties(folder, length, margin):
     """
     config = transformers.AutoConfig.from_pretrained(folder)
     ids = random_ids(length) % config.vocab_size
-    chosen = getattr(config, "num_experts_per_tok", None)
-    if not chosen:
+    top_k = getattr(config, "num_experts_per_tok", None)
+    if not top_k:
         return ids
     ties = []
 
     def note_ties(router, inputs):
         logits = inputs[0].flatten(0, -2) @ router.weight.T
         ranked = logits.sort(descending=True).values
-        ties.append(ranked[:, chosen - 1] - ranked[:, chosen] < margin * logits.std())
+        lead = ranked[:, top_k - 1] - ranked[:, top_k]
+        ties.append(lead < margin * logits.std())
 
-    model = _in_float(folder, config)
+    model = _float_model(folder, config)
     for name, module in model.named_modules():
         if name.endswith((".gate", ".router")):
             module.register_forward_pre_hook(note_ties)
@@ -45,17 +46,17 @@ def ids_without_router_ties(folder, length, margin):
     raise AssertionError(f"no tokens clear a margin of {margin}")
 
 
-def _in_float(folder, config):
-    """transformers cannot load all of these checkpoints, so it is handed their values."""
+def _float_model(folder, config):
+    """transformers' model with the dequantized weights, since it cannot load all of these checkpoints itself."""
     vars(config).pop("quantization_config", None)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     weights = weights_of(folder)
     for name, parameter in model.state_dict().items():
-        experts, _, part = name.rpartition(".")
-        if experts.endswith(".experts"):
-            layers = ("gate_proj", "up_proj") if part == "gate_up_proj" else (part,)
-            for index, expert in enumerate(parameter):
-                expert.copy_(torch.cat([weights[f"{experts}.{index}.{layer}.weight"] for layer in layers]))
-        else:
+        module_name, _, projection = name.rpartition(".")
+        if not module_name.endswith(".experts"):
             parameter.copy_(weights[name])
+            continue
+        layers = ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
+        for index, expert in enumerate(parameter):
+            expert.copy_(torch.cat([weights[f"{module_name}.{index}.{layer}.weight"] for layer in layers]))
     return model

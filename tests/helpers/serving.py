@@ -22,7 +22,9 @@ from snugfit.server.service import Service, ServiceConfig
 
 class Api:
     def __init__(self, url, key="none", service=None, process=None):
-        self.url, self.service, self.process = url, service, process
+        self.url = url
+        self.service = service
+        self.process = process
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=300)
 
     def post(self, path, **body):
@@ -30,26 +32,32 @@ class Api:
 
     def chat(self, content, **options):
         messages = content if "role" in content[0] else [{"role": "user", "content": content}]
-        return self.client.chat.completions.create(model="m", messages=messages, **{"temperature": 0} | options)
+        options.setdefault("temperature", 0)
+        return self.client.chat.completions.create(model="m", messages=messages, **options)
 
     def complete(self, prompt, **options):
-        return self.client.completions.create(model="m", prompt=prompt, **{"temperature": 0} | options)
+        options.setdefault("temperature", 0)
+        return self.client.completions.create(model="m", prompt=prompt, **options)
 
     def metric(self, name):
         families = text_string_to_metric_families(requests.get(f"{self.url}/metrics", timeout=60).text)
         return sum(sample.value for family in families for sample in family.samples if sample.name == f"vllm:{name}")
 
     def is_idle(self):
-        return not any(map(self.metric, ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]))
+        gauges = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
+        return not any(self.metric(name) for name in gauges)
 
 
 @contextmanager
 def in_thread(model, options=None, **memory):
+    """Serves the model from a thread. `options` go to ServiceConfig, and `memory` to Settings."""
     loaded = load_engine(model, Settings(serving=True, **memory).resolve())
-    service, ready = Service(loaded, ServiceConfig(["m"], **options or {})), threading.Event()
+    service = Service(loaded, ServiceConfig(["m"], **(options or {})))
+    ready = threading.Event()
     with loaded.exit_stack, bind("127.0.0.1", 0) as listener:
-        server = Server(service, 1, ready.set)
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        server = Server(service, drain_seconds=1, when_ready=ready.set)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
         try:
             assert ready.wait(60)
             yield Api(f"http://127.0.0.1:{listener.getsockname()[1]}", service=service)
@@ -63,7 +71,8 @@ def as_process(*arguments, key="none"):
     command = [sys.executable, "-m", "snugfit", "serve", *map(str, arguments), "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield Api(json.loads(process.stdout.readline())["url"], key, process=process)
+            url = json.loads(process.stdout.readline())["url"]
+            yield Api(url, key, process=process)
         finally:
             process.terminate()
 
@@ -77,8 +86,8 @@ def mock_host(answer):
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
             status, headers, data = answer(self.path, json.loads(body or "null"))
             self.send_response(status)
-            for header in headers.items():
-                self.send_header(*header)
+            for name, value in headers.items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(data)
 
@@ -103,12 +112,19 @@ def eventually(condition, seconds=30):
 
 
 def encoded(image, kind="PNG"):
-    image.save(data := io.BytesIO(), kind)
-    return data.getvalue()
+    buffer = io.BytesIO()
+    image.save(buffer, kind)
+    return buffer.getvalue()
 
 
 def showing(*images, text="What is this?"):
     """A message's parts, from PIL images, bytes or URLs."""
-    held = (image if isinstance(image, bytes | str) else encoded(image) for image in images)
-    urls = (one if isinstance(one, str) else f"data:image/png;base64,{base64.b64encode(one).decode()}" for one in held)
-    return [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": text}]
+    parts = [{"type": "image_url", "image_url": {"url": _image_url(image)}} for image in images]
+    return [*parts, {"type": "text", "text": text}]
+
+
+def _image_url(image):
+    if isinstance(image, str):
+        return image
+    data = image if isinstance(image, bytes) else encoded(image)
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"

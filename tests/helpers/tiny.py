@@ -7,7 +7,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-BOS, EOS, VOCABULARY = 1, 2, 264
+BOS = 1
+EOS = 2
+VOCABULARY = 264
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -37,8 +39,8 @@ FAMILIES = {
     "gemma3_text": _GEMMA3,
     "gemma3": _GEMMA3,
 }
-_LATENT = {"q_lora_rank": 64, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
-_DEEPSEEK = _LATENT | {
+_MLA = {"q_lora_rank": 64, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+_DEEPSEEK = _MLA | {
     "num_key_value_heads": 4,
     "first_k_dense_replace": 1,
     "n_routed_experts": 4,
@@ -58,28 +60,35 @@ MOE_FAMILIES = {
 QUICK = {"samples": 8, "seq_len": 48, "progress": False}
 
 
-def make_model(folder, family="llama", dtype=torch.bfloat16, shard_size="1GB", noise=1.0, **settings):
+def _make_config(family, overrides):
+    text_config = DIMENSIONS | overrides
+    if family != "gemma3":
+        return transformers.AutoConfig.for_model(family, **text_config)
+    vision_config = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 28,
+        "patch_size": 14,
+    }
+    return transformers.Gemma3Config(text_config=text_config, vision_config=vision_config, mm_tokens_per_image=4)
+
+
+def make_model(folder, family="llama", dtype=torch.bfloat16, shard_size="1GB", noise=1.0, **overrides):
     torch.manual_seed(0)
-    if family == "gemma3":
-        vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-        config = transformers.Gemma3Config(
-            text_config=DIMENSIONS | settings,
-            vision_config=vision | {"image_size": 28, "patch_size": 14},
-            mm_tokens_per_image=4,
-        )
-    else:
-        config = transformers.AutoConfig.for_model(family, **DIMENSIONS | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(_make_config(family, overrides))
     for name, parameter in model.named_parameters():
         # Large enough that attention is not uniform, and that a norm or bias left out would show.
-        parameter.data += torch.randn_like(parameter) * noise * (0.04 if parameter.ndim > 1 or "bias" in name else 0.2)
+        std = 0.04 if parameter.ndim > 1 or "bias" in name else 0.2
+        parameter.data += torch.randn_like(parameter) * noise * std
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
     return folder
 
 
 def save_tokenizer(folder, template=TEMPLATE, adds_bos=True):
-    """One token a byte."""
+    """Saves a tokenizer that has one token for each byte."""
     symbols = ["<pad>", "<s>", "</s>", "<unk>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -93,9 +102,10 @@ def save_tokenizer(folder, template=TEMPLATE, adds_bos=True):
 
 
 def stock(folder):
-    sees = transformers.AutoConfig.from_pretrained(folder).model_type.startswith(("llava", "idefics3"))
-    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model_type = transformers.AutoConfig.from_pretrained(folder).model_type
+    takes_images = model_type.startswith(("llava", "idefics3"))
+    auto_class = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
+    return auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 @torch.no_grad()
@@ -112,7 +122,10 @@ def relative_error(actual, expected):
 
 
 def tensors_of(folder):
-    return {name: t for path in folder.glob("model*.safetensors") for name, t in load_file(path).items()}
+    tensors = {}
+    for path in folder.glob("model*.safetensors"):
+        tensors.update(load_file(path))
+    return tensors
 
 
 def edit_tensors(folder, edit):

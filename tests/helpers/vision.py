@@ -15,37 +15,45 @@ TILES = {
 }
 
 
-def original_llava(folder, projector="mlp2x_gelu", **settings):
-    """A 4-bit base, a float projector in its own file, a separate tower, no image token and no chat template."""
+def original_llava(folder, projector="mlp2x_gelu", **overrides):
+    """Writes a 4-bit base with no image token or chat template. Its projector and vision encoder are separate files."""
     make_model(folder)
     to_gptq(folder)
     (folder / "chat_template.jinja").unlink()
-    vision_encoder = transformers.CLIPVisionModel(
-        transformers.CLIPVisionConfig(image_size=16, patch_size=8, **VISION_ENCODER)
-    )
-    vision_encoder.config.save_pretrained(folder / "tower")
-    state = {
-        f"vision_model.{name.removeprefix('vision_model.')}": value
-        for name, value in vision_encoder.state_dict().items()
-    }
-    save_file(state | {"text_model.unused": torch.ones(1)}, folder / "tower/model.safetensors")
-    (folder / "tower/preprocessor_config.json").write_text('{"size": 16, "crop_size": 16, "resample": 3}')
-    layers = {"": (128, 32)} if projector == "linear" else {"0.": (128, 32), "2.": (128, 128)}
-    state = {"model.image_newline": torch.randn(128)} if settings.get("image_aspect_ratio") == "anyres" else {}
-    for name, shape in layers.items():
-        state |= {
-            f"model.mm_projector.{name}weight": torch.randn(shape) / 9,
-            f"model.mm_projector.{name}bias": torch.randn(128) / 9,
-        }
-    torch.save(state, folder / "mm_projector.bin")
+    _save_vision_encoder(folder / "tower")
+    has_newline = overrides.get("image_aspect_ratio") == "anyres"
+    _save_projector(folder / "mm_projector.bin", projector, has_newline)
     edit_json(
         folder / "config.json",
         model_type="llava_llama",
         mm_vision_tower="tower",
         mm_projector_type=projector,
-        **settings,
+        **overrides,
     )
     return folder
+
+
+def _save_vision_encoder(folder):
+    config = transformers.CLIPVisionConfig(image_size=16, patch_size=8, **VISION_ENCODER)
+    vision_encoder = transformers.CLIPVisionModel(config)
+    vision_encoder.config.save_pretrained(folder)
+    state = {}
+    for name, tensor in vision_encoder.state_dict().items():
+        state["vision_model." + name.removeprefix("vision_model.")] = tensor
+    state["text_model.unused"] = torch.ones(1)  # a real CLIP checkpoint holds its text model too
+    save_file(state, folder / "model.safetensors")
+    (folder / "preprocessor_config.json").write_text('{"size": 16, "crop_size": 16, "resample": 3}')
+
+
+def _save_projector(path, projector, has_newline):
+    state = {}
+    if has_newline:
+        state["model.image_newline"] = torch.randn(128)
+    shapes = {"": (128, 32)} if projector == "linear" else {"0.": (128, 32), "2.": (128, 128)}
+    for prefix, shape in shapes.items():
+        state[f"model.mm_projector.{prefix}weight"] = torch.randn(shape) / 9
+        state[f"model.mm_projector.{prefix}bias"] = torch.randn(128) / 9
+    torch.save(state, path)
 
 
 def ask(*images):

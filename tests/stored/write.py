@@ -26,12 +26,13 @@ RUNS = {
     "bits": {"data": "data.jsonl", "bits": 6.5},
     "w4a8": {"data": "data.jsonl", "scheme": "W4A8", "group_size": 32},
 }
+REAL_WRITE = Journal.write
 
 
-def write_until_second_block(journal, name, step, write=Journal.write):
+def write_until_second_block(journal, name, entry):
     if name == "block-2":
         raise KeyboardInterrupt
-    write(journal, name, step)
+    REAL_WRITE(journal, name, entry)
 
 
 def without_owner(entry):
@@ -42,20 +43,33 @@ def without_owner(entry):
     return entry
 
 
+def write_source():
+    source = make_model(Path("source"), hidden_size=32, intermediate_size=64)
+    (source / "logs").mkdir()
+    for name in (".env", "logs/train.log", "LICENSE", "README.md", "pytorch_model.bin"):
+        (source / name).write_text(f"This is {name}.\n")
+    return source
+
+
+def write_interrupted_runs(source):
+    for name, options in RUNS.items():
+        with patch.object(Journal, "write", write_until_second_block), suppress(KeyboardInterrupt):
+            snugfit.compress(source, name, **options, **COMMON)
+
+
+def write_finished_runs(source):
+    for name in ("data", "w4a8"):
+        snugfit.compress(source, f"finished-{name}", **RUNS[name], **COMMON)
+        with snugfit.load(f"finished-{name}", dtype="float32") as model:
+            save_file({"logits": model.logits(random_ids(8))}, f"finished-{name}.safetensors")
+
+
 def main(archive):
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        source = make_model(Path("source"), hidden_size=32, intermediate_size=64)
-        (source / "logs").mkdir()
-        for name in (".env", "logs/train.log", "LICENSE", "README.md", "pytorch_model.bin"):
-            (source / name).write_text(f"This is {name}.\n")
+        source = write_source()
         write_jsonl(Path("data.jsonl"), [{"text": f"{n} times {n} is {n * n}. " * 3} for n in range(12)])
-        for name, options in RUNS.items():
-            with patch.object(Journal, "write", write_until_second_block), suppress(KeyboardInterrupt):
-                snugfit.compress(source, name, **options, **COMMON)
-        for name in ("data", "w4a8"):
-            snugfit.compress(source, f"finished-{name}", **RUNS[name], **COMMON)
-            with snugfit.load(f"finished-{name}", dtype="float32") as model:
-                save_file({"logits": model.logits(random_ids(8))}, f"finished-{name}.safetensors")
+        write_interrupted_runs(source)
+        write_finished_runs(source)
         Path("runs.json").write_text(json.dumps({name: options | COMMON for name, options in RUNS.items()}))
         with tarfile.open(archive, "w:xz") as tar:
             for path in sorted(Path().iterdir()):
