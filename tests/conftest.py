@@ -68,7 +68,7 @@ def image(tmp_path):
 
 
 @pytest.fixture
-def no_work(monkeypatch):
+def fails_before_output(monkeypatch):
     """Fails a test whose run gets as far as making its output folder."""
     monkeypatch.setattr("snugfit.compression.execution.claimed", lambda *_: pytest.fail("work began"))
 

@@ -84,7 +84,7 @@ def test_long_rope_switches_for_each_sequence_by_its_length(tmp_path):
     sequences = [Sequence(IDS[0, :length].tolist(), 10) for length in (5, 28, 60)]
     model._engine.complete(sequences)
     for sequence in sequences:
-        for end in range(sequence.prompt_tokens, len(sequence.tokens)):
+        for end in range(sequence.num_prompt_tokens, len(sequence.tokens)):
             assert reference(torch.tensor([sequence.tokens[:end]])).logits[0, -1].argmax() == sequence.tokens[end]
 
 

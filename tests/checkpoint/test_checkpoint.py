@@ -72,13 +72,13 @@ def lie_about_a_shape(path):
         ),
     ],
 )
-def test_a_bad_source_is_named_before_any_work(source, out, no_work, spoil, message):
+def test_a_bad_source_is_named_before_any_work(source, out, fails_before_output, spoil, message):
     spoil(source)
     with pytest.raises(snugfit.InputError, match=message):
         snugfit.compress(source, out)
 
 
-def test_a_missing_shard_and_an_index_that_leaves_the_folder_are_named(tmp_path, out, no_work):
+def test_a_missing_shard_and_an_index_that_leaves_the_folder_are_named(tmp_path, out, fails_before_output):
     source = make_model(tmp_path / "sharded", shard_size="200KB")
     index = json.loads((source / INDEX).read_text())
     shard = index["weight_map"]["model.norm.weight"]

@@ -123,7 +123,9 @@ def test_patterns_are_a_shells_and_never_take_what_describes_the_weights(source)
         ("far.txt", "outside the model's folder"),
     ],
 )
-def test_a_pattern_that_cannot_be_followed_is_refused_before_any_work(source, out, no_work, pattern, message):
+def test_a_pattern_that_cannot_be_followed_is_refused_before_any_work(
+    source, out, fails_before_output, pattern, message
+):
     fill(source, {"recipe.yaml": b"", "../far.txt": b""})
     (source / "far.txt").symlink_to("../far.txt")
     with pytest.raises(snugfit.InputError, match=message):

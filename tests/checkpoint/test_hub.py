@@ -61,7 +61,7 @@ def test_the_cache_serves_when_the_hub_cannot_be_asked(hub, monkeypatch, caplog,
     ],
 )
 def test_an_http_error_gives_the_hubs_reason(hub, monkeypatch, response, token, advice):
-    hub.refusal = response
+    hub.error_response = response
     status, _, reason = response
     monkeypatch.setenv("HF_TOKEN", token)
     for command in (locate, snugfit.inspect):

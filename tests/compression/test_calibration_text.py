@@ -63,7 +63,7 @@ def test_short_samples_are_made_up_for_unless_their_number_is_given(meta_model, 
 
 
 @pytest.mark.parametrize("content", ["", "\n\n", '{"text": ""}\n'])
-def test_no_data_is_an_error(llama, out, tmp_path, no_work, content):
+def test_no_data_is_an_error(llama, out, tmp_path, fails_before_output, content):
     (tmp_path / "empty.jsonl").write_text(content)
     with pytest.raises(snugfit.InputError, match=r"empty\.jsonl"):
         snugfit.compress(llama, out, data=tmp_path / "empty.jsonl")
@@ -80,7 +80,7 @@ def test_every_path_has_exactly_one_start_token(source, template):
     save_tokenizer(source, template)
     tokenizer = Tokenizer(MetaModel(Checkpoint(source)))
     records = map(tokenizer.encode_record, ["text", "<s>text", CHAT])
-    for ids in itertools.chain(records, [tokenizer.encode(tokenizer.render(CHAT[:1], awaiting_answer=True))]):
+    for ids in itertools.chain(records, [tokenizer.encode(tokenizer.render(CHAT[:1], add_generation_prompt=True))]):
         assert ids[0] == BOS and ids.count(BOS) == 1
 
 
@@ -97,7 +97,7 @@ def test_a_strict_template_gets_the_system_turn_folded_in_and_other_chats_skippe
     assert tokenizer.decode(folded) == "[user]Be kind\n\nHi[assistant]Hello" and "no system turn" in caplog.text
     assert tokenizer.encode_record(CHAT[::-1]) == [] and "Such chats are skipped" in caplog.text
     with pytest.raises(snugfit.InputError, match="turns assistant, user: user first"):
-        tokenizer.encode(tokenizer.render(CHAT[::-1], awaiting_answer=True))
+        tokenizer.encode(tokenizer.render(CHAT[::-1], add_generation_prompt=True))
 
 
 def test_the_model_writes_half_chat_and_half_free_text(meta_model):

@@ -77,7 +77,7 @@ def test_all_that_is_not_quantized_arrives_unchanged(tmp_path, out, caplog):
             assert written[name].dtype == tensor.dtype and torch.equal(written[name], tensor)
 
 
-def test_a_link_that_leaves_the_folder_is_not_followed(source, out, tmp_path, no_work):
+def test_a_link_that_leaves_the_folder_is_not_followed(source, out, tmp_path, fails_before_output):
     (tmp_path / "private").write_text("secret")
     (source / "README.md").symlink_to(tmp_path / "private")
     with pytest.raises(snugfit.InputError, match=r"README\.md is a link to .* outside the model's folder"):
@@ -200,18 +200,18 @@ def test_an_infinite_activation_is_named_as_the_cause(source, out, tmp_path):
         ({"data": "absent.jsonl"}, "absent.jsonl"),
     ],
 )
-def test_a_bad_option_is_refused_before_any_work(llama, out, no_work, options, message):
+def test_a_bad_option_is_refused_before_any_work(llama, out, fails_before_output, options, message):
     with pytest.raises(snugfit.InputError, match=message):
         snugfit.compress(llama, out, **options)
 
 
-def test_too_little_disk_is_found_before_any_work(llama, out, no_work, monkeypatch):
+def test_too_little_disk_is_found_before_any_work(llama, out, fails_before_output, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**20))
     with pytest.raises(snugfit.DoesNotFitError, match=r"of disk, and 1\.0 MiB is free"):
         snugfit.compress(llama, out)
 
 
-def test_the_source_is_never_the_output(source, out, no_work):
+def test_the_source_is_never_the_output(source, out, fails_before_output):
     for target in (source, source / "nested", source.parent):
         with pytest.raises(snugfit.InputError, match=r"source model's folder|would replace"):
             snugfit.compress(source, target, overwrite=True)

@@ -84,7 +84,7 @@ def test_limits_are_read_from_the_container_and_from_any_group_above_the_process
     tmp_path, monkeypatch, limit, cores, level
 ):
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(machine, "_PROCESS_CGROUPS", tmp_path / "cgroup")
     (tmp_path / "cgroup").write_text("0::/job/step\n")
     (tmp_path / "job/step").mkdir(parents=True)
     for name, content in {"cpu.max": limit, "memory.max": "1000", "memory.stat": "anon 300\nfile 600"}.items():

@@ -147,7 +147,9 @@ def test_a_text_model_leaves_images_out_and_says_so(llama, out, album, caplog):
 @pytest.mark.parametrize(
     ("image", "message"), [("absent.png", "absent.png cannot be read"), ("https://example.com/a.png", "is not fetched")]
 )
-def test_an_image_that_is_not_there_is_named_before_any_work(smolvlm, out, tmp_path, no_work, image, message):
+def test_an_image_that_is_not_there_is_named_before_any_work(
+    smolvlm, out, tmp_path, fails_before_output, image, message
+):
     with pytest.raises(snugfit.InputError, match=message):
         snugfit.compress(smolvlm, out, data=write_jsonl(tmp_path / "d.jsonl", [{"image": image, "caption": "A cat."}]))
 

@@ -42,7 +42,9 @@ def test_memory_stays_under_the_smallest_limit_whatever_the_depth_and_samples(tm
     assert max(others) < min(first + 25 * MIB, limit_mib * MIB)
 
 
-def test_a_memory_limit_that_cannot_be_kept_is_refused_before_any_work(llama, out, no_work, cli, monkeypatch):
+def test_a_memory_limit_that_cannot_be_kept_is_refused_before_any_work(
+    llama, out, fails_before_output, cli, monkeypatch
+):
     refused = cli("compress", llama, out, "--max-memory", "0.1")
     assert refused.status == 1 and "may use 102.4 MiB" in refused.err
     assert cli("compress", llama, out, "--max-memory", "0.1", "--dry-run").status == 1

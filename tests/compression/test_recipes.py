@@ -118,6 +118,6 @@ def test_a_recipe_as_people_save_it_reads_as_the_clean_one(saved, text, encoding
         ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
 )
-def test_a_fault_in_a_recipe_is_named(llama, out, saved, no_work, text, message):
+def test_a_fault_in_a_recipe_is_named(llama, out, saved, fails_before_output, text, message):
     with pytest.raises(snugfit.InputError, match=message):
         snugfit.compress(llama, out, recipe=saved(text))

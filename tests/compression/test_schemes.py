@@ -215,12 +215,12 @@ def test_only_the_spoiled_layer_is_named_though_scales_were_folded(source, out, 
         ({"scheme": "none", "sparsity": "2:4", "format": "bf16"}, "convert` writes bf16"),
     ],
 )
-def test_flags_that_could_have_no_effect_together_are_refused(llama, out, no_work, options, message):
+def test_flags_that_could_have_no_effect_together_are_refused(llama, out, fails_before_output, options, message):
     with pytest.raises(snugfit.InputError, match=message):
         snugfit.compress(llama, out, **options)
 
 
-def test_what_gguf_cannot_hold_is_refused_before_any_work(tmp_path, out, no_work):
+def test_what_gguf_cannot_hold_is_refused_before_any_work(tmp_path, out, fails_before_output):
     source = make_model(tmp_path / "source", rope_parameters={"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4})
     with pytest.raises(snugfit.InputError, match="yarn rope scaling"):
         snugfit.compress(source, out, format="gguf")

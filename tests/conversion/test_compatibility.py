@@ -101,7 +101,7 @@ def test_an_architecture_whose_code_reads_a_quantized_weight_itself_is_refused(t
         transformers.AutoModelForCausalLM.from_pretrained(out)
 
 
-def test_nothing_is_written_for_an_engine_that_lacks_the_architecture(tmp_path, out, no_work):
+def test_nothing_is_written_for_an_engine_that_lacks_the_architecture(tmp_path, out, fails_before_output):
     source = make_model(tmp_path / "source", "persimmon")
     with pytest.raises(snugfit.InputError, match="does not have this architecture"):
         snugfit.compress(source, out, engine="vllm", **ROUNDED)

@@ -145,7 +145,7 @@ def test_compress_writes_other_formats(llama, out, options, format, group_size):
         ("gemma2", {"format": "gguf"}, "GGUF only for Llama"),
     ],
 )
-def test_compress_refuses_what_the_target_would_not_load(tmp_path, out, no_work, family, options, message):
+def test_compress_refuses_what_the_target_would_not_load(tmp_path, out, fails_before_output, family, options, message):
     with pytest.raises(snugfit.InputError, match=message):
         snugfit.compress(make_model(tmp_path / "source", family), out, **options)
 

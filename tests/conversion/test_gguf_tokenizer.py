@@ -297,7 +297,7 @@ def test_what_a_gguf_cannot_reproduce_is_refused(model, make, cause):
     assert not (model.parent / "model.gguf").exists()
 
 
-def test_compress_refuses_before_any_work(model, out, no_work):
+def test_compress_refuses_before_any_work(model, out, fails_before_output):
     save(changed(byte_level(), normalizer=normalizers.Lowercase()), model)
     with pytest.raises(snugfit.InputError, match="Lowercase normalizer"):
         snugfit.compress(model, out, format="gguf")

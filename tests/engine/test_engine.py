@@ -88,7 +88,7 @@ def test_every_sequence_ends_reads_only_its_tokens_and_loses_no_page(
                 scheduler.remove(sequence)
 
     assert [len(sequence.answer) for sequence in sequences] == [answer_len for _, answer_len, _ in requests]
-    assert scheduler.pool.available == num_pages
+    assert scheduler.pool.num_available_pages == num_pages
 
 
 @pytest.mark.parametrize("dtype", ["float32", "auto"])
@@ -119,12 +119,12 @@ def test_streams_interleave_and_threads_share_a_model(model):
 
 def test_a_stream_closed_early_frees_its_pages(model):
     scheduler = model._engine.scheduler
-    free = scheduler.pool.available
+    free = scheduler.pool.num_available_pages
     stream = model.stream(HI, **LONG)
     next(stream)
-    assert scheduler.pool.available < free
+    assert scheduler.pool.num_available_pages < free
     stream.close()
-    assert scheduler.pool.available == free
+    assert scheduler.pool.num_available_pages == free
     assert scheduler.running == []
 
 

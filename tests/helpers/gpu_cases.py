@@ -41,7 +41,7 @@ def experts_error(kind, columns, dtype, device):
     for chosen in (one_token.to(device), many_tokens.to(device)):
         x = torch.randn(len(chosen), dense.shape[2], device=device).to(dtype)
         expected = torch.einsum("tk,tcnk->tcn", x.float(), dense[chosen]).flatten(0, 1)
-        actual = stack.multiply(x, Routing(chosen, 3, may_go_singly=True))
+        actual = stack.multiply(x, Routing(chosen, 3, allow_gemv=True))
         errors.append(relative_error(actual.float(), expected))
     return _max_or_nan(errors)
 

@@ -28,8 +28,8 @@ SPARE = [
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.hub
-        if hub.refusal:
-            status, code, message = hub.refusal
+        if hub.error_response:
+            status, code, message = hub.error_response
             self.answer(status, b"", {"x-error-code": code, "x-error-message": message})
         elif "/tree/" in self.path:
             tree = [{"type": "file", "path": name, "size": len(hub.files[name]), "oid": "0"} for name in hub.files]
@@ -80,7 +80,7 @@ def hub(llama, tmp_path, monkeypatch):
 
     files = {path.name: path.read_bytes() for path in llama.iterdir()} | {"LICENSE": b"Free."}
     files |= {name: name.encode() for name in SPARE}
-    server.hub = SimpleNamespace(files=files, sent=set(), refusal=None, stop=stop)
+    server.hub = SimpleNamespace(files=files, sent=set(), error_response=None, stop=stop)
     endpoint = f"http://127.0.0.1:{server.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

@@ -49,7 +49,7 @@ def _integer_weight(kind, rows, columns):
     if is_shuffled:
         weight = replace(weight, group_of=torch.randperm(columns).int() // group_size)
     if "sharded" in kind:
-        weight = weight.inputs(range(columns // 2 + 8))
+        weight = weight.slice_columns(range(columns // 2 + 8))
     return weight
 
 
@@ -70,4 +70,4 @@ def _codebook_weight(kind, rows, columns):
     if kind == "mxfp4":
         return CodebookWeight(words, (scales[:, ::2] / 64).to(torch.float8_e8m0fnu), codebook, columns)
     weight = CodebookWeight(words, scales.to(torch.float8_e4m3fn), codebook, columns, divisor=77.0)
-    return weight.inputs(range(columns - 16))
+    return weight.slice_columns(range(columns - 16))

@@ -60,3 +60,9 @@ def test_a_config_that_is_not_causal_is_not_compressed_as_if_it_were(source, out
     edit_json(source / "config.json", is_causal=False)
     with pytest.raises(snugfit.InputError, match="is_causal"):
         snugfit.compress(source, out, algorithm="rtn", progress=False)
+
+
+def test_the_engine_refuses_a_model_that_is_not_causal(source):
+    edit_json(source / "config.json", is_causal=False)
+    with pytest.raises(snugfit.InputError, match="is_causal"):
+        snugfit.load(source)

@@ -66,7 +66,7 @@ def test_each_original_model_gets_its_conversation_format(tmp_path, settings, ex
     edit_json(source / "config.json", **settings)
     tokenizer = Tokenizer(MetaModel(Checkpoint(source)))
     chat = [{"role": role, "content": text} for role, text in (("user", "Hi"), ("assistant", "Yes"), ("user", "Go"))]
-    ids = tokenizer.encode(tokenizer.render(chat, awaiting_answer=True))
+    ids = tokenizer.encode(tokenizer.render(chat, add_generation_prompt=True))
     assert tokenizer.backend.decode(ids).endswith(expected)
 
 

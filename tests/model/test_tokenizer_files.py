@@ -19,7 +19,7 @@ CHAT = [{"role": "user", "content": "Où?"}]
 def tokens(folder):
     tokenizer = Tokenizer(MetaModel(Checkpoint(folder)))
     assert tokenizer.backend.name_or_path == str(folder)
-    return tokenizer.encode(tokenizer.render(CHAT, awaiting_answer=True)), tokenizer.end_token
+    return tokenizer.encode(tokenizer.render(CHAT, add_generation_prompt=True)), tokenizer.end_token
 
 
 def contents(folder):

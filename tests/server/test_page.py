@@ -29,7 +29,7 @@ def test_a_chat_with_a_key_an_image_and_a_stop_shows_model_text_as_text(page, tm
             time.sleep(0.02)
             return next(script)
 
-        monkeypatch.setattr("snugfit.engine.core._choose", recite)
+        monkeypatch.setattr("snugfit.engine.core._sample_next_token", recite)
         page.goto(api.url)
         page.get_by_label("API key").fill("secret")
         page.get_by_label("Message").click()

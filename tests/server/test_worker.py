@@ -24,7 +24,7 @@ def test_a_worker_registers_and_streams_all_the_text_so_far(tmp_path):
     image = Image.new("RGB", (30, 20), "red")
     chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "What?"}]}]
     direct = snugfit.load(model, dtype="float32")
-    prompt = direct._prompts.tokenizer.render(chat, awaiting_answer=True)
+    prompt = direct._prompts.tokenizer.render(chat, add_generation_prompt=True)
     flags = ["--model-path", model, "--port", 0, "--dtype", "float32"]
     controller = Controller()
     with (

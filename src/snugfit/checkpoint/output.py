@@ -40,7 +40,7 @@ def check_output(out: Path, source: Path, overwrite: bool, *inputs: Path, is_ggu
         raise InputError(f"{out} is a mount point and cannot be replaced whole. Name a folder inside it.")
     if not is_occupied(target):
         return
-    if not _is_replaceable(target, is_file) and not is_swapping(work_folder(out)):
+    if not _is_replaceable(target, is_file) and not is_swapping(work_dir_of(out)):
         cause = "is not a GGUF file" if is_file else "is not empty and holds no checkpoint"
         raise InputError(f"{out} {cause}, and --overwrite replaces nothing else. Name a new output.")
     if not overwrite:
@@ -53,13 +53,13 @@ def names_a_file(out: Path) -> bool:
     return out.suffix == ".gguf" and not out.is_dir()
 
 
-def check_room_for_copies(out: Path, patterns: tuple[str, ...]) -> None:
+def check_copy_target(out: Path, patterns: tuple[str, ...]) -> None:
     if patterns and names_a_file(out):
         raise InputError(f"--copy needs a folder to copy into, and {out} is one GGUF file. Name a folder.")
 
 
 def is_occupied(out: Path) -> bool:
-    if is_swapping(work_folder(out)):
+    if is_swapping(work_dir_of(out)):
         return True
     return any(out.iterdir()) if out.is_dir() else out.exists()
 
@@ -72,7 +72,7 @@ def set_aside(folder: Path, out: Path, reason: str) -> Path:
 
 def disk_shortage(out: Path, size: int) -> str | None:
     """A message if the disk has too little space, or None. What an unfinished run has written counts as free."""
-    written = sum(path.lstat().st_blocks * 512 for path in work_folder(out).rglob("*"))
+    written = sum(path.lstat().st_blocks * 512 for path in work_dir_of(out).rglob("*"))
     free = free_disk(out.resolve().parent) + written
     if free >= size + _SPARE_BYTES:
         return None
@@ -85,7 +85,7 @@ def check_disk(out: Path, size: int) -> None:
         raise DoesNotFitError(shortage)
 
 
-def work_folder(out: Path) -> Path:
+def work_dir_of(out: Path) -> Path:
     out = out.resolve()
     return out.with_name(f".{out.name}.partial")
 
@@ -94,7 +94,7 @@ def work_folder(out: Path) -> Path:
 def claimed(out: Path) -> Iterator[Path]:
     """Locks the hidden work directory beside `out` and yields it. On exit it is removed only if it is empty."""
     out = out.resolve()
-    work_dir = work_folder(out)
+    work_dir = work_dir_of(out)
     if os.path.lexists(work_dir) and not _is_work_dir(work_dir):
         raise InputError(
             f"snugfit builds {out} in {work_dir}, which holds something else. Move that, or name another OUT."
@@ -128,7 +128,7 @@ def publish(folder: Path, out: Path, overwrite: bool) -> None:
     if is_file:
         (folder / GGUF_FILE).replace(out)
     elif occupied:
-        swap_checkpoint(folder, out, work_folder(out))
+        swap_checkpoint(folder, out, work_dir_of(out))
     else:
         folder.rename(out)  # it fails, and deletes nothing, if a file has just appeared there
 
@@ -137,7 +137,7 @@ def publish(folder: Path, out: Path, overwrite: bool) -> None:
 def staged(out: Path, overwrite: bool = False, has_failed: bool = False) -> Iterator[Path]:
     """Yields an empty folder, which becomes `out` if the body succeeds. A failed model never replaces another."""
     with claimed(out) as work_dir:
-        folder = emptied(work_dir / "new")
+        folder = make_empty_dir(work_dir / "new")
         try:
             yield folder
             if has_failed and is_occupied(out):
@@ -148,7 +148,7 @@ def staged(out: Path, overwrite: bool = False, has_failed: bool = False) -> Iter
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def emptied(folder: Path) -> Path:
+def make_empty_dir(folder: Path) -> Path:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     return folder
@@ -179,7 +179,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 def _restore_former_output(out: Path) -> None:
     """A work directory with a journal at version 1 may hold the whole former output, with the user's files."""
-    former = work_folder(out) / _FORMER_OUTPUT
+    former = work_dir_of(out) / _FORMER_OUTPUT
     if not former.exists():
         return
     if out.exists():

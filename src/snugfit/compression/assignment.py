@@ -33,7 +33,7 @@ def choose_layers(meta_model: MetaModel, request: Request) -> Layers:
     selector = Selector(meta_model)
     ignored = selector.matching(request.ignore)
     shapes = _shapes_in_blocks(meta_model, ignored)
-    if recipe.method.cache_scales and (not meta_model.family.is_known or hasattr(meta_model.config, "kv_lora_rank")):
+    if recipe.method.kv_cache_scales and (not meta_model.family.is_known or hasattr(meta_model.config, "kv_lora_rank")):
         model_type = meta_model.model.config.model_type
         raise InputError(f"KV cache scales are not supported for {model_type}'s kind of attention.")
 
@@ -62,9 +62,9 @@ def choose_layers(meta_model: MetaModel, request: Request) -> Layers:
                 scheme=scheme,
                 sparse=name in pruned,
                 smoothed=name in smoothed,
-                rounding=_activation_quantizer(scheme) if scheme else None,
+                input_quantizer=_activation_quantizer(scheme) if scheme else None,
             )
-    if not tasks and not recipe.method.cache_scales:
+    if not tasks and not recipe.method.kv_cache_scales:
         raise InputError("No layer is left to quantize. Check the targets, what is ignored, and the group size.")
     if not meta_model.family.is_known:
         _check_custom_experts(meta_model, tasks)
@@ -233,7 +233,7 @@ def _check_custom_experts(meta_model: MetaModel, tasks: dict[str, Task]) -> None
 @cache
 def _activation_quantizer(scheme: Scheme) -> ActivationQuantizer | None:
     arguments = activation_arguments(scheme, Entry("", (), ()))
-    return ActivationQuantizer.described_by(arguments) if arguments else None
+    return ActivationQuantizer.from_config(arguments) if arguments else None
 
 
 def _shape_of(meta_model: MetaModel, name: str) -> tuple[int, int]:

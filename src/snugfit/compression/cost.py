@@ -85,7 +85,7 @@ class MemoryCost:
         # The Hessians and cross terms, of the input projections and of the output projection.
         input_statistics = 0
         output_statistics = 0
-        if workload.method.solves:
+        if workload.method.uses_gptq:
             target_size = workload.hidden_size if self.source.family.is_known else sublayer.intermediate_size
             input_statistics = 3 * FLOAT32_BYTES * sublayer.input_size**2
             output_statistics = FLOAT32_BYTES * sublayer.intermediate_size * (sublayer.intermediate_size + target_size)

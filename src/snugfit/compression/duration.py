@@ -30,7 +30,7 @@ def expected_seconds(workload: Workload, text_generator: TextGenerator | None) -
     if text_generator:
         operations += _generation_operations(workload, text_generator)
 
-    overhead = _SOLVING_OVERHEAD if workload.method.solves else _ROUNDING_OVERHEAD
+    overhead = _SOLVING_OVERHEAD if workload.method.uses_gptq else _ROUNDING_OVERHEAD
     if not workload.on_cpu:
         overhead *= _GPU_OVERHEAD_FACTOR
     operations += overhead * num_weights
@@ -55,7 +55,7 @@ def _sublayer_operations(workload: Workload, sublayer: SublayerSize, routed_frac
     if sublayer.is_attention:
         seq_len = max(workload.job.lengths, default=0)
         operations += 4 * sublayer.intermediate_size * seq_len * (routed_tokens + workload.verification_tokens)
-    if workload.method.solves:
+    if workload.method.uses_gptq:
         operations += _solver_operations(workload, sublayer, calibrated_tokens)
     return operations
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.copying import copy_files
-from snugfit.checkpoint.output import claimed, emptied, is_occupied, publish, set_aside, work_folder
+from snugfit.checkpoint.output import claimed, is_occupied, make_empty_dir, publish, set_aside, work_dir_of
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import write_record
@@ -82,7 +82,7 @@ class Execution:
                 quantizer.run(update, self.gpu_budget)
             _warn_of_fallbacks(quantizer.total.fallbacks)
 
-            return self.ranks.from_first(lambda: self._verify_and_publish(quantizer, windows, journal))
+            return self.ranks.run_on_first_rank(lambda: self._verify_and_publish(quantizer, windows, journal))
 
     @contextmanager
     def _open_journal(self, source_checksum: int) -> Iterator[Journal]:
@@ -93,7 +93,7 @@ class Execution:
         def fingerprint_at_version_1() -> JournalEntry:
             return job.fingerprint(source_checksum, ranks.world_size, side_files_at_version_1(job.source.checkpoint))
 
-        lock = claimed(job.out) if ranks.is_first else nullcontext(work_folder(job.out))
+        lock = claimed(job.out) if ranks.is_first else nullcontext(work_dir_of(job.out))
         with lock as work_dir:
             # The files that --copy asks for are left out, because they may change between runs.
             side_files = [*job.side_files.loading, *job.side_files.notices]
@@ -120,7 +120,7 @@ class Execution:
     def _generate_text(self) -> JournalEntry:
         job = self.job
         if not self.text_generator:
-            raise InputError(f"The unfinished run in {work_folder(job.out)} is damaged. Pass --overwrite.")
+            raise InputError(f"The unfinished run in {work_dir_of(job.out)} is damaged. Pass --overwrite.")
         with progress_bar("Writing calibration text", self.progress) as update:
             windows = generate_windows(
                 job.source,
@@ -166,7 +166,7 @@ class Execution:
 
         # Verification reads the checkpoint back from disk, and checks the tensors against the record.
         settings = {
-            "algorithm": "auto" if request.recipe.method.solves else "rtn",
+            "algorithm": "auto" if request.recipe.method.uses_gptq else "rtn",
             "positive_scales": request.recipe.method.positive_scales,
             "seed": job.seed,
             "samples": len(windows),
@@ -179,7 +179,7 @@ class Execution:
 
         output_bytes = quantizer.destination.tensor_bytes
         if request.is_gguf:
-            folder = emptied(journal.gguf_dir)
+            folder = make_empty_dir(journal.gguf_dir)
             results = StepResults(fallbacks=results.fallbacks)
             output_bytes = _repack_as_gguf(written, folder, verdict)
             copy_files(job.side_files.folder, [*job.side_files.notices, *job.side_files.requested], folder)

@@ -83,10 +83,10 @@ def with_algorithm(recipe: Recipe, algorithm: str, positive_scales: bool, has_da
     name = algorithm.lower()
     if name not in ALGORITHMS:
         raise InputError(f"--algorithm {algorithm} is not known. Choose {', '.join(ALGORITHMS)}.")
-    solves = name == "gptq"
+    uses_gptq = name == "gptq"
     if name == "auto":
-        solves = recipe.method.solves or has_data
-    return recipe.with_method(solves=solves, positive_scales=positive_scales)
+        uses_gptq = recipe.method.uses_gptq or has_data
+    return recipe.with_method(uses_gptq=uses_gptq, positive_scales=positive_scales)
 
 
 def with_bits(request: Request, bits: float) -> Request:

@@ -57,7 +57,7 @@ class Job:
         source = layers.meta_model
         method = layers.request.recipe.method
         measures_activations = any(task.has_static_scale or task.smoothed for task in layers.tasks.values())
-        needs_text = bool(method.solves or method.cache_scales or measures_activations or mixed_precision)
+        needs_text = bool(method.uses_gptq or method.kv_cache_scales or measures_activations or mixed_precision)
         default_seq_len = DATA_SEQ_LEN if data else GENERATED_SEQ_LEN
         calibration_size = CalibrationSize.choose(source, samples, seq_len, default_seq_len)
 
@@ -125,11 +125,11 @@ class Job:
             "the scheme or its layers": self._layers_digest(),
             "the format": [request.target.format, request.engine],
             "the method": [
-                method.solves,
-                method.damping,
+                method.uses_gptq,
+                method.dampening,
                 method.smoothing,
                 method.positive_scales,
-                method.cache_scales,
+                method.kv_cache_scales,
             ],
             "the calibration text": self._text_digest(),
             "the number of ranks": world_size,

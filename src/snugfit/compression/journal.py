@@ -9,7 +9,7 @@ from typing import Any
 
 from snugfit.checkpoint.durable import write_json_atomically
 from snugfit.checkpoint.jsonfile import read_json
-from snugfit.checkpoint.output import emptied
+from snugfit.checkpoint.output import make_empty_dir
 from snugfit.compression.calibration.data_parallel import DataParallelGroup
 from snugfit.utils.errors import InputError
 
@@ -69,16 +69,16 @@ class Journal:
         settings_by_rank = self.ranks.all_gather_object(settings)
         if len(set(map(repr, settings_by_rank))) > 1:
             raise InputError("The ranks differ in their options, data or source model. Give all the same.")
-        self.ranks.from_first(lambda: self._open(settings, overwrite, at_version_1))
+        self.ranks.run_on_first_rank(lambda: self._open(settings, overwrite, at_version_1))
         self.scratch_dir.mkdir(parents=True, exist_ok=True)
 
     def read(self, name: str) -> JournalEntry | None:
-        return self.ranks.from_first(lambda: self._read(name))
+        return self.ranks.run_on_first_rank(lambda: self._read(name))
 
     def write(self, name: str, entry: JournalEntry) -> None:
         """Returns once all ranks have come this far and the entry is on disk."""
         self.ranks.all_gather_object(None)
-        self.ranks.from_first(lambda: self._write(name, entry))
+        self.ranks.run_on_first_rank(lambda: self._write(name, entry))
 
     def read_or_compute(self, name: str, compute: Callable[[], JournalEntry]) -> JournalEntry:
         entry = self.read(name)
@@ -120,7 +120,7 @@ class Journal:
                 )
             log.warning("Starting again: the unfinished run differs in: %s.", changed)
         self.discard()
-        emptied(self._entries_dir)
+        make_empty_dir(self._entries_dir)
         self._write(_SETTINGS, settings)
 
     def _read(self, name: str) -> JournalEntry | None:

@@ -118,13 +118,13 @@ class Layers:
 
         scales = {}
         for name, task in self.tasks.items():
-            if task.rounding and task.has_static_scale:
+            if task.input_quantizer and task.has_static_scale:
                 stem = self.stored_name_of_layer(name)
-                if task.rounding.strategy == "tensor_group":
+                if task.input_quantizer.strategy == "tensor_group":
                     scales[f"{name}.input_global_scale"] = _StoredScale(f"{stem}.input_global_scale", global_spec)
                 else:
                     scales[f"{name}.input_scale"] = _StoredScale(f"{stem}.input_scale", spec)
-        if self.request.recipe.method.cache_scales:
+        if self.request.recipe.method.kv_cache_scales:
             for block in self.meta_model.block_names:
                 stem = self.stored_name_of_layer(f"{block}.self_attn.o_proj").removesuffix(".o_proj")
                 scales[f"{block}.self_attn.k_scale"] = _StoredScale(f"{stem}.k_scale", spec)

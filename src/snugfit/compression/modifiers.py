@@ -156,7 +156,7 @@ class QuantizationModifier(Modifier):
 
         if self.kv_cache_scheme:
             _check_kv_cache_scheme(self.kv_cache_scheme)
-            recipe = recipe.with_method(cache_scales=True)
+            recipe = recipe.with_method(kv_cache_scales=True)
         return replace(recipe, schemes=schemes + recipe.schemes)  # a later modifier takes precedence
 
     def unneeded_keys(self) -> list[str]:
@@ -197,7 +197,7 @@ class AWQModifier(QuantizationModifier):
 
     def added_to(self, recipe: Recipe) -> Recipe:
         log.warning("AWQModifier runs as snugfit's solver, which weighs the same activations and folds no scales.")
-        return _with_solver(super().added_to(recipe), damping=None)
+        return _with_solver(super().added_to(recipe), dampening=None)
 
 
 class SmoothQuantModifier(Modifier):
@@ -247,5 +247,5 @@ def _check_kv_cache_scheme(args: QuantizationArgs) -> None:
         raise InputError("kv_cache_scheme must be static 8-bit floats with the strategy tensor.")
 
 
-def _with_solver(recipe: Recipe, damping: float | None) -> Recipe:
-    return recipe.with_method(solves=True, damping=damping or recipe.method.damping)
+def _with_solver(recipe: Recipe, dampening: float | None) -> Recipe:
+    return recipe.with_method(uses_gptq=True, dampening=dampening or recipe.method.dampening)

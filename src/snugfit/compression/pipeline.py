@@ -14,7 +14,7 @@ import torch
 from snugfit.architectures.described import meta_model_without_download
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.copying import SideFiles, fetch_requested
-from snugfit.checkpoint.output import check_output, check_room_for_copies, names_a_file, work_folder
+from snugfit.checkpoint.output import check_copy_target, check_output, names_a_file, work_dir_of
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import recorded_failure, require_unchanged
 from snugfit.compression import flags
@@ -140,7 +140,7 @@ def compress(
     request.check_flags()
     copy_patterns = _as_tuple(copy)
     if request.is_gguf:
-        check_room_for_copies(out, copy_patterns)
+        check_copy_target(out, copy_patterns)
 
     with join_data_parallel(device) as ranks:
         memory_limit = MemoryLimit.of(max_memory, gpu_memory, ranks)
@@ -180,7 +180,7 @@ def compress(
         # Estimate the job. An unfinished run may have generated the text already, which saves memory.
         has_text = False
         if not overwrite:
-            has_text = ranks.from_first(lambda: Journal(work_folder(out), ranks).has(TEXT_STEP))
+            has_text = ranks.run_on_first_rank(lambda: Journal(work_dir_of(out), ranks).has(TEXT_STEP))
         estimate, text_generator = memory_limit.estimate(job, has_text, dry_run)
         if dry_run:
             return estimate

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from snugfit.checkpoint.output import emptied
+from snugfit.checkpoint.output import make_empty_dir
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.compression.calibration.block import BlockCalibration
 from snugfit.compression.calibration.layers import LayerSolver
@@ -94,7 +94,7 @@ class Quantizer:
         """Step 0: starts the checkpoint, rounds the layers outside the blocks, and embeds the text."""
         self.journal.forget_blocks()
         if self.ranks.is_first:
-            self.writer = self.destination.begin(emptied(self.journal.model_dir))
+            self.writer = self.destination.begin(make_empty_dir(self.journal.model_dir))
             self._round_outside_blocks()
         if self.layerwise:
             self._embed_text(self.layerwise)
@@ -103,7 +103,7 @@ class Quantizer:
     def _round_outside_blocks(self) -> None:
         blocks_name = self.source.blocks_name
         tasks = {name: task for name, task in self.layers.tasks.items() if not name.startswith(blocks_name)}
-        self._solver(self.loader.layers(tasks), prefix="").round_the_rest()
+        self._solver(self.loader.layers(tasks), prefix="").round_remaining()
 
     def _embed_text(self, layerwise: LayerwiseRunner) -> None:
         with Scratch(self.journal.scratch_dir, layerwise) as files:
@@ -119,13 +119,13 @@ class Quantizer:
         solver = self._solver(block, prefix=f"{self.source.block_names[index]}.")
         if self.layerwise is None or scratch is None:  # without text, weights are rounded to nearest
             if self.ranks.is_first:
-                solver.round_the_rest()
+                solver.round_remaining()
             return
 
         with Scratch(self.journal.scratch_dir, self.layerwise) as files, scratch.lending():
             original_inputs, quantized_inputs = _stream_tables(files, step=index)
-            original = Stream(self.layerwise, index, block, scratch.at_hand(original_inputs))
-            quantized = Stream(self.layerwise, index, block, scratch.at_hand(quantized_inputs))
+            original = Stream(self.layerwise, index, block, scratch.on_gpu_if_fits(original_inputs))
+            quantized = Stream(self.layerwise, index, block, scratch.on_gpu_if_fits(quantized_inputs))
             original_outputs, quantized_outputs = _stream_tables(files, step=index + 1)
             BlockCalibration(original, quantized, solver, scratch).run(original_outputs, quantized_outputs)
             original_outputs.sync()
@@ -238,4 +238,4 @@ class Quantizer:
 
 def _stream_tables(files: Scratch, step: int) -> list[Table]:
     """The hidden states of the original and of the quantized model after this step."""
-    return [files.kept(f"{stream}-{step}", files.layerwise.hidden_size) for stream in _STREAMS]
+    return [files.named_table(f"{stream}-{step}", files.layerwise.hidden_size) for stream in _STREAMS]

@@ -65,5 +65,5 @@ def recipe_from_flags(
         schemes=((all_linears, scheme),) if scheme else (),
         pruned=all_linears if sparsity else None,
         smoothed=all_linears if smoothing else None,
-        method=Method(smoothing=smoothing, cache_scales=cache_scales),
+        method=Method(smoothing=smoothing, kv_cache_scales=cache_scales),
     )

@@ -49,7 +49,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 
 def read_recipe(path: Path) -> Recipe:
     document = _read_yaml(path)
-    recipe = Recipe(path.name).with_method(solves=False)
+    recipe = Recipe(path.name).with_method(uses_gptq=False)
     has_modifier = False
     for where, modifier in _modifiers(document, str(path)):
         has_modifier = True

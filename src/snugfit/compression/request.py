@@ -67,7 +67,7 @@ def request_for(recipe: Recipe, format: str | None, engine: str | None, groups_a
             return Request(candidate, target, engine)
 
     description = "; ".join(str(scheme) for _, scheme in recipe.schemes)
-    if recipe.method.cache_scales:
+    if recipe.method.kv_cache_scales:
         description += " with KV cache scales"
     advice = f"The format {DEFAULT_FORMAT} holds every scheme."
     if format == "bf16":
@@ -90,7 +90,7 @@ def _holds(target: Target, recipe: Recipe) -> bool:
         return False
     if target.format != DEFAULT_FORMAT and len(set(schemes)) != 1:  # the other formats hold exactly one scheme
         return False
-    return bool(target.activations) or not recipe.method.cache_scales
+    return bool(target.activations) or not recipe.method.kv_cache_scales
 
 
 def _holds_unchanged(target: Target, scheme: Scheme) -> bool:

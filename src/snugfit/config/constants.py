@@ -33,7 +33,7 @@ def chunk_elements(on_gpu: bool) -> int:
     return 2**24 if on_gpu else 2**21
 
 
-def logit_rows(vocabulary: int, on_gpu: bool) -> int:
+def logits_chunk_size(vocabulary: int, on_gpu: bool) -> int:
     """How many tokens of a prompt have their logits computed at a time."""
     rows = chunk_elements(on_gpu) // vocabulary
     return max(1, min(MAX_BATCHED_TOKENS, rows))

@@ -12,7 +12,7 @@ import torch
 
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.copying import SideFiles, copy_files, fetch_requested
-from snugfit.checkpoint.output import check_disk, check_output, check_room_for_copies, names_a_file, staged
+from snugfit.checkpoint.output import check_copy_target, check_disk, check_output, names_a_file, staged
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD, recorded_failure, require_unchanged, write_record
@@ -86,7 +86,7 @@ def convert(
     is_gguf = format == "gguf" or engine == "llama.cpp"
     check_output(out, checkpoint.folder, overwrite, is_gguf=is_gguf)
     if is_gguf:
-        check_room_for_copies(out, patterns)
+        check_copy_target(out, patterns)
     source = MetaModel(checkpoint, trust_remote_code)
     require_unchanged(checkpoint)
     fetch_requested(model, patterns)

@@ -16,9 +16,9 @@ from snugfit.conversion.compatibility.facts import Facts, checkpoint_facts
 from snugfit.conversion.compatibility.plan import plan_for_engine
 from snugfit.conversion.compatibility.rules import ENGINES, broken_rules, conditions
 from snugfit.formats.layouts import Catalog, Entry
+from snugfit.formats.layouts.duplicate_experts import expert_of, without_duplicate_experts
 from snugfit.formats.layouts.names import is_vision, published
 from snugfit.formats.layouts.roles import is_prediction_layer
-from snugfit.formats.layouts.twins import expert_of, without_twin_experts
 from snugfit.utils.errors import InputError
 
 _REASONS_SHOWN = 5
@@ -53,7 +53,7 @@ def inspect(model: str | os.PathLike[str]) -> Inspection:
     """Describes a checkpoint. For a Hugging Face name, only configs and headers are fetched."""
     checkpoint = open_headers(model)
     # One expert stands for all of a block's experts that are stored alike, and is counted once for each.
-    sample, duplicates = without_twin_experts(checkpoint)
+    sample, duplicates = without_duplicate_experts(checkpoint)
     catalog = Catalog(sample)
 
     def copies(entry: Entry) -> int:

@@ -12,7 +12,7 @@ from snugfit.utils.errors import InputError
 _MARK = re.compile(r"<image>\n?")  # as in LLaVA's training data
 
 
-class Elsewhere(str):
+class UnavailableImage(str):
     """The URL or path of an image that cannot be read here. It is an error only if the model needs the image."""
 
 
@@ -70,5 +70,5 @@ def _path_or_bytes(image: Any, folder: Path | None) -> str | bytes:
         except binascii.Error:
             raise InputError("an image's data URL is not valid base64.") from None
     if "://" in image or folder is None:  # a hub's data set may not name files on this machine
-        return Elsewhere(image)
+        return UnavailableImage(image)
     return str(folder / image.replace("\\", "/"))

@@ -166,6 +166,6 @@ class Model:
 
     def _text_pieces(self, sequence: Sequence, continues_text: bool) -> Iterator[str]:
         """A continuation is detokenized after its prompt, and so keeps its leading space. A chat's answer is not."""
-        prompt = sequence.tokens[: sequence.prompt_tokens] if continues_text else []
+        prompt = sequence.tokens[: sequence.num_prompt_tokens] if continues_text else []
         tokens = (token for token in self._engine.stream_tokens(sequence) if token not in sequence.stop_tokens)
         yield from detokenize_stream(self._prompts.tokenizer.decode, prompt, tokens)

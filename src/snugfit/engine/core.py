@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from snugfit.config.constants import logit_rows
+from snugfit.config.constants import logits_chunk_size
 from snugfit.config.engine_config import EngineConfig
 from snugfit.engine.model_runner import ModelRunner
 from snugfit.engine.page_pool import PagePool
@@ -82,9 +82,9 @@ class Engine:
             return_freed_memory()
             return features
 
-    def fit(self, sequence: Sequence) -> None:
+    def fit_to_context(self, sequence: Sequence) -> None:
         """Refuses a prompt that is too long for the context, and lowers `max_tokens` to what is left of it."""
-        num_tokens = sequence.prompt_tokens
+        num_tokens = sequence.num_prompt_tokens
         if not num_tokens:
             raise InputError("The prompt is empty.")
         if num_tokens + min(1, sequence.max_tokens) > self.max_model_len:
@@ -97,7 +97,7 @@ class Engine:
     def submitted(self, sequences: list[Sequence]) -> Iterator[None]:
         """Queues the sequences. Leaving the block aborts the unfinished ones, and frees their pages."""
         for sequence in sequences:
-            self.fit(sequence)
+            self.fit_to_context(sequence)
         with self._lock:
             for sequence in sequences:
                 self.scheduler.add(sequence)
@@ -120,7 +120,7 @@ class Engine:
 
     def stream_tokens(self, sequence: Sequence) -> Iterator[int]:
         """Yields the answer of a submitted sequence, and steps whenever it needs another token."""
-        position = sequence.prompt_tokens
+        position = sequence.num_prompt_tokens
         while True:
             with self._lock:
                 while position == len(sequence.tokens) and not sequence.finish_reason:
@@ -138,8 +138,8 @@ class Engine:
         def store(start: int, logits: Tensor) -> None:
             result[start : start + len(logits)].copy_(logits)
 
-        sequence = Sequence(tokens, max_tokens=0, multimodal_items=multimodal_items, observe=store)
-        self.fit(sequence)  # before the result is allocated
+        sequence = Sequence(tokens, max_tokens=0, multimodal_items=multimodal_items, on_prompt_logits=store)
+        self.fit_to_context(sequence)  # before the result is allocated
         result = torch.empty(len(tokens), self.runner.vocab_size, device="cpu")
         self.complete([sequence])
         return result
@@ -203,18 +203,18 @@ class Engine:
                 raise NumericalError(self.runner.explain_non_finite([entry.with_draft_tokens()], image_features))
 
     def _observe_prompt_logits(self, entry: _BatchEntry) -> None:
-        """Passes the logits of the step's prompt tokens to `observe`, in chunks that bound their memory."""
+        """Passes the logits of the step's prompt tokens to `on_prompt_logits`, in chunks that bound their memory."""
         sequence = entry.sequence
-        if not sequence.observe:
+        if not sequence.on_prompt_logits:
             return
-        end = min(entry.scheduled.end, sequence.prompt_tokens)
+        end = min(entry.scheduled.end, sequence.num_prompt_tokens)
         row_offset = entry.first_row - entry.scheduled.start
-        chunk_size = logit_rows(self.runner.vocab_size, self.runner.head_is_on_gpu)
-        for start in range(sequence.observed, end, chunk_size):
+        chunk_size = logits_chunk_size(self.runner.vocab_size, self.runner.head_is_on_gpu)
+        for start in range(sequence.num_observed_tokens, end, chunk_size):
             positions = range(start, min(start + chunk_size, end))
             rows = [position + row_offset for position in positions]
-            sequence.observe(start, self.runner.logits(rows))
-        sequence.observed = max(sequence.observed, end)
+            sequence.on_prompt_logits(start, self.runner.logits(rows))
+        sequence.num_observed_tokens = max(sequence.num_observed_tokens, end)
 
     def _verify_draft_tokens(self, sequence: Sequence, draft_tokens: list[int], seq_logits: Tensor) -> None:
         """A draft token is accepted if it is the one just sampled. Its logits then give one more token."""
@@ -229,7 +229,7 @@ class Engine:
         if end < len(sequence.tokens):  # chunked prefill goes on
             return
         if sequence.max_tokens:
-            sequence.append(_choose(sequence, logits))
+            sequence.append(_sample_next_token(sequence, logits))
         else:
             sequence.finish_reason = "length"
         if sequence.finish_reason:
@@ -251,18 +251,18 @@ def _concatenate(image_features: list[Tensor]) -> Tensor | None:
     return torch.cat(image_features) if image_features else None
 
 
-def _choose(sequence: Sequence, logits: Tensor) -> int:
+def _sample_next_token(sequence: Sequence, logits: Tensor) -> int:
     """Samples the next token from those that the grammar or `min_tokens` allows, and keeps its logprobs."""
     masked = logits
     if sequence.grammar:
         masked = logits.masked_fill(sequence.grammar.forbidden_mask(logits), -math.inf)
-    elif len(sequence.tokens) < sequence.prompt_tokens + sequence.min_tokens:
+    elif len(sequence.tokens) < sequence.num_prompt_tokens + sequence.min_tokens:
         stop_tokens = [token for token in sequence.stop_tokens if token < len(logits)]
         masked = logits.index_fill(0, torch.tensor(stop_tokens, dtype=torch.long, device=logits.device), -math.inf)
     if masked is not logits and not masked.max().isfinite():
         raise InputError("No token is left that may come next.")
 
-    token = sample(masked, sequence.tokens, sequence.sampling, sequence.rng, sequence.prompt_tokens)
+    token = sample(masked, sequence.tokens, sequence.sampling, sequence.rng, sequence.num_prompt_tokens)
     if sequence.num_logprobs is not None:
         sequence.logprobs += logprobs_of(logits[None], [token], sequence.num_logprobs)
     return token

@@ -8,7 +8,7 @@ import torch
 
 from snugfit.architectures.families import require_known
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.checkpoint.reader import Checkpoint
+from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.config.engine_config import EngineConfig
 from snugfit.config.settings import note_unneeded_flags
 from snugfit.distributed.group import ProcessGroup
@@ -19,14 +19,14 @@ from snugfit.engine.load_warnings import warn_about_checkpoint, warn_about_plan
 from snugfit.engine.memory_budget import choose_placement, limit_gpu_memory, measure_budget
 from snugfit.engine.model_runner import ModelRunner
 from snugfit.engine.ranks import all_or_none, start_ranks
-from snugfit.model.devices import hold_threads_to_quota
+from snugfit.model.devices import limit_threads_to_quota
 from snugfit.planner.budgets import CPU, DISK, Budget
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.inventory import HEAD, built_inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan, shortage
 from snugfit.planner.slow_paths import slow_paths_of
-from snugfit.utils.errors import DoesNotFitError
+from snugfit.utils.errors import DoesNotFitError, InputError
 from snugfit.utils.machine import keep_heap_small
 from snugfit.utils.slow_path_log import SlowPathLog
 
@@ -41,7 +41,7 @@ class LoadedEngine:
 
 def load_engine(model: str | os.PathLike[str], config: EngineConfig) -> LoadedEngine:
     """Under torchrun only rank 0 returns. The other ranks run the worker loop until it closes, and then exit."""
-    hold_threads_to_quota()
+    limit_threads_to_quota()
     meta_model = open_meta_model(model)
     with ExitStack() as exit_stack:
         rank_info = start_ranks(meta_model.checkpoint.folder, config, exit_stack)
@@ -61,7 +61,10 @@ def load_engine(model: str | os.PathLike[str], config: EngineConfig) -> LoadedEn
 def open_meta_model(model: str | os.PathLike[str]) -> MetaModel:
     checkpoint = Checkpoint(model)
     require_known(checkpoint)
-    return MetaModel(checkpoint)
+    meta_model = MetaModel(checkpoint)
+    if getattr(meta_model.config, "is_causal", None) is False:  # the engine calls the blocks, which do not read it
+        raise InputError(f"{checkpoint.folder / CONFIG} sets is_causal to false, and the engine's attention is causal.")
+    return meta_model
 
 
 def load_rank(

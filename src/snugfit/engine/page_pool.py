@@ -14,7 +14,7 @@ class PagePool:
     """
 
     def __init__(self, num_pages: int, max_pages_per_seq: int | None = None) -> None:
-        self.size = num_pages
+        self.num_pages = num_pages
         # A sliding-window sequence that reaches this many pages overwrites them in turn.
         self.max_pages_per_seq = num_pages if max_pages_per_seq is None else max_pages_per_seq
         # A heap, so that the lowest pages go first: on a CPU, pages that are never touched take no memory.
@@ -25,13 +25,13 @@ class PagePool:
         self._hash_by_page: dict[int, bytes] = {}
 
     @property
-    def available(self) -> int:
+    def num_available_pages(self) -> int:
         return len(self.free_pages) + len(self.evictable_pages)
 
     def allocate(self, page_table: list[int], num_tokens: int) -> bool:
         """Extends the page table to hold that many tokens, or leaves it as it is and returns False."""
         num_new_pages = min(pages_for(num_tokens), self.max_pages_per_seq) - len(page_table)
-        if num_new_pages > self.available:
+        if num_new_pages > self.num_available_pages:
             return False
         for _ in range(num_new_pages):
             page = heapq.heappop(self.free_pages) if self.free_pages else self._evict()

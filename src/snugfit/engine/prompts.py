@@ -78,7 +78,7 @@ class InputProcessor:
                 tokens.append(token)
         return Prompt(tokens, tuple(multimodal_items))
 
-    def chat(self, messages: list[Message], awaiting_answer: bool = True, **variables: Any) -> Prompt:
+    def chat(self, messages: list[Message], add_generation_prompt: bool = True, **variables: Any) -> Prompt:
         """Makes a prompt of a chat. `variables`, such as tools, are passed to the chat template."""
         images = []
         for message in messages:
@@ -86,7 +86,7 @@ class InputProcessor:
                 images += [part.get("image") for part in message["content"] if part.get("type") == "image"]
         if images:
             self.require_vision()
-        text = self.tokenizer.render(messages, awaiting_answer, **variables)
+        text = self.tokenizer.render(messages, add_generation_prompt, **variables)
         return self.text(text, images)
 
     def ids(self, tokens: list[int], pixel_values: Tensor | None = None, image_sizes: Tensor | None = None) -> Prompt:

@@ -61,21 +61,21 @@ class Sequence:
     grammar: Grammar | None = None
     num_logprobs: int | None = None  # top tokens to list for each token of the answer; None keeps no logprobs
     # Called with a position and the prompt's logits from there on, a few rows at a time.
-    observe: Callable[[int, Tensor], None] | None = None
+    on_prompt_logits: Callable[[int, Tensor], None] | None = None
     ends_with: Callable[[int], bool] | None = None  # called with each token of the answer; True ends it
-    salt: bytes = b""  # only sequences with the same salt share cached pages
+    cache_salt: bytes = b""  # only sequences with the same salt share cached pages
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
-        self.prompt_tokens = len(self.tokens)
+        self.num_prompt_tokens = len(self.tokens)
 
         self.pages: list[int] = []
         self.sliding_pages: list[int] = []
         self.num_computed_tokens = 0  # whose keys and values are in the KV cache
         self.num_cached_tokens = 0  # that came from the prefix cache
-        self.observed = 0  # prompt tokens whose logits `observe` has had, or does not want
+        self.num_observed_tokens = 0  # prompt tokens whose logits `on_prompt_logits` has had, or does not want
         self.encoder_cache: dict[MultimodalItem, Tensor] = {}  # features of an image that prefill has yet to finish
-        self._page_hashes = [hashlib.sha256(self.salt).digest()]  # that of the salt, then one for each page
+        self._page_hashes = [hashlib.sha256(self.cache_salt).digest()]  # that of the salt, then one for each page
 
         self.logprobs: list[Logprob] = []
         self.finish_reason: str | None = None
@@ -86,13 +86,13 @@ class Sequence:
 
     @property
     def answer(self) -> list[int]:
-        return self.tokens[self.prompt_tokens :]
+        return self.tokens[self.num_prompt_tokens :]
 
     @property
     def max_cached_tokens(self) -> int:
         """How many tokens may come from the prefix cache. A token whose logits are needed must be computed."""
-        if self.observe and self.observed < self.prompt_tokens:
-            return self.observed
+        if self.on_prompt_logits and self.num_observed_tokens < self.num_prompt_tokens:
+            return self.num_observed_tokens
         return len(self.tokens) - 1
 
     def scheduled_until(self, end: int) -> ScheduledSequence:
@@ -108,7 +108,7 @@ class Sequence:
     def append(self, token: int) -> None:
         """Adds a token to the answer, and sets `finish_reason` if it is the last."""
         self.tokens.append(token)
-        num_generated = len(self.tokens) - self.prompt_tokens
+        num_generated = len(self.tokens) - self.num_prompt_tokens
         self.last_token_at = time.perf_counter()
         if num_generated == 1:
             self.first_token_at = self.last_token_at

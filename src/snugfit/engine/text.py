@@ -127,7 +127,7 @@ class Answer(str):
     def _of(cls, text: str, sequence: Sequence) -> "Answer":
         answer = cls(text)
         answer.token_ids = sequence.answer
-        answer.prompt_tokens = sequence.prompt_tokens
+        answer.prompt_tokens = sequence.num_prompt_tokens
         answer.finish_reason = sequence.finish_reason
         answer.prompt_seconds = sequence.first_token_at - sequence.created_at
         decode_tokens = len(answer.token_ids) - 1

@@ -140,7 +140,7 @@ class _Timer:
 
     def _random_sequence(self, prompt_tokens: int, max_tokens: int) -> Sequence:
         tokens = self.rng.choices(self.vocabulary, k=prompt_tokens)
-        return Sequence(tokens, max_tokens, salt=self.rng.randbytes(8))  # the salt rules out prefix cache hits
+        return Sequence(tokens, max_tokens, cache_salt=self.rng.randbytes(8))  # the salt rules out prefix cache hits
 
 
 def _active_weights(inventory: Inventory) -> float:

@@ -14,7 +14,7 @@ from snugfit.utils.machine import available_memory, cpu_quota
 
 
 def choose_device(name: str) -> torch.device:
-    hold_threads_to_quota()
+    limit_threads_to_quota()
     name = str(name).lower()
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name == "auto":
@@ -26,7 +26,7 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def hold_threads_to_quota() -> None:
+def limit_threads_to_quota() -> None:
     """Limits torch's threads to the container's CPU quota. torch itself counts the host's cores."""
     if "OMP_NUM_THREADS" in os.environ:
         return

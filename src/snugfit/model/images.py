@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from snugfit.config.constants import MAX_IMAGE_ASPECT, MAX_IMAGE_SIDE
-from snugfit.data.images import Elsewhere
+from snugfit.data.images import UnavailableImage
 from snugfit.utils.errors import InputError
 
 ImageSource = Image.Image | str | os.PathLike[str] | bytes
@@ -91,7 +91,7 @@ def _request_smaller_decoding(image: Image.Image, max_pixels: int) -> None:
 @contextmanager
 def _as_input_error(source: ImageSource) -> Iterator[None]:
     """Turns any error into an InputError that names the image."""
-    if isinstance(source, Elsewhere):
+    if isinstance(source, UnavailableImage):
         raise InputError(f"The image {source:.200} is not fetched. Save it beside the data, and give its path.")
     try:
         yield

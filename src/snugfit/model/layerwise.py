@@ -87,9 +87,9 @@ class LayerwiseRunner:
         self._blocks_return_tuples = False
         self._cached_arguments = _BlockArguments(None, (), {})  # most batches have the same lengths
         has_images = any(isinstance(window, MultimodalWindow) for window in windows)
-        self.shell = loader.model_without_blocks(vision=has_images)
+        self.model = loader.model_without_blocks(vision=has_images)
         stubs = nn.ModuleList(Stub(self._stub_forward, block) for block in self.meta_model.blocks)
-        self.shell.set_submodule(self.meta_model.blocks_name, stubs)
+        self.model.set_submodule(self.meta_model.blocks_name, stubs)
         if not is_known:
             probe = Batch([[0, 0]], slice(0, 2))
             output = self._call_block(loader.block(0), 0, probe, self.first_block_input(probe))
@@ -102,7 +102,7 @@ class LayerwiseRunner:
     def embed(self, into: Rows) -> None:
         for batch in self.batches:
             into[batch.rows] = self.first_block_input(batch).cpu()
-        release(self.shell)
+        release(self.model)
 
     def first_block_input(self, batch: Batch) -> Tensor:
         """Returns the hidden states [tokens, features] as they reach the first block."""
@@ -138,18 +138,18 @@ class LayerwiseRunner:
             return self.loader.block(index)(*args, **kwargs)
 
         stubs = [Stub(partial(load_and_run, index), block) for index, block in enumerate(self.meta_model.blocks)]
-        with replacing(self.shell, {self.meta_model.blocks_name: nn.ModuleList(stubs)}):
+        with replacing(self.model, {self.meta_model.blocks_name: nn.ModuleList(stubs)}):
             return self._forward(torch.tensor([window], device=self.device))
 
     def _embed_with_images(self, ids: Tensor, images: list[str | bytes]) -> Tensor:
         encoder = ImageEncoder(self.meta_model)
-        embedded = self.shell.get_input_embeddings()(ids.clamp(min=0))
-        features = [encoder.features(self.shell, encoder.prepare(one), self.device, torch.float32) for one in images]
+        embedded = self.model.get_input_embeddings()(ids.clamp(min=0))
+        features = [encoder.features(self.model, encoder.prepare(one), self.device, torch.float32) for one in images]
         embedded[ids == IMAGE_TOKEN] = torch.cat(features)
         return embedded
 
     def _forward(self, ids: Tensor) -> Tensor:
-        output = self.shell(input_ids=ids, use_cache=False)
+        output = self.model(input_ids=ids, use_cache=False)
         logits = output.logits if hasattr(output, "logits") else first_output(output)
         return logits[0]
 
@@ -175,8 +175,8 @@ class LayerwiseRunner:
             positions = [torch.arange(length, device=self.device) for length in batch.lengths]
             inputs["position_ids"] = torch.cat(positions)[None]
             inputs["sequences"] = WholeSequences(batch.lengths, round_cache)
-        forward = partial(self.shell, **inputs, use_cache=False)
-        return arguments_of(self.shell, self.meta_model.block_names[index], forward)
+        forward = partial(self.model, **inputs, use_cache=False)
+        return arguments_of(self.model, self.meta_model.block_names[index], forward)
 
     def _stub_forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
         hidden = hidden_states if self._stub_output is None else self._stub_output

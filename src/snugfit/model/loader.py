@@ -106,7 +106,7 @@ class Loader(ABC):
         for part in ACTIVATION_PARTS:
             if entry.has(part):
                 stored[part] = read_tensor(self.meta_model.checkpoint, f"{entry.stem}.{part}").float().to(self.device)
-        return replace(ActivationQuantizer.described_by(arguments), stored=stored)
+        return replace(ActivationQuantizer.from_config(arguments), stored=stored)
 
     def _fill(self, root: nn.Module, prefix: str, include: Callable[[str], bool] = lambda name: True) -> None:
         """Loads the linear layers, other parameters and buffers of `root`, whose name in the model is `prefix`."""
@@ -139,12 +139,16 @@ class Loader(ABC):
 class LazyLoader(Loader):
     """Makes float32 modules that read each matrix from disk when it is used."""
 
-    simulates: bool = False  # whether to quantize activations and the KV cache where the checkpoint tells engines to
+    fake_quantize: bool = (
+        False  # whether to quantize activations and the KV cache where the checkpoint tells engines to
+    )
 
     @classmethod
-    def of(cls, meta_model: MetaModel, device: torch.device, simulates: bool = False) -> "LazyLoader":
+    def of(cls, meta_model: MetaModel, device: torch.device, fake_quantize: bool = False) -> "LazyLoader":
         kernels = ReferenceKernels(torch.float32)
-        return cls(meta_model=meta_model, kernels=kernels, device=device, dtype=torch.float32, simulates=simulates)
+        return cls(
+            meta_model=meta_model, kernels=kernels, device=device, dtype=torch.float32, fake_quantize=fake_quantize
+        )
 
     def model_without_blocks(self, vision: bool = False) -> Any:
         """Loads everything around the blocks. The caller puts in blocks or stubs."""
@@ -171,7 +175,7 @@ class LazyLoader(Loader):
         return root
 
     def cache_rounding(self, index: int) -> KVCacheQuantizer | None:
-        scales = self.cache_scales(index) if self.simulates else None
+        scales = self.cache_scales(index) if self.fake_quantize else None
         return KVCacheQuantizer(scales) if scales else None
 
     def _embedding(self) -> nn.Module:
@@ -192,7 +196,7 @@ class LazyLoader(Loader):
         entry = self._entry(module)
         bias = self._tensor(f"{module}.bias")
         layer = LazyLinear(partial(self._read, entry), bias, holds=".experts." not in module)
-        if self.simulates:
+        if self.fake_quantize:
             layer.input_quantizer = self._input_quantizer(entry)
         return layer
 

@@ -80,7 +80,7 @@ class PlacedModel:
         self.embedding: PlacedModule | None = None
         self.norm: PlacedModule | None = None
         self.head: PlacedModule | None = None
-        if self.costs.has_ends:
+        if self.costs.has_embedding_and_head:
             self._load_embedding_and_head()
         self.rotary = self._loader_of(self.costs.blocks[-1]).rotary()
         self.blocks = [self._load_block(index) for index in self.costs.blocks]

@@ -60,9 +60,9 @@ class Tokenizer:
         return self.backend.chat_template is not None
 
     def encode(self, text: str) -> list[int]:
-        return self.started(self.encode_piece(text))
+        return self.with_bos(self.encode_piece(text))
 
-    def started(self, ids: list[int]) -> list[int]:
+    def with_bos(self, ids: list[int]) -> list[int]:
         """Prepends the BOS token, unless `ids` starts with it."""
         return ids if ids[: len(self.start)] == self.start else self.start + ids
 
@@ -163,13 +163,13 @@ class Tokenizer:
             if not self._tool_support.is_complete:
                 self.note_once("tools", "The chat template leaves out tools or calls, so they are written as text.")
             chat, tools = self._tool_support.adapted(chat, tools)
-        return self.render(chat, awaiting_answer=False, tools=tools or None)
+        return self.render(chat, add_generation_prompt=False, tools=tools or None)
 
     @cached_property
     def _tool_support(self) -> ToolSupport:
         def render_or_empty(messages: list[Message], tools: Tools) -> str:
             try:
-                return self.render(messages, awaiting_answer=False, tools=tools)
+                return self.render(messages, add_generation_prompt=False, tools=tools)
             except InputError:
                 return ""
 
@@ -182,21 +182,21 @@ class Tokenizer:
     def open_user_turn(self) -> list[int]:
         """Returns the tokens that come before a user's first word."""
         placeholder = "SNUGFIT"
-        text = self.render([{"role": "user", "content": placeholder}], awaiting_answer=False)
+        text = self.render([{"role": "user", "content": placeholder}], add_generation_prompt=False)
         return self.encode(text.partition(placeholder)[0])
 
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
         return self.backend.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
 
-    def render(self, messages: list[Message], awaiting_answer: bool, **variables: Any) -> str:
-        """Applies the chat template. With `awaiting_answer`, the text ends with the generation prompt."""
+    def render(self, messages: list[Message], add_generation_prompt: bool, **variables: Any) -> str:
+        """Applies the chat template. With `add_generation_prompt`, the text ends with the generation prompt."""
         convert = _with_content_as_parts if self.takes_parts and self.has_template else _with_content_as_text
         try:
             return self.backend.apply_chat_template(
                 [convert(message) for message in messages],
                 chat_template=self._choose_template(),
                 tokenize=False,
-                add_generation_prompt=awaiting_answer,
+                add_generation_prompt=add_generation_prompt,
                 **variables,
             )
         except TemplateSyntaxError as error:
@@ -208,7 +208,7 @@ class Tokenizer:
             match messages:
                 case [{"role": "system", "content": str(system)}, {"role": "user", "content": str(user)}, *rest]:
                     merged = {"role": "user", "content": f"{system}\n\n{user}"}
-                    text = self.render([merged, *rest], awaiting_answer, **variables)
+                    text = self.render([merged, *rest], add_generation_prompt, **variables)
                     self.note_once("system", "The chat template takes no system turn, so that opens the user's.")
                     return text
             roles = ", ".join(str(message.get("role")) for message in messages[:8])

@@ -44,7 +44,7 @@ class Costs:
     cache_size: KVCacheSize
     shard_plan: ShardPlan
     blocks: range  # those of the rank's pipeline stage
-    has_ends: bool  # whether it holds the embedding and the head
+    has_embedding_and_head: bool  # whether it holds the embedding and the head
     is_driver: bool  # the first rank, which tokenizes, encodes images and runs the draft model
 
     @cached_property
@@ -52,12 +52,12 @@ class Costs:
         """The rank's parts, in the order in which they are offloaded."""
         parts: list[PartName] = []
         # An embedding is only looked up, so offloading it costs the least speed. A tied one is part of the head.
-        if self.has_ends and self.inventory.head is not None:
+        if self.has_embedding_and_head and self.inventory.head is not None:
             parts.append(EMBEDDING)
         parts.extend(self.blocks)
         if self.is_driver and self.inventory.vision_encoder is not None:
             parts.append(VISION_ENCODER)
-        if self.has_ends:
+        if self.has_embedding_and_head:
             parts.append(HEAD)
         return parts
 
@@ -80,7 +80,7 @@ class Costs:
             cache_size=self.cache_size,
             shard_plan=plan_shards(inventory, [1], [1])[0],
             blocks=range(inventory.spec.num_layers),
-            has_ends=True,
+            has_embedding_and_head=True,
             is_driver=False,
         )
 

@@ -20,8 +20,8 @@ from snugfit.config.presets import SCALE_DTYPES, with_dividing_groups
 from snugfit.config.scheme import Scheme
 from snugfit.formats.layouts import Catalog
 from snugfit.formats.layouts.compressed_tensors import scheme_of
+from snugfit.formats.layouts.duplicate_experts import expert_of, without_duplicate_experts
 from snugfit.formats.layouts.names import is_router, is_vision, published
-from snugfit.formats.layouts.twins import expert_of, without_twin_experts
 from snugfit.utils.errors import InputError
 
 if TYPE_CHECKING:
@@ -143,7 +143,7 @@ def built_inventory(meta_model: "MetaModel") -> Inventory:
 def stored_inventory(checkpoint: Checkpoint, resolved_config: dict[str, Any] | None = None) -> Inventory:
     """The inventory that the headers of the weight files give."""
     spec = model_spec(checkpoint, resolved_config)
-    sample, num_duplicates = without_twin_experts(checkpoint)
+    sample, num_duplicates = without_duplicate_experts(checkpoint)
     catalog = Catalog(sample)
     parts = _stored_parts(checkpoint, catalog, spec, num_duplicates)
     for key in [EMBEDDING, *range(spec.num_layers)]:

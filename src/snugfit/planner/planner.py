@@ -169,7 +169,7 @@ class Planner:
                 cache_size=cache_size,
                 shard_plan=shard_plan,
                 blocks=blocks,
-                has_ends=stage == 0,
+                has_embedding_and_head=stage == 0,
                 is_driver=rank == 0,
             )
             device_maps.append(assign_devices(costs, self.budgets[rank], may_offload))

@@ -1,6 +1,6 @@
 """Scratch memory, in bytes: the activations of a step, logits, and images on their way into the prompt."""
 
-from snugfit.config.constants import FLOAT32_BYTES, MAX_IMAGE_SIDE, PAGE_SIZE, chunk_elements, logit_rows
+from snugfit.config.constants import FLOAT32_BYTES, MAX_IMAGE_SIDE, PAGE_SIZE, chunk_elements, logits_chunk_size
 from snugfit.planner.costs import Costs, PartName
 from snugfit.planner.inventory import HEAD, VISION_ENCODER
 from snugfit.planner.obstacles import native_attention_obstacle
@@ -128,7 +128,7 @@ def _reference_attention(costs: Costs, on_gpu: bool) -> int:
 
 def _logits(costs: Costs, on_gpu: bool) -> int:
     vocab_size = costs.inventory.spec.vocab_size
-    prompt_rows = min(logit_rows(vocab_size, on_gpu), costs.cache_size.max_model_len)
+    prompt_rows = min(logits_chunk_size(vocab_size, on_gpu), costs.cache_size.max_model_len)
     num_rows = max(costs.config.scheduler.max_logit_rows, prompt_rows)
     return FLOAT32_BYTES * vocab_size * (2 * num_rows + _TOP_P_ROWS)
 

@@ -27,7 +27,7 @@ class ActivationQuantizer:
     stored: Mapping[str, Tensor] = field(default_factory=dict)  # static parameters by suffix, such as input_scale
 
     @classmethod
-    def described_by(cls, arguments: dict[str, Any]) -> "ActivationQuantizer":
+    def from_config(cls, arguments: dict[str, Any]) -> "ActivationQuantizer":
         """Builds one from the `input_activations` of a compressed-tensors config."""
         bits = arguments.get("num_bits", 8)
         if arguments.get("type", "int") == "int":

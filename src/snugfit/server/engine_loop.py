@@ -116,7 +116,9 @@ class EngineLoop:
             del self._active[sequence]
             self.engine.scheduler.remove(sequence)
             self.metrics.record_finish(sequence)
-            if sequence.multimodal_items or sequence.observe or sequence.grammar:  # these leave much on the heap
+            if (
+                sequence.multimodal_items or sequence.on_prompt_logits or sequence.grammar
+            ):  # these leave much on the heap
                 sequence.grammar = None
                 return_freed_memory()
 

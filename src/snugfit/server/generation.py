@@ -49,7 +49,7 @@ class Generation:
     ) -> None:
         self.index = index
         self.sequence = sequence
-        self.num_sent_tokens = sequence.prompt_tokens  # deltas go on from this position
+        self.num_sent_tokens = sequence.num_prompt_tokens  # deltas go on from this position
         decode = partial(tokenizer.decode, skip_special=skip_special)
         detokenizer = Detokenizer(decode, sequence.tokens if continues_text else [])
         self.text = AnswerText(detokenizer, stops, sequence.stop_tokens)
@@ -63,7 +63,7 @@ class Generation:
         """Has prefill fill `prompt_logprobs`. The positions of an image, whose ids are negative, get None."""
         # The callback holds these and not `self`, so that it makes no reference cycle through the sequence.
         tokens = self.sequence.tokens
-        prompt_tokens = self.sequence.prompt_tokens
+        prompt_tokens = self.sequence.num_prompt_tokens
         prompt_logprobs = self.prompt_logprobs
 
         def observe(start: int, logits: Tensor) -> None:
@@ -73,7 +73,7 @@ class Generation:
             for token, logprob in zip(targets, logprobs, strict=True):
                 prompt_logprobs.append(logprob if token >= 0 else None)
 
-        self.sequence.observe = observe
+        self.sequence.on_prompt_logits = observe
 
     def next_output(self) -> Delta | Exception | None:
         """What has happened to the sequence since the last call, if anything. A stop string ends the sequence."""
@@ -81,10 +81,10 @@ class Generation:
         if sequence.error:
             return sequence.error
         new_tokens = sequence.tokens[self.num_sent_tokens :]
-        new_logprobs = sequence.logprobs[self.num_sent_tokens - sequence.prompt_tokens :]
+        new_logprobs = sequence.logprobs[self.num_sent_tokens - sequence.num_prompt_tokens :]
         self.num_sent_tokens = len(sequence.tokens)
 
-        may_stop = self.num_sent_tokens >= sequence.prompt_tokens + sequence.min_tokens
+        may_stop = self.num_sent_tokens >= sequence.num_prompt_tokens + sequence.min_tokens
         text = self.text.add(new_tokens, is_last=bool(sequence.finish_reason), may_stop=may_stop)
         if self.text.has_stopped:
             sequence.finish_reason = "stop"
@@ -129,7 +129,7 @@ class RunningRequest:
     def usage(self) -> dict[str, Any]:
         sequences = [generation.sequence for generation in self.generations]
         one_per_prompt = sequences[:: self.choices_per_prompt]
-        prompt_tokens = sum(sequence.prompt_tokens for sequence in one_per_prompt)
+        prompt_tokens = sum(sequence.num_prompt_tokens for sequence in one_per_prompt)
         cached_tokens = sum(sequence.num_cached_tokens for sequence in one_per_prompt)
         completion_tokens = sum(len(sequence.answer) for sequence in sequences)
         return {

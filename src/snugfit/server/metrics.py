@@ -21,7 +21,11 @@ class Metrics:
         pool = scheduler.pool
         self._gauge("num_requests_running", "Sequences in the batch.", lambda: len(scheduler.running))
         self._gauge("num_requests_waiting", "Sequences in the queue.", lambda: len(scheduler.waiting))
-        self._gauge("kv_cache_usage_perc", "The fraction of pages in use.", lambda: 1 - pool.available / pool.size)
+        self._gauge(
+            "kv_cache_usage_perc",
+            "The fraction of pages in use.",
+            lambda: 1 - pool.num_available_pages / pool.num_pages,
+        )
 
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.")
         self.generation_tokens = self._counter("generation_tokens", "Tokens of answers.")
@@ -39,19 +43,19 @@ class Metrics:
     def record_tokens(self, sequence: Sequence, num_new_tokens: int) -> None:
         """The prompt is counted with the sequence's first output."""
         self.generation_tokens.inc(num_new_tokens)
-        is_first_output = len(sequence.tokens) - sequence.prompt_tokens == num_new_tokens
+        is_first_output = len(sequence.tokens) - sequence.num_prompt_tokens == num_new_tokens
         if sequence.error or not is_first_output:
             return
-        self.prompt_tokens.inc(sequence.prompt_tokens)
+        self.prompt_tokens.inc(sequence.num_prompt_tokens)
         if self.scheduler.enable_prefix_caching:
-            self.prefix_cache_queries.inc(sequence.prompt_tokens)
+            self.prefix_cache_queries.inc(sequence.num_prompt_tokens)
         self.prefix_cache_hits.inc(sequence.num_cached_tokens)
         self.time_to_first_token.observe(time.perf_counter() - sequence.created_at)
 
     def record_finish(self, sequence: Sequence) -> None:
         self.finished.labels(self.model, sequence.finish_reason or "abort").inc()
         self.latency.observe(time.perf_counter() - sequence.created_at)
-        decode_tokens = len(sequence.tokens) - sequence.prompt_tokens - 1
+        decode_tokens = len(sequence.tokens) - sequence.num_prompt_tokens - 1
         if decode_tokens > 0:
             decode_seconds = sequence.last_token_at - sequence.first_token_at
             self.time_per_output_token.observe(decode_seconds / decode_tokens)

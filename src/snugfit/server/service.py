@@ -164,9 +164,9 @@ class Service:
                     min_tokens=body.min_tokens,
                     grammar=grammar.copy() if grammar else None,
                     num_logprobs=options.num_logprobs,
-                    salt=body.cache_salt.encode(errors="replace"),
+                    cache_salt=body.cache_salt.encode(errors="replace"),
                 )
-                self.engine.fit(sequence)
+                self.engine.fit_to_context(sequence)
                 reservation.reserve(_memory_of(sequence, options), "Its prompts and log-probabilities")
                 generations.append(self._generation(len(generations), sequence, body, options))
         return generations
@@ -220,8 +220,8 @@ def _memory_of(sequence: Sequence, options: RequestOptions) -> int:
     if options.num_logprobs is not None:
         logprobs += sequence.max_tokens * (1 + options.num_logprobs)
     if options.num_prompt_logprobs is not None:
-        logprobs += sequence.prompt_tokens * (1 + options.num_prompt_logprobs)
-    return _BYTES_PER_TOKEN * sequence.prompt_tokens + _BYTES_PER_LOGPROB * logprobs
+        logprobs += sequence.num_prompt_tokens * (1 + options.num_prompt_logprobs)
+    return _BYTES_PER_TOKEN * sequence.num_prompt_tokens + _BYTES_PER_LOGPROB * logprobs
 
 
 async def _service_of(request: Request) -> Service:

@@ -54,7 +54,9 @@ def serve(
         tokenizer = service.tokenizer
         if template:
             tokenizer.backend.chat_template = template
-            tokenizer.render([{"role": "user", "content": "Hi"}], awaiting_answer=True)  # a broken one is refused now
+            tokenizer.render(
+                [{"role": "user", "content": "Hi"}], add_generation_prompt=True
+            )  # a broken one is refused now
         url = _local_url(address, port)
 
         def when_ready() -> None:

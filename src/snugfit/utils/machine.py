@@ -18,7 +18,7 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
+_PROCESS_CGROUPS = Path("/proc/self/cgroup")
 # The limit's file, and the line of memory.stat that cannot be reclaimed, for cgroup v2 and v1.
 _MEMORY_LIMITS = {"memory.max": "anon", "memory.limit_in_bytes": "total_rss"}
 
@@ -66,9 +66,9 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
     A container's limit is on the root, and a Slurm job's further down.
     """
-    if not _OWN_CGROUPS.exists():
+    if not _PROCESS_CGROUPS.exists():
         return
-    for line in _OWN_CGROUPS.read_text().splitlines():
+    for line in _PROCESS_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:  # cgroup v2 has one tree for all controllers
             root = _CGROUPS

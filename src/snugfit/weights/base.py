@@ -36,18 +36,18 @@ class Weight(ABC):
     def rows(self, index: slice | Tensor) -> Self:
         return replace(self, **{name: tensor[index] for name, tensor in self._row_tensors().items()})
 
-    def inputs(self, columns: range) -> Self:
+    def slice_columns(self, columns: range) -> Self:
         """A weight of only these columns, whose values are unchanged."""
         raise NotImplementedError
 
-    def is_like(self, other: "Weight") -> bool:
+    def can_join(self, other: "Weight") -> bool:
         """Whether the two are stored in the same form, so that their rows can be joined."""
         if type(self) is not type(other):
             return False
         return all(self._fields_match(name, value, getattr(other, name)) for name, value in vars(self).items())
 
     def joined(self, others: Sequence[Self]) -> Self:
-        """A weight with the rows of `others` below these. Each of them must satisfy `is_like`."""
+        """A weight with the rows of `others` below these. Each of them must satisfy `can_join`."""
         weights = [self, *others]
         tensors = {name: torch.cat([getattr(weight, name) for weight in weights]) for name in self._row_tensors()}
         return replace(self, **tensors)
@@ -93,7 +93,7 @@ class DenseWeight(Weight):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.values.to(dtype)
 
-    def inputs(self, columns: range) -> "DenseWeight":
+    def slice_columns(self, columns: range) -> "DenseWeight":
         return DenseWeight(self.values[:, columns.start : columns.stop])
 
 

@@ -48,7 +48,7 @@ class CodebookWeight(Weight):
         groups.mul_(self.scales.float()[..., None] / self.divisor)
         return groups.flatten(1).to(dtype)
 
-    def inputs(self, columns: range) -> "CodebookWeight":
+    def slice_columns(self, columns: range) -> "CodebookWeight":
         group_size = self.columns // self.scales.shape[1]
         groups, _ = groups_within(columns, group_size, self.columns)
         scales = torch.stack([self.scales[:, group] for group in groups], 1)  # torch cannot index its smallest floats

@@ -24,6 +24,6 @@ class Float8Weight(Weight):
         scales = self.scales.repeat_interleave(self.group_size, 1)[:, : self.shape[1]]
         return self.values.float().mul_(scales).to(dtype)
 
-    def inputs(self, columns: range) -> "Float8Weight":
+    def slice_columns(self, columns: range) -> "Float8Weight":
         groups, group_size = groups_within(columns, self.group_size, self.shape[1])
         return Float8Weight(self.values[:, columns.start : columns.stop], self.scales[:, groups], group_size)

@@ -84,7 +84,7 @@ class IntegerWeight(Weight):
         groups.sub_(zero_points[..., None]).mul_(self.scales[..., None])
         return groups.flatten(1).to(dtype)
 
-    def inputs(self, columns: range) -> "IntegerWeight":
+    def slice_columns(self, columns: range) -> "IntegerWeight":
         groups: Tensor | list[int]
         if self.group_of is None:
             groups, _ = groups_within(columns, self.group_size, self.columns)

@@ -44,7 +44,7 @@ class BlockCalibration:
                 self._quantize_sublayer(sublayer)
             else:
                 calibrate_experts(sublayer, self.original, self.quantized, self.solver, self.scratch)
-        self.solver.round_the_rest("the block does not pass every token through it once")
+        self.solver.round_remaining("the block does not pass every token through it once")
 
         for batch in self._batches:
             next_original[batch.rows] = self.original.output(batch)
@@ -61,7 +61,7 @@ class BlockCalibration:
         input_stages = sublayer.stages[:-1] if has_output_projection else sublayer.stages
         for stage in input_stages:
             self._quantize_stage(stage)
-        if sublayer.name == "self_attn" and self.solver.method.cache_scales:
+        if sublayer.name == "self_attn" and self.solver.method.kv_cache_scales:
             self._calibrate_kv_cache(sublayer)
         if has_output_projection:
             self._quantize_output_projection(sublayer)

@@ -55,7 +55,7 @@ class DataParallelGroup:
         dist.all_gather_object(payloads, buffer.getvalue())
         return [torch.load(io.BytesIO(payload), weights_only=False) for payload in payloads]
 
-    def from_first(self, compute: Callable[[], T]) -> T:
+    def run_on_first_rank(self, compute: Callable[[], T]) -> T:
         """Runs `compute` on rank 0, and gives all ranks the result. If it fails, all raise, so none is left waiting."""
         try:
             local_result = compute() if self.is_first else None

@@ -89,7 +89,7 @@ class LayerSolver:
             layers[name] = _runnable_layer(weight, self._module(name).bias, self.ranks.device)
         return layers
 
-    def round_the_rest(self, why: str | None = None) -> None:
+    def round_remaining(self, why: str | None = None) -> None:
         """Rounds every layer that is not yet quantized to nearest. With a reason, each is reported as a fallback."""
         for name, task in self.tasks.items():
             if name in self.done:
@@ -103,7 +103,7 @@ class LayerSolver:
 
     def _needs_solver(self, name: str) -> bool:
         task = self.tasks[name]
-        return self.method.solves and (task.scheme is not None or task.sparse)
+        return self.method.uses_gptq and (task.scheme is not None or task.sparse)
 
     def _empty_statistics(self, name: str, targets_are_outputs: bool) -> LayerStatistics:
         rows, columns = self.tasks[name].shape
@@ -144,7 +144,7 @@ class LayerSolver:
                 tokens=statistics.tokens,
                 group_size=ordering.group_size,
                 run_length=ordering.run_length,
-                dampening=self.method.damping,
+                dampening=self.method.dampening,
             )
 
     def _solve(
@@ -162,7 +162,7 @@ class LayerSolver:
         if factor is None:
             self.results.fallback(self.prefix + name, "rounded to nearest: its inputs gave nothing to solve")
             return round_to_nearest(weight, grid, sparse)
-        if factor.dampening != self.method.damping:
+        if factor.dampening != self.method.dampening:
             self.results.fallback(self.prefix + name, f"damping raised to {factor.dampening:.3g}")
 
         def solve_rows(rows: slice) -> Weight:
@@ -185,7 +185,7 @@ class LayerSolver:
         task = self.tasks[name]
         self.done.add(name)
         self.results.weight(f"{self.prefix}{name}.weight", weight)
-        input_quantizer = task.rounding
+        input_quantizer = task.input_quantizer
         if input_quantizer is None:
             return
         if task.has_static_scale:

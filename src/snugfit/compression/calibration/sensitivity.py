@@ -97,8 +97,8 @@ def _replace_with_loss_gradients(layerwise: LayerwiseRunner, outputs: Rows, seed
     """Overwrites the last block's outputs with the gradient of the loss on tokens sampled from the model itself."""
     rng = torch.Generator(layerwise.device).manual_seed(seed)
     head_name = layerwise.meta_model.head_name
-    head = _differentiable(layerwise.shell.get_submodule(head_name), observe=None)
-    with replacing(layerwise.shell, {head_name: head}), torch.enable_grad():
+    head = _differentiable(layerwise.model.get_submodule(head_name), observe=None)
+    with replacing(layerwise.model, {head_name: head}), torch.enable_grad():
         for start in range(0, layerwise.tokens, LOGIT_ROWS):
             rows = slice(start, min(start + LOGIT_ROWS, layerwise.tokens))
             hidden = outputs[rows].requires_grad_()
@@ -106,7 +106,7 @@ def _replace_with_loss_gradients(layerwise: LayerwiseRunner, outputs: Rows, seed
             sampled = torch.multinomial(logits.detach().softmax(-1), 1, generator=rng)[:, 0]
             loss = nn.functional.cross_entropy(logits, sampled, reduction="sum")
             outputs[rows] = torch.autograd.grad(loss, hidden)[0]
-    release(layerwise.shell)
+    release(layerwise.model)
 
 
 def _measure_block(

@@ -117,9 +117,9 @@ class Smoother:
 
     def _input_strategy(self, stage: Stage) -> str | None:
         task = self.solver.tasks.get(stage[0])
-        if task is None or task.rounding is None:
+        if task is None or task.input_quantizer is None:
             return None
-        return task.rounding.strategy
+        return task.input_quantizer.strategy
 
     def _folds_into_norm(self, stage: Stage, norm_name: str, input_sizes: Tensor) -> Iterator[_Fold]:
         """Yields a fold for a norm that multiplies by its weight, then one for Gemma's, which use 1 + weight."""

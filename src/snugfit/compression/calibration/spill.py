@@ -96,7 +96,7 @@ class Scratch(ExitStack):
         """A table in a file with no name, so that a killed process leaves nothing behind."""
         return self._open_table(TemporaryFile(dir=self.folder), width)
 
-    def kept(self, name: str, width: int) -> Table:
+    def named_table(self, name: str, width: int) -> Table:
         """A table in a named file, which outlives the process and keeps what it held before."""
         path = self.folder / name
         path.touch()
@@ -112,7 +112,7 @@ class Scratch(ExitStack):
         self._lent_tables.append(table)
         return table
 
-    def at_hand(self, table: Table) -> Rows:
+    def on_gpu_if_fits(self, table: Table) -> Rows:
         """A copy of `table` on the GPU, valid until `lending` ends, or `table` itself if no copy fits."""
         copy = self._gpu_table(table.width)
         if copy is None:
@@ -124,7 +124,7 @@ class Scratch(ExitStack):
 
     @contextmanager
     def lending(self) -> Iterator[None]:
-        """On exit, takes back the tables that `borrow` and `at_hand` gave out."""
+        """On exit, takes back the tables that `borrow` and `on_gpu_if_fits` gave out."""
         gpu_budget = self.gpu_budget
         yield
         for table in self._lent_tables:

@@ -19,7 +19,7 @@ class Task:
     scheme: Scheme | None  # None leaves the weights in float
     sparse: bool = False
     smoothed: bool = False
-    rounding: ActivationQuantizer | None = None  # how engines will quantize its inputs
+    input_quantizer: ActivationQuantizer | None = None  # how engines will quantize its inputs
 
     @property
     def has_static_scale(self) -> bool:
@@ -30,11 +30,11 @@ class Task:
 class Method:
     """The options that apply to all layers."""
 
-    solves: bool = True  # with GPTQ; otherwise weights are rounded to nearest
-    damping: float = DEFAULT_DAMPENING
+    uses_gptq: bool = True  # with GPTQ; otherwise weights are rounded to nearest
+    dampening: float = DEFAULT_DAMPENING
     smoothing: float = 0.5  # SmoothQuant's strength, for the layers that are smoothed
     positive_scales: bool = False
-    cache_scales: bool = False  # whether to calibrate scales for an FP8 KV cache
+    kv_cache_scales: bool = False  # whether to calibrate scales for an FP8 KV cache
 
 
 class Results(Protocol):

@@ -67,7 +67,7 @@ class _Comparison:
         if not self.tokenizer.has_template:
             return
         try:
-            chat = self.tokenizer.render(probes.CHAT, awaiting_answer=True)
+            chat = self.tokenizer.render(probes.CHAT, add_generation_prompt=True)
         except InputError as error:
             self.notes["chat"] = f"No chat was compared with the GGUF's tokenizer. {error}"
         else:

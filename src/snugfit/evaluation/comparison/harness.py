@@ -70,7 +70,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         """Takes a text of any length, since prompts are truncated to the context later."""
         tokenizer = self.processor.tokenizer
         ids = tokenizer.unlimited_ids(string)
-        return ids if add_special_tokens is False else tokenizer.started(ids)
+        return ids if add_special_tokens is False else tokenizer.with_bos(ids)
 
     def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> str:
         tokenizer = self.processor.tokenizer
@@ -126,8 +126,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         def observe(start: int, logits: Tensor) -> None:
             likelihood.add(logits, targets=tokens[start + 1 : start + 1 + len(logits)])
 
-        sequence = Sequence(tokens[:-1], max_tokens=0, observe=observe)
-        sequence.observed = len(tokens) - len(continuation) - 1  # so the context may come from the prefix cache
+        sequence = Sequence(tokens[:-1], max_tokens=0, on_prompt_logits=observe)
+        sequence.num_observed_tokens = (
+            len(tokens) - len(continuation) - 1
+        )  # so the context may come from the prefix cache
         return sequence
 
     def _generation_sequence(self, pieces: list[str], context: str, gen_kwargs: dict[str, Any]) -> Sequence:

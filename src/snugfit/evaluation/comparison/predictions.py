@@ -89,7 +89,9 @@ class Predictions:
                 metric.windows.append([])
             prompt = processor.window(window)
             observe = partial(self._observe, window)
-            sequence = Sequence(prompt.tokens, max_tokens=0, multimodal_items=prompt.multimodal_items, observe=observe)
+            sequence = Sequence(
+                prompt.tokens, max_tokens=0, multimodal_items=prompt.multimodal_items, on_prompt_logits=observe
+            )
             processor.engine.complete([sequence])
 
     def _observe(self, window: Window, start: int, logits: Tensor) -> None:

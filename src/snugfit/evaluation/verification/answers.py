@@ -150,7 +150,7 @@ def _generate(meta_model: MetaModel, sequences: list[Sequence], workspace: Works
         update("answers", max(len(sequence.answer) for sequence in sequences) / MAX_TOKENS)
 
     budget = Budget(gpus={}, cpu=workspace.memory, disk=free_disk(workspace.folder), resident=resident_memory())
-    longest = max(sequence.prompt_tokens + sequence.max_tokens for sequence in sequences)
+    longest = max(sequence.num_prompt_tokens + sequence.max_tokens for sequence in sequences)
     placement = answering_placement(built_inventory(meta_model), budget, workspace.folder, longest)
     with ExitStack() as exit_stack:
         runner = ModelRunner(meta_model, placement, ProcessGroup(), exit_stack)

@@ -1,6 +1,6 @@
 """How far a model may be from its source, and what to try when it is further.
 
-docs/verification.md derives the limits.
+docs/proof.md derives the limits.
 """
 
 import math

@@ -86,7 +86,7 @@ class _LayerwisePass:
 
     def log_probabilities(self, rows: Tensor, peaks: ActivationPeaks) -> Tensor:
         name = self.meta_model.head_name
-        with peaks.watching(self.layerwise.shell.get_submodule(name), name):
+        with peaks.watching(self.layerwise.model.get_submodule(name), name):
             return self.layerwise.logits(self.hidden[rows]).log_softmax(-1)
 
 
@@ -95,7 +95,7 @@ def measure(
 ) -> Measurements:
     text_tokens = sum(token != IMAGE_TOKEN for window in windows for token in window)
     result = Measurements(text_tokens)
-    model_pass = _LayerwisePass(LazyLoader.of(model, device, simulates=True), windows)
+    model_pass = _LayerwisePass(LazyLoader.of(model, device, fake_quantize=True), windows)
     source_pass = _LayerwisePass(LazyLoader.of(source, device), windows) if source else None
     if source_pass and any(isinstance(window, MultimodalWindow) for window in windows):
         is_image = torch.tensor([token == IMAGE_TOKEN for window in windows for token in window], device="cpu")

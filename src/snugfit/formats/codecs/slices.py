@@ -26,7 +26,7 @@ def read_slice(checkpoint: Checkpoint, entry: Entry, rows: range, columns: range
         whole = read_quantized(_SlicedTensors(checkpoint, entry, rows, columns))
     sliced = whole.rows(slice(rows.start, rows.stop))
     if len(columns) != entry.shape[1]:
-        sliced = sliced.inputs(columns)
+        sliced = sliced.slice_columns(columns)
     return sliced.with_tensors(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
 
 

@@ -95,13 +95,13 @@ def moe_gemm_kernel(
         start += BLOCK_M
 
 
-def tokens_per_expert(topk_ids: Tensor, experts: int, may_go_singly: bool) -> int:
+def tokens_per_expert(topk_ids: Tensor, experts: int, allow_gemv: bool) -> int:
     """The token count to size tiles for. It is 1 where so few experts are chosen twice that sorting would not pay.
 
-    `may_go_singly` says that the kernel for one token takes these weights.
+    `allow_gemv` says that the kernel for one token takes these weights.
     """
     is_sparse = topk_ids.shape[0] == 1 or 2 * topk_ids.numel() <= experts
-    if is_sparse and may_go_singly:
+    if is_sparse and allow_gemv:
         return 1
     return max(2, topk_ids.numel() // experts)
 
@@ -109,9 +109,9 @@ def tokens_per_expert(topk_ids: Tensor, experts: int, may_go_singly: bool) -> in
 class Routing:
     """The router's choices, which are also sorted by expert unless each will run by itself."""
 
-    def __init__(self, topk_ids: Tensor, experts: int, may_go_singly: bool) -> None:
+    def __init__(self, topk_ids: Tensor, experts: int, allow_gemv: bool) -> None:
         self.expert_ids = topk_ids.flatten()
-        self.tokens_per_expert = tokens_per_expert(topk_ids, experts, may_go_singly)
+        self.tokens_per_expert = tokens_per_expert(topk_ids, experts, allow_gemv)
         self.sorted_choices: Tensor | None = None
         self.expert_starts: Tensor | None = None
         if self.tokens_per_expert > 1:

@@ -155,7 +155,7 @@ class TritonLinear(reference.Linear):
         self.operand = operand_of(weight)
 
     def can_merge(self, other: "TritonLinear") -> bool:
-        return self.stored.is_like(other.stored) and (self.bias is None) == (other.bias is None)
+        return self.stored.can_join(other.stored) and (self.bias is None) == (other.bias is None)
 
     def forward(self, x: Tensor) -> Tensor:
         operand = self.operand
@@ -186,10 +186,10 @@ class TritonExperts:
         self.one_by_one = one_by_one
         self.expert_count = len(gate.operands)
         self.layouts = tuple(stack.operands[0].layout for stack in (gate, up, down))
-        self.may_go_singly = all(layout.group_size for layout in self.layouts)
+        self.allow_gemv = all(layout.group_size for layout in self.layouts)
 
     def __call__(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        tokens = tokens_per_expert(topk_ids, self.expert_count, self.may_go_singly)
+        tokens = tokens_per_expert(topk_ids, self.expert_count, self.allow_gemv)
         config = launch_config(self.layouts[0], tokens)
         return self.kernels.checked(
             case=("experts", self.layouts, tuple(config.values())),
@@ -199,7 +199,7 @@ class TritonExperts:
 
     def _fused(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         local_ids = topk_ids - self.first_expert if self.first_expert else topk_ids
-        routing = Routing(local_ids, self.expert_count, self.may_go_singly)
+        routing = Routing(local_ids, self.expert_count, self.allow_gemv)
         intermediate = silu(self.gate.multiply(hidden, routing)) * self.up.multiply(hidden, routing)
         outputs = self.down.multiply(intermediate, routing).unflatten(0, topk_ids.shape)
         del intermediate

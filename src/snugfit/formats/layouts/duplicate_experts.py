@@ -16,7 +16,7 @@ def expert_of(name: str) -> str:
     return f"{block}.experts.{index}"
 
 
-def without_twin_experts(checkpoint: Checkpoint) -> tuple[Checkpoint, Counter[str]]:
+def without_duplicate_experts(checkpoint: Checkpoint) -> tuple[Checkpoint, Counter[str]]:
     """Keeps only the first of a block's experts that are stored alike, since there may be tens of thousands.
 
     Also returns, for each expert that is kept, how many like it were left out.
