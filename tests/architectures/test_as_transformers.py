@@ -45,6 +45,7 @@ def logits(folder, ids=IDS, dtype="float32", **options):
         return model.logits(ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", ["a different head", "the head alone", "a copy"])
 def test_the_stored_tensors_decide_a_tie(source, out, stored):
     edits = {
@@ -136,6 +137,7 @@ def test_a_prediction_layer_is_no_fault(tmp_path, out, caplog):
     assert "not part of the model" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*FAMILIES, *MOE_FAMILIES, "gpt_neox", "gemma4_text"])
 @torch.no_grad()
 def test_a_layerwise_run_gives_transformers_logits(tmp_path, family):
@@ -163,6 +165,7 @@ def test_a_wrong_layerwise_run_fails_the_verification(tmp_path, monkeypatch):
     assert "its own forward" in verdict.problems[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
 def test_a_wrong_kernel_for_experts_is_named_and_not_used(tmp_path, out, monkeypatch, caplog, family):
     snugfit.compress(make_model(tmp_path / "source", family, **MOE_FAMILIES[family]), out, group_size=32, **ROUNDED)

@@ -25,12 +25,14 @@ def case(request, tmp_path_factory):
     return SimpleNamespace(family=request.param, source=source, out=folder / "out", report=report)
 
 
+@pytest.mark.slow
 def test_the_reference_path_gives_stock_logits(case):
     assert case.report.passed
     for folder in (case.source, case.out):
         assert relative_error(snugfit.load(folder, dtype="float32").logits(IDS), stock_logits(folder, IDS)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", instruction_sets())
 def test_the_fast_path_is_near_the_reference_and_fused_where_it_can_be(case, isa, monkeypatch):
     monkeypatch.setenv("SNUGFIT_ISA", isa)
@@ -40,12 +42,14 @@ def test_the_fast_path_is_near_the_reference_and_fused_where_it_can_be(case, isa
     assert fused == [not case.family.startswith("gemma")] * 2
 
 
+@pytest.mark.slow
 def test_greedy_tokens_through_the_cache_are_those_of_stock_generate(case):
     sequence = Sequence(IDS[0, :20].tolist(), 20)
     snugfit.load(case.out, dtype="float32")._engine.complete([sequence])
     assert sequence.tokens == stock(case.out).generate(IDS[:, :20], max_new_tokens=20, eos_token_id=None)[0].tolist()
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_report_gives_the_figures_that_stock_transformers_measures(case):
     windows = [torch.tensor([window]) for window in built_in_windows(MetaModel(Checkpoint(case.source)))]
@@ -65,6 +69,7 @@ def test_the_report_gives_the_figures_that_stock_transformers_measures(case):
     assert case.report.perplexity == pytest.approx(losses.mean().exp().item(), rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"scheme": "w8a16"}, {"group_size": -1}, {"group_size": 16}, {"algorithm": "RTN"}])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_every_scheme_and_source_dtype_is_read_by_stock_transformers(tmp_path, out, options, dtype):

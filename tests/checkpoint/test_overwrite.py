@@ -150,6 +150,7 @@ def give_up(out):
         raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_loses_nothing_and_leaves_no_mix_of_two_models(out, llama):
     mine = {name: content for name, content in MINE.items() if name != "recipe.yaml"}
     before = OLD | mine | {"README.md": b"my card"}

@@ -113,6 +113,7 @@ def test_the_version_is_the_packages_and_bash_completes_commands_and_flags(capsy
         assert subprocess.check_output(["bash", "-c", f"{script}\n{typed}"], text=True).strip() == expected
 
 
+@pytest.mark.slow
 def test_installing_with_no_compiler_says_what_to_install(tmp_path):
     command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT]
     failed = subprocess.run(command, env=os.environ | {"CXX": "absent"}, capture_output=True, text=True)

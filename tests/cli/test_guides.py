@@ -93,6 +93,7 @@ def _with_fake_gpus(run):
     return in_its_thread
 
 
+@pytest.mark.slow
 def test_a_bitsandbytes_llava_is_explained_converted_and_served_on_four_ranks(run_guide, shared):
     found, *_, answer = run_guide("bitsandbytes-llava.md", MODEL=shared / "checkpoints/llava_llama-bnb-nf4")
     assert "It cannot read bitsandbytes" in found and snugfit.inspect("for-vllm").engines["vllm"]["ok"]
@@ -117,6 +118,7 @@ def test_a_llava_worker_spans_two_gpus(run_guide, tmp_path, monkeypatch):
     assert plan.count("1 blocks") == 2 and status["model_names"] == [model.name]
 
 
+@pytest.mark.slow
 def test_a_llava_runs_on_a_small_gpu(run_guide, shared, tmp_path, data):
     model = shutil.copytree(shared / "checkpoints/llava-bf16", tmp_path / "llava", copy_function=shutil.copyfile)
     text_config = json.loads((model / "config.json").read_text())["text_config"]
@@ -125,6 +127,7 @@ def test_a_llava_runs_on_a_small_gpu(run_guide, shared, tmp_path, data):
     assert "PASSED" in fitted and answer
 
 
+@pytest.mark.slow
 def test_a_model_is_compressed_under_a_memory_limit_scored_and_planned_for_vllm(run_guide, tmp_path, data, monkeypatch):
     local_gsm8k(tmp_path, monkeypatch)
     model = make_model(tmp_path / "model")

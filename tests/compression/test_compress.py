@@ -118,6 +118,7 @@ def test_rows_that_no_group_divides_stay_in_float_or_take_one_scale(tmp_path, ou
     assert relative_error(snugfit.load(out).logits(IDS), stock_logits(out, IDS)) < 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "in_float", "note"),
     [

@@ -98,6 +98,7 @@ def test_custom_code_runs_only_with_the_flag_and_is_calibrated_without_tracing(o
     assert "not supported by snugfit's engine" in cli("run", out, "Hi").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt_neox", "olmo2", "cohere"])
 def test_transformers_other_architectures_are_compressed_and_verified(tmp_path, out, data, family):
     source = make_model(tmp_path / "source", family)

@@ -25,6 +25,7 @@ def test_no_tensor_is_made_on_the_default_device(llama, compressed, out, data):
     assert relative_error(logits, stock_logits(compressed, ids)) < 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"scheme": "NVFP4", "sparsity": "2:4", "kv_cache_dtype": "fp8"}, {"bits": 4.5}, {"scheme": "W8A8"}]
 )
@@ -58,6 +59,7 @@ def test_products_are_rounded_only_where_torch_has_no_wider_ones(monkeypatch, ca
         assert bool(Int16Matrix.if_faster(torch.ones(256, 256))) == rounds
 
 
+@pytest.mark.slow
 def test_activations_on_a_gpu_or_on_disk_give_the_same_model(tmp_path, data, monkeypatch):
     source = make_model(tmp_path / "source", "deepseek_v2", **MOE_FAMILIES["deepseek_v2"])
     gpu_table = spill.GpuTable

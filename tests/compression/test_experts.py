@@ -22,6 +22,7 @@ IDS = random_ids(40)
 ROUTER = "model.layers.0.block_sparse_moe.gate.weight"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_every_expert_is_calibrated_and_routers_stay_float(tmp_path, out, data, family):
     source = make_model(tmp_path / "source", family, **MOE_FAMILIES[family])
@@ -45,6 +46,7 @@ def test_every_expert_is_calibrated_and_routers_stay_float(tmp_path, out, data, 
         assert errors.median() < 4e-3 and errors.max() < 1e-2
 
 
+@pytest.mark.slow
 def test_fused_and_separate_experts_give_the_same_weights_at_the_predicted_size(tmp_path, data):
     def pop_stacked(tensors, block, layer):
         return torch.stack([tensors.pop(f"{block}block_sparse_moe.experts.{e}.{layer}.weight") for e in range(4)])
@@ -68,6 +70,7 @@ def test_fused_and_separate_experts_give_the_same_weights_at_the_predicted_size(
     torch.testing.assert_close(weights_of(tmp_path / "apart.out"), weights_of(tmp_path / "fused.out"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["W4A16", "FP8", "NVFP4"])
 def test_an_expert_that_gets_no_token_is_calibrated_on_borrowed_ones_and_works(tmp_path, out, data, scheme):
     def shun_seventh(tensors):
@@ -120,6 +123,7 @@ BLOCKS = {"scheme": "FP8_BLOCK", "group_size": 32}
 UNCONVERTED = "issues during automatic conversion of the weights"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options", "outcome"),
     [

@@ -64,6 +64,7 @@ def album(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vision_encoder_too", [False, True])
 def test_a_vlm_is_calibrated_on_images_and_answers_as_stock_transformers_does(smolvlm, out, album, vision_encoder_too):
     report = snugfit.compress(smolvlm, out, data=album, quantize_vision=vision_encoder_too, **QUICK)
@@ -132,6 +133,7 @@ def test_verification_fails_a_spoiled_vision_encoder(smolvlm, out):
     assert "modality_projection.proj.weight differs" in problems[0] and "vision encoder's output" in problems[1]
 
 
+@pytest.mark.slow
 def test_the_images_shape_the_weights(smolvlm, out, album, tmp_path):
     snugfit.compress(smolvlm, out, data=album, **QUICK)
     for path in (tmp_path / "images").iterdir():

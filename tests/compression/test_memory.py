@@ -25,6 +25,7 @@ def compress_in_subprocess(*argv):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_memory_stays_under_the_smallest_limit_whatever_the_depth_and_samples(tmp_path, out):
     sizes = {"hidden_size": 256, "intermediate_size": 512}
     data = write_jsonl(tmp_path / "data.jsonl", [{"text": f"{n} squared is {n * n}. " * 9} for n in range(512)])

@@ -26,6 +26,7 @@ def saved(tmp_path):
     return save
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "scheme", "sparsity"),
     [

@@ -46,6 +46,7 @@ def stop_at(monkeypatch, step, *arguments, error=KeyboardInterrupt, **options):
         snugfit.compress(*arguments, **QUICK | options)
 
 
+@pytest.mark.slow
 def test_a_killed_process_is_resumed_by_the_same_command(deep, out, work_dir, data, tmp_path, cli):
     command = ["compress", deep, out, "--data", data, *FLAGS]
     child = subprocess.Popen([sys.executable, "-m", "snugfit", *command], stderr=subprocess.DEVNULL)
@@ -63,6 +64,7 @@ def test_a_killed_process_is_resumed_by_the_same_command(deep, out, work_dir, da
     assert weights(out) == weights(tmp_path / "unbroken") and not work_dir.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"scheme": "FP8", "kv_cache_dtype": "fp8"}, {"bits": 4.5}, {"data": None}, {"algorithm": "rtn"}],
@@ -78,6 +80,7 @@ def test_scales_folds_mixed_precision_generated_text_and_the_report_survive(tmp_
     assert weights(out) == weights(tmp_path / "whole") and resumed.expert_tokens == unbroken.expert_tokens
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_work(deep, out, data, monkeypatch):
     write = ShardWriter.write
 
@@ -114,6 +117,7 @@ def test_what_changed_is_named_and_the_old_run_is_given_up_only_if_asked(source,
     assert snugfit.compress(source, out, data=data, overwrite=True, **QUICK).resumed_layers == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["model/model.safetensors", "rank-0/quantized-1", "journal/block-1.json"])
 def test_damaged_work_is_done_again(llama, out, work_dir, data, tmp_path, monkeypatch, caplog, file):
     stop_at(monkeypatch, "block-2", llama, out, data=data)
@@ -123,6 +127,7 @@ def test_damaged_work_is_done_again(llama, out, work_dir, data, tmp_path, monkey
     assert weights(out) == weights(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_two_ranks_give_one_ranks_result(tmp_path, out, data):
     source = make_model(tmp_path / "source", "mixtral", **MOE_FAMILIES["mixtral"])
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]

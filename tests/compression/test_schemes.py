@@ -63,6 +63,7 @@ def library_kl(source, out):
     return total / sum(map(len, windows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", BITS)
 def test_the_library_reads_the_same_weights_and_measures_the_kl_that_verification_does(llama, out, data, scheme):
     report = snugfit.compress(llama, out, scheme=scheme.lower(), data=data, **QUICK)
@@ -83,12 +84,14 @@ def test_layers_that_engines_fuse_share_their_scales(llama, out, data, scheme, p
             assert len({tensors[f"model.layers.1.{name}_proj.{part}"].item() for name in fused}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "format"), [("FP8", "fp8"), ("FP8_BLOCK", "fp8"), ("W4A16_ASYM", "gptq")])
 def test_other_formats_hold_the_schemes_that_they_can(llama, out, data, scheme, format):
     assert snugfit.compress(llama, out, scheme=scheme, format=format, data=data, **QUICK).passed
     assert (snugfit.inspect(out).format, snugfit.inspect(out).problems) == (format, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["UNQUANTIZED", "W4A16", "W8A8", "FP8_DYNAMIC"])
 def test_two_of_every_four_weights_are_zero_as_the_library_reads_them(llama, out, data, scheme):
     report = snugfit.compress(llama, out, scheme=scheme, sparsity="2:4", data=data, **QUICK)
@@ -118,6 +121,7 @@ def with_outliers(tensors):
             tensor[::40] += 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma2", "llama", "phi3", "qwen2"])
 def test_smoothing_with_rounding_off_keeps_the_logits(tmp_path, out, data, family):
     source = make_model(tmp_path / "source", family, torch.float32, **FAMILIES[family])
@@ -182,6 +186,7 @@ def test_a_quantized_source_is_compressed_again_from_its_values(source, out, dat
     assert relative_error(snugfit.load(out, dtype="float32").logits(IDS), stock_logits(out, IDS)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["phi3-gptq", "llama-fp8", "llama-bnb", "mixtral-awq"])
 def test_other_tools_checkpoints_are_sources(shared, out, name):
     source = min(path for path in (shared / "checkpoints").glob(f"{name}*") if path.is_dir())
@@ -194,6 +199,7 @@ def test_other_tools_checkpoints_are_sources(shared, out, name):
     assert kl.median() < 3e-4 and kl.max() < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "layer"), [("W8A8", "mlp.gate_proj"), ("W3A16", "self_attn.o_proj"), ("W3A16", "self_attn.k_proj")]
 )

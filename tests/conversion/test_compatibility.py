@@ -109,6 +109,7 @@ def test_nothing_is_written_for_an_engine_that_lacks_the_architecture(tmp_path, 
         snugfit.convert(source, out, engine="vllm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weights", "inputs", "dense_error", "moe_error"),
     [
@@ -179,6 +180,7 @@ def test_w4a8_with_a_weight_in_each_byte_is_read_and_repacked_exactly(llama, tmp
     assert verdict(out, "lmdeploy")["reason"] == "It loads, and leaves the activations in 16 bits."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings", "scheme", "reason"),
     [
@@ -295,6 +297,7 @@ def test_a_failed_model_is_a_problem_though_it_loads(compressed, out, cli):
     assert verdict(out, "vllm")["reason"] == "It loads." and verdict(out, "llama.cpp")["fix"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_what_transformers_holds_in_float32_stays_so(tmp_path, data, dtype):
     def widen(tensors):

@@ -31,6 +31,7 @@ def convert(*paths, **options):
     return snugfit.convert(*paths, progress=False, **options)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     bits=st.sampled_from([2, 3, 4, 8]),
@@ -120,6 +121,7 @@ def test_split_phi3_layers_are_fused_exactly_unless_their_orders_differ(tmp_path
     torch.testing.assert_close(weights_of(out), weights_of(source), rtol=0, atol=0.002 if shuffled else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "format", "group_size"),
     [
@@ -150,6 +152,7 @@ def test_compress_refuses_what_the_target_would_not_load(tmp_path, out, fails_be
         snugfit.compress(make_model(tmp_path / "source", family), out, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["W4A16", "W8A16"])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_gguf_holds_the_same_weights_as_the_gguf_library_and_transformers_read_them(tmp_path, family, scheme):

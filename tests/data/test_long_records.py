@@ -106,6 +106,7 @@ HUGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HUGE)
 def test_a_record_beyond_the_spare_memory_is_refused_within_it(tmp_path, monkeypatch, peak, name):
     path = tmp_path / name

@@ -74,6 +74,7 @@ def logits_on(folder, tp_size=1, pp_size=1, dtype="float32", inputs=None):
         return model.logits(**inputs) if inputs else model.logits(IDS)
 
 
+@pytest.mark.slow
 def test_every_format_gives_the_same_logits_on_one_two_and_three_ranks(case, in_threads):
     expected = logits_on(case["folder"], inputs=case["inputs"])
     for tp_size in (2, 3):
@@ -81,6 +82,7 @@ def test_every_format_gives_the_same_logits_on_one_two_and_three_ranks(case, in_
         assert relative_error(logits, expected) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*FAMILIES, *MOE_FAMILIES])
 def test_every_family_gives_stock_logits_when_sharded_both_ways(tmp_path, family, in_threads):
     folder = make_model(tmp_path, family, **(FAMILIES | MOE_FAMILIES)[family])
@@ -89,6 +91,7 @@ def test_every_family_gives_stock_logits_when_sharded_both_ways(tmp_path, family
     assert relative_error(logits_on(folder, tp_size=2, pp_size=2), expected) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_three_groups_are_sharded_two_and_one_on_the_fast_path_too(tmp_path, in_threads, shuffled):
     folder = make_model(tmp_path, intermediate_size=384)
@@ -100,6 +103,7 @@ def test_three_groups_are_sharded_two_and_one_on_the_fast_path_too(tmp_path, in_
         assert model._engine.runner.shard_plan.intermediate == range(256)
 
 
+@pytest.mark.slow
 def test_any_slice_of_any_format_has_the_values_of_the_whole(case):
     checkpoint = Checkpoint(case["folder"])
     entry = next(entry for name, entry in Catalog(checkpoint).entries.items() if "o_proj.weight" in name)
@@ -145,6 +149,7 @@ def test_images_and_overflows_cross_ranks(tmp_path, image, in_threads):
         model.generate("Hi")
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_gives_an_error_and_leaves_no_process(compressed):
     expected = snugfit.load(compressed, dtype="float32").generate("Hi", max_tokens=9).token_ids
     before = set(psutil.Process().children())
@@ -162,6 +167,7 @@ def test_a_rank_that_dies_gives_an_error_and_leaves_no_process(compressed):
     assert not any(worker.is_running() for worker in workers)
 
 
+@pytest.mark.slow
 def test_torchrun_starts_the_ranks_and_only_the_first_answers(compressed):
     expected = snugfit.load(compressed, dtype="float32").chat([{"role": "user", "content": "Hi"}], max_tokens=9)
     torchrun = [

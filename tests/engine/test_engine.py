@@ -32,11 +32,11 @@ def model(compressed):
 def assert_no_page_is_lost(scheduler, sequences):
     pool = scheduler.pool
     used_pages = {page for sequence in sequences for page in sequence.pages}  # a cached prefix is shared
-    assert sorted([*pool.free_pages, *pool.evictable_pages, *used_pages]) == list(range(pool.size))
+    assert sorted([*pool.free_pages, *pool.evictable_pages, *used_pages]) == list(range(pool.num_pages))
 
     sliding_pool = scheduler.sliding_pool
     used_sliding_pages = [page for sequence in sequences for page in sequence.sliding_pages]
-    assert sorted(sliding_pool.free_pages + used_sliding_pages) == list(range(sliding_pool.size))
+    assert sorted(sliding_pool.free_pages + used_sliding_pages) == list(range(sliding_pool.num_pages))
 
 
 def write_and_read_kv_cache(kv_cache, sequence, scheduled):

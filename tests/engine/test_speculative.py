@@ -20,6 +20,7 @@ def generate_and_count_steps(model, **options):
     return [answer.token_ids for answer in answers], step.call_count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_k": 3, "seed": 1, "repetition_penalty": 1.1}])
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
 def test_draft_tokens_change_no_token(llama, compressed, sampling, dtype):
@@ -69,6 +70,7 @@ def test_the_longest_match_gives_the_draft_tokens(tokens, draft_tokens):
     assert ngram_lookup(tokens, 3) == draft_tokens
 
 
+@pytest.mark.slow
 def test_bench_reports_each_speed_within_its_range(cli, compressed):
     flags = ["--prompt-tokens", 40, "--decode-tokens", 5, "--max-num-seqs", 3]
     speed = json.loads(cli("bench", compressed, *flags, "--json").out)

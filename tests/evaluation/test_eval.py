@@ -58,6 +58,7 @@ def test_a_standard_error_counts_windows_and_not_tokens():
     assert TokenMetric([[1.0, 2.0], []]).stderr is None
 
 
+@pytest.mark.slow
 def test_activations_are_rounded_as_verification_rounds_them(llama, out, data):
     snugfit.compress(llama, out, scheme="NVFP4", data=data, **QUICK)
     verified = snugfit.verify(out, against=llama, progress=False).kl
@@ -136,12 +137,14 @@ def test_the_back_end_answers_and_scores_as_lm_evals_own(tmp_path, caplog):
     assert ours.loglikelihood_rolling(requests) == pytest.approx(theirs.loglikelihood_rolling(requests), abs=1e-2)
 
 
+@pytest.mark.slow
 def test_tasks_outside_a_git_repository_print_no_error(llama, tmp_path, monkeypatch, capfd):
     local_gsm8k(tmp_path, monkeypatch)
     snugfit.eval(llama, tasks="gsm8k", limit=1, progress=False)
     assert "fatal" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"num_fewshot": None, "apply_chat_template": False}, {"num_fewshot": 2, "apply_chat_template": True}],
@@ -177,6 +180,7 @@ def test_tasks_are_asked_and_scored_as_simple_evaluate_does(llama, tmp_path, mon
         assert actual[key] == expected[key]
 
 
+@pytest.mark.slow
 def test_tasks_give_the_fraction_kept_and_lm_evals_command_knows_snugfit(llama, compressed, tmp_path, cli, monkeypatch):
     local_gsm8k(tmp_path, monkeypatch)
     task = {

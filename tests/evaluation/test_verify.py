@@ -43,6 +43,7 @@ def test_a_model_is_at_no_distance_from_itself(llama, tmp_path):
     assert (verdict.passed, verdict.tokens, verdict.kl, verdict.top1) == (True, 10, 0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", LAYERS)
 def test_one_scale_tensor_times_8_fails_and_its_layer_alone_is_named(unrecorded, llama, layer):
     edit_tensors(unrecorded, lambda tensors: tensors[f"model.layers.1.{layer}.weight_scale"].mul_(8))
@@ -90,6 +91,7 @@ def test_a_nan_is_named_and_the_verdict_is_still_json(unrecorded, llama, cli):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "part"), [("FP8_DYNAMIC", "weight"), ("NVFP4A16", "weight_scale")])
 def test_a_nan_of_one_byte_is_named_and_not_converted(llama, tmp_path, out, cli, scheme, part):
     folder = tmp_path / "spoiled"

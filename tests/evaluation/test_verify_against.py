@@ -76,6 +76,7 @@ def write_template(text):
     return lambda folder: (folder / "chat_template.jinja").write_text(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "named"),
     [
@@ -115,6 +116,7 @@ def test_what_other_quantizers_change_and_no_answer_depends_on_passes(copy, llam
     assert verdict.passed and len(verdict.warnings) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "added",
     [
@@ -183,6 +185,7 @@ def test_the_generation_defaults_are_those_of_transformers():
     assert differing == {"use_cache", "output_scores"}  # which are never compared
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "name", "spoil"),
     [
@@ -226,6 +229,7 @@ def test_a_float_vision_encoder_and_the_image_settings_are_judged(tmp_path, out)
     assert "fc1.weight differs" in found and "image_mean is [0.0, 0.0, 0.0]" in found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layers"),
     [
@@ -273,6 +277,7 @@ def test_scales_folded_into_experts_must_reach_their_router(tmp_path, folds_rout
         assert found.startswith("model.layers.1.mlp.gate is off by")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma2-ct-fp8-static", "mixtral-awq-sharded", "qwen2-awq", "llava-gptq-4bit"])
 def test_other_tools_sound_checkpoints_pass(shared, name):
     folder = shared / "checkpoints"
@@ -354,6 +359,7 @@ def test_greedy_answers_that_loop_fail_though_the_kl_is_small(tmp_path, monkeypa
     assert sound.passed and [answer["text"] for answer in sound.answers] == ["abc"] * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "context", "asked", "warning"),
     [

@@ -37,6 +37,7 @@ def assert_runs_like(folder, floats):
     return expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize("group", [32, 128, -1])
 @pytest.mark.parametrize(("sym", "shuffled"), [(True, False), (True, True), (False, False), (False, True)])

@@ -3,11 +3,14 @@
 import json
 import shlex
 
+import pytest
+
 import snugfit
 from tests.helpers.foreign import assert_same_weights, weights_of
 from tests.helpers.tiny import relative_error, stock
 
 
+@pytest.mark.slow
 def test_it_gives_its_expected_logits_and_passes(case):
     def error_in(dtype):
         logits = snugfit.load(case["folder"], dtype=dtype).logits(**case["inputs"])
@@ -21,6 +24,7 @@ def test_it_gives_its_expected_logits_and_passes(case):
     assert snugfit.verify(case["folder"], against=case["original"], progress=False).problems == []
 
 
+@pytest.mark.slow
 def test_inspect_counts_it_and_each_command_that_it_offers_works(case, cli, tmp_path):
     found = snugfit.inspect(case["folder"])
     assert (found.problems, found.parameters) == ([], snugfit.inspect(case["original"]).parameters)

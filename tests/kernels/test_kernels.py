@@ -49,6 +49,7 @@ def native_and_reference(isa, weight, bias, x):
     return layer(x), ReferenceKernels(torch.float32).linear(weight, bias)(x)
 
 
+@pytest.mark.slow
 @every_isa
 @given(
     bits=st.integers(2, 8),
@@ -68,6 +69,7 @@ def test_linear_equals_the_reference_on_odd_shapes(isa, bits, zeros, rows, group
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=scale * 2**bits * 0.01)
 
 
+@pytest.mark.slow
 @every_isa
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("tokens", [1, 5, 75])
@@ -83,6 +85,7 @@ def test_every_kind_of_weight_runs_natively_on_its_unpacked_values(isa, kind, to
     assert relative_error(unpacked, weight.dequantize()) < (0.007 if kind.startswith(("nf4", "fp8")) else 1e-6)
 
 
+@pytest.mark.slow
 @every_isa
 @pytest.mark.parametrize("family", [*MOE_FAMILIES, "granite"])
 def test_native_experts_give_what_they_give_one_by_one(isa, family, tmp_path, monkeypatch):
@@ -130,6 +133,7 @@ def test_non_finite_activations_reach_their_own_row_and_no_other(isa, bad):
     assert not actual[2].any()
 
 
+@pytest.mark.slow
 @every_isa
 @given(
     kv_heads=st.integers(1, 3),
@@ -213,6 +217,7 @@ def test_python_and_native_code_agree_on_their_sizes():
     assert ACTIVATION_GROUP_SIZE == _native.RUN_SIZE
 
 
+@pytest.mark.slow
 def test_the_instruction_set_can_be_chosen_and_a_wrong_one_is_refused(compressed, monkeypatch):
     assert snugfit.load(compressed, device="cpu").kernels == instruction_sets()[0]
     monkeypatch.setenv("SNUGFIT_ISA", "Portable")

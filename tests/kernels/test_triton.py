@@ -50,6 +50,7 @@ def run_without_interpreter(module):
     return subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, text=True, capture_output=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_matmul_equals_the_reference(kind):
     for tokens, columns in SIZES:
@@ -95,6 +96,7 @@ def test_running_out_of_memory_does_not_mark_a_kernel_as_bad():
     assert kernels.checked(("matmul",), fast=lambda: result, slow=lambda: expected) is result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3_text", "deepseek_v2", "qwen3_moe", "phi3"])
 def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkeypatch, caplog, family):
     replays = []
@@ -136,6 +138,7 @@ def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkey
     assert not is_kernel_failure(caplog.text)
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm_90():
     process = run_without_interpreter("tests.kernels.compile_ahead")
     assert process.returncode == 0, process.stderr

@@ -16,6 +16,7 @@ from tests.helpers.tiny import QUICK, edit_json, relative_error, stock
 from tests.helpers.vision import TILES, ask, original_llava
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"image_aspect_ratio": "pad"}, {"projector": "linear"}, TILES])
 def test_the_original_layout_answers_as_stock_transformers_does_once_converted(tmp_path, out, image, cli, settings):
     source = original_llava(tmp_path / "llava", **settings)

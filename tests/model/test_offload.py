@@ -31,6 +31,7 @@ def held_weights(model):
     return [weight for block in blocks for weight in placed._weights_of(block.module)]
 
 
+@pytest.mark.slow
 def test_every_format_gives_the_same_logits_on_every_device_and_stays_packed(case, monkeypatch):
     def run(**options):
         with snugfit.load(case["folder"], **options) as model:
@@ -58,6 +59,7 @@ def test_every_format_gives_the_same_logits_on_every_device_and_stays_packed(cas
             assert relative_error(logits, exact) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_plan_counts_the_bytes_that_the_blocks_hold(case):
     model = snugfit.load(case["folder"], device="cpu")
     costs = model._engine.runner.device_map.costs
@@ -66,6 +68,7 @@ def test_the_plan_counts_the_bytes_that_the_blocks_hold(case):
     assert 0.99 < planned / held < 1.06  # the plan counts biases too
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("min_tokens", [1, math.inf])
 @pytest.mark.parametrize("family", ["llama", "phi3", "gemma3_text", "deepseek_v2", "granitemoe"])
 def test_offloaded_layers_give_one_answer_whether_prefetched_or_computed_where_they_lie(
@@ -93,6 +96,7 @@ def test_offloaded_layers_give_one_answer_whether_prefetched_or_computed_where_t
     assert errors.max() < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [{}, TILES])
 def test_an_image_gets_the_same_answer_on_the_second_gpu_and_across_two(tmp_path, image, monkeypatch, config):
     source = original_llava(tmp_path / "llava", **config)
@@ -139,6 +143,7 @@ def test_loading_fails_when_any_one_move_is_taken_out(tmp_path, monkeypatch, cal
         snugfit.load(source, dtype="float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mistral", "qwen2", "gemma2", "gemma3_text"])
 def test_sliding_layers_reuse_their_pages_and_lose_nothing(tmp_path, family):
     folder = make_model(tmp_path, family, **FAMILIES[family] | {"sliding_window": 40})

@@ -17,6 +17,7 @@ def sentences_with(plan, words):
     return [sentence for sentence in plan.slow_paths if words in sentence]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "config", "options", "reason"),
     [

@@ -199,6 +199,7 @@ def test_the_prefix_cache_knows_images_and_salts_apart(llava):
     assert ask("red", "blue", extra_body={"cache_salt": "mine"}) == (0, pytest.approx(blue, abs=1e-5))
 
 
+@pytest.mark.slow
 def test_a_full_batch_in_a_full_cache_answers_as_each_does_alone(tmp_path):
     asked = []
     for n in range(12):

@@ -201,6 +201,7 @@ def test_health_fails_once_the_engine_has_died(compressed):
         assert requests.get(f"{api.url}/health").status_code == api.post(CHAT, messages=HI).status_code == 503
 
 
+@pytest.mark.slow
 def test_requests_made_from_the_description_give_no_server_error(api):
     statuses = Counter()
     schema = schemathesis.openapi.from_url(f"{api.url}/openapi.json")

@@ -55,6 +55,7 @@ def test_the_official_client_shows_a_compressed_smolvlm_images(out):
         assert tokens.json()["tokens"] == list(expected["input_ids"][0])
 
 
+@pytest.mark.slow
 def test_sigterm_lets_an_open_answer_end(compressed):
     flags = ["--server-port", 0, "--model-name", "m", "--session-len", 1000]
     flags += ["--chat-template", "{{ messages[0].content }}"]
@@ -66,6 +67,7 @@ def test_sigterm_lets_an_open_answer_end(compressed):
         assert (usage.prompt_tokens, usage.completion_tokens, api.process.wait(60)) == (3, 8 * 997, 0)
 
 
+@pytest.mark.slow
 def test_two_ranks_answer_as_one_and_health_fails_when_one_dies(compressed):
     expected = snugfit.load(compressed, dtype="float32").generate("abc", max_tokens=16)
     with as_process(compressed, *ON_ANY_PORT, "-tp", 2, "--dtype", "float32") as api:

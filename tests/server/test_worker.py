@@ -19,6 +19,7 @@ def chunks(worker, **body):
     return [json.loads(chunk) for chunk in response.iter_lines(delimiter=b"\0") if chunk]
 
 
+@pytest.mark.slow
 def test_a_worker_registers_and_streams_all_the_text_so_far(tmp_path):
     model = original_llava(tmp_path / "llava-v1.5-tiny")
     image = Image.new("RGB", (30, 20), "red")
