@@ -188,3 +188,10 @@ def test_torchrun_starts_the_ranks_and_only_the_first_answers(compressed):
     )
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["token_ids"] == expected.token_ids, done.stderr
+
+
+def test_a_slow_path_that_a_worker_finds_reaches_the_plan(compressed, in_threads, monkeypatch):
+    monkeypatch.setattr("snugfit.model.fused._TOLERANCE", -1)
+    with snugfit.load(compressed, pipeline_parallel_size=2) as model:
+        blocks = [sentence.split()[0] for sentence in model.plan.slow_paths]
+    assert blocks == ["model.layers.0", "model.layers.1"]

@@ -11,6 +11,7 @@ from snugfit.utils.units import format_size
 _MARKS = {"weights": "█", "vision": "▓", "cache": "▒", "scratch": "░"}
 _BAR_WIDTH = 40
 _INDENT = " " * 8
+_PART_LABELS = {"tower": "vision encoder"}
 
 EXAMPLES = """
 snugfit plan MODEL --scheme W4A16 --gpu-memory 12
@@ -72,9 +73,10 @@ def _show_device(device: dict[str, Any]) -> None:
     if total:
         legend = [f"{_MARKS[name]} {name} {format_size(size)}" for name, size in sizes.items() if size]
         show(_INDENT + "  ".join(legend))
-    contents = device["parts"]
-    if device["blocks"]:
-        contents = [f"{len(device['blocks'])} blocks", *contents]
+    contents = [_PART_LABELS.get(part, part) for part in device["parts"]]
+    num_blocks = len(device["blocks"])
+    if num_blocks:
+        contents.insert(0, "1 block" if num_blocks == 1 else f"{num_blocks} blocks")
     if contents:
         show(_INDENT + ", ".join(contents))
 

@@ -157,6 +157,7 @@ class Settings:
         min_draft_tokens = 1 if self.draft_model else 0
         if not min_draft_tokens <= num_draft_tokens <= _MAX_DRAFT_TOKENS:
             raise InputError(f"--speculate {self.speculate}: give 1 to {_MAX_DRAFT_TOKENS} tokens.")
+        require_min(0, speculate=self.speculate)
         max_num_seqs = self.max_num_seqs or DEFAULT_NUM_SEQS
         return SchedulerConfig(
             max_num_seqs=max_num_seqs,

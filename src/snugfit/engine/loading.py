@@ -20,15 +20,14 @@ from snugfit.engine.memory_budget import choose_placement, limit_gpu_memory, mea
 from snugfit.engine.model_runner import ModelRunner
 from snugfit.engine.ranks import all_or_none, start_ranks
 from snugfit.model.devices import limit_threads_to_quota
-from snugfit.planner.budgets import CPU, DISK, Budget
-from snugfit.planner.device_map import DeviceMap
-from snugfit.planner.inventory import HEAD, built_inventory
+from snugfit.planner.budgets import CPU, Budget
+from snugfit.planner.inventory import built_inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan, shortage
-from snugfit.planner.slow_paths import slow_paths_of
+from snugfit.planner.slow_paths import DRAFT_PREFIX
 from snugfit.utils.errors import DoesNotFitError, InputError
 from snugfit.utils.machine import keep_heap_small
-from snugfit.utils.slow_path_log import SlowPathLog
+from snugfit.utils.slow_path_log import SlowPathLog, print_slow_paths_of_worker
 
 
 @dataclass(frozen=True)
@@ -47,12 +46,16 @@ def load_engine(model: str | os.PathLike[str], config: EngineConfig) -> LoadedEn
         rank_info = start_ranks(meta_model.checkpoint.folder, config, exit_stack)
         runner, plan = load_rank(meta_model, config, rank_info, exit_stack)
         if rank_info.group.rank != 0:
+            print_slow_paths_of_worker(rank_info.group.rank)
             worker_loop(runner)
             raise SystemExit(0)
 
         draft = None
-        if config.draft_model:
-            draft = _load_draft(config.draft_model, runner.device_map, runner.slow_paths, exit_stack)
+        draft_placement = runner.placement.draft
+        if config.draft_model and draft_placement:
+            draft_model = open_meta_model(config.draft_model)
+            slow_paths = SlowPathLog(plan.slow_paths, DRAFT_PREFIX)
+            draft = ModelRunner(draft_model, draft_placement, ProcessGroup(), exit_stack, slow_paths)
         engine = Engine(runner, config, draft)
         engine.warm_up()
         return LoadedEngine(engine, config, plan, exit_stack.pop_all())
@@ -88,13 +91,19 @@ def load_rank(
     if group.rank == 0:
         note_unneeded_flags(config, has_gpu=bool(budget.gpus), is_quantized=meta_model.is_quantized)
         warn_about_checkpoint(meta_model, config.model)
-        warn_about_plan(plan, inventory.spec, placement.config.cache)
+        warn_about_plan(plan, inventory.spec, config.cache)
 
     if config.device.gpu_memory or config.device.gpu_memory_utilization:
         limit_gpu_memory(budget, exit_stack)
     first_device = next(iter(budget.gpus), CPU)
     group.connect(torch.device(first_device))
-    runner = _load_runner(meta_model, placement, rank_info, exit_stack, SlowPathLog(plan.slow_paths))
+    slow_paths = SlowPathLog(plan.slow_paths)
+    runner = _load_runner(meta_model, placement, rank_info, exit_stack, slow_paths)
+
+    # A rank may have found more as it loaded its blocks.
+    for sentences in group.all_gather_object(slow_paths.sentences):
+        for sentence in sentences:
+            slow_paths.report(sentence)
     return runner, plan
 
 
@@ -107,18 +116,3 @@ def _load_runner(
     driver = all_or_none(group, lambda: Driver(meta_model, placement, rank_info, exit_stack, slow_paths))
     exit_stack.callback(driver.stop_workers)  # not sooner: only now do the workers enter their loop
     return driver
-
-
-def _load_draft(name: str, target_map: DeviceMap, slow_paths: SlowPathLog, exit_stack: ExitStack) -> ModelRunner | None:
-    """Loads the whole draft model on the device that computes the target's head."""
-    costs = target_map.costs.draft
-    if not costs:
-        return None
-    device = target_map.devices[HEAD]
-    if device == DISK:
-        device = CPU
-    device_map = DeviceMap(costs, target_map.budget, dict.fromkeys(costs.parts, device))
-    placement = Placement(costs.config, [device_map])
-    for sentence in slow_paths_of(placement):
-        slow_paths.report(f"In the draft model: {sentence}")
-    return ModelRunner(open_meta_model(name), placement, ProcessGroup(), exit_stack, slow_paths)

@@ -43,6 +43,7 @@ class ModelRunner:
         self.meta_model = meta_model
         self.group = group
         self.slow_paths = slow_paths or SlowPathLog()
+        self.placement = placement
         self.device_map = placement.ranks[group.rank]
 
         costs = self.device_map.costs

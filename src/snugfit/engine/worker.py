@@ -12,6 +12,7 @@ from snugfit.distributed.launch import join_parent
 from snugfit.engine.driver import worker_loop
 from snugfit.engine.loading import load_rank, open_meta_model
 from snugfit.utils.errors import SnugfitError
+from snugfit.utils.slow_path_log import print_slow_paths_of_worker
 
 
 def main() -> int:
@@ -23,6 +24,7 @@ def main() -> int:
             meta_model = open_meta_model(worker_args["model"])
             config = EngineConfig.from_dict(worker_args["config"])
             runner, _ = load_rank(meta_model, config, rank_info, exit_stack)
+            print_slow_paths_of_worker(rank_info.group.rank)
             worker_loop(runner)
     except SnugfitError:  # the driver reports these
         return 1

@@ -64,8 +64,8 @@ class PlacedModel:
         self.meta_model = meta_model
         self.device_map = device_map
         self.costs = device_map.costs
-        self.dtype = DTYPES.get(config.model.dtype or "")  # None is the fast path
-        self.loader = cache(self._make_loader)  # one for each device
+        self.dtype = DTYPES[config.model.dtype] if config.model.dtype else None  # None is the fast path
+        self._loader_on = cache(self._make_loader)  # one for each device
 
         self.disk = None
         if DISK in device_map.devices.values():
@@ -73,7 +73,7 @@ class PlacedModel:
             self.disk = DiskStore(config.device.disk_folder, capacity, exit_stack)
         self.prefetcher = None
         if device_map.prefetch_gpu:
-            gpu_loader = self.loader(device_map.prefetch_gpu)
+            gpu_loader = self._loader_on(device_map.prefetch_gpu)
             self.prefetcher = Prefetcher(gpu_loader.kernels, gpu_loader.device, gpu_loader.dtype)
             exit_stack.enter_context(self.prefetcher.executor)
 
@@ -96,7 +96,7 @@ class PlacedModel:
         return_freed_memory()
 
     def _loader_of(self, part: int | str) -> ResidentLoader:
-        return self.loader(self.device_map.devices[part])
+        return self._loader_on(self.device_map.devices[part])
 
     def _make_loader(self, device_name: str) -> ResidentLoader:
         on_host = device_name in (CPU, DISK)

@@ -7,10 +7,10 @@ from itertools import accumulate, pairwise
 
 from snugfit.config.engine_config import EngineConfig
 from snugfit.planner.assignment import assign_devices
-from snugfit.planner.budgets import CPU, Budget
+from snugfit.planner.budgets import CPU, DISK, Budget
 from snugfit.planner.costs import Costs, KVCacheSize
 from snugfit.planner.device_map import DeviceMap
-from snugfit.planner.inventory import Inventory, inventory_of
+from snugfit.planner.inventory import HEAD, Inventory, inventory_of
 from snugfit.planner.sharding import ShardPlan, plan_shards
 from snugfit.utils.errors import InputError
 
@@ -37,6 +37,18 @@ class Placement:
     @property
     def cache_size(self) -> KVCacheSize:
         return self.ranks[0].costs.cache_size
+
+    @property
+    def draft(self) -> "Placement | None":
+        """The draft model lies whole on the device that computes the target's head."""
+        target = self.ranks[0]
+        costs = target.costs.draft
+        if not costs:
+            return None
+        device = target.devices[HEAD]
+        if device == DISK:
+            device = CPU
+        return Placement(costs.config, [DeviceMap(costs, target.budget, dict.fromkeys(costs.parts, device))])
 
 
 @dataclass(frozen=True)

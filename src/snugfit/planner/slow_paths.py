@@ -11,6 +11,8 @@ from snugfit.planner.budgets import CPU, DISK
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.planner import Placement
 
+DRAFT_PREFIX = "In the draft model: "
+
 
 @dataclass(frozen=True)
 class BlockObstacles:
@@ -75,6 +77,10 @@ def slow_paths_of(placement: Placement) -> list[str]:
     reason = placement.ranks[0].costs.prefix_caching_obstacle
     if reason and placement.config.cache.enable_prefix_caching:
         sentences.append(f"Prefix caching is off: {reason}.")
+    draft = placement.draft
+    if draft:
+        for sentence in [*_slow_blocks(draft), *_slow_layers(draft)]:
+            sentences.append(DRAFT_PREFIX + sentence)
     return sentences
 
 
@@ -100,7 +106,10 @@ def _slow_blocks(placement: Placement) -> Iterator[str]:
 def _slow_layers(placement: Placement) -> Iterator[str]:
     if placement.config.model.dtype or not _block_devices(placement) & {CPU, DISK}:
         return
-    for scheme in sorted(placement.ranks[0].costs.inventory.schemes, key=str):
+    schemes = placement.ranks[0].costs.inventory.schemes
+    if schemes and any(device_map.prefetch_gpu for device_map in placement.ranks):
+        yield "In prefill, offloaded layers take the reference path on the GPU: they are packed for the CPU."
+    for scheme in sorted(schemes, key=str):
         if scheme.kind != "float" and not has_native_kernel(scheme):
             yield (
                 f"Layers of {scheme} take the reference path: "

@@ -119,7 +119,9 @@ def _cholesky_in_place(matrix: Tensor, diagonal: Tensor) -> bool:
 
         # The panel [end, block] is these columns down to the diagonal, less what U's later columns account for.
         below_diagonal = matrix[block, block].tril(-1)
-        panel = torch.cat([matrix[block, :start].T, below_diagonal + below_diagonal.T + diagonal[block].diag()])
+        diagonal_block = below_diagonal + below_diagonal.T + diagonal[block].diag()
+        above_block = matrix[block, :start].T  # by symmetry, from the lower triangle
+        panel = torch.cat([above_block, diagonal_block])
         later_columns = matrix[:end, end:]
         panel.addmm_(later_columns, later_columns[block].T, alpha=-1)
 

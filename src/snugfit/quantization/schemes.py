@@ -28,4 +28,6 @@ def grid_of(scheme: Scheme, columns: int, peak: float = 0.0, positive_scales: bo
         return Float8Grid(group_size, scale_dtype, block_rows=scheme.block_rows, peak=peak)
     if scheme.kind == "nvfp4":
         return Nvfp4Grid(peak)
-    return Mxfp4Grid()
+    if scheme.kind == "mxfp4":
+        return Mxfp4Grid()
+    raise ValueError(f"there is no grid for {scheme.kind} weights")

@@ -80,7 +80,9 @@ class PanelWeight(Weight):
         if self.extra == Extra.HALVES:
             scales = torch.cat([scales, extras[0]], 3).repeat_interleave(_QUADS_PER_RUN // 2, 3)
 
-        rows = values.mul_(scales).movedim(-2, 1).flatten(2).flatten(0, 1)[: self.shape[0]]
+        values.mul_(scales)
+        by_panel = values.movedim(-2, 1).flatten(2)  # [panels, PANEL_ROWS, padded columns]
+        rows = by_panel.flatten(0, 1)[: self.shape[0]]
         columns = slice(self.columns) if self.order is None else self.order.argsort()[: self.columns]
         rows = rows[:, columns]
         return rows.mul_(self.multipliers[:, None]).to(dtype)

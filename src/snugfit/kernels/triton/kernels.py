@@ -49,7 +49,12 @@ class TritonKernels(reference.ReferenceKernels):
         return all(self.passed.values())
 
     def pack(self, weight: Weight) -> Weight:
-        return arranged(super().pack(weight))
+        packed = arranged(super().pack(weight))
+        if not isinstance(packed, DenseWeight) and operand_of(packed) is None:
+            self.slow_paths.report(
+                f"Layers of shape {packed.shape} take the reference path: no Triton kernel reads them."
+            )
+        return packed
 
     def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
         return TritonLinear(weight, bias, self)
@@ -99,6 +104,7 @@ class TritonKernels(reference.ReferenceKernels):
         if not others:
             return first
         if not all(isinstance(layer, TritonLinear) and first.can_merge(layer) for layer in layers):
+            self.slow_paths.report("Some layers that read one input are launched separately: they cannot be merged.")
             return lambda x: torch.cat([layer(x) for layer in layers], -1)
 
         bias = None if first.bias is None else torch.cat([layer.bias for layer in layers])
@@ -147,8 +153,6 @@ class TritonLinear(reference.Linear):
         self.kernels = kernels
         self.label = f"{type(weight).__name__} of {weight.shape}"
         self.set_weight(weight)
-        if self.operand is None and not isinstance(weight, DenseWeight):
-            kernels.slow_paths.report(f"The reference path runs {self.label}: no Triton kernel takes that weight.")
 
     def set_weight(self, weight: Weight) -> None:
         self.stored = weight

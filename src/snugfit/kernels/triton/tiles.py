@@ -195,7 +195,9 @@ def dequantize_tile(
         MAX_POWER: tl.constexpr = 2.0**127 if dtype == tl.bfloat16 else 2.0**15
         UNIT: tl.constexpr = 2.0**-6 if dtype == tl.bfloat16 else 2.0**-9  # the smallest subnormal times MAX_POWER
         pairs = _load_words(codes, n, start // 2 + tl.arange(0, BLOCK_K // 2), LAYOUT, BLOCK_K, WORD_BITS)
-        pairs = (pairs * 0x1001 + 0x100) & 0x000F000F  # the idle bit keeps the compiler from taking the halves apart
+        # The byte 0xAB becomes 0xAB0AB and then 0x000A000B: one code in each half of the word.
+        # The mask drops the added bit again. It only keeps the compiler from taking the halves apart.
+        pairs = (pairs * 0x1001 + 0x100) & 0x000F000F
         values = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(dtype, bitcast=True)
         values = tl.fma(values, tl.full(values.shape, MAX_POWER, dtype), _per_column((zero * -UNIT).to(dtype), RUN))
         values *= _per_column((scale / UNIT).to(dtype), RUN)
