@@ -117,6 +117,7 @@ def test_a_float32_router_is_not_rounded(tmp_path):
         assert torch.equal(router.weight, tensors_of(source)["model.layers.1.mlp.gate.weight"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "part"), [("FP8_DYNAMIC", "weight"), ("NVFP4A16", "weight_scale")])
 def test_a_nan_in_fp8_is_refused_on_every_path(llama, out, tmp_path, scheme, part):
     snugfit.compress(llama, out, **ROUNDED | {"scheme": scheme})
@@ -155,6 +156,7 @@ def test_a_layerwise_run_gives_transformers_logits(tmp_path, family):
     assert relative_error(layerwise.logits(hidden), expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_wrong_layerwise_run_fails_the_verification(tmp_path, monkeypatch):
     source = make_model(tmp_path, "gemma4_text", **GEMMA4)
     assert snugfit.verify(source, against=source, progress=False).passed

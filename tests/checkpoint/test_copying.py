@@ -155,6 +155,7 @@ def test_files_that_are_asked_for_are_fetched_from_the_hub(hub, out, command):
     assert "demo.mp4" not in hub.sent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_no_path_of_the_trainers_machine_is_published(source, out, command):
     edit_json(source / "config.json", _name_or_path="runs/ann", a_config={"data_dir": "C:\\ann", "model_name": "a/b"})

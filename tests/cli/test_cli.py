@@ -24,6 +24,7 @@ def test_help_needs_no_torch():
     assert "--group-size" in result.stdout and "snugfit.cli" in result.stderr and "torch" not in result.stderr
 
 
+@pytest.mark.slow
 def test_each_command_prints_one_json_object_with_its_keys(cli, llama, out):
     done = cli(
         "compress", llama, out, "--scheme", "w8a16", "--group_size=64", "--samples", 4, "--seq_len", 80, "--json"

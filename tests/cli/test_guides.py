@@ -115,7 +115,7 @@ def test_a_llava_worker_spans_two_gpus(run_guide, tmp_path, monkeypatch):
     with mock_host(controller) as host:
         variables = {"MODEL": model, "CONTROLLER": f"http://{host}"}
         plan, status = run_guide("llava-34b-worker.md", gpus=2, until=lambda: controller.workers, **variables)
-    assert plan.count("1 blocks") == 2 and status["model_names"] == [model.name]
+    assert plan.count("1 block,") == 2 and status["model_names"] == [model.name]
 
 
 @pytest.mark.slow

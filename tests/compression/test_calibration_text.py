@@ -31,6 +31,7 @@ def numbered(first, count):
     return "".join(f"{number:05}" for number in range(first, first + count))
 
 
+@pytest.mark.slow
 def test_the_order_of_samples_does_not_matter_and_none_is_padded(llama, tmp_path):
     samples = ["a" * 6, "the quick brown fox jumps over the dog.", "x y z 123456"]  # 7, 40 and 13 tokens
     results = []

@@ -32,6 +32,7 @@ def assert_stock_agrees(out):
     assert relative_error(snugfit.load(out, dtype="float32").logits(IDS), stock_logits(out, IDS)) < 1e-4
 
 
+@pytest.mark.slow
 def test_calibration_beats_rounding_and_the_report_counts_the_files(llama, out, tmp_path):
     report = snugfit.compress(llama, out, samples=16, seq_len=128, progress=False)
     assert report.kl < 0.8 * snugfit.compress(llama, tmp_path / "rtn", **RTN).kl
@@ -40,6 +41,7 @@ def test_calibration_beats_rounding_and_the_report_counts_the_files(llama, out, 
     assert (report.calibration_tokens, report.fallbacks) == (16 * 128, {})
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_bytes(llama, compressed, out):
     snugfit.compress(llama, out, group_size=32, **QUICK)
     assert files_of(out)["model.safetensors"] == files_of(compressed)["model.safetensors"]
@@ -47,6 +49,7 @@ def test_the_same_seed_gives_the_same_bytes(llama, compressed, out):
     assert files_of(out)["model.safetensors"] != files_of(compressed)["model.safetensors"]
 
 
+@pytest.mark.slow
 def test_all_that_is_not_quantized_arrives_unchanged(tmp_path, out, caplog):
     source = make_model(tmp_path / "source", "gemma3")
     (source / "notes").mkdir()
@@ -84,6 +87,7 @@ def test_a_link_that_leaves_the_folder_is_not_followed(source, out, tmp_path, fa
         snugfit.compress(source, out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize_embedding", [False, True])
 def test_tied_embeddings_are_stored_once(tmp_path, out, caplog, quantize_embedding):
     source = make_model(tmp_path / "tied", tie_word_embeddings=True)
@@ -105,6 +109,7 @@ def test_a_group_size_that_does_not_divide_steps_down(tmp_path, out, caplog):
     assert_stock_agrees(out)
 
 
+@pytest.mark.slow
 def test_rows_that_no_group_divides_stay_in_float_or_take_one_scale(tmp_path, out, caplog):
     source = make_model(tmp_path / "source", intermediate_size=200)
     down = "model.layers.0.mlp.down_proj.weight"

@@ -79,6 +79,7 @@ def odd(tmp_path, monkeypatch):
     return folder, model
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_custom_code_runs_only_with_the_flag_and_is_calibrated_without_tracing(odd, out, data, tmp_path, cli):
     source, model = odd

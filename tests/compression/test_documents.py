@@ -14,6 +14,7 @@ SOURCE_CARD = "---\nlicense: apache-2.0\nlanguage:\n- no\nmodel-index: [{name: x
 MARKUP = "<img src=x onerror=alert(1)>`|"
 
 
+@pytest.mark.slow
 def test_the_card_has_the_licence_the_loss_and_a_command_that_repeats_the_bytes(source, out, data, cli, monkeypatch):
     (source / "README.md").write_text(SOURCE_CARD)
     options = {"scheme": "W4A16_ASYM", "ignore": ["re:.*0.mlp.*", "o_proj"], "engine": "vllm", "seed": 3}

@@ -105,6 +105,7 @@ def test_granites_experts_stay_stacked_if_they_stay_in_float(tmp_path, out, data
         snugfit.compress(source, tmp_path / "pruned", **pruned)
 
 
+@pytest.mark.slow
 def test_a_partial_block_of_fp8_is_handled(tmp_path, out, data):
     config = MOE_FAMILIES["deepseek_v2"] | {"kv_lora_rank": 64, "qk_rope_head_dim": 8}
     source = make_model(tmp_path / "source", "deepseek_v2", **config)

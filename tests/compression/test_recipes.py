@@ -74,6 +74,7 @@ def test_the_recipes_that_llm_compressor_saves_are_read(shared):
     assert len(paths) > 10 and all(recipe.schemes or recipe.pruned for recipe in map(read_recipe, paths))
 
 
+@pytest.mark.slow
 def test_a_recipe_that_needs_no_data_takes_none_unless_it_is_given(llama, out, data, saved):
     recipe = saved(PLAIN.replace("GPTQ", "Quantization").replace("W4A16", "FP8_DYNAMIC"))
     plain = snugfit.compress(llama, out, recipe=recipe, progress=False)

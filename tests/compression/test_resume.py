@@ -96,6 +96,7 @@ def test_a_full_disk_keeps_the_work(deep, out, data, monkeypatch):
     assert (report.passed, report.resumed_layers) == (True, 3)
 
 
+@pytest.mark.slow
 def test_what_changed_is_named_and_the_old_run_is_given_up_only_if_asked(source, out, data, tmp_path, monkeypatch):
     stop_at(monkeypatch, "block-2", source, out, data=data)
     other = write_jsonl(tmp_path / "other.jsonl", [{"text": "other words " * 50}])

@@ -75,6 +75,7 @@ def test_the_library_reads_the_same_weights_and_measures_the_kl_that_verificatio
     assert snugfit.verify(out, against=llama, progress=False).kl == pytest.approx(library_kl(llama, out), rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "parts"), [("FP8", "weight_scale"), ("NVFP4", "weight_global_scale")])
 def test_layers_that_engines_fuse_share_their_scales(llama, out, data, scheme, parts):
     snugfit.compress(llama, out, scheme=scheme, data=data, **QUICK)
@@ -134,6 +135,7 @@ def test_smoothing_with_rounding_off_keeps_the_logits(tmp_path, out, data, famil
     assert relative_error(stock_logits(out, IDS), stock_logits(source, IDS)) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_fold_that_would_change_the_function_is_undone_and_listed(tmp_path, out, data):
     source = make_model(tmp_path / "source", "starcoder2", torch.float32)  # its MLP has no gate to fold through
     report = snugfit.compress(source, out, scheme="UNQUANTIZED", smoothing=0.8, data=data, **QUICK)
@@ -141,6 +143,7 @@ def test_a_fold_that_would_change_the_function_is_undone_and_listed(tmp_path, ou
     assert relative_error(stock_logits(out, IDS), stock_logits(source, IDS)) < 1e-5
 
 
+@pytest.mark.slow
 def test_smoothing_reduces_the_error_of_int8_activations(source, out, data):
     def hide_outliers(tensors):
         for index in (0, 1):
@@ -164,6 +167,7 @@ def test_a_channel_that_is_massive_at_few_tokens_is_smoothed(source, out, data):
     assert divisors[7] > 2.5 * divisors.median()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "allowed_bits"), [(3.5, {2, 3, 4, 5, 6, 7, 8}), (4.5, {4, 8})])
 def test_bits_go_where_they_matter_within_the_size_and_what_the_engine_loads(source, out, data, bits, allowed_bits):
     edit_tensors(source, lambda tensors: tensors["model.layers.1.self_attn.o_proj.weight"].mul_(12))
@@ -232,6 +236,7 @@ def test_what_gguf_cannot_hold_is_refused_before_any_work(tmp_path, out, fails_b
         snugfit.compress(source, out, format="gguf")
 
 
+@pytest.mark.slow
 def test_a_sparse_source_stays_sparse(llama, out, tmp_path, data):
     sparse = tmp_path / "sparse"
     snugfit.compress(llama, sparse, scheme="UNQUANTIZED", sparsity="2:4", ignore="o_proj", data=data, **QUICK)

@@ -36,6 +36,7 @@ def runs(tmp_path, monkeypatch):
     return json.loads(Path("runs.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["finished-data", "finished-w4a8"])
 def test_a_checkpoint_verifies_and_gives_the_logits_that_it_gave(runs, name):
     assert snugfit.verify(name, against="source", progress=False).passed

@@ -266,6 +266,7 @@ def test_static_scales_of_the_format_fp8_get_the_shape_that_transformers_wants(l
     assert "no dimensions" in verdict(out, "transformers")["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix", ["model.layers.2.", "mtp.layers.0.", "model.mtp_layers.0."])
 def test_a_prediction_layer_is_no_fault(tmp_path, out, prefix):
     def add_prediction_layer(tensors):

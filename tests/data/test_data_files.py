@@ -163,6 +163,7 @@ def test_unicode_is_never_misread(tmp_path_factory, text, repeats):
 ORIENTS = ["columns", "index", "records", "split", "table"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", [None, ["first", "second"]])
 @pytest.mark.parametrize(
     ("columns", "expected"),

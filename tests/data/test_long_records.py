@@ -79,6 +79,7 @@ def test_drawn_records_and_their_later_windows_wait_on_disk(peak):
     assert peak() < 2 * MIB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("indent", [None, 1])
 @pytest.mark.parametrize("arrange", [list, lambda texts: {"text": dict(enumerate(texts))}, lambda t: {"data": t}])
 def test_a_json_document_is_streamed(tmp_path, peak, arrange, indent):

@@ -120,6 +120,7 @@ def test_any_slice_of_any_format_has_the_values_of_the_whole(case):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_rank_reads_only_its_shard(tmp_path, quantized):
     folder = make_model(tmp_path, hidden_size=512, intermediate_size=4096, num_hidden_layers=1)
@@ -135,6 +136,7 @@ def test_a_rank_reads_only_its_shard(tmp_path, quantized):
         assert 0.25 * size <= process.io_counters().read_chars - before < 0.4 * size
 
 
+@pytest.mark.slow
 def test_images_and_overflows_cross_ranks(tmp_path, image, in_threads):
     source = original_llava(tmp_path / "llava")
     expected = snugfit.load(source, dtype="float32").chat(ask(image), max_tokens=6).token_ids

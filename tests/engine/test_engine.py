@@ -48,6 +48,7 @@ def write_and_read_kv_cache(kv_cache, sequence, scheduled):
         assert kv_cache[slot] == sequence.tokens[: position + 1]
 
 
+@pytest.mark.slow
 @given(
     requests=st.lists(st.tuples(st.integers(1, 100), st.integers(1, 60), st.integers(0, 2)), min_size=1, max_size=8),
     spare_pages=st.integers(0, 6),
@@ -91,6 +92,7 @@ def test_every_sequence_ends_reads_only_its_tokens_and_loses_no_page(
     assert scheduler.pool.num_available_pages == num_pages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "auto"])
 def test_a_batch_in_a_kv_cache_too_small_for_it_answers_as_each_does_alone(compressed, dtype):
     model = snugfit.load(compressed, dtype=dtype, device="cpu")

@@ -36,6 +36,7 @@ def test_draft_tokens_change_no_token(llama, compressed, sampling, dtype):
             assert steps < plain_steps
 
 
+@pytest.mark.slow
 def test_a_model_that_drafts_for_itself_is_always_right_even_with_sliding_windows_and_a_full_kv_cache(tmp_path):
     make_model(tmp_path, "gemma2", **FAMILIES["gemma2"])
     expected, _ = generate_and_count_steps(snugfit.load(tmp_path, dtype="float32"))

@@ -33,6 +33,7 @@ def stock_log_probabilities(folder, windows):
     return torch.cat([model(window).logits[0, :-1] for window in windows]).log_softmax(1)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_figures_are_those_of_stock_transformers(llama, compressed, data, monkeypatch):
     monkeypatch.setattr("snugfit.engine.core.logits_chunk_size", lambda *_: 21)

@@ -147,6 +147,7 @@ def test_the_wrong_source_and_a_record_from_the_future_are_refused(copy, tmp_pat
         verify(copy)
 
 
+@pytest.mark.slow
 def test_float16_overflow_is_foretold_then_named_and_never_sampled(source, out, cli):
     def enlarge_one_channel(tensors):
         tensors["model.layers.0.mlp.up_proj.weight"][7] *= 1000

@@ -292,6 +292,7 @@ def confident(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
@@ -311,6 +312,7 @@ def test_a_sound_file_above_the_ceiling_is_too_lossy(confident, out, options, ad
     assert problem.removesuffix(advice) in recorded
 
 
+@pytest.mark.slow
 def test_a_failed_model_is_refused_by_run_and_serve_and_taken_by_eval(confident, out, tmp_path, cli):
     assert cli("compress", confident, out, "--scheme", "W2A16", "--algorithm", "rtn").status == 1
     for command in (["run", out, "Hi"], ["serve", out, "--port", 0]):
@@ -345,6 +347,7 @@ def make_talker(folder, end_logit, repeat_logit):
     return folder
 
 
+@pytest.mark.slow
 def test_greedy_answers_that_loop_fail_though_the_kl_is_small(tmp_path, monkeypatch):
     monkeypatch.setattr("snugfit.evaluation.verification.verdict.RANDOM_LOSS_LIMIT", 100)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -47,6 +47,7 @@ def test_every_kind_of_gptq_opens(source, bits, group, sym, shuffled):
     assert relative_error(snugfit.load(source).logits(IDS), snugfit.load(source, dtype="float32").logits(IDS)) < 0.04
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", ["gptq", "gptq_v2"])
 @pytest.mark.parametrize("label", ["gptq", "gptq_v2"])
 def test_a_label_that_contradicts_the_zero_points_is_reported_and_mended(source, out, stored, label):

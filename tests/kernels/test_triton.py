@@ -62,6 +62,7 @@ def test_experts_equal_the_reference(kind):
     assert experts_error(kind, 256, torch.float16, CPU) < 2e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ATTENTIONS)
 def test_attention_equals_the_reference(case, monkeypatch):
     monkeypatch.setattr("snugfit.kernels.triton.attention._MAX_SPLITS", 2)

@@ -71,6 +71,7 @@ def test_each_original_model_gets_its_conversation_format(tmp_path, settings, ex
     assert tokenizer.backend.decode(ids).endswith(expected)
 
 
+@pytest.mark.slow
 def test_a_llava_is_compressed_with_its_vision_encoder_in_float_and_a_stale_ignore_list_does_no_harm(
     tmp_path, out, image, caplog
 ):
@@ -90,6 +91,7 @@ def test_a_llava_is_compressed_with_its_vision_encoder_in_float_and_a_stale_igno
     assert '"multi_modal_projector.linear_1"' in (tmp_path / "fp8/config.json").read_text()
 
 
+@pytest.mark.slow
 def test_bad_images_and_missing_parts_are_named(tmp_path, llama, image, cli):
     source = original_llava(tmp_path / "llava")
     assert "config.json cannot be read" in cli("run", source, "Hi", "--image", source / "config.json").err

@@ -113,6 +113,7 @@ def test_an_image_gets_the_same_answer_on_the_second_gpu_and_across_two(tmp_path
         assert answer() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "caller",
     [

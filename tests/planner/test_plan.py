@@ -46,6 +46,7 @@ def blocks_by_device(plan):
     return {device["name"]: len(device["blocks"]) for device in plan.devices if device["blocks"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags", "offloaded"),
     [
@@ -205,6 +206,7 @@ def test_a_tied_embedding_is_counted_once(tmp_path):
     assert total(untied, "weights") - total(tied, "weights") == 2 * embedding_parameters
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(0.9, 4), min_size=2, max_size=4), st.integers(1, 5), st.sampled_from([32000, 256000]))
 def test_a_placement_without_offload_is_found_whenever_there_is_one(tmp_path_factory, sizes, layers, vocab_size):
     folder = described(tmp_path_factory.mktemp("config"), num_hidden_layers=layers, vocab_size=vocab_size)

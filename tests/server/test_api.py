@@ -142,6 +142,7 @@ def test_answers_keep_to_a_schema(api):
         api.chat("Hi", extra_body={"guided_json": {"type": "string", "pattern": "("}})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool_choice", ["required", {"type": "function", "function": {"name": "weather"}}])
 def test_a_forced_call_comes_back_as_one_and_its_result_reaches_the_model(api, tool_choice):
     choice = api.chat("Hi", tools=[WEATHER], tool_choice=tool_choice).choices[0]
