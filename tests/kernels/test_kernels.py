@@ -26,8 +26,9 @@ CPU = torch.device("cpu")
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def several_threads():
+    """For each test alone, so that the session's fixtures are made on the threads that other files use."""
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
