@@ -114,7 +114,7 @@ def test_a_record_beyond_the_spare_memory_is_refused_within_it(tmp_path, monkeyp
     path.write_bytes(HUGE[name]())
     assert list(read_records(path))[-1] in (LINES, TURNS)
     monkeypatch.setattr(records, "MIN_SPARE_MEMORY", 3 * MIB)
-    tracemalloc.reset_peak()
+    tracemalloc.clear_traces()  # writing the file may have imported pandas, which stays in memory
     with pytest.raises(DoesNotFitError, match=f"{name}.*raise --max-memory"):
         list(read_records(path, max_memory=0))
     assert peak() < 3 * MIB
