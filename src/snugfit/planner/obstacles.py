@@ -3,17 +3,16 @@
 from functools import lru_cache
 
 from snugfit.architectures.spec import ModelSpec
+from snugfit.checkpoint.header import TORCH_NAMES
 from snugfit.config.constants import ACTIVATION_GROUP_SIZE, has_native_kernel
 from snugfit.config.engine_config import CacheConfig, EngineConfig, ModelConfig
 from snugfit.planner.inventory import ParameterInfo, Part
-
-DTYPE_NAMES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
 def kernels_obstacle(config: ModelConfig, model_dtype: str, on_gpu: bool) -> str | None:
     """Why no native or Triton kernel can be used, so that everything takes the reference path."""
     if not on_gpu:
-        return f"--dtype {DTYPE_NAMES[config.dtype]} was given" if config.dtype else None
+        return f"--dtype {TORCH_NAMES[config.dtype]} was given" if config.dtype else None
     if (config.dtype or model_dtype) == "F32":
         return "the Triton kernels do not compute in float32"
     return None

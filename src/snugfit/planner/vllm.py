@@ -3,9 +3,9 @@
 import math
 import shlex
 
+from snugfit.checkpoint.header import TORCH_NAMES
 from snugfit.config.engine_config import ParallelConfig
 from snugfit.planner.budgets import DISK
-from snugfit.planner.obstacles import DTYPE_NAMES
 from snugfit.planner.planner import Placement
 
 VLLM_GPU_UTILIZATION = 0.95  # vLLM refuses to start if less than this fraction of a GPU is free
@@ -78,7 +78,7 @@ def _flags(placement: Placement, parallel: ParallelConfig, num_gpus: int) -> lis
     if config.cache.dtype:
         flags += ["--kv-cache-dtype", "fp8"]
     if config.model.dtype:
-        flags += ["--dtype", DTYPE_NAMES[config.model.dtype]]
+        flags += ["--dtype", TORCH_NAMES[config.model.dtype]]
     return flags
 
 
