@@ -14,12 +14,16 @@ from snugfit.utils.units import ceil_div
 from snugfit.weights import Weight
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AttentionParams:
+    """One layer's attention. It may hold a tensor, so it is compared and hashed by identity."""
+
     heads: int
     scale: float
     window: int | None = None
     softcap: float | None = None
+    chunk: int | None = None  # in chunked attention, a query sees only the keys in its own chunk of positions
+    sinks: Tensor | None = None  # float32 [heads]: a logit that joins each softmax, and has no value
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import linear, pad, scaled_dot_product_attention
 
 from snugfit.config.constants import PAGE_SIZE, chunk_elements, pages_for
 from snugfit.kernels.interface import AttentionParams, BatchMetadata, Kernels, KVCache
@@ -71,10 +71,19 @@ class Linear(nn.Module):
             yield buffer[: len(chunk)].copy_(chunk)
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-    """Attention over one whole sequence, without a KV cache. The inputs and the result are [tokens, heads, dim]."""
-    if params.softcap is not None or (params.window and len(key) > params.window):
-        return _attend_in_chunks(query, key, value, params)
+def causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, visible: Tensor | None = None
+) -> Tensor:
+    """Attention over one whole sequence, without a KV cache. The inputs and the result are [tokens, heads, dim].
+
+    `visible` is bool [queries, n]: which of the sequence's last n keys each query sees, later ones included. For those
+    keys it replaces the causal, window and chunk rules.
+    """
+    if visible is not None:
+        _check_visible(visible, len(query), len(key))
+    is_causal = visible is None and _first_visible(len(key) - 1, params) == 0
+    if not is_causal or params.softcap is not None or params.sinks is not None:
+        return _attend_in_chunks(query, key, value, params, len(key), visible)
     # With enable_gqa in place of the repeats, float32 on CUDA would build every score at once.
     queries_per_kv = query.shape[1] // key.shape[1]
     key = _heads_first(key).repeat_interleave(queries_per_kv, 1)
@@ -84,10 +93,21 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, params: Attentio
 
 
 def paged_attention(
-    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, cache: KVCache, metadata: BatchMetadata
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    params: AttentionParams,
+    cache: KVCache,
+    metadata: BatchMetadata,
+    visible: Tensor | None = None,
 ) -> Tensor:
+    """Stores the keys and values, then attends. `visible` is as in `causal_attention`, for a batch of one sequence."""
+    if visible is not None:
+        if len(metadata.spans) != 1:
+            raise ValueError(f"a mask of visible keys is for one sequence, not {len(metadata.spans)}")
+        _check_visible(visible, len(query), metadata.max_seq_len)
     store(key, value, cache, metadata)
-    return attend_to_cache(query, value.shape[-1], params, cache, metadata)
+    return attend_to_cache(query, value.shape[-1], params, cache, metadata, visible)
 
 
 def store(key: Tensor, value: Tensor, cache: KVCache, metadata: BatchMetadata) -> None:
@@ -101,7 +121,12 @@ def store(key: Tensor, value: Tensor, cache: KVCache, metadata: BatchMetadata) -
 
 
 def attend_to_cache(
-    query: Tensor, value_dim: int, params: AttentionParams, cache: KVCache, metadata: BatchMetadata
+    query: Tensor,
+    value_dim: int,
+    params: AttentionParams,
+    cache: KVCache,
+    metadata: BatchMetadata,
+    visible: Tensor | None = None,
 ) -> Tensor:
     """Attention for a batch whose keys and values are in the KV cache already."""
     key_pages, value_pages = _by_page(cache, value_dim)
@@ -125,10 +150,13 @@ def attend_to_cache(
     outputs = []
     queries = query.split([span.end - span.start for span in metadata.spans])
     for span, seq_query, pages in zip(metadata.spans, queries, metadata.page_table, strict=True):
-        first_page = _first_visible(span.start, params) // PAGE_SIZE
+        first = _first_visible(span.start, params)
+        if visible is not None:
+            first = min(first, span.end - visible.shape[1])
+        first_page = first // PAGE_SIZE
         length = span.end - first_page * PAGE_SIZE
         keys, values = gather(pages[first_page : pages_for(span.end)])
-        outputs.append(_attend_in_chunks(seq_query, keys[:length], values[:length], params))
+        outputs.append(_attend_in_chunks(seq_query, keys[:length], values[:length], params, span.end, visible))
     return torch.cat(outputs)
 
 
@@ -150,28 +178,64 @@ def _to_cache_dtype(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
     return x.to(dtype)
 
 
+def _check_visible(visible: Tensor, query_len: int, seq_len: int) -> None:
+    rows, columns = visible.shape
+    if visible.dtype != torch.bool or rows != query_len or not query_len <= columns <= seq_len:
+        raise ValueError(
+            f"expected a bool mask of [{query_len}, {query_len} to {seq_len}], not {visible.dtype} [{rows}, {columns}]"
+        )
+
+
 def _first_visible(position: int, params: AttentionParams) -> int:
     """The first position that a query at `position` attends to."""
-    if not params.window:
-        return 0
-    return max(0, position + 1 - params.window)
+    first = 0
+    if params.chunk:
+        first = position - position % params.chunk
+    if params.window:
+        first = max(first, position + 1 - params.window)
+    return first
 
 
-def _attend_in_chunks(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-    """Attention for the last tokens of one sequence, a few queries at a time so that their scores stay small."""
+def _causal_mask(query_positions: Tensor, key_positions: Tensor, params: AttentionParams) -> Tensor:
+    """Which keys each query sees, as [queries, keys]."""
+    query_positions = query_positions[:, None]
+    mask = key_positions <= query_positions
+    if params.chunk:
+        mask &= key_positions >= query_positions - query_positions % params.chunk
+    if params.window:
+        mask &= key_positions > query_positions - params.window
+    return mask
+
+
+def _attend_in_chunks(
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, seq_len: int, visible: Tensor | None
+) -> Tensor:
+    """Attention for the last queries and keys of one sequence, a few queries at a time so that scores stay small."""
     query_len, heads, _ = query.shape
-    seq_len = key.shape[0]
-    chunk_len = max(1, chunk_elements(on_gpu=not query.is_cpu) // (heads * seq_len))
+    first_query = seq_len - query_len
+    first_key = seq_len - len(key)
+    chunk_len = max(1, chunk_elements(on_gpu=not query.is_cpu) // (heads * len(key)))
+    if visible is not None:
+        is_unseen = pad(~visible.any(0), (len(key) - visible.shape[1], 0))
+        value = value.masked_fill(is_unseen[:, None, None], 0)  # its page may have been reused
     key = _heads_first(key).float()
     value = _heads_first(value)
 
     outputs = []
-    start = seq_len - query_len
+    start = first_query
     for chunk in _heads_first(query).split(chunk_len, 2):
         end = start + chunk.shape[2]
         first = _first_visible(start, params)
-        positions = torch.arange(start - first, end - first, device=query.device)[None]
-        outputs.append(_masked_attention(chunk, key[:, :, first:end], value[:, :, first:end], positions, params))
+        stop = end
+        if visible is not None:
+            first = min(first, seq_len - visible.shape[1])
+            stop = seq_len
+        query_positions = torch.arange(start, end, device=query.device)
+        mask = _causal_mask(query_positions, torch.arange(first, stop, device=query.device), params)
+        if visible is not None:
+            mask[:, -visible.shape[1] :] = visible[start - first_query : end - first_query]
+        rows = slice(first - first_key, stop - first_key)
+        outputs.append(_masked_attention(chunk, key[:, :, rows], value[:, :, rows], mask[None], params))
         start = end
     return torch.cat(outputs, 2)[0].transpose(0, 1)
 
@@ -180,19 +244,21 @@ def _decode_batch(query: Tensor, keys: Tensor, values: Tensor, params: Attention
     """Attention for one token of each sequence over padded pages, which saves a GPU its launches for each sequence."""
     keys = keys.transpose(1, 2)
     values = values.transpose(1, 2)
-    is_unwritten = torch.arange(keys.shape[2], device=keys.device) > positions[:, None]
-    values.masked_fill_(is_unwritten[:, None, :, None], 0)
-    return _masked_attention(query[:, :, None], keys, values, positions[:, None], params)[:, :, 0]
+    mask = _causal_mask(positions, torch.arange(keys.shape[2], device=keys.device), params)
+    values.masked_fill_(~mask[:, None, :, None], 0)  # unwritten slots and reused pages may hold NaN
+    return _masked_attention(query[:, :, None], keys, values, mask[:, None], params)[:, :, 0]
 
 
-def _masked_attention(query: Tensor, key: Tensor, value: Tensor, positions: Tensor, params: AttentionParams) -> Tensor:
-    """The inputs are [sequences, heads, tokens, dim], and `positions` [sequences, tokens] are those of the queries."""
+def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
+    """The inputs are [sequences, heads, tokens, dim]. `mask` [sequences, queries, keys] is true where a key is seen."""
     _, kv_heads, seq_len, _ = key.shape
-    distance = positions[:, None, None, :, None] - torch.arange(seq_len, device=key.device)
-    is_masked = (distance < 0) | (distance >= (params.window or seq_len))
     grouped_query = query.float().unflatten(1, (kv_heads, -1))
     scores = torch.einsum("shgqd,shkd->shgqk", grouped_query, key.float()).mul_(params.scale)
     if params.softcap is not None:
         scores = scores.div_(params.softcap).tanh_() * params.softcap
-    probabilities = scores.masked_fill_(is_masked, -torch.inf).softmax(-1).to(value.dtype)
+    scores.masked_fill_(~mask[:, None, None], -torch.inf)
+    if params.sinks is not None:
+        sinks = params.sinks.reshape(kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
+        scores = torch.cat([scores, sinks], -1)
+    probabilities = scores.softmax(-1)[..., :seq_len].to(value.dtype)
     return torch.einsum("shgqk,shkd->shgqd", probabilities, value).flatten(1, 2)

@@ -90,6 +90,8 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         if cache.keys.dtype != self.cache_dtype or not cache.values.is_contiguous():  # an FP8 or MLA cache
             return reference.paged_attention(query, key, value, params, cache, metadata)
+        if params.chunk or params.sinks is not None:
+            return reference.paged_attention(query, key, value, params, cache, metadata)
         kv_heads, _, dim, _ = cache.keys.shape
         qkv = torch.cat([query, key, value], 1).flatten(1)
         qkv = _float_rows(qkv, (params.heads + 2 * kv_heads) * dim)

@@ -20,7 +20,7 @@ _MIN_SIDE = 2 * _native.INT16_TILE_ROWS  # below it, padding and rounding cost m
 def attention(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
     """Attention over one whole sequence. The native kernel skips the masked scores, and rounds keys and values."""
     may_round = query.is_cpu and rounding_cpu.get() is not None
-    if not may_round or any(x.requires_grad for x in (query, key, value)):
+    if not may_round or any(x is not None and x.requires_grad for x in (query, key, value, params.sinks)):
         return causal_attention(query, key, value, params)
     kernels = CpuKernels()
     tokens, kv_heads, dim = key.shape
