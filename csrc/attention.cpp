@@ -78,8 +78,14 @@ void attend_tile(const Kernels& kernels, const Attention& attention, const Batch
   float* scores = results + kMaxQueries * padded_dim;
 
   int positions[kMaxQueries];
+  int first_visible[kMaxQueries];
+  float sinks[kMaxQueries];
   for (int i = 0; i < tile.count; ++i) {
     positions[i] = metadata.positions[token_of(i)];
+    first_visible[i] = attention.first_visible(positions[i]);
+    if (attention.sinks) {
+      sinks[i] = attention.sinks[head_of(i)];
+    }
     const float* query = qkv + token_of(i) * attention.qkv_width() + head_of(i) * dim;
     for (int d = 0; d < dim; ++d) {
       vectors[i * dim + d] = query[d] * attention.scale;
@@ -91,12 +97,13 @@ void attend_tile(const Kernels& kernels, const Attention& attention, const Batch
   queries.count = tile.count;
   queries.vectors = vectors;
   queries.positions = positions;
+  queries.first_visible = first_visible;
+  queries.sinks = attention.sinks ? sinks : nullptr;
   queries.pages = metadata.page_table + size_t(tile.sequence) * metadata.page_table_width;
   queries.keys = attention.keys + first_slot * dim;
   queries.values = attention.values + first_slot * padded_dim;
   queries.dim = dim;
   queries.padded_dim = padded_dim;
-  queries.window = attention.window;
   queries.softcap = attention.softcap;
   queries.scores = scores;
   queries.out = results;

@@ -1,5 +1,7 @@
 // Threaded attention for a batch of sequences over one layer's paged KV cache.
 #pragma once
+#include <algorithm>
+
 #include "machine.h"
 
 namespace snugfit {
@@ -26,6 +28,15 @@ struct Attention {
   size_t pages;
   uint16_t* keys;    // bf16 [kv_heads][pages][dim][kPageSize]
   uint16_t* values;  // bf16 [kv_heads][pages][kPageSize][padded_dim]
+
+  int chunk = 0;                 // of chunked attention; 0 for none
+  const float* sinks = nullptr;  // [heads]; null for none
+
+  // The first position that a query at `position` attends to.
+  int first_visible(int position) const {
+    const int chunk_start = chunk ? position - position % chunk : 0;
+    return window ? std::max(chunk_start, position + 1 - window) : chunk_start;
+  }
 
   int queries_per_kv() const {
     return heads / kv_heads;

@@ -52,14 +52,15 @@ struct Panel {
 // Up to kMaxQueries query vectors of one sequence that read one KV head.
 struct Queries {
   int count;
-  const float* vectors;  // [count][dim], already scaled
-  const int* positions;  // ascending
+  const float* vectors;      // [count][dim], already scaled
+  const int* positions;      // ascending
+  const int* first_visible;  // the first position that each attends to, ascending
+  const float* sinks;        // [count], a logit that joins each softmax and has no value; may be null
   const int64_t* pages;
   const uint16_t* keys;    // bf16 [page][dim][kPageSize]
   const uint16_t* values;  // bf16 [page][kPageSize][padded_dim]
   int dim;
   int padded_dim;
-  int window;
   float softcap;
   float* scores;  // scratch: [count][context rounded up to pages]
   float* out;     // [count][padded_dim]

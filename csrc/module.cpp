@@ -122,8 +122,11 @@ BatchMetadata make_metadata(int tokens, int sequences, int page_table_width, Add
 }
 
 Attention make_attention(int heads, int kv_heads, int dim, int window, float scale, float softcap, size_t pages,
-                         Address keys, Address values) {
-  return {heads, kv_heads, dim, window, scale, softcap, pages, at<uint16_t>(keys), at<uint16_t>(values)};
+                         Address keys, Address values, int chunk, Address sinks) {
+  Attention attention{heads, kv_heads, dim, window, scale, softcap, pages, at<uint16_t>(keys), at<uint16_t>(values)};
+  attention.chunk = chunk;
+  attention.sinks = at<float>(sinks);
+  return attention;
 }
 
 void run_attention(const Cpu& cpu, const Attention& attention, const BatchMetadata& metadata, Address qkv,
@@ -137,7 +140,7 @@ void bind_attention(py::module_& m) {
            "slot_mapping"_a, "page_table"_a);
   py::class_<Attention>(m, "Attention")
       .def(py::init(&make_attention), "heads"_a, "kv_heads"_a, "dim"_a, "window"_a, "scale"_a, "softcap"_a, "pages"_a,
-           "keys"_a, "values"_a);
+           "keys"_a, "values"_a, "chunk"_a = 0, "sinks"_a = 0);
   m.def("attend", run_attention, "cpu"_a, "attention"_a, "metadata"_a, "qkv"_a, "out"_a, WithoutGil());
 }
 

@@ -60,8 +60,8 @@ INLINE float max_of(const float* scores, int size) {
   return max;
 }
 
-// Turns scores[begin..end) into probabilities, and the rest of the row into zeros.
-void softmax(float* scores, int size, int begin, int end, float softcap) {
+// Turns scores[begin..end) into probabilities, and the rest of the row into zeros. A sink takes its share of them.
+void softmax(float* scores, int size, int begin, int end, float softcap, const float* sink) {
   if (softcap > 0) {
     apply_softcap(scores, size, softcap);
   }
@@ -72,8 +72,12 @@ void softmax(float* scores, int size, int begin, int end, float softcap) {
     scores[i] = -__builtin_inff();
   }
 
-  const float max_score = max_of(scores, size);
+  float max_score = max_of(scores, size);
   Floats sums = {};
+  if (sink) {
+    max_score = *sink > max_score ? *sink : max_score;
+    sums[0] = exponential(splat(*sink - max_score))[0];
+  }
   for (int i = 0; i < size; i += kLanes) {
     const Floats x = exponential(load<Floats>(scores + i) - max_score);
     sums += x;
@@ -95,14 +99,7 @@ void attend(const Queries& queries) {
     }
   }
 
-  // The first position in the sliding window of query r.
-  const auto first_visible = [&](int r) {
-    if (queries.window != 0 && queries.positions[r] >= queries.window) {
-      return queries.positions[r] - queries.window + 1;
-    }
-    return 0;
-  };
-  const int begin = first_visible(0) / kPageSize * kPageSize;
+  const int begin = queries.first_visible[0] / kPageSize * kPageSize;
   const int end = queries.positions[Count - 1] + 1;
   const int row_size = (end - begin + kPageSize - 1) / kPageSize * kPageSize;
 
@@ -115,15 +112,20 @@ void attend(const Queries& queries) {
 
   for (int r = 0; r < Count; ++r) {
     float* scores = queries.scores + r * row_size;
-    softmax(scores, row_size, first_visible(r) - begin, queries.positions[r] + 1 - begin, queries.softcap);
+    const float* sink = queries.sinks ? queries.sinks + r : nullptr;
+    softmax(scores, row_size, queries.first_visible[r] - begin, queries.positions[r] + 1 - begin, queries.softcap,
+            sink);
   }
 
   __builtin_memset(queries.out, 0, sizeof(float) * Count * queries.padded_dim);
-  for (int token = begin; token < end; token += kPageSize) {
-    const uint16_t* values = queries.values + queries.pages[token / kPageSize] * kPageSize * queries.padded_dim;
+  // Earlier slots of the first page may hold NaN, which a probability of zero would not cancel.
+  for (int token = queries.first_visible[0]; token < end; token += kPageSize - token % kPageSize) {
+    const int offset = token % kPageSize;
+    const int page_tokens = min(kPageSize - offset, end - token);
+    const int64_t slot = queries.pages[token / kPageSize] * kPageSize + offset;
+    const uint16_t* values = queries.values + slot * queries.padded_dim;
+    const float* probabilities = queries.scores + token - begin;
     for (int d = 0; d < queries.padded_dim; d += kPageSize) {
-      const float* probabilities = queries.scores + token - begin;
-      const int page_tokens = min(kPageSize, end - token);
       add_page_product<Count>(probabilities, row_size, values + d, queries.padded_dim, page_tokens, queries.out + d,
                               queries.padded_dim);
     }

@@ -9,7 +9,7 @@ from triton.runtime.jit import JITFunction
 
 from snugfit.kernels.interface import BatchMetadata, KVCache, Norm, Span
 from snugfit.kernels.triton.rows import add_rms_norm, rope_and_cache, silu_and_mul
-from tests.helpers.gpu_cases import ATTENTIONS, attention_error, experts_error, linear_error
+from tests.helpers.gpu_cases import attention_error, experts_error, linear_error
 
 CPU = torch.device("cpu")
 H100 = GPUTarget("cuda", 90, 32)
@@ -40,9 +40,9 @@ def main():
     )
     for kind, tokens in MATMULS:
         linear_error(kind, 64, 1024, tokens, torch.bfloat16, CPU)
-    for case in ATTENTIONS:
-        if "sliding" in case or "fp8" in case:
-            attention_error(case, torch.bfloat16, CPU)
+    for case in ("sliding and softcapped", "fp8"):
+        attention_error(case, torch.bfloat16, CPU)
+    attention_error("chunked with sinks", torch.bfloat16, CPU, dim=512)
     experts_error("int4", 256, torch.bfloat16, CPU)
 
     x = torch.ones(1, 96, dtype=torch.bfloat16)

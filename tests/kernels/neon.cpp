@@ -92,6 +92,9 @@ void compare_attention(const Floats& qkv, int tokens) {
   attention.scale = 0.2f;
   attention.softcap = 5;
   attention.pages = 2;
+  attention.chunk = 27;
+  const Floats sinks = normals(attention.heads);
+  attention.sinks = sinks.data();
   std::vector<uint16_t> keys(attention.pages * kPageSize * attention.dim);
   std::vector<uint16_t> values(attention.pages * kPageSize * attention.padded_dim());
   attention.keys = keys.data();

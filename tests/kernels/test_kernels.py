@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, S
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.utils.units import ceil_div
 from snugfit.weights import DenseWeight, IntegerWeight
+from tests.helpers.gpu_cases import mxfp4_weight
 from tests.helpers.matrices import KINDS, of_kind, random_weight
 from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model, random_ids, relative_error
 
@@ -84,6 +86,24 @@ def test_every_kind_of_weight_runs_natively_on_its_unpacked_values(isa, kind, to
     assert isinstance(layer, PackedLinear)
     assert relative_error(layer(x), x @ unpacked.T + bias) < 1e-5
     assert relative_error(unpacked, weight.dequantize()) < (0.007 if kind.startswith(("nf4", "fp8")) else 1e-6)
+
+
+@pytest.mark.slow
+@every_isa
+def test_mxfp4_of_the_shape_of_gpt_oss_runs_packed_at_any_scale(isa):
+    torch.manual_seed(0)
+    weight = mxfp4_weight(2880, 2880)
+    row_shifts = torch.randint(-70, 100, (2880, 1))
+    exponents = (weight.scales.view(torch.uint8) + row_shifts).clamp(min=0)
+    weight = replace(weight, scales=exponents.to(torch.uint8).view(torch.float8_e8m0fnu))
+    row_scales = torch.exp2(row_shifts[:, 0].float())
+    bias = torch.randn(2880) * row_scales
+    layer = CpuKernels(isa).linear(weight, bias)
+    assert isinstance(layer, PackedLinear)
+    values = weight.dequantize()
+    for tokens in (1, 9):
+        x = torch.randn(tokens, 2880).sign()
+        torch.testing.assert_close(layer(x) / row_scales, (x @ values.T + bias) / row_scales, rtol=1e-5, atol=1e-3)
 
 
 @pytest.mark.slow

@@ -11,10 +11,11 @@ import torch
 from triton.runtime import interpreter
 
 import snugfit
+from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
 from snugfit.kernels.triton import experts, matmul
 from snugfit.kernels.triton.kernels import TritonKernels
 from tests.gpu_check import is_kernel_failure
-from tests.helpers.gpu_cases import ATTENTIONS, attention_error, experts_error, linear_error
+from tests.helpers.gpu_cases import ATTENTIONS, attention_error, experts_error, linear_error, mxfp4_weight
 from tests.helpers.matrices import KINDS, of_kind
 from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model, random_ids, relative_error
 
@@ -62,11 +63,56 @@ def test_experts_equal_the_reference(kind):
     assert experts_error(kind, 256, torch.float16, CPU) < 2e-3
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_experts_are_fused_only_without_biases(has_bias):
+    kernels = TritonKernels(torch.float16)
+    bias = torch.ones(128).half() if has_bias else None
+    gate, up, down = (kernels.linear(of_kind("int4", 128, 128), bias) for _ in range(3))
+    assert (kernels.experts([[[gate, up], [down]]], one_by_one=None) is None) == has_bias
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ATTENTIONS)
 def test_attention_equals_the_reference(case, monkeypatch):
     monkeypatch.setattr("snugfit.kernels.triton.attention._MAX_SPLITS", 2)
     assert attention_error(case, torch.float16, CPU) < 3e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dim", "kv_heads", "heads"),
+    [(16, 1, 19), (24, 3, 3), (80, 1, 5), (96, 1, 2), (112, 1, 3), (320, 1, 1), (512, 1, 2)],
+)
+def test_attention_takes_any_shape(dim, kv_heads, heads, monkeypatch):
+    monkeypatch.setattr("snugfit.kernels.triton.attention._MAX_SPLITS", 2)
+    assert attention_error("chunked with sinks", torch.float16, CPU, dim, kv_heads, heads) < 3e-3
+
+
+def test_attention_is_checked_once_for_each_shape_whatever_the_sinks_hold(monkeypatch):
+    monkeypatch.setattr("snugfit.kernels.triton.attention._MAX_SPLITS", 1)
+    torch.manual_seed(0)
+    kernels = TritonKernels(torch.float16)
+    metadata = BatchMetadata([Span(0, 2, [0])], CPU)
+    for dim in (16, 16, 24):
+        params = AttentionParams(128, 0.3, sinks=torch.randn(256)[::2])
+        query, key, value = torch.randn(dim, 130, 2).half().permute(2, 1, 0).split([128, 1, 1], 1)
+        cache = KVCache.empty(1, 1, dim, torch.float16, CPU)
+        cache.keys.fill_(torch.nan)
+        kernels.attend(query, key, value, params, cache, metadata)
+    assert list(kernels.passed.values()) == [True, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [1, 9, 70])
+def test_mxfp4_of_the_width_of_gpt_oss_runs_packed(tokens):
+    torch.manual_seed(0)
+    weight = mxfp4_weight(13, 2880)
+    bias = torch.randn(13).half() * 50
+    x = torch.randn(tokens, 2880).half()
+    kernels = TritonKernels(torch.float16)
+    actual = kernels.linear(kernels.pack(weight), bias)(x)
+    assert list(kernels.passed.values()) == [True]
+    assert relative_error(actual.float(), x.float() @ weight.dequantize().T + bias) < 2e-3
 
 
 @pytest.mark.parametrize("fault", [lambda x, weight: x.new_ones(len(x), 8), lambda *_: 1 / 0])

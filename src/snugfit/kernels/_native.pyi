@@ -75,6 +75,8 @@ class Attention:
         pages: int,
         keys: int,
         values: int,
+        chunk: int = 0,
+        sinks: int = 0,
     ) -> None: ...
 
 class Block:

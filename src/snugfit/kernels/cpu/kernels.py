@@ -6,13 +6,13 @@ A call that runs for every layer passes its arguments by position, because pybin
 import ctypes
 import os
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch  # before _native, so that both use torch's OpenMP runtime
 from torch import Tensor, nn
 
 from snugfit.kernels import _native, reference
+from snugfit.kernels.cpu.arguments import LayerAttention, float_rows, is_native_cache, native_metadata
 from snugfit.kernels.cpu.packing import pack_panels
 from snugfit.kernels.cpu.panels import PanelWeight
 from snugfit.kernels.interface import (
@@ -88,16 +88,12 @@ class CpuKernels(Kernels):
         cache: KVCache,
         metadata: BatchMetadata,
     ) -> Tensor:
-        if cache.keys.dtype != self.cache_dtype or not cache.values.is_contiguous():  # an FP8 or MLA cache
+        if not is_native_cache(cache):
             return reference.paged_attention(query, key, value, params, cache, metadata)
-        if params.chunk or params.sinks is not None:
-            return reference.paged_attention(query, key, value, params, cache, metadata)
-        kv_heads, _, dim, _ = cache.keys.shape
-        qkv = torch.cat([query, key, value], 1).flatten(1)
-        qkv = _float_rows(qkv, (params.heads + 2 * kv_heads) * dim)
+        attention = LayerAttention(params, cache)
+        qkv = float_rows(torch.cat([query, key, value], 1).flatten(1), attention.qkv_width)
         out = qkv.new_empty(query.shape)
-        attention = _native_attention(params, cache)
-        _native.attend(self.cpu, attention, _native_metadata(metadata), qkv.data_ptr(), out.data_ptr())
+        _native.attend(self.cpu, attention.native, native_metadata(metadata), qkv.data_ptr(), out.data_ptr())
         return out
 
     def experts(self, experts: Sequence[Stages], one_by_one: RunExperts) -> RunExperts | None:
@@ -126,7 +122,7 @@ class PackedLinear(nn.Module):
         self.matrix = weight.matrix(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = _float_rows(x, self.columns)
+        x = float_rows(x, self.columns)
         tokens = x.numel() // self.columns
         out = x.new_empty(*x.shape[:-1], self.rows)
         _native.project(self.native_cpu, [self.matrix], x.data_ptr(), tokens, out.data_ptr())
@@ -151,9 +147,9 @@ class PackedExperts:
 
     def __call__(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         tokens, top_k = topk_ids.shape
-        hidden = _float_rows(hidden, hidden.shape[-1])
+        hidden = float_rows(hidden, hidden.shape[-1])
         topk_ids = topk_ids.long().contiguous()
-        topk_weights = _float_rows(topk_weights, top_k)
+        topk_weights = float_rows(topk_weights, top_k)
         out = torch.zeros_like(hidden)
         self.moe.forward(
             self.cpu, hidden.data_ptr(), tokens, top_k, topk_ids.data_ptr(), topk_weights.data_ptr(), out.data_ptr()
@@ -169,12 +165,14 @@ class PackedBlock:
         self.hidden_size = len(plain.attention_norm.weight)
         self.kept_alive: list[object] = [plain, mlp]  # the native block holds only addresses
         if isinstance(plain.mlp, MoE):
-            router_weight = _float_rows(plain.mlp.router, self.hidden_size)
+            router_weight = float_rows(plain.mlp.router, self.hidden_size)
             self.kept_alive.append(router_weight)
             router = _native.Router(router_weight.data_ptr(), plain.mlp.top_k, plain.mlp.renormalizes)
         else:
             router = _native.Router(weight=0, top_k=0, renormalizes=False)
         qkv, out = plain.attention
+        self.qkv_width = sum(layer.rows for layer in qkv if isinstance(layer, PackedLinear))
+        self.attention: LayerAttention | None = None  # of the last call, which the next usually repeats
         self.block = _native.Block(
             attention_norm=_native_norm(plain.attention_norm),
             query_norm=_native_norm(plain.query_norm),
@@ -192,13 +190,26 @@ class PackedBlock:
     ) -> Tensor:
         """Updates `hidden` in place."""
         rotary_dim = cos.shape[-1]
-        hidden = _float_rows(hidden, self.hidden_size)
-        cos = _float_rows(cos, rotary_dim)
-        sin = _float_rows(sin, rotary_dim)
-        attention = _native_attention(params, cache)
-        batch = _native_metadata(metadata)
-        self.block.forward(self.cpu, attention, batch, cos.data_ptr(), sin.data_ptr(), rotary_dim, hidden.data_ptr())
+        hidden = float_rows(hidden, self.hidden_size)
+        cos = float_rows(cos, rotary_dim)
+        sin = float_rows(sin, rotary_dim)
+        attention = self.attention
+        if attention is None or attention.params is not params or attention.cache() is not cache:
+            attention = self._checked_attention(params, cache)
+            self.attention = attention
+        batch = native_metadata(metadata)
+        self.block.forward(
+            self.cpu, attention.native, batch, cos.data_ptr(), sin.data_ptr(), rotary_dim, hidden.data_ptr()
+        )
         return hidden
+
+    def _checked_attention(self, params: AttentionParams, cache: KVCache) -> LayerAttention:
+        if not is_native_cache(cache):
+            raise ValueError("a fused block needs a contiguous bfloat16 KV cache on the CPU")
+        attention = LayerAttention(params, cache)
+        if attention.qkv_width != self.qkv_width:
+            raise ValueError(f"the heads have {attention.qkv_width} elements, but the block projects {self.qkv_width}")
+        return attention
 
 
 def _are_packed(stages: Stages) -> bool:
@@ -207,13 +218,6 @@ def _are_packed(stages: Stages) -> bool:
 
 def _matrices(layers: Sequence[Any]) -> list[_native.Matrix]:
     return [layer.matrix for layer in layers]
-
-
-def _float_rows(x: Tensor, width: int) -> Tensor:
-    """Checks a tensor whose address the native code will read, and makes it contiguous."""
-    if x.dtype != torch.float32 or not x.is_cpu or x.shape[-1] != width:
-        raise ValueError(f"expected float32 rows of {width} on the CPU, not {x.dtype} {list(x.shape)} on {x.device}")
-    return x.contiguous()
 
 
 def _native_expert(stages: Stages) -> _native.Expert:
@@ -227,25 +231,3 @@ def _native_norm(norm: Norm | None) -> _native.Norm:
     if norm is None:
         return _native.Norm(weight=[], epsilon=0)
     return _native.Norm(norm.weight.tolist(), norm.epsilon)
-
-
-def _native_attention(params: AttentionParams, cache: KVCache) -> _native.Attention:
-    kv_heads, pages, dim, _ = cache.keys.shape
-    window = params.window or 0
-    softcap = params.softcap or 0
-    keys = cache.keys.data_ptr()
-    values = cache.values.data_ptr()
-    return _native.Attention(params.heads, kv_heads, dim, window, params.scale, softcap, pages, keys, values)
-
-
-@lru_cache(maxsize=2)  # every layer asks for one of two: that of full attention, or that of the sliding window
-def _native_metadata(metadata: BatchMetadata) -> _native.BatchMetadata:
-    return _native.BatchMetadata(
-        tokens=len(metadata.positions),
-        sequences=len(metadata.spans),
-        page_table_width=metadata.page_table.shape[1],
-        query_starts=metadata.query_starts.data_ptr(),
-        positions=metadata.positions.data_ptr(),
-        slot_mapping=metadata.slot_mapping.data_ptr(),
-        page_table=metadata.page_table.data_ptr(),
-    )

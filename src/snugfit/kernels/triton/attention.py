@@ -19,7 +19,7 @@ _MIN_DOT_SIZE = 16  # of each side of tl.dot
 
 
 @dataclass(frozen=True)
-class _Layout:
+class Layout:
     """What the kernel knows of a layer when it is compiled."""
 
     kv_heads: int
@@ -30,6 +30,7 @@ class _Layout:
     value_token_stride: int
     value_dim_stride: int
     window: int  # 0 for none
+    chunk: int  # 0 for none
     softcap: float  # 0 for none
     page_size: int = PAGE_SIZE
 
@@ -60,12 +61,22 @@ def _load_values(values, page, slot, v, v_mask, is_written, LAYOUT: tl.constexpr
 
 
 @triton.jit
+def _first_visible(position, LAYOUT: tl.constexpr):
+    first = position * 0
+    if LAYOUT.chunk:
+        first = position - position % LAYOUT.chunk
+    if LAYOUT.window:
+        first = tl.maximum(first, position + 1 - LAYOUT.window)
+    return first
+
+
+@triton.jit
 def _softcap_and_mask(scores, query_positions, key_positions, LAYOUT: tl.constexpr):
     if LAYOUT.softcap > 0:
         scores = LAYOUT.softcap - 2 * LAYOUT.softcap / (tl.exp(scores * (2 / LAYOUT.softcap)) + 1)
     is_visible = key_positions[None, :] <= query_positions[:, None]
-    if LAYOUT.window:
-        is_visible &= key_positions[None, :] > query_positions[:, None] - LAYOUT.window
+    if LAYOUT.window + LAYOUT.chunk > 0:
+        is_visible &= key_positions[None, :] >= _first_visible(query_positions, LAYOUT)[:, None]
     return tl.where(is_visible, scores, float("-inf"))
 
 
@@ -74,6 +85,7 @@ def paged_attention_kernel(
     queries,
     keys,
     values,
+    sinks,
     out,
     log_sums,
     query_starts,
@@ -114,13 +126,15 @@ def paged_attention_kernel(
             query_tail = _load_vectors(query_rows, 1, BLOCK_D, BLOCK_D_TAIL, LAYOUT.dim)
 
         last_position = tl.max(query_positions)
-        if LAYOUT.window:
-            first_position = tl.maximum(tl.min(query_positions) + 1 - LAYOUT.window, 0)
-        else:
-            first_position = last_position * 0
+        first_position = _first_visible(tl.min(query_positions), LAYOUT)
 
         max_score = tl.full((BLOCK_Q,), -1e30, tl.float32)
         exp_sum = tl.zeros((BLOCK_Q,), tl.float32)
+        if sinks is not None:  # the first split starts as if it had seen one key whose value is zero
+            sink = tl.load(sinks + kv_head * LAYOUT.queries_per_kv + q % LAYOUT.queries_per_kv)
+            sink = tl.where(split == 0, sink, float("-inf"))
+            max_score = tl.maximum(max_score, sink)
+            exp_sum = tl.exp(sink - max_score)
         accumulator = tl.zeros((BLOCK_Q, BLOCK_V), tl.float32)
         for block in range(first_position // BLOCK_KV + split, last_position // BLOCK_KV + 1, splits):
             key_positions = block * BLOCK_KV + tl.arange(0, BLOCK_KV)
@@ -178,7 +192,7 @@ def attend(query: Tensor, value_dim: int, params: AttentionParams, cache: KVCach
     sequences = len(metadata.spans)
     key_scale, value_scale = cache.scales
     is_fp8 = cache.keys.itemsize == 1
-    layout = _layout(heads, dim, value_dim, params, cache)
+    layout = layout_of(value_dim, params, cache)
     max_queries = metadata.max_query_len * layout.queries_per_kv
     config = _launch_config(max_queries, dim, value_dim, is_fp8)
     query_tiles = ceil_div(max_queries, config["BLOCK_Q"])
@@ -195,6 +209,7 @@ def attend(query: Tensor, value_dim: int, params: AttentionParams, cache: KVCach
             queries=query.contiguous(),
             keys=cache.keys.view(torch.uint8) if is_fp8 else cache.keys,
             values=cache.values.view(torch.uint8) if is_fp8 else cache.values,
+            sinks=None if params.sinks is None else params.sinks.contiguous(),
             out=partials,
             log_sums=log_sums,
             query_starts=metadata.query_starts,
@@ -214,18 +229,19 @@ def attend(query: Tensor, value_dim: int, params: AttentionParams, cache: KVCach
     return out if value_scale == 1 else out * value_scale
 
 
-def _layout(heads: int, dim: int, value_dim: int, params: AttentionParams, cache: KVCache) -> _Layout:
-    kv_heads = cache.keys.shape[0]
+def layout_of(value_dim: int, params: AttentionParams, cache: KVCache) -> Layout:
+    kv_heads, _, dim, _ = cache.keys.shape
     _, page_stride, token_stride, dim_stride = cache.values.stride()
-    return _Layout(
+    return Layout(
         kv_heads=kv_heads,
-        queries_per_kv=heads // kv_heads,
+        queries_per_kv=params.heads // kv_heads,
         dim=dim,
         value_dim=value_dim,
         value_page_stride=page_stride,
         value_token_stride=token_stride,
         value_dim_stride=dim_stride,
         window=params.window or 0,
+        chunk=params.chunk or 0,
         softcap=params.softcap or 0.0,
     )
 

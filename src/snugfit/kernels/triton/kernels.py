@@ -77,8 +77,9 @@ class TritonKernels(reference.ReferenceKernels):
         is_decode = metadata.max_query_len == 1
         is_prefill = metadata.max_query_len > attention.MAX_SPLIT_QUERY_LEN
         is_long = metadata.max_seq_len > _LONG_SEQ_LEN
+        layout = attention.layout_of(value_dim, params, cache)
         return self.checked(
-            case=("attention", params, is_decode, is_prefill, is_long),
+            case=("attention", layout, cache.keys.dtype, params.sinks is None, is_decode, is_prefill, is_long),
             fast=partial(attention.attend, query, value_dim, params, cache, metadata),
             slow=partial(reference.attend_to_cache, query, value_dim, params, cache, metadata),
         )
@@ -247,7 +248,7 @@ def _stack(layers: list[nn.Module]) -> Stack | None:
     operands = []
     for layer in layers:
         operand = getattr(layer, "operand", None)
-        if operand is None:
+        if operand is None or layer.bias is not None:  # the experts' kernels add no bias
             return None
         operands.append(operand)
     return Stack.of(operands)

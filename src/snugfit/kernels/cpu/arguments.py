@@ -1,0 +1,62 @@
+"""The tensors of a forward pass as the native kernels take them: by address, and so checked first."""
+
+import weakref
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from snugfit.kernels import _native
+from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache
+
+
+def float_rows(x: Tensor, width: int) -> Tensor:
+    """Checks a tensor whose address the native code will read, and makes it contiguous."""
+    if x.dtype is not torch.float32 or not x.is_cpu or x.shape[-1] != width:
+        raise ValueError(f"expected float32 rows of {width} on the CPU, not {x.dtype} {list(x.shape)} on {x.device}")
+    return x.contiguous()
+
+
+def is_native_cache(cache: KVCache) -> bool:
+    """Whether the native attention can read the cache, as it cannot one of FP8 or for MLA."""
+    keys = cache.keys
+    return keys.dtype is torch.bfloat16 and keys.is_cpu and keys.is_contiguous() and cache.values.is_contiguous()
+
+
+class LayerAttention:
+    """One layer's parameters and KV cache, as the native struct."""
+
+    def __init__(self, params: AttentionParams, cache: KVCache) -> None:
+        kv_heads, pages, dim, _ = cache.keys.shape
+        if params.heads % kv_heads:
+            raise ValueError(f"{kv_heads} KV heads cannot serve {params.heads} query heads")
+        self.params = params
+        self.cache = weakref.ref(cache)  # so that a block does not keep the memory of a cache that was replaced
+        self.qkv_width = (params.heads + 2 * kv_heads) * dim
+        self.sinks = None if params.sinks is None else float_rows(params.sinks, params.heads)
+        self.native = _native.Attention(
+            params.heads,
+            kv_heads,
+            dim,
+            params.window or 0,
+            params.scale,
+            params.softcap or 0,
+            pages,
+            cache.keys.data_ptr(),
+            cache.values.data_ptr(),
+            params.chunk or 0,
+            0 if self.sinks is None else self.sinks.data_ptr(),
+        )
+
+
+@lru_cache(maxsize=4)  # every layer asks for one of a few: that of full attention, of a sliding window or of chunks
+def native_metadata(metadata: BatchMetadata) -> _native.BatchMetadata:
+    return _native.BatchMetadata(
+        tokens=len(metadata.positions),
+        sequences=len(metadata.spans),
+        page_table_width=metadata.page_table.shape[1],
+        query_starts=metadata.query_starts.data_ptr(),
+        positions=metadata.positions.data_ptr(),
+        slot_mapping=metadata.slot_mapping.data_ptr(),
+        page_table=metadata.page_table.data_ptr(),
+    )
