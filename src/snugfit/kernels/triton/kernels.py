@@ -22,7 +22,7 @@ from snugfit.kernels.interface import (
 from snugfit.kernels.triton import attention
 from snugfit.kernels.triton.experts import Routing, Stack, tokens_per_expert
 from snugfit.kernels.triton.matmul import launch_config, multiply
-from snugfit.kernels.triton.operands import arranged, operand_of
+from snugfit.kernels.triton.operands import Operand, arranged, operand_of
 from snugfit.kernels.triton.rows import add_rms_norm, rope_and_cache, silu_and_mul
 from snugfit.utils.slow_path_log import SlowPathLog
 from snugfit.weights import DenseWeight, Weight
@@ -245,7 +245,7 @@ def _mlp(kernels: TritonKernels, mlp: Stages | MoE) -> Layer:
 
 
 def _stack(layers: list[nn.Module]) -> Stack | None:
-    operands = []
+    operands: list[Operand] = []
     for layer in layers:
         operand = getattr(layer, "operand", None)
         if operand is None or layer.bias is not None:  # the experts' kernels add no bias
