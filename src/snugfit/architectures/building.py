@@ -7,13 +7,15 @@ import torch
 import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.models.auto import modeling_auto
 
-from snugfit.architectures.attention import IMPLEMENTATION
-from snugfit.architectures.experts import separate_experts
-from snugfit.architectures.families import MAX_LAYERS, Family
+from snugfit.architectures.attention import EAGER
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
-from snugfit.formats.layouts.names import is_vision
 from snugfit.utils.errors import InputError
+
+_MAX_LAYERS = 4096
+_TEXT_CLASSES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+_IMAGE_TEXT_CLASSES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
 class MainModules(NamedTuple):
@@ -24,7 +26,8 @@ class MainModules(NamedTuple):
     head: str
 
 
-def build_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def build_model(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """The model has transformers' eager attention. Its buffers, such as RoPE's frequencies, are real."""
     config_dict = copy.deepcopy(checkpoint.config)
     model_type = config_dict.get("model_type")
     is_custom = model_type not in transformers.CONFIG_MAPPING
@@ -37,79 +40,103 @@ def build_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype, trus
         )
     try:
         _check_num_layers(config_dict, num_tensors=len(checkpoint.tensors))
-        if is_custom:
-            return _custom_model(checkpoint, dtype)
-        return _stock_model(config_dict, family, dtype)
+        model = _custom_model(checkpoint, dtype) if is_custom else _stock_model(config_dict, dtype)
     except Exception as error:  # transformers raises many types for a config that it cannot use
         raise InputError(f"{checkpoint.folder / CONFIG} does not describe a usable model: {error}") from error
+    if getattr(model.config, "is_encoder_decoder", False):
+        raise InputError(f"{checkpoint.folder / CONFIG} describes an encoder-decoder model. snugfit takes decoders.")
+    return model.eval().requires_grad_(False)
+
+
+def takes_images(model: Any) -> bool:
+    return type(model).__name__ == _IMAGE_TEXT_CLASSES.get(model.config.model_type)
 
 
 def find_main_modules(model: Any, checkpoint: Checkpoint) -> MainModules:
-    """The blocks are the ModuleList with the most parameters. The other two lie outside it and span the vocabulary."""
-    modules = {name: module for name, module in model.named_modules() if not is_vision(name)}
+    """The blocks are the language model's ModuleList with the most parameters."""
+    names = {module: name for name, module in model.named_modules()}
     list_sizes = {}
-    for name, module in modules.items():
+    for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList):
-            list_sizes[name] = sum(parameter.numel() for parameter in module.parameters())
+            list_sizes[names[module]] = sum(parameter.numel() for parameter in module.parameters())
     blocks = max(list_sizes, key=lambda name: list_sizes[name], default="")
 
     vocab_size = model.config.get_text_config().vocab_size
     embeddings = []
     heads = []
-    for name, module in modules.items():
+    for module, name in names.items():
         if name.startswith(f"{blocks}."):
             continue
         if isinstance(module, nn.Embedding) and module.num_embeddings >= vocab_size:
             embeddings.append(name)
         if isinstance(module, nn.Linear) and module.out_features >= vocab_size:
             heads.append(name)
+    embeddings = _stated_module(model.get_input_embeddings, nn.Embedding, names) or embeddings
+    heads = _stated_module(model.get_output_embeddings, nn.Linear, names) or heads
     if not (blocks and embeddings and heads):
         raise InputError(f"{checkpoint.folder} is not a language model with an embedding, blocks and an output layer.")
     return MainModules(blocks=blocks, embedding=embeddings[0], head=heads[-1])
 
 
+def _stated_module(getter: Any, kind: type, names: dict[nn.Module, str]) -> list[str]:
+    """The name of the module that the model itself points to, if it is of this kind."""
+    try:
+        module = getter()
+    except (AttributeError, NotImplementedError):
+        return []
+    return [names[module]] if isinstance(module, kind) and module in names else []
+
+
 def _check_num_layers(config_dict: dict[str, Any], num_tensors: int) -> None:
-    num_layers = config_dict.get("text_config", config_dict).get("num_hidden_layers", 1)
-    max_layers = min(num_tensors or MAX_LAYERS, MAX_LAYERS)
+    text_config = config_dict.get("text_config") or config_dict
+    num_layers = text_config.get("num_hidden_layers", 1)
+    max_layers = min(num_tensors or _MAX_LAYERS, _MAX_LAYERS)
     if not 0 < num_layers <= max_layers:
         raise ValueError(f"{num_layers} layers cannot be made from {num_tensors} tensors")
 
 
-def _stock_model(config_dict: dict[str, Any], family: Family, dtype: torch.dtype) -> Any:
+def _stock_model(config_dict: dict[str, Any], dtype: torch.dtype) -> Any:
     for section in (config_dict, config_dict.get("text_config") or {}):
         section.pop("quantization_config", None)
     if config_dict["model_type"] == "mistral" and "layer_types" in config_dict:  # as AutoConfig reads it
         config_dict["model_type"] = "ministral"
     config = transformers.CONFIG_MAPPING[config_dict["model_type"]].from_dict(config_dict)
-    if getattr(config.get_text_config(), "use_bidirectional_attention", False):
-        raise ValueError("it sets use_bidirectional_attention, which makes the model an encoder")
-    if not family.has_vision_encoder and "vision_config" in config_dict:
-        raise ValueError(f"snugfit does not know the vision encoder of {config_dict['model_type']}")
-
-    auto = transformers.AutoModelForImageTextToText if family.has_vision_encoder else transformers.AutoModelForCausalLM
-    if not family.is_known:
-        return _with_real_buffers(auto, config, dtype=dtype, attn_implementation="eager", trust_remote_code=False)
-    attention = {"text_config": IMPLEMENTATION} if family.has_vision_encoder else IMPLEMENTATION
     with torch.device("meta"):
-        model = auto.from_config(config, attn_implementation=attention, dtype=dtype, trust_remote_code=False)
-        separate_experts(model)
+        model = _auto_class(config).from_config(config, attn_implementation=EAGER, dtype=dtype, trust_remote_code=False)
+    _compute_buffers(model)
     return model
 
 
+def _auto_class(config: Any) -> Any:
+    """A type that has both classes takes images, unless the checkpoint was saved from the one for text alone."""
+    text_class = _TEXT_CLASSES.get(config.model_type)
+    image_text_class = _IMAGE_TEXT_CLASSES.get(config.model_type)
+    if not (text_class or image_text_class):
+        raise ValueError(f"transformers has no class that generates text with {config.model_type}")
+    is_text_only = text_class != image_text_class and text_class in (config.architectures or ())
+    if image_text_class and not is_text_only:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _compute_buffers(model: Any) -> None:
+    """transformers computes them as it initialises a model, which does nothing to parameters on the meta device."""
+    for module in model.modules():
+        for name, buffer in dict(module.named_buffers(recurse=False)).items():
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        module._is_hf_initialized = False
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
+
+
 def _custom_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=True)
-    vars(config).pop("quantization_config", None)
-    auto = transformers.AutoModelForCausalLM
-    return _with_real_buffers(auto, config, dtype=dtype, attn_implementation="eager", trust_remote_code=True)
-
-
-def _with_real_buffers(auto: Any, config: Any, **options: Any) -> Any:
-    """Puts only the parameters on the meta device. An unknown model may compute its buffers only in `__init__`."""
+    """Puts only the parameters on the meta device. Such code may compute its buffers only in `__init__`."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=True)
+    vars(config).pop("quantization_config", None)
+    auto = transformers.AutoModelForCausalLM
     with torch.device("cpu"), register_module_parameter_registration_hook(to_meta):
-        model = auto.from_config(config, **options)
-        separate_experts(model)
-    return model
+        return auto.from_config(config, dtype=dtype, attn_implementation=EAGER, trust_remote_code=True)

@@ -2,19 +2,29 @@
 
 import logging
 import os
+from pathlib import Path
 
 import torch
 
 from snugfit.architectures.building import build_model
-from snugfit.architectures.families import family_of
+from snugfit.architectures.dry_pass.model_spec import model_spec, require_runnable
+from snugfit.architectures.experts import separate_experts
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.described import DescribedCheckpoint
 from snugfit.checkpoint.header import TORCH_NAMES, StoredTensor
 from snugfit.checkpoint.locate import is_hub_name
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.formats.layouts import Catalog
+from snugfit.formats.layouts.catalog import OLD_CONFIGS
 
 log = logging.getLogger(__name__)
+
+
+def refuse_before_download(model: str | os.PathLike[str]) -> None:
+    """Raises if the engine cannot run a model on the hub, which its config.json is enough to tell."""
+    if is_hub_name(model):
+        checkpoint = DescribedCheckpoint(model, separate_vision_encoder=False)
+        require_runnable(model_spec(checkpoint), checkpoint)
 
 
 def meta_model_without_download(model: str | os.PathLike[str], trust_remote_code: bool) -> MetaModel | None:
@@ -22,11 +32,21 @@ def meta_model_without_download(model: str | os.PathLike[str], trust_remote_code
     checkpoint = DescribedCheckpoint(model, separate_vision_encoder=False)
     if checkpoint.weight_files and not is_hub_name(model):
         return None
+    if Catalog(checkpoint).config:
+        log.warning("%s is quantized. Without its weights, the figures are those for its original.", model)
+    return described_meta_model(checkpoint.folder, trust_remote_code)
+
+
+def described_meta_model(folder: Path, trust_remote_code: bool) -> MetaModel:
+    """The model as it would be in floats, whatever weights the folder has."""
+    checkpoint = DescribedCheckpoint(folder, separate_vision_encoder=False)
     for section in (checkpoint.config, checkpoint.config.get("text_config") or {}):
-        if section.pop("quantization_config", None):
-            log.warning("%s is quantized. Without its weights, the figures are those for its original.", model)
+        section.pop("quantization_config", None)
+        section.pop("compression_config", None)
+    checkpoint.files -= set(OLD_CONFIGS)
     dtype = DTYPES[Catalog(checkpoint).model_dtype]
-    built = build_model(checkpoint, family_of(checkpoint), dtype, trust_remote_code)
+    built = build_model(checkpoint, dtype, trust_remote_code)
+    separate_experts(built)
 
     # The checkpoint is given the headers that the model would have if it were saved.
     dtype_names: dict[torch.dtype, str] = {DTYPES[name]: name for name in TORCH_NAMES}

@@ -6,23 +6,26 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from snugfit.architectures.building import build_model, find_main_modules
-from snugfit.architectures.families import family_of
-from snugfit.architectures.spec import extended_context
+from snugfit.architectures.building import build_model, find_main_modules, takes_images
+from snugfit.architectures.context import DEFAULT_CONTEXT, stated_context
+from snugfit.architectures.dry_pass.model_spec import model_spec, require_runnable
+from snugfit.architectures.experts import separate_experts
+from snugfit.architectures.linears import linear_names
+from snugfit.architectures.spec import ModelSpec
 from snugfit.checkpoint.header import FLOAT_DTYPES
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.formats.layouts import Catalog, Entry
-from snugfit.formats.layouts.names import CACHE_SCALES, is_router, is_vision, published
+from snugfit.formats.layouts.names import CACHE_SCALES, published
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_CONTEXT = 2048
 _EXPERT_LAYERS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
@@ -32,10 +35,11 @@ class MetaModel:
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False, built: Any = None) -> None:
         self.checkpoint = checkpoint
         self.trust_remote_code = trust_remote_code
-        self.family = family_of(checkpoint)
         self.catalog = Catalog(checkpoint)
         self.dtype = DTYPES[self.catalog.model_dtype]  # the dtype that engines run the model in
-        self.model = built or build_model(checkpoint, self.family, self.dtype, trust_remote_code)
+        self.model = built or build_model(checkpoint, torch.float32, trust_remote_code)
+        separate_experts(self.model)
+        self.takes_images = takes_images(self.model)
         self.config = self.model.config.get_text_config()
         self.blocks_name, self.embedding_name, self.head_name = find_main_modules(self.model, checkpoint)
         self.blocks = self.model.get_submodule(self.blocks_name)
@@ -58,22 +62,36 @@ class MetaModel:
         ]
 
     @cached_property
-    def max_model_len(self) -> int:
-        positions = getattr(self.config, "max_position_embeddings", None)
-        if not positions:
-            log.warning("%s has no max_position_embeddings, so a context of %d is assumed.", CONFIG, _DEFAULT_CONTEXT)
-            positions = _DEFAULT_CONTEXT
-        return extended_context(positions, getattr(self.config, "rope_parameters", None))
+    def spec(self) -> ModelSpec:
+        return model_spec(self.checkpoint, self.trust_remote_code)
 
-    @property
-    def head_dim(self) -> int:
-        """The size of a query or key head."""
-        attention = self.blocks[0].self_attn
-        return getattr(attention, "qk_head_dim", None) or attention.head_dim
+    @cached_property
+    def max_model_len(self) -> int:
+        context = stated_context(self.config)
+        if not context:
+            log.warning("%s has no max_position_embeddings, so a context of %d is assumed.", CONFIG, DEFAULT_CONTEXT)
+        return context or DEFAULT_CONTEXT
 
     @property
     def is_quantized(self) -> bool:
         return any(entry.scheme for entry in self.entries.values())
+
+    @cached_property
+    def tables(self) -> list[str]:
+        """The embeddings with a row for each token or n-gram. They are large, and so are only looked up."""
+        min_rows = min(self.config.vocab_size, self.model.get_submodule(self.embedding_name).num_embeddings)
+        names = []
+        for name, module in self.model.named_modules():
+            if isinstance(module, nn.Embedding) and module.num_embeddings >= min_rows and not self.spec.is_vision(name):
+                names.append(name)
+        return names
+
+    @cached_property
+    def outer_tables(self) -> list[str]:
+        return [name for name in self.tables if not name.startswith(f"{self.blocks_name}.")]
+
+    def require_runnable(self) -> None:
+        require_runnable(self.spec, self.checkpoint)
 
     def linears(self, index: int) -> Iterator[tuple[str, Entry]]:
         """Yields a block's linear layers, named relative to the block."""
@@ -112,8 +130,6 @@ class MetaModel:
         computed_buffers = {name for name, buffer in self.model.named_buffers() if not buffer.is_meta}
         entries = {}
         for name, parameter in parameters.items():
-            if is_vision(name) and not self.family.takes_images:
-                continue
             if name in computed_buffers and name not in stored:
                 continue
             entries[name] = self._checked(name, parameter, stored.get(name))
@@ -151,9 +167,3 @@ def _tie(stored: dict[str, Entry], embedding: str, head: str) -> None:
         stored.setdefault(head, stored[embedding])
     elif head in stored:
         stored[embedding] = stored[head]
-
-
-def linear_names(root: nn.Module) -> list[str]:
-    """Leaves out MoE routers, because the code around a router reads its weight directly."""
-    names = [name for name, module in root.named_modules() if isinstance(module, nn.Linear)]
-    return [name for name in names if not is_router(f"{name}.weight")]

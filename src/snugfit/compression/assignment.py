@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import cache
 
 from snugfit.architectures.experts import Expert
-from snugfit.architectures.meta_model import MetaModel, linear_names
+from snugfit.architectures.linears import linear_names
+from snugfit.architectures.meta_model import MetaModel
 from snugfit.compression.calibration.tasks import Task
 from snugfit.compression.layers import Layers
 from snugfit.compression.recipe import Selection
@@ -16,7 +17,6 @@ from snugfit.config.scheme import Scheme
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.compressed_tensors import activation_arguments
-from snugfit.formats.layouts.names import is_vision
 from snugfit.quantization.activations import ActivationQuantizer
 from snugfit.quantization.pruning import QUAD, is_pruned
 from snugfit.utils.errors import InputError
@@ -33,9 +33,8 @@ def choose_layers(meta_model: MetaModel, request: Request) -> Layers:
     selector = Selector(meta_model)
     ignored = selector.matching(request.ignore)
     shapes = _shapes_in_blocks(meta_model, ignored)
-    if recipe.method.kv_cache_scales and (not meta_model.family.is_known or hasattr(meta_model.config, "kv_lora_rank")):
-        model_type = meta_model.model.config.model_type
-        raise InputError(f"KV cache scales are not supported for {model_type}'s kind of attention.")
+    if recipe.method.kv_cache_scales:
+        _check_kv_cache_scales(meta_model)
 
     schemes = _assign_schemes(meta_model, request, selector, shapes, ignored)
 
@@ -66,9 +65,19 @@ def choose_layers(meta_model: MetaModel, request: Request) -> Layers:
             )
     if not tasks and not recipe.method.kv_cache_scales:
         raise InputError("No layer is left to quantize. Check the targets, what is ignored, and the group size.")
-    if not meta_model.family.is_known:
-        _check_custom_experts(meta_model, tasks)
+    _check_custom_experts(meta_model, tasks)
     return Layers(meta_model, request, tasks)
+
+
+def _check_kv_cache_scales(meta_model: MetaModel) -> None:
+    spec = meta_model.spec
+    attentions = [attention for block in spec.blocks for attention in block.attentions]
+    if spec.general_reason:
+        raise InputError(f"KV cache scales are not supported for a model on the general path: {spec.general_reason}.")
+    if not attentions or any(attention.mla for attention in attentions):
+        raise InputError("KV cache scales are not supported for this model's kind of attention.")
+    if any(len(block.attentions) > 1 for block in spec.blocks):
+        raise InputError("KV cache scales are not supported for blocks with several attention modules.")
 
 
 def _shapes_in_blocks(meta_model: MetaModel, ignored: set[str]) -> Shapes:
@@ -157,7 +166,7 @@ def _vision_layers(
     meta_model: MetaModel, request: Request, selector: Selector, selection: Selection, explicit: Selection
 ) -> list[str]:
     """The vision encoder's layers that are quantized. `explicit` is `selection` without the target `Linear`."""
-    names = [name for name in linear_names(meta_model.model) if is_vision(name)]
+    names = [name for name in linear_names(meta_model.model) if meta_model.spec.is_vision(name)]
     if not request.quantize_vision:
         targeted = selector.select(explicit, names)
         if targeted:
@@ -165,7 +174,7 @@ def _vision_layers(
                 "The targets include %s. The vision encoder stays in float without --quantize-vision.", targeted[0]
             )
         return []
-    if not meta_model.family.takes_images:
+    if not meta_model.takes_images:
         raise InputError(f"--quantize-vision: snugfit does not run a vision encoder of {meta_model.checkpoint.folder}.")
     return selector.select(selection, names)
 

@@ -23,7 +23,8 @@ from snugfit.engine.sampler import SamplingParams
 from snugfit.engine.sequence import Sequence
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.planner.budgets import Budget
-from snugfit.planner.inventory import Inventory, built_inventory
+from snugfit.planner.counting import built_inventory
+from snugfit.planner.inventory import Inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.utils.errors import InputError
 from snugfit.utils.progress import ProgressCallback
@@ -71,7 +72,7 @@ def read_windows(
     if size.samples_are_stated:
         num_records = size.samples + _HELD_OUT_RECORDS
     else:
-        records_per_sample = 8 if meta_model.family.takes_images else 32
+        records_per_sample = 8 if meta_model.takes_images else 32
         num_records = size.samples * records_per_sample
     records = read_records(data, column, max_memory)
     windows = shuffled_windows(records, Tokenizer(meta_model), size.seq_len, seed, num_records)

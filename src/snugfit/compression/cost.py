@@ -16,11 +16,11 @@ from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, FLOAT32_BY
 from snugfit.data.windows import MultimodalWindow
 from snugfit.evaluation.verification.answers import answering_placement
 from snugfit.evaluation.verification.measure import verification_rows
-from snugfit.formats.layouts.names import is_vision
 from snugfit.model.layerwise import batch_tokens
 from snugfit.planner.budgets import CPU, Budget
 from snugfit.planner.costs import PER_TOKENIZER_BYTE
-from snugfit.planner.inventory import Inventory, built_inventory, tokenizer_bytes
+from snugfit.planner.counting import built_inventory, tokenizer_bytes
+from snugfit.planner.inventory import Inventory
 from snugfit.quantization.solver import CPU_ELEMENTS, GPU_ELEMENTS
 from snugfit.utils.machine import resident_memory
 
@@ -58,7 +58,7 @@ class MemoryCost:
             self._vision_encoder(),
             self._text_generation(text_generator),
         )
-        on_device = largest_phase + self._custom_embedding()
+        on_device = largest_phase
 
         verification_streams = 3 * workload.verification_tokens * workload.hidden_size * FLOAT32_BYTES
         routing = workload.local_tokens * workload.top_k * _PER_ROUTED_TOKEN
@@ -86,7 +86,7 @@ class MemoryCost:
         input_statistics = 0
         output_statistics = 0
         if workload.method.uses_gptq:
-            target_size = workload.hidden_size if self.source.family.is_known else sublayer.intermediate_size
+            target_size = workload.hidden_size if self.source.spec.is_chained else sublayer.intermediate_size
             input_statistics = 3 * FLOAT32_BYTES * sublayer.input_size**2
             output_statistics = FLOAT32_BYTES * sublayer.intermediate_size * (sublayer.intermediate_size + target_size)
 
@@ -155,13 +155,9 @@ class MemoryCost:
     def _vision_encoder(self) -> float:
         if not self._has_images:
             return 0
-        config = self.source.model.config
-        vision = config.vision_config
-        tiles = 5 if config.model_type == "llava_next" else 1
-        patches = tiles * (vision.image_size // vision.patch_size) ** 2
-        floats_per_patch = 3 * vision.intermediate_size + (8 + vision.num_hidden_layers) * vision.hidden_size
-        activations = FLOAT32_BYTES * patches * floats_per_patch
-        entries = [entry for name, entry in self.source.entries.items() if is_vision(name)]
+        spec = self.source.spec
+        activations = FLOAT32_BYTES * spec.vision.encoder_elements if spec.vision else 0
+        entries = [entry for name, entry in self.source.entries.items() if spec.is_vision(name)]
         weights = sum(map(self.workload.stored_bytes, entries))
         decoding = self._image_decoding if self.workload.on_cpu else 0
         return weights + decoding + activations
@@ -203,7 +199,7 @@ class MemoryCost:
         workload = self.workload
         longest = max(lengths, default=0)
         num_tokens = longest
-        if self.source.family.is_known:  # other models take one window at a time
+        if self.source.spec.packs_windows:  # other models take one window at a time
             num_tokens = max(longest, min(sum(lengths), batch_tokens(workload.ranks.device)))
 
         scores = 0
@@ -222,15 +218,15 @@ class MemoryCost:
 
     def _num_attention_scores(self, seq_len: int) -> int:
         """The floats that attention holds where no fused kernel computes it."""
-        config = self.source.config
-        sliding_window = getattr(config, "sliding_window", None) or seq_len
-        if not self.source.family.is_known:
+        spec = self.source.spec
+        attentions = {attention for block in spec.blocks for attention in block.attentions}
+        if spec.general_reason:
             rows = seq_len
-        elif getattr(config, "attn_logit_softcapping", None) or seq_len > sliding_window:
+        elif any(found.softcap or found.has_sinks or seq_len > (found.reach or seq_len) for found in attentions):
             rows = min(seq_len, _MAX_SCORE_ROWS)
         else:
             return 0
-        return 3 * config.num_attention_heads * rows * seq_len
+        return 3 * spec.num_heads * rows * seq_len
 
     def _logits(self, rows: int) -> float:
         """The logits of both models for this many tokens, and their heads unless those are read in chunks."""
@@ -242,13 +238,6 @@ class MemoryCost:
         if not self.workload.on_cpu or source.embedding_name in tasks or source.head_name in tasks:
             heads = 2 * self.workload.stored_bytes(source.entries[f"{source.head_name}.weight"])
         return logits + head_chunks + heads
-
-    def _custom_embedding(self) -> int:
-        """An embedding that the model's custom code reads is held whole, by both models."""
-        source = self.source
-        if source.family.is_known or type(source.model.get_submodule(source.embedding_name)) is torch.nn.Embedding:
-            return 0
-        return 3 * FLOAT32_BYTES * self.workload.vocab_size * self.workload.hidden_size
 
     def _staging(self) -> int:
         """The host's copies of the largest matrix, on its way to or from the GPU."""

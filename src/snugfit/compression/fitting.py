@@ -11,7 +11,8 @@ from snugfit.config.engine_config import EngineConfig
 from snugfit.config.presets import chosen_scheme
 from snugfit.planner.budgets import stated_budgets
 from snugfit.planner.costs import KVCacheSize
-from snugfit.planner.inventory import Inventory, inventory_of
+from snugfit.planner.counting import inventory_of
+from snugfit.planner.inventory import Inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan, shortage
 from snugfit.utils.errors import DoesNotFitError

@@ -73,10 +73,10 @@ class Job:
                 log.warning("This run does not calibrate. --data, --samples and --seq-len shape only the verification.")
             held_out = held_out or windows[:2]
             windows = []
-        elif not data and not source.family.is_known:
+        elif not data and source.spec.refusal:
             raise InputError(
-                f"snugfit's engine does not run {source.model.config.model_type}, so the model cannot write its own "
-                "calibration text. Pass --data, or --algorithm rtn."
+                f"The engine cannot run this model, so it cannot write its own calibration text: "
+                f"{source.spec.refusal}. Pass --data, or --algorithm rtn."
             )
 
         has_image = any(isinstance(window, MultimodalWindow) for window in held_out)

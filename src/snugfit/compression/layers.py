@@ -125,8 +125,16 @@ class Layers:
                 else:
                     scales[f"{name}.input_scale"] = _StoredScale(f"{stem}.input_scale", spec)
         if self.request.recipe.method.kv_cache_scales:
-            for block in self.meta_model.block_names:
-                stem = self.stored_name_of_layer(f"{block}.self_attn.o_proj").removesuffix(".o_proj")
-                scales[f"{block}.self_attn.k_scale"] = _StoredScale(f"{stem}.k_scale", spec)
-                scales[f"{block}.self_attn.v_scale"] = _StoredScale(f"{stem}.v_scale", spec)
+            for attention in self._cached_attentions():
+                layer = next(name for name in self.meta_model.entries if name.startswith(f"{attention}."))
+                depth = layer.removeprefix(attention).count(".")
+                stem = self.move_of(layer).target.name.rsplit(".", depth)[0]
+                scales[f"{attention}.k_scale"] = _StoredScale(f"{stem}.k_scale", spec)
+                scales[f"{attention}.v_scale"] = _StoredScale(f"{stem}.v_scale", spec)
         return scales
+
+    def _cached_attentions(self) -> list[str]:
+        names = []
+        for block_name, block in zip(self.meta_model.block_names, self.meta_model.spec.blocks, strict=True):
+            names += [f"{block_name}.{attention.name}" for attention in block.attentions]
+        return names

@@ -6,7 +6,7 @@ on disk for the next: those of the original model, and those of the model as qua
 
 import logging
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from snugfit.checkpoint.output import make_empty_dir
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.compression.calibration.block import BlockCalibration
 from snugfit.compression.calibration.layers import LayerSolver
-from snugfit.compression.calibration.spill import Scratch, Table
+from snugfit.compression.calibration.spill import BatchFiles, Scratch, Table
 from snugfit.compression.calibration.streams import Stream
 from snugfit.compression.journal import Journal, block_step
 from snugfit.compression.layers import Layers
@@ -24,7 +24,7 @@ from snugfit.conversion.destination import Destination
 from snugfit.data.windows import Window
 from snugfit.formats.codecs.tensors import write_tensors
 from snugfit.model.devices import matmul_precision
-from snugfit.model.layerwise import LayerwiseRunner
+from snugfit.model.layerwise import Handovers, LayerwiseRunner
 from snugfit.model.loader import LazyLoader
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import return_freed_memory
@@ -61,7 +61,9 @@ class Quantizer:
         self.loader = LazyLoader.of(self.source, self.ranks.device)
         self.layerwise: LayerwiseRunner | None = None  # only if there is text to calibrate on
         if windows:
-            self.layerwise = LayerwiseRunner(self.loader, self.ranks.shard(windows))
+            self.layerwise = LayerwiseRunner(
+                self.loader, self.ranks.shard(windows), BatchFiles(journal.scratch_dir, "images")
+            )
         self.writer: ShardWriter | None = None  # only the first rank writes
         self.total = StepResults()
         self._current = StepResults()
@@ -87,6 +89,8 @@ class Quantizer:
                 self._quantize_block(index, scratch)
                 self._commit(step=index + 1)
 
+        for path in self.journal.scratch_dir.glob("images*"):
+            path.unlink()
         if self.writer:
             self.destination.finish(self.writer)
 
@@ -123,13 +127,20 @@ class Quantizer:
             return
 
         with Scratch(self.journal.scratch_dir, self.layerwise) as files, scratch.lending():
-            original_inputs, quantized_inputs = _stream_tables(files, step=index)
-            original = Stream(self.layerwise, index, block, scratch.on_gpu_if_fits(original_inputs))
-            quantized = Stream(self.layerwise, index, block, scratch.on_gpu_if_fits(quantized_inputs))
+            original_table, quantized_table = _stream_tables(files, step=index)
+            original_inputs = scratch.on_gpu_if_fits(original_table)
+            quantized_inputs = scratch.on_gpu_if_fits(quantized_table)
+            original = Stream(self.layerwise, index, block, original_inputs, self._handovers("original", index))
+            quantized = Stream(self.layerwise, index, block, quantized_inputs, self._handovers("quantized", index))
             original_outputs, quantized_outputs = _stream_tables(files, step=index + 1)
             BlockCalibration(original, quantized, solver, scratch).run(original_outputs, quantized_outputs)
             original_outputs.sync()
             quantized_outputs.sync()
+
+    def _handovers(self, stream: str, step: int) -> Handovers:
+        """Their files are named as the streams' are, and so are recycled with them."""
+        source = BatchFiles(self.journal.scratch_dir, f"{stream}-handover", f"-{step}")
+        return Handovers(source, target=replace(source, suffix=f"-{step + 1}"))
 
     def _solver(self, root: nn.Module, prefix: str) -> LayerSolver:
         tasks = {}
@@ -198,7 +209,12 @@ class Quantizer:
             return True
         expected_bytes = self.layerwise.tokens * self.layerwise.hidden_size * FLOAT32_BYTES
         paths = [self.journal.scratch_dir / f"{stream}-{step}" for stream in _STREAMS]
-        return all(path.is_file() and path.stat().st_size == expected_bytes for path in paths)
+        if not all(path.is_file() and path.stat().st_size == expected_bytes for path in paths):
+            return False
+        if not self.source.spec.hands_on or step == 0:
+            return True
+        stores = [BatchFiles(self.journal.scratch_dir, f"{stream}-handover", f"-{step}") for stream in _STREAMS]
+        return all(store.path(batch.rows.start).is_file() for store in stores for batch in self.layerwise.batches)
 
     def _tensors_are_intact(self, blocks: list[StepResults]) -> bool:
         """Checks the finished blocks' tensors. Verification checks the rest, which an unfinished block may change."""

@@ -43,7 +43,7 @@ class Workload:
         self.verification_tokens = sum(map(len, job.verification_windows))
 
         self.vocab_size, self.hidden_size = self.source.entries[f"{self.source.embedding_name}.weight"].shape
-        self.top_k = getattr(self.source.config, "num_experts_per_tok", None) or 0
+        self.top_k = max(block.moe.top_k if block.moe else 0 for block in self.source.spec.blocks)
         self.blocks = [self._sublayers_of(index) for index in range(len(self.source.blocks))]
         self.distinct_sublayers = {sublayer for block in self.blocks for sublayer in block}
 
@@ -76,7 +76,7 @@ class Workload:
     @cached_property
     def checks_answers(self) -> bool:
         """Whether verification runs the engine for greedy answers."""
-        return self.source.family.is_known and not is_toy(self.source)
+        return not self.source.spec.refusal and not is_toy(self.source)
 
     def stored_bytes(self, entry: Entry) -> int:
         """The memory that one of the source's weights takes once it is read."""

@@ -17,6 +17,7 @@ CUDA_CONTEXT = 640 * MIB
 CUBLAS_WORKSPACES = 2 * 32 * MIB  # on an H100, one for the default stream and one for that of CUDA graphs
 GPU_SLACK = 1.15  # torch's allocator rounds blocks up and keeps them
 HEAD_CHUNK_ELEMENTS = 2**22  # weights of the output layer that a CPU reads, rounds and packs at a time
+GENERAL_SCORES = 2**24  # the attention scores of one pass on the general path
 REQUEST_BYTES = 160 * MIB  # that all a server's open requests may hold
 
 DEFAULT_IMAGE_PIXELS = 4096**2
@@ -37,6 +38,11 @@ def logits_chunk_size(vocabulary: int, on_gpu: bool) -> int:
     """How many tokens of a prompt have their logits computed at a time."""
     rows = chunk_elements(on_gpu) // vocabulary
     return max(1, min(MAX_BATCHED_TOKENS, rows))
+
+
+def general_chunk_size(num_heads: int, seq_len: int) -> int:
+    """How many tokens the general path takes at a time. transformers' attention makes all their scores at once."""
+    return max(1, GENERAL_SCORES // max(1, num_heads * seq_len))
 
 
 def has_native_kernel(scheme: Scheme) -> bool:

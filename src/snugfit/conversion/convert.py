@@ -26,8 +26,8 @@ from snugfit.conversion.refresh import refresh
 from snugfit.conversion.regrid import checked_against_data, converted_weight
 from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.finite import require_finite
+from snugfit.model.image_processor import save_processor
 from snugfit.model.tokenizer import Tokenizer
-from snugfit.model.vision import save_processor
 from snugfit.utils.errors import InputError
 from snugfit.utils.progress import ProgressCallback, progress_bar
 from snugfit.weights import Weight

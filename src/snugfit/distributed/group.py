@@ -70,12 +70,11 @@ class ProcessGroup:
         """Returns the value of rank `src`. It travels as JSON."""
         if self.store is None:
             return value
-        data = bytearray(json.dumps(value).encode())
-        size = self._broadcast(self._world_group, torch.tensor([len(data)], device="cpu"), src)
-        if self.rank != src:
-            data = bytearray(int(size))
-        self._broadcast(self._world_group, torch.frombuffer(data, dtype=torch.uint8), src)
-        return json.loads(data)
+        return json.loads(self.broadcast_bytes(json.dumps(value).encode(), src))
+
+    def broadcast_bytes(self, data: bytes, src: int = 0) -> bytes:
+        """Returns the bytes of rank `src`."""
+        return self._broadcast_bytes(self._world_group, data, src, is_sender=self.rank == src, device="cpu")
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sums over the tensor-parallel ranks."""
@@ -96,6 +95,20 @@ class ProcessGroup:
 
     def recv_from_previous_stage(self, buffer: Tensor) -> Tensor:
         return self._broadcast(self._device_groups["previous"], buffer, src=0)
+
+    def send_bytes_to_next_stage(self, data: bytes) -> None:
+        self._broadcast_bytes(self._device_groups["next"], data, src=0, is_sender=True, device=self.device)
+
+    def recv_bytes_from_previous_stage(self) -> bytes:
+        return self._broadcast_bytes(self._device_groups["previous"], b"", src=0, is_sender=False, device=self.device)
+
+    def _broadcast_bytes(self, group: Any, data: bytes, src: int, is_sender: bool, device: torch.device | str) -> bytes:
+        size = self._broadcast(group, torch.tensor([len(data)], device=device), src)
+        if is_sender:
+            self._broadcast(group, torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device), src)
+            return data
+        received = self._broadcast(group, torch.empty(int(size), dtype=torch.uint8, device=device), src)
+        return received.cpu().numpy().tobytes()
 
     def _new_device_group(self, name: str, rank: int, size: int) -> Any:
         if self.device.type != "cuda":

@@ -114,7 +114,7 @@ class Model:
         logits = []
         for tokens in ids.tolist():
             prompt = self._prompts.ids(tokens, pixel_values, image_sizes)
-            logits.append(self._engine.logits(prompt.tokens, prompt.multimodal_items))
+            logits.append(self._engine.logits(prompt.tokens, prompt.multimodal_items, prompt.position_ids))
         return torch.stack(logits)
 
     def _text_sequence(self, text: str, options: GenerationOptions) -> Sequence:
@@ -146,6 +146,7 @@ class Model:
             stop_tokens=stop_tokens,
             rng=random.Random(seed),
             multimodal_items=prompt.multimodal_items,
+            position_ids=prompt.position_ids,
         )
 
     def _complete(self, sequences: list[Sequence], continues_text: bool) -> list[Answer]:

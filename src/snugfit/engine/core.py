@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +16,10 @@ from snugfit.engine.model_runner import ModelRunner
 from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sampler import logprobs_of, sample
 from snugfit.engine.scheduler import Scheduler
-from snugfit.engine.sequence import MultimodalItem, ScheduledSequence, Sequence
+from snugfit.engine.sequence import MultimodalItem, Sequence
 from snugfit.engine.speculative import Proposer
-from snugfit.model.vision import IMAGE_TOKEN, blank_image
+from snugfit.model.encoded_images import EncodedImages
+from snugfit.model.forward_context import ScheduledSequence
 from snugfit.utils.errors import ContextError, InputError, NumericalError
 from snugfit.utils.machine import return_freed_memory
 
@@ -30,14 +32,15 @@ class _BatchEntry:
 
     sequence: Sequence
     scheduled: ScheduledSequence
-    image_features: list[Tensor]
     draft_tokens: list[int]
     first_row: int = 0  # of its tokens among all those of the step
 
-    def with_draft_tokens(self) -> ScheduledSequence:
-        if not self.draft_tokens:
-            return self.scheduled
-        return replace(self.scheduled, tokens=self.scheduled.tokens + self.draft_tokens)
+    def runs(self) -> list[ScheduledSequence]:
+        """Its runs of text and of images, with the draft tokens at the end."""
+        scheduled = self.scheduled
+        if self.draft_tokens:
+            scheduled = replace(scheduled, tokens=scheduled.tokens + self.draft_tokens)
+        return self.sequence.split_at_images(scheduled)
 
 
 class Engine:
@@ -55,7 +58,7 @@ class Engine:
             enable_prefix_caching=config.cache.enable_prefix_caching and not runner.prefix_caching_obstacle,
         )
         self.proposer = None
-        if config.scheduler.num_draft_tokens:
+        if config.scheduler.num_draft_tokens and not runner.spec.has_state:
             threshold = runner.spec.long_rope_threshold
             if threshold and threshold < self.max_model_len:
                 raise InputError(
@@ -65,22 +68,16 @@ class Engine:
         self._lock = threading.RLock()
 
     def warm_up(self) -> None:
-        """Runs a few tokens and an image, so that a misplaced tensor fails now and not at the first request."""
+        """Runs a few tokens, so that a misplaced tensor fails now and not at the first request."""
         tokens = [0] * _WARM_UP_TOKENS
-        image_features = None
-        if vision_spec := self.runner.spec.vision:
-            model_config = self.runner.meta_model.model.config
-            encoded = self.encode_images(*blank_image(vision_spec, model_config))
-            image_features = encoded[0][:1]
-            tokens[1] = IMAGE_TOKEN
         scheduled = ScheduledSequence(tokens, start=0, seq_len=len(tokens), pages=[0], sliding_pages=[0])
-        self.runner.forward([scheduled], [-1], image_features)
+        self.runner.forward([scheduled], [-1])
 
-    def encode_images(self, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
+    def encode_images(self, inputs: dict[str, Any]) -> EncodedImages:
         with self._lock:
-            features = self.runner.encode_images(pixel_values, image_sizes)
+            encoded = self.runner.encode_images(inputs)
             return_freed_memory()
-            return features
+            return encoded
 
     def fit_to_context(self, sequence: Sequence) -> None:
         """Refuses a prompt that is too long for the context, and lowers `max_tokens` to what is left of it."""
@@ -132,13 +129,20 @@ class Engine:
         if sequence.error:
             raise sequence.error
 
-    def logits(self, tokens: list[int], multimodal_items: tuple[MultimodalItem, ...] = ()) -> Tensor:
+    def logits(
+        self,
+        tokens: list[int],
+        multimodal_items: tuple[MultimodalItem, ...] = (),
+        position_ids: list[list[int]] | None = None,
+    ) -> Tensor:
         """The logits of a whole prompt: [tokens, vocabulary], on the CPU."""
 
         def store(start: int, logits: Tensor) -> None:
             result[start : start + len(logits)].copy_(logits)
 
-        sequence = Sequence(tokens, max_tokens=0, multimodal_items=multimodal_items, on_prompt_logits=store)
+        sequence = Sequence(
+            tokens, max_tokens=0, multimodal_items=multimodal_items, position_ids=position_ids, on_prompt_logits=store
+        )
         self.fit_to_context(sequence)  # before the result is allocated
         result = torch.empty(len(tokens), self.runner.vocab_size, device="cpu")
         self.complete([sequence])
@@ -150,8 +154,10 @@ class Engine:
         batch = []
         for sequence, scheduled in scheduled_sequences.items():
             with self._finish_on_error(sequence):
-                image_features = sequence.image_features_until(scheduled.end)
-                batch.append(_BatchEntry(sequence, scheduled, image_features, draft_tokens=[]))
+                end = sequence.encode_images_until(scheduled.end)
+                if end > scheduled.end:
+                    scheduled = sequence.scheduled_until(end)
+                batch.append(_BatchEntry(sequence, scheduled, draft_tokens=[]))
         if batch:
             if self.proposer:
                 self._add_draft_tokens(batch, self.proposer)
@@ -170,17 +176,14 @@ class Engine:
         An unfinished prefill gets logits too, so that an overflow is found in the step that caused it.
         """
         inputs = []
-        image_features = []
         rows: list[int] = []
         num_rows = 0
         for entry in batch:
-            scheduled = entry.with_draft_tokens()
-            inputs.append(scheduled)
-            image_features += entry.image_features
+            inputs += entry.runs()
             entry.first_row = num_rows
-            num_rows += len(scheduled.tokens)
+            num_rows += len(entry.scheduled.tokens) + len(entry.draft_tokens)
             rows += range(num_rows - len(entry.draft_tokens) - 1, num_rows)
-        return self.runner.forward(inputs, rows, _concatenate(image_features))
+        return self.runner.forward(inputs, rows, running=[sequence.id for sequence in self.scheduler.running])
 
     def _process_logits(self, batch: list[_BatchEntry], logits: Tensor) -> None:
         row_counts = [1 + len(entry.draft_tokens) for entry in batch]
@@ -199,8 +202,7 @@ class Engine:
         # These come last: finding the layer runs the model again, which replaces the step's hidden states.
         for entry in non_finite:
             with self._finish_on_error(entry.sequence):
-                image_features = _concatenate(entry.image_features)
-                raise NumericalError(self.runner.explain_non_finite([entry.with_draft_tokens()], image_features))
+                raise NumericalError(self.runner.explain_non_finite(entry.runs()))
 
     def _observe_prompt_logits(self, entry: _BatchEntry) -> None:
         """Passes the logits of the step's prompt tokens to `on_prompt_logits`, in chunks that bound their memory."""
@@ -226,6 +228,7 @@ class Engine:
     def _advance(self, sequence: Sequence, end: int, logits: Tensor) -> None:
         """Marks the tokens before `end` as computed, and samples the next token if there are no more."""
         self.scheduler.mark_computed(sequence, end)
+        sequence.drop_computed_images()
         if end < len(sequence.tokens):  # chunked prefill goes on
             return
         if sequence.max_tokens:
@@ -234,7 +237,7 @@ class Engine:
             sequence.finish_reason = "length"
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
-        elif sequence.num_computed_tokens == self.runner.long_rope_threshold:
+        elif sequence.num_computed_tokens == self.runner.spec.long_rope_threshold:
             sequence.num_computed_tokens = 0  # long RoPE now changes every key, so all are recomputed
 
     @contextmanager
@@ -245,10 +248,6 @@ class Engine:
             sequence.finish_reason = "error"
             sequence.error = error.with_traceback(None)
             self.scheduler.remove(sequence)
-
-
-def _concatenate(image_features: list[Tensor]) -> Tensor | None:
-    return torch.cat(image_features) if image_features else None
 
 
 def _sample_next_token(sequence: Sequence, logits: Tensor) -> int:

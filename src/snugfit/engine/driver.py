@@ -1,6 +1,6 @@
 """Rank 0, the driver, schedules and samples. It broadcasts each call of its model runner, and the workers repeat it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from snugfit.architectures.meta_model import MetaModel
+from snugfit.architectures.tensors import from_bytes, to_bytes
+from snugfit.distributed.group import ProcessGroup
 from snugfit.distributed.launch import RankInfo, describe_exits
 from snugfit.engine.model_runner import ModelRunner
-from snugfit.engine.sequence import ScheduledSequence
+from snugfit.model.encoded_images import EncodedImages
+from snugfit.model.forward_context import ScheduledSequence
 from snugfit.planner.planner import Placement
 from snugfit.utils.errors import RankError
 from snugfit.utils.slow_path_log import SlowPathLog
@@ -34,27 +37,32 @@ class Driver(ModelRunner):
         # Calls run in a thread that Ctrl-C does not reach: half a step would leave the workers waiting for ever.
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="snugfit-driver", initializer=self._set_device)
 
-    def forward(self, batch: list[ScheduledSequence], rows: list[int], features: Tensor | None = None) -> Tensor:
-        message = {"method": "forward", "batch": _serialize(batch), "rows": rows}
-        return self._call_on_all_ranks(message, partial(super().forward, batch, rows, features))
+    def forward(self, batch: list[ScheduledSequence], rows: list[int], running: Collection[int] = ()) -> Tensor:
+        message = {"method": "forward", "batch": _serialize(batch), "rows": rows, "running": list(running)}
+        return self._call_on_all_ranks(message, partial(super().forward, batch, rows, running), batch)
 
     def logits(self, rows: list[int]) -> Tensor:
         message = {"method": "logits", "rows": rows}
         return self._call_on_all_ranks(message, partial(super().logits, rows))
 
-    def explain_non_finite(self, batch: list[ScheduledSequence], features: Tensor | None = None) -> str:
+    def explain_non_finite(self, batch: list[ScheduledSequence]) -> str:
         message = {"method": "explain_non_finite", "batch": _serialize(batch)}
-        return self._call_on_all_ranks(message, partial(super().explain_non_finite, batch, features))
+        return self._call_on_all_ranks(message, partial(super().explain_non_finite, batch), batch)
 
     def stop_workers(self) -> None:
         self._executor.shutdown()
         with suppress(RankError):
             self.group.broadcast_object(None)
 
-    def _call_on_all_ranks(self, message: dict[str, Any], local_call: Callable[[], T]) -> T:
+    def _call_on_all_ranks(
+        self, message: dict[str, Any], local_call: Callable[[], T], batch: Iterable[ScheduledSequence] = ()
+    ) -> T:
         def broadcast_and_call() -> T:
             try:
                 self.group.broadcast_object(message)
+                for scheduled in batch:
+                    if scheduled.images:
+                        self.group.broadcast_bytes(to_bytes(vars(scheduled.images)))
                 return local_call()
             except Exception:
                 self.group.is_lost = True  # the workers are in the middle of this call
@@ -75,16 +83,21 @@ def worker_loop(runner: ModelRunner) -> None:
     """Repeats the driver's calls, until it broadcasts None."""
     while message := runner.group.broadcast_object(None):
         if message["method"] == "forward":
-            runner.forward(_deserialize(message["batch"]), message["rows"])
+            runner.forward(_deserialize(message["batch"], runner.group), message["rows"], message["running"])
         elif message["method"] == "logits":
             runner.logits(message["rows"])
         else:
-            runner.explain_non_finite(_deserialize(message["batch"]))
+            runner.explain_non_finite(_deserialize(message["batch"], runner.group))
 
 
 def _serialize(batch: list[ScheduledSequence]) -> list[dict[str, Any]]:
-    return [vars(scheduled) for scheduled in batch]
+    """Encoded images are tensors, and so follow the message."""
+    return [vars(scheduled) | {"images": bool(scheduled.images)} for scheduled in batch]
 
 
-def _deserialize(batch: list[dict[str, Any]]) -> list[ScheduledSequence]:
-    return [ScheduledSequence(**fields) for fields in batch]
+def _deserialize(batch: list[dict[str, Any]], group: ProcessGroup) -> list[ScheduledSequence]:
+    sequences = []
+    for fields in batch:
+        images = EncodedImages(**from_bytes(group.broadcast_bytes(b""))) if fields["images"] else None
+        sequences.append(ScheduledSequence(**fields | {"images": images}))
+    return sequences

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, replace
 
 import torch
 
-from snugfit.architectures.families import require_known
+from snugfit.architectures.described import refuse_before_download
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.checkpoint.reader import CONFIG, Checkpoint
+from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.engine_config import EngineConfig
 from snugfit.config.settings import note_unneeded_flags
 from snugfit.distributed.group import ProcessGroup
@@ -21,11 +21,11 @@ from snugfit.engine.model_runner import ModelRunner
 from snugfit.engine.ranks import all_or_none, start_ranks
 from snugfit.model.devices import limit_threads_to_quota
 from snugfit.planner.budgets import CPU, Budget
-from snugfit.planner.inventory import built_inventory
+from snugfit.planner.counting import built_inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan, shortage
 from snugfit.planner.slow_paths import DRAFT_PREFIX
-from snugfit.utils.errors import DoesNotFitError, InputError
+from snugfit.utils.errors import DoesNotFitError
 from snugfit.utils.machine import keep_heap_small
 from snugfit.utils.slow_path_log import SlowPathLog, print_slow_paths_of_worker
 
@@ -62,11 +62,9 @@ def load_engine(model: str | os.PathLike[str], config: EngineConfig) -> LoadedEn
 
 
 def open_meta_model(model: str | os.PathLike[str]) -> MetaModel:
-    checkpoint = Checkpoint(model)
-    require_known(checkpoint)
-    meta_model = MetaModel(checkpoint)
-    if getattr(meta_model.config, "is_causal", None) is False:  # the engine calls the blocks, which do not read it
-        raise InputError(f"{checkpoint.folder / CONFIG} sets is_causal to false, and the engine's attention is causal.")
+    refuse_before_download(model)
+    meta_model = MetaModel(Checkpoint(model))
+    meta_model.require_runnable()
     return meta_model
 
 

@@ -1,32 +1,34 @@
-"""Runs one rank's shard of a model over its paged KV cache: scheduled sequences in, logits out."""
+"""Runs one rank's shard of a model over its KV cache: scheduled sequences in, logits out."""
 
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from snugfit.architectures.experts import Experts, mlp_of
+from snugfit.architectures.experts import Experts
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.config.constants import MAX_CAPTURED_BATCH, pages_for
+from snugfit.architectures.stubs import first_output
+from snugfit.architectures.tensors import tensors_in
+from snugfit.config.constants import MAX_CAPTURED_BATCH, general_chunk_size, pages_for
 from snugfit.distributed.group import ProcessGroup
-from snugfit.engine.block_inputs import cos_sin_per_block, distinct_tensors, metadata_per_block
 from snugfit.engine.cuda_graphs import CudaGraphs
 from snugfit.engine.non_finite import NonFiniteTracer
-from snugfit.engine.sequence import ScheduledSequence
-from snugfit.kernels.interface import BatchMetadata
-from snugfit.model.attention import PagedSequences
-from snugfit.model.devices import to_device
-from snugfit.model.placed import PlacedModel, PlacedModule
-from snugfit.model.vision import IMAGE_TOKEN, image_features
+from snugfit.model.encoded_images import EncodedImages
+from snugfit.model.forward_context import ScheduledSequence
+from snugfit.model.handover import hidden_states_of, with_hidden_states
+from snugfit.model.placed import PlacedModel
+from snugfit.model.stage import BlockCall, Stage
 from snugfit.planner.planner import Placement
 from snugfit.planner.slow_paths import cuda_graphs_obstacle
 from snugfit.utils.slow_path_log import SlowPathLog
 
 
 class ModelRunner:
-    """With several ranks, each makes the same calls in the same order. Only rank 0 has images, and gets logits.
+    """With several ranks, each makes the same calls in the same order. Only rank 0 encodes images, and gets logits.
 
     The tokens of a batch are laid end to end, with no padding. A row is an index into them.
     """
@@ -48,30 +50,15 @@ class ModelRunner:
 
         costs = self.device_map.costs
         self.spec = costs.inventory.spec
+        self.vocab_size = self.spec.vocab_size
         self.cache_size = costs.cache_size
         self.sliding_pages_per_seq = costs.sliding_pages
         self.prefix_caching_obstacle = costs.prefix_caching_obstacle
-        self.shard_plan = costs.shard_plan
-        first_stage = placement.ranks[: group.tp_size]
-        self.vocab_shard_sizes = [len(device_map.costs.shard_plan.vocab) for device_map in first_stage]
 
-        config = meta_model.config
-        self.vocab_size: int = config.vocab_size
-        self.hidden_size: int = config.hidden_size
-        self.embedding_multiplier = getattr(config, "embedding_multiplier", 1.0)
-        self.logits_scaling = getattr(config, "logits_scaling", None)
-        self.logit_softcap = None
-        if not meta_model.family.has_vision_encoder:  # transformers leaves it out where Gemma 3 has a vision encoder
-            self.logit_softcap = getattr(config, "final_logit_softcapping", None)
-
-        self.model = PlacedModel(meta_model, self.device_map, placement.config, self.slow_paths, exit_stack)
-        self.long_rope_threshold = self.model.rotary.long_rope_threshold
+        self.model = PlacedModel(meta_model, self.device_map, placement.config, group, self.slow_paths, exit_stack)
+        self.context = self.model.context
+        self.stage = Stage(self.model, group)
         self.graphs = None if cuda_graphs_obstacle(placement) else self._make_cuda_graphs()
-        self._hidden_states = torch.empty(0, device="cpu")  # of the last step, before the final norm
-        if group.tp_size > 1:
-            for block in self.model.blocks:
-                block.module.self_attn.register_forward_hook(self._all_reduce_output)
-                mlp_of(block.module).register_forward_hook(self._all_reduce_output)
 
     @property
     def kernels_name(self) -> str:
@@ -81,34 +68,37 @@ class ModelRunner:
 
     @property
     def head_is_on_gpu(self) -> bool:
-        head = self.model.head
-        return head is not None and head.loader.device.type != "cpu"
+        return self.model.home.device.type != "cpu"
 
     @torch.inference_mode()
-    def forward(self, batch: list[ScheduledSequence], rows: list[int], features: Tensor | None = None) -> Tensor:
-        """Runs a step, and returns float32 logits at `rows`. `features` has a row for each image token of the batch."""
-        self._run_model(batch, features, unfused=False)
-        return self._compute_logits(rows)
+    def forward(self, batch: list[ScheduledSequence], rows: list[int], running: Collection[int] = ()) -> Tensor:
+        """Runs a step, and returns float32 logits at `rows`. Only the `running` sequences keep their state."""
+        restarted = {scheduled.id for scheduled in batch if scheduled.start == 0}
+        caches = self.context.caches
+        for sequence_id in caches.keys() - (set(running) - restarted):
+            del caches[sequence_id]
+        return self._run_step(batch, rows, unfused=False)
 
     @torch.inference_mode()
     def logits(self, rows: list[int]) -> Tensor:
         """Returns the logits at further rows of the last step."""
-        return self._compute_logits(rows)
+        self.context.begin([])
+        return self.stage.run([], rows)
 
     @torch.inference_mode()
-    def explain_non_finite(self, batch: list[ScheduledSequence], features: Tensor | None = None) -> str:
+    def explain_non_finite(self, batch: list[ScheduledSequence]) -> str:
         """Runs a step again, unfused, and returns a message that names the first layer to give NaN or infinity."""
         tracer = NonFiniteTracer(self.meta_model, self.model)
-        with tracer.tracing():
-            self._run_model(batch, features, unfused=True)
-            self._compute_logits([-1])
+        self.context.caches.pop(batch[0].id, None)
+        if batch[0].start == 0 or not self.spec.has_state:  # state cannot be rewound to the start of the step
+            with tracer.tracing():
+                self._run_step(batch, [-1], unfused=True)
         return tracer.explain(self.group)
 
     @torch.inference_mode()
-    def encode_images(self, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
-        vision_encoder = self.model.vision_encoder
-        assert vision_encoder
-        return image_features(vision_encoder.module, vision_encoder.to_device(pixel_values), image_sizes)
+    def encode_images(self, inputs: dict[str, Any]) -> EncodedImages:
+        assert self.model.image_encoder
+        return self.model.image_encoder.encode(inputs)
 
     def _make_cuda_graphs(self) -> CudaGraphs | None:
         loader = self.model.blocks[0].loader
@@ -120,103 +110,70 @@ class ModelRunner:
                 return None
         return CudaGraphs(loader.device, lambda: loader.kernels.can_replay, self.slow_paths)
 
-    def _run_model(self, batch: list[ScheduledSequence], features: Tensor | None, unfused: bool) -> None:
-        """Leaves the step's hidden states for `_compute_logits`."""
-        tokens = [token for scheduled in batch for token in scheduled.tokens]
-        if self.model.embedding:
-            hidden = self._embed(self.model.embedding, tokens, features)
-        else:
-            hidden = self._recv_hidden_states(len(tokens))
+    def _run_step(self, batch: list[ScheduledSequence], rows: list[int], unfused: bool) -> Tensor:
+        self.stage.hidden_states = []
+        *earlier_passes, last_pass = self._passes(batch)
+        for sequences in earlier_passes:
+            self._run_pass(sequences, None, unfused)
+        return self._run_pass(last_pass, rows, unfused)
 
-        hidden = self._run_stage(hidden, batch, unfused)
+    def _passes(self, batch: list[ScheduledSequence]) -> Iterator[list[ScheduledSequence]]:
+        """Text is packed into one pass. Images take passes of their own, as does all on the general path."""
+        if self.spec.general_reason:
+            yield from ([chunk] for scheduled in batch for chunk in self._general_chunks(scheduled))
+            return
+        for has_images, sequences in groupby(batch, key=lambda scheduled: scheduled.images is not None):
+            if has_images:
+                yield from ([scheduled] for scheduled in sequences)
+            else:
+                yield list(sequences)
 
-        if self.group.pp_size > 1:
-            self.group.send_to_next_stage(to_device(hidden, self.group.device, torch.float32))
-            if self.model.head:  # the first stage has the head, and the last stage sends back to it
-                hidden = self._recv_hidden_states(len(tokens))
-        self._hidden_states = hidden[0]
+    def _general_chunks(self, scheduled: ScheduledSequence) -> Iterator[ScheduledSequence]:
+        start = scheduled.start
+        while start < scheduled.end:
+            size = general_chunk_size(self.spec.num_heads, scheduled.end)
+            if start > 0 and not self.spec.takes_chunks:
+                size = 1
+            end = min(start + size, scheduled.end)
+            yield scheduled.part(start, end)
+            start = end
 
-    def _embed(self, embedding: PlacedModule, tokens: list[int], features: Tensor | None) -> Tensor:
-        """Each tensor-parallel rank embeds the tokens in its shard of the vocabulary, and gives zeros for the rest."""
-        local_vocab = self.shard_plan.vocab
-        local_ids = [token - local_vocab.start if token in local_vocab else 0 for token in tokens]
-        input_ids = torch.tensor([local_ids], device=embedding.loader.device)
-        hidden = embedding.to_device(embedding.module(input_ids))
-
-        masked_rows = [row for row, token in enumerate(tokens) if token not in local_vocab]
-        if masked_rows:
-            hidden[0, masked_rows] = 0
-        if features is not None:
-            image_rows = [row for row, token in enumerate(tokens) if token == IMAGE_TOKEN]
-            hidden[0, image_rows] = embedding.to_device(features)
-        if self.group.tp_size > 1:
-            hidden = self._all_reduce(hidden)
-        return hidden * self.embedding_multiplier
-
-    def _run_stage(self, hidden: Tensor, batch: list[ScheduledSequence], unfused: bool) -> Tensor:
-        """Runs this rank's blocks, through a CUDA graph if the step is a small enough decode."""
-        blocks = self.model.blocks
-        num_tokens = hidden.shape[1]
+    def _run_pass(self, batch: list[ScheduledSequence], rows: list[int] | None, unfused: bool) -> Tensor:
+        """The blocks run through a CUDA graph if the pass is a small enough decode."""
+        num_tokens = sum(len(scheduled.tokens) for scheduled in batch)
         prefetcher = self.model.prefetcher
         if prefetcher and num_tokens >= prefetcher.min_tokens:
             unfused = True  # only unfused layers bring their offloaded weights to the GPU
+        if batch[0].images and (batch[0].images.two_way_masks or batch[0].position_ids):
+            unfused = True  # a fused block is causal, and rotates by one position
 
-        is_decode = num_tokens == len(batch)
-        graphs = None
-        min_pages = 0
-        if self.graphs and is_decode and not unfused and len(batch) <= MAX_CAPTURED_BATCH:
-            graphs = self.graphs
-            min_pages = pages_for(self.cache_size.max_model_len)  # a graph's page table cannot change its shape
+        is_decode = num_tokens == len(batch) and not batch[0].images
+        if not (self.graphs and is_decode and not unfused and len(batch) <= MAX_CAPTURED_BATCH):
+            self.context.begin(batch, unfused)
+            return self.stage.run(batch, rows)
+        # A graph's page table cannot change its shape.
+        self.context.begin(batch, min_pages=pages_for(self.cache_size.max_model_len))
+        return self.stage.run(batch, rows, partial(self._run_graph, self.graphs))
 
-        cos_sin = cos_sin_per_block(blocks, self.model.rotary, batch)
-        metadata = metadata_per_block(blocks, batch, min_pages)
-        hidden = blocks[0].to_device(hidden)
-        if not graphs:
-            return self._run_blocks(hidden, cos_sin, metadata, unfused)
-        graph_inputs = [hidden, *distinct_tensors(cos_sin, metadata)]
-        return graphs.run(len(batch), graph_inputs, partial(self._run_blocks, hidden, cos_sin, metadata, unfused))
+    def _run_graph(self, graphs: CudaGraphs, calls: list[BlockCall]) -> Tensor:
+        first_block, first_args, first_kwargs = calls[0]
+        device = first_block.loader.device
+        first_hidden = hidden_states_of(*first_block.on_device(first_args, first_kwargs))
+        calls = [
+            (block, *block.on_device(*with_hidden_states(first_hidden, *arguments))) for block, *arguments in calls
+        ]
 
-    def _run_blocks(self, hidden: Tensor, cos_sin: list[Any], metadata: list[BatchMetadata], unfused: bool) -> Tensor:
-        for block, block_cos_sin, block_metadata in zip(self.model.blocks, cos_sin, metadata, strict=True):
-            module = block.module if unfused else block.fast
-            hidden = module(
-                block.to_device(hidden),
-                position_embeddings=block_cos_sin,
-                attention_mask=None,
-                sequences=PagedSequences(block.loader.kernels, block.cache, block_metadata),
-            )
-        return hidden
+        inputs = []
+        for block, args, kwargs in calls:
+            inputs += tensors_in([args, kwargs])
+            for attention in block.attentions:
+                inputs += self.context.metadata(device, attention.is_sliding).tensors
 
-    def _compute_logits(self, rows: list[int]) -> Tensor:
-        norm = self.model.norm
-        head = self.model.head
-        if not (norm and head):  # a later pipeline stage
-            return self._hidden_states[:0]
-        logits = head(norm(self._hidden_states[rows])).float()
-        if self.group.tp_size > 1:
-            logits = to_device(logits, self.group.device, torch.float32)
-            logits = self.group.all_gather_columns(logits, self.vocab_shard_sizes)
-        if self.logit_softcap:
-            logits.div_(self.logit_softcap).tanh_().mul_(self.logit_softcap)
-        if self.logits_scaling:
-            logits.div_(self.logits_scaling)
-        return logits
+        def run_blocks() -> Tensor:
+            hidden = first_hidden
+            for block, args, kwargs in calls:
+                args, kwargs = with_hidden_states(hidden, args, kwargs)
+                hidden = first_output(block(*args, **kwargs))
+            return hidden
 
-    def _recv_hidden_states(self, num_tokens: int) -> Tensor:
-        buffer = torch.empty((1, num_tokens, self.hidden_size), dtype=torch.float32, device=self.group.device)
-        return self.group.recv_from_previous_stage(buffer)
-
-    def _all_reduce(self, tensor: Tensor) -> Tensor:
-        """Sums on the group's device and in one dtype, since another rank may have offloaded this layer."""
-        device = self.group.device
-        dtype = self.model.dtype
-        if dtype is None:
-            dtype = torch.float32 if device.type == "cpu" else self.meta_model.dtype
-        total = self.group.all_reduce(to_device(tensor, device, dtype))
-        return to_device(total, tensor.device, tensor.dtype)
-
-    def _all_reduce_output(self, module: nn.Module, inputs: Any, output: Any) -> Any:
-        """The forward hook that sums the partial outputs of a tensor-parallel attention or MLP."""
-        if isinstance(output, tuple):
-            return (self._all_reduce(output[0]), *output[1:])
-        return self._all_reduce(output)
+        return graphs.run(len(self.context.batch), list(dict.fromkeys(inputs)), run_blocks)

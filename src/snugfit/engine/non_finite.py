@@ -5,11 +5,12 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.distributed.group import ProcessGroup
 from snugfit.model.activation_peaks import FLOAT16_MAX, ActivationPeaks
-from snugfit.model.placed import PlacedModel, PlacedModule
+from snugfit.model.placed import PlacedModel
 
 
 class _Part(NamedTuple):
@@ -17,7 +18,8 @@ class _Part(NamedTuple):
 
     name: str
     depth: int  # a block's index; the embedding comes before the blocks, and the head after them
-    placed: PlacedModule
+    module: nn.Module
+    dtype: torch.dtype
 
 
 class _NonFiniteLayer(NamedTuple):
@@ -36,19 +38,22 @@ class NonFiniteTracer:
     def __init__(self, meta_model: MetaModel, model: PlacedModel) -> None:
         self._peaks = ActivationPeaks()
         self._parts = []
-        if model.embedding:
-            self._parts.append(_Part(meta_model.embedding_name, -1, model.embedding))
+        for name, table in model.tables.items():
+            if isinstance(table, nn.Module):
+                self._parts.append(_Part(name, -1, table, model.home.dtype))
         for block in model.blocks:
-            self._parts.append(_Part(meta_model.block_names[block.index], block.index, block))
+            self._parts.append(
+                _Part(meta_model.block_names[block.index], block.index, block.module, block.loader.dtype)
+            )
         if model.head:
-            self._parts.append(_Part(meta_model.head_name, len(meta_model.blocks), model.head))
+            self._parts.append(_Part(meta_model.head_name, len(meta_model.blocks), model.head, model.home.dtype))
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
         """Watches the activations of this rank's layers. It cannot look inside a fused block."""
         with ExitStack() as hooks:
             for part in self._parts:
-                hooks.enter_context(self._peaks.watching(part.placed.module, part.name))
+                hooks.enter_context(self._peaks.watching(part.module, part.name))
             yield
 
     def explain(self, group: ProcessGroup) -> str:
@@ -69,5 +74,5 @@ class NonFiniteTracer:
             depth=part.depth,
             call_order=list(self._peaks.by_layer).index(name),
             name=name,
-            is_float16=part.placed.loader.dtype == torch.float16,
+            is_float16=part.dtype == torch.float16,
         )

@@ -18,9 +18,10 @@ from snugfit.engine.core import Engine
 from snugfit.engine.grammar import Grammars
 from snugfit.engine.sequence import MultimodalItem
 from snugfit.model.generation_config import declared_stop_tokens
+from snugfit.model.image_processor import ImageProcessor, place_features
 from snugfit.model.images import ImageSource, image_size, open_image, read_image
 from snugfit.model.tokenizer import Tokenizer
-from snugfit.model.vision import IMAGE_TOKEN, ImageEncoder, place_features
+from snugfit.model.vision import IMAGE_TOKEN
 from snugfit.utils.errors import InputError
 
 
@@ -28,6 +29,7 @@ from snugfit.utils.errors import InputError
 class Prompt:
     tokens: list[int]
     multimodal_items: tuple[MultimodalItem, ...] = ()
+    position_ids: list[list[int]] | None = None
 
 
 class _PreprocessedImage(NamedTuple):
@@ -55,8 +57,8 @@ class InputProcessor:
         return Grammars(self.tokenizer, self.stop_tokens)
 
     @cached_property
-    def _image_encoder(self) -> ImageEncoder:
-        return ImageEncoder(self.meta_model)
+    def _image_encoder(self) -> ImageProcessor:
+        return ImageProcessor(self.meta_model)
 
     def text(self, text: str, images: list[ImageSource] | None = None) -> Prompt:
         """Makes a prompt of a text, which has <image> where each image goes."""
@@ -116,7 +118,7 @@ class InputProcessor:
         return Prompt(window, (item,))
 
     def require_vision(self) -> None:
-        if not self.meta_model.family.takes_images:
+        if not self.meta_model.takes_images:
             raise InputError("snugfit runs this model on text only. LLaVA and SmolVLM take images.")
 
     def _placeholder_tokens(self, image: ImageSource) -> list[int]:

@@ -6,9 +6,10 @@ from collections import deque
 from snugfit.config.constants import PAGE_SIZE
 from snugfit.config.engine_config import SchedulerConfig
 from snugfit.engine.page_pool import PagePool
-from snugfit.engine.sequence import ScheduledSequence, Sequence
+from snugfit.engine.sequence import Sequence
+from snugfit.model.forward_context import ScheduledSequence
 
-_ENCODER_BUDGET = 1  # images or tiles in a step, since every sequence waits while the vision encoder runs
+_ENCODER_BUDGET = 1  # images in a step, since every sequence waits while the vision encoder runs
 
 
 class Scheduler:

@@ -1,52 +1,31 @@
 """The state of one request in the engine, and the part of it that one step computes."""
 
 import hashlib
+import itertools
 import random
 import time
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from snugfit.config.constants import PAGE_SIZE, pages_for
+from snugfit.config.constants import PAGE_SIZE
 from snugfit.engine.grammar import Grammar
 from snugfit.engine.sampler import Logprob, SamplingParams
-from snugfit.kernels.interface import Span
-from snugfit.model.vision import IMAGE_TOKEN
+from snugfit.model.encoded_images import EncodedImages
+from snugfit.model.forward_context import ScheduledSequence
+
+_ids = itertools.count(1)
 
 
 @dataclass(frozen=True, eq=False)
 class MultimodalItem:
-    """An image or a tile in a prompt. It is encoded when a step reaches it, so a waiting sequence holds no features."""
+    """An image in a prompt. It is encoded when a step reaches it, so a waiting sequence holds no features."""
 
     digest: bytes
     positions: range  # from its first IMAGE_TOKEN to its last
-    encode: Callable[[], Tensor]  # returns a row of features for each IMAGE_TOKEN
-
-
-@dataclass(frozen=True)
-class ScheduledSequence:
-    """The tokens of one sequence that a step computes. It is plain data, so that it can be sent to every rank."""
-
-    tokens: list[int]
-    start: int  # the position of tokens[0]
-    seq_len: int  # of the whole sequence, which is more than `end` during chunked prefill
-    # These are the sequence's page tables and not copies, so they gain the pages allocated for draft tokens.
-    pages: list[int]
-    sliding_pages: list[int]
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
-
-    def span(self, is_sliding: bool = False) -> Span:
-        if not is_sliding:
-            return Span(self.start, self.end, self.pages)
-        # Sliding-window layers overwrite their few pages in turn.
-        num_pages = len(self.sliding_pages)
-        pages = [self.sliding_pages[index % num_pages] for index in range(pages_for(self.end))]
-        return Span(self.start, self.end, pages)
+    encode: Callable[[], EncodedImages]  # for the tokens at `positions`
 
 
 @dataclass(eq=False)
@@ -57,6 +36,7 @@ class Sequence:
     stop_tokens: frozenset[int] = frozenset()
     rng: random.Random = field(default_factory=random.Random)
     multimodal_items: tuple[MultimodalItem, ...] = ()  # in order of position
+    position_ids: list[list[int]] | None = None  # with M-RoPE, the prompt's positions on each axis
     min_tokens: int = 0
     grammar: Grammar | None = None
     num_logprobs: int | None = None  # top tokens to list for each token of the answer; None keeps no logprobs
@@ -66,6 +46,7 @@ class Sequence:
     cache_salt: bytes = b""  # only sequences with the same salt share cached pages
 
     def __post_init__(self) -> None:
+        self.id = next(_ids)
         self.tokens = list(self.tokens)
         self.num_prompt_tokens = len(self.tokens)
 
@@ -74,7 +55,7 @@ class Sequence:
         self.num_computed_tokens = 0  # whose keys and values are in the KV cache
         self.num_cached_tokens = 0  # that came from the prefix cache
         self.num_observed_tokens = 0  # prompt tokens whose logits `on_prompt_logits` has had, or does not want
-        self.encoder_cache: dict[MultimodalItem, Tensor] = {}  # features of an image that prefill has yet to finish
+        self.encoder_cache: dict[MultimodalItem, EncodedImages] = {}  # an image that prefill has yet to finish
         self._page_hashes = [hashlib.sha256(self.cache_salt).digest()]  # that of the salt, then one for each page
 
         self.logprobs: list[Logprob] = []
@@ -97,12 +78,19 @@ class Sequence:
 
     def scheduled_until(self, end: int) -> ScheduledSequence:
         start = self.num_computed_tokens
+        position_ids = None
+        if self.position_ids:
+            # After the prompt, each axis goes on from its last position.
+            beyond_prompt = start - self.num_prompt_tokens + 1
+            position_ids = [axis[start:end] or [axis[-1] + beyond_prompt] for axis in self.position_ids]
         return ScheduledSequence(
             tokens=self.tokens[start:end],
             start=start,
             seq_len=len(self.tokens),
             pages=self.pages,
             sliding_pages=self.sliding_pages,
+            id=self.id,
+            position_ids=position_ids,
         )
 
     def append(self, token: int) -> None:
@@ -141,19 +129,39 @@ class Sequence:
                 starts.append(max(self.num_computed_tokens, item.positions.start))
         return starts
 
-    def image_features_until(self, end: int) -> list[Tensor]:
-        """The features of the uncomputed image tokens before `end`. Images are encoded as they are reached."""
-        start = self.num_computed_tokens
-        cached = self.encoder_cache
-        self.encoder_cache = {}
-        chunks = []
+    def encode_images_until(self, end: int) -> int:
+        """Encodes the images that the uncomputed tokens before `end` reach.
+
+        Returns where the step must end: an image whose tokens see each other cannot be cut short.
+        """
         for item in self.multimodal_items:
-            if item.positions.stop <= start or item.positions.start >= end:
+            if item.positions.stop <= self.num_computed_tokens or item.positions.start >= end:
                 continue
-            features = cached[item] if item in cached else item.encode()
-            first_row = self.tokens[item.positions.start : start].count(IMAGE_TOKEN)
-            end_row = self.tokens[item.positions.start : end].count(IMAGE_TOKEN)
-            chunks.append(features[first_row:end_row])
-            if end < item.positions.stop:
-                self.encoder_cache[item] = features
-        return chunks
+            if item not in self.encoder_cache:
+                self.encoder_cache[item] = item.encode()
+            if self.encoder_cache[item].two_way_masks:
+                end = max(end, item.positions.stop)
+        return end
+
+    def drop_computed_images(self) -> None:
+        for item in list(self.encoder_cache):
+            if item.positions.stop <= self.num_computed_tokens:
+                del self.encoder_cache[item]
+
+    def split_at_images(self, scheduled: ScheduledSequence) -> list[ScheduledSequence]:
+        """Cuts the scheduled tokens into runs of text and of encoded images."""
+        if not self.encoder_cache:
+            return [scheduled]
+        runs = []
+        position = scheduled.start
+        for item, encoded in self.encoder_cache.items():
+            start = max(position, item.positions.start)
+            end = min(scheduled.end, item.positions.stop)
+            images = encoded.part(range(start - item.positions.start, end - item.positions.start))
+            if position < start:
+                runs.append(scheduled.part(position, start))
+            runs.append(replace(scheduled.part(start, end), images=images))
+            position = end
+        if position < scheduled.end:
+            runs.append(scheduled.part(position, scheduled.end))
+        return runs

@@ -10,7 +10,8 @@ from itertools import accumulate
 from snugfit.config.engine_config import SchedulerConfig
 from snugfit.engine.model_runner import ModelRunner
 from snugfit.engine.scheduler import Scheduler
-from snugfit.engine.sequence import ScheduledSequence, Sequence
+from snugfit.engine.sequence import Sequence
+from snugfit.model.forward_context import ScheduledSequence
 
 _NGRAM_SIZES = (4, 3, 2)  # in the order in which they are tried
 
@@ -51,6 +52,7 @@ class Proposer:
     ) -> dict[Sequence, list[int]]:
         """The draft model computes every step too, with the target's page tables. So it needs no scheduler."""
         draft_tokens: dict[Sequence, list[int]] = {sequence: [] for sequence in counts}
+        batch = {sequence: replace(scheduled, position_ids=None) for sequence, scheduled in batch.items()}
         while batch:
             ends = accumulate(len(scheduled.tokens) for scheduled in batch.values())
             last_rows = [end - 1 for end in ends]

@@ -17,7 +17,7 @@ from snugfit.engine.loading import load_engine
 from snugfit.engine.sequence import Sequence
 from snugfit.kernels.peaks import matmul_peak, memory_bandwidth
 from snugfit.planner.device_map import DeviceMap
-from snugfit.planner.inventory import EMBEDDING, VISION_ENCODER, Inventory
+from snugfit.planner.inventory import EMBEDDING, EXPERT, VISION_ENCODER, Inventory
 from snugfit.utils.errors import InputError, require_min
 
 _SHORT_PROMPT = 4
@@ -145,14 +145,13 @@ class _Timer:
 
 def _active_weights(inventory: Inventory) -> float:
     """How many weights of the blocks' linear layers one token is multiplied by."""
-    spec = inventory.spec
     total: float = 0
     for block in inventory.blocks:
         for parameter, count in block.items.items():
             if not parameter.is_linear:
                 continue
             weights: float = prod(parameter.shape) * count
-            if ".experts." in parameter.name:
-                weights *= spec.num_experts_per_token / spec.num_experts
+            if parameter.role == EXPERT and block.block and block.block.moe:
+                weights *= block.block.moe.top_k / block.block.moe.num_experts
             total += weights
     return total

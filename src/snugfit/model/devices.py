@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from snugfit.architectures.tensors import map_tensors
 from snugfit.kernels.cpu.kernels import has_fast_bfloat16, native_cpu
 from snugfit.kernels.cpu.products import rounding_cpu
 from snugfit.utils.errors import InputError
@@ -36,10 +38,16 @@ def limit_threads_to_quota() -> None:
 
 
 def to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """Moves a tensor or a tuple of them, and casts floats to `dtype`. All activations change device here."""
-    if isinstance(value, tuple):
-        return tuple(to_device(part, device, dtype) for part in value)
-    return value.to(device, dtype if value.is_floating_point() else value.dtype)
+    """Moves the tensors in `value`, and casts floats to `dtype`. All activations change device here."""
+
+    def move(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor.to(device)
+        if tensor.dtype != dtype and tensor.ndim == 4:  # a mask, whose lowest value must not become infinite
+            tensor = tensor.clamp(min=max(torch.finfo(dtype).min, torch.finfo(tensor.dtype).min))
+        return tensor.to(device, dtype)
+
+    return map_tensors(move, value)
 
 
 def free_memory(device: torch.device) -> int:

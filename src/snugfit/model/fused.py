@@ -2,29 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from snugfit.architectures.experts import Experts, experts_in, mlp_of
-from snugfit.architectures.meta_model import MetaModel
-from snugfit.kernels.interface import (
-    AttentionParams,
-    BatchMetadata,
-    Block,
-    KVCache,
-    MoE,
-    Norm,
-    PlainBlock,
-    RunExperts,
-    Span,
-    Stages,
-)
-from snugfit.model.attention import PagedSequences
+from snugfit.architectures.dry_pass.plain_block import norm_epsilon
+from snugfit.architectures.experts import Experts, experts_in
+from snugfit.architectures.spec import MoESpec, PlainBlockSpec
+from snugfit.kernels.interface import AttentionParams, Block, MoE, Norm, PlainBlock, RunExperts, Stages
+from snugfit.model.attention import PagedAttention, attention_params
 from snugfit.model.devices import to_device
+from snugfit.model.forward_context import ScheduledSequence
 from snugfit.model.loader import Loader
-from snugfit.model.rotary import RotaryEmbedding
 from snugfit.utils.slow_path_log import SlowPathLog
 
 _EXPERT_STAGES = (("gate_proj", "up_proj"), ("down_proj",))
@@ -34,29 +25,18 @@ _PROBE_SCALE = 2**-7  # the input is small, so that 16 bits hold what the block 
 _TOLERANCE = 0.03
 
 
-class FusedBlock(nn.Module):
-    """A fused kernel for a whole block, called as transformers' block is."""
+@dataclass(frozen=True)
+class FusedBlock:
+    """A fused kernel for a whole block. It may change the hidden states in place."""
 
-    def __init__(self, kernel: Block, params: AttentionParams) -> None:
-        super().__init__()
-        self.kernel = kernel
-        self.params = params
-
-    def forward(
-        self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], sequences: PagedSequences, **_: Any
-    ) -> Tensor:
-        cos, sin = position_embeddings
-        return self.kernel(hidden, cos, sin, self.params, sequences.cache, sequences.metadata)
-
-
-class _Probe(PagedSequences):
-    """Records the attention parameters that a block asks for, which no config states reliably."""
-
+    kernel: Block
     params: AttentionParams
+    attention: PagedAttention
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        self.params = params
-        return super().attend(query, key, value, params)
+    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        attention = self.attention
+        metadata = attention.context.metadata(hidden.device, attention.is_sliding)
+        return self.kernel(hidden, cos, sin, self.params, attention.cache, metadata)
 
 
 def fuse_experts(block: nn.Module, index: int, loader: Loader, slow_paths: SlowPathLog) -> None:
@@ -79,7 +59,7 @@ def _experts_agree(fused: RunExperts, experts: Experts, loader: Loader, seed: in
     """Routes token i to experts i and i + 1, so that every expert is tried."""
     rng = torch.Generator().manual_seed(seed)
     count = len(experts)
-    hidden = torch.randn(count, loader.meta_model.config.hidden_size, generator=rng, device="cpu")
+    hidden = torch.randn(count, experts.expert_hidden_size, generator=rng, device="cpu")
     hidden = to_device(hidden, loader.device, loader.dtype)
     topk_ids = torch.tensor([[i, (i + 1) % count] for i in range(count)], device=loader.device)
     topk_weights = torch.tensor([[0.75, 0.25]] * count, dtype=loader.dtype, device=loader.device)
@@ -91,36 +71,35 @@ def _experts_agree(fused: RunExperts, experts: Experts, loader: Loader, seed: in
     return bool((is_close | is_model_fault).all())
 
 
-def fuse(
-    block: Any, index: int, loader: Loader, rotary: RotaryEmbedding, cache: KVCache, slow_paths: SlowPathLog
-) -> nn.Module:
-    """Returns the fused block. Returns `block` itself if no kernel takes it, or if the two disagree on random input."""
+def fuse(block: nn.Module, attention: PagedAttention, loader: Loader, slow_paths: SlowPathLog) -> FusedBlock | None:
+    """Returns None if no kernel takes the block, or if the two disagree on random input."""
     meta_model = loader.meta_model
-    plain = _as_plain_block(block, meta_model)
-    kernel = loader.kernels.block(plain)
+    index = attention.block_index
+    spec = meta_model.spec.blocks[index]
+    assert spec.plain
+    kernel = loader.kernels.block(_as_plain_block(block, spec.plain, spec.moe))
     if not kernel:
         slow_paths.report("Some blocks run unfused: no fused kernel takes their weights as they are stored.")
-        return block
+        return None
+    fused = FusedBlock(kernel, attention_params(attention.spec, attention.spec.num_heads), attention)
 
     rng = torch.Generator().manual_seed(index)
-    hidden = torch.randn(1, _PROBE_TOKENS, meta_model.config.hidden_size, generator=rng, device="cpu") * _PROBE_SCALE
-    hidden = to_device(hidden, loader.device, loader.dtype)
-    span = Span(start=0, end=_PROBE_TOKENS, pages=[0])
-    probe = _Probe(loader.kernels, cache, BatchMetadata([span], loader.device))
-    cos_sin = to_device(rotary.cos_sin([(span, _PROBE_TOKENS)], None), loader.device, loader.dtype)
-
+    hidden = torch.randn(1, _PROBE_TOKENS, meta_model.spec.hidden_size, generator=rng, device="cpu") * _PROBE_SCALE
+    angles = torch.randn(1, _PROBE_TOKENS, spec.plain.rotary_dim // 2, generator=rng, device="cpu").repeat(1, 1, 2)
+    hidden, cos, sin = to_device((hidden, angles.cos(), angles.sin()), loader.device, loader.dtype)
+    position_ids = torch.arange(_PROBE_TOKENS, device=loader.device)[None]
+    probe = ScheduledSequence([0] * _PROBE_TOKENS, start=0, seq_len=_PROBE_TOKENS, pages=[0], sliding_pages=[0])
+    attention.context.begin([probe])
     with _experts_one_by_one(block):
-        expected = block(hidden, position_embeddings=cos_sin, sequences=probe).float()
-    fused = FusedBlock(kernel, probe.params)
-    actual = fused(hidden.clone(), position_embeddings=cos_sin, sequences=probe)
-    errors = (actual - expected).norm(dim=-1) / (expected - hidden).norm(dim=-1)
+        expected = block(hidden, position_embeddings=(cos, sin), position_ids=position_ids, attention_mask=None).float()
+    errors = (fused(hidden.clone(), cos, sin) - expected).norm(dim=-1) / (expected - hidden).norm(dim=-1)
     sorted_errors = errors[0].sort().values
     # In an MoE the worst token is left out, since it may be a tie in the router.
-    error = sorted_errors[-2] if isinstance(plain.mlp, MoE) else sorted_errors[-1]
+    error = sorted_errors[-2] if spec.moe else sorted_errors[-1]
     if error <= _TOLERANCE:
         return fused
     slow_paths.report(f"{meta_model.block_names[index]} runs unfused: the fused block gave another result.")
-    return block
+    return None
 
 
 @contextmanager
@@ -133,35 +112,33 @@ def _experts_one_by_one(block: nn.Module) -> Iterator[None]:
         yield
 
 
-def _as_plain_block(block: Any, meta_model: MetaModel) -> PlainBlock:
-    modules = dict(block.named_modules())
-
-    def norm(name: str) -> Any:
-        if name not in modules:
+def _as_plain_block(block: Any, plain: PlainBlockSpec, moe: MoESpec | None) -> PlainBlock:
+    def norm(name: str | None) -> Any:
+        if name is None:
             return None
-        return Norm(modules[name].weight, modules[name].variance_epsilon)
+        module = block.get_submodule(name)
+        return Norm(module.weight, norm_epsilon(module) or 0.0)
 
-    stages = meta_model.family.stages
-    mlp = mlp_of(block)
+    mlp: Stages | MoE
+    if moe:
+        mlp = MoE(
+            module=block.get_submodule(moe.name.rpartition(".")[0]),
+            experts=block.get_submodule(moe.name).fused,
+            router=block.get_submodule(plain.router).weight,
+            top_k=moe.top_k,
+            renormalizes=plain.renormalizes,
+        )
+    else:
+        assert plain.down
+        mlp = _stage_layers(block, (plain.gate_up, (plain.down,)))
     return PlainBlock(
-        attention_norm=norm("input_layernorm"),
-        query_norm=norm("self_attn.q_norm"),
-        key_norm=norm("self_attn.k_norm"),
-        mlp_norm=norm("post_attention_layernorm"),
-        attention=_stage_layers(block, stages[:2]),
-        mlp=_as_moe(mlp) if hasattr(mlp, "experts") else _stage_layers(block, stages[2:]),
-        residual=getattr(block, "residual_multiplier", 1.0),
-    )
-
-
-def _as_moe(module: Any) -> MoE:
-    router = getattr(module, "gate", None) or module.router
-    return MoE(
-        module=module,
-        experts=module.experts.fused,
-        router=router.weight,
-        top_k=router.top_k,
-        renormalizes=getattr(router, "norm_topk_prob", True),
+        attention_norm=norm(plain.attention_norm),
+        query_norm=norm(plain.query_norm),
+        key_norm=norm(plain.key_norm),
+        mlp_norm=norm(plain.mlp_norm),
+        attention=_stage_layers(block, (plain.qkv, (plain.out,))),
+        mlp=mlp,
+        residual=plain.residual,
     )
 
 

@@ -1,18 +1,24 @@
 """Runs a model one block at a time, so that only one block need be in memory."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from snugfit.architectures.attention import set_handler
+from snugfit.architectures.stubs import BlockList, Stub, first_output
+from snugfit.architectures.tensors import token_dim
 from snugfit.data.windows import MultimodalWindow, Window
-from snugfit.model.attention import RoundCache, WholeSequences
+from snugfit.model.attention import RoundCache, WholeAttention
+from snugfit.model.handover import Handover, hidden_states_of, skip_block, with_hidden_states
 from snugfit.model.lazy import release
 from snugfit.model.loader import LazyLoader
-from snugfit.model.stubs import Stub, arguments_of, first_output, replacing
-from snugfit.model.vision import IMAGE_TOKEN, ImageEncoder
+from snugfit.model.rotary import switch_rope_per_sequence
+from snugfit.model.vision import language_model_of
+from snugfit.model.window_images import BytesStore, WindowImages
 
 _CPU_BATCH_TOKENS = 1024
 _GPU_BATCH_TOKENS = 8192
@@ -40,8 +46,20 @@ class Batch:
     def lengths(self) -> list[int]:
         return [len(window) for window in self.windows]
 
+    @property
+    def has_images(self) -> bool:
+        return isinstance(self.windows[0], MultimodalWindow)
+
     def ids(self, device: torch.device) -> Tensor:
-        return torch.tensor([[token for window in self.windows for token in window]], device=device)
+        """An image's tokens are negative in a window. Their embeddings are replaced later."""
+        return torch.tensor([[max(token, 0) for window in self.windows for token in window]], device=device)
+
+
+class Handovers(NamedTuple):
+    """Where a block finds what earlier blocks handed on for each batch, and where it leaves that for the next."""
+
+    source: BytesStore
+    target: BytesStore | None = None
 
 
 def batch_tokens(device: torch.device) -> int:
@@ -49,12 +67,13 @@ def batch_tokens(device: torch.device) -> int:
 
 
 def batches_of(windows: list[Window], max_tokens: int) -> list[Batch]:
-    """Packs the windows in order. A window longer than `max_tokens` gets a batch to itself."""
+    """Packs the windows in order. A window that has images, or is longer than `max_tokens`, gets a batch to itself."""
     batches: list[Batch] = []
     start = 0
     for window in windows:
         end = start + len(window)
-        if batches and batches[-1].tokens + len(window) <= max_tokens:
+        can_join = batches and not batches[-1].has_images and not isinstance(window, MultimodalWindow)
+        if can_join and batches[-1].tokens + len(window) <= max_tokens:
             last = batches[-1]
             batches[-1] = Batch([*last.windows, window], slice(last.rows.start, end))
         else:
@@ -63,121 +82,170 @@ def batches_of(windows: list[Window], max_tokens: int) -> list[Batch]:
     return batches
 
 
-class _BlockArguments(NamedTuple):
-    """What a block is called with besides its hidden states."""
-
-    key: object  # for a known family, calls with equal keys have equal arguments
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+class _Reached(BaseException):
+    """Ends a forward pass at a block, with the block's args and kwargs, or with none if the model skips it."""
 
 
 class LayerwiseRunner:
-    """The model's forward makes each block's arguments, with stubs in place of the blocks. Nothing is traced."""
+    """Runs the model's own forward on the real tokens and images, as far as one block. Nothing is traced.
 
-    def __init__(self, loader: LazyLoader, windows: list[Window]) -> None:
+    The blocks before it are stubs that return the stored output of the last of them, so that the code between blocks
+    runs too. Hidden states are [tokens, features].
+    """
+
+    def __init__(self, loader: LazyLoader, windows: list[Window], image_store: BytesStore | None = None) -> None:
         self.loader = loader
         self.meta_model = loader.meta_model
+        self.spec = self.meta_model.spec
         self.device = loader.device
-        is_known = self.meta_model.family.is_known
-        # Other families run transformers' attention, which takes one sequence at a time.
-        self.batches = batches_of(windows, max_tokens=batch_tokens(self.device) if is_known else 0)
+        self.hidden_size = self.spec.hidden_size
+        self.batches = batches_of(windows, max_tokens=batch_tokens(self.device) if self.spec.packs_windows else 0)
         self.tokens = sum(len(window) for window in windows)
+        self.images = WindowImages(loader, {} if image_store is None else image_store)
 
-        self._stub_output: Tensor | None = None  # with None, the stubs pass their input on
-        self._blocks_return_tuples = False
-        self._cached_arguments = _BlockArguments(None, (), {})  # most batches have the same lengths
-        has_images = any(isinstance(window, MultimodalWindow) for window in windows)
-        self.model = loader.model_without_blocks(vision=has_images)
-        stubs = nn.ModuleList(Stub(self._stub_forward, block) for block in self.meta_model.blocks)
-        self.model.set_submodule(self.meta_model.blocks_name, stubs)
-        if not is_known:
-            probe = Batch([[0, 0]], slice(0, 2))
-            output = self._call_block(loader.block(0), 0, probe, self.first_block_input(probe))
-            self._blocks_return_tuples = not isinstance(output, Tensor)
+        self._on_block: Callable[..., Any] = skip_block  # takes a block's index, and its args and kwargs
+        self._batch: Batch | None = None
+        self._image_arguments: dict[str, Any] = {}
+        self._cached_key: object = None  # most batches have the same lengths, and so the same arguments
+        self._cached_arguments: Any = None
+        self.model = loader.model_without_blocks()
+        stubs = [Stub(partial(self._call_stub, index), block) for index, block in enumerate(self.meta_model.blocks)]
+        self.model.set_submodule(self.meta_model.blocks_name, BlockList(stubs))
+        if self.spec.vision_modules:
+            language_model = language_model_of(self.model, self.meta_model)
+            language_model.register_forward_pre_hook(self._add_images, with_kwargs=True)
+        if self.spec.long_rope_threshold:
+            switch_rope_per_sequence(self.model, self._spans)
 
     @cached_property
-    def hidden_size(self) -> int:
-        return self.first_block_input(Batch([[0]], slice(0, 1))).shape[-1]
+    def _first_block(self) -> int:
+        return next(index for index, block in enumerate(self.spec.blocks) if block.runs_on_text)
 
     def embed(self, into: Rows) -> None:
+        """Stores the hidden states as they reach the first block."""
         for batch in self.batches:
-            into[batch.rows] = self.first_block_input(batch).cpu()
+            args, kwargs = self._arguments_at(self._first_block, batch, hidden=None, handover=Handover())
+            into[batch.rows] = _to_rows(hidden_states_of(args, kwargs), batch.tokens).cpu()
+        self.images.release_encoder()
         release(self.model)
 
-    def first_block_input(self, batch: Batch) -> Tensor:
-        """Returns the hidden states [tokens, features] as they reach the first block."""
-        ids = batch.ids(self.device)
-        images = []
-        for window in batch.windows:
-            if isinstance(window, MultimodalWindow):
-                images += window.images
-        inputs = {"inputs_embeds": self._embed_with_images(ids, images)} if images else {"input_ids": ids}
-        args, kwargs = self._capture_arguments(0, batch, round_cache=None, **inputs)
-        hidden = args[0] if args else kwargs["hidden_states"]
-        return hidden[0]
-
     def run(
-        self, block: nn.Module, index: int, batch: Batch, hidden: Tensor, round_cache: RoundCache | None = None
+        self,
+        block: nn.Module,
+        index: int,
+        batch: Batch,
+        hidden: Tensor,
+        round_cache: RoundCache | None = None,
+        handovers: Handovers | None = None,
     ) -> Tensor:
-        """Runs block `index` on the batch's hidden states [tokens, features]."""
-        return first_output(self._call_block(block, index, batch, hidden, round_cache))[0]
+        """Runs block `index` on the output of the block before it. `handovers` matter if the model hands on."""
+        hidden = hidden.to(self.device)
+        handover = Handover()
+        if handovers and self.spec.hands_on and index > 0:
+            handover = Handover.from_bytes(handovers.source[batch.rows.start], like=hidden)
+        arguments = self._arguments(index, batch, hidden, handover)
+        if arguments:
+            args, kwargs = arguments
+            visible = self.images.two_way_masks(batch.windows[0], batch.rows.start).get(index)
+            for attention in self.spec.blocks[index].attentions:
+                handler = WholeAttention(attention, batch.lengths, visible, round_cache)
+                set_handler(block.get_submodule(attention.name), handler)
+            output = block(*args, **kwargs)
+            hidden = _to_rows(first_output(output), batch.tokens)
+            handover = handover.after(args, kwargs, output)
+        if handovers and handovers.target is not None and self.spec.hands_on:
+            handovers.target[batch.rows.start] = handover.to_bytes()
+        return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Returns the logits for the last block's output [tokens, features]."""
-        self._stub_output = hidden.to(self.device)[None]
-        try:
-            ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
-            return self._forward(ids)
-        finally:
-            self._stub_output = None
+        """Returns the logits for the last block's output."""
+        hidden = hidden.to(self.device)
+        batch = Batch([[0] * len(hidden)], slice(0, len(hidden)))
+        self._on_block = partial(self._replay, hidden, Handover())
+        return _logits_of(self._forward(batch, position_ids=torch.zeros_like(batch.ids(self.device))))
 
-    def logits_in_one_pass(self, window: Window) -> Tensor:
-        """Runs the model's whole forward, loading each block as it is reached. A layerwise run must match this."""
+    def stock_logits(self, tokens: list[int]) -> Tensor:
+        """Runs transformers' whole forward, with its own attention and masks. A layerwise run must match this."""
+        loader = replace(self.loader, is_stock=True)
 
-        def load_and_run(index: int, *args: Any, **kwargs: Any) -> Any:
-            return self.loader.block(index)(*args, **kwargs)
+        def load_and_run(index: int, /, *args: Any, **kwargs: Any) -> Any:
+            return loader.block(index)(*args, **kwargs)
 
+        model = loader.model_without_blocks()
         stubs = [Stub(partial(load_and_run, index), block) for index, block in enumerate(self.meta_model.blocks)]
-        with replacing(self.model, {self.meta_model.blocks_name: nn.ModuleList(stubs)}):
-            return self._forward(torch.tensor([window], device=self.device))
+        model.set_submodule(self.meta_model.blocks_name, BlockList(stubs))
+        return _logits_of(model(input_ids=torch.tensor([tokens], device=self.device), use_cache=False))
 
-    def _embed_with_images(self, ids: Tensor, images: list[str | bytes]) -> Tensor:
-        encoder = ImageEncoder(self.meta_model)
-        embedded = self.model.get_input_embeddings()(ids.clamp(min=0))
-        features = [encoder.features(self.model, encoder.prepare(one), self.device, torch.float32) for one in images]
-        embedded[ids == IMAGE_TOKEN] = torch.cat(features)
-        return embedded
+    def _arguments(self, index: int, batch: Batch, hidden: Tensor, handover: Handover) -> Any:
+        """The args and kwargs of block `index`, or nothing if the model skips it for this batch."""
+        if not self.spec.is_chained or not self.images.are_only_embeddings(batch.windows[0], batch.rows.start):
+            return self._arguments_at(index, batch, hidden, handover)
+        key = (index, batch.lengths)
+        if key != self._cached_key:
+            as_text = Batch([[0] * length for length in batch.lengths], batch.rows)
+            args, kwargs = self._arguments_at(index, as_text, hidden=None, handover=handover)
+            like = hidden_states_of(args, kwargs).to("meta")
+            self._cached_arguments = with_hidden_states(like, args, kwargs)
+            self._cached_key = key
+        args, kwargs = self._cached_arguments
+        return with_hidden_states(_from_rows(hidden, like=hidden_states_of(args, kwargs)), args, kwargs)
 
-    def _forward(self, ids: Tensor) -> Tensor:
-        output = self.model(input_ids=ids, use_cache=False)
-        logits = output.logits if hasattr(output, "logits") else first_output(output)
-        return logits[0]
+    def _arguments_at(self, index: int, batch: Batch, hidden: Tensor | None, handover: Handover) -> Any:
+        def on_block(called: int, /, *args: Any, **kwargs: Any) -> Any:
+            if called == index:
+                raise _Reached(args, kwargs)
+            if called > index:
+                raise _Reached
+            if hidden is None:
+                return skip_block(self.spec.blocks[called], *args, **kwargs)
+            return self._replay(hidden, handover, called, *args, **kwargs)
 
-    def _call_block(
-        self, block: nn.Module, index: int, batch: Batch, hidden: Tensor, round_cache: RoundCache | None = None
-    ) -> Any:
-        # The cached kwargs keep `round_cache` alive, so no other object can take its id.
-        key = (index, batch.lengths, id(round_cache))
-        if not self.meta_model.family.is_known or key != self._cached_arguments.key:
-            ids = batch.ids(self.device).clamp(min=0)  # a block's arguments may be looked up by token
-            with torch.no_grad():
-                args, kwargs = self._capture_arguments(index, batch, round_cache, input_ids=ids)
-            kwargs.pop("hidden_states", None)
-            self._cached_arguments = _BlockArguments(key, args[1:], kwargs)
-        arguments = self._cached_arguments
-        return block(hidden.to(self.device)[None], *arguments.args, **arguments.kwargs)
+        self._on_block = on_block
+        try:
+            self._forward(batch)
+        except _Reached as reached:
+            if reached.args and hidden is not None and index == self._first_block:
+                return with_hidden_states(_from_rows(hidden, like=hidden_states_of(*reached.args)), *reached.args)
+            return reached.args
+        return ()
 
-    def _capture_arguments(
-        self, index: int, batch: Batch, round_cache: RoundCache | None, **inputs: Any
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Runs the model on `inputs` as far as block `index`, and returns that block's args and kwargs."""
-        if self.meta_model.family.is_known:
+    def _replay(self, hidden: Tensor, handover: Handover, index: int, /, *args: Any, **kwargs: Any) -> Any:
+        output = _from_rows(hidden, like=hidden_states_of(args, kwargs))
+        if not self.spec.is_chained:  # the code between blocks may change it in place
+            output = output.clone()
+        return handover.replay(self.spec.blocks[index], output, args, kwargs)
+
+    def _forward(self, batch: Batch, position_ids: Tensor | None = None) -> Any:
+        self._batch = batch
+        self._image_arguments = self.images.arguments(batch.windows[0], batch.rows.start)
+        inputs = {"input_ids": batch.ids(self.device)}
+        if not self.spec.general_reason:
             positions = [torch.arange(length, device=self.device) for length in batch.lengths]
-            inputs["position_ids"] = torch.cat(positions)[None]
-            inputs["sequences"] = WholeSequences(batch.lengths, round_cache)
-        forward = partial(self.model, **inputs, use_cache=False)
-        return arguments_of(self.model, self.meta_model.block_names[index], forward)
+            inputs["position_ids"] = torch.cat(positions)[None] if position_ids is None else position_ids
+        try:
+            return self.model(**inputs, use_cache=False)
+        finally:
+            self._image_arguments = {}
 
-    def _stub_forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
-        hidden = hidden_states if self._stub_output is None else self._stub_output
-        return (hidden, None, None) if self._blocks_return_tuples else hidden
+    def _call_stub(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
+        return self._on_block(index, *args, **kwargs)
+
+    def _add_images(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args, kwargs | self._image_arguments
+
+    def _spans(self) -> list[tuple[int, int]]:
+        return [(length, length) for length in self._batch.lengths] if self._batch else []
+
+
+def _logits_of(output: Any) -> Tensor:
+    return (output.logits if hasattr(output, "logits") else first_output(output))[0]
+
+
+def _to_rows(hidden: Tensor, num_tokens: int) -> Tensor:
+    """A model with several residual streams has them all in a token's row."""
+    return hidden.movedim(token_dim(hidden, num_tokens) or 0, 0).flatten(1)
+
+
+def _from_rows(rows: Tensor, like: Tensor) -> Tensor:
+    dim = token_dim(like, len(rows)) or 0
+    return rows.view(like.movedim(dim, 0).shape).movedim(0, dim)

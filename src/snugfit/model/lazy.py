@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from snugfit.formats.codecs.tensors import read_rows
 from snugfit.formats.layouts import Entry
 from snugfit.kernels.cpu.products import Int16Matrix
 from snugfit.kernels.reference import Linear
+from snugfit.model.weight_view import WeightView
 from snugfit.weights import Weight
 
 _CHUNK_ELEMENTS = chunk_elements(on_gpu=False)
@@ -82,37 +82,25 @@ def release(root: nn.Module) -> None:
             module.held = None
 
 
-class StoredRows(nn.Module):
-    """A float matrix with a row for each token of the vocabulary. It is never in memory whole."""
+def look_up_on_disk(checkpoint: Checkpoint, entry: Entry, ids: Tensor) -> Tensor:
+    """Reads the rows of a float matrix that `ids` name, and no others."""
+    unique_ids, inverse = ids.cpu().unique(return_inverse=True)
+    return torch.cat([read_rows(checkpoint, entry, token, 1) for token in unique_ids.tolist()])[inverse]
 
-    def __init__(self, checkpoint: Checkpoint, entry: Entry, device: torch.device) -> None:
+
+class StoredHead(nn.Module):
+    """An output layer in floats, which is never in memory whole."""
+
+    def __init__(self, checkpoint: Checkpoint, entry: Entry, bias: Tensor | None, device: torch.device) -> None:
         super().__init__()
         self.checkpoint = checkpoint
         self.entry = entry
+        self.bias = bias
         self.device = device
-
-    @property
-    def weight(self) -> Tensor:
-        """The whole matrix, for model code that reads it directly."""
-        return self.rows(0, self.entry.shape[0])
+        self.weight = WeightView(entry.shape, torch.float32, device, read=lambda: self.rows(0, entry.shape[0]))
 
     def rows(self, start: int, count: int) -> Tensor:
         return read_rows(self.checkpoint, self.entry, start, count).to(self.device).float()
-
-
-class StoredEmbedding(StoredRows):
-    def __init__(self, checkpoint: Checkpoint, entry: Entry, device: torch.device, scale: float) -> None:
-        super().__init__(checkpoint, entry, device)
-        self.scale = scale
-
-    def forward(self, ids: Tensor) -> Tensor:
-        unique_ids, inverse = ids.unique(return_inverse=True)
-        rows = torch.cat([self.rows(token, 1) for token in unique_ids.tolist()])
-        return rows.mul_(self.scale)[inverse]
-
-
-class StoredHead(StoredRows):
-    bias: Any = None
 
     @property
     def _chunk_rows(self) -> int:

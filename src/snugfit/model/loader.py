@@ -10,49 +10,69 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.architectures.meta_model import MetaModel, linear_names
+from snugfit.architectures.attention import EAGER, PACKED, use_attention
+from snugfit.architectures.linears import linear_names
+from snugfit.architectures.meta_model import MetaModel
+from snugfit.architectures.stubs import BlockList
 from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.tensors import read_tensor
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.compressed_tensors import ACTIVATION_PARTS, activation_arguments
-from snugfit.formats.layouts.names import is_vision
 from snugfit.kernels.interface import Kernels
 from snugfit.kernels.reference import ReferenceKernels
-from snugfit.model.lazy import LazyLinear, StoredEmbedding, StoredHead
+from snugfit.model.lazy import LazyLinear, StoredHead, look_up_on_disk
+from snugfit.model.weight_view import WeightView
 from snugfit.quantization.activations import ActivationQuantizer, KVCacheQuantizer
 from snugfit.weights import Weight
 
-
-class Embedding(nn.Module):
-    """An embedding whose weight stays packed. Only the rows that are looked up are dequantized."""
-
-    def __init__(self, weight: Weight, scale: float, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.stored = weight
-        self.scale = torch.tensor(scale, dtype=dtype, device="cpu")
-
-    def forward(self, ids: Tensor) -> Tensor:
-        rows = self.stored.rows(ids.flatten()).dequantize(self.scale.dtype)
-        return rows.unflatten(0, ids.shape) * self.scale
+LookUp = Callable[[Tensor], Tensor]  # from token ids to the rows of a table
 
 
 @dataclass(frozen=True)
 class Loader(ABC):
-    """Loads modules onto one device. A subclass decides what a linear layer becomes."""
+    """Loads modules onto one device. A subclass decides what a linear layer and a table of embeddings become."""
 
     meta_model: MetaModel
     kernels: Kernels
     device: torch.device
     dtype: torch.dtype
 
+    @property
+    def attention(self) -> str:
+        return EAGER if self.meta_model.spec.general_reason else PACKED
+
     def block(self, index: int) -> nn.Module:
         block = self._empty_block(index)
         self._fill(block, f"{self.meta_model.block_names[index]}.")
         return block
 
-    def cache_scales(self, index: int) -> tuple[Tensor, Tensor] | None:
-        """Returns the scales of keys and values for an FP8 KV cache, if the checkpoint has them."""
-        attention = f"{self.meta_model.block_names[index]}.self_attn"
+    def model_without_blocks(self, vision: bool = False, loaded: dict[str, Any] | None = None) -> Any:
+        """Loads everything around the blocks. The caller puts in blocks or stubs.
+
+        `loaded` has what it need not load: the output layer, and the look-up of each table, by their names.
+        """
+        meta_model = self.meta_model
+        spec = meta_model.spec
+        memo = {id(meta_model.blocks): BlockList()}
+        model = copy.deepcopy(meta_model.model, memo)
+        use_attention(model, self.attention, include=lambda name: not spec.is_vision(name))
+        for name in spec.vision_modules:
+            _use_fast_attention(model.get_submodule(name))
+
+        loaded = dict(loaded or {})
+        head = loaded.pop(meta_model.head_name, None) or self._head()
+        model.set_submodule(meta_model.head_name, head)
+        for name, look_up in loaded.items():
+            self._set_table(model.get_submodule(name), name, look_up)
+        self._fill(model, prefix="", include=lambda name: vision or not spec.is_vision(name))
+        # A model takes its device from its first parameter, which may be in a vision encoder that was not loaded.
+        for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+            if parameter.is_meta:
+                _set_tensor(model, name, None)
+        return model
+
+    def cache_scales(self, attention: str) -> tuple[Tensor, Tensor] | None:
+        """Returns an attention module's scales of keys and values for an FP8 KV cache, if the checkpoint has them."""
         k_scale = self._tensor(f"{attention}.k_scale")
         v_scale = self._tensor(f"{attention}.v_scale")
         kv_scale = self._tensor(f"{attention}.kv_scale")
@@ -64,26 +84,26 @@ class Loader(ABC):
             return None
         return k_scale, v_scale
 
+    def lazy_table(self, module: str) -> LookUp:
+        """A look-up that reads from the checkpoint each time."""
+        entry = self._entry(module)
+        if entry.scheme or not entry.is_contiguous:
+            return lambda ids: look_up_rows(self._read(entry), ids.to(self.device))
+        return partial(look_up_on_disk, self.meta_model.checkpoint, entry)
+
     def _empty_block(self, index: int) -> Any:
-        config = self.meta_model.config
-        memo = {id(config): config}  # so that the config is not copied
-        return copy.deepcopy(self.meta_model.blocks[index], memo).eval()
-
-    def _empty_model(self) -> Any:
-        """Returns a copy of the model with no blocks, and as yet no weights."""
-        memo = {id(self.meta_model.blocks): nn.ModuleList()}
-        model = copy.deepcopy(self.meta_model.model, memo).eval()
-        if self.meta_model.family.is_known:
-            self._compute_buffers(model)
-        return model
-
-    @property
-    def _embedding_scale(self) -> float:
-        embedding = self.meta_model.model.get_submodule(self.meta_model.embedding_name)
-        return getattr(embedding, "scalar_embed_scale", 1.0)
+        block = copy.deepcopy(self.meta_model.blocks[index])
+        use_attention(block, self.attention)
+        return block
 
     @abstractmethod
     def _linear(self, module: str) -> nn.Module: ...
+
+    @abstractmethod
+    def _table(self, module: str) -> LookUp: ...
+
+    @abstractmethod
+    def _head(self) -> nn.Module: ...
 
     def _entry(self, module: str) -> Entry:
         return self.meta_model.entries[f"{module}.weight"]
@@ -109,39 +129,47 @@ class Loader(ABC):
         return replace(ActivationQuantizer.from_config(arguments), stored=stored)
 
     def _fill(self, root: nn.Module, prefix: str, include: Callable[[str], bool] = lambda name: True) -> None:
-        """Loads the linear layers, other parameters and buffers of `root`, whose name in the model is `prefix`."""
+        """Loads the linear layers, tables, other parameters and buffers of `root`, which the model calls `prefix`."""
         for name in linear_names(root):
             if include(name):
-                root.set_submodule(name, self._linear(prefix + name))
-        for name, _ in list(root.named_parameters()):
-            if include(name):
-                dtype = torch.float32 if self.meta_model.stays_float32(prefix + name) else self.dtype
-                values = self._read(self.meta_model.entries[prefix + name]).dequantize(dtype)
+                stock: Any = root.get_submodule(name)
+                layer = self._linear(prefix + name)
+                vars(layer).update(in_features=stock.in_features, out_features=stock.out_features)
+                root.set_submodule(name, layer)
+        for name, module in root.named_modules():
+            if "weight" in module._parameters and prefix + name in self.meta_model.tables:
+                self._set_table(module, prefix + name, self._table(prefix + name))
+        for name, parameter in list(root.named_parameters(remove_duplicate=False)):
+            if include(name) and parameter.is_meta:
+                values = self._stored_values(prefix + name, parameter)
                 _set_tensor(root, name, nn.Parameter(values, requires_grad=False))
-        for name, buffer in list(root.named_buffers()):
-            entry = self.meta_model.entries.get(prefix + name)
-            if entry:
-                buffer = read_tensor(self.meta_model.checkpoint, entry.name)
-            dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
-            _set_tensor(root, name, buffer.to(self.device, dtype))
+        for name, buffer in list(root.named_buffers(remove_duplicate=False)):
+            is_stored = prefix + name in self.meta_model.entries
+            _set_tensor(root, name, self._stored_values(prefix + name, buffer) if is_stored else buffer.to(self.device))
 
-    def _compute_buffers(self, model: Any) -> None:
-        """Rotary frequencies and the like are not stored. transformers computes them as it initialises a model."""
-        for module in model.modules():
-            for name, buffer in dict(module.named_buffers(recurse=False)).items():
-                setattr(module, name, torch.empty_like(buffer, device=self.device))
-            module._is_hf_initialized = False
-        with torch.device("cpu"):
-            model.initialize_weights()
+    def _stored_values(self, name: str, like: Tensor) -> Tensor:
+        dtype = torch.float32 if self.meta_model.stays_float32(name) else self.dtype
+        return self._read(self.meta_model.entries[name]).dequantize(dtype if like.is_floating_point() else like.dtype)
+
+    def _set_table(self, embedding: Any, name: str, look_up: LookUp) -> None:
+        """The stock module stays, since it may scale the rows or normalize them."""
+        entry = self._entry(name)
+        del embedding.weight
+        embedding.weight = WeightView(
+            shape=entry.shape,
+            dtype=self.dtype,
+            device=self.device,
+            read=lambda: self._read(entry).dequantize(self.dtype),
+            look_up=lambda ids: look_up(ids).to(ids.device, self.dtype),
+        )
 
 
 @dataclass(frozen=True)
 class LazyLoader(Loader):
     """Makes float32 modules that read each matrix from disk when it is used."""
 
-    fake_quantize: bool = (
-        False  # whether to quantize activations and the KV cache where the checkpoint tells engines to
-    )
+    fake_quantize: bool = False  # whether to round activations and the KV cache where the checkpoint tells engines to
+    is_stock: bool = False  # whether to keep transformers' attention and masks, whatever the model could take
 
     @classmethod
     def of(cls, meta_model: MetaModel, device: torch.device, fake_quantize: bool = False) -> "LazyLoader":
@@ -150,19 +178,9 @@ class LazyLoader(Loader):
             meta_model=meta_model, kernels=kernels, device=device, dtype=torch.float32, fake_quantize=fake_quantize
         )
 
-    def model_without_blocks(self, vision: bool = False) -> Any:
-        """Loads everything around the blocks. The caller puts in blocks or stubs."""
-        meta_model = self.meta_model
-        model = self._empty_model()
-        if meta_model.family.is_known or type(model.get_submodule(meta_model.embedding_name)) is nn.Embedding:
-            model.set_submodule(meta_model.embedding_name, self._embedding())
-        model.set_submodule(meta_model.head_name, self._head())
-        self._fill(model, prefix="", include=lambda name: vision or not is_vision(name))
-        # A model takes its device from its first parameter, which may be in a vision encoder that was not loaded.
-        for name, parameter in list(model.named_parameters()):
-            if parameter.is_meta:
-                _set_tensor(model, name, None)
-        return model
+    @property
+    def attention(self) -> str:
+        return EAGER if self.is_stock else super().attention
 
     def layers(self, names: Collection[str]) -> nn.Module:
         """Returns a module that holds only these linear layers, each under its name."""
@@ -175,22 +193,22 @@ class LazyLoader(Loader):
         return root
 
     def cache_rounding(self, index: int) -> KVCacheQuantizer | None:
-        scales = self.cache_scales(index) if self.fake_quantize else None
+        attentions = self.meta_model.spec.blocks[index].attentions
+        if not (self.fake_quantize and attentions):
+            return None
+        scales = self.cache_scales(f"{self.meta_model.block_names[index]}.{attentions[0].name}")
         return KVCacheQuantizer(scales) if scales else None
 
-    def _embedding(self) -> nn.Module:
-        entry = self._entry(self.meta_model.embedding_name)
-        if entry.scheme:
-            return Embedding(self._read(entry), self._embedding_scale, self.dtype)
-        return StoredEmbedding(self.meta_model.checkpoint, entry, self.device, self._embedding_scale)
+    def _table(self, module: str) -> LookUp:
+        entry = self._entry(module)
+        return partial(look_up_rows, self._read(entry)) if entry.scheme else self.lazy_table(module)
 
     def _head(self) -> nn.Module:
         name = self.meta_model.head_name
-        if self._entry(name).scheme or self.device.type != "cpu":  # a GPU would wait on the disk
+        entry = self._entry(name)
+        if entry.scheme or not entry.is_contiguous or self.device.type != "cpu":  # a GPU would wait on the disk
             return self._linear(name)
-        head = StoredHead(self.meta_model.checkpoint, self._entry(name), self.device)
-        head.bias = self._tensor(f"{name}.bias")
-        return head
+        return StoredHead(self.meta_model.checkpoint, entry, self._tensor(f"{name}.bias"), self.device)
 
     def _linear(self, module: str) -> nn.Module:
         entry = self._entry(module)
@@ -199,6 +217,18 @@ class LazyLoader(Loader):
         if self.fake_quantize:
             layer.input_quantizer = self._input_quantizer(entry)
         return layer
+
+
+def look_up_rows(table: Weight, ids: Tensor) -> Tensor:
+    """The table stays packed. Only the rows that are looked up are dequantized."""
+    return table.rows(ids.flatten()).dequantize().unflatten(0, ids.shape)
+
+
+def _use_fast_attention(encoder: nn.Module) -> None:
+    """Eager attention would hold the scores of all an image's patches at once."""
+    for module in encoder.modules():
+        if getattr(module, "_supports_sdpa", False):
+            use_attention(module, "sdpa")
 
 
 def _set_tensor(root: nn.Module, name: str, tensor: Tensor | None) -> None:

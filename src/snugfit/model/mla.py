@@ -4,7 +4,6 @@ transformers expands the compressed KV to a key and a value for each head, with 
 matrix is applied to the queries instead, and its value half to the output of attention.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -32,22 +31,6 @@ class MLAAttention(nn.Module):
         return torch.einsum("thr,hvr->thv", compressed_output, self.to_values)
 
 
-class _CompressedKVCache:
-    """Stands in for transformers' cache. It stores nothing, since the attention kernel writes the paged KV cache."""
-
-    def update(self, compressed_kv: Tensor, key_rope: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        """Returns the one key and the one value that all heads attend to."""
-        return torch.cat([compressed_kv, key_rope], -1), compressed_kv
-
-
 def keep_kv_compressed(attention: Any) -> None:
-    """Makes transformers' DeepSeek attention hand the compressed KV to its attention function."""
-    # Older versions of transformers call the cache `past_key_values`.
-    keyword = "cache" if "cache" in inspect.signature(attention.forward).parameters else "past_key_values"
-    cache = _CompressedKVCache()
-
-    def pass_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        return args, kwargs | {keyword: cache}
-
-    attention.register_forward_pre_hook(pass_cache, with_kwargs=True)
-    attention.expand_kv = lambda key, value: (key, value)  # what `update` returned is not to be expanded
+    """Makes transformers' attention module hand the compressed KV to its handler, as one head that all attend to."""
+    attention.expand_kv = lambda compressed_kv, key_rope: (torch.cat([compressed_kv, key_rope], -1), compressed_kv)

@@ -1,24 +1,34 @@
 """Loads a rank's parts of the model, each on the device that the plan chose for it."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from snugfit.architectures.attention import set_handler
 from snugfit.architectures.meta_model import MetaModel
+from snugfit.architectures.mixers import run_per_sequence
+from snugfit.architectures.spec import AttentionSpec, MixerSpec
 from snugfit.config.engine_config import EngineConfig
+from snugfit.distributed.group import ProcessGroup
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.kernels.dispatch import kernels_for
 from snugfit.kernels.interface import KVCache
-from snugfit.model.devices import to_device
+from snugfit.model.attention import PagedAttention
+from snugfit.model.blocks import FusedModule, PlacedBlock
+from snugfit.model.forward_context import ForwardContext
 from snugfit.model.fused import fuse, fuse_experts
+from snugfit.model.loader import LookUp
+from snugfit.model.mla import keep_kv_compressed
 from snugfit.model.offload import DiskStore, MemoryStore
+from snugfit.model.parallel import Collectives
 from snugfit.model.prefetch import Prefetcher
 from snugfit.model.resident import ResidentLoader
+from snugfit.model.vision import ImageEncoder
 from snugfit.planner.budgets import CPU, DISK
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.inventory import EMBEDDING, HEAD, VISION_ENCODER
@@ -28,34 +38,13 @@ from snugfit.utils.slow_path_log import SlowPathLog
 from snugfit.weights import Weight
 
 
-@dataclass(frozen=True)
-class PlacedModule:
-    """A module with the loader of its device. A call first moves the input to that device."""
-
-    module: Any
-    loader: ResidentLoader
-
-    def to_device(self, value: Any) -> Any:
-        return to_device(value, self.loader.device, self.loader.dtype)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.module(self.to_device(x))
-
-
-@dataclass(frozen=True)
-class PlacedBlock(PlacedModule):
-    index: int
-    fast: nn.Module  # the fused block, or `module` if it could not be fused
-    cache: KVCache
-    is_sliding: bool  # whether its KV cache holds only the sliding-window pages
-
-
 class PlacedModel:
     def __init__(
         self,
         meta_model: MetaModel,
         device_map: DeviceMap,
         config: EngineConfig,
+        group: ProcessGroup,
         slow_paths: SlowPathLog,
         exit_stack: ExitStack,
     ) -> None:
@@ -64,7 +53,10 @@ class PlacedModel:
         self.meta_model = meta_model
         self.device_map = device_map
         self.costs = device_map.costs
+        self.spec = self.costs.inventory.spec
+        self.context = ForwardContext(meta_model.model.config)
         self.dtype = DTYPES[config.model.dtype] if config.model.dtype else None  # None is the fast path
+        self.collectives = Collectives(group, self.dtype or meta_model.dtype, self.dtype or torch.float32)
         self._loader_on = cache(self._make_loader)  # one for each device
 
         self.disk = None
@@ -77,17 +69,17 @@ class PlacedModel:
             self.prefetcher = Prefetcher(gpu_loader.kernels, gpu_loader.device, gpu_loader.dtype)
             exit_stack.enter_context(self.prefetcher.executor)
 
-        self.embedding: PlacedModule | None = None
-        self.norm: PlacedModule | None = None
-        self.head: PlacedModule | None = None
+        # The code around the blocks runs with the output layer, or on a later stage with its last block.
+        self.home = self._loader_of(HEAD if self.costs.has_embedding_and_head else self.costs.blocks[-1])
+        self.tables: dict[str, LookUp] = {}  # this rank's rows of those outside the blocks
+        self.head: nn.Module | None = None
         if self.costs.has_embedding_and_head:
-            self._load_embedding_and_head()
-        self.rotary = self._loader_of(self.costs.blocks[-1]).rotary()
+            self._load_tables_and_head()
+        self._kv_caches: dict[tuple[int, str], KVCache] = {}  # by block and attention module
         self.blocks = [self._load_block(index) for index in self.costs.blocks]
-        self.vision_encoder = None
+        self.image_encoder = None
         if VISION_ENCODER in device_map.devices:
-            vision_loader = self._loader_of(VISION_ENCODER)
-            self.vision_encoder = PlacedModule(vision_loader.vision_encoder(), vision_loader)
+            self.image_encoder = ImageEncoder(self._loader_of(VISION_ENCODER))
 
         if self.prefetcher:
             self.prefetcher.measure_min_tokens(self.blocks[0].loader.dtype)
@@ -116,43 +108,70 @@ class PlacedModel:
             config=self.config.model,
             inventory=self.costs.inventory,
             shard_plan=self.costs.shard_plan,
+            collectives=self.collectives,
             store=store,
             prefetcher=self.prefetcher if on_host else None,
         )
 
-    def _load_embedding_and_head(self) -> None:
-        """The final norm goes with the head. So does the embedding, unless the plan gave it a device."""
-        embedding_loader = self._loader_of(EMBEDDING if EMBEDDING in self.device_map.devices else HEAD)
-        head_loader = self._loader_of(HEAD)
-        embedding = embedding_loader.embedding()
-        head = head_loader.head(embedding if embedding_loader is head_loader else None)
-        self.embedding = PlacedModule(embedding, embedding_loader)
-        self.head = PlacedModule(head, head_loader)
-        self.norm = PlacedModule(head_loader.final_norm(), head_loader)
+    def _load_tables_and_head(self) -> None:
+        """An embedding that is tied to the head lies with it."""
+        meta_model = self.meta_model
+        is_tied = self.costs.inventory.head is None
+        for name in meta_model.outer_tables:
+            loader = self._loader_of(HEAD if is_tied and name == meta_model.embedding_name else EMBEDDING)
+            num_rows = meta_model.entries[f"{name}.weight"].shape[0]
+            self.tables[name] = loader.table(name, self.costs.shard_plan.vocab(num_rows))
+        self.head = self.home.head(self.tables[meta_model.embedding_name])
 
     def _load_block(self, index: int) -> PlacedBlock:
         loader = self._loader_of(index)
+        spec = self.spec.blocks[index]
         block = loader.block(index)
-        fast = block
+        attentions = [self._add_paged_attention(block, index, attention) for attention in spec.attentions]
+        for mixer in spec.mixers:
+            module = block.get_submodule(mixer.name)
+            module.forward = partial(_run_mixer, self.context, module.forward, mixer)
+
+        fused = None
         obstacles = block_obstacles(self.device_map, self.config, index)
         if loader.kernels.can_fuse and not obstacles.fused_experts:
             fuse_experts(block, index, loader, self.slow_paths)
         if loader.kernels.can_fuse and not obstacles.fused_block:
-            fast = fuse(block, index, loader, self.rotary, self._make_cache(index, num_pages=1), self.slow_paths)
+            fused = self._fuse(block, attentions[0], loader)
         if self.disk and loader.store is self.disk:
             self.disk.release_all()
-            # A fused block does not call its layers, so their hooks cannot release their weights.
-            self.disk.release_after(fast, _weights_of(block) if fast is not block else [])
+            if fused:  # it does not call its layers, so their hooks cannot release their weights
+                self.disk.release_after(fused, _weights_of(block))
         return_freed_memory()
 
-        costs = self.costs
-        is_sliding = costs.sliding_pages > 0 and costs.inventory.spec.is_sliding[index]
-        num_pages = costs.sliding_pages * costs.cache_size.num_seqs if is_sliding else costs.cache_size.num_pages
-        kv_cache = self._make_cache(index, num_pages)
-        return PlacedBlock(module=block, loader=loader, index=index, fast=fast, cache=kv_cache, is_sliding=is_sliding)
+        loaders = [self.home, *map(self._loader_of, self.costs.blocks)]
+        is_at_home = all(other.device == loader.device for other in loaders) and loader.dtype == torch.float32
+        return PlacedBlock(index, block, fused, attentions, loader, self.context, is_at_home)
 
-    def _make_cache(self, index: int, num_pages: int) -> KVCache:
-        spec = self.costs.inventory.spec
+    def _fuse(self, block: nn.Module, attention: PagedAttention, loader: ResidentLoader) -> FusedModule | None:
+        """The check runs on a cache of one page, so that it touches none of the real one's memory."""
+        kv_cache = attention.cache
+        attention.cache = self._make_cache(attention.block_index, attention.spec, num_pages=1)
+        fused = fuse(block, attention, loader, self.slow_paths)
+        attention.cache = kv_cache
+        return FusedModule(fused) if fused else None
+
+    def _add_paged_attention(self, block: nn.Module, index: int, spec: AttentionSpec) -> PagedAttention:
+        costs = self.costs
+        owner = (self.device_map.kv_owner(index, spec), spec.name)
+        if owner not in self._kv_caches:
+            self._kv_caches[owner] = self._make_cache(index, spec, costs.num_pages(spec))
+        kernels = self._loader_of(index).kernels
+        attention = PagedAttention(spec, index, kernels, self._kv_caches[owner], costs.is_sliding(spec), self.context)
+
+        module: Any = block.get_submodule(spec.name)
+        set_handler(module, attention)
+        if spec.mla:
+            attention.mla = module.kv_b_proj
+            keep_kv_compressed(module)
+        return attention
+
+    def _make_cache(self, index: int, spec: AttentionSpec, num_pages: int) -> KVCache:
         loader = self._loader_of(index)
         requested_dtype = self.config.cache.dtype
         dtype = DTYPES[requested_dtype] if requested_dtype else loader.kernels.cache_dtype
@@ -160,9 +179,10 @@ class PlacedModel:
             key_dim = spec.mla.kv_lora_rank + spec.mla.qk_rope_head_dim
             return KVCache.for_mla(num_pages, key_dim, spec.mla.kv_lora_rank, dtype, loader.device)
 
-        num_kv_heads = len(self.costs.shard_plan.kv_heads)
+        num_kv_heads = len(self.costs.shard_plan.kv_heads(self.spec.blocks[index], spec))
         kv_cache = KVCache.empty(num_kv_heads, num_pages, spec.head_dim, dtype, loader.device)
-        scales = loader.cache_scales(index) if requested_dtype else None
+        source = index if spec.kv_source is None else spec.kv_source
+        scales = loader.cache_scales(f"{self.meta_model.block_names[source]}.{spec.name}") if requested_dtype else None
         if not scales:
             return kv_cache
         k_scale, v_scale = scales
@@ -172,15 +192,19 @@ class PlacedModel:
         """While one block on disk is computed, the operating system reads the next. The first follows the last."""
         on_disk = [block for block in self.blocks if block.loader.store is disk]
         for block, next_block in pairwise(on_disk + on_disk[:1]):
-            for module in {block.module, block.fast}:
+            for module in filter(None, (block.module, block.fused)):
                 disk.read_ahead_at(module, _weights_of(next_block.module, experts=False))
+
+
+def _run_mixer(context: ForwardContext, forward: Any, mixer: MixerSpec, /, *args: Any, **kwargs: Any) -> Any:
+    return run_per_sequence(forward, mixer, context.lengths, context.each_mixer_cache(), args, kwargs)
 
 
 def _weights_of(block: nn.Module, experts: bool = True) -> list[Weight]:
     """Returns each packed weight of the block once."""
     weights = []
     for name, module in block.named_modules():
-        if ".experts." in name and not experts:
+        if ".experts." in f".{name}" and not experts:
             continue
         weight = vars(module).get("stored")
         if isinstance(weight, Weight):

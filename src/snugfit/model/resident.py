@@ -1,32 +1,43 @@
 """Loads a rank's shard of each module onto its device for the engine, one tensor at a time."""
 
-import copy
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from snugfit.architectures.experts import experts_in
+from snugfit.architectures.spec import COLWISE_GATHER_OUTPUT, ROWWISE, ROWWISE_SPLIT_INPUT, BlockSpec
 from snugfit.config.constants import HEAD_CHUNK_ELEMENTS, PANEL_ROWS, scheme_on_loading
 from snugfit.config.engine_config import ModelConfig
 from snugfit.formats.codecs.finite import require_finite_fp8
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
-from snugfit.formats.layouts.names import is_vision
 from snugfit.kernels.cpu.kernels import CpuKernels
-from snugfit.model.lazy import StoredEmbedding
-from snugfit.model.loader import Embedding, Loader
-from snugfit.model.mla import MLAAttention, keep_kv_compressed
+from snugfit.model.lazy import look_up_on_disk
+from snugfit.model.loader import Loader, LookUp, look_up_rows
+from snugfit.model.mla import MLAAttention
 from snugfit.model.offload import DiskStore, MemoryStore
+from snugfit.model.parallel import Collectives, GatheredLinear, RowParallelLinear
 from snugfit.model.prefetch import Prefetcher
-from snugfit.model.rotary import RotaryEmbedding
-from snugfit.planner.inventory import EMBEDDING, HEAD, Inventory
+from snugfit.model.weight_view import WeightView
+from snugfit.planner.inventory import Inventory
 from snugfit.planner.sharding import Shard, ShardPlan
 from snugfit.quantization.activations import ActivationQuantizer
 from snugfit.quantization.nearest import round_to_nearest
 from snugfit.quantization.schemes import grid_of
 from snugfit.weights import DenseWeight, Weight
+
+
+class Table(nn.Module):
+    """Some rows of an embedding, in the form in which they are stored."""
+
+    def __init__(self, weight: Weight, device: torch.device) -> None:
+        super().__init__()
+        self.stored = weight
+        self.device = device
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return look_up_rows(self.stored, ids.to(self.device))
 
 
 class ConcatenatedLinear(nn.ModuleList):
@@ -57,47 +68,43 @@ class ResidentLoader(Loader):
     config: ModelConfig
     inventory: Inventory
     shard_plan: ShardPlan
+    collectives: Collectives
     store: MemoryStore | DiskStore | None  # None on a GPU
     prefetcher: Prefetcher | None = None
 
     def block(self, index: int) -> nn.Module:
         block = self._empty_block(index)
         for experts in experts_in(block):
-            for expert_index in set(range(len(experts))) - set(self.shard_plan.experts):
+            for expert_index in set(range(len(experts))) - set(self.shard_plan.experts(len(experts))):
                 experts.register_module(str(expert_index), None)  # another rank holds it
-        attention = block.self_attn
-        if hasattr(attention, "qkv_proj"):  # Phi-3 splits that layer's output by these head counts
-            attention.config = copy.copy(attention.config)
-            attention.config.num_attention_heads = len(self.shard_plan.heads)
-            attention.num_key_value_heads = len(self.shard_plan.kv_heads)
+            if self.shard_plan.tp_size > 1:
+                experts.register_forward_hook(lambda module, args, output: self.collectives.all_reduce(output))
         self._fill(block, f"{self.meta_model.block_names[index]}.")
-        if isinstance(getattr(attention, "kv_b_proj", None), MLAAttention):
-            keep_kv_compressed(attention)
         return block
 
-    def embedding(self) -> nn.Module:
-        entry = self._entry(self.meta_model.embedding_name)
-        shard = self._shard(EMBEDDING, entry)
-        if isinstance(self.store, DiskStore) and not entry.scheme:
-            local_entry = replace(entry, shape=shard.shape, first_row=shard.rows[0].start)
-            return StoredEmbedding(self.meta_model.checkpoint, local_entry, self.device, self._embedding_scale)
-        weight = self._read_slice(entry, shard.rows[0], shard.columns)
+    def table(self, module: str, rows: range) -> LookUp:
+        """Loads these rows of an embedding. The look-up counts from the first of them."""
+        entry = self._entry(module)
+        if isinstance(self.store, DiskStore) and not entry.scheme and entry.is_contiguous:
+            local_entry = replace(entry, shape=(len(rows), entry.shape[1]), first_row=entry.first_row + rows.start)
+            return lambda ids: look_up_on_disk(self.meta_model.checkpoint, local_entry, ids)
+        weight = self._read_slice(entry, rows, range(entry.shape[1]))
         weight = (weight if entry.scheme else self.kernels.pack(weight)).to(self.device)
         if not isinstance(self.store, DiskStore):  # a copy into a MemoryStore would hold the largest matrix twice
-            return Embedding(weight, self._embedding_scale, self.dtype)
-        embedding = Embedding(self.store.keep(weight), self._embedding_scale, self.dtype)
-        self.store.release_after(embedding, [embedding.stored])
-        return embedding
+            return Table(weight, self.device)
+        table = Table(self.store.keep(weight), self.device)
+        self.store.release_after(table, [table.stored])
+        return table
 
-    def head(self, embedding: nn.Module | None) -> nn.Module:
+    def head(self, embedding: LookUp | None) -> nn.Module:
         """`embedding` is the model's, if it is on this device. A head that is tied to it uses the same memory."""
         tied = None
-        if self.inventory.head is None and isinstance(embedding, Embedding):
+        if self.inventory.head is None and isinstance(embedding, Table):
             tied = embedding.stored
         name = self.meta_model.head_name
         entry = self._entry(name)
         bias = self._tensor(f"{name}.bias")
-        rows = self._shard(HEAD, entry).rows[0]
+        rows = self.shard_plan.vocab(entry.shape[0])
         columns = range(entry.shape[1])
         bits = 8 if isinstance(self.kernels, CpuKernels) and self.inventory.schemes else None
 
@@ -111,50 +118,78 @@ class ResidentLoader(Loader):
             weight = tied.rows(chunk) if tied else self._read_slice(entry, chunk_rows, columns)
             chunk_bias = None if bias is None else bias[chunk_rows.start : chunk_rows.stop]
             layers.append(self._packed_layer(_quantize_if_float(weight, bits), chunk_bias, tied))
-        return ConcatenatedLinear(layers) if len(layers) > 1 else layers[0]
+        head = ConcatenatedLinear(layers) if len(layers) > 1 else layers[0]
+        if self.shard_plan.tp_size == 1:
+            return head
+        shard_sizes = [len(plan.vocab(entry.shape[0])) for plan in self.shard_plan.all_ranks()]
+        return GatheredLinear(head, self.collectives, shard_sizes)
 
-    def final_norm(self) -> nn.Module:
-        norm = copy.deepcopy(self.meta_model.model.get_decoder().norm)
-        text_model_name = self.meta_model.blocks_name.rpartition(".")[0]
-        self._fill(norm, f"{text_model_name}.norm.")
-        return norm
+    def weight_view(self, module: str) -> WeightView:
+        """For the rare model code that reads a linear layer's weight. It is read from the checkpoint again."""
+        entry = self._entry(module)
+        return WeightView(entry.shape, self.dtype, self.device, read=lambda: self._read(entry).dequantize(self.dtype))
 
-    def rotary(self) -> RotaryEmbedding:
-        module = self._empty_model().get_decoder().rotary_emb
-        return RotaryEmbedding(module, self.meta_model.config, self.inventory.spec.long_rope_threshold, self.device)
+    def _table(self, module: str) -> LookUp:
+        return self.table(module, range(self._entry(module).shape[0]))
 
-    def vision_encoder(self) -> Any:
-        """Returns the model with only its vision encoder and projector loaded."""
-        model = self._empty_model()
-        self._fill(model, prefix="", include=is_vision)
-        return model
+    def _head(self) -> nn.Module:
+        return self.head(embedding=None)
 
     def _linear(self, module: str) -> nn.Module:
         entry = self._entry(module)
-        if is_vision(module):  # it is not sharded
+        bias = self._tensor(f"{module}.bias")
+        index, _, name = module.removeprefix(f"{self.meta_model.blocks_name}.").partition(".")
+        if index.isdigit():
+            layer = self._block_linear(self.inventory.spec.blocks[int(index)], name, entry, bias)
+        else:  # it is not sharded
             num_rows, num_columns = entry.shape
-            weight = self._read_slice(entry, range(num_rows), range(num_columns))
-            return self._packed_layer(weight, self._tensor(f"{module}.bias"))
+            layer = self._packed_layer(self._read_slice(entry, range(num_rows), range(num_columns)), bias)
+        if ".experts." not in module:
+            vars(layer)["weight"] = self.weight_view(module)
+        return layer
+
+    def _block_linear(self, block: BlockSpec, name: str, entry: Entry, bias: Tensor | None) -> nn.Module:
+        shard = self.shard_plan.shard(block, name, *entry.shape)
+        for attention in block.attentions:
+            if attention.mla and name == f"{attention.name}.kv_b_proj":
+                weight = self._shard_weight(entry, shard).dequantize(self.dtype).to(self.device, copy=True)
+                return MLAAttention(weight, attention.head_dim - attention.mla.qk_rope_head_dim, attention.value_dim)
+
+        layer = self._shard_layer(entry, shard, bias, is_expert=".experts." in f".{name}")
+        style = self.shard_plan.style(block, name, *entry.shape)
+        if style == COLWISE_GATHER_OUTPUT:
+            shard_sizes = [plan.shard(block, name, *entry.shape).shape[0] for plan in self.shard_plan.all_ranks()]
+            return GatheredLinear(layer, self.collectives, shard_sizes)
+        if style in (ROWWISE, ROWWISE_SPLIT_INPUT):
+            return RowParallelLinear(layer, self.collectives, shard.columns if style == ROWWISE_SPLIT_INPUT else None)
+        return layer
+
+    def _shard_layer(self, entry: Entry, shard: Shard, bias: Tensor | None, is_expert: bool) -> nn.Module:
         if entry.parts:
-            return ConcatenatedLinear(self._block_linear(part.stem, part, bias=None) for part in entry.parts)
-        return self._block_linear(module, entry, self._tensor(f"{module}.bias"))
-
-    def _block_linear(self, name: str, entry: Entry, bias: Tensor | None) -> nn.Module:
-        shard = self._shard(name, entry)
-        first, *others = [self._read_slice(entry, rows, shard.columns) for rows in shard.rows]
-        bits = None if self.meta_model.is_quantized else self.config.load_in_bits
-        weight = _quantize_if_float(first.joined(others) if others else first, bits)
-
-        spec = self.inventory.spec
-        if spec.mla and name.endswith("kv_b_proj"):
-            nope_dim = spec.head_dim - spec.mla.qk_rope_head_dim
-            return MLAAttention(weight.dequantize(self.dtype).to(self.device, copy=True), nope_dim, spec.mla.v_head_dim)
-
-        layer = self._packed_layer(weight, _shard_bias(bias, shard))
+            return ConcatenatedLinear(self._shard_parts(entry, shard, bias, is_expert))
+        # The outputs of a layer that is sharded by columns are summed, so only the first rank adds the bias.
+        shard_bias = None if bias is None or shard.columns.start else bias[shard.rows.start : shard.rows.stop]
+        layer = self._packed_layer(self._shard_weight(entry, shard), shard_bias)
         if self.prefetcher:
-            layer = self.prefetcher.wrap(layer, is_expert=".experts." in name)
+            layer = self.prefetcher.wrap(layer, is_expert)
         quantizer = self._input_quantizer(entry) if self.config.round_activations else None
         return QuantizedInputLinear(layer, quantizer) if quantizer else layer
+
+    def _shard_parts(self, entry: Entry, shard: Shard, bias: Tensor | None, is_expert: bool) -> list[nn.Module]:
+        """The layers of a fused one that is stored split."""
+        layers = []
+        first_row = 0
+        for part in entry.parts:
+            rows = range(max(0, shard.rows.start - first_row), min(part.shape[0], shard.rows.stop - first_row))
+            if rows:
+                part_bias = None if bias is None else bias[first_row:]
+                layers.append(self._shard_layer(part, Shard(rows, shard.columns), part_bias, is_expert))
+            first_row += part.shape[0]
+        return layers
+
+    def _shard_weight(self, entry: Entry, shard: Shard) -> Weight:
+        bits = None if self.meta_model.is_quantized else self.config.load_in_bits
+        return _quantize_if_float(self._read_slice(entry, shard.rows, shard.columns), bits)
 
     def _packed_layer(self, weight: Weight, bias: Tensor | None, tied: Weight | None = None) -> nn.Module:
         packed = self.kernels.pack(weight)
@@ -166,26 +201,17 @@ class ResidentLoader(Loader):
             self.store.release_after(layer, [packed])
         return layer
 
-    def _shard(self, name: str, entry: Entry) -> Shard:
-        return self.shard_plan.shard(self.inventory.spec, name, *entry.shape)
-
     def _read_slice(self, entry: Entry, rows: range, columns: range) -> Weight:
         """For the disk, whole rows of a float weight are mapped from the checkpoint and not read."""
         checkpoint = self.meta_model.checkpoint
         num_columns = entry.shape[1]
-        if isinstance(self.store, DiskStore) and not entry.scheme and len(columns) == num_columns:
+        can_map = not entry.scheme and entry.is_contiguous and len(columns) == num_columns
+        if isinstance(self.store, DiskStore) and can_map:
             start = (entry.first_row + rows.start) * num_columns
             values = self.store.view(checkpoint.tensors[entry.tensors[0]], start, (len(rows), num_columns))
             if values is not None:
                 return DenseWeight(values)
         return require_finite_fp8(checkpoint, entry, read_slice(checkpoint, entry, rows, columns))
-
-
-def _shard_bias(bias: Tensor | None, shard: Shard) -> Tensor | None:
-    """The outputs of a layer that is sharded by columns are summed, so only the first rank adds the bias."""
-    if bias is None or shard.columns.start > 0:
-        return None
-    return torch.cat([bias[rows.start : rows.stop] for rows in shard.rows])
 
 
 def _quantize_if_float(weight: Weight, bits: int | None) -> Weight:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from snugfit.architectures.experts import Experts
+from snugfit.architectures.experts import DenselyRoutedExperts, Experts
+from snugfit.architectures.stubs import Stub, first_output
 from snugfit.model.lazy import LazyLinear
-from snugfit.model.stubs import Stub, first_output
 
 
 @dataclass
@@ -28,6 +28,8 @@ class Sublayer:
     def replay(self, output: Tensor, real: nn.Module) -> nn.Module:
         """Returns a stub that gives `output` [tokens, features] in the form that the real module would."""
         result: Any = output[None] if self.output_ndim == 3 else output
+        if isinstance(real, Experts):
+            result = real.as_output(output)
         if self.output_length is not None:
             result = (result,) + (None,) * (self.output_length - 1)
         return Stub(lambda *_, **__: result, real)
@@ -47,7 +49,8 @@ def find_sublayers(block: nn.Module, run: Callable[[], object], tokens: int) -> 
     for name, call in calls.items():
         module = modules[name]
         if isinstance(module, Experts):
-            sublayers[name] = Sublayer(name, output_length=None, output_ndim=2)
+            if _has_one_input_per_token(module, call, tokens):
+                sublayers[name] = Sublayer(name, output_length=None, output_ndim=2)
         elif isinstance(module, LazyLinear) and call.input is not None and call.input.shape[:-1].numel() == tokens:
             _add_linear(sublayers, name, calls)
 
@@ -58,6 +61,12 @@ def find_sublayers(block: nn.Module, run: Callable[[], object], tokens: int) -> 
                 if _same_memory(calls[norm].output, calls[stage[0]].input):
                     sublayer.norms[stage] = norm
     return list(sublayers.values())
+
+
+def _has_one_input_per_token(experts: Experts, call: _Call, tokens: int) -> bool:
+    if isinstance(experts, DenselyRoutedExperts):
+        return int(call.input.any(-1).sum()) <= tokens
+    return len(call.output) == tokens
 
 
 def _record_single_calls(modules: dict[str, nn.Module], run: Callable[[], object]) -> dict[str, _Call]:

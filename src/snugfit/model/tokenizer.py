@@ -15,10 +15,11 @@ from snugfit.data.images import images_in, without_images
 from snugfit.data.lengths import MAX_WHOLE
 from snugfit.data.windows import MultimodalWindow
 from snugfit.model.conversations import conversation_name, conversation_template
+from snugfit.model.image_processor import ImageProcessor
 from snugfit.model.images import ImageSource, open_image
 from snugfit.model.tokenizer_files import load_tokenizer
 from snugfit.model.tools import Tools, ToolSupport
-from snugfit.model.vision import IMAGE_TOKEN, ImageEncoder
+from snugfit.model.vision import IMAGE_TOKEN
 from snugfit.utils.errors import ContextError, InputError
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Tokenizer:
                 conversation_name(meta_model.checkpoint),
             )
             self.backend.chat_template = conversation_template(meta_model.checkpoint)
-        self.takes_parts = meta_model.family.takes_images  # such templates may skip content that is a plain string
+        self.takes_parts = meta_model.takes_images  # such templates may skip content that is a plain string
         bos = self.backend.bos_token_id
         adds_bos = self.backend("a").input_ids[:1] == [bos]
         self.start: list[int] = [bos] if adds_bos else []
@@ -176,8 +177,8 @@ class Tokenizer:
         return ToolSupport.of(render_or_empty)
 
     @cached_property
-    def _image_encoder(self) -> ImageEncoder:
-        return ImageEncoder(self._meta_model)
+    def _image_encoder(self) -> ImageProcessor:
+        return ImageProcessor(self._meta_model)
 
     def open_user_turn(self) -> list[int]:
         """Returns the tokens that come before a user's first word."""

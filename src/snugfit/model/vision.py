@@ -1,156 +1,74 @@
-"""Preprocesses and encodes images into the features that take the place of tokens in a prompt."""
+"""Runs a model's own vision side, and takes what it hands to the language model."""
 
-import math
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
-import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
+from snugfit.architectures.attention import WITH_TWO_WAY_MASKS, use_attention
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.architectures.spec import VisionSpec, image_settings
-from snugfit.checkpoint.llava import IMAGE_MARK
-from snugfit.model.images import ImageSource, open_image
-from snugfit.utils.errors import InputError
+from snugfit.architectures.stubs import BlockList, Stub, arguments_of
+from snugfit.architectures.tensors import tensors_in
+from snugfit.model.devices import to_device
+from snugfit.model.encoded_images import EncodedImages
+from snugfit.model.handover import skip_block
+from snugfit.model.loader import Loader, LookUp
 
 IMAGE_TOKEN = -200  # in a list of tokens, the place of one image feature
-# Models whose prompt names each tile of an image, and their image processors.
-_TILED = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
+# The language model makes these itself, for the step that the tokens are in.
+_NOT_KEPT = ("attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep")
 
 
-def image_processor(meta_model: MetaModel) -> Any:
-    checkpoint = meta_model.checkpoint
-    config = meta_model.model.config
-    folder = checkpoint.vision_encoder_folder or checkpoint.folder
-    settings = image_settings(folder)
-    if not settings:
-        raise InputError(f"{folder} has no preprocessor_config.json, which says how to prepare an image.")
-    settings = {key: value for key, value in settings.items() if not key.endswith(("_type", "_class"))}
-    if config.model_type in _TILED:
-        return getattr(transformers, _TILED[config.model_type])(**settings)
-    if config.model_type == "llava_next":
-        settings["image_grid_pinpoints"] = config.image_grid_pinpoints
-        return transformers.LlavaNextImageProcessorPil(**settings)
-    if checkpoint.vision_encoder_folder:
-        settings["do_pad"] = checkpoint.stored_config.get("image_aspect_ratio") == "pad"
-    return transformers.LlavaImageProcessorPil(**settings)
+def language_model_of(model: Any, meta_model: MetaModel) -> nn.Module:
+    """The module that holds the blocks, in a copy of the MetaModel's model."""
+    return model.get_submodule(meta_model.blocks_name.rpartition(".")[0])
 
 
 class ImageEncoder:
-    def __init__(self, meta_model: MetaModel) -> None:
-        self.meta_model = meta_model
-        self.processor = image_processor(meta_model)
-        self.is_tiled = meta_model.model.config.model_type in _TILED
+    """A copy of the model with its vision modules and no blocks. It reads embeddings from disk, so it needs no rank."""
 
-    def prepare(self, image: ImageSource) -> Mapping[str, Any]:
-        return self.processor([open_image(image)], return_tensors="pt")
+    def __init__(self, loader: Loader) -> None:
+        meta_model = loader.meta_model
+        spec = meta_model.spec
+        self.loader = loader
+        loaded: dict[str, Any] = {meta_model.head_name: nn.Identity()}
+        for name in meta_model.outer_tables:
+            num_rows = meta_model.entries[f"{name}.weight"].shape[0]
+            loaded[name] = partial(_look_up_within, loader.lazy_table(name), num_rows)
+        self.model = loader.model_without_blocks(vision=True, loaded=loaded)
+        use_attention(self.model, WITH_TWO_WAY_MASKS, include=lambda name: not spec.is_vision(name))
+        stubs = [Stub(partial(self._note_mask, index), block) for index, block in enumerate(meta_model.blocks)]
+        self.model.set_submodule(meta_model.blocks_name, BlockList(stubs))
+        language_model_of(self.model, meta_model).register_forward_pre_hook(self._note_arguments, with_kwargs=True)
+        self._arguments: dict[str, Any] = {}
+        self._masks: dict[int, Tensor] = {}
 
-    def features(self, model: Any, prepared: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> Tensor:
-        return torch.cat(image_features(model, prepared["pixel_values"].to(device, dtype), prepared.get("image_sizes")))
+    @torch.no_grad()
+    def encode(self, inputs: Mapping[str, Any]) -> EncodedImages:
+        """`inputs` are what transformers' processor gives for one run of tokens and the images in it."""
+        loader = self.loader
+        on_device = to_device(dict(inputs), loader.device, loader.dtype)
+        arguments_of(self.model, loader.meta_model.head_name, lambda: self.model(**on_device, use_cache=False))
+        encoded = EncodedImages(inputs["input_ids"].shape[1], self._arguments, self._masks)
+        self._arguments = {}
+        self._masks = {}
+        return encoded
 
-    def layout(self, size: tuple[int, int], encode: Callable[[str], list[int]]) -> list[int]:
-        """Returns the tokens of an image of this width and height, with an IMAGE_TOKEN for each feature."""
-        width, height = size
-        if not self.is_tiled:
-            return [IMAGE_TOKEN] * self._count_features(width, height)
-        image_token_id = self.meta_model.model.config.image_token_id
-        tokens = encode(self._tiled_text(width, height))
-        return [IMAGE_TOKEN if token == image_token_id else token for token in tokens]
+    def _note_arguments(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._arguments = {"input_ids": None}
+        for name, value in kwargs.items():
+            if name not in _NOT_KEPT and any(True for _ in tensors_in(value)):
+                self._arguments[name] = value
 
-    def _count_features(self, width: int, height: int) -> int:
-        """Runs the vision encoder on the meta device, which gives the count at no cost."""
-        model = self.meta_model.model
-        side = model.config.vision_config.image_size
-        shape = [1, 3, side, side]
-        image_sizes = None
-        if model.config.model_type == "llava_next":
-            max_area = max(math.prod(grid) for grid in model.config.image_grid_pinpoints)
-            shape = [1, 1 + max_area // side**2, 3, side, side]
-            image_sizes = torch.tensor([[height, width]], device="cpu")
-        pixel_values = torch.empty(shape, dtype=self.meta_model.dtype, device="meta")
-        return len(image_features(model, pixel_values, image_sizes)[0])
-
-    def _tiled_text(self, width: int, height: int) -> str:
-        """Returns Idefics's text for an image: its tiles row by row, and then the thumbnail."""
-        _, rows, columns = self.processor.get_number_of_image_patches(height, width, {})
-        separator = "<fake_token_around_image>"
-        tile = IMAGE_MARK * self.meta_model.model.base_model.image_seq_len
-        text = ""
-        for row in range(rows):
-            for column in range(columns):
-                text += f"{separator}<row_{row + 1}_col_{column + 1}>{tile}"
-            text += "\n"
-        if rows:
-            text += "\n"
-        return text + f"{separator}<global-img>{tile}{separator}"
+    def _note_mask(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
+        for tensor in tensors_in([args, kwargs]):
+            if tensor.ndim == 4 and tensor.dtype == torch.bool:
+                self._masks[index] = tensor[0, 0]
+        return skip_block(self.loader.meta_model.spec.blocks[index], *args, **kwargs)
 
 
-def image_features(model: Any, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
-    """Returns [features, hidden size] for each image, or for each tile where the prompt names the tiles."""
-
-    def encode(*inputs: Tensor) -> list[Tensor]:
-        return list(model.base_model.get_image_features(*inputs, return_dict=True).pooler_output)
-
-    if model.config.model_type in _TILED:  # one at a time: seventeen tiles' activations would not be small
-        tiles = pixel_values.flatten(0, 1)
-        return [encode(tile[None, None])[0].flatten(0, -2) for tile in tiles if tile.any()]
-    if model.config.model_type != "llava_next":
-        return encode(pixel_values)
-    if image_sizes is None:
-        raise InputError("LLaVA-NeXT needs image_sizes with pixel_values.")
-    return encode(pixel_values, image_sizes)
-
-
-def blank_image(vision_encoder: VisionSpec, config: Any) -> tuple[Tensor, Tensor | None]:
-    """Returns the pixel values and sizes of the smallest image, for a warm-up."""
-    side = vision_encoder.image_size
-    if config.model_type == "llava_next":
-        height, width = min(config.image_grid_pinpoints, key=math.prod)
-        num_tiles = 1 + height * width // side**2
-        return torch.ones(1, num_tiles, 3, side, side, device="cpu"), torch.tensor([[height, width]], device="cpu")
-    if config.model_type in _TILED:
-        return torch.ones(1, 1, 3, side, side, device="cpu"), None
-    return torch.ones(1, 3, side, side, device="cpu"), None
-
-
-def place_features(tokens: list[int], mark: int, features: list[Tensor]) -> tuple[list[int], Tensor]:
-    """Returns the tokens with an IMAGE_TOKEN for each feature, and all the features in one tensor.
-
-    `tokens` has a `mark` for each image, or already one for each feature.
-    """
-    marks = (mark, IMAGE_TOKEN)
-    num_marks = sum(1 for token in tokens if token in marks)
-    feature_counts = [len(image) for image in features]
-    if num_marks == len(features):
-        tokens_per_mark = iter(feature_counts)
-    elif num_marks == sum(feature_counts):
-        tokens_per_mark = iter([1] * num_marks)
-    else:
-        raise InputError(f"The prompt marks {num_marks} places for images, and there are {len(features)} images.")
-    placed = []
-    for token in tokens:
-        if token in marks:
-            placed += [IMAGE_TOKEN] * next(tokens_per_mark)
-        else:
-            placed.append(token)
-    return placed, torch.cat(features)
-
-
-def save_processor(meta_model: MetaModel, tokenizer: Any, folder: Path) -> None:
-    """Writes the processor files that transformers and vLLM need, which the original LLaVA layout lacks."""
-    config = meta_model.model.config
-    is_next = config.model_type == "llava_next"
-    processor_class = transformers.LlavaNextProcessor if is_next else transformers.LlavaProcessor
-    preprocessor = image_processor(meta_model)
-    processor = processor_class(
-        image_processor=preprocessor,
-        tokenizer=tokenizer,
-        chat_template=tokenizer.chat_template,
-        patch_size=config.vision_config.patch_size,
-        vision_feature_select_strategy=config.vision_feature_select_strategy,
-        num_additional_image_tokens=1,  # CLIP's class token
-    )
-    processor.save_pretrained(folder)
-    preprocessor.save_pretrained(folder)
+def _look_up_within(look_up: LookUp, num_rows: int, ids: Tensor) -> Tensor:
+    """The original LLaVA has no row for its image token, whose embedding is replaced anyway."""
+    return look_up(ids.clamp(max=num_rows - 1))

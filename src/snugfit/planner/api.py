@@ -9,7 +9,8 @@ from snugfit.config.engine_config import EngineConfig
 from snugfit.config.presets import check_mean_bits, chosen_scheme
 from snugfit.config.settings import Settings, note_unneeded_flags
 from snugfit.planner.budgets import Budget, stated_budgets
-from snugfit.planner.inventory import Inventory, inventory_of
+from snugfit.planner.counting import inventory_of
+from snugfit.planner.inventory import Inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan
 from snugfit.planner.vllm import VLLM_GPU_UTILIZATION, vllm_command
@@ -34,6 +35,8 @@ def plan(
         raise InputError(f"--for {engine}: choose vllm, or serve for snugfit's own server.")
     config = Settings(**memory, serving=engine == "serve").resolve()
     inventory = inventory_of(model)
+    if config.draft_model:
+        inventory = replace(inventory, draft=inventory_of(config.draft_model))
     if bits is not None:
         scheme_name, base_scheme = chosen_scheme(scheme or "W4A16", None)
         check_mean_bits(bits, scheme_name, [base_scheme])

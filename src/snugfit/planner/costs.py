@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from snugfit.architectures.spec import AttentionSpec, BlockSpec
 from snugfit.checkpoint.header import DTYPE_BITS
 from snugfit.config.constants import FLOAT32_BYTES, PAGE_SIZE, pages_for
 from snugfit.config.engine_config import EngineConfig, ParallelConfig
-from snugfit.planner.inventory import EMBEDDING, HEAD, VISION_ENCODER, Inventory
+from snugfit.planner.inventory import EMBEDDING, HEAD, VISION_ENCODER, Inventory, ParameterInfo
 from snugfit.planner.obstacles import fused_block_obstacle, prefix_caching_obstacle
 from snugfit.planner.sharding import ShardPlan, plan_shards
-from snugfit.planner.sizes import ComputeMode, PartSize, embedding_size, head_size, part_size
+from snugfit.planner.sizes import ComputeMode, PartSize, head_size, part_size, tables_size
 
 PartName = int | str  # a block's index, or EMBEDDING, HEAD or VISION_ENCODER
 
@@ -52,7 +53,7 @@ class Costs:
         """The rank's parts, in the order in which they are offloaded."""
         parts: list[PartName] = []
         # An embedding is only looked up, so offloading it costs the least speed. A tied one is part of the head.
-        if self.has_embedding_and_head and self.inventory.head is not None:
+        if self.has_embedding_and_head and self._tables:
             parts.append(EMBEDDING)
         parts.extend(self.blocks)
         if self.is_driver and self.inventory.vision_encoder is not None:
@@ -60,6 +61,11 @@ class Costs:
         if self.has_embedding_and_head:
             parts.append(HEAD)
         return parts
+
+    @property
+    def _tables(self) -> tuple[ParameterInfo, ...]:
+        inventory = self.inventory
+        return (inventory.embedding, *inventory.other_tables) if inventory.head else inventory.other_tables
 
     @cached_property
     def draft(self) -> "Costs | None":
@@ -86,8 +92,19 @@ class Costs:
 
     @property
     def sliding_pages(self) -> int:
-        window = self.inventory.spec.sliding_window
-        return self.cache_size.sliding_pages(window, self.config.scheduler.max_batched_tokens)
+        spec = self.inventory.spec
+        # A step goes on to the end of an image whose tokens see each other.
+        step_tokens = self.config.scheduler.max_batched_tokens + spec.image_tokens
+        return self.cache_size.sliding_pages(spec.sliding_window, step_tokens)
+
+    def is_sliding(self, attention: AttentionSpec) -> bool:
+        """Whether its KV cache has only the sliding-window pages."""
+        return bool(attention.reach and self.sliding_pages)
+
+    def num_pages(self, attention: AttentionSpec) -> int:
+        return (
+            self.sliding_pages * self.cache_size.num_seqs if self.is_sliding(attention) else self.cache_size.num_pages
+        )
 
     @property
     def prefix_caching_obstacle(self) -> str | None:
@@ -110,21 +127,21 @@ class Costs:
             return False
         spec = self.inventory.spec
         may_offload = self.config.device.disk or self.config.device.gpu_memory
-        if any(spec.is_moe) and may_offload:  # offloaded experts run one by one
+        if any(block.moe for block in spec.blocks) and may_offload:  # offloaded experts run one by one
             return False
-        last_block = self.inventory.blocks[self.blocks[-1]]
-        return not fused_block_obstacle(spec, last_block, self.config, on_gpu)
+        blocks = set(self.inventory.blocks[self.blocks.start : self.blocks.stop])
+        return not any(fused_block_obstacle(block, self.config, on_gpu) for block in blocks)
 
     def size(self, part: PartName, on_gpu: bool) -> PartSize:
         """The size of a part's weights. That of the head includes the draft model."""
         inventory = self.inventory
         mode = self.mode(on_gpu)
         if isinstance(part, int):
-            return part_size(inventory, inventory.blocks[part], self.shard_plan, mode)
+            return part_size(inventory.blocks[part], self.shard_plan, mode)
         if part == VISION_ENCODER and inventory.vision_encoder:
-            return part_size(inventory, inventory.vision_encoder, self.shard_plan, mode)
+            return part_size(inventory.vision_encoder, self.shard_plan, mode)
         if part != HEAD:
-            return embedding_size(inventory, self.shard_plan, mode)
+            return tables_size(self._tables, self.shard_plan, mode)
 
         head = head_size(inventory, self.shard_plan, mode)
         if not self.draft:
@@ -140,19 +157,28 @@ class Costs:
             return sum(self.draft.kv_cache(block, on_gpu) for block in self.draft.blocks)
         if not isinstance(part, int):
             return 0
-        num_pages = self.cache_size.num_pages
-        if self.inventory.spec.is_sliding[part] and self.sliding_pages:
-            num_pages = self.sliding_pages * self.cache_size.num_seqs
-        return num_pages * PAGE_SIZE * self.kv_elements_per_token * self.kv_itemsize(on_gpu)
+        block = self.inventory.spec.blocks[part]
+        pages = sum(self.page_bytes(block, found, on_gpu) for found in block.attentions if found.kv_source is None)
+        return pages + self._outside_pages(block, on_gpu)
 
-    @cached_property
-    def kv_elements_per_token(self) -> int:
-        """The numbers that one block caches for each token."""
-        spec = self.inventory.spec
-        if spec.mla:
-            return spec.mla.kv_lora_rank + spec.mla.qk_rope_head_dim
-        padded_value_dim = spec.head_dim + -spec.head_dim % PAGE_SIZE
-        return len(self.shard_plan.kv_heads) * (spec.head_dim + padded_value_dim)
+    def page_bytes(self, block: BlockSpec, attention: AttentionSpec, on_gpu: bool) -> int:
+        num_tokens = self.num_pages(attention) * PAGE_SIZE
+        return num_tokens * self.kv_elements_per_token(block, attention) * self.kv_itemsize(on_gpu)
+
+    def _outside_pages(self, block: BlockSpec, on_gpu: bool) -> int:
+        """What transformers' cache holds for a block: each running sequence's state, and on the general path its KV."""
+        cache = block.cache
+        max_num_seqs = self.config.scheduler.max_num_seqs
+        num_tokens = self.cache_size.num_pages * PAGE_SIZE
+        window_tokens = min(num_tokens, max_num_seqs * (cache.window + self.config.scheduler.max_batched_tokens))
+        elements = num_tokens * cache.elements_per_token + window_tokens * cache.window_elements_per_token
+        return max_num_seqs * cache.state_bytes + elements * self.mode(on_gpu).itemsize
+
+    def kv_elements_per_token(self, block: BlockSpec, attention: AttentionSpec) -> int:
+        if attention.mla:
+            return attention.mla.kv_lora_rank + attention.mla.qk_rope_head_dim
+        padded_value_dim = attention.head_dim + -attention.head_dim % PAGE_SIZE
+        return len(self.shard_plan.kv_heads(block, attention)) * (attention.head_dim + padded_value_dim)
 
     def kv_itemsize(self, on_gpu: bool) -> int:
         if self.config.cache.dtype:  # FP8

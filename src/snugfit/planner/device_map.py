@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from snugfit.architectures.spec import AttentionSpec
 from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, GPU_SLACK, MIB
 from snugfit.planner.budgets import CPU, DISK, Budget
 from snugfit.planner.costs import Costs, PartName
@@ -75,6 +76,17 @@ class DeviceMap:
     def prefetch_gpu(self) -> str | None:
         """The GPU that offloaded matrices are copied to for steps of many tokens, if any is."""
         return self.budget.largest_gpu if self._prefetch_buffers() else None
+
+    def kv_owner(self, index: int, attention: AttentionSpec) -> int:
+        """The block whose pages an attention reads. Shared KV has pages again on each device that its source is not."""
+        if attention.kv_source is None:
+            return index
+        for other in self.costs.blocks:
+            attentions = self.costs.inventory.spec.blocks[other].attentions
+            shares = other == attention.kv_source or any(found.kv_source == attention.kv_source for found in attentions)
+            if shares and self.devices[other] == self.devices[index]:
+                return other
+        return index
 
     def _parts_on(self, *devices: str) -> list[PartName]:
         return [part for part, device in self.devices.items() if device in devices]

@@ -2,11 +2,13 @@
 
 from functools import lru_cache
 
-from snugfit.architectures.spec import ModelSpec
+from snugfit.architectures.spec import AttentionSpec, ModelSpec, MoESpec
 from snugfit.checkpoint.header import TORCH_NAMES
 from snugfit.config.constants import ACTIVATION_GROUP_SIZE, has_native_kernel
 from snugfit.config.engine_config import CacheConfig, EngineConfig, ModelConfig
-from snugfit.planner.inventory import ParameterInfo, Part
+from snugfit.planner.inventory import EXPERT, ParameterInfo, Part
+
+STATE_OBSTACLE = "the model keeps state outside pages, which cannot be rewound"
 
 
 def kernels_obstacle(config: ModelConfig, model_dtype: str, on_gpu: bool) -> str | None:
@@ -18,11 +20,9 @@ def kernels_obstacle(config: ModelConfig, model_dtype: str, on_gpu: bool) -> str
     return None
 
 
-def fused_block_obstacle(spec: ModelSpec, block: Part, config: EngineConfig, on_gpu: bool) -> str | None:
-    if not spec.family.plain_block:
+def fused_block_obstacle(block: Part, config: EngineConfig, on_gpu: bool) -> str | None:
+    if not (block.block and block.block.plain):
         return "only blocks of Llama's structure have a fused kernel"
-    if spec.hidden_act != "silu":
-        return f"the fused kernel has SiLU, and the model {spec.hidden_act}"
     if config.parallel.tensor_parallel_size > 1:
         return "the fused kernel does not sum over tensor-parallel ranks"
     if config.cache.dtype:
@@ -32,9 +32,9 @@ def fused_block_obstacle(spec: ModelSpec, block: Part, config: EngineConfig, on_
     return _native_obstacle(block, config.model.round_activations, only_experts=False)
 
 
-def fused_experts_obstacle(spec: ModelSpec, block: Part, config: ModelConfig, on_gpu: bool) -> str | None:
-    if spec.hidden_act != "silu":
-        return f"the fused kernel has SiLU, and the model {spec.hidden_act}"
+def fused_experts_obstacle(moe: MoESpec, block: Part, config: ModelConfig, on_gpu: bool) -> str | None:
+    if not moe.is_plain:
+        return "the fused kernel has only SiLU-gated experts without biases"
     if not on_gpu:
         return _native_obstacle(block, config.round_activations, only_experts=True)
     for layer in _linear_layers(block, only_experts=True):
@@ -44,8 +44,8 @@ def fused_experts_obstacle(spec: ModelSpec, block: Part, config: ModelConfig, on
     return None
 
 
-def native_attention_obstacle(spec: ModelSpec, config: CacheConfig) -> str | None:
-    if spec.mla:
+def native_attention_obstacle(attention: AttentionSpec, config: CacheConfig) -> str | None:
+    if attention.mla:
         return "the native kernel has no MLA"
     if config.dtype:
         return "the native kernel does not read an FP8 KV cache"
@@ -53,6 +53,8 @@ def native_attention_obstacle(spec: ModelSpec, config: CacheConfig) -> str | Non
 
 
 def prefix_caching_obstacle(spec: ModelSpec, max_model_len: int, has_sliding_pages: bool) -> str | None:
+    if spec.has_state:
+        return STATE_OBSTACLE
     if has_sliding_pages:
         return "sliding-window pages do not keep the start of a sequence"
     if spec.long_rope_threshold and spec.long_rope_threshold < max_model_len:
@@ -82,5 +84,5 @@ def _quantized_obstacle(layer: ParameterInfo, round_activations: bool) -> str | 
 def _linear_layers(block: Part, only_experts: bool) -> list[ParameterInfo]:
     layers = [parameter for parameter in block.items if parameter.is_linear]
     if only_experts:
-        return [layer for layer in layers if ".experts." in layer.name]
+        return [layer for layer in layers if layer.role == EXPERT]
     return layers

@@ -10,7 +10,7 @@ from snugfit.planner.assignment import assign_devices
 from snugfit.planner.budgets import CPU, DISK, Budget
 from snugfit.planner.costs import Costs, KVCacheSize
 from snugfit.planner.device_map import DeviceMap
-from snugfit.planner.inventory import HEAD, Inventory, inventory_of
+from snugfit.planner.inventory import HEAD, Inventory
 from snugfit.planner.sharding import ShardPlan, plan_shards
 from snugfit.utils.errors import InputError
 
@@ -72,9 +72,10 @@ class Planner:
             raise InputError(f"--pipeline-parallel-size {pp_size}: there are {spec.num_layers} blocks.")
         if config.model.load_in_bits and not inventory.schemes:
             inventory = inventory.rounded_on_loading(config.model.load_in_bits)
-        if config.draft_model:
-            draft = inventory.draft or inventory_of(config.draft_model)
-            inventory = _with_draft(inventory, draft)
+        if pp_size > 1 and not spec.is_sequential:
+            raise InputError(f"--pipeline-parallel-size {pp_size}: this model runs its blocks more than once. Use -tp.")
+        if inventory.draft:
+            inventory = _with_draft(inventory, inventory.draft)
         return cls(inventory, config, budgets)
 
     def best(self) -> Placement:
@@ -234,6 +235,8 @@ def _with_draft(target: Inventory, draft: Inventory) -> Inventory:
         raise InputError(
             f"--draft-model has {draft_vocab:,} tokens and the model {target_vocab:,}. They need the same tokenizer."
         )
+    if draft.spec.has_state:
+        raise InputError("--draft-model keeps state outside pages, which cannot be rewound when a token is rejected.")
     # The draft model uses the target's page tables, and so has no sliding-window pages.
     draft_spec = replace(draft.spec, sliding_window=0)
     return replace(target, draft=replace(draft, spec=draft_spec))

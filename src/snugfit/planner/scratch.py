@@ -1,11 +1,11 @@
 """Scratch memory, in bytes: the activations of a step, logits, and images on their way into the prompt."""
 
+from snugfit.architectures.spec import AttentionSpec, BlockSpec
 from snugfit.config.constants import FLOAT32_BYTES, MAX_IMAGE_SIDE, PAGE_SIZE, chunk_elements, logits_chunk_size
 from snugfit.planner.costs import Costs, PartName
 from snugfit.planner.inventory import HEAD, VISION_ENCODER
 from snugfit.planner.obstacles import native_attention_obstacle
 
-_CHANNELS = 3
 _PER_DECODED_PIXEL = 8  # bytes: a decoded image, and one copy
 _PER_RESIZED_PIXEL = 16  # bytes, while the image processor splits it into tiles
 _TOP_P_ROWS = 8  # sorting one row of logits for top-p takes the memory of this many
@@ -41,7 +41,7 @@ def image_features(costs: Costs, on_gpu: bool) -> int:
     spec = costs.inventory.spec
     cache_tokens = costs.cache_size.num_pages * PAGE_SIZE
     num_tokens = min(cache_tokens, 2 * (spec.image_tokens + costs.config.scheduler.max_batched_tokens))
-    return num_tokens * spec.hidden_size * costs.mode(on_gpu).itemsize
+    return num_tokens * (spec.vision.feature_elements if spec.vision else 0) * costs.mode(on_gpu).itemsize
 
 
 def image_preprocessing(costs: Costs) -> int:
@@ -52,7 +52,7 @@ def image_preprocessing(costs: Costs) -> int:
     max_pixels = costs.config.model.max_image_pixels
     decoding = _PER_DECODED_PIXEL * max_pixels
     resized = _PER_RESIZED_PIXEL * min(max_pixels, MAX_IMAGE_SIDE**2)
-    pixel_values = vision.max_tiles * vision.image_size**2 * _CHANNELS * FLOAT32_BYTES
+    pixel_values = vision.pixel_elements * FLOAT32_BYTES
     tiling = 3 * pixel_values + resized
     return max(decoding, tiling)
 
@@ -66,7 +66,7 @@ def _fused_step(costs: Costs, num_tokens: int) -> int:
     quantized_inputs = 0.4 * intermediate_size  # int8, with their scales
     attention = qkv_size
     hidden_states = 4 * spec.hidden_size
-    experts = 2 * intermediate_size + 2 * spec.hidden_size if any(spec.is_moe) else 0
+    experts = 2 * intermediate_size + 2 * spec.hidden_size if any(block.moe for block in spec.blocks) else 0
     per_token = projections + quantized_inputs + attention + hidden_states + experts
     return int(num_tokens * FLOAT32_BYTES * per_token)
 
@@ -86,41 +86,51 @@ def _unfused_step(costs: Costs, num_tokens: int, on_gpu: bool) -> int:
     return num_tokens * per_token + max(dequantizing, _reference_attention(costs, on_gpu))
 
 
+def _attentions(costs: Costs) -> set[tuple[BlockSpec, AttentionSpec]]:
+    blocks = costs.inventory.spec.blocks[costs.blocks.start : costs.blocks.stop]
+    return {(block, attention) for block in blocks for attention in block.attentions}
+
+
 def _qkv_size(costs: Costs) -> int:
     """The numbers in one token's queries, keys and values on this rank."""
-    spec = costs.inventory.spec
-    num_heads = len(costs.shard_plan.heads)
-    if spec.mla:
-        return num_heads * (costs.kv_elements_per_token + spec.head_dim)
-    num_kv_heads = len(costs.shard_plan.kv_heads)
-    return (num_heads + 2 * num_kv_heads) * spec.head_dim
+    sizes = []
+    for block, attention in _attentions(costs):
+        num_heads = len(costs.shard_plan.heads(block, attention))
+        if attention.mla:
+            sizes.append(num_heads * (costs.kv_elements_per_token(block, attention) + attention.head_dim))
+        else:
+            sizes.append((num_heads + 2 * len(costs.shard_plan.kv_heads(block, attention))) * attention.head_dim)
+    return max(sizes, default=0)
 
 
 def _intermediate_size(costs: Costs) -> int:
-    """The intermediate size of the widest MLP on this rank: dense, shared expert or routed expert."""
-    spec = costs.inventory.spec
-    dense = 0 if all(spec.is_moe) else len(costs.shard_plan.intermediate)
-    shared = len(costs.shard_plan.shared_intermediate)
-    routed = spec.moe_intermediate_size if any(spec.is_moe) else 0
-    return max(dense, shared, routed)
+    """The widest input of a linear layer on this rank."""
+    sizes = []
+    for part in set(costs.inventory.blocks[costs.blocks.start : costs.blocks.stop]):
+        for parameter in part.items:
+            if parameter.is_linear and part.block:
+                layer = parameter.name.removesuffix(".weight")
+                sizes.append(costs.shard_plan.shard(part.block, layer, *parameter.shape).shape[1])
+    return max(sizes, default=0)
 
 
 def _reference_attention(costs: Costs, on_gpu: bool) -> int:
-    """The reference path gathers a sequence's keys and values, and makes its scores a chunk at a time."""
-    spec = costs.inventory.spec
-    if costs.mode(on_gpu).is_native and not native_attention_obstacle(spec, costs.config.cache):
-        return 0
-    kv_len = costs.cache_size.max_model_len
-    if all(spec.is_sliding) and costs.sliding_pages:
-        kv_len = costs.sliding_pages * PAGE_SIZE
+    return max((_gathered_attention(costs, *found, on_gpu) for found in _attentions(costs)), default=0)
 
-    scores_per_query = len(costs.shard_plan.heads) * kv_len
+
+def _gathered_attention(costs: Costs, block: BlockSpec, attention: AttentionSpec, on_gpu: bool) -> int:
+    """The reference path gathers a sequence's keys and values, and makes its scores a chunk at a time."""
+    if costs.mode(on_gpu).is_native and not native_attention_obstacle(attention, costs.config.cache):
+        return 0
+    kv_len = costs.sliding_pages * PAGE_SIZE if costs.is_sliding(attention) else costs.cache_size.max_model_len
+
+    scores_per_query = len(costs.shard_plan.heads(block, attention)) * kv_len
     scores_per_step = scores_per_query * costs.config.scheduler.max_batched_tokens
     num_scores = max(scores_per_query, min(chunk_elements(on_gpu), scores_per_step))
     scores = 3 * FLOAT32_BYTES * num_scores
 
-    num_gathered = kv_len * costs.kv_elements_per_token
-    if spec.mla:  # its one vector is gathered as the key and again as the value
+    num_gathered = kv_len * costs.kv_elements_per_token(block, attention)
+    if attention.mla:  # its one vector is gathered as the key and again as the value
         num_gathered *= 2
     gathered = (costs.kv_itemsize(on_gpu) + 2 * FLOAT32_BYTES) * num_gathered
     return scores + gathered
@@ -135,21 +145,7 @@ def _logits(costs: Costs, on_gpu: bool) -> int:
 
 def _vision_encoder(costs: Costs, on_gpu: bool) -> int:
     """The activations of the largest image as it passes through the vision encoder and the projector."""
-    spec = costs.inventory.spec
-    vision = spec.vision
+    vision = costs.inventory.spec.vision
     if vision is None:
         return 0
-    if vision.pooling:
-        tiles_at_once = 1
-        kept_outputs = 0
-    else:  # LLaVA takes all tiles together, and keeps every layer's output
-        tiles_at_once = vision.max_tiles
-        kept_outputs = vision.num_layers
-
-    num_tokens = tiles_at_once * (vision.patches + 1)
-    mlp = 4 * vision.intermediate_size
-    projector = 3 * spec.hidden_size
-    hidden_states = (8 + kept_outputs) * vision.hidden_size
-    activations = num_tokens * (max(mlp, projector) + hidden_states)
-    pixel_values = vision.max_tiles * vision.image_size**2 * _CHANNELS
-    return costs.mode(on_gpu).itemsize * (activations + pixel_values)
+    return costs.mode(on_gpu).itemsize * (vision.encoder_elements + vision.pixel_elements)

@@ -3,12 +3,13 @@
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
-from snugfit.architectures.spec import ModelSpec
+from snugfit.architectures.spec import COLWISE, COLWISE_GATHER_OUTPUT, ROWWISE, TP_STYLES, AttentionSpec, BlockSpec
 from snugfit.config.constants import ACTIVATION_GROUP_SIZE, PANEL_ROWS
-from snugfit.planner.inventory import EMBEDDING, HEAD, Inventory
+from snugfit.planner.inventory import Inventory
 from snugfit.utils.errors import InputError
 from snugfit.utils.units import ceil_div
 
@@ -17,124 +18,126 @@ from snugfit.utils.units import ceil_div
 class Shard:
     """One rank's slice of a weight matrix."""
 
-    rows: tuple[range, ...]  # several where layers are fused
+    rows: range
     columns: range
 
     @property
     def shape(self) -> tuple[int, int]:
-        return sum(map(len, self.rows)), len(self.columns)
+        return len(self.rows), len(self.columns)
 
 
 @dataclass(frozen=True)
 class ShardPlan:
-    """One rank's slice of each dimension of the model."""
+    """One rank's slice of each dimension of the model. Shards end at the borders of groups if there are enough."""
 
-    heads: range
-    kv_heads: range
-    intermediate: range
-    shared_intermediate: range
-    experts: range
-    vocab: range
+    rank: int
+    head_ratios: tuple[float, ...]  # of each rank's part of the attention heads
+    mlp_ratios: tuple[float, ...]  # of its part of all else: the MLP, the experts and the vocabulary
+    group_size: int
 
-    def shard(self, spec: ModelSpec, layer: str, rows: int, columns: int) -> Shard:
-        """This rank's slice of a layer, whose name is relative to its block.
+    @property
+    def tp_size(self) -> int:
+        return len(self.head_ratios)
 
-        A layer that reads the residual stream is sharded by rows, and one that writes to it by columns.
-        """
-        whole = Shard((range(rows),), range(columns))
-        if ".experts" in layer:  # a routed expert lies whole on one rank
-            return whole
-        parent, _, leaf = layer.rpartition(".")
-        intermediate = self.shared_intermediate if "shared_experts" in parent else self.intermediate
-        if leaf == "o_proj":
-            shard = Shard(whole.rows, _scaled(self.heads, columns // spec.num_heads))
-        elif leaf == "down_proj":
-            shard = Shard(whole.rows, intermediate)
-        else:
-            shard = Shard(self._rows(spec, leaf, rows, intermediate), whole.columns)
-        return whole if shard.shape == whole.shape else shard
+    def all_ranks(self) -> list["ShardPlan"]:
+        return [replace(self, rank=rank) for rank in range(self.tp_size)]
 
-    def _rows(self, spec: ModelSpec, leaf: str, rows: int, intermediate: range) -> tuple[range, ...]:
-        if leaf in (EMBEDDING, HEAD):
-            return (self.vocab,)
-        if leaf in ("gate_proj", "up_proj"):
-            return (intermediate,)
-        if leaf == "gate_up_proj":
-            return intermediate, _shifted(intermediate, rows // 2)
-        if leaf in ("q_proj", "q_b_proj", "kv_b_proj"):
-            return (_scaled(self.heads, rows // spec.num_heads),)
-        kv_rows = _scaled(self.kv_heads, spec.head_dim)
-        if leaf in ("k_proj", "v_proj"):
-            return (kv_rows,)
-        if leaf == "qkv_proj":
-            query_rows = _scaled(self.heads, spec.head_dim)
-            first_key = spec.num_heads * spec.head_dim
-            first_value = first_key + spec.num_kv_heads * spec.head_dim
-            return query_rows, _shifted(kv_rows, first_key), _shifted(kv_rows, first_value)
-        return (range(rows),)
+    def vocab(self, size: int) -> range:
+        return _split(size, self.mlp_ratios, alignments=(PANEL_ROWS,))[self.rank]
+
+    def experts(self, count: int) -> range:
+        """A routed expert lies whole on one rank."""
+        return _split(count, self.mlp_ratios)[self.rank]
+
+    def heads(self, block: BlockSpec, attention: AttentionSpec) -> range:
+        if not _has_sharded_heads(block, attention):
+            return range(attention.num_heads)
+        return _split_heads(attention, self.head_ratios, self.group_size)[self.rank]
+
+    def kv_heads(self, block: BlockSpec, attention: AttentionSpec) -> range:
+        heads = self.heads(block, attention)
+        queries_per_kv = attention.num_heads // attention.num_kv_heads
+        return range(heads.start // queries_per_kv, ceil_div(heads.stop, queries_per_kv))
+
+    def style(self, block: BlockSpec, layer: str, rows: int, columns: int) -> str | None:
+        """How a layer is sharded, or None if every rank holds it whole. Its name is relative to its block."""
+        style = dict(block.tp_styles).get(layer)
+        if self.tp_size == 1 or style is None:
+            return None
+        sharded_size = rows if style in (COLWISE, COLWISE_GATHER_OUTPUT) else columns
+        return style if sharded_size >= self.tp_size else None
+
+    def shard(self, block: BlockSpec, layer: str, rows: int, columns: int) -> Shard:
+        style = self.style(block, layer, rows, columns)
+        if style is None:
+            return Shard(range(rows), range(columns))
+        is_by_rows = style in (COLWISE, COLWISE_GATHER_OUTPUT)
+        size = rows if is_by_rows else columns
+        part = _split(size, self.mlp_ratios, (self.group_size, ACTIVATION_GROUP_SIZE))[self.rank]
+        for attention in block.attentions:
+            if style not in (COLWISE, ROWWISE) or not layer.startswith(f"{attention.name}."):
+                continue
+            if is_by_rows and attention.is_kv_projection(rows):
+                part = _scaled(self.kv_heads(block, attention), size // attention.num_kv_heads)
+            else:
+                part = _scaled(self.heads(block, attention), size // attention.num_heads)
+        return Shard(part, range(columns)) if is_by_rows else Shard(range(rows), part)
 
 
 def plan_shards(inventory: Inventory, head_ratios: Sequence[float], mlp_ratios: Sequence[float]) -> list[ShardPlan]:
-    """A plan for each tensor-parallel rank.
-
-    Heads are split in proportion to `head_ratios`, and the MLP, experts and vocabulary in proportion to `mlp_ratios`.
-    Shards end at the borders of quantization groups wherever there are enough groups.
-    """
-    spec = inventory.spec
+    """A plan for each tensor-parallel rank."""
     tp_size = len(head_ratios)
-    max_tp_size = min(spec.num_heads, spec.intermediate_size, spec.vocab_size)
+    if tp_size > 1:
+        _check_can_shard(inventory, tp_size)
+    group_sizes = [scheme.group_size or 1 for scheme in inventory.schemes]
+    group_size = math.lcm(ACTIVATION_GROUP_SIZE, *group_sizes)
+    return ShardPlan(0, tuple(head_ratios), tuple(mlp_ratios), group_size).all_ranks()
+
+
+def _check_can_shard(inventory: Inventory, tp_size: int) -> None:
+    max_tp_size = inventory.spec.vocab_size
+    for block in set(inventory.spec.blocks):
+        for layer, style in block.tp_styles:
+            if style not in TP_STYLES:
+                raise InputError(
+                    f"--tensor-parallel-size {tp_size}: the model's tp_plan gives {layer} the style {style!r}, "
+                    "which snugfit does not know. Use -pp."
+                )
+        for attention in block.attentions:
+            if _has_sharded_heads(block, attention):
+                max_tp_size = min(max_tp_size, attention.num_heads)
     if tp_size > max_tp_size:
         raise InputError(
             f"--tensor-parallel-size {tp_size}: this model can be sharded over {max_tp_size} ranks at most. "
             "Add -pp for more."
         )
-    group_sizes = [scheme.group_size or 1 for scheme in inventory.schemes]
-    group_size = math.lcm(ACTIVATION_GROUP_SIZE, *group_sizes)
-    mlp_alignments = (group_size, ACTIVATION_GROUP_SIZE)
-
-    heads = _split_heads(spec, head_ratios, group_size)
-    intermediate = _split(spec.intermediate_size, mlp_ratios, mlp_alignments)
-    shared_intermediate = _split(spec.shared_intermediate_size, mlp_ratios, mlp_alignments)
-    experts = _split(spec.num_experts, mlp_ratios)
-    vocab = _split(spec.vocab_size, mlp_ratios, alignments=(PANEL_ROWS,))
-    return [
-        ShardPlan(
-            heads=heads[rank],
-            kv_heads=_kv_heads_of(spec, heads[rank]),
-            intermediate=intermediate[rank],
-            shared_intermediate=shared_intermediate[rank],
-            experts=experts[rank],
-            vocab=vocab[rank],
-        )
-        for rank in range(tp_size)
-    ]
 
 
-def _split_heads(spec: ModelSpec, ratios: Sequence[float], group_size: int) -> list[range]:
+def _has_sharded_heads(block: BlockSpec, attention: AttentionSpec) -> bool:
+    return any(style == ROWWISE and layer.startswith(f"{attention.name}.") for layer, style in block.tp_styles)
+
+
+@lru_cache(maxsize=1024)
+def _split_heads(attention: AttentionSpec, ratios: tuple[float, ...], group_size: int) -> list[range]:
     """The query heads of each rank."""
-    queries_per_kv = spec.num_heads // spec.num_kv_heads
-    if spec.num_kv_heads >= len(ratios):
+    queries_per_kv = attention.num_heads // attention.num_kv_heads
+    if attention.num_kv_heads >= len(ratios):
         # The columns of o_proj follow the heads, and should not end inside a quantization group.
-        value_dim = spec.mla.v_head_dim if spec.mla else spec.head_dim
-        heads_for_whole_groups = group_size // math.gcd(group_size, value_dim)
+        heads_for_whole_groups = group_size // math.gcd(group_size, attention.value_dim)
         alignments = (math.lcm(queries_per_kv, heads_for_whole_groups), queries_per_kv)
-        return _split(spec.num_heads, ratios, alignments)
+        return _split(attention.num_heads, ratios, alignments)
 
     # With more ranks than KV heads, several ranks hold copies of one KV head and split its query heads.
     heads = []
-    ranks_of_kv_heads = _split(len(ratios), [1] * spec.num_kv_heads)
+    ranks_of_kv_heads = _split(len(ratios), (1,) * attention.num_kv_heads)
     for kv_head, ranks in enumerate(ranks_of_kv_heads):
         for queries in _split(queries_per_kv, ratios[ranks.start : ranks.stop]):
             heads.append(_shifted(queries, kv_head * queries_per_kv))
     return heads
 
 
-def _kv_heads_of(spec: ModelSpec, heads: range) -> range:
-    queries_per_kv = spec.num_heads // spec.num_kv_heads
-    return range(heads.start // queries_per_kv, ceil_div(heads.stop, queries_per_kv))
-
-
-def _split(size: int, ratios: Sequence[float], alignments: Sequence[int] = ()) -> list[range]:
+@lru_cache(maxsize=4096)
+def _split(size: int, ratios: tuple[float, ...], alignments: tuple[int, ...] = ()) -> list[range]:
     """Splits range(size) in proportion to `ratios`, at multiples of the first alignment that leaves no rank empty."""
     usable = [alignment for alignment in alignments if ceil_div(size, alignment) >= len(ratios)]
     unit = usable[0] if usable else 1

@@ -17,7 +17,7 @@ from snugfit.config.constants import (
     scheme_on_loading,
 )
 from snugfit.config.scheme import Scheme
-from snugfit.planner.inventory import EMBEDDING, HEAD, Inventory, ParameterInfo, Part
+from snugfit.planner.inventory import EXPERT, TABLE, Inventory, ParameterInfo, Part
 from snugfit.planner.sharding import ShardPlan
 from snugfit.utils.units import ceil_div
 
@@ -48,36 +48,39 @@ class PartSize:
 
 
 @lru_cache(maxsize=4096)
-def part_size(inventory: Inventory, part: Part, shard_plan: ShardPlan, mode: ComputeMode) -> PartSize:
-    """The size of a block or of the vision encoder. The vision encoder is not sharded."""
-    spec = inventory.spec
+def part_size(part: Part, shard_plan: ShardPlan, mode: ComputeMode) -> PartSize:
+    """Only a block is sharded."""
+    block = part.block
     counts = Counter[PartSize]()
     for parameter, count in part.items.items():
+        if parameter.role == TABLE:
+            counts[_table_size(parameter, parameter.shape[0], mode)] += count
+            continue
         if not parameter.is_linear:
             counts[PartSize(pinned=prod(parameter.shape) * mode.itemsize)] += count
             continue
-        rows, columns = parameter.shape
-        if part is not inventory.vision_encoder:
-            layer = parameter.name.removesuffix(".weight")
-            rows, columns = shard_plan.shard(spec, layer, rows, columns).shape
+        layer = parameter.name.removesuffix(".weight")
+        rows, columns = shard_plan.shard(block, layer, *parameter.shape).shape if block else parameter.shape
         size = _matrix_size(parameter, rows, columns, mode)
-        if parameter.name.endswith("kv_b_proj.weight"):  # MLA absorbs it into attention, in float
-            float32_copies = 2 * FLOAT32_BYTES * rows * columns
+        if block and any(attention.mla and layer == f"{attention.name}.kv_b_proj" for attention in block.attentions):
+            float32_copies = 2 * FLOAT32_BYTES * rows * columns  # MLA absorbs it into attention, in float
             size = PartSize(pinned=rows * columns * mode.itemsize, loading=size.loading + float32_copies)
-        elif ".experts." in parameter.name:
-            size = replace(size, active=size.active * spec.num_experts_per_token // spec.num_experts)
-            count = ceil_div(count * len(shard_plan.experts), spec.num_experts)
+        elif block and block.moe and parameter.role == EXPERT:
+            size = replace(size, active=size.active * block.moe.top_k // block.moe.num_experts)
+            count = ceil_div(count * len(shard_plan.experts(block.moe.num_experts)), block.moe.num_experts)
         counts[size] += count
-    return _combined(counts)
+    return combined(counts)
 
 
 @lru_cache(maxsize=1024)
-def embedding_size(inventory: Inventory, shard_plan: ShardPlan, mode: ComputeMode) -> PartSize:
-    embedding = inventory.embedding
-    rows, columns = shard_plan.shard(inventory.spec, EMBEDDING, *embedding.shape).shape
+def tables_size(tables: tuple[ParameterInfo, ...], shard_plan: ShardPlan, mode: ComputeMode) -> PartSize:
+    return combined(Counter(_table_size(table, len(shard_plan.vocab(table.shape[0])), mode) for table in tables))
+
+
+def _table_size(table: ParameterInfo, rows: int, mode: ComputeMode) -> PartSize:
     lookup_mode = replace(mode, is_native=False)  # it is only looked up, and so never packed into panels
-    size = _matrix_size(embedding, rows, columns, lookup_mode)
-    if embedding.scheme:
+    size = _matrix_size(table, rows, table.shape[1], lookup_mode)
+    if table.scheme:
         return replace(size, active=0, dequantizing=0)
     return PartSize(movable=size.movable, loading=size.loading if mode.on_gpu else 0)
 
@@ -86,12 +89,13 @@ def embedding_size(inventory: Inventory, shard_plan: ShardPlan, mode: ComputeMod
 def head_size(inventory: Inventory, shard_plan: ShardPlan, mode: ComputeMode) -> PartSize:
     """The size of the output layer and the final norm. It includes the embedding, if that is tied."""
     stored = inventory.head or inventory.embedding
-    rows, columns = shard_plan.shard(inventory.spec, HEAD, *stored.shape).shape
+    rows = len(shard_plan.vocab(stored.shape[0]))
+    columns = stored.shape[1]
     loaded = stored
     if mode.is_native and inventory.schemes and not stored.scheme:  # a quantized model's float head runs in 8 bits
         loaded = replace(stored, scheme=scheme_on_loading(8, columns))
-    final_norm = columns * mode.itemsize
-    size = replace(_matrix_size(loaded, rows, columns, mode), pinned=final_norm)
+    outer = part_size(inventory.outer, shard_plan, mode)
+    size = replace(_matrix_size(loaded, rows, columns, mode), pinned=outer.movable + outer.pinned)
 
     if not stored.scheme and not mode.on_gpu:  # the CPU takes a float head a chunk of rows at a time
         chunk_rows = min(rows, max(PANEL_ROWS, HEAD_CHUNK_ELEMENTS // columns))
@@ -103,19 +107,19 @@ def head_size(inventory: Inventory, shard_plan: ShardPlan, mode: ComputeMode) ->
 
     # A tied head is the embedding itself, unless the native kernels need a copy in panels.
     has_copy = loaded.scheme is not None and _is_in_panels(loaded.scheme, mode)
-    embedding = embedding_size(inventory, shard_plan, mode)
+    embedding = tables_size((inventory.embedding,), shard_plan, mode)
     return replace(size, movable=embedding.movable, derived=size.movable if has_copy else 0)
 
 
-def _combined(counts: Counter[PartSize]) -> PartSize:
+def combined(counts: Counter[PartSize]) -> PartSize:
     """Weights add up. Matrices are loaded and used one at a time, so only the largest temporaries count."""
     return PartSize(
         movable=sum(size.movable * count for size, count in counts.items()),
         pinned=sum(size.pinned * count for size, count in counts.items()),
         active=sum(size.active * count for size, count in counts.items()),
-        largest=max(size.largest for size in counts),
-        loading=max(size.loading for size in counts),
-        dequantizing=max(size.dequantizing for size in counts),
+        largest=max((size.largest for size in counts), default=0),
+        loading=max((size.loading for size in counts), default=0),
+        dequantizing=max((size.dequantizing for size in counts), default=0),
     )
 
 

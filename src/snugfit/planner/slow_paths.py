@@ -1,6 +1,6 @@
 """Which parts of a placed model will run on a slow path, and why."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -35,20 +35,21 @@ def block_obstacles(device_map: DeviceMap, config: EngineConfig, index: int) -> 
         return BlockObstacles(kernels=reason)
 
     fused_experts = None
-    if spec.is_moe[index]:
-        fused_experts = obstacles.fused_experts_obstacle(spec, block, config.model, on_gpu)
+    if moe := spec.blocks[index].moe:
+        fused_experts = obstacles.fused_experts_obstacle(moe, block, config.model, on_gpu)
         if device == DISK:
             fused_experts = "offloaded experts are read from disk one at a time"
         elif device == CPU and device_map.prefetch_gpu:
             fused_experts = "offloaded experts are sent to the GPU one at a time"
 
-    fused_block = obstacles.fused_block_obstacle(spec, block, config, on_gpu)
+    fused_block = obstacles.fused_block_obstacle(block, config, on_gpu)
     if on_gpu:
         return BlockObstacles(fused_block=fused_block, fused_experts=fused_experts)
+    attentions = spec.blocks[index].attentions
     return BlockObstacles(
         fused_block=fused_block or fused_experts,  # the native block runs its experts itself
         fused_experts=fused_experts,
-        attention=obstacles.native_attention_obstacle(spec, config.cache),
+        attention=obstacles.native_attention_obstacle(attentions[0], config.cache) if attentions else None,
     )
 
 
@@ -58,6 +59,11 @@ def cuda_graphs_obstacle(placement: Placement) -> str | None:
     device_map = placement.ranks[0]
     if config.model.enforce_eager:
         return "--enforce-eager was given"
+    spec = device_map.costs.inventory.spec
+    if spec.general_reason or any(block.mixers for block in spec.blocks):
+        return "some layers run one sequence at a time"
+    if not spec.is_chained:
+        return "the model's blocks get more than their hidden states and positions"
     if config.parallel.world_size > 1:
         return "the model is split between ranks"
     if len({device_map.devices[index] for index in device_map.costs.blocks}) > 1:
@@ -73,15 +79,33 @@ def cuda_graphs_obstacle(placement: Placement) -> str | None:
 
 def slow_paths_of(placement: Placement) -> list[str]:
     """A sentence for each slow path that the placed model will take, with its reason."""
-    sentences = [*_slow_blocks(placement), *_slow_layers(placement), *_without_cuda_graphs(placement)]
+    sentences = [
+        *_general_paths(placement),
+        *_slow_blocks(placement),
+        *_slow_layers(placement),
+        *_without_cuda_graphs(placement),
+    ]
     reason = placement.ranks[0].costs.prefix_caching_obstacle
     if reason and placement.config.cache.enable_prefix_caching:
         sentences.append(f"Prefix caching is off: {reason}.")
+    if placement.config.scheduler.num_draft_tokens and placement.ranks[0].costs.inventory.spec.has_state:
+        sentences.append(f"Speculative decoding is off: {obstacles.STATE_OBSTACLE}.")
     draft = placement.draft
     if draft:
         for sentence in [*_slow_blocks(draft), *_slow_layers(draft)]:
             sentences.append(DRAFT_PREFIX + sentence)
     return sentences
+
+
+def _general_paths(placement: Placement) -> Iterator[str]:
+    spec = placement.ranks[0].costs.inventory.spec
+    if spec.general_reason:
+        yield f"The model takes the general path, one sequence at a time: {spec.general_reason}."
+    counts = Counter((mixer.name, mixer.has_state) for block in spec.blocks for mixer in block.mixers)
+    for (name, has_state), count in counts.items():
+        reason = "it keeps state from token to token" if has_state else "it reads the sequence's length"
+        where = f"In {count} of {spec.num_layers} blocks"
+        yield f"{where}, {name} takes the general path, one sequence at a time: {reason}."
 
 
 def _slow_blocks(placement: Placement) -> Iterator[str]:

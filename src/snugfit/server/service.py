@@ -161,6 +161,7 @@ class Service:
                     stop_tokens=stop_tokens,
                     rng=random.Random(self._seed(body.seed, choice)),
                     multimodal_items=prompt.multimodal_items,
+                    position_ids=prompt.position_ids,
                     min_tokens=body.min_tokens,
                     grammar=grammar.copy() if grammar else None,
                     num_logprobs=options.num_logprobs,

@@ -32,8 +32,7 @@ class BlockCalibration:
 
     def run(self, next_original: Rows, next_quantized: Rows) -> None:
         """Quantizes the block, and writes each stream's outputs as the inputs of the next block."""
-        window = self._batches[0].windows[0][:_PROBE_TOKENS]
-        probe = Batch([window], slice(0, len(window)))
+        probe = self._probe()
         sublayers = find_sublayers(self.original.block, lambda: self.original.output(probe), probe.tokens)
         if any(task.smoothed for task in self.solver.tasks.values()):
             Smoother(self.original, self.solver, probe).smooth(sublayers)
@@ -47,9 +46,16 @@ class BlockCalibration:
         self.solver.round_remaining("the block does not pass every token through it once")
 
         for batch in self._batches:
-            next_original[batch.rows] = self.original.output(batch)
+            next_original[batch.rows] = self.original.final_output(batch)
         for batch in self._batches:
-            next_quantized[batch.rows] = self.quantized.output(batch)
+            next_quantized[batch.rows] = self.quantized.final_output(batch)
+
+    def _probe(self) -> Batch:
+        first = self._batches[0]
+        if self.original.layerwise.spec.hands_on:  # what was handed on is stored for whole batches
+            return first
+        window = first.windows[0][:_PROBE_TOKENS]
+        return Batch([window], slice(0, len(window)))
 
     @property
     def _batches(self) -> list[Batch]:
@@ -61,7 +67,8 @@ class BlockCalibration:
         input_stages = sublayer.stages[:-1] if has_output_projection else sublayer.stages
         for stage in input_stages:
             self._quantize_stage(stage)
-        if sublayer.name == "self_attn" and self.solver.method.kv_cache_scales:
+        attentions = self.original.layerwise.spec.blocks[self.original.index].attentions
+        if self.solver.method.kv_cache_scales and any(attention.name == sublayer.name for attention in attentions):
             self._calibrate_kv_cache(sublayer)
         if has_output_projection:
             self._quantize_output_projection(sublayer)
@@ -113,6 +120,7 @@ class BlockCalibration:
             inputs = self.quantized.input_of(batch, name) if saved_inputs is None else saved_inputs[batch.rows]
             quantized_outputs[batch.rows] = quantized_layer(inputs)
             del inputs  # before the next batch's are made
+        self.quantized.replacements.update(layers)
         self.original.save_outputs(sublayer, original_outputs)
         self.quantized.save_outputs(sublayer, quantized_outputs)
 

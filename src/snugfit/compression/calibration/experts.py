@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from snugfit.architectures.stubs import replacing
 from snugfit.compression.calibration.layers import LayerBatch, LayerSolver
 from snugfit.compression.calibration.spill import Scratch
 from snugfit.compression.calibration.streams import Stream
 from snugfit.model.layerwise import batch_tokens
 from snugfit.model.lazy import holding
-from snugfit.model.stubs import replacing
 from snugfit.model.sublayers import Sublayer
 
 TOKENS_PER_COLUMN = 2  # an expert with fewer borrows tokens that were routed elsewhere
@@ -23,13 +23,14 @@ class _Routing:
 
     def __init__(self, stream: Stream, sublayer: Sublayer, scratch: Scratch) -> None:
         self.device = stream.layerwise.device
-        self.hidden_size = stream.layerwise.hidden_size
+        self.experts: Any = stream.block.get_submodule(sublayer.name)
+        self.hidden_size = self.experts.expert_hidden_size
         self.inputs = scratch.borrow(self.hidden_size)
         self.outputs = scratch.borrow(self.hidden_size)
         all_ids = []
         all_weights = []
         for batch in stream.layerwise.batches:
-            inputs, topk_ids, topk_weights = stream.arguments_of(batch, sublayer.name)
+            inputs, topk_ids, topk_weights = self.experts.routing(*stream.arguments_of(batch, sublayer.name))
             self.inputs[batch.rows] = inputs
             del inputs  # before the next batch's are made
             self.outputs[batch.rows] = torch.zeros(batch.tokens, self.hidden_size, device=self.device)
@@ -52,11 +53,12 @@ class _Routing:
     def read_inputs(self, tokens: Tensor) -> Tensor:
         return self.inputs[tokens].to(self.device)
 
-    def add_outputs(self, expert_index: int, expert: nn.Module) -> None:
+    def add_outputs(self, expert_index: int) -> None:
         routed, routing_weights = self.routed_to(expert_index)
         for tokens in self.token_batches(routed):
             outputs = self.outputs[tokens].to(self.device)
-            outputs.addcmul_(expert(self.read_inputs(tokens)), routing_weights[tokens].to(self.device))
+            expert_outputs = self.experts.output_of(expert_index, self.read_inputs(tokens))
+            outputs.addcmul_(expert_outputs, routing_weights[tokens].to(self.device))
             self.outputs[tokens] = outputs
 
 
@@ -87,19 +89,23 @@ def _calibrate_expert(
                 token_weights=token_weights[tokens].to(quantized.device),
             )
 
-    layers = solver.quantize([f"{prefix}gate_proj", f"{prefix}up_proj"], gate_up_batches(), targets_are_outputs=False)
+    layers = solver.quantize(
+        [prefix + name for name in expert.input_names], gate_up_batches(), targets_are_outputs=False
+    )
 
     def down_batch(batch: LayerBatch) -> LayerBatch:
         original_outputs = expert(batch.targets)
+        if expert.down_proj.bias is not None:
+            original_outputs -= expert.down_proj.bias
         with replacing(solver.root, layers):
             inputs = expert.intermediate(batch.inputs)
         return LayerBatch(inputs, targets=original_outputs, token_weights=batch.token_weights)
 
     layers |= solver.quantize([f"{prefix}down_proj"], map(down_batch, gate_up_batches()), targets_are_outputs=True)
 
-    original.add_outputs(index, expert)
+    original.add_outputs(index)
     with replacing(solver.root, layers):
-        quantized.add_outputs(index, expert)
+        quantized.add_outputs(index)
 
 
 def _select_tokens(index: int, prefix: str, routing: _Routing, solver: LayerSolver) -> tuple[Tensor, Tensor]:

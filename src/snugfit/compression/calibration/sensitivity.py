@@ -4,15 +4,16 @@ It takes one forward and one backward pass, block by block.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from snugfit.architectures.stubs import Stub, replacing
 from snugfit.compression.calibration.spill import Scratch, Table
-from snugfit.model.layerwise import Batch, LayerwiseRunner, Rows
+from snugfit.model.layerwise import Batch, Handovers, LayerwiseRunner, Rows
 from snugfit.model.lazy import release
-from snugfit.model.stubs import Stub, replacing
 from snugfit.utils.progress import ProgressCallback
 
 # By layer and group size. At any one bit width, it is proportional to the KL divergence that rounding adds.
@@ -73,9 +74,11 @@ def measure_sensitivity(
     # The input of each block, and then the output of the last.
     hidden_states = [scratch.table(layerwise.hidden_size) for _ in range(num_blocks + 1)]
     layerwise.embed(hidden_states[0])
+    stores: list[dict[int, bytes]] = [{} for _ in hidden_states]
+    handovers = [Handovers(source, target) for source, target in pairwise(stores)]
     for index in range(num_blocks):
         update(f"forward, layer {index + 1}/{num_blocks}", index / progress_steps)
-        _forward_block(layerwise, index, inputs=hidden_states[index], outputs=hidden_states[index + 1])
+        _forward_block(layerwise, index, hidden_states[index], hidden_states[index + 1], handovers[index])
 
     gradients = hidden_states.pop()
     _replace_with_loss_gradients(layerwise, gradients, seed)
@@ -83,14 +86,14 @@ def measure_sensitivity(
     sensitivity: Sensitivity = {}
     for index in reversed(range(num_blocks)):
         update(f"back, layer {index + 1}/{num_blocks}", 1 - 2 * (index + 1) / progress_steps)
-        sensitivity |= _measure_block(layerwise, index, hidden_states.pop(), gradients, sizes)
+        sensitivity |= _measure_block(layerwise, index, hidden_states.pop(), gradients, sizes, Handovers(stores[index]))
     return sensitivity
 
 
-def _forward_block(layerwise: LayerwiseRunner, index: int, inputs: Rows, outputs: Rows) -> None:
+def _forward_block(layerwise: LayerwiseRunner, index: int, inputs: Rows, outputs: Rows, handovers: Handovers) -> None:
     block = layerwise.loader.block(index)
     for batch in layerwise.batches:
-        outputs[batch.rows] = layerwise.run(block, index, batch, inputs[batch.rows])
+        outputs[batch.rows] = layerwise.run(block, index, batch, inputs[batch.rows], handovers=handovers)
 
 
 def _replace_with_loss_gradients(layerwise: LayerwiseRunner, outputs: Rows, seed: int) -> None:
@@ -110,11 +113,16 @@ def _replace_with_loss_gradients(layerwise: LayerwiseRunner, outputs: Rows, seed
 
 
 def _measure_block(
-    layerwise: LayerwiseRunner, index: int, inputs: Table, gradients: Rows, sizes: dict[str, set[int]]
+    layerwise: LayerwiseRunner,
+    index: int,
+    inputs: Table,
+    gradients: Rows,
+    sizes: dict[str, set[int]],
+    handovers: Handovers,
 ) -> Sensitivity:
     """Runs one block's backward pass, closes its `inputs`, and returns the sensitivity of its layers."""
     block = layerwise.loader.block(index)
-    fishers = _backward_block(layerwise, block, index, inputs, gradients)
+    fishers = _backward_block(layerwise, block, index, inputs, gradients, handovers)
     inputs.close()
     release(block)
     sensitivity = {}
@@ -128,13 +136,13 @@ def _measure_block(
 
 
 def _backward_block(
-    layerwise: LayerwiseRunner, block: nn.Module, index: int, inputs: Rows, gradients: Rows
+    layerwise: LayerwiseRunner, block: nn.Module, index: int, inputs: Rows, gradients: Rows, handovers: Handovers
 ) -> dict[str, _Fisher]:
     """Carries `gradients` from the block's outputs to its inputs, and returns each layer's Fisher information."""
 
     def backward(batch: Batch) -> None:
         hidden = inputs[batch.rows].requires_grad_()
-        output = layerwise.run(block, index, batch, hidden)
+        output = layerwise.run(block, index, batch, hidden, handovers=handovers)
         gradients[batch.rows] = torch.autograd.grad(output, hidden, gradients[batch.rows].to(output.device))[0]
 
     fishers = {name: _Fisher() for name, _ in layerwise.meta_model.linears(index)}

@@ -7,6 +7,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -79,6 +80,27 @@ class GpuTable:
 
     def __setitem__(self, index: slice | Tensor, values: Tensor) -> None:
         self.values[index] = values.to(self.values.device)
+
+
+@dataclass(frozen=True)
+class BatchFiles:
+    """Bytes for each batch, by its first row, in files that outlive the process."""
+
+    folder: Path
+    prefix: str
+    suffix: str = ""
+
+    def path(self, row: int) -> Path:
+        return self.folder / f"{self.prefix}{row}{self.suffix}"
+
+    def __getitem__(self, row: int) -> bytes:
+        return self.path(row).read_bytes()
+
+    def __setitem__(self, row: int, data: bytes) -> None:
+        with self.path(row).open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
 
 
 class Scratch(ExitStack):

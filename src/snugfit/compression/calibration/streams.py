@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from snugfit.architectures.stubs import arguments_of, replacing
 from snugfit.model.attention import RoundCache
-from snugfit.model.layerwise import Batch, LayerwiseRunner, Rows
-from snugfit.model.stubs import arguments_of, replacing
+from snugfit.model.layerwise import Batch, Handovers, LayerwiseRunner, Rows
 from snugfit.model.sublayers import Sublayer
 
 
@@ -19,18 +19,24 @@ class Stream:
     index: int  # of the block
     block: nn.Module  # the source model's, which both streams share
     hidden: Rows  # [tokens, hidden_size]
+    handovers: Handovers
     replacements: dict[str, nn.Module] = field(default_factory=dict)  # layers that run in place of the block's
     saved_outputs: list[tuple[Sublayer, Rows]] = field(default_factory=list)
     kv_cache_hook: RoundCache | None = None  # attention passes its keys and values through it
 
     def output(self, batch: Batch) -> Tensor:
         with replacing(self.block, self._stand_ins(batch)):
-            return self._run(batch)
+            return self._run(batch, Handovers(self.handovers.source))
+
+    def final_output(self, batch: Batch) -> Tensor:
+        """The input of the next block. What else this one hands on is stored too."""
+        with replacing(self.block, self._stand_ins(batch)):
+            return self._run(batch, self.handovers)
 
     def arguments_of(self, batch: Batch, name: str) -> tuple[Any, ...]:
         """What the module `name` is called with. The block runs only as far as that module."""
         with replacing(self.block, self._stand_ins(batch)):
-            positional, keywords = arguments_of(self.block, name, lambda: self._run(batch))
+            positional, keywords = arguments_of(self.block, name, lambda: self._run(batch, self.handovers))
         return positional + tuple(keywords.values())
 
     def input_of(self, batch: Batch, name: str) -> Tensor:
@@ -44,6 +50,8 @@ class Stream:
 
     def save_outputs(self, sublayer: Sublayer, outputs: Rows) -> None:
         """Later runs replay these final outputs instead of running the sublayer, so its layers are dropped."""
+        if self.layerwise.spec.hands_on and sublayer.stages:  # a replay would hand nothing on
+            return
         self.saved_outputs.append((sublayer, outputs))
         prefix = f"{sublayer.name}."
         self.replacements = {name: layer for name, layer in self.replacements.items() if not name.startswith(prefix)}
@@ -55,5 +63,6 @@ class Stream:
             stand_ins[sublayer.name] = sublayer.replay(output, self.block.get_submodule(sublayer.name))
         return stand_ins
 
-    def _run(self, batch: Batch) -> Tensor:
-        return self.layerwise.run(self.block, self.index, batch, self.hidden[batch.rows], self.kv_cache_hook)
+    def _run(self, batch: Batch, handovers: Handovers) -> Tensor:
+        hidden = self.hidden[batch.rows]
+        return self.layerwise.run(self.block, self.index, batch, hidden, self.kv_cache_hook, handovers)

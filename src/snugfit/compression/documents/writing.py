@@ -56,7 +56,7 @@ def write_documents(
         "front_matter": _front_matter(metadata),
         "licence": licence if isinstance(licence, str) else ", ".join(licence),
         "engines": {} if report["format"] == "gguf" else inspect(folder).engines,
-        "task": "image-text-to-text" if verified.family.has_vision_encoder else "text-generation",
+        "task": "image-text-to-text" if verified.takes_images else "text-generation",
         "maps": heat_maps(report, verified),
     }
     environment = _environment()

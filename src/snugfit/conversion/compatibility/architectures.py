@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from snugfit.architectures.families import WRAPPERS
 
 _TABLES = json.loads(Path(__file__).with_name("architectures.json").read_text())
 TRANSFORMERS = _TABLES["transformers"]
@@ -14,6 +13,8 @@ VLLM = _TABLES["vllm"]
 _ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
 
 Config = Mapping[str, Any]
+# Models that wrap any language model, and the one that each has unless its config names another.
+WRAPPERS = {"gemma3": "gemma3_text", "llava": "llama", "llava_next": "llama", "idefics3": "llama", "smolvlm": "llama"}
 
 
 def model_types(config: Config) -> tuple[str, str]:

@@ -47,6 +47,7 @@ class GgufFile:
         if model_type not in _ARCHITECTURES:
             raise InputError(f"GGUF can be written for {', '.join(_ARCHITECTURES)}, and {folder} is {model_type}.")
         self.architecture = _ARCHITECTURES[model_type]
+        self.head_dim = source.blocks[0].self_attn.head_dim
         self.is_llama = self.architecture == gguf.MODEL_ARCH.LLAMA
         self.rope_type = self.config.rope_parameters["rope_type"]
         rope_types = ("default", "linear", "llama3") if self.is_llama else ("default", "linear")
@@ -81,7 +82,7 @@ class GgufFile:
         self.vocabulary.add_to(writer)
 
         # GGUF lists every tensor before any data. llama3 RoPE scaling is stored as a tensor too.
-        divisors = frequency_divisors(self.source) if self.rope_type == "llama3" else None
+        divisors = frequency_divisors(self.source, self.head_dim) if self.rope_type == "llama3" else None
         if divisors is not None:
             writer.add_tensor_info("rope_freqs.weight", divisors.shape, np.dtype(np.float32), divisors.nbytes)
         for move in self.moves:
@@ -106,7 +107,7 @@ class GgufFile:
 
     def _add_metadata(self, writer: gguf.GGUFWriter) -> None:
         config = self.config
-        head_dim = self.source.head_dim
+        head_dim = self.head_dim
         writer.add_context_length(self.context_length)
         writer.add_vocab_size(config.vocab_size)
         writer.add_embedding_length(config.hidden_size)
@@ -129,7 +130,7 @@ class GgufFile:
         rows = _encoded(move, weight)
         name = move.target.name
         if self.is_llama and (".q_proj." in name or ".k_proj." in name):
-            rows = _interleave_head_halves(rows, self.source.head_dim)
+            rows = _interleave_head_halves(rows, self.head_dim)
         return rows.contiguous().view(torch.uint8)
 
 

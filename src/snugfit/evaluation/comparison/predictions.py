@@ -90,7 +90,11 @@ class Predictions:
             prompt = processor.window(window)
             observe = partial(self._observe, window)
             sequence = Sequence(
-                prompt.tokens, max_tokens=0, multimodal_items=prompt.multimodal_items, on_prompt_logits=observe
+                prompt.tokens,
+                max_tokens=0,
+                multimodal_items=prompt.multimodal_items,
+                position_ids=prompt.position_ids,
+                on_prompt_logits=observe,
             )
             processor.engine.complete([sequence])
 

@@ -18,7 +18,8 @@ from snugfit.model.generation_config import declared_stop_tokens
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.planner.budgets import Budget
 from snugfit.planner.costs import KVCacheSize
-from snugfit.planner.inventory import Inventory, built_inventory
+from snugfit.planner.counting import built_inventory
+from snugfit.planner.inventory import Inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, free_disk, resident_memory, return_freed_memory

@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.architectures.spec import image_settings
 from snugfit.checkpoint.localpaths import without_local_paths
 from snugfit.checkpoint.reader import CONFIG
 from snugfit.evaluation.verification.findings import Findings
 from snugfit.model.generation_config import GENERATION_CONFIG, generation_config
-from snugfit.model.vision import image_processor
+from snugfit.model.image_processor import image_processor, image_settings
 
 # These change no answer, or are judged with the tensors or the tokenizer.
 _IGNORED = re.compile(
@@ -109,12 +108,12 @@ def _image_settings(meta_model: MetaModel) -> dict[str, Any] | None:
     The original LLaVA keeps them in the vision encoder's folder.
     """
     checkpoint = meta_model.checkpoint
-    if not meta_model.family.has_vision_encoder:
+    if not meta_model.takes_images:
         return None
     settings = image_settings(checkpoint.vision_encoder_folder or checkpoint.folder)
     if not settings:
         return None
-    if meta_model.family.takes_images:
+    if meta_model.model.config.model_type in ("llava", "llava_next", "idefics3", "smolvlm"):
         settings = json.loads(image_processor(meta_model).to_json_string())
     return _without_paths(settings, meta_model)
 

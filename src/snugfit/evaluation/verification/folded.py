@@ -72,7 +72,8 @@ class FoldedBlock:
 
     def _compare_experts(self, name: str, hidden: Tensor, source_hidden: Tensor) -> None:
         """Every expert is given the same tokens, whatever the router chose."""
-        for index, expert in self.block.get_submodule(name).named_children():
+        experts: Any = self.block.get_submodule(name)
+        for index, expert in enumerate(experts):
             prefix = f"{name}.{index}"
             layers = [layer for layer in self.layers if layer.startswith(f"{prefix}.")]
             source_expert = self.source_block.get_submodule(prefix)
@@ -146,5 +147,5 @@ def _first_rows(x: Tensor) -> Tensor:
     return x.flatten(0, -2)[:ROWS]
 
 
-def _keep_input(kept: dict[str, Tensor], name: str, module: nn.Module, inputs: tuple[Tensor], output: Any) -> None:
-    kept[name] = _first_rows(inputs[0]).clone()
+def _keep_input(kept: dict[str, Tensor], name: str, experts: Any, inputs: tuple[Tensor], output: Any) -> None:
+    kept[name] = _first_rows(experts.routing(*inputs)[0]).clone()

@@ -46,7 +46,7 @@ def experts_in(block: nn.Module) -> list[str]:
 
 def _run_unrouted_experts(name: str, experts: Experts, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     """Runs the experts that the router did not choose, so that their layers are measured too."""
-    hidden, chosen, _ = inputs
+    hidden, chosen, _ = experts.routing(*inputs)
     for index in set(range(len(experts))) - set(chosen.unique().tolist()):
         experts[index](hidden[:ROWS])
 

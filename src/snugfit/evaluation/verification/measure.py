@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from snugfit.evaluation.verification.layers import isolated_errors, relative_err
 from snugfit.evaluation.verification.tensors import tensor_errors
 from snugfit.formats.layouts.names import CACHE_SCALES
 from snugfit.model.activation_peaks import ActivationPeaks
-from snugfit.model.layerwise import LayerwiseRunner
+from snugfit.model.layerwise import Handovers, LayerwiseRunner
 from snugfit.model.lazy import release
 from snugfit.model.loader import LazyLoader
 from snugfit.model.vision import IMAGE_TOKEN
@@ -70,19 +71,27 @@ class _LayerwisePass:
         self.layerwise = LayerwiseRunner(loader, windows)
         self.hidden = torch.empty(self.layerwise.tokens, self.layerwise.hidden_size, device="cpu")
         self.layerwise.embed(self.hidden)
+        self.handovers: dict[int, bytes] = {}
+        self.rounds_cache = False
 
     def advance(self, block: nn.Module, index: int, batches: slice = slice(None)) -> None:
         round_cache = self.loader.cache_rounding(index)
+        self.rounds_cache |= round_cache is not None
+        handovers = Handovers(source=self.handovers, target=self.handovers)
         for batch in self.layerwise.batches[batches]:
             rows = batch.rows
-            self.hidden[rows] = self.layerwise.run(block, index, batch, self.hidden[rows], round_cache).cpu()
+            self.hidden[rows] = self.layerwise.run(block, index, batch, self.hidden[rows], round_cache, handovers).cpu()
 
-    def layerwise_error(self, window: Window) -> float:
-        """Compares this pass with the model's own forward. A fault that both passes have would not show in their KL."""
-        tokens = window[:_LAYERWISE_TOKENS]
-        expected = self.layerwise.logits_in_one_pass(tokens)
-        actual = self.layerwise.logits(self.hidden[: len(tokens)])
-        return relative_error(actual, expected)
+    def layerwise_error(self, windows: list[Window]) -> float:
+        """Compares this pass with stock transformers. A fault that both passes have would not show in their KL."""
+        start = 0
+        for window in windows:
+            tokens = list(takewhile(lambda token: token != IMAGE_TOKEN, window[:_LAYERWISE_TOKENS]))
+            if len(tokens) > 1:
+                actual = self.layerwise.logits(self.hidden[start : start + len(tokens)])
+                return relative_error(actual, self.layerwise.stock_logits(tokens))
+            start += len(window)
+        return 0.0
 
     def log_probabilities(self, rows: Tensor, peaks: ActivationPeaks) -> Tensor:
         name = self.meta_model.head_name
@@ -109,9 +118,9 @@ def measure(
 
     update("logits", 1 - 1 / steps)
     _measure_logits(result, model_pass, source_pass, windows)
-    if not model.family.is_known:  # for known families, tests hold the layerwise pass to transformers
-        checked_pass = source_pass or model_pass
-        result.layerwise_error = checked_pass.layerwise_error(windows[0])
+    checked_pass = source_pass or model_pass
+    if not checked_pass.rounds_cache:  # stock transformers has no FP8 KV cache
+        result.layerwise_error = checked_pass.layerwise_error(windows)
     if source:
         block_prefix = f"{model.blocks_name}."
         outside_blocks = [name for name in _common_tensors(model, source) if not name.startswith(block_prefix)]
@@ -163,9 +172,10 @@ def _compare_layers(
     if not changed_norms(block, source_block):
         return _BlockErrors(isolated_errors(block, source_block, layers, run_source))
     batch = source_pass.layerwise.batches[0]
-    run = partial(model_pass.layerwise.run, block, index, batch, source_pass.hidden[batch.rows].clone())
-    family = model_pass.meta_model.family
-    folded = FoldedBlock(block, source_block, layers, family.is_known)
+    hidden = source_pass.hidden[batch.rows].clone()
+    handovers = Handovers(dict(source_pass.handovers))
+    run = partial(model_pass.layerwise.run, block, index, batch, hidden, handovers=handovers)
+    folded = FoldedBlock(block, source_block, layers, is_known=not model_pass.meta_model.spec.general_reason)
     folded.compare(run, run_source)
     return _BlockErrors(folded.layer_errors, folded.router_errors, folded.folded_tensors)
 

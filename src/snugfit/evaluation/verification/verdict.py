@@ -20,7 +20,6 @@ from snugfit.evaluation.verification.limits import (
     precision,
 )
 from snugfit.evaluation.verification.measure import Measurements
-from snugfit.formats.layouts.names import is_vision
 from snugfit.model.activation_peaks import FLOAT16_MAX
 
 _TOY_WEIGHTS = 20_000_000  # in blocks; smaller models are test fixtures, and not expected to know language
@@ -144,7 +143,7 @@ def damaged_parts(model: MetaModel, measured: Measurements) -> list[str]:
             stem = model.entries[name].stem
             problems.append(f"{stem} is off by {error:.2f} times the source's output; the limit is {limit}.")
     if measured.image_error is not None:
-        bits = min(precision(entry.scheme) for name, entry in model.entries.items() if is_vision(name))
+        bits = min(precision(entry.scheme) for name, entry in model.entries.items() if model.spec.is_vision(name))
         limit = LIMITS[bits].block_error
         if not measured.image_error <= limit:
             problems.append(

@@ -30,7 +30,6 @@ from snugfit.evaluation.verification.verdict import (
     worse_answers,
 )
 from snugfit.formats.codecs.finite import non_finite_tensors
-from snugfit.formats.layouts.names import is_vision
 from snugfit.model.devices import choose_device, matmul_precision
 from snugfit.model.tokenizer import has_tokenizer
 from snugfit.utils.errors import InputError
@@ -57,7 +56,9 @@ def verify(
     source = MetaModel(Checkpoint(against), trust_remote_code) if against else None
     if source:
         _check_same_shapes(meta_model, source)
-    quantized_vision_encoder = any(entry.scheme and is_vision(name) for name, entry in meta_model.entries.items())
+    quantized_vision_encoder = any(
+        entry.scheme and meta_model.spec.is_vision(name) for name, entry in meta_model.entries.items()
+    )
     # The tokenizers are compared separately. With the source's tokens, the figures speak of the weights alone.
     tokenizing_model = source if source and has_tokenizer(source.checkpoint.folder) else meta_model
     if data:
@@ -151,8 +152,8 @@ def _recorded_problems(model: MetaModel) -> list[str]:
 def _can_answer(source: MetaModel, measured: Measurements, findings: Findings) -> bool:
     if not knows_language(source, measured.source_loss) or not has_tokenizer(source.checkpoint.folder):
         reason = "the source does not predict the text"
-    elif not source.family.is_known:
-        reason = f"snugfit's engine does not run {source.model.config.model_type}"
+    elif source.spec.refusal:
+        reason = f"the engine cannot run the model, since {source.spec.refusal}"
     else:
         return True
     if not is_toy(source):

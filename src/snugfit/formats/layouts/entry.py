@@ -22,6 +22,11 @@ class Entry:
     def stem(self) -> str:
         return self.name.removesuffix(".weight")
 
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether its rows lie one after another in one stored tensor, from `first_row` on."""
+        return not self.parts
+
     def has(self, suffix: str) -> bool:
         return f"{self.stem}.{suffix}" in self.tensors
 

@@ -18,6 +18,13 @@ class Stub(nn.Module):
         return getattr(vars(self)["real"], name)
 
 
+class BlockList(nn.ModuleList):
+    """Stands in for a model's blocks. A model slices them in each pass, for which a ModuleList would be slow."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self._modules.values())[index]
+
+
 class _StopForward(BaseException):
     """Ends a forward pass early."""
 

@@ -1,0 +1,91 @@
+"""Weights that take no memory, and still give every token and every layer values of its own."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from snugfit.architectures.experts import experts_class
+from snugfit.architectures.linears import linear_names
+from snugfit.utils.units import ceil_div
+
+_POOL_SIZE = 2**18
+_MAX_REAL_ELEMENTS = 2**16  # a larger tensor is a view of the pool
+_VIEW_SCALE = 0.02
+_SCAN_CHUNK = 8
+
+
+class StandInWeights(TorchFunctionMode):
+    """Gives a model's parameters seeded values. While it is entered, a linear layer only picks and scales its inputs.
+
+    The meta device would not do: it has no values to compare, and code that reads one fails on it.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.gain = 1.0  # of each linear layer but the routers, whose softmax it would saturate
+        self._pool = 2 * torch.rand(_POOL_SIZE, generator=torch.Generator().manual_seed(0), device="cpu") - 1
+        self._view_pool = _VIEW_SCALE * self._pool
+        self._offsets: dict[int, int] = {}  # into the pool, by the id of a parameter
+        for module in model.modules():
+            for name, parameter in module._parameters.items():
+                if parameter is not None:
+                    module._parameters[name] = self._stand_in(parameter)
+            if experts_class(module):
+                module.forward = partial(_run_experts, len(module.get_parameter("down_proj")))
+            if hasattr(module, "A_log") and hasattr(module, "chunk_size"):  # a scan pads its few tokens to a chunk
+                vars(module)["chunk_size"] = _SCAN_CHUNK
+        self._quantizable = {id(model.get_submodule(name).weight) for name in linear_names(model)}
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is functional.linear:
+            return self._linear(*args, **kwargs)
+        if function is functional.embedding:
+            ids, weight = args[:2]
+            return self._values(31 * ids[..., None], weight.shape[1])
+        return function(*args, **kwargs)
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        rows, columns = weight.shape
+        offset = self._offsets.get(id(weight), 0)
+        first = offset % columns
+        picked = torch.cat([x] * ceil_div(first + rows, columns), -1)[..., first : first + rows]
+        gain = self.gain if id(weight) in self._quantizable else 1.0
+        output = picked * (gain * self._values(offset, rows)).to(x.dtype)
+        return output if bias is None else output + bias
+
+    def _values(self, offset: int | Tensor, count: int) -> Tensor:
+        if isinstance(offset, int) and offset + count <= _POOL_SIZE:
+            return self._pool[offset : offset + count]
+        return self._pool[(offset + torch.arange(count, device="cpu")) % _POOL_SIZE]
+
+    def _stand_in(self, parameter: nn.Parameter) -> nn.Parameter:
+        shape = parameter.shape
+        offset = 37 * len(self._offsets) % _MAX_REAL_ELEMENTS
+        if not parameter.is_floating_point():
+            values = torch.zeros((), dtype=parameter.dtype, device="cpu").expand(shape)
+        elif len(shape) < 2:  # norms, biases and decay rates
+            values = 0.5 + 0.25 * self._values(offset, shape.numel()).view(shape)
+        elif shape.numel() <= _MAX_REAL_ELEMENTS:
+            values = self._values(offset, shape.numel()).view(shape) / math.sqrt(max(1, shape[-1]))
+        else:
+            strides = [1 if size * len(shape) <= 2 * _MAX_REAL_ELEMENTS else 0 for size in shape]
+            values = self._view_pool.as_strided(shape, strides, offset)
+        stand_in = nn.Parameter(values, requires_grad=False)
+        self._offsets[id(stand_in)] = offset
+        return stand_in
+
+
+def _run_experts(num_experts: int, hidden_states: Tensor, *routing: Tensor, **named_routing: Tensor) -> Tensor:
+    """Each expert only scales its input."""
+    if not routing and not named_routing:
+        return hidden_states
+    topk_ids, topk_weights = *routing, *named_routing.values()
+    gains = topk_weights * (1 + topk_ids / num_experts)
+    return hidden_states * gains.sum(-1, keepdim=True).to(hidden_states.dtype)

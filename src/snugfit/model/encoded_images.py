@@ -1,0 +1,40 @@
+"""What a model's vision side hands its language model for a run of tokens."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from snugfit.architectures.tensors import map_tensors, slice_tokens, tensors_in, token_dim
+
+
+@dataclass(frozen=True)
+class EncodedImages:
+    num_tokens: int
+    arguments: dict[str, Any]  # of the language model: the embeddings, and such as DeepStack's features
+    # For each block in which these tokens see later ones: which of the run's tokens so far each sees.
+    two_way_masks: dict[int, Tensor]
+
+    def part(self, tokens: range) -> "EncodedImages":
+        """A part with two-way masks must reach to the end, as its tokens would otherwise miss some keys."""
+        if len(tokens) == self.num_tokens:
+            return self
+        masks = {index: mask[tokens.start :] for index, mask in self.two_way_masks.items()}
+        arguments = {name: self._slice(value, tokens) for name, value in self.arguments.items()}
+        return EncodedImages(len(tokens), arguments, masks)
+
+    def _slice(self, value: Any, tokens: range) -> Any:
+        """A tensor has a row for each token, or one for each token that a boolean argument marks as an image's."""
+        marks = [mask.flatten() for mask in tensors_in(self.arguments) if self._marks_tokens(mask)]
+
+        def narrow(tensor: Tensor) -> Tensor:
+            if token_dim(tensor, self.num_tokens) is None:
+                for is_marked in marks:
+                    if tensor.shape[:1] == (int(is_marked.sum()),):
+                        return tensor[int(is_marked[: tokens.start].sum()) : int(is_marked[: tokens.stop].sum())]
+            return slice_tokens(tensor, tokens, self.num_tokens)
+
+        return map_tensors(narrow, value)
+
+    def _marks_tokens(self, tensor: Tensor) -> bool:
+        return not tensor.is_floating_point() and tensor.itemsize == 1 and tensor.numel() == self.num_tokens

@@ -1,0 +1,191 @@
+"""One rank's stage of the pipeline: transformers' forward, with the placed blocks, tables and output layer in it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.architectures.mixers import new_cache
+from snugfit.architectures.stubs import BlockList, Stub, first_output
+from snugfit.distributed.group import ProcessGroup
+from snugfit.model.blocks import PlacedBlock, advance_cache
+from snugfit.model.devices import to_device
+from snugfit.model.forward_context import ScheduledSequence
+from snugfit.model.handover import Handover, hidden_states_of, skip_block
+from snugfit.model.placed import PlacedModel
+from snugfit.model.rotary import switch_rope_per_sequence
+from snugfit.model.vision import language_model_of
+
+BlockCall = tuple[PlacedBlock, tuple[Any, ...], dict[str, Any]]
+
+
+class Stage:
+    """Every stage runs all the code around the blocks. The first looks the tokens up, and makes the logits."""
+
+    def __init__(self, placed: PlacedModel, group: ProcessGroup) -> None:
+        self.placed = placed
+        self.group = group
+        self.spec = placed.spec
+        self.context = placed.context
+        self.home = placed.home
+        meta_model = placed.meta_model
+
+        loaded: dict[str, Any] = {name: partial(self._look_up, name) for name in meta_model.outer_tables}
+        head = Stub(self._run_head, meta_model.model.get_submodule(meta_model.head_name))
+        vars(head)["weight"] = self.home.weight_view(meta_model.head_name)
+        self.model = self.home.model_without_blocks(loaded=loaded | {meta_model.head_name: head})
+        stubs = [Stub(self._block_function(index), block) for index, block in enumerate(meta_model.blocks)]
+        self.model.set_submodule(meta_model.blocks_name, BlockList(stubs))
+        if self.spec.long_rope_threshold:
+            for root in (self.model, *(block.module for block in placed.blocks)):
+                switch_rope_per_sequence(root, lambda: [(len(s.tokens), s.seq_len) for s in self.context.batch])
+        if self.spec.vision_modules:
+            language_model_of(self.model, meta_model).register_forward_pre_hook(self._add_images, with_kwargs=True)
+
+        self.hidden_states: list[Tensor] = []  # the inputs of the output layer, from each pass of a step
+        self._rows: list[int] | None = None
+        self._handover = Handover()
+        self._deferred: list[BlockCall] = []
+        self._run_deferred: Callable[[list[BlockCall]], Tensor] | None = None
+
+    def run(
+        self,
+        batch: list[ScheduledSequence],
+        rows: list[int] | None,
+        run_blocks: Callable[[list[BlockCall]], Tensor] | None = None,
+    ) -> Tensor:
+        """Runs one pass, for which the context has been begun. Returns the logits at `rows` of `hidden_states`.
+
+        With `run_blocks`, the blocks' calls are gathered and given to it all at once. The model must be chained.
+        """
+        self._rows = rows
+        self._run_deferred = run_blocks
+        self._handover = Handover()
+        device = self.home.device
+        # An image's tokens are negative here. Their embeddings are replaced later.
+        tokens = [max(token, 0) for scheduled in batch for token in scheduled.tokens] or [0]
+        inputs: dict[str, Any] = {"input_ids": torch.tensor([tokens], device=device)}
+        if not batch:
+            return self.model(**inputs, use_cache=False).logits[0]
+        if not self.spec.general_reason:
+            return self.model(**inputs, position_ids=_position_ids(batch, device), use_cache=False).logits[0]
+
+        (scheduled,) = batch
+        if scheduled.position_ids:
+            inputs["position_ids"] = _position_ids(batch, device)
+        cache = self.context.caches[scheduled.id] if scheduled.start else new_cache(self.model)
+        output = self.model(**inputs, cache=cache, use_cache=True)
+        self.context.caches[scheduled.id] = output.cache
+        return output.logits[0]
+
+    def _look_up(self, name: str, ids: Tensor) -> Tensor:
+        """Each tensor-parallel rank has some rows, and gives zeros for the others. Later stages are sent the sum."""
+        group = self.group
+        if group.world_size == 1:
+            return self.placed.tables[name](ids)
+        num_rows, width = self.placed.meta_model.entries[f"{name}.weight"].shape
+        if group.pp_rank == 0:
+            local_rows = self.placed.costs.shard_plan.vocab(num_rows)
+            is_local = (ids >= local_rows.start) & (ids < local_rows.stop)
+            rows = self.placed.tables[name]((ids - local_rows.start) * is_local).to(ids.device, torch.float32)
+            rows = rows.masked_fill(~is_local[..., None], 0)
+            if group.tp_size > 1:
+                rows = group.all_reduce(rows.to(group.device))
+        else:
+            rows = self._receive((*ids.shape, width))
+        if group.pp_rank < group.pp_size - 1:
+            group.send_to_next_stage(rows.to(group.device))
+        return rows
+
+    def _add_images(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        images = self.context.batch[0].images if self.context.batch else None
+        if not images:
+            return None
+        arguments = to_device(images.arguments, self.home.device, self.home.dtype)
+        arguments["inputs_embeds"] = arguments["inputs_embeds"].clone()  # a fused block changes its input
+        return args, kwargs | arguments
+
+    def _run_head(self, hidden: Tensor) -> Tensor:
+        if self.context.batch:
+            self.hidden_states.append(hidden.flatten(0, -2))
+        head = self.placed.head
+        if head is None or self._rows is None:
+            return hidden.new_zeros(1, 0, self.placed.meta_model.entries[self._head_weight].shape[0])
+        if len(self.hidden_states) > 1:
+            self.hidden_states = [torch.cat(self.hidden_states)]
+        return head(self.hidden_states[0][self._rows].to(self.home.dtype)).float()[None]
+
+    @property
+    def _head_weight(self) -> str:
+        return f"{self.placed.meta_model.head_name}.weight"
+
+    def _block_function(self, index: int) -> Callable[..., Any]:
+        local = self.placed.costs.blocks
+        if index in local:
+            return partial(self._run_block, self.placed.blocks[index - local.start])
+        # The first stage has the head, so the last stage sends back to it.
+        last_remote = local.start - 1 if local.start else self.spec.num_layers - 1
+        return partial(self._pass_remote_block, index, index == last_remote)
+
+    def _run_block(self, block: PlacedBlock, /, *args: Any, **kwargs: Any) -> Any:
+        batch = self.context.batch
+        if not batch:
+            return skip_block(self.spec.blocks[block.index], *args, **kwargs)
+        is_last = block is self.placed.blocks[-1]
+        if self._run_deferred:
+            output = self._defer(block, args, kwargs, self._run_deferred if is_last else None)
+        else:
+            output = block(*args, **kwargs)
+
+        if self.group.pp_size > 1:
+            self._handover = self._handover.after(args, kwargs, output)
+            if is_last:
+                self.group.send_to_next_stage(to_device(first_output(output), self.group.device, torch.float32))
+            if is_last and self.spec.hands_on:
+                self.group.send_bytes_to_next_stage(self._handover.to_bytes())
+        # Between the blocks of a chained model no code runs, so the hidden states need not come home.
+        if block.is_at_home or (self.spec.is_chained and not is_last and not batch[0].images):
+            return output
+        return to_device(output, self.home.device, self.home.dtype)
+
+    def _defer(
+        self,
+        block: PlacedBlock,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        run_all: Callable[[list[BlockCall]], Tensor] | None,
+    ) -> Any:
+        self._deferred.append((block, args, kwargs))
+        hidden = hidden_states_of(args, kwargs)
+        if run_all:
+            calls = self._deferred
+            self._deferred = []
+            hidden = run_all(calls)
+        return skip_block(self.spec.blocks[block.index], hidden)
+
+    def _pass_remote_block(self, index: int, receives: bool, /, *args: Any, **kwargs: Any) -> Any:
+        block = self.spec.blocks[index]
+        batch = self.context.batch
+        if batch and self.spec.general_reason:
+            advance_cache(index, args, kwargs, len(batch[0].tokens))
+        if not (batch and receives):
+            return skip_block(block, *args, **kwargs)
+        hidden = to_device(self._receive(hidden_states_of(args, kwargs).shape), self.home.device, self.home.dtype)
+        if self.spec.hands_on:
+            self._handover = Handover.from_bytes(self.group.recv_bytes_from_previous_stage(), like=hidden)
+        return self._handover.replay(block, hidden, args, kwargs)
+
+    def _receive(self, shape: tuple[int, ...]) -> Tensor:
+        return self.group.recv_from_previous_stage(torch.empty(shape, dtype=torch.float32, device=self.group.device))
+
+
+def _position_ids(batch: list[ScheduledSequence], device: torch.device) -> Tensor:
+    """[1, tokens], or with M-RoPE [axes, 1, tokens]."""
+    num_axes = max(len(scheduled.position_ids or ()) for scheduled in batch)
+    axes = []
+    for axis in range(max(1, num_axes)):
+        axes.append([position for scheduled in batch for position in scheduled.positions(axis)])
+    position_ids = torch.tensor(axes, device=device)
+    return position_ids[:, None] if num_axes > 1 else position_ids
