@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import snugfit
-from tiny_models import NEW_TOKENS, PROMPTS, TIE, reference_path, relative_error
+from tiny_models import NEW_TOKENS, PROMPTS, TIE, reference_path
+from tiny_weights import relative_error
 
 STEPS = ("plan", "prefill", "decode", "batch", "calibration")
 EXACT = 1e-3

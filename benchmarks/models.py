@@ -136,9 +136,11 @@ def verdict(folder, model_type, steps):
         return "not compared", ""
     outcome = worst({step: stored[step] for step in steps})
     if outcome["result"] == "whole":
-        return "whole", " ".join(stored.get("plan", {}).get("slow_paths", [])) or "No slow path."
+        slow_paths = " ".join(stored.get("plan", {}).get("slow_paths", []))
+        return "whole", re.sub(r"\d+ of \d+", "Some", slow_paths) or "No slow path."
     # Without the model's own names, types that fail for one reason share a row.
     reason = re.sub(rf"\S*/{re.escape(model_type)}\b(?!-)", "MODEL", first_sentence(outcome["message"]))
+    reason = reason.removeprefix("MODEL/config.json: ")
     return outcome["result"], re.sub(rf"\b{re.escape(model_type)}\b", "TYPE", reason)
 
 
@@ -198,6 +200,9 @@ def main():
     counts = Counter(result for result, _ in verdicts.values())
     if options.table:
         print(table(verdicts), end="\n\n")
+    if options.make_only:
+        print(f"{len(model_types) - counts['unavailable']} of {len(model_types)} types are made.")
+        return 0
     print(summary(counts))
     return 1 if counts["wrong"] or counts["crashed"] else 0
 

@@ -27,6 +27,7 @@ _WINDOWS = {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "sliding_win
 _NGRAMS = {"ple_layer_ids": [1], "eos_token_id": EOS}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _IMAGE_VOCABULARY = {"vocabulary_map": {"<image>": FIRST_SPARE}}
+_VISION_START = {"vision_start_token_id": FIRST_SPARE + 32}
 _TWO_FEATURE_LAYERS = {"adapter_config": {"vision_feature_layer": [1, 0]}}
 # The default image encoder needs timm. Only text is compared, so another will do.
 _SIGLIP = {"model_type": "siglip_vision_model"}
@@ -150,13 +151,18 @@ OVERRIDES = {
     "muse_spark_audio": {"num_hidden_layers": 2, "patch_sizes": [4, 4], "hidden_sizes": [32, 32], "depths": [1, 1]},
     "nemotron": {"num_key_value_heads": 2},
     "perception_lm": {"vision_config": {**_SIGLIP, "model_args": {"embed_dim": HIDDEN}}},
+    "phi4_multimodal": {"original_max_position_embeddings": 512},  # `generate` drops its cache there
     "qwen2": {**_WINDOWS, "use_sliding_window": True},
+    "qwen2_5_omni_thinker": _VISION_START,
+    "qwen3_omni_moe_thinker": _VISION_START,
     "qwen4_exp_text": _INDEXER | _NGRAMS,
     "qwen4_moe_text": _NGRAMS,
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds_dim": [64, 64], "attn_layers": ["local"] * 2, "local_attn_chunk_length": WINDOW},
+    "shieldgemma2": {"tie_word_embeddings": False, "text_config": {"tie_word_embeddings": False}},
     "starcoder2": {"sliding_window": WINDOW},
     "step3p5": {**_WINDOWS, "mlp_layer_types": ["dense", "sparse"], "rope_parameters": None},
+    "unlimited_ocr_text": {"num_key_value_heads": 4},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 4, "layers_block_type": [LINEAR, "hybrid"] * 2, "num_key_value_heads": 4},
     "zaya": {"num_experts_per_tok": 1, "layer_types": ["hybrid_sliding", "hybrid"], "sliding_window": WINDOW},
