@@ -93,6 +93,8 @@ def first_sentence(message):
 def make_models(model_types, options):
     folder = options.folder
     missing = [name for name in model_types if options.remake or not (folder / f"{name}.made.json").exists()]
+    for name in missing:  # so that a run which is stopped leaves no half-made model
+        (folder / f"{name}.made.json").unlink(missing_ok=True)
     for model_type, notes in in_forks(lambda name: make(name, folder / name), missing, options):
         (folder / f"{model_type}.made.json").write_text(json.dumps(notes, indent=1))
         (folder / f"{model_type}.result.json").unlink(missing_ok=True)
