@@ -72,6 +72,7 @@ OVERRIDES = {
         "n_input_layers": 1,
         "n_recurrent_layers": 2,
         "n_output_layers": 1,
+        "initializer_range": 1.0,  # its learned scales are stored as multiples of this
     },
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2, "first_k_dense_replace": 1},
     "dots3_note_text": {
