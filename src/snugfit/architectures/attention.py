@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.masking_utils import eager_mask, sdpa_mask
 
@@ -67,16 +68,24 @@ def _mask_with_rule(*, mask_function: Callable[..., Tensor], local_size: int | N
     return mask
 
 
+class _LikeTheLastToken(TorchFunctionMode):
+    """A mask may look up the kind of each token. Those beyond the dry pass are text, as its last one is."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ == "__getitem__" and isinstance(args[1], tuple) and isinstance(args[1][-1], Tensor):
+            tensor, index = args
+            return tensor[(*index[:-1], index[-1].clamp(max=tensor.shape[len(index) - 1] - 1))]
+        return function(*args, **(kwargs or {}))
+
+
 def _rule_of(mask_function: Callable[..., Tensor], local_size: int | None) -> MaskRule | None:
     """Tries the mask far beyond the few tokens of a dry pass, where windows and chunks differ."""
     size = local_size or _FAR
     queries = torch.tensor([size - 1, size, 2 * size + size // 2], device="cpu")[:, None]
     keys = torch.arange(3 * size, device="cpu")
     zero = torch.zeros((), dtype=torch.long, device="cpu")
-    try:
+    with _LikeTheLastToken():
         visible = mask_function(zero, zero, queries, keys)
-    except (IndexError, RuntimeError):  # it looks something up by token
-        return None
     for rule in (MaskRule(), MaskRule(window=local_size), MaskRule(chunk=local_size)):
         if bool((rule.visible(queries, keys) == visible).all()):
             return rule

@@ -52,13 +52,20 @@ def takes_images(model: Any) -> bool:
     return type(model).__name__ == _IMAGE_TEXT_CLASSES.get(model.config.model_type)
 
 
+def is_in_language_model(model: Any, name: str) -> bool:
+    """Whether the nearest module at or around `name` that has a config has the language model's, and no encoder's."""
+    while not isinstance(vars(model.get_submodule(name)).get("config"), transformers.PreTrainedConfig):
+        name = name.rpartition(".")[0]
+    return type(model.get_submodule(name).config) is type(model.config.get_text_config())
+
+
 def find_main_modules(model: Any, checkpoint: Checkpoint) -> MainModules:
     """The blocks are the language model's ModuleList with the most parameters."""
     names = {module: name for name, module in model.named_modules()}
     list_sizes = {}
-    for module in model.get_decoder().modules():
-        if isinstance(module, nn.ModuleList):
-            list_sizes[names[module]] = sum(parameter.numel() for parameter in module.parameters())
+    for module, name in names.items():
+        if isinstance(module, nn.ModuleList) and is_in_language_model(model, name):
+            list_sizes[name] = sum(parameter.numel() for parameter in module.parameters())
     blocks = max(list_sizes, key=lambda name: list_sizes[name], default="")
 
     vocab_size = model.config.get_text_config().vocab_size
@@ -100,7 +107,8 @@ def _stock_model(config_dict: dict[str, Any], dtype: torch.dtype) -> Any:
         section.pop("quantization_config", None)
     if config_dict["model_type"] == "mistral" and "layer_types" in config_dict:  # as AutoConfig reads it
         config_dict["model_type"] = "ministral"
-    config = transformers.CONFIG_MAPPING[config_dict["model_type"]].from_dict(config_dict)
+    config_class = transformers.CONFIG_MAPPING[config_dict["model_type"]]
+    config = config_class.from_dict(config_class._decode_special_floats(config_dict))  # JSON has no infinity
     with torch.device("meta"):
         model = _auto_class(config).from_config(config, attn_implementation=EAGER, dtype=dtype, trust_remote_code=False)
     _compute_buffers(model)

@@ -97,6 +97,7 @@ class LayerwiseRunner:
         self.loader = loader
         self.meta_model = loader.meta_model
         self.spec = self.meta_model.spec
+        self.meta_model.require_sequential()
         self.device = loader.device
         self.hidden_size = self.spec.hidden_size
         self.batches = batches_of(windows, max_tokens=batch_tokens(self.device) if self.spec.packs_windows else 0)

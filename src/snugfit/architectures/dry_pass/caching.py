@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationMixin
 
 from snugfit.architectures.dry_pass.trace import is_close
 from snugfit.architectures.mixers import new_cache
@@ -29,6 +30,8 @@ class CacheTrial:
 
 def try_cache(model: Any, ids: Tensor, expected: Tensor, num_blocks: int) -> CacheTrial:
     """`expected` are the logits of all the `ids` at once. Raises Unsupported if the cache does not give them."""
+    if not isinstance(model, GenerationMixin):
+        raise Unsupported("it does not generate one token after another")
     length = ids.shape[1]
     try:
         return _try_steps(model, ids, expected, num_blocks, borders=[_PREFIX, length - 1, length])
@@ -48,7 +51,7 @@ def _try_steps(model: Any, ids: Tensor, expected: Tensor, num_blocks: int, borde
             raise Unsupported("it gives other logits with its cache than without")
         cache = output.get("cache")
         if cache is None:
-            raise Unsupported("it has no cache")
+            raise Unsupported("it does not return a cache")
         sizes.append([_other_elements(layer) for layer in _layers_of(cache)])
 
     layers = _layers_of(cache)

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from snugfit.architectures.building import build_model, find_main_modules, takes_images
+from snugfit.architectures.building import build_model, find_main_modules, is_in_language_model, takes_images
 from snugfit.architectures.context import DEFAULT_CONTEXT, long_rope_threshold, stated_context
 from snugfit.architectures.dry_pass import data_flow
 from snugfit.architectures.dry_pass.caching import Unsupported, try_cache
@@ -77,10 +77,11 @@ class _DryPass:
         self.model = model
         self.weights = weights
         self.config = model.config.get_text_config()
+        _refuse_encoder(self.config, checkpoint)
         self.blocks_name = find_main_modules(model, checkpoint).blocks
         self.blocks = model.get_submodule(self.blocks_name)
         self.ids = _ordinary_ids(model.config)
-        self.trace = Trace()
+        self.trace = Trace(self.blocks_name)
         try:
             with self.trace.recording(model):
                 output = model(input_ids=self.ids[:, :_NUM_TOKENS], use_cache=False)
@@ -105,7 +106,7 @@ class _DryPass:
             return replace(spec, general_reason=_reason(error, "it fails without its masks or its cache"))
 
     def _structure(self) -> ModelSpec:
-        block_calls = self.trace.block_calls(self.blocks_name)
+        block_calls = self.trace.block_calls()
         blocks = [BlockSpec(runs_on_text=False)] * len(self.blocks)
         for index, call in block_calls:
             blocks[index] = BlockSpec(
@@ -114,7 +115,9 @@ class _DryPass:
                 tp_styles=tp_styles(self.model, call.name),
             )
         calls = [call for _, call in block_calls]
-        layer_configs = getattr(self.config, "per_layer_config", None) or [self.config]
+        if not calls:
+            raise InputError(f"The model does not call its blocks, {self.blocks_name}, as modules.")
+        layer_configs = self.config.per_layer_config if hasattr(self.config, "num_hidden_layers") else [self.config]
         num_heads = max(_head_count(config, "num_attention_heads") for config in layer_configs)
         num_kv_heads = max(_head_count(config, "num_key_value_heads") for config in layer_configs)
         return ModelSpec(
@@ -144,13 +147,13 @@ class _DryPass:
             raise Unsupported("it has a cache class of its own")
         if not spec.takes_chunks:
             raise Unsupported("after the first chunk of a prompt it takes one token at a time")
-        if [index for index, _ in self.trace.block_calls(self.blocks_name)] != list(range(len(self.blocks))):
+        if [index for index, _ in self.trace.block_calls()] != list(range(len(self.blocks))):
             raise Unsupported("it does not run each block once")
-        cache_trace = Trace()
+        cache_trace = Trace(self.blocks_name)
         with cache_trace.recording(self.model):
             self.model(input_ids=ids, cache=cache_trace.watched(cache), use_cache=True)
         attentions = describe_attentions(self.model, ids, self.blocks_name)
-        mixers = find_mixers(cache_trace, self.blocks_name, attentions)
+        mixers = find_mixers(cache_trace, attentions)
         packed = PackedModel(self.model, attentions, mixers)
         packed.check(ids, self.logits)
 
@@ -169,8 +172,8 @@ class _DryPass:
         start = max(0, spec.max_model_len - _NUM_TOKENS)
         self.weights.gain = _LARGE_GAIN
         try:
-            other_calls = self._calls(packed.trace(self.ids[:, _NUM_TOKENS:], start))
-            calls = self._calls(packed.trace(self.ids[:, :_NUM_TOKENS], start))
+            other_calls = packed.record(Trace(self.blocks_name), self.ids[:, _NUM_TOKENS:], start)
+            calls = packed.record(Trace(self.blocks_name, is_detailed=True), self.ids[:, :_NUM_TOKENS], start)
             blocks = []
             for module, call, block in zip(self.blocks, calls, spec.blocks, strict=True):
                 if len(block.attentions) == 1:
@@ -181,9 +184,6 @@ class _DryPass:
             self.weights.gain = 1.0
         blocks = with_sharded_heads(self.model, calls, blocks)
         return replace(spec, blocks=tuple(blocks), is_chained=data_flow.is_chained(calls, other_calls))
-
-    def _calls(self, trace: Trace) -> list[Call]:
-        return [call for _, call in trace.block_calls(self.blocks_name)]
 
     def _moe_of(self, block_call: Call) -> MoESpec | None:
         for call in block_call.walk():
@@ -201,15 +201,25 @@ class _DryPass:
         if not takes_images(self.model):
             return ()
         called = {call.name for call in self.trace.root.walk()}
-        in_decoder = set(self.model.get_decoder().modules())
+        language_model = self.blocks_name.rpartition(".")[0]
         names: list[str] = []
         for name, module in self.model.named_modules():
-            if not name or module in in_decoder or name.startswith(tuple(f"{outer}." for outer in names)):
+            if name.startswith((f"{self.blocks_name}.", *(f"{outer}." for outer in names))):
+                continue
+            if not name or (name.startswith(language_model) and is_in_language_model(self.model, name)):
                 continue
             is_called = any(other == name or other.startswith(f"{name}.") for other in called)
             if not is_called and next(module.parameters(), None) is not None:
                 names.append(name)
         return tuple(names)
+
+
+def _refuse_encoder(config: Any, checkpoint: Checkpoint) -> None:
+    path = checkpoint.folder / CONFIG
+    if getattr(config, "is_causal", None) is False:
+        raise InputError(f"{path} sets is_causal to false, which makes the model an encoder.")
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        raise InputError(f"{path} sets use_bidirectional_attention, which makes the model an encoder.")
 
 
 def _ordinary_ids(config: Any) -> Tensor:

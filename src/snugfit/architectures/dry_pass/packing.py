@@ -20,9 +20,9 @@ from snugfit.architectures.spec import AttentionSpec, MixerSpec
 _STEPS = ([range(5), range(2)], [range(5, 8), range(2, 3)])
 
 
-def find_mixers(trace: Trace, blocks_name: str, attentions: dict[str, AttentionSpec]) -> dict[str, MixerSpec]:
+def find_mixers(trace: Trace, attentions: dict[str, AttentionSpec]) -> dict[str, MixerSpec]:
     """Returns the modules that need the cache for more than keys and values, by their names in the model."""
-    block_calls = [call for _, call in trace.block_calls(blocks_name)]
+    block_calls = [call for _, call in trace.block_calls()]
     within_blocks = {inner for call in block_calls for inner in call.walk()}
     for call in trace.root.walk():
         if "update" in call.cache_uses and call.name not in attentions:
@@ -73,13 +73,12 @@ class PackedModel:
             if not is_close(logits, expected[:, positions], TOLERANCE):
                 raise Unsupported("its logits change when sequences are packed")
 
-    def trace(self, ids: Tensor, start: int = 0) -> Trace:
-        """Runs one sequence whose first token is at position `start`."""
+    def record(self, trace: Trace, ids: Tensor, start: int) -> list[Call]:
+        """Runs one sequence whose first token is at position `start`, and returns the calls of the blocks."""
         self._restart(num_sequences=1)
-        trace = Trace()
         with trace.recording(self.model):
             self._step(ids, [range(start, start + ids.shape[1])])
-        return trace
+        return [call for _, call in trace.block_calls()]
 
     def _restart(self, num_sequences: int) -> None:
         self._caches = [MixerCache(config=self.model.config) for _ in range(num_sequences)]

@@ -6,8 +6,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
+
+from snugfit.architectures.experts import experts_class
+from snugfit.architectures.tensors import map_tensors
+
+_DROPPED = torch.empty(0, device="cpu")
 
 
 @dataclass(eq=False)
@@ -36,7 +42,14 @@ class Call:
 
 
 class Trace:
-    def __init__(self) -> None:
+    """All the activations of a large model would take gigabytes, so most calls are kept without their tensors.
+
+    Blocks keep theirs, and experts their arguments. So do norms and modules that hold others, if `is_detailed`.
+    """
+
+    def __init__(self, blocks_name: str, is_detailed: bool = False) -> None:
+        self.blocks_name = blocks_name
+        self.is_detailed = is_detailed
         self.root = Call("", (), {})
         self._stack = [self.root]
         self._is_in_cache = False
@@ -49,13 +62,12 @@ class Trace:
                 hooks.enter_context(module.register_forward_hook(self._leave))
             yield
 
-    def block_calls(self, blocks_name: str) -> list[tuple[int, Call]]:
+    def block_calls(self) -> list[tuple[int, Call]]:
         """Each call of a block, with the block's index."""
         calls = []
         for call in self.root.walk():
-            parent, _, index = call.name.rpartition(".")
-            if parent == blocks_name:
-                calls.append((int(index), call))
+            if self._is_block(call.name):
+                calls.append((int(call.name.rpartition(".")[2]), call))
         return calls
 
     def watched(self, cache: DynamicCache) -> Any:
@@ -82,12 +94,20 @@ class Trace:
             self._is_in_cache = False
 
     def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        is_wide = not module._modules and getattr(module._parameters.get("weight"), "ndim", 0) != 1
+        if not (self._is_block(name) or experts_class(module) or (self.is_detailed and not is_wide)):
+            args, kwargs = map_tensors(lambda tensor: _DROPPED, (args, kwargs))
         call = Call(name, args, dict(kwargs))
         self._stack[-1].children.append(call)
         self._stack.append(call)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        self._stack.pop().output = output
+        call = self._stack.pop()
+        if self._is_block(call.name):
+            call.output = output
+
+    def _is_block(self, name: str) -> bool:
+        return name.rpartition(".")[0] == self.blocks_name
 
 
 def is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
