@@ -106,13 +106,40 @@ class BlockSpec:
 
 
 @dataclass(frozen=True)
+class ActivationPeak:
+    """The bytes that are alive at the peak of one module. Only on the general path do they grow with the keys."""
+
+    per_token: float
+    per_key: float = 0
+    per_score: float = 0  # for each pair of a token and a key
+
+
+@dataclass(frozen=True)
+class ActivationSpec:
+    """What one pass needs besides weights and caches, on a rank that has every layer whole."""
+
+    peaks: frozenset[ActivationPeak] = frozenset()
+    handed_on: int = 0  # the bytes for each token that blocks pass on besides their hidden states
+
+    def peak(self, num_tokens: int, num_keys: int) -> int:
+        sizes = [
+            peak.per_token * num_tokens + peak.per_key * num_keys + peak.per_score * num_tokens * num_keys
+            for peak in self.peaks
+        ]
+        return int(max(sizes, default=0))
+
+
+@dataclass(frozen=True)
 class VisionSpec:
-    """The sizes for the largest image."""
+    """The sizes for the largest image, and how the language model attends to images."""
 
     max_tokens: int  # that it becomes in the prompt
     pixel_elements: int  # that the image processor makes of it
     encoder_elements: int  # the peak of the vision encoder's activations
     feature_elements: int  # that are kept for each of its tokens until prefill has passed it
+    is_two_way: bool = False  # whether an image's tokens see each other
+    is_prefix_lm: bool = False  # whether tokens see later ones beyond their image, so that a prompt is one step
+    has_cross_attention: bool = False  # whether images act on all later tokens, and take no places of their own
 
 
 @dataclass(frozen=True)
@@ -128,10 +155,13 @@ class ModelSpec:
     refusal: str | None  # why the engine cannot run it
     general_reason: str | None  # why the whole model takes the general path
     takes_chunks: bool  # whether it takes several tokens at once after its cache has begun
+    needs_position_ids: bool  # whether it does not count positions from its cache
+    pipeline_obstacle: str | None  # why its blocks cannot be split between ranks
     is_sequential: bool  # whether it runs each block at most once, in order
     is_chained: bool  # whether each block takes the last one's output, and otherwise only what the positions decide
     hands_on: bool  # whether blocks pass on more than their hidden states, such as shared keys and values
     vision_modules: tuple[str, ...]  # those that text alone does not reach: encoders and projectors
+    audio_modules: tuple[str, ...]  # those of them that are for audio, and so are never loaded
     vision: VisionSpec | None
 
     @property
@@ -151,6 +181,9 @@ class ModelSpec:
     def packs_windows(self) -> bool:
         """Whether a pass with no cache can take several sequences in one row."""
         return not self.general_reason and not any(block.mixers for block in self.blocks)
+
+    def is_audio(self, name: str) -> bool:
+        return any(name == module or name.startswith(f"{module}.") for module in self.audio_modules)
 
     def is_vision(self, name: str) -> bool:
         return any(name == module or name.startswith(f"{module}.") for module in self.vision_modules)

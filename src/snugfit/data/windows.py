@@ -21,7 +21,10 @@ class MultimodalWindow(list[int]):
     """A window with one placeholder token for each feature of its images."""
 
     images: list[str | bytes]
+    text: str  # that it was made of, with a mark for each image
     last_feature: int
+    position_ids: list[list[int]] | None  # with M-RoPE, each token's position on each axis
+    parts: list[list[range]] | None  # for each image, the positions of the parts that can be encoded alone
 
 
 class Encoder(Protocol):

@@ -106,14 +106,23 @@ class Model:
             return self._stream(self._text_sequence(prompt, options), continues_text=True)
         return self._stream(self._chat_sequence(prompt, options), continues_text=False)
 
-    def logits(self, input_ids: Any, pixel_values: Tensor | None = None, image_sizes: Tensor | None = None) -> Tensor:
-        """Returns float32 logits of [batch, tokens, vocabulary] for ids of [batch, tokens]."""
+    def logits(
+        self, input_ids: Any, pixel_values: Tensor | None = None, image_sizes: Tensor | None = None, **inputs: Any
+    ) -> Tensor:
+        """Returns float32 logits of [batch, tokens, vocabulary] for ids of [batch, tokens].
+
+        For one prompt with images, it takes all that transformers' processor gives.
+        """
+        inputs |= {"pixel_values": pixel_values, "image_sizes": image_sizes}
+        inputs = {name: value for name, value in inputs.items() if value is not None}
+        if not torch.as_tensor(inputs.pop("attention_mask", 1)).all():
+            raise InputError("attention_mask marks padding. Give each prompt by itself.")
         ids = torch.as_tensor(input_ids, device="cpu")
-        if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or (pixel_values is not None and len(ids) > 1):
+        if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or (inputs and len(ids) > 1):
             raise InputError("input_ids must be [1, tokens] of integers.")
         logits = []
         for tokens in ids.tolist():
-            prompt = self._prompts.ids(tokens, pixel_values, image_sizes)
+            prompt = self._prompts.ids(tokens, inputs)
             logits.append(self._engine.logits(prompt.tokens, prompt.multimodal_items, prompt.position_ids))
         return torch.stack(logits)
 

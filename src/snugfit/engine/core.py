@@ -52,7 +52,7 @@ class Engine:
         self.max_model_len = cache_size.max_model_len
         num_sliding_pages = runner.sliding_pages_per_seq * cache_size.num_seqs
         self.scheduler = Scheduler(
-            config.scheduler,
+            replace(config.scheduler, max_num_seqs=runner.placement.max_num_seqs),
             pool=PagePool(cache_size.num_pages),
             sliding_pool=PagePool(num_sliding_pages, max_pages_per_seq=runner.sliding_pages_per_seq),
             enable_prefix_caching=config.cache.enable_prefix_caching and not runner.prefix_caching_obstacle,
@@ -67,10 +67,13 @@ class Engine:
             self.proposer = Proposer(config.scheduler, runner.spec.vocab_size, draft)
         self._lock = threading.RLock()
 
-    def warm_up(self) -> None:
-        """Runs a few tokens, so that a misplaced tensor fails now and not at the first request."""
+    def warm_up(self, images: EncodedImages | None = None) -> None:
+        """Runs a few tokens of text or of `images`, so that a misplaced tensor fails now and not at a request."""
         tokens = [0] * _WARM_UP_TOKENS
-        scheduled = ScheduledSequence(tokens, start=0, seq_len=len(tokens), pages=[0], sliding_pages=[0])
+        if images:
+            tokens = tokens[: images.num_tokens]
+            images = replace(images, two_way_masks={}).part(range(len(tokens)))
+        scheduled = ScheduledSequence(tokens, start=0, seq_len=len(tokens), pages=[0], sliding_pages=[0], images=images)
         self.runner.forward([scheduled], [-1])
 
     def encode_images(self, inputs: dict[str, Any]) -> EncodedImages:
@@ -78,6 +81,11 @@ class Engine:
             encoded = self.runner.encode_images(inputs)
             return_freed_memory()
             return encoded
+
+    def count_image_features(self, inputs: dict[str, Any]) -> list[int]:
+        assert self.runner.model.image_encoder
+        with self._lock, torch.inference_mode():
+            return self.runner.model.image_encoder.count_features(inputs)
 
     def fit_to_context(self, sequence: Sequence) -> None:
         """Refuses a prompt that is too long for the context, and lowers `max_tokens` to what is left of it."""

@@ -21,10 +21,13 @@ _ids = itertools.count(1)
 
 @dataclass(frozen=True, eq=False)
 class MultimodalItem:
-    """An image in a prompt. It is encoded when a step reaches it, so a waiting sequence holds no features."""
+    """An image in a prompt, or one of its tiles, or a whole prompt that cannot be taken apart.
+
+    It is encoded when a step reaches it, so a waiting sequence holds no features.
+    """
 
     digest: bytes
-    positions: range  # from its first IMAGE_TOKEN to its last
+    positions: range  # of its IMAGE_TOKENs, and of the special tokens around them
     encode: Callable[[], EncodedImages]  # for the tokens at `positions`
 
 

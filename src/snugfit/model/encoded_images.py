@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from snugfit.architectures.tensors import map_tensors, slice_tokens, tensors_in, token_dim
@@ -14,14 +15,30 @@ class EncodedImages:
     arguments: dict[str, Any]  # of the language model: the embeddings, and such as DeepStack's features
     # For each block in which these tokens see later ones: which of the run's tokens so far each sees.
     two_way_masks: dict[int, Tensor]
+    is_cross_attention: bool = False
 
     def part(self, tokens: range) -> "EncodedImages":
         """A part with two-way masks must reach to the end, as its tokens would otherwise miss some keys."""
+        if self.is_cross_attention:
+            return self._cross_attention_part(tokens)
         if len(tokens) == self.num_tokens:
             return self
         masks = {index: mask[tokens.start :] for index, mask in self.two_way_masks.items()}
         arguments = {name: self._slice(value, tokens) for name, value in self.arguments.items()}
         return EncodedImages(len(tokens), arguments, masks)
+
+    def _cross_attention_part(self, tokens: range) -> "EncodedImages":
+        """Tokens after the prompt see the images that its last token sees. The first step caches their states."""
+        arguments = {}
+        for name, value in self.arguments.items():
+            if name == "input_ids":
+                continue
+            if value.shape[:3] == (1, 1, self.num_tokens):  # a mask
+                rows = torch.arange(tokens.start, tokens.stop, device=value.device).clamp(max=self.num_tokens - 1)
+                arguments[name] = value[:, :, rows]
+            elif tokens.start == 0:
+                arguments[name] = value
+        return EncodedImages(len(tokens), arguments, {}, is_cross_attention=True)
 
     def _slice(self, value: Any, tokens: range) -> Any:
         """A tensor has a row for each token, or one for each token that a boolean argument marks as an image's."""

@@ -1,160 +1,230 @@
-"""Preprocesses and encodes images into the features that take the place of tokens in a prompt."""
+"""Runs a model's own processor: for the tokens of a prompt with images, and for the tensors of those images."""
 
-import math
-from collections.abc import Callable, Mapping
+import copy
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from PIL import Image
 from torch import Tensor
 
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.checkpoint.jsonfile import read_json
+from snugfit.architectures.processors import build_processor
+from snugfit.architectures.tensors import tensors_in
 from snugfit.checkpoint.llava import IMAGE_MARK
-from snugfit.model.images import ImageSource, open_image
+from snugfit.model.image_inputs import (
+    Inputs,
+    image_token_id,
+    position_ids_of,
+    require_vision,
+    token_inputs,
+    with_image_tokens,
+)
+from snugfit.model.image_spans import PromptLayout, find_parts, find_run, split_image
 from snugfit.model.vision import IMAGE_TOKEN
-from snugfit.utils.errors import InputError
+from snugfit.utils.errors import ContextError, InputError
 
-# Models whose prompt names each tile of an image, and their image processors.
-_TILED = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
+Size = tuple[int, int]
 
-
-def image_processor(meta_model: MetaModel) -> Any:
-    checkpoint = meta_model.checkpoint
-    config = meta_model.model.config
-    folder = checkpoint.vision_encoder_folder or checkpoint.folder
-    settings = image_settings(folder)
-    if not settings:
-        raise InputError(f"{folder} has no preprocessor_config.json, which says how to prepare an image.")
-    settings = {key: value for key, value in settings.items() if not key.endswith(("_type", "_class"))}
-    if config.model_type in _TILED:
-        return getattr(transformers, _TILED[config.model_type])(**settings)
-    if config.model_type == "llava_next":
-        settings["image_grid_pinpoints"] = config.image_grid_pinpoints
-        return transformers.LlavaNextImageProcessorPil(**settings)
-    if checkpoint.vision_encoder_folder:
-        settings["do_pad"] = checkpoint.stored_config.get("image_aspect_ratio") == "pad"
-    return transformers.LlavaImageProcessorPil(**settings)
+SAMPLE_SIZES = ((448, 112), (120, 360))  # narrow images have few tiles
+_MAX_KEPT_SIZES = 256
+_MAX_SMALL_ELEMENTS = 256
 
 
-def image_settings(folder: Path) -> dict[str, Any] | None:
-    """Returns the image processor's config, from either of the two files that may hold it."""
-    preprocessor_file = folder / "preprocessor_config.json"
-    if preprocessor_file.is_file():
-        return read_json(preprocessor_file)
-    processor_file = folder / "processor_config.json"
-    if processor_file.is_file():
-        return read_json(processor_file).get("image_processor")
-    return None
+@dataclass(frozen=True)
+class _Expansion:
+    """What the processor makes of any image of one size."""
+
+    text: str  # that takes the place of its mark. It is empty if the processor does not tell.
+    small_inputs: Inputs  # such as its grid of patches
+    parts: list[list[int]]  # the ids of each part that is encoded alone
+
+    @property
+    def ids(self) -> list[int]:
+        return [token for part in self.parts for token in part]
 
 
 class ImageProcessor:
-    def __init__(self, meta_model: MetaModel) -> None:
+    """A prompt is laid out from its images' sizes, so that no image need be decoded before a step reaches it."""
+
+    def __init__(self, meta_model: MetaModel, tokenizer: Any) -> None:
+        self.vision = require_vision(meta_model)
         self.meta_model = meta_model
-        self.processor = image_processor(meta_model)
-        self.is_tiled = meta_model.model.config.model_type in _TILED
+        self.processor = build_processor(meta_model.checkpoint, meta_model.model, tokenizer)
+        self.mark = str(getattr(self.processor, "image_token", None) or "")
+        if not self.mark:
+            raise InputError("snugfit runs this model on text only: its prompts have no token for an image.")
+        self.token_id = image_token_id(meta_model)
+        self._special_ids = set(self.processor.tokenizer.get_added_vocab().values())
+        self._expansions: dict[Size, _Expansion] = {}
+        self._lock = threading.RLock()  # the memory plan counts one image in the processor
 
-    def prepare(self, image: ImageSource) -> Mapping[str, Any]:
-        return self.processor([open_image(image)], return_tensors="pt")
+    def marked(self, text: str, num_images: int) -> str:
+        """Returns the text with the model's own mark for each image. It may have IMAGE_MARK instead."""
+        mark = self.mark if self.mark in text else IMAGE_MARK
+        if text.count(mark) != num_images:
+            raise InputError(f"The prompt marks {text.count(mark)} places with {mark}, for {num_images} images.")
+        return text.replace(mark, self.mark)
 
-    def model_inputs(self, tokens: list[int], images: list[Any]) -> dict[str, Any]:
-        image_token_id = self.meta_model.model.config.image_token_id
-        ids = torch.tensor([[image_token_id if token == IMAGE_TOKEN else token for token in tokens]], device="cpu")
-        return {**self.processor(images, return_tensors="pt"), "input_ids": ids}
+    def require_room(self, sizes: list[Size], max_tokens: int) -> None:
+        """Stops at the first image that passes the context, however many follow."""
+        num_tokens = 0
+        for count, size in enumerate(sizes, start=1):
+            num_tokens += len(self._expansion(size).ids)
+            if num_tokens > max_tokens:
+                raise ContextError(
+                    f"The prompt has {num_tokens:,} tokens in {count} of its {len(sizes)} images, "
+                    f"and the context holds {max_tokens:,} in all."
+                )
 
-    def position_ids(self, tokens: list[int], sizes: list[tuple[int, int]]) -> list[list[int]] | None:
-        return None
+    def layout(self, text: str, sizes: list[Size]) -> PromptLayout:
+        if self._takes_images_apart:
+            return self._layout(text, self._compose(text, sizes), sizes)
+        return self._layout(text, self._process(text, [_blank(size) for size in sizes]), sizes=None)
 
-    def layout(self, size: tuple[int, int], encode: Callable[[str], list[int]]) -> list[int]:
-        """Returns the tokens of an image of this width and height, with an IMAGE_TOKEN for each feature."""
-        width, height = size
-        if not self.is_tiled:
-            return [IMAGE_TOKEN] * self._count_features(width, height)
-        image_token_id = self.meta_model.model.config.image_token_id
-        tokens = encode(self._tiled_text(width, height))
-        return [IMAGE_TOKEN if token == image_token_id else token for token in tokens]
+    def layout_between(self, pieces: list[list[int]], text: str, sizes: list[Size]) -> PromptLayout:
+        """`pieces` are the tokens before, between and after the images."""
+        ids = list(pieces[0])
+        for size, piece in zip(sizes, pieces[1:], strict=True):
+            ids += self._expansion(size).ids + piece
+        return self._layout(text, {"input_ids": torch.tensor([ids], device="cpu")}, sizes)
 
-    def _count_features(self, width: int, height: int) -> int:
-        """Runs the vision encoder on the meta device, which gives the count at no cost."""
+    def image_parts(self, image: Image.Image) -> list[Inputs]:
+        """The model's inputs for each part of an image, as `layout` places them."""
+        return self._process_alone(image)[1]
+
+    def prompt_inputs(self, text: str, images: list[Image.Image], tokens: list[int]) -> Inputs:
+        """The model's inputs for a whole prompt. `tokens` are those of its layout, and may have been cut short."""
+        inputs = self._process(text, images)
+        inputs |= {name: tensor[:, : len(tokens)] for name, tensor in token_inputs(inputs).items()}
+        ids = [token if token >= 0 else self.token_id for token in tokens]
+        return inputs | {"input_ids": torch.tensor([ids], device="cpu")}
+
+    def _layout(self, text: str, inputs: Inputs, sizes: list[Size] | None) -> PromptLayout:
+        parts = None
+        if sizes:
+            parts = find_parts(inputs, [self._expansion(size).parts for size in sizes], self.token_id)
+        tokens = with_image_tokens(inputs["input_ids"][0].tolist(), self.token_id)
+        if IMAGE_TOKEN not in tokens:
+            raise InputError(f"The model's processor does not give token {self.token_id}, which marks its images.")
+        return PromptLayout(text, tokens, position_ids_of(self.meta_model.model, inputs), parts)
+
+    @cached_property
+    def _takes_images_apart(self) -> bool:
+        """Whether a sample prompt, composed from what each of its images gives alone, is what the processor gives."""
+        sizes = list(SAMPLE_SIZES)
+        if not self._expansion(sizes[0]).text:
+            return False
+        text = f"See {self.mark} and\n{self.mark}."
         model = self.meta_model.model
-        side = model.config.vision_config.image_size
-        shape = [1, 3, side, side]
-        image_sizes = None
-        if model.config.model_type == "llava_next":
-            max_area = max(math.prod(grid) for grid in model.config.image_grid_pinpoints)
-            shape = [1, 1 + max_area // side**2, 3, side, side]
-            image_sizes = torch.tensor([[height, width]], device="cpu")
-        pixel_values = torch.empty(shape, dtype=self.meta_model.dtype, device="meta")
-        return len(image_features(model, pixel_values, image_sizes)[0])
+        try:
+            whole = self._process(text, [_blank(size) for size in sizes])
+            composed = self._compose(text, sizes)
+            same_positions = position_ids_of(model, composed) == position_ids_of(model, whole)
+        except InputError:
+            return False
+        same_tokens = all(name in composed and composed[name].equal(t) for name, t in token_inputs(whole).items())
+        return same_tokens and same_positions
 
-    def _tiled_text(self, width: int, height: int) -> str:
-        """Returns Idefics's text for an image: its tiles row by row, and then the thumbnail."""
-        _, rows, columns = self.processor.get_number_of_image_patches(height, width, {})
-        separator = "<fake_token_around_image>"
-        tile = IMAGE_MARK * self.meta_model.model.base_model.image_seq_len
-        text = ""
-        for row in range(rows):
-            for column in range(columns):
-                text += f"{separator}<row_{row + 1}_col_{column + 1}>{tile}"
-            text += "\n"
-        if rows:
-            text += "\n"
-        return text + f"{separator}<global-img>{tile}{separator}"
+    def _compose(self, text: str, sizes: list[Size]) -> Inputs:
+        """The processor does all its work on the text, and is given each image's expansion in place of its pixels."""
+        expansions = [self._expansion(size) for size in sizes]
+        small_inputs = _concatenate([expansion.small_inputs for expansion in expansions])
 
+        def process_images(*_: Any, **__: Any) -> tuple[Inputs, list[str]]:
+            return small_inputs, [expansion.text for expansion in expansions]
 
-def image_features(model: Any, pixel_values: Tensor, image_sizes: Tensor | None) -> list[Tensor]:
-    """Returns [features, hidden size] for each image, or for each tile where the prompt names the tiles."""
+        return self._process(text, [_blank((1, 1))] * len(sizes), process_images)
 
-    def encode(*inputs: Tensor) -> list[Tensor]:
-        return list(model.base_model.get_image_features(*inputs, return_dict=True).pooler_output)
+    def _expansion(self, size: Size) -> _Expansion:
+        with self._lock:
+            if size not in self._expansions:
+                if len(self._expansions) == _MAX_KEPT_SIZES:
+                    del self._expansions[next(iter(self._expansions))]
+                self._expansions[size] = self._process_alone(_blank(size))[0]
+            return self._expansions[size]
 
-    if model.config.model_type in _TILED:  # one at a time: seventeen tiles' activations would not be small
-        tiles = pixel_values.flatten(0, 1)
-        return [encode(tile[None, None])[0].flatten(0, -2) for tile in tiles if tile.any()]
-    if model.config.model_type != "llava_next":
-        return encode(pixel_values)
-    if image_sizes is None:
-        raise InputError("LLaVA-NeXT needs image_sizes with pixel_values.")
-    return encode(pixel_values, image_sizes)
+    def _process_alone(self, image: Image.Image) -> tuple[_Expansion, list[Inputs]]:
+        texts: list[str] = []
+        small_inputs: Inputs = {}
 
+        def process_images(*args: Any, **kwargs: Any) -> tuple[Inputs, list[str]]:
+            image_inputs, replacements = self.processor._process_images(*args, **kwargs)
+            texts.extend(replacements)
+            small_inputs.update({name: value for name, value in image_inputs.items() if _is_small(value)})
+            return image_inputs, replacements
 
-def place_features(tokens: list[int], mark: int, features: list[Tensor]) -> tuple[list[int], Tensor]:
-    """Returns the tokens with an IMAGE_TOKEN for each feature, and all the features in one tensor.
+        inputs = self._process(self.mark, [image], process_images)
+        ids = inputs["input_ids"][0].tolist()
+        text = "".join(texts)
+        run = find_run(ids, self._special_run(text))
+        if run is None or self.vision.is_prefix_lm or self.vision.has_cross_attention:
+            return _Expansion("", {}, [ids]), [inputs]
+        parts = split_image(inputs, run, self.token_id, may_split=not self.vision.is_two_way)
+        return _Expansion(text, small_inputs, [part["input_ids"][0].tolist() for part in parts]), parts
 
-    `tokens` has a `mark` for each image, or already one for each feature.
-    """
-    marks = (mark, IMAGE_TOKEN)
-    num_marks = sum(1 for token in tokens if token in marks)
-    feature_counts = [len(image) for image in features]
-    if num_marks == len(features):
-        tokens_per_mark = iter(feature_counts)
-    elif num_marks == sum(feature_counts):
-        tokens_per_mark = iter([1] * num_marks)
-    else:
-        raise InputError(f"The prompt marks {num_marks} places for images, and there are {len(features)} images.")
-    placed = []
-    for token in tokens:
-        if token in marks:
-            placed += [IMAGE_TOKEN] * next(tokens_per_mark)
-        else:
-            placed.append(token)
-    return placed, torch.cat(features)
+    def _special_run(self, text: str) -> list[int]:
+        """The ids from the first special token to the last. Text outside them may merge with what is around it."""
+        ids = self.processor.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        special = [position for position, token in enumerate(ids) if token in self._special_ids]
+        return self._model_ids(ids[special[0] : special[-1] + 1]) if special else []
+
+    def _model_ids(self, ids: list[int]) -> list[int]:
+        """The original LLaVA's tokenizer was given its image token here, and the config may number it otherwise."""
+        if not self.meta_model.checkpoint.vision_encoder_folder:
+            return ids
+        return [self.token_id if token == self.processor.image_token_id else token for token in ids]
+
+    def _process(
+        self, text: str, images: list[Image.Image], process_images: Callable[..., Any] | None = None
+    ) -> Inputs:
+        processor = copy.copy(self.processor)
+        if process_images:
+            processor._process_images = process_images
+        options = {"return_tensors": "pt", "padding": False}
+        bos_token = processor.tokenizer.bos_token
+        if bos_token and text.startswith(bos_token):
+            options["add_special_tokens"] = False
+        try:
+            with self._lock, torch.device("cpu"):
+                inputs = dict(processor(text=[text], images=[images], **options))
+        except Exception as error:  # its code may raise anything
+            raise InputError(f"The model's processor refused the prompt: {error!s:.300}") from error
+        inputs.pop("attention_mask", None)
+        inputs.pop("labels", None)
+        inputs["input_ids"] = torch.tensor([self._model_ids(inputs["input_ids"][0].tolist())], device="cpu")
+        return inputs
 
 
 def save_processor(meta_model: MetaModel, tokenizer: Any, folder: Path) -> None:
     """Writes the processor files that transformers and vLLM need, which the original LLaVA layout lacks."""
-    config = meta_model.model.config
-    is_next = config.model_type == "llava_next"
-    processor_class = transformers.LlavaNextProcessor if is_next else transformers.LlavaProcessor
-    preprocessor = image_processor(meta_model)
-    processor = processor_class(
-        image_processor=preprocessor,
-        tokenizer=tokenizer,
-        chat_template=tokenizer.chat_template,
-        patch_size=config.vision_config.patch_size,
-        vision_feature_select_strategy=config.vision_feature_select_strategy,
-        num_additional_image_tokens=1,  # CLIP's class token
-    )
+    processor = build_processor(meta_model.checkpoint, meta_model.model, tokenizer)
     processor.save_pretrained(folder)
-    preprocessor.save_pretrained(folder)
+    processor.image_processor.save_pretrained(folder)
+
+
+def _blank(size: Size) -> Image.Image:
+    return Image.new("RGB", size, "white")
+
+
+def _is_small(value: Any) -> bool:
+    tensors = list(tensors_in(value))
+    return sum(tensor.numel() for tensor in tensors) <= _MAX_SMALL_ELEMENTS
+
+
+def _concatenate(each_image: list[Inputs]) -> Inputs:
+    """Joins what has an entry for each image, and leaves out the rest."""
+    joined: Inputs = {}
+    for name in each_image[0]:
+        values = [inputs.get(name) for inputs in each_image]
+        if all(isinstance(value, list) for value in values):
+            joined[name] = [item for inputs in each_image for item in inputs[name]]
+        elif all(isinstance(value, Tensor) for value in values):
+            with suppress(RuntimeError):
+                joined[name] = torch.cat([inputs[name] for inputs in each_image])
+    return joined

@@ -64,7 +64,8 @@ class Loader(ABC):
         model.set_submodule(meta_model.head_name, head)
         for name, look_up in loaded.items():
             self._set_table(model.get_submodule(name), name, look_up)
-        self._fill(model, prefix="", include=lambda name: vision or not spec.is_vision(name))
+        is_left_out = spec.is_audio if vision else spec.is_vision
+        self._fill(model, prefix="", include=lambda name: not is_left_out(name))
         # A model takes its device from its first parameter, which may be in a vision encoder that was not loaded.
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):
             if parameter.is_meta:
@@ -87,7 +88,7 @@ class Loader(ABC):
     def lazy_table(self, module: str) -> LookUp:
         """A look-up that reads from the checkpoint each time."""
         entry = self._entry(module)
-        if entry.scheme or not entry.is_contiguous:
+        if not entry.has_float_rows:
             return lambda ids: look_up_rows(self._read(entry), ids.to(self.device))
         return partial(look_up_on_disk, self.meta_model.checkpoint, entry)
 
@@ -125,7 +126,7 @@ class Loader(ABC):
         stored = {}
         for part in ACTIVATION_PARTS:
             if entry.has(part):
-                stored[part] = read_tensor(self.meta_model.checkpoint, f"{entry.stem}.{part}").float().to(self.device)
+                stored[part] = read_tensor(self.meta_model.checkpoint, f"{entry.stored_stem}.{part}").float().to(self.device)
         return replace(ActivationQuantizer.from_config(arguments), stored=stored)
 
     def _fill(self, root: nn.Module, prefix: str, include: Callable[[str], bool] = lambda name: True) -> None:
@@ -140,7 +141,7 @@ class Loader(ABC):
             if "weight" in module._parameters and prefix + name in self.meta_model.tables:
                 self._set_table(module, prefix + name, self._table(prefix + name))
         for name, parameter in list(root.named_parameters(remove_duplicate=False)):
-            if include(name) and parameter.is_meta:
+            if include(name) and prefix + name in self.meta_model.entries:
                 values = self._stored_values(prefix + name, parameter)
                 _set_tensor(root, name, nn.Parameter(values, requires_grad=False))
         for name, buffer in list(root.named_buffers(remove_duplicate=False)):
@@ -206,7 +207,7 @@ class LazyLoader(Loader):
     def _head(self) -> nn.Module:
         name = self.meta_model.head_name
         entry = self._entry(name)
-        if entry.scheme or not entry.is_contiguous or self.device.type != "cpu":  # a GPU would wait on the disk
+        if not entry.has_float_rows or self.device.type != "cpu":  # a GPU would wait on the disk
             return self._linear(name)
         return StoredHead(self.meta_model.checkpoint, entry, self._tensor(f"{name}.bias"), self.device)
 

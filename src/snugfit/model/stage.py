@@ -14,6 +14,7 @@ from snugfit.model.blocks import PlacedBlock, advance_cache
 from snugfit.model.devices import to_device
 from snugfit.model.forward_context import ScheduledSequence
 from snugfit.model.handover import Handover, hidden_states_of, skip_block
+from snugfit.model.image_inputs import image_token_id
 from snugfit.model.placed import PlacedModel
 from snugfit.model.rotary import switch_rope_per_sequence
 from snugfit.model.vision import language_model_of
@@ -43,6 +44,9 @@ class Stage:
                 switch_rope_per_sequence(root, lambda: [(len(s.tokens), s.seq_len) for s in self.context.batch])
         if self.spec.vision_modules:
             language_model_of(self.model, meta_model).register_forward_pre_hook(self._add_images, with_kwargs=True)
+        # An image's tokens are negative in a batch. Their embeddings are replaced later, except with cross-attention.
+        has_cross_attention = self.spec.vision and self.spec.vision.has_cross_attention
+        self._image_id = image_token_id(meta_model) if has_cross_attention else 0
 
         self.hidden_states: list[Tensor] = []  # the inputs of the output layer, from each pass of a step
         self._rows: list[int] | None = None
@@ -64,8 +68,7 @@ class Stage:
         self._run_deferred = run_blocks
         self._handover = Handover()
         device = self.home.device
-        # An image's tokens are negative here. Their embeddings are replaced later.
-        tokens = [max(token, 0) for scheduled in batch for token in scheduled.tokens] or [0]
+        tokens = [token if token >= 0 else self._image_id for scheduled in batch for token in scheduled.tokens] or [0]
         inputs: dict[str, Any] = {"input_ids": torch.tensor([tokens], device=device)}
         if not batch:
             return self.model(**inputs, use_cache=False).logits[0]
@@ -73,7 +76,7 @@ class Stage:
             return self.model(**inputs, position_ids=_position_ids(batch, device), use_cache=False).logits[0]
 
         (scheduled,) = batch
-        if scheduled.position_ids:
+        if scheduled.position_ids or self.spec.needs_position_ids:
             inputs["position_ids"] = _position_ids(batch, device)
         cache = self.context.caches[scheduled.id] if scheduled.start else new_cache(self.model)
         output = self.model(**inputs, cache=cache, use_cache=True)
@@ -104,7 +107,8 @@ class Stage:
         if not images:
             return None
         arguments = to_device(images.arguments, self.home.device, self.home.dtype)
-        arguments["inputs_embeds"] = arguments["inputs_embeds"].clone()  # a fused block changes its input
+        if "inputs_embeds" in arguments:
+            arguments["inputs_embeds"] = arguments["inputs_embeds"].clone()  # a fused block changes its input
         return args, kwargs | arguments
 
     def _run_head(self, hidden: Tensor) -> Tensor:

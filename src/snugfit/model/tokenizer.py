@@ -15,11 +15,12 @@ from snugfit.data.images import images_in, without_images
 from snugfit.data.lengths import MAX_WHOLE
 from snugfit.data.windows import MultimodalWindow
 from snugfit.model.conversations import conversation_name, conversation_template
-from snugfit.model.image_processor import ImageProcessor
-from snugfit.model.images import ImageSource, open_image
+from snugfit.model.image_inputs import require_vision
+from snugfit.model.image_processor import ImageProcessor, Size
+from snugfit.model.image_spans import PromptLayout
+from snugfit.model.images import open_image
 from snugfit.model.tokenizer_files import load_tokenizer
 from snugfit.model.tools import Tools, ToolSupport
-from snugfit.model.vision import IMAGE_TOKEN
 from snugfit.utils.errors import ContextError, InputError
 
 log = logging.getLogger(__name__)
@@ -92,24 +93,24 @@ class Tokenizer:
                 return True
         return False
 
-    def encode_marked(self, text: str, images: int) -> list[int]:
-        """Encodes a text that has an IMAGE_MARK for each of its images. Each mark becomes one IMAGE_TOKEN."""
-        if not images:
-            return self.encode(text)
-        num_marks = text.count(IMAGE_MARK)
-        if num_marks != images:
-            raise InputError(f"The prompt marks {num_marks} places with {IMAGE_MARK}, for {images} images.")
-        mark_id = self.backend.get_added_vocab().get(IMAGE_MARK)
-        if mark_id is not None and mark_id < self.vocabulary_size:
-            return [IMAGE_TOKEN if token == mark_id else token for token in self.encode(text)]
+    @cached_property
+    def image_processor(self) -> ImageProcessor:
+        return ImageProcessor(self._meta_model, self.backend)
 
-        # The model has no token for the mark, so the texts between the marks are encoded separately.
-        first, *others = text.split(IMAGE_MARK)
-        ids = self.encode(first)
-        for piece in others:
-            ids.append(IMAGE_TOKEN)
-            ids += self.encode(piece)[len(self.start) :]
-        return ids
+    def layout(self, text: str, sizes: list[Size]) -> PromptLayout:
+        """Encodes a text that has a mark for each of its images, whose widths and heights are `sizes`."""
+        processor = self.image_processor
+        text = processor.marked(text.encode(errors="replace").decode(), len(sizes))
+        self.encode_piece(text.replace(processor.mark, ""))  # refuses a huge text, and tokens that the model lacks
+        if self.max_tokens:
+            processor.require_room(sizes, self.max_tokens)
+        if processor.processor.tokenizer is self.backend:
+            return processor.layout(text, sizes)
+
+        # The original LLaVA has no token for the mark, and encodes the texts between the marks separately.
+        first, *others = text.split(processor.mark)
+        pieces = [self.encode(first), *(self.encode(piece)[len(self.start) :] for piece in others)]
+        return processor.layout_between(pieces, text, sizes)
 
     def add_image_token(self) -> int:
         self.backend.add_tokens([IMAGE_MARK], special_tokens=True)
@@ -121,43 +122,49 @@ class Tokenizer:
             return self.encode(record)
         tools = record.tools if isinstance(record, ToolChat) else []
         images = images_in(record)
-        if images and not self.takes_parts:
-            self.note_once("images", f"{self.folder} is run on text only, so the data's images are left out.")
+        if images and not self._takes_images():
             record = without_images(record)
             images = []
         try:
             text = self._render_record(record, tools)
-            if len(text) > _MAX_RENDERED:
-                text = text[:_MAX_RENDERED]
-                images = images[: text.count(IMAGE_MARK)]
-            tokens = self.encode_marked(text, len(images))
+            if not images:
+                return self.encode(text[:_MAX_RENDERED])
+            text = self.image_processor.marked(text, len(images))[:_MAX_RENDERED]
         except InputError as error:
             self.note_once("refused", f"{error} Such chats are skipped.")
             return []
-        return self._expand_images(tokens, images) if images else tokens
+        images = images[: text.count(self.image_processor.mark)]
+        return self._window(text, images) if images else self.encode(text)
 
-    def _expand_images(self, tokens: list[int], images: list[str | bytes]) -> list[int]:
-        """Replaces each IMAGE_TOKEN by the tokens of its image. Returns none if the images do not fit the context."""
-        window = MultimodalWindow()
-        remaining_images = iter(images)
-        for token in tokens:
-            if token == IMAGE_TOKEN:
-                window.extend(self._image_tokens(next(remaining_images)))
-            else:
-                window.append(token)
+    def _takes_images(self) -> bool:
+        try:
+            require_vision(self._meta_model)
+        except InputError as error:
+            self.note_once("images", f"{error} The data's images are left out.")
+            return False
+        return bool(self.image_processor)  # a processor that cannot be built is an error, and no reason to skip a chat
+
+    def _window(self, text: str, images: list[str | bytes]) -> list[int]:
+        """Returns no tokens if the images do not fit the context."""
+        # They are decoded now, so that a damaged image is found, and its memory known, before the run starts.
+        sizes = [open_image(image).size for image in images]
+        max_model_len = self._meta_model.max_model_len
+        try:
+            self.image_processor.require_room(sizes, max_model_len)
+            layout = self.layout(text, sizes)
+        except InputError as error:
+            self.note_once("refused", f"{error} Such chats are skipped.")
+            return []
+        window = MultimodalWindow(layout.tokens[:max_model_len])
         window.images = images
-        window.last_feature = len(window) - 1 - window[::-1].index(IMAGE_TOKEN)
-        if window.last_feature >= self._meta_model.max_model_len:
+        window.text = layout.text
+        window.position_ids = layout.position_ids
+        window.parts = layout.parts
+        window.last_feature = layout.images_end - 1
+        if layout.images_end > max_model_len:
             self.note_once("long", "Samples whose images alone pass the model's context are skipped.")
             return []
-        del window[self._meta_model.max_model_len :]
         return window
-
-    def _image_tokens(self, source: ImageSource) -> list[int]:
-        image = open_image(source)
-        # It is preprocessed now, so that a damaged image is found, and its memory known, before the run starts.
-        self._image_encoder.prepare(image)
-        return self._image_encoder.layout(image.size, self.encode_piece)
 
     def _render_record(self, chat: list[Message], tools: Tools) -> str:
         if tools or any("tool_calls" in turn for turn in chat):
@@ -175,10 +182,6 @@ class Tokenizer:
                 return ""
 
         return ToolSupport.of(render_or_empty)
-
-    @cached_property
-    def _image_encoder(self) -> ImageProcessor:
-        return ImageProcessor(self._meta_model)
 
     def open_user_turn(self) -> list[int]:
         """Returns the tokens that come before a user's first word."""
@@ -242,4 +245,5 @@ def _with_content_as_text(message: Message) -> Message:
     content = message.get("content")
     if not isinstance(content, list):
         return message
-    return message | {"content": "\n".join(part.get("text", IMAGE_MARK) for part in content)}
+    text = "\n".join(part.get("text", IMAGE_MARK) for part in content)
+    return message | {"content": text.replace(f"{IMAGE_MARK}\n", IMAGE_MARK)}

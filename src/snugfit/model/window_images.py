@@ -1,6 +1,5 @@
 """The images in the windows of a layerwise run. Each window's are encoded once, and kept for every block."""
 
-from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +12,7 @@ from snugfit.model.encoded_images import EncodedImages
 from snugfit.model.image_processor import ImageProcessor
 from snugfit.model.images import open_image
 from snugfit.model.loader import LazyLoader
+from snugfit.model.tokenizer import Tokenizer
 from snugfit.model.vision import ImageEncoder
 
 
@@ -30,6 +30,7 @@ class WindowImages:
         self.loader = loader
         self.store = store
         self._encoder: ImageEncoder | None = None
+        self._processor: ImageProcessor | None = None
         self._only_embeddings: dict[int, bool] = {}  # for each window in the store
 
     def arguments(self, window: Window, row: int) -> dict[str, Any]:
@@ -53,20 +54,18 @@ class WindowImages:
 
     def release_encoder(self) -> None:
         self._encoder = None
-
-    @cached_property
-    def _processor(self) -> ImageProcessor:
-        return ImageProcessor(self.loader.meta_model)
+        self._processor = None
 
     def _encoded(self, window: MultimodalWindow, row: int) -> EncodedImages:
         if row in self._only_embeddings:
             return EncodedImages(**from_bytes(self.store[row]))
         self._encoder = self._encoder or ImageEncoder(self.loader)
+        self._processor = self._processor or Tokenizer(self.loader.meta_model).image_processor
         images = [open_image(image) for image in window.images]
-        encoded = self._encoder.encode(self._processor.model_inputs(window, images))
-        position_ids = self._processor.position_ids(window, [image.size for image in images])
-        if position_ids:
-            encoded.arguments["position_ids"] = torch.tensor(position_ids, device="cpu")[:, None]
+        encoded = self._encoder.encode(self._processor.prompt_inputs(window.text, images, window))
+        if window.position_ids:
+            position_ids = torch.tensor(window.position_ids, device="cpu")
+            encoded.arguments["position_ids"] = position_ids[:, None, : len(window)]
         self.store[row] = to_bytes(vars(encoded))
         has_more = encoded.arguments.keys() - {"input_ids", "inputs_embeds"}
         self._only_embeddings[row] = not (has_more or encoded.two_way_masks)

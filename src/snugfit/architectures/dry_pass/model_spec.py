@@ -20,9 +20,10 @@ from snugfit.architectures.dry_pass.plain_block import plain_block_of
 from snugfit.architectures.dry_pass.stand_ins import StandInWeights
 from snugfit.architectures.dry_pass.tensor_parallel import tp_styles, with_sharded_heads
 from snugfit.architectures.dry_pass.trace import Call, Trace
-from snugfit.architectures.dry_pass.vision import vision_spec
+from snugfit.architectures.dry_pass.vision import is_audio_module, vision_spec
 from snugfit.architectures.experts import experts_class, has_plain_gate
 from snugfit.architectures.mixers import new_cache
+from snugfit.architectures.processors import image_settings
 from snugfit.architectures.spec import BlockSpec, CacheSpec, ModelSpec, MoESpec
 from snugfit.architectures.stubs import first_output
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
@@ -37,17 +38,18 @@ _specs: dict[str, ModelSpec] = {}  # by config: a checkpoint and its source shar
 def model_spec(checkpoint: Checkpoint, trust_remote_code: bool = False) -> ModelSpec:
     """Needs only config.json, and for a model that takes images the processor's files."""
     config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
-    key = json.dumps(config)
+    key = json.dumps([config, image_settings(checkpoint)])
     if key in _specs and not trust_remote_code:
         return _specs[key]
 
-    with _quietly_on_cpu():
+    with quietly_on_cpu():
         model = build_model(checkpoint, torch.float32, trust_remote_code)
         weights = StandInWeights(model)
         with weights:
-            spec = _DryPass(model, checkpoint, weights).run()
-            if spec.vision_modules:
-                return replace(spec, vision=vision_spec(model, spec, checkpoint))
+            dry_pass = _DryPass(model, checkpoint, weights)
+            spec = dry_pass.run()
+            if spec.vision_modules != spec.audio_modules:
+                spec = replace(spec, vision=vision_spec(model, spec, checkpoint, dry_pass.blocks_name, dry_pass.ids))
     if not trust_remote_code and len(_specs) < _MAX_KEPT_SPECS:
         _specs[key] = spec
     return spec
@@ -59,7 +61,7 @@ def require_runnable(spec: ModelSpec, checkpoint: Checkpoint) -> None:
 
 
 @contextmanager
-def _quietly_on_cpu() -> Iterator[None]:
+def quietly_on_cpu() -> Iterator[None]:
     """What transformers says of these runs, such as that a GPU kernel is missing, does not concern the user."""
     with ExitStack() as exit_stack:
         exit_stack.enter_context(torch.inference_mode())
@@ -77,7 +79,7 @@ class _DryPass:
         self.model = model
         self.weights = weights
         self.config = model.config.get_text_config()
-        _refuse_encoder(self.config, checkpoint)
+        _refuse_encoder(model, checkpoint)
         self.blocks_name = find_main_modules(model, checkpoint).blocks
         self.blocks = model.get_submodule(self.blocks_name)
         self.ids = _ordinary_ids(model.config)
@@ -99,11 +101,18 @@ class _DryPass:
             reason = _reason(error, "it fails with its cache")
             return replace(spec, refusal=reason, general_reason=reason)
         blocks = [replace(block, cache=cache) for block, cache in zip(spec.blocks, trial.blocks, strict=True)]
-        spec = replace(spec, blocks=tuple(blocks), takes_chunks=trial.takes_chunks)
+        spec = replace(
+            spec, blocks=tuple(blocks), takes_chunks=trial.takes_chunks, needs_position_ids=trial.needs_position_ids
+        )
         try:
             return self._packed(spec)
         except Exception as error:
-            return replace(spec, general_reason=_reason(error, "it fails without its masks or its cache"))
+            spec = replace(spec, general_reason=_reason(error, "it fails without its masks or its cache"))
+        if not spec.is_sequential:
+            return replace(spec, pipeline_obstacle="it runs its blocks more than once")
+        if not trial.has_block_layers:
+            return replace(spec, pipeline_obstacle="its cache cannot be divided by block")
+        return spec
 
     def _structure(self) -> ModelSpec:
         block_calls = self.trace.block_calls()
@@ -120,6 +129,7 @@ class _DryPass:
         layer_configs = self.config.per_layer_config if hasattr(self.config, "num_hidden_layers") else [self.config]
         num_heads = max(_head_count(config, "num_attention_heads") for config in layer_configs)
         num_kv_heads = max(_head_count(config, "num_key_value_heads") for config in layer_configs)
+        vision_modules = self._vision_modules()
         return ModelSpec(
             blocks=tuple(blocks),
             hidden_size=max(call.input.numel() for call in calls) // _NUM_TOKENS,
@@ -132,10 +142,13 @@ class _DryPass:
             refusal=None,
             general_reason=None,
             takes_chunks=True,
+            needs_position_ids=False,
+            pipeline_obstacle=None,
             is_sequential=data_flow.is_sequential([index for index, _ in block_calls]),
             is_chained=False,
             hands_on=data_flow.hands_on(calls),
-            vision_modules=self._vision_modules(),
+            vision_modules=vision_modules,
+            audio_modules=tuple(name for name in vision_modules if is_audio_module(self.model, name)),
             vision=None,
         )
 
@@ -214,11 +227,13 @@ class _DryPass:
         return tuple(names)
 
 
-def _refuse_encoder(config: Any, checkpoint: Checkpoint) -> None:
+def _refuse_encoder(model: Any, checkpoint: Checkpoint) -> None:
+    config = model.config.get_text_config()
     path = checkpoint.folder / CONFIG
     if getattr(config, "is_causal", None) is False:
         raise InputError(f"{path} sets is_causal to false, which makes the model an encoder.")
-    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+    # With images, this key may only mean that a prompt's tokens see each other.
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all") and not takes_images(model):
         raise InputError(f"{path} sets use_bidirectional_attention, which makes the model an encoder.")
 
 

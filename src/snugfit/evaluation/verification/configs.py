@@ -4,14 +4,16 @@ import json
 import re
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from snugfit.architectures.meta_model import MetaModel
+from snugfit.architectures.processors import build_image_processor, image_settings
 from snugfit.checkpoint.localpaths import without_local_paths
 from snugfit.checkpoint.reader import CONFIG
 from snugfit.evaluation.verification.findings import Findings
 from snugfit.model.generation_config import GENERATION_CONFIG, generation_config
-from snugfit.model.image_processor import image_processor, image_settings
+from snugfit.utils.errors import InputError
 
 # These change no answer, or are judged with the tensors or the tokenizer.
 _IGNORED = re.compile(
@@ -110,11 +112,11 @@ def _image_settings(meta_model: MetaModel) -> dict[str, Any] | None:
     checkpoint = meta_model.checkpoint
     if not meta_model.takes_images:
         return None
-    settings = image_settings(checkpoint.vision_encoder_folder or checkpoint.folder)
+    settings = image_settings(checkpoint)
     if not settings:
         return None
-    if meta_model.model.config.model_type in ("llava", "llava_next", "idefics3", "smolvlm"):
-        settings = json.loads(image_processor(meta_model).to_json_string())
+    with suppress(InputError):  # it may need torchvision
+        settings = json.loads(build_image_processor(checkpoint, meta_model.model.config, settings).to_json_string())
     return _without_paths(settings, meta_model)
 
 
