@@ -14,6 +14,7 @@ import transformers
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import MergeModulelist
 from transformers.models.auto import modeling_auto
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 TABLE = Path(__file__).parents[1] / "src/snugfit/conversion/compatibility/architectures.json"
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -32,6 +33,16 @@ def stacks_experts(model_type):
     return any(isinstance(action, MergeModulelist) for step in steps for action in getattr(step, "operations", []))
 
 
+def expert_layers(classes):
+    """For each model type, the formats in which transformers replaces its stacked experts by a module for each."""
+    formats = {}
+    for model_type, model in sorted(classes.items()):
+        for name, patch in MODULES_TO_PATCH_FOR_QUANTIZATION.items():
+            if hasattr(inspect.getmodule(model), name):
+                formats[model_type] = sorted(method.value for method in patch["quantization_methods"])
+    return formats
+
+
 def transformers_tables():
     mappings = [names for name, names in vars(modeling_auto).items() if re.fullmatch("MODEL_.*_NAMES", name)]
     model_types = set().union(*mappings) & set(transformers.CONFIG_MAPPING.keys())
@@ -39,6 +50,7 @@ def transformers_tables():
     return {
         "model_types": sorted(model_types),
         "stacks_experts": sorted(filter(stacks_experts, model_types)),
+        "expert_layers": expert_layers(model_classes()),
         "float32": {name: sorted(patterns) for name, patterns in sorted(in_float32.items()) if patterns},
     }
 

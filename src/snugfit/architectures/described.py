@@ -10,6 +10,7 @@ from snugfit.architectures.building import build_model
 from snugfit.architectures.dry_pass.model_spec import model_spec, require_runnable
 from snugfit.architectures.experts import separate_experts
 from snugfit.architectures.meta_model import MetaModel
+from snugfit.architectures.name_map import tied_groups
 from snugfit.checkpoint.described import DescribedCheckpoint
 from snugfit.checkpoint.header import TORCH_NAMES, StoredTensor
 from snugfit.checkpoint.locate import is_hub_name
@@ -37,7 +38,7 @@ def meta_model_without_download(model: str | os.PathLike[str], trust_remote_code
     return described_meta_model(checkpoint.folder, trust_remote_code)
 
 
-def described_meta_model(folder: Path, trust_remote_code: bool) -> MetaModel:
+def described_meta_model(folder: Path, trust_remote_code: bool, only_experts: set[int] | None = None) -> MetaModel:
     """The model as it would be in floats, whatever weights the folder has."""
     checkpoint = DescribedCheckpoint(folder, separate_vision_encoder=False)
     for section in (checkpoint.config, checkpoint.config.get("text_config") or {}):
@@ -46,14 +47,14 @@ def described_meta_model(folder: Path, trust_remote_code: bool) -> MetaModel:
     checkpoint.files -= set(OLD_CONFIGS)
     dtype = DTYPES[Catalog(checkpoint).model_dtype]
     built = build_model(checkpoint, dtype, trust_remote_code)
-    separate_experts(built)
+    separate_experts(built, only_experts)
 
     # The checkpoint is given the headers that the model would have if it were saved.
     dtype_names: dict[torch.dtype, str] = {DTYPES[name]: name for name in TORCH_NAMES}
-    is_tied = getattr(built.config, "tie_word_embeddings", False)
+    tied = {name for _, *others in tied_groups(built) for name in others}
     tensors = {}
     for name, tensor in built.state_dict().items():
-        if is_tied and name == "lm_head.weight":
+        if name in tied:
             continue
         tensors[name] = StoredTensor(dtype_names[tensor.dtype], tuple(tensor.shape), checkpoint.folder, 0)
     checkpoint.tensors = tensors

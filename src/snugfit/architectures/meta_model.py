@@ -3,30 +3,33 @@
 import logging
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.core_model_loading import build_glob_alternation
 
 from snugfit.architectures.building import build_model, find_main_modules, takes_images
 from snugfit.architectures.context import DEFAULT_CONTEXT, stated_context
 from snugfit.architectures.dry_pass.model_spec import model_spec, require_runnable
 from snugfit.architectures.experts import separate_experts
 from snugfit.architectures.linears import linear_names
+from snugfit.architectures.missing import described_entry, initialized_entry, matches_any
+from snugfit.architectures.name_map import NameMap, tie
 from snugfit.architectures.spec import ModelSpec
 from snugfit.checkpoint.header import FLOAT_DTYPES
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.formats.layouts import Catalog, Entry
-from snugfit.formats.layouts.names import CACHE_SCALES, published
+from snugfit.formats.layouts.names import CACHE_SCALES, is_vision
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_EXPERT_LAYERS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+# Earlier versions of transformers stored these buffers, and it now passes over them.
+_COMPUTED_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 
 
 class MetaModel:
@@ -46,24 +49,27 @@ class MetaModel:
         self.block_names = [f"{self.blocks_name}.{index}" for index in range(len(self.blocks))]
 
         parameters = self.model.state_dict()
-        stored = self._entries_by_parameter(parameters)
-        if getattr(self.model.config, "tie_word_embeddings", False):
-            _tie(stored, f"{self.embedding_name}.weight", f"{self.head_name}.weight")
+        self.name_map = NameMap(self.model, parameters)
+        stored = self.name_map.entries(self.catalog)
+        if getattr(self.model.config, "tie_word_embeddings", False):  # custom code may not list its ties
+            tie(stored, [f"{self.embedding_name}.weight", f"{self.head_name}.weight"])
+        if self._lacks_vision_weights(parameters, stored):
+            log.warning("%s has no weights for its vision encoder, so the model takes only text.", checkpoint.folder)
+            self.takes_images = False
+            parameters = {name: parameter for name, parameter in parameters.items() if not is_vision(name)}
         # The tensors that snugfit loads, by parameter name.
         self.entries = self._parameter_entries(parameters, stored)
+        self.catalog.model_biases = {entry.name for name, entry in self.entries.items() if name.endswith(".bias")}
         self.entries |= self._quantizer_entries(parameters, stored)
-        # These also include a vision encoder that other engines run and snugfit does not.
-        self.all_entries = {name: entry for name, entry in stored.items() if name in parameters} | self.entries
-        # The stored tensors that the model has no use for.
-        self.unknown = [
-            entry.name
-            for name, entry in stored.items()
-            if name not in self.all_entries and not self._is_in_prediction_layer(name)
-        ]
+        unused = {name: entry for name, entry in stored.items() if name not in self.entries}
+        # The stored tensors that the model has no use for, and those of them that transformers does not expect either.
+        self.unused = {entry.name for entry in unused.values()}
+        self.unknown = [entry.name for name, entry in unused.items() if not self._is_expected_unused(name)]
 
     @cached_property
     def spec(self) -> ModelSpec:
-        return model_spec(self.checkpoint, self.trust_remote_code)
+        spec = model_spec(self.checkpoint, self.trust_remote_code)
+        return spec if self.takes_images else replace(spec, vision=None)
 
     @cached_property
     def max_model_len(self) -> int:
@@ -90,6 +96,13 @@ class MetaModel:
     def outer_tables(self) -> list[str]:
         return [name for name in self.tables if not name.startswith(f"{self.blocks_name}.")]
 
+    def require_sequential(self) -> None:
+        if not self.spec.is_sequential:
+            raise InputError(
+                f"{self.checkpoint.folder / CONFIG} describes a model that runs its blocks more than once, "
+                "so it cannot be calibrated or verified one block at a time."
+            )
+
     def require_runnable(self) -> None:
         require_runnable(self.spec, self.checkpoint)
 
@@ -99,11 +112,21 @@ class MetaModel:
             yield name, self.entries[f"{self.block_names[index]}.{name}.weight"]
 
     def stays_float32(self, name: str) -> bool:
-        """Whether transformers keeps this tensor's float32 values whatever dtype it runs in, as it does a router's."""
-        entry = self.all_entries[name]
-        endings = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
-        stored_dtype = self.checkpoint.tensors[entry.tensors[0]].dtype
-        return stored_dtype == "F32" and name.endswith(tuple(endings))
+        """Whether transformers holds this tensor in float32 whatever dtype it runs in, as it does a router's bias."""
+        patterns = getattr(self.model, "_keep_in_fp32_modules_strict", None)
+        if not patterns:
+            return False
+        regex, _, _ = build_glob_alternation(list(patterns))
+        return regex.search(name) is not None
+
+    def _lacks_vision_weights(self, parameters: dict[str, Tensor], stored: dict[str, Entry]) -> bool:
+        """Some quantizers keep only the language model. A single missing tensor is an error all the same."""
+        names = [name for name in parameters if is_vision(name)]
+        return bool(names) and not any(name in stored for name in names)
+
+    def _is_expected_unused(self, name: str) -> bool:
+        patterns = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        return matches_any([*patterns, *_COMPUTED_BUFFERS], name) or self._is_in_prediction_layer(name)
 
     def _is_in_prediction_layer(self, name: str) -> bool:
         """Multi-token prediction layers are stored as blocks after the last one. The logits do not depend on them."""
@@ -113,27 +136,29 @@ class MetaModel:
             return False
         return len(self.blocks) <= int(match[1]) < len(self.blocks) + num_prediction_layers
 
-    def _entries_by_parameter(self, parameters: dict[str, Tensor]) -> dict[str, Entry]:
-        """Returns every stored tensor, under the name that transformers would load it into."""
-        conversions = get_model_conversion_mapping(self.model)
-        renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
-        entries = {}
-        for name, entry in published(self.catalog.entries, self.model.config.model_type).items():
-            if name not in parameters:
-                name = re.sub(r"(?<=\d\.)w[123](?=\.)", lambda match: _EXPERT_LAYERS[match[0]], name)
-                name = rename_source_key(name, renamings, [], self.model.base_model_prefix, parameters)[0]
-            entries[name] = entry
-        return entries
-
     def _parameter_entries(self, parameters: dict[str, Tensor], stored: dict[str, Entry]) -> dict[str, Entry]:
-        """Returns the stored tensor of each parameter that snugfit uses, checked against the config."""
-        computed_buffers = {name for name, buffer in self.model.named_buffers() if not buffer.is_meta}
+        """Returns the stored tensor of each parameter and buffer, checked against the config."""
         entries = {}
         for name, parameter in parameters.items():
-            if name in computed_buffers and name not in stored:
-                continue
-            entries[name] = self._checked(name, parameter, stored.get(name))
+            entry = stored.get(name) or self._stand_in(name, parameter)
+            if entry:
+                entries[name] = self._checked(parameter, entry)
         return entries
+
+    def _stand_in(self, name: str, parameter: Tensor) -> Entry | None:
+        """For a tensor that is not stored. Returns None for a buffer that keeps the values that the model computed."""
+        checkpoint = self.checkpoint
+        if checkpoint.omits_vision_encoder and is_vision(name):
+            return described_entry(checkpoint, name, parameter, self.catalog.model_dtype)
+        is_buffer = not parameter.is_meta
+        if matches_any(getattr(self.model, "_keys_to_ignore_on_load_missing", None), name):
+            return None if is_buffer else initialized_entry(checkpoint, name, self.model)
+        if is_buffer and self.model.is_custom_code():  # such code often stores what it has computed, or does not
+            return None
+        if is_buffer and not parameter.is_floating_point():
+            log.warning("%s: the tensor %s is missing, so it keeps its initial values.", checkpoint.folder, name)
+            return None
+        raise InputError(f"{checkpoint.folder}: the tensor {name} is missing, and {CONFIG} calls for it.")
 
     def _quantizer_entries(self, parameters: dict[str, Tensor], stored: dict[str, Entry]) -> dict[str, Entry]:
         """Returns what a quantizer added to the architecture: KV cache scales, and biases of quantized layers."""
@@ -147,23 +172,17 @@ class MetaModel:
                 entries[name] = entry
         return entries
 
-    def _checked(self, name: str, parameter: Tensor, entry: Entry | None) -> Entry:
+    def _checked(self, parameter: Tensor, entry: Entry) -> Entry:
         folder = self.checkpoint.folder
-        if entry is None:
-            raise InputError(f"{folder}: the tensor {name} is missing, and {CONFIG} calls for it.")
         if entry.shape != parameter.shape:
             raise InputError(
                 f"{folder}: {entry.name} has shape {list(entry.shape)}, but {CONFIG} calls for {list(parameter.shape)}."
             )
-        dtype = self.checkpoint.tensors[entry.tensors[0]].dtype
-        if entry.scheme is None and parameter.is_floating_point() and dtype not in FLOAT_DTYPES:
-            raise InputError(f"{folder}: {entry.name} is stored as {dtype}, and {CONFIG} does not say how to read it.")
+        if entry.scheme is None and parameter.is_floating_point():
+            for name in entry.tensors:
+                dtype = self.checkpoint.tensors[name].dtype
+                if dtype not in FLOAT_DTYPES:
+                    raise InputError(
+                        f"{folder}: {name} is stored as {dtype}, and {CONFIG} does not say how to read it."
+                    )
         return entry
-
-
-def _tie(stored: dict[str, Entry], embedding: str, head: str) -> None:
-    """If only one of the embedding and the head is stored, it serves as both."""
-    if embedding in stored:
-        stored.setdefault(head, stored[embedding])
-    elif head in stored:
-        stored[embedding] = stored[head]

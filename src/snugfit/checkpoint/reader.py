@@ -38,6 +38,7 @@ class Checkpoint:
         self.weight_files: list[str] = []
         self._add_chosen_weights()
         self.vision_encoder_folder: Path | None = None  # set only for the original LLaVA layout
+        self.omits_vision_encoder = False  # true if it is stored elsewhere, and was not asked for
         if llava.is_original(self.config):
             self._translate_llava(separate_vision_encoder)
         self._resolve_tied_embeddings()
@@ -173,6 +174,7 @@ class Checkpoint:
         vision_encoder = self.folder / name if (self.folder / name).is_dir() else name
         if llava.has_vision_encoder(self.tensors) or not separate_vision_encoder:
             self.vision_encoder_folder = locate(vision_encoder, weights=False)
+            self.omits_vision_encoder = not llava.has_vision_encoder(self.tensors)
         else:
             separate = Checkpoint(vision_encoder)
             self.vision_encoder_folder = separate.folder

@@ -13,9 +13,11 @@ from snugfit.compression.request import Request
 from snugfit.config.presets import WHOLE_ROW
 from snugfit.config.scheme import Scheme
 from snugfit.conversion.compatibility.facts import planned_facts
-from snugfit.conversion.compatibility.plan import Move, Plan, entries_to_write, is_dropped
+from snugfit.conversion.compatibility.plan import Move, Plan, is_dropped, separates_experts
+from snugfit.conversion.compatibility.published_names import published
 from snugfit.conversion.compatibility.rules import broken_rules, conditions
 from snugfit.conversion.compatibility.targets import FORMATS
+from snugfit.conversion.naming import taken_apart, with_modules
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.writing import planned_entry
 from snugfit.planner.vllm import can_shard_heads
@@ -45,10 +47,10 @@ class Layers:
     @cached_property
     def plan(self) -> Plan:
         added = {scale.name: scale.spec for scale in self._scales.values()}
-        return Plan(self.request.format, list(self._moves.values()), added=added)
+        return with_modules(Plan(self.request.format, list(self._moves.values()), added=added), self.meta_model)
 
     def move_of(self, parameter: str) -> Move:
-        return self._moves[self.meta_model.entries[parameter].name]
+        return self._moves[self.meta_model.entries[parameter]]
 
     def stored_name_of_layer(self, layer: str) -> str:
         return self.move_of(f"{layer}.weight").target.stem
@@ -87,25 +89,41 @@ class Layers:
             )
 
     @cached_property
-    def _moves(self) -> dict[str, Move]:
-        """How each weight is written, by its name in the source."""
+    def _moves(self) -> dict[Entry, Move]:
+        """How each weight is written, by its entry in the source."""
         meta_model = self.meta_model
         catalog = meta_model.catalog
-        schemes = {meta_model.entries[f"{name}.weight"].name: task.scheme for name, task in self.tasks.items()}
-        entries = entries_to_write(catalog, changes_experts=any(".experts." in name for name in self.tasks))
+        schemes = {meta_model.entries[f"{name}.weight"]: task.scheme for name, task in self.tasks.items()}
+        entries = taken_apart(meta_model, self._changed_parameters())
         # Other quantizers change names, and so does transformers when it saves experts stacked.
-        restores_names = self.request.engine or catalog.quantized or any(entry.first_row for entry in entries.values())
+        if self.request.engine or catalog.quantized or entries.keys() != catalog.entries.keys():
+            entries = published(entries, meta_model.checkpoint.config)
 
         moves = {}
-        for published_name, entry in entries.items():
-            name = published_name if restores_names else entry.name
-            scheme = schemes.get(entry.name)
+        for name, entry in entries.items():
+            scheme = schemes.get(entry)
             if scheme:
-                moves[entry.name] = Move(entry, planned_entry(self.request.format, name, entry.shape, scheme))
+                moves[entry] = Move(entry, planned_entry(self.request.format, name, entry.shape, scheme))
             elif not is_dropped(catalog, entry, FORMATS["bf16"]):  # an earlier quantizer's scales are stale
                 dtype = catalog.model_dtype if entry.scheme else meta_model.checkpoint.tensors[entry.tensors[0]].dtype
-                moves[entry.name] = Move(entry, Entry(name, entry.shape, (name,)), dtype)
+                moves[entry] = Move(entry, Entry(name, entry.shape, (name,)), dtype)
         return moves
+
+    def _changed_parameters(self) -> set[str]:
+        """The parameters that must be written each by itself, even if the source stacks or fuses them."""
+        meta_model = self.meta_model
+        changed = {f"{name}.weight" for name in self.tasks}
+        experts = meta_model.name_map.expert_parameters
+        is_quantized = any(task.scheme for task in self.tasks.values()) or self.request.recipe.method.kv_cache_scales
+        format = self.request.format if is_quantized else "float"
+        if separates_experts(meta_model.checkpoint.config, format, changes_experts=not changed.isdisjoint(experts)):
+            changed |= experts
+        if any(task.smoothed for task in self.tasks.values()):  # it scales other readers of a norm too, such as routers
+            for name, entry in meta_model.entries.items():
+                is_in_block = name.startswith(f"{meta_model.blocks_name}.") and name not in experts
+                if is_in_block and len(entry.shape) == 2 and name.removesuffix(".weight") not in meta_model.tables:
+                    changed.add(name)
+        return changed
 
     @cached_property
     def _scales(self) -> dict[str, _StoredScale]:
@@ -126,7 +144,8 @@ class Layers:
                     scales[f"{name}.input_scale"] = _StoredScale(f"{stem}.input_scale", spec)
         if self.request.recipe.method.kv_cache_scales:
             for attention in self._cached_attentions():
-                layer = next(name for name in self.meta_model.entries if name.startswith(f"{attention}."))
+                layers = [name for name in self.meta_model.entries if name.startswith(f"{attention}.")]
+                layer = next(name for name in layers if self.meta_model.entries[name] in self._moves)
                 depth = layer.removeprefix(attention).count(".")
                 stem = self.move_of(layer).target.name.rsplit(".", depth)[0]
                 scales[f"{attention}.k_scale"] = _StoredScale(f"{stem}.k_scale", spec)

@@ -9,8 +9,9 @@ from functools import cached_property
 
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.compression.recipe import Selection, kind_of
+from snugfit.conversion.compatibility.published_names import published_name
 from snugfit.formats.layouts.compressed_tensors import matches
-from snugfit.formats.layouts.names import aliases
+from snugfit.formats.layouts.names import usual_names
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -85,6 +86,7 @@ class Selector:
         for name in self.modules:
             entry = meta_model.entries.get(f"{name}.weight")
             if entry and name != meta_model.head_name:  # a tied head is stored as the embedding
-                for alias in aliases(entry.stem, meta_model.model.config.model_type):
+                published = published_name(entry.stem, meta_model.checkpoint.config)
+                for alias in {entry.stem} | usual_names(published):
                     names[alias] = name
         return names | {name: name for name in self.modules}

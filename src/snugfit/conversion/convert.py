@@ -22,6 +22,7 @@ from snugfit.conversion.compatibility.rules import broken_rules, engine_named
 from snugfit.conversion.compatibility.targets import FORMATS, format_named
 from snugfit.conversion.destination import Destination
 from snugfit.conversion.gguf import gguf_file
+from snugfit.conversion.naming import taken_apart, with_modules
 from snugfit.conversion.refresh import refresh
 from snugfit.conversion.regrid import checked_against_data, converted_weight
 from snugfit.formats.codecs import read_weight
@@ -99,12 +100,13 @@ def convert(
         refresh(source, side_files, source=refresh_from, out=out, overwrite=overwrite)
         return Conversion(format=source.catalog.format, lossless=True, losses=[], bytes=checkpoint.nbytes)
 
+    separated = taken_apart(source, source.name_map.expert_parameters)
     if engine:
-        plan = plan_for_engine(source.catalog, engine, format, bits)
+        plan = plan_for_engine(source.catalog, engine, format, bits, separated)
     else:
-        plan = plan_conversion(source.catalog, FORMATS[str(format)], bits)
+        plan = plan_conversion(source.catalog, FORMATS[str(format)], bits, separated=separated)
     require_finite(checkpoint, source.entries.values())
-    plan = checked_against_data(checkpoint, plan)
+    plan = with_modules(checked_against_data(checkpoint, plan), source)
     losses = _check_losses(plan, allow_lossy)
     _warn_about_schemes(plan, bits)
     _warn_about_format(source, plan)

@@ -18,6 +18,7 @@ from snugfit.checkpoint.writer import ShardWriter
 from snugfit.conversion.compatibility.plan import Move, Plan
 from snugfit.formats.codecs import encode_weight, read_weight
 from snugfit.formats.codecs.tensors import DTYPES, write_tensors
+from snugfit.formats.layouts import mxfp4
 from snugfit.formats.layouts.catalog import OLD_CONFIGS
 from snugfit.formats.layouts.writing import quantization_config, tensor_specs
 from snugfit.weights import Weight
@@ -101,8 +102,11 @@ class Destination:
     def finish(self, writer: ShardWriter, **config_changes: Any) -> None:
         """Writes the index and the config."""
         writer.finish()
+        plan = self.plan
         config = _without_quantization(self.source.config | config_changes, to_bfloat16=self.plan.format == "bf16")
-        quantization = quantization_config(self.plan.format, self.plan.entries.values(), self.plan.added)
+        quantization = quantization_config(plan.format, plan.entries.values(), plan.added, plan.modules)
+        if plan.format == mxfp4.METHOD:  # its tensors are copied
+            quantization = self.source.config.get("quantization_config")
         if quantization:
             config["quantization_config"] = quantization
             if self.plan.format == "gptq":  # GPTQ's libraries look for it in a separate file
@@ -117,7 +121,8 @@ class Destination:
         if target.scheme:  # only its activation scales are copied
             return {name: source.stem + name.removeprefix(target.stem) for name in target.tensors}
         stored = self.source.tensors[source.tensors[0]]
-        if source.scheme is None and stored.dtype == move.dtype and stored.shape == target.shape:
+        is_whole = source.is_contiguous and stored.shape == target.shape
+        if source.scheme is None and is_whole and stored.dtype == move.dtype:
             return {target.name: source.tensors[0]}
         return {}
 

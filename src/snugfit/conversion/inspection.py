@@ -14,10 +14,11 @@ from snugfit.checkpoint.record import recorded_failure
 from snugfit.checkpoint.remote import open_headers
 from snugfit.conversion.compatibility.facts import Facts, checkpoint_facts
 from snugfit.conversion.compatibility.plan import plan_for_engine
+from snugfit.conversion.compatibility.published_names import published
 from snugfit.conversion.compatibility.rules import ENGINES, broken_rules, conditions
 from snugfit.formats.layouts import Catalog, Entry
 from snugfit.formats.layouts.duplicate_experts import expert_of, without_duplicate_experts
-from snugfit.formats.layouts.names import is_vision, published
+from snugfit.formats.layouts.names import is_vision
 from snugfit.formats.layouts.roles import is_prediction_layer
 from snugfit.utils.errors import InputError
 
@@ -125,7 +126,7 @@ def _contradictions(catalog: Catalog, duplicates: Counter[str]) -> Iterator[str]
     config = catalog.checkpoint.config
     text_config = config.get("text_config") or config
     entries = {}
-    for name, entry in published(catalog.entries, str(config.get("model_type"))).items():
+    for name, entry in published(catalog.entries, config).items():
         if not is_vision(name) and not is_prediction_layer(name, config):
             entries[name] = entry
     yield from _wrong_shapes(entries, text_config)

@@ -126,7 +126,9 @@ class Loader(ABC):
         stored = {}
         for part in ACTIVATION_PARTS:
             if entry.has(part):
-                stored[part] = read_tensor(self.meta_model.checkpoint, f"{entry.stored_stem}.{part}").float().to(self.device)
+                stored[part] = (
+                    read_tensor(self.meta_model.checkpoint, f"{entry.stored_stem}.{part}").float().to(self.device)
+                )
         return replace(ActivationQuantizer.from_config(arguments), stored=stored)
 
     def _fill(self, root: nn.Module, prefix: str, include: Callable[[str], bool] = lambda name: True) -> None:

@@ -1,6 +1,6 @@
 """Loads a rank's shard of each module onto its device for the engine, one tensor at a time."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from snugfit.config.engine_config import ModelConfig
 from snugfit.formats.codecs.finite import require_finite_fp8
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
+from snugfit.formats.layouts.views import take_rows
 from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.model.lazy import look_up_on_disk
 from snugfit.model.loader import Loader, LookUp, look_up_rows
@@ -85,8 +86,8 @@ class ResidentLoader(Loader):
     def table(self, module: str, rows: range) -> LookUp:
         """Loads these rows of an embedding. The look-up counts from the first of them."""
         entry = self._entry(module)
-        if isinstance(self.store, DiskStore) and not entry.scheme and entry.is_contiguous:
-            local_entry = replace(entry, shape=(len(rows), entry.shape[1]), first_row=entry.first_row + rows.start)
+        if isinstance(self.store, DiskStore) and entry.has_float_rows:
+            local_entry = take_rows(entry, rows)
             return lambda ids: look_up_on_disk(self.meta_model.checkpoint, local_entry, ids)
         weight = self._read_slice(entry, rows, range(entry.shape[1]))
         weight = (weight if entry.scheme else self.kernels.pack(weight)).to(self.device)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-
 _TABLES = json.loads(Path(__file__).with_name("architectures.json").read_text())
 TRANSFORMERS = _TABLES["transformers"]
 VLLM = _TABLES["vllm"]
@@ -62,11 +61,20 @@ def vllm_quantizes_embedding(config: Config) -> bool:
     return text_model_type in VLLM["quantized_embedding"]
 
 
-def transformers_reads_separate_experts(config: Config) -> bool:
-    """Built-in models hold a block's experts in one tensor, and only some can stack experts that are stored apart."""
-    if transformers_code(config) != "built-in":
-        return True
-    return any(model_type in TRANSFORMERS["stacks_experts"] for model_type in model_types(config))
+def transformers_experts(config: Config, format: str) -> str:
+    """How transformers reads a checkpoint's experts in this format.
+
+    `layers` if it has a module for each expert. Otherwise it holds a block's experts in one tensor, and the result is
+    `restacked` if it can stack experts that are stored apart, and `stacked` if it cannot.
+    """
+    types = set(model_types(config))
+    if transformers_code(config) != "built-in" or format in _formats_with_expert_layers(types):
+        return "layers"
+    return "stacked" if types.isdisjoint(TRANSFORMERS["stacks_experts"]) else "restacked"
+
+
+def _formats_with_expert_layers(types: set[str]) -> list[str]:
+    return [format for model_type in types for format in TRANSFORMERS["expert_layers"].get(model_type, [])]
 
 
 def stays_float32(name: str, config: Config) -> bool:

@@ -10,10 +10,11 @@ from snugfit.config.scheme import Scheme
 from snugfit.conversion.compatibility import architectures
 from snugfit.conversion.compatibility.architectures import Config
 from snugfit.conversion.compatibility.layers import LayerFacts, layer_facts
+from snugfit.conversion.compatibility.published_names import published
 from snugfit.formats.layouts import Catalog, Entry
 from snugfit.formats.layouts.compressed_tensors import PACKED
 from snugfit.formats.layouts.gptq import label
-from snugfit.formats.layouts.names import CACHE_SCALES, fused_set, is_vision, published
+from snugfit.formats.layouts.names import CACHE_SCALES, fused_set, is_stack_of_experts, is_vision
 from snugfit.formats.layouts.roles import is_prediction_layer, role_of
 
 # The keys that vLLM has no default for, by quant_method. Each tuple lists the spellings of one key.
@@ -53,7 +54,7 @@ def planned_facts(config: Config, format: str, entries: Mapping[str, Entry]) -> 
         "vllm_code": architectures.vllm_code(config),
         "vllm_quantizes_embedding": architectures.vllm_quantizes_embedding(config),
         "transformers_code": architectures.transformers_code(config),
-        "transformers_reads_separate_experts": architectures.transformers_reads_separate_experts(config),
+        "transformers_experts": architectures.transformers_experts(config, facts.model["format"]),
     }
     faults = set(facts.faults)
     if config.get("tie_word_embeddings") or text_config.get("tie_word_embeddings"):
@@ -65,7 +66,7 @@ def checkpoint_facts(catalog: Catalog) -> Facts:
     """The facts of a stored checkpoint, which another tool may have written with any config and names."""
     config = catalog.checkpoint.config
     quantization = catalog.config
-    entries = published(catalog.entries, str(config.get("model_type")))
+    entries = published(catalog.entries, config)
     facts = planned_facts(config, catalog.method or catalog.format, entries)
     model = {"zero_convention": "v2" if label(quantization) == "gptq_v2" else "v1"}
     if "quant_method" in quantization:
@@ -76,9 +77,6 @@ def checkpoint_facts(catalog: Catalog) -> Facts:
     faults.update(_quantization_config_faults(catalog))
     faults.update(_checkpoint_faults(catalog))
     faults.update(_name_faults(entries))
-    if any(entry.first_row for entry in entries.values()):  # the experts are stored stacked, and `published` split them
-        faults.discard("separate-float-experts")
-        faults.add("stacked-experts")
     return Facts(model=facts.model | model, faults=faults, layers=facts.layers)
 
 
@@ -159,7 +157,9 @@ def _storage_faults(entries: Mapping[str, Entry]) -> Iterator[str]:
     if len({entry.scheme.group_size for entry in entries.values() if entry.scheme}) > 1:
         yield "mixed-groups"
     for name, entry in entries.items():
-        if role_of(name) == "expert" and name.endswith(".weight"):
+        if is_stack_of_experts(entry):
+            yield "stacked-experts"
+        elif role_of(name) == "expert" and name.endswith(".weight") and len(entry.shape) == 2:
             yield "separate-experts" if entry.scheme else "separate-float-experts"
         if entry.scheme and entry.scheme.shuffled:
             yield "shuffled"
@@ -172,7 +172,7 @@ def _fusion_faults(entries: Mapping[str, Entry]) -> Iterator[str]:
     schemes_by_fused_layer: dict[str, set[object]] = defaultdict(set)
     expert_schemes_by_block: dict[str, set[object]] = defaultdict(set)
     for name, entry in entries.items():
-        if is_vision(name) or not name.endswith(".weight"):
+        if is_vision(name) or not name.endswith(".weight") or len(entry.shape) != 2:
             continue
         stem = name.removesuffix(".weight")
         if role_of(name) == "expert":

@@ -9,7 +9,7 @@ from snugfit.formats.layouts.compressed_tensors import activation_arguments
 from snugfit.formats.layouts.names import fused_set
 from snugfit.formats.layouts.roles import role_of
 
-_LAST_OF_FUSED = ("v_proj", "up_proj", "w3", "with_mqa")
+_LAST_OF_FUSED = ("v_proj", "up_proj", "w3", "with_mqa", "in_proj_z", "in_proj_a")
 _DOWN = ("down_proj", "w2")
 _MARLIN_TILE = 128
 
@@ -36,7 +36,7 @@ class LayerFacts:
 
 
 def layer_facts(name: str, entry: Entry, scheme: Scheme) -> LayerFacts:
-    rows, columns = entry.shape
+    rows, columns = entry.shape[-2:]
     stem = name.removesuffix(".weight")
     inputs = activation_arguments(scheme, entry) or {}
     partial_block = bool(scheme.block_rows and rows % scheme.block_rows)

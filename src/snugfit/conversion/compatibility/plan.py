@@ -1,17 +1,19 @@
 """Plans a conversion from headers alone: what each stored tensor becomes, and what is lost."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
 from snugfit.config.scheme import Scheme
-from snugfit.conversion.compatibility.architectures import stays_float32, transformers_reads_separate_experts
+from snugfit.conversion.compatibility.architectures import Config, stays_float32, transformers_experts
 from snugfit.conversion.compatibility.facts import checkpoint_facts, planned_facts
+from snugfit.conversion.compatibility.published_names import published
 from snugfit.conversion.compatibility.rules import broken_rules
 from snugfit.conversion.compatibility.targets import FORMATS, Target, engine_targets, exact_scheme, requantized_scheme
-from snugfit.formats.layouts import Catalog, Entry
-from snugfit.formats.layouts.names import CACHE_SCALES, is_block_linear, published
+from snugfit.formats.layouts import Catalog, Entry, mxfp4
+from snugfit.formats.layouts.names import CACHE_SCALES, is_block_linear, is_stack_of_experts
 from snugfit.formats.layouts.roles import role_of
 from snugfit.formats.layouts.writing import planned_entry
 from snugfit.utils.errors import InputError
@@ -37,6 +39,7 @@ class Plan:
     moves: list[Move]
     dropped: list[str] = field(default_factory=list)  # tensors that mean nothing in the target
     added: dict[str, TensorSpec] = field(default_factory=dict)  # scales to be calibrated, or copied in another shape
+    modules: dict[str, str] = field(default_factory=dict)  # the stem of each linear layer, by transformers' name for it
 
     @property
     def losses(self) -> dict[str, list[str]]:
@@ -68,7 +71,13 @@ class Plan:
         return {move.target.name: move.target for move in self.moves}
 
 
-def plan_for_engine(catalog: Catalog, engine: str, format: str | None = None, bits: int | None = None) -> Plan:
+def plan_for_engine(
+    catalog: Catalog,
+    engine: str,
+    format: str | None = None,
+    bits: int | None = None,
+    separated: Mapping[str, Entry] | None = None,
+) -> Plan:
     """The plan that loses least among those whose output the engine loads. Of equals, the engine's first target."""
     for rule in broken_rules(engine, checkpoint_facts(catalog)):
         if rule.get("final"):
@@ -82,7 +91,7 @@ def plan_for_engine(catalog: Catalog, engine: str, format: str | None = None, bi
     reason = ""
     for target, float_roles in product(targets, float_role_choices):
         try:
-            plan = plan_conversion(catalog, target, bits, float_roles)
+            plan = plan_conversion(catalog, target, bits, float_roles, separated)
         except InputError as error:
             reason = reason or str(error)
             continue
@@ -102,7 +111,7 @@ def _candidate_targets(catalog: Catalog, engine: str, format: str | None) -> lis
     targets = engine_targets(engine, format)
     if format is not None or engine == "llama.cpp":
         return targets
-    if not catalog.quantized:
+    if not catalog.quantized or catalog.format == mxfp4.METHOD:
         return [Target(catalog.format), *targets]
     if catalog.format in FORMATS:
         return [FORMATS[catalog.format], *targets]
@@ -116,9 +125,18 @@ def _cost(plan: Plan) -> tuple[bool, bool, int]:
 
 
 def plan_conversion(
-    catalog: Catalog, target: Target, bits: int | None = None, float_roles: tuple[str, ...] = ()
+    catalog: Catalog,
+    target: Target,
+    bits: int | None = None,
+    float_roles: tuple[str, ...] = (),
+    separated: Mapping[str, Entry] | None = None,
 ) -> Plan:
-    """`bits` is for the layers that must be requantized. Layers with one of the `float_roles` are dequantized."""
+    """`bits` is for the layers that must be requantized. Layers with one of the `float_roles` are dequantized.
+
+    `separated` has the catalog's entries with each expert by itself. Without a model to tell that, stacks stay whole.
+    """
+    if target.format == mxfp4.METHOD:
+        return _copy_of(catalog)
     if not catalog.quantized and target.bits and target.format != "gguf":
         raise InputError(
             f"{catalog.checkpoint.folder} is not quantized. Use `snugfit compress --format {target.format}`."
@@ -127,7 +145,9 @@ def plan_conversion(
         float_roles = ()
     elif target.format != "compressed-tensors":
         float_roles = _DEFAULT_FLOAT_ROLES
-    entries = entries_to_write(catalog, changes_experts=target.format == "fp8" and not catalog.quantized)
+    config = catalog.checkpoint.config
+    separates = separates_experts(config, target.format, _quantizes_stacks(catalog, target))
+    entries = published(separated if separated and separates else catalog.entries, config)
     dropped = [name for name, entry in entries.items() if is_dropped(catalog, entry, target)]
     for name in dropped:
         del entries[name]
@@ -136,6 +156,21 @@ def plan_conversion(
     moves = _unify_schemes(moves, target)
     reshaped = _scalars_as_vectors(catalog, moves) if target.format == "compressed-tensors" else {}
     return Plan(target.format, moves, dropped=dropped, added=reshaped)
+
+
+def _quantizes_stacks(catalog: Catalog, target: Target) -> bool:
+    if not catalog.quantized:
+        return target.format == "fp8"
+    return target.format != "bf16" and any(is_stack_of_experts(entry) for entry in catalog.quantized)
+
+
+def _copy_of(catalog: Catalog) -> Plan:
+    """The plan that copies every tensor as it is stored."""
+    moves = []
+    for name, tensor in catalog.checkpoint.tensors.items():
+        entry = Entry(name, tensor.shape, (name,))
+        moves.append(Move(entry, entry, tensor.dtype))
+    return Plan(catalog.format, moves)
 
 
 def _scalars_as_vectors(catalog: Catalog, moves: list[Move]) -> dict[str, TensorSpec]:
@@ -155,14 +190,9 @@ def _scalars_as_vectors(catalog: Catalog, moves: list[Move]) -> dict[str, Tensor
     return specs
 
 
-def entries_to_write(catalog: Catalog, changes_experts: bool) -> dict[str, Entry]:
-    """The entries by their published names. Stacked experts are split, unless transformers could not restack them."""
-    config = catalog.checkpoint.config
-    entries = published(catalog.entries, str(config.get("model_type")))
-    is_stacked = any(entry.first_row for entry in entries.values())
-    if is_stacked and not changes_experts and not transformers_reads_separate_experts(config):
-        return dict(catalog.entries)
-    return entries
+def separates_experts(config: Config, format: str, changes_experts: bool) -> bool:
+    """Whether stacked experts are written one by one. Unchanged ones stay stacked if transformers needs them so."""
+    return changes_experts or transformers_experts(config, format) != "stacked"
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class GgufFile:
         self.vocabulary = translate(tokenizer, generation_stop_tokens(source))
         self.notes = compare(self.vocabulary, tokenizer)
         self.tensor_names = gguf.get_tensor_name_map(self.architecture, self.config.num_hidden_layers)
-        self.moves = [move for move in plan.moves if move.source.name not in source.unknown]
+        self.moves = [move for move in plan.moves if move.source.name not in source.unused]
 
     @property
     def nbytes(self) -> int:

@@ -198,7 +198,7 @@ def _covered_tensors(model: MetaModel, index: int, sparse: list[str], errors: _B
 
 def _common_tensors(model: MetaModel, source: MetaModel) -> list[str]:
     """The tensors that both have, except KV cache scales, which each quantizer measures for itself."""
-    return [name for name in model.all_entries if name in source.all_entries and not name.endswith(CACHE_SCALES)]
+    return [name for name in model.entries if name in source.entries and not name.endswith(CACHE_SCALES)]
 
 
 def _is_sparse(block: nn.Module, layer: str) -> bool:

@@ -21,7 +21,7 @@ def tensor_errors(model: MetaModel, source: MetaModel, names: Iterable[str]) -> 
     errors = {}
     compared = set()
     for name in names:
-        pair = model.all_entries[name], source.all_entries[name]
+        pair = model.entries[name], source.entries[name]
         if pair not in compared:  # an output layer may be the embedding
             compared.add(pair)
             errors[name] = _worst_row_error(model, source, name)
@@ -29,14 +29,14 @@ def tensor_errors(model: MetaModel, source: MetaModel, names: Iterable[str]) -> 
 
 
 def _worst_row_error(model: MetaModel, source: MetaModel, name: str) -> float:
-    entry = model.all_entries[name]
+    entry = model.entries[name]
     if not math.prod(entry.shape):
         return 0.0
     # Only the differences between a router's biases choose experts, and a common offset would hide them.
     is_router_bias = len(entry.shape) == 1 and source.stays_float32(name)
     errors = []
     sizes = []
-    source_chunks = _row_chunks(source.checkpoint, source.all_entries[name])
+    source_chunks = _row_chunks(source.checkpoint, source.entries[name])
     for actual, expected in zip(_row_chunks(model.checkpoint, entry), source_chunks, strict=True):
         error = (actual - expected).norm(dim=1)
         if len(entry.shape) == 1 and name.endswith(".weight"):
@@ -60,7 +60,7 @@ def _row_chunks(checkpoint: Checkpoint, entry: Entry) -> Iterator[Tensor]:
         return
     rows, columns = entry.shape
     chunk_rows = max(1, chunk_elements(on_gpu=False) // columns)
-    weight = read_weight(checkpoint, entry) if entry.scheme or entry.parts else None
+    weight = None if entry.has_float_rows else read_weight(checkpoint, entry)
     for start in range(0, rows, chunk_rows):
         if weight is None:
             yield read_rows(checkpoint, entry, start, chunk_rows).float()

@@ -132,7 +132,7 @@ def damaged_parts(model: MetaModel, measured: Measurements) -> list[str]:
         if not error <= limit:
             problems.append(f"{entry.stem} is off by {error:.2f} times the source's output; the limit is {limit}.")
     for name, error in measured.tensor_errors.items():
-        entry = model.all_entries[name]
+        entry = model.entries[name]
         limit = LIMITS[precision(entry.scheme)].layer_error if entry.scheme else FLOAT_LIMIT
         if not error <= limit:
             problems.append(f"{entry.name} differs from the source's by {error:.2g} at worst; the limit is {limit}.")

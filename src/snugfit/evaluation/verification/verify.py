@@ -119,7 +119,7 @@ def _within(update: ProgressCallback, start: float, end: float) -> ProgressCallb
 
 def _check_files(model: MetaModel, record: dict[str, Any]) -> Findings:
     checkpoint = model.checkpoint
-    not_finite = non_finite_tensors(checkpoint, model.all_entries.values())
+    not_finite = non_finite_tensors(checkpoint, model.entries.values())
     problems = [f"{name} holds NaN or infinity." for name in not_finite]
     findings = Findings(problems + model.catalog.problems, model.catalog.warnings)
     if record:
@@ -132,7 +132,7 @@ def _check_files(model: MetaModel, record: dict[str, Any]) -> Findings:
 
 def _compare_files(model: MetaModel, source: MetaModel, findings: Findings) -> None:
     for name in source.model.state_dict():
-        if name in source.all_entries and name not in model.all_entries:
+        if name in source.entries and name not in model.entries:
             findings.problems.append(f"{name} is missing, and the source has it.")
     compare_configs(model, source, findings)
     compare_tokenizers(model, source, findings)

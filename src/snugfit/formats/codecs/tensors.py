@@ -1,7 +1,7 @@
 """Single tensors, read and written as they are."""
 
 import math
-from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -11,32 +11,55 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.config.scheme import Scheme
 from snugfit.formats.layouts import Entry
+from snugfit.formats.layouts.views import take_rows
 from snugfit.utils.errors import InputError
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, torch_name) for name, torch_name in TORCH_NAMES.items()}
 
 
 def read_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
-    return read_dense(checkpoint, Entry(name, checkpoint.tensors[name].shape, (name,)))
+    return read_stored(checkpoint, name, checkpoint.tensors[name].shape)
+
+
+def read_stored(checkpoint: Checkpoint, name: str, shape: tuple[int, ...], first_row: int = 0) -> Tensor:
+    """Reads adjacent elements of a stored tensor. `first_row` counts rows of `shape`."""
+    stored = checkpoint.tensors[name]
+    tensor = torch.empty(shape, dtype=DTYPES[stored.dtype], device="cpu")
+    row_bytes = math.prod(shape[1:]) * tensor.itemsize
+    stored.read_into(bytes_of(tensor), first_row * row_bytes)
+    return tensor
 
 
 def read_dense(checkpoint: Checkpoint, entry: Entry) -> Tensor:
-    stored = checkpoint.tensors[entry.tensors[0]]
-    tensor = torch.empty(entry.shape, dtype=DTYPES[stored.dtype], device="cpu")
-    row_bytes = math.prod(entry.shape[1:]) * tensor.itemsize
-    stored.read_into(bytes_of(tensor), entry.first_row * row_bytes)
+    """Reads an entry that is not quantized, in its stored dtype."""
+    if entry.compute:
+        return entry.compute().contiguous()
+    if entry.view:
+        base = read_dense(checkpoint, entry.view.base)
+        rows = entry.view.rows
+        matrix = base.T if entry.view.is_transposed else base
+        return matrix[rows.start : rows.stop : rows.step].clone(memory_format=torch.contiguous_format)
+    if entry.parts:
+        return _read_parts(checkpoint, entry)
+    return read_stored(checkpoint, entry.tensors[0], entry.shape, entry.first_row)
+
+
+def _read_parts(checkpoint: Checkpoint, entry: Entry) -> Tensor:
+    """Fills the result part by part, since torch.cat would hold a large table twice."""
+    dtypes = {DTYPES[checkpoint.tensors[name].dtype] for name in entry.tensors}
+    tensor = torch.empty(entry.shape, dtype=reduce(torch.promote_types, dtypes), device="cpu")
+    for part, rows in zip(entry.parts, tensor.split([part.shape[0] for part in entry.parts]), strict=True):
+        rows.copy_(read_dense(checkpoint, part))
     return tensor
 
 
 def read_rows(checkpoint: Checkpoint, entry: Entry, start: int, count: int) -> Tensor:
     """Reads `count` rows of a dense entry, or as many as are left."""
-    count = min(count, entry.shape[0] - start)
-    shape = (count, *entry.shape[1:])
-    return read_dense(checkpoint, replace(entry, shape=shape, first_row=entry.first_row + start))
+    return read_dense(checkpoint, take_rows(entry, range(start, min(start + count, entry.shape[0]))))
 
 
 def read_window(checkpoint: Checkpoint, entry: Entry, rows: range, columns: range) -> Tensor:
-    """Reads a rectangle of a dense matrix."""
+    """Reads a rectangle of a dense matrix that is contiguous."""
     stored = checkpoint.tensors[entry.tensors[0]]
     tensor = torch.empty(len(rows), len(columns), dtype=DTYPES[stored.dtype], device="cpu")
     row_bytes = entry.shape[1] * tensor.itemsize

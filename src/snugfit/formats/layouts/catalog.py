@@ -3,33 +3,28 @@
 import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TORCH_NAMES
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.checkpoint.ties import stated_tie
-from snugfit.formats.layouts import awq, bitsandbytes, compressed_tensors, compressed_tensors_layers, fp8, gptq
+from snugfit.formats.layouts import awq, bitsandbytes, compressed_tensors, compressed_tensors_layers, fp8, gptq, mxfp4
 from snugfit.formats.layouts.entry import Entry, StoredLayer
-from snugfit.formats.layouts.names import aliases, is_router, is_vision
+from snugfit.formats.layouts.ignore_list import IgnoreCheck, check_ignore_list
+from snugfit.formats.layouts.names import is_vision
 from snugfit.utils.errors import InputError
 
 Describe = Callable[[StoredLayer, dict[str, Any]], Entry]
 
 OLD_CONFIGS = ("quantize_config.json", "quant_config.json")
-METHODS = ("gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8")
+METHODS = ("gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8", "mxfp4")
 _METHOD_ALIASES = {"sparseml": "compressed-tensors", "compressed_tensors": "compressed-tensors", "fbgemm_fp8": "fp8"}
 _FLOAT_NAMES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 _NOT_PARAMETERS = ("_scale", "_zero_point", "inv_freq", "position_ids")
 # A tensor with one of these suffixes shows that its layer is quantized.
 _QUANTIZED = re.compile(r"(.+)\.(qweight|SCB|weight\.absmax|weight_packed|weight_scale|weight_scale_inv|bitmask)")
-
-
-class _IgnoreCheck(NamedTuple):
-    """How the config's `ignore` list differs from what is stored."""
-
-    stale_patterns: list[str]  # that match no float layer
-    unlisted_floats: list[str]  # the float linear layers that no pattern matches
+_PACKED_STACK = re.compile(r"(.+\.experts\.\w+)_blocks")
 
 
 class Catalog:
@@ -50,6 +45,11 @@ class Catalog:
                 self.entries[name] = Entry(name, tensor.shape, (name,))
         self._check_nothing_is_left_over()
         self.entries |= {entry.name: entry for entry in self.quantized}
+        self.model_biases: set[str] = set()  # those that the architecture has, which a MetaModel fills in
+
+    def holds(self, entry: Entry) -> bool:
+        """Whether the entry is stored as it is, and is not a part of a stored one or made from several."""
+        return self.entries.get(entry.name) is entry
 
     @property
     def format(self) -> str:
@@ -86,7 +86,7 @@ class Catalog:
 
     def is_padding_bias(self, entry: Entry) -> bool:
         """Whether this is the bias of zeros that auto-gptq gives to a layer that has none."""
-        if not entry.name.endswith(".bias") or is_vision(entry.name):
+        if not entry.name.endswith(".bias") or entry.name in self.model_biases or is_vision(entry.name):
             return False
         layer = self.entries.get(entry.name.removesuffix("bias") + "weight")
         if layer is None or not layer.layout.startswith("gptq"):
@@ -94,7 +94,8 @@ class Catalog:
         config = self.checkpoint.config.get("text_config") or self.checkpoint.config
         if config.get("attention_bias" if "attn" in entry.name else "mlp_bias"):
             return False
-        if str(config.get("model_type")).startswith("qwen2") and layer.stem.endswith(("q_proj", "k_proj", "v_proj")):
+        is_alone = f"{layer.stem.rpartition('.')[0]}.o_proj.bias" not in self.entries
+        if is_alone and layer.stem.endswith(("q_proj", "k_proj", "v_proj")):  # auto-gptq would have padded o_proj too
             return False
         return not any(self.checkpoint.peek(entry.name, 2**20) or b"")
 
@@ -136,26 +137,8 @@ class Catalog:
         return []
 
     @cached_property
-    def _ignore_check(self) -> _IgnoreCheck:
-        patterns = [str(pattern) for pattern in self.config.get("ignore") or [] if "lm_head" not in str(pattern)]
-        exact_names = set(patterns)
-        regexes = [pattern for pattern in patterns if pattern.startswith("re:")]
-        model_type = str(self.checkpoint.config.get("model_type"))
-        used = set()
-        unlisted = []
-        for entry in self.entries.values():
-            if entry.scheme or len(entry.shape) != 2 or "embed" in entry.name:
-                continue
-            names = aliases(entry.stem, model_type)
-            matching = exact_names & names
-            for regex in regexes:
-                if any(compressed_tensors.matches(regex, name) for name in names):
-                    matching.add(regex)
-            used |= matching
-            if not matching and not is_router(entry.name) and "lm_head" not in entry.name:
-                unlisted.append(entry.stem)
-        stale = [pattern for pattern in patterns if pattern not in used]
-        return _IgnoreCheck(stale, unlisted)
+    def _ignore_check(self) -> IgnoreCheck:
+        return check_ignore_list([str(pattern) for pattern in self.config.get("ignore") or []], self.entries.values())
 
     def _stated_method(self) -> str | None:
         stated = str(self.config.get("quant_method") or "").lower()
@@ -188,6 +171,8 @@ class Catalog:
         return entry
 
     def _describer_for(self, layer: StoredLayer) -> Describe:
+        if layer.stem + mxfp4.BLOCKS in self.checkpoint.tensors:
+            return mxfp4.describe
         if layer.has("qweight"):
             # GPTQ packs along the inputs, so its codes are as wide as its scales. AWQ packs along the outputs.
             is_gptq = layer.claim("qweight").shape[-1:] == layer.claim("scales").shape[-1:]
@@ -220,7 +205,7 @@ def _method_of(layout: str) -> str:
 
 
 def _quantized_stems(checkpoint: Checkpoint) -> list[str]:
-    matches = [_QUANTIZED.fullmatch(name) for name in checkpoint.tensors]
+    matches = [_QUANTIZED.fullmatch(name) or _PACKED_STACK.fullmatch(name) for name in checkpoint.tensors]
     return list(dict.fromkeys(match[1] for match in matches if match))
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from snugfit.checkpoint.header import TensorSpec
 from snugfit.config.scheme import Scheme
 from snugfit.formats.layouts.entry import Entry
-from snugfit.formats.layouts.names import with_module_names
 from snugfit.formats.layouts.roles import role_of
 from snugfit.utils.units import ceil_div
 
@@ -162,7 +161,7 @@ def _name_targets(entries: list[Entry]) -> list[str]:
     patterns = [rf"re:.*{re.escape(block)}\..*\.experts\..*" for block in dict.fromkeys(moe_blocks)]
     if any(role_of(entry.name) == "embedding" for entry in entries):
         patterns.append("Embedding")  # some of vLLM's models give theirs no name
-    return with_module_names([stem for stem in stems if ".experts." not in stem]) + patterns
+    return [stem for stem in stems if ".experts." not in stem] + patterns
 
 
 def _weight_arguments(scheme: Scheme) -> dict[str, Any]:

@@ -1,11 +1,23 @@
 """One parameter of a model, as a checkpoint stores it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
 
 from snugfit.checkpoint.header import TensorSpec
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.scheme import Scheme
 from snugfit.utils.errors import InputError
+
+
+@dataclass(frozen=True)
+class View:
+    """Some rows of another entry, or of its transpose."""
+
+    base: "Entry"
+    rows: range
+    is_transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -15,20 +27,46 @@ class Entry:
     tensors: tuple[str, ...]  # the names of the stored tensors that hold it
     scheme: Scheme | None = None
     layout: str = "dense"  # selects the reader
-    parts: tuple["Entry", ...] = ()  # the pieces of a fused layer that is stored split
-    first_row: int = 0  # where it starts in a tensor that holds many experts
+    parts: tuple["Entry", ...] = ()  # the pieces that hold its rows, if it is stored split
+    first_row: int = 0  # where it starts in a tensor that holds more, such as a stack of experts
+    view: View | None = None
+    compute: Callable[[], Any] | None = field(default=None, compare=False)  # makes the tensor, if no layout can
 
     @property
     def stem(self) -> str:
         return self.name.removesuffix(".weight")
 
     @property
+    def stored_stem(self) -> str:
+        """What the names of a quantized layer's tensors start with."""
+        return self.view.base.stored_stem if self.view else self.stem
+
+    @property
     def is_contiguous(self) -> bool:
-        """Whether its rows lie one after another in one stored tensor, from `first_row` on."""
-        return not self.parts
+        """Whether its rows lie one after another in the stored tensors, from `first_row` on."""
+        return not (self.parts or self.view or self.compute)
+
+    @property
+    def has_float_rows(self) -> bool:
+        """Whether it is in floats, and any row can be read without the others."""
+        return self.scheme is None and all(part.is_contiguous for part in self.parts or [self])
 
     def has(self, suffix: str) -> bool:
-        return f"{self.stem}.{suffix}" in self.tensors
+        return f"{self.stored_stem}.{suffix}" in self.tensors
+
+    def nbytes(self, checkpoint: Checkpoint) -> int:
+        """Its share of the stored tensors' bytes."""
+        if self.parts:
+            return sum(part.nbytes(checkpoint) for part in self.parts)
+        if self.view:
+            return self.view.base.nbytes(checkpoint) * prod(self.shape) // prod(self.view.base.shape)
+        first = checkpoint.tensors[self.tensors[0]]
+        if self.scheme is None:
+            return first.nbytes * prod(self.shape) // max(1, prod(first.shape))
+        total = sum(checkpoint.tensors[name].nbytes for name in self.tensors)
+        if len(self.shape) == 2 and len(first.shape) > 2:  # some rows of a packed stack
+            return total * self.shape[0] // prod(first.shape[:2])
+        return total
 
 
 class StoredLayer:

@@ -1,13 +1,13 @@
 """The tensors and config of the formats that snugfit writes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from snugfit.checkpoint.header import TensorSpec
 from snugfit.config.scheme import Scheme
 from snugfit.formats.layouts import awq, compressed_tensors, fp8, gptq
 from snugfit.formats.layouts.entry import Entry
-from snugfit.formats.layouts.names import CACHE_SCALES, VISION_PARTS, with_module_names
+from snugfit.formats.layouts.names import CACHE_SCALES, vision_module
 from snugfit.utils.errors import InputError
 
 _MODULES = {"compressed-tensors": compressed_tensors, "gptq": gptq, "awq": awq, "fp8": fp8}
@@ -33,18 +33,26 @@ def tensor_specs(format: str, entry: Entry, scheme: Scheme) -> dict[str, TensorS
     return {f"{entry.stem}.{suffix}": spec for suffix, spec in specs.items()}
 
 
-def quantization_config(format: str, entries: Collection[Entry], added: Collection[str] = ()) -> dict[str, Any] | None:
-    """The config for these entries and the `added` tensors, or None if there is nothing to describe."""
+def quantization_config(
+    format: str, entries: Collection[Entry], added: Collection[str], modules: Mapping[str, str]
+) -> dict[str, Any] | None:
+    """The config for these entries and the `added` tensors, or None if there is nothing to describe.
+
+    `modules` has the stem that each of the model's linear layers is written under, by transformers' name for it.
+    """
     layers = _by_scheme(entries)
     names = list(added) + [entry.name for entry in entries]
     has_cache_scales = any(name.endswith(CACHE_SCALES) for name in names)
     if layers:
-        float_layers = _float_layers(entries, use_patterns=format != "fp8")
+        float_layers = _float_layers(entries, modules, use_patterns=format != "fp8")
     elif has_cache_scales and format == compressed_tensors.METHOD:
         float_layers = []
     else:
         return None
     config = _MODULES[format].config(layers, float_layers)
+    for group in config.get("config_groups", {}).values():
+        stems = set(group["targets"])
+        group["targets"] += [module for module, stem in modules.items() if stem in stems and module not in stems]
     if has_cache_scales:
         static_fp8 = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
         config["kv_cache_scheme"] = "static" if format == "fp8" else static_fp8
@@ -60,26 +68,26 @@ def _by_scheme(entries: Collection[Entry]) -> dict[Scheme, list[Entry]]:
     return dict(sorted(layers.items(), key=lambda item: -len(item[1])))
 
 
-def _float_layers(entries: Collection[Entry], use_patterns: bool) -> list[str]:
-    """The linear layers that are not quantized, under each name that engines know them by."""
-    linears = [entry for entry in entries if _is_linear(entry)]
-    quantized = [entry.stem for entry in linears if entry.scheme]
+def _float_layers(entries: Collection[Entry], modules: Mapping[str, str], use_patterns: bool) -> list[str]:
+    """The linear layers that are not quantized. vLLM knows them by their stored names, and transformers by its own."""
+    quantized = {entry.stem for entry in entries if entry.scheme}
+    names = []
+    if not any(stem.endswith("lm_head") for stem in quantized):
+        names.append("lm_head")  # a tied one is not stored
+    names += [entry.stem for entry in entries if _is_linear(entry) and not entry.scheme]
+    for module, stem in modules.items():
+        if stem not in quantized:
+            names += [stem, module]
 
     # One pattern covers a vision module that is wholly in float.
     float_modules = []
     if use_patterns:
-        for module in VISION_PARTS:
-            is_stored = any(module in entry.name for entry in entries)
-            if is_stored and not any(module in stem for stem in quantized):
+        quantized_names = quantized | {module for module, stem in modules.items() if stem in quantized}
+        for module in dict.fromkeys(filter(None, map(vision_module, names))):
+            if not any(module in name for name in quantized_names):
                 float_modules.append(module)
-
-    stems = []
-    if not any(stem.endswith("lm_head") for stem in quantized):
-        stems.append("lm_head")  # a tied one is not stored
-    for entry in linears:
-        if not entry.scheme and not any(module in entry.name for module in float_modules):
-            stems.append(entry.stem)
-    return with_module_names(stems) + [f"re:.*{module}.*" for module in float_modules]
+    uncovered = [name for name in dict.fromkeys(names) if vision_module(name) not in float_modules]
+    return uncovered + [f"re:.*{module}.*" for module in float_modules]
 
 
 def _is_linear(entry: Entry) -> bool:
