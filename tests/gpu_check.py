@@ -19,7 +19,6 @@ import triton
 
 import snugfit
 from snugfit.config.constants import CUDA_CONTEXT
-from snugfit.model.fused import FusedBlock
 from tests.helpers.gpu_cases import ATTENTIONS, LLAMA_8B, attention_error, experts_error, linear_error
 from tests.helpers.matrices import KINDS
 from tests.helpers.tiny import (
@@ -77,8 +76,8 @@ def check_inference(folder, gpu_memory=8, **options):
         if not model.plan.offloaded:
             assert runner.graphs.captured
             assert not runner.graphs.has_failed
-        should_fuse = runner.meta_model.family.plain_block and "kv_cache_dtype" not in options
-        assert isinstance(runner.model.blocks[-1].fast, FusedBlock) == should_fuse
+        should_fuse = runner.spec.blocks[-1].plain is not None and "kv_cache_dtype" not in options
+        assert (runner.model.blocks[-1].fused is not None) == should_fuse
         peak = torch.cuda.max_memory_allocated(GPU) - before
         assert_below(peak, model.plan.devices[0]["total_bytes"] - CUDA_CONTEXT)
 

@@ -11,7 +11,6 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.engine.sequence import Sequence
 from snugfit.evaluation.verification.text import built_in_windows
 from snugfit.kernels.cpu.kernels import instruction_sets
-from snugfit.model.fused import FusedBlock
 from tests.helpers.tiny import FAMILIES, QUICK, edit_json, make_model, random_ids, relative_error, stock, stock_logits
 
 IDS = random_ids(70)
@@ -38,7 +37,7 @@ def test_the_fast_path_is_near_the_reference_and_fused_where_it_can_be(case, isa
     monkeypatch.setenv("SNUGFIT_ISA", isa)
     model = snugfit.load(case.out, device="cpu")
     assert relative_error(model.logits(IDS), snugfit.load(case.out, dtype="float32").logits(IDS)) < 0.03
-    fused = [isinstance(block.fast, FusedBlock) for block in model._engine.runner.model.blocks]
+    fused = [block.fused is not None for block in model._engine.runner.model.blocks]
     assert fused == [not case.family.startswith("gemma")] * 2
 
 

@@ -38,7 +38,7 @@ def _common_device(name, arguments, keywords):
     if name in _INDEXING:  # indices may be on the CPU
         index_ids = {id(leaf) for leaf in tree_leaves(arguments[1]) if leaf is not arguments[0]}
         tensors = [tensor for tensor in tensors if id(tensor) not in index_ids or device_of(tensor) != CPU]
-    if name in ("copy_", "expand_as", "view_as"):
+    if name in ("copy_", "expand_as", "view_as", "__deepcopy__"):
         tensors = tensors[:1]
     # A scalar on the CPU goes with any device.
     devices = {device_of(tensor) for tensor in tensors if tensor.ndim or device_of(tensor) != CPU}
@@ -56,6 +56,10 @@ class FakeGpus(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         keywords = dict(keywords or {})
         keywords.pop("pin_memory", None)
+        for kind in types:
+            if not issubclass(kind, torch.Tensor):  # a stand-in for a tensor, whose own operations are to be seen too
+                with self:
+                    return kind.__torch_function__(function, types, arguments, keywords)
         if name == "__get__":
             return _get_attribute(function, arguments[0])
         if name == "cpu":

@@ -5,7 +5,7 @@ import torch
 
 import snugfit
 from snugfit.engine.sequence import Sequence
-from snugfit.model.attention import PagedSequences
+from snugfit.model.attention import PagedAttention
 from tests.helpers.tiny import MOE_FAMILIES, make_model, random_ids, relative_error, stock
 
 IDS = random_ids(40)
@@ -31,14 +31,14 @@ def test_prefill_and_decoding_match_transformers(deepseek):
 @torch.no_grad()
 def test_the_attention_function_is_given_what_transformers_caches(deepseek, monkeypatch):
     calls = []
-    forward = PagedSequences.forward
+    forward = PagedAttention.__call__
 
-    def record(self, module, query, key, value, *args, **kwargs):
+    def record(self, query, key, value, *args, **kwargs):
         calls.append((key, value))
-        return forward(self, module, query, key, value, *args, **kwargs)
+        return forward(self, query, key, value, *args, **kwargs)
 
     with snugfit.load(deepseek, dtype="float32", device="cpu") as model:
-        monkeypatch.setattr(PagedSequences, "forward", record)
+        monkeypatch.setattr(PagedAttention, "__call__", record)
         model.logits(IDS)
     cached = stock(deepseek)(IDS, use_cache=True).past_key_values.layers[0]
     compressed_kv = cached.keys

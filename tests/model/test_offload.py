@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.engine import block_inputs, model_runner
 from snugfit.engine.sequence import Sequence
-from snugfit.model import devices, placed, prefetch
+from snugfit.model import blocks, devices, forward_context, placed, prefetch, stage, vision
 from snugfit.weights import DenseWeight
 from tests.helpers.device_maps import place_on
 from tests.helpers.gpus import device_of, fake_gpus
@@ -27,8 +26,7 @@ def temporary_cache_folder(tmp_path, monkeypatch):
 
 
 def held_weights(model):
-    blocks = model._engine.runner.model.blocks
-    return [weight for block in blocks for weight in placed._weights_of(block.module)]
+    return [weight for block in model._engine.runner.model.blocks for weight in placed._weights_of(block.module)]
 
 
 @pytest.mark.slow
@@ -117,11 +115,11 @@ def test_an_image_gets_the_same_answer_on_the_second_gpu_and_across_two(tmp_path
 @pytest.mark.parametrize(
     "caller",
     [
-        pytest.param("ModelRunner._run_blocks", id="hidden states"),
-        pytest.param("cos_sin_per_block", id="RoPE cos and sin"),
-        pytest.param("ModelRunner._embed", id="image features"),
-        pytest.param("ModelRunner.encode_images", id="pixels"),
-        pytest.param("PlacedModule.__call__", id="the head's input"),
+        pytest.param("PlacedBlock.on_device.<locals>.move", id="hidden states"),
+        pytest.param("ForwardContext.moved", id="RoPE cos and sin"),
+        pytest.param("Stage._add_images", id="image features"),
+        pytest.param("ImageEncoder.encode", id="pixels"),
+        pytest.param("Stage._run_block", id="the head's input"),
         pytest.param("Prefetcher.compute", id="a prefetched layer's input"),
     ],
 )
@@ -129,16 +127,13 @@ def test_loading_fails_when_any_one_move_is_taken_out(tmp_path, monkeypatch, cal
     """The warm-up must cross between devices in every way that a request can, with an image too."""
 
     def to_device_except_in_caller(value, device, dtype):
-        stack_frame = sys._getframe(1)
-        if stack_frame.f_code.co_qualname == "PlacedModule.to_device":  # it only passes the call on
-            stack_frame = stack_frame.f_back
-        if stack_frame.f_code.co_qualname == caller:
+        if sys._getframe(1).f_code.co_qualname == caller:
             return value
         return devices.to_device(value, device, dtype)
 
     source = original_llava(tmp_path / "llava")
     place_on(monkeypatch, ["cpu", "cuda:1"], SPREAD)
-    for module in (block_inputs, model_runner, placed, prefetch):
+    for module in (blocks, forward_context, prefetch, stage, vision):
         monkeypatch.setattr(module, "to_device", to_device_except_in_caller)
     with fake_gpus(monkeypatch), pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
         snugfit.load(source, dtype="float32")
@@ -153,7 +148,7 @@ def test_sliding_layers_reuse_their_pages_and_lose_nothing(tmp_path, family):
     expected = reference(ids).logits
     for dtype, limit in (("float32", 1e-4), ("auto", 0.02)):
         model = snugfit.load(folder, dtype=dtype, device="cpu", max_num_seqs=2)
-        page_counts = [block.cache.keys.shape[1] for block in model._engine.runner.model.blocks]
+        page_counts = [block.attentions[0].cache.keys.shape[1] for block in model._engine.runner.model.blocks]
         assert min(page_counts) == 2 * 19 < 2 * 32
         assert relative_error(model.logits(ids), expected) < limit
     sequences = [Sequence(ids[0, :length].tolist(), max_tokens=50) for length in (590, 700)]
@@ -168,7 +163,7 @@ def test_sliding_layers_reuse_their_pages_and_lose_nothing(tmp_path, family):
 def test_the_kv_cache_takes_what_the_plan_says(tmp_path, family, kv_cache_dtype):
     folder = make_model(tmp_path, family, **(FAMILIES | MOE_FAMILIES)[family])
     model = snugfit.load(folder, device="cpu", kv_cache_dtype=kv_cache_dtype)
-    caches = [block.cache for block in model._engine.runner.model.blocks]
+    caches = [block.attentions[0].cache for block in model._engine.runner.model.blocks]
     storage_bytes = {}  # by address, since MLA's values are a view of its keys
     for cache in caches:
         for tensor in (cache.keys, cache.values):

@@ -130,6 +130,9 @@ def _auto_class(config: Any) -> Any:
 def _compute_buffers(model: Any) -> None:
     """transformers computes them as it initialises a model, which does nothing to parameters on the meta device."""
     for module in model.modules():
+        for name, parameter in dict(module.named_parameters(recurse=False)).items():
+            if not parameter.is_meta:  # some ways of making a tensor ignore the default device
+                setattr(module, name, nn.Parameter(parameter.to("meta"), requires_grad=False))
         for name, buffer in dict(module.named_buffers(recurse=False)).items():
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))
         module._is_hf_initialized = False

@@ -1,7 +1,7 @@
 """MoE experts as separate layers. transformers stacks them in 3-D tensors, which cannot hold packed weights."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ class Experts(nn.Module):
     is_transposed = False
     is_concatenated = True  # gate's rows and then up's, and not interleaved
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: Any, only: Container[int] | None = None) -> None:
         super().__init__()
         vars(self).update({key: value for key, value in vars(stock).items() if key not in _MODULE_FIELDS})
         for name, module in stock.named_children():
@@ -60,7 +60,8 @@ class Experts(nn.Module):
         self.expert_hidden_size = hidden_size  # less than the model's where the experts work on a latent
         with torch.device("meta"):
             for index in range(self.num_experts):
-                self.add_module(str(index), Expert(self, hidden_size, intermediate_size))
+                is_built = only is None or index in only
+                self.add_module(str(index), Expert(self, hidden_size, intermediate_size) if is_built else None)
 
     def __len__(self) -> int:
         return self.num_experts
@@ -168,11 +169,11 @@ def experts_in(block: nn.Module) -> list[Experts]:
     return [module for module in block.modules() if isinstance(module, Experts)]
 
 
-def separate_experts(model: nn.Module) -> None:
-    """Replaces each module of stacked experts by an `Experts` of the same dimensions."""
+def separate_experts(model: nn.Module, only: Container[int] | None = None) -> None:
+    """Replaces each module of stacked experts by an `Experts` of the same dimensions, with `only` some if given."""
     for name, module in list(model.named_modules()):
         if replacement := experts_class(module):
-            model.set_submodule(name, replacement(module).eval().requires_grad_(False))
+            model.set_submodule(name, replacement(module, only).eval().requires_grad_(False))
 
 
 def _has_custom_gate(stock: Any) -> bool:

@@ -147,6 +147,7 @@ class ResidentLoader(Loader):
             layer = self._packed_layer(self._read_slice(entry, range(num_rows), range(num_columns)), bias)
         if ".experts." not in module:
             vars(layer)["weight"] = self.weight_view(module)
+            vars(layer).setdefault("bias", bias)
         return layer
 
     def _block_linear(self, block: BlockSpec, name: str, entry: Entry, bias: Tensor | None) -> nn.Module:

@@ -60,7 +60,16 @@ def find_sublayers(block: nn.Module, run: Callable[[], object], tokens: int) -> 
             for norm in norms:
                 if _same_memory(calls[norm].output, calls[stage[0]].input):
                     sublayer.norms[stage] = norm
-    return list(sublayers.values())
+    # One that lies within another, such as an indexer within attention, must be done while the other still runs.
+    order = list(calls)
+    return sorted(sublayers.values(), key=lambda sublayer: order.index(_last_name(sublayer, calls)))
+
+
+def _last_name(sublayer: Sublayer, calls: dict[str, _Call]) -> str:
+    """The module whose return ends the sublayer."""
+    if sublayer.name and sublayer.name in calls:
+        return sublayer.name
+    return sublayer.stages[-1][-1]
 
 
 def _has_one_input_per_token(experts: Experts, call: _Call, tokens: int) -> bool:

@@ -1,13 +1,15 @@
 """Tries a model's own cache, which the general path uses, and measures what it holds."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin
+from transformers import DynamicCache, GenerationMixin
 
 from snugfit.architectures.dry_pass.trace import is_close
 from snugfit.architectures.mixers import new_cache
@@ -25,26 +27,33 @@ class Unsupported(Exception):
 @dataclass(frozen=True)
 class CacheTrial:
     takes_chunks: bool
+    needs_position_ids: bool
     blocks: list[CacheSpec]
+    has_block_layers: bool  # whether it is transformers' default cache, with a layer for each block
 
 
 def try_cache(model: Any, ids: Tensor, expected: Tensor, num_blocks: int) -> CacheTrial:
     """`expected` are the logits of all the `ids` at once. Raises Unsupported if the cache does not give them."""
     if not isinstance(model, GenerationMixin):
         raise Unsupported("it does not generate one token after another")
+    attempt = partial(_try_steps, model, ids, expected, num_blocks)
+    # A recurrent layer may take only one token at a time, and fail on more in any way.
+    for takes_chunks, needs_position_ids in ((True, False), (True, True), (False, True)):
+        with suppress(Exception):
+            return attempt(takes_chunks, needs_position_ids)
+    return attempt(takes_chunks=False, needs_position_ids=False)
+
+
+def _try_steps(
+    model: Any, ids: Tensor, expected: Tensor, num_blocks: int, takes_chunks: bool, needs_position_ids: bool
+) -> CacheTrial:
     length = ids.shape[1]
-    try:
-        return _try_steps(model, ids, expected, num_blocks, borders=[_PREFIX, length - 1, length])
-    except Exception:  # a recurrent layer may take only one token at a time, and fail on more in any way
-        trial = _try_steps(model, ids, expected, num_blocks, borders=list(range(_PREFIX, length + 1)))
-        return CacheTrial(takes_chunks=False, blocks=trial.blocks)
-
-
-def _try_steps(model: Any, ids: Tensor, expected: Tensor, num_blocks: int, borders: list[int]) -> CacheTrial:
+    borders = [_PREFIX, length - 1, length] if takes_chunks else list(range(_PREFIX, length + 1))
     cache = new_cache(model)
     sizes = []
     for start, end in pairwise([0, *borders]):
-        output = model(input_ids=ids[:, start:end], cache=cache, use_cache=True)
+        positions = {"position_ids": torch.arange(start, end)[None]} if needs_position_ids else {}
+        output = model(input_ids=ids[:, start:end], **positions, cache=cache, use_cache=True)
         if not is_close(output.logits, expected[:, start:end], TOLERANCE):
             if start == 0:
                 raise Unsupported("its logits depend on later tokens, as an encoder's do")
@@ -55,12 +64,13 @@ def _try_steps(model: Any, ids: Tensor, expected: Tensor, num_blocks: int, borde
         sizes.append([_other_elements(layer) for layer in _layers_of(cache)])
 
     layers = _layers_of(cache)
+    has_block_layers = type(cache) is DynamicCache and len(layers) == num_blocks
     new_tokens = borders[-1] - borders[0]
     specs = []
     for layer, first, last in zip(layers, sizes[0], sizes[-1], strict=True):
         growth = max(0, last - first) // new_tokens
         specs.append(_layer_spec(layer, growth, constant=last - growth * borders[-1]))
-    return CacheTrial(takes_chunks=True, blocks=_by_block(specs, num_blocks))
+    return CacheTrial(takes_chunks, needs_position_ids, _by_block(specs, num_blocks), has_block_layers)
 
 
 def _layers_of(cache: Any) -> list[Any]:
