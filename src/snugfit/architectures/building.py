@@ -14,6 +14,14 @@ from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.utils.errors import InputError
 
 _MAX_LAYERS = 4096
+# snugfit reads the quantization itself, and wants only logits from a forward pass.
+_IGNORED_KEYS = (
+    "quantization_config",
+    "return_dict",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+)
 _TEXT_CLASSES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _IMAGE_TEXT_CLASSES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
@@ -104,7 +112,8 @@ def _check_num_layers(config_dict: dict[str, Any], num_tensors: int) -> None:
 
 def _stock_model(config_dict: dict[str, Any], dtype: torch.dtype) -> Any:
     for section in (config_dict, config_dict.get("text_config") or {}):
-        section.pop("quantization_config", None)
+        for key in _IGNORED_KEYS:
+            section.pop(key, None)
     if config_dict["model_type"] == "mistral" and "layer_types" in config_dict:  # as AutoConfig reads it
         config_dict["model_type"] = "ministral"
     config_class = transformers.CONFIG_MAPPING[config_dict["model_type"]]

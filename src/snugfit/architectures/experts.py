@@ -1,5 +1,6 @@
 """MoE experts as separate layers. transformers stacks them in 3-D tensors, which cannot hold packed weights."""
 
+import copy
 import inspect
 from collections.abc import Callable, Container, Iterator
 from typing import Any
@@ -151,8 +152,25 @@ def experts_class(module: Any) -> type[Experts] | None:
     takes_routing = len(inspect.signature(type(module).forward).parameters) > 2
     is_bare = len(list(module.parameters())) == 2 and hasattr(module, "act_fn")
     if is_bare and not takes_routing and up.shape == (num_experts, hidden_size, 2 * intermediate_size):
-        return DenselyRoutedExperts
+        return DenselyRoutedExperts if _computes_dense_experts(module) else None
     return None
+
+
+def _computes_dense_experts(stock: Any) -> bool:
+    """No interface says what such a module computes, so its code is run on two tiny experts."""
+    values = torch.linspace(-9, 9, 48, device="cpu").sin()
+    gate_up = values.view(2, 4, 6)
+    down = values[:24].view(2, 3, 4)
+    x = 20 * values[:16].view(2, 2, 4)
+    small = copy.copy(stock)
+    small._parameters = {"gate_up_proj": gate_up, "down_proj": down}
+    small.hidden_size = 4
+    gate, up = (x @ gate_up).chunk(2, -1)
+    try:
+        expected = (stock.act_fn(gate) * up) @ down
+        return torch.allclose(type(stock).forward(small, x.flatten(0, 1)), expected.flatten(0, 1), atol=1e-3)
+    except Exception:  # whatever its code meets, it is not of this kind
+        return False
 
 
 def has_plain_gate(stock: Any) -> bool:

@@ -14,6 +14,10 @@ class Stub(nn.Module):
         super().__init__()
         vars(self).update(forward=forward, real=real)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """It runs no hooks, which would cost a small model's decoding a few percent."""
+        return self.forward(*args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["real"], name)
 

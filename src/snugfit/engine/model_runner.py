@@ -173,7 +173,7 @@ class ModelRunner:
             hidden = first_hidden
             for block, args, kwargs in calls:
                 args, kwargs = with_hidden_states(hidden, args, kwargs)
-                hidden = first_output(block(*args, **kwargs))
+                hidden = first_output(block.run(args, kwargs))
             return hidden
 
         return graphs.run(len(self.context.batch), list(dict.fromkeys(inputs)), run_blocks)

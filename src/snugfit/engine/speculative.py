@@ -52,7 +52,7 @@ class Proposer:
     ) -> dict[Sequence, list[int]]:
         """The draft model computes every step too, with the target's page tables. So it needs no scheduler."""
         draft_tokens: dict[Sequence, list[int]] = {sequence: [] for sequence in counts}
-        batch = {sequence: replace(scheduled, position_ids=None) for sequence, scheduled in batch.items()}
+        batch = {sequence: _as_text(scheduled, draft.vocab_size) for sequence, scheduled in batch.items()}
         while batch:
             ends = accumulate(len(scheduled.tokens) for scheduled in batch.values())
             last_rows = [end - 1 for end in ends]
@@ -65,6 +65,12 @@ class Proposer:
                     next_batch[sequence] = replace(scheduled, tokens=[token], start=scheduled.end)
             batch = next_batch
         return draft_tokens
+
+
+def _as_text(scheduled: ScheduledSequence, vocab_size: int) -> ScheduledSequence:
+    """The draft model sees no images, and its vocabulary may be padded less than the target's."""
+    tokens = [token if 0 <= token < vocab_size else 0 for token in scheduled.tokens]
+    return replace(scheduled, tokens=tokens, position_ids=None)
 
 
 def ngram_lookup(tokens: list[int], count: int) -> list[int]:

@@ -1,6 +1,6 @@
 """What stands in a placed model's list of blocks: a loaded block on its device, or one that another stage runs."""
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,17 +18,17 @@ from snugfit.model.resident import ResidentLoader
 
 @dataclass(frozen=True, eq=False)
 class PlacedBlock:
-    """A call moves the arguments to the block's device, and leaves the result there."""
+    """Running it moves the arguments to the block's device, and leaves the result there."""
 
     index: int
     module: nn.Module  # transformers' block, with its leaves replaced
-    fused: nn.Module | None  # runs a `FusedBlock`. It is a module, so that it can have hooks.
+    fused: Callable[[Tensor, Tensor, Tensor], Tensor] | None  # takes the hidden states, and RoPE's cos and sin
     attentions: list[PagedAttention]
     loader: ResidentLoader
     context: ForwardContext
     is_at_home: bool  # whether all the model is computed on this device, so that nothing need be moved
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.is_at_home:
             args, kwargs = self.on_device(args, kwargs)
         if self.fused is None or self.context.unfused:
@@ -59,6 +59,8 @@ class PlacedBlock:
 
 
 class FusedModule(nn.Module):
+    """A fused block that can have hooks, as one on disk needs."""
+
     def __init__(self, block: FusedBlock) -> None:
         super().__init__()
         vars(self)["forward"] = block

@@ -21,7 +21,7 @@ from snugfit.kernels.interface import KVCache
 from snugfit.model.attention import PagedAttention
 from snugfit.model.blocks import FusedModule, PlacedBlock
 from snugfit.model.forward_context import ForwardContext
-from snugfit.model.fused import fuse, fuse_experts
+from snugfit.model.fused import FusedBlock, fuse, fuse_experts
 from snugfit.model.loader import LookUp
 from snugfit.model.mla import keep_kv_compressed
 from snugfit.model.offload import DiskStore, MemoryStore
@@ -132,7 +132,7 @@ class PlacedModel:
             module = block.get_submodule(mixer.name)
             module.forward = partial(_run_mixer, self.context, module.forward, mixer)
 
-        fused = None
+        fused: FusedBlock | FusedModule | None = None
         obstacles = block_obstacles(self.device_map, self.config, index)
         if loader.kernels.can_fuse and not obstacles.fused_experts:
             fuse_experts(block, index, loader, self.slow_paths)
@@ -140,7 +140,8 @@ class PlacedModel:
             fused = self._fuse(block, attentions[0], loader)
         if self.disk and loader.store is self.disk:
             self.disk.release_all()
-            if fused:  # it does not call its layers, so their hooks cannot release their weights
+            if isinstance(fused, FusedBlock):  # it does not call its layers, so their hooks cannot release weights
+                fused = FusedModule(fused)
                 self.disk.release_after(fused, _weights_of(block))
         return_freed_memory()
 
@@ -148,13 +149,13 @@ class PlacedModel:
         is_at_home = all(other.device == loader.device for other in loaders) and loader.dtype == torch.float32
         return PlacedBlock(index, block, fused, attentions, loader, self.context, is_at_home)
 
-    def _fuse(self, block: nn.Module, attention: PagedAttention, loader: ResidentLoader) -> FusedModule | None:
+    def _fuse(self, block: nn.Module, attention: PagedAttention, loader: ResidentLoader) -> FusedBlock | None:
         """The check runs on a cache of one page, so that it touches none of the real one's memory."""
         kv_cache = attention.cache
         attention.cache = self._make_cache(attention.block_index, attention.spec, num_pages=1)
         fused = fuse(block, attention, loader, self.slow_paths)
         attention.cache = kv_cache
-        return FusedModule(fused) if fused else None
+        return fused
 
     def _add_paged_attention(self, block: nn.Module, index: int, spec: AttentionSpec) -> PagedAttention:
         costs = self.costs
@@ -192,8 +193,9 @@ class PlacedModel:
         """While one block on disk is computed, the operating system reads the next. The first follows the last."""
         on_disk = [block for block in self.blocks if block.loader.store is disk]
         for block, next_block in pairwise(on_disk + on_disk[:1]):
-            for module in filter(None, (block.module, block.fused)):
-                disk.read_ahead_at(module, _weights_of(next_block.module, experts=False))
+            for module in (block.module, block.fused):
+                if isinstance(module, nn.Module):
+                    disk.read_ahead_at(module, _weights_of(next_block.module, experts=False))
 
 
 def _run_mixer(context: ForwardContext, forward: Any, mixer: MixerSpec, /, *args: Any, **kwargs: Any) -> Any:

@@ -141,7 +141,7 @@ class Stage:
         if self._run_deferred:
             output = self._defer(block, args, kwargs, self._run_deferred if is_last else None)
         else:
-            output = block(*args, **kwargs)
+            output = block.run(args, kwargs)
 
         if self.group.pp_size > 1:
             self._handover = self._handover.after(args, kwargs, output)

@@ -50,7 +50,7 @@ class _Observer:
     def __init__(self, blocks_name: str) -> None:
         self.prefix = f"{blocks_name}."
         self.specs: dict[str, AttentionSpec] = {}
-        self._keys: list[tuple[int, Tensor, Tensor]] = []  # each attention's block, keys and values
+        self._calls: list[tuple[int, AttentionSpec, Tensor, Tensor]] = []  # with the block, the keys and the values
         self._latents: dict[str, tuple[Any, ...]] = {}  # what MLA expanded its keys and values from
 
     def expand_kv(self, name: str, expand: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,12 +70,17 @@ class _Observer:
         spec = _describe(name_in_block, query, key, value, mask, kwargs)
         _check_against_eager(spec, module, query, key, value, mask, kwargs)
 
-        sources = [block for block, keys, values in self._keys if keys is key and values is value]
-        if sources:
-            spec = replace(spec, kv_source=sources[0])
-        self._keys.append((int(index), key, value))
+        spec = replace(spec, kv_source=self._kv_source(spec, key, value))
+        self._calls.append((int(index), spec, key, value))
         self.specs[name] = replace(spec, mla=_mla_of(module, self._latents.get(name, ()), key, value))
         return attend(spec, query, key, value, kwargs.get("s_aux"))
+
+    def _kv_source(self, spec: AttentionSpec, key: Tensor, value: Tensor) -> int | None:
+        """The first block that had these very keys and values, and keeps as many of them as `spec` needs."""
+        for index, other, other_key, other_value in self._calls:
+            if other_key is key and other_value is value and (other.name, other.reach) == (spec.name, spec.reach):
+                return index
+        return None
 
 
 def _describe(name: str, query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: dict[str, Any]) -> AttentionSpec:
