@@ -1,6 +1,6 @@
 """Writes conversion/compatibility/architectures.json from the installed transformers and an unzipped vLLM wheel.
 
-python tests/write_architectures.py FOLDER/vllm
+python -m tests.write_architectures FOLDER/vllm
 """
 
 import ast
@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 import transformers
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-from transformers.core_model_loading import MergeModulelist
+from transformers.conversion_mapping import _build_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 from transformers.models.auto import modeling_auto
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
@@ -28,9 +28,14 @@ def model_classes():
     return {model_type: model for model_type, model in classes.items() if hasattr(model, "_get_dtype_plan")}
 
 
-def stacks_experts(model_type):
-    steps = get_checkpoint_conversion_mapping(model_type) or []
-    return any(isinstance(action, MergeModulelist) for step in steps for action in getattr(step, "operations", []))
+def types_that_stack_experts():
+    """transformers has converters by model type, and by the name of a model's class."""
+    model_types = set()
+    for key, transforms in _build_checkpoint_conversion_mapping().items():
+        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        if any("experts.*" in pattern.replace("\\", "") for each in converters for pattern in each.source_patterns):
+            model_types.add(key if key.islower() else getattr(transformers, key).config_class.model_type)
+    return sorted(model_types)
 
 
 def expert_layers(classes):
@@ -49,7 +54,7 @@ def transformers_tables():
     in_float32 = {name: model._keep_in_fp32_modules_strict for name, model in model_classes().items()}
     return {
         "model_types": sorted(model_types),
-        "stacks_experts": sorted(filter(stacks_experts, model_types)),
+        "stacks_experts": types_that_stack_experts(),
         "expert_layers": expert_layers(model_classes()),
         "float32": {name: sorted(patterns) for name, patterns in sorted(in_float32.items()) if patterns},
     }

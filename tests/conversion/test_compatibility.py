@@ -19,7 +19,7 @@ from snugfit.conversion.compatibility.rules import ENGINES
 from snugfit.formats.layouts import Catalog
 from tests.helpers.foreign import assert_same_weights, to_gptq, weights_of
 from tests.helpers.tiny import MOE_FAMILIES, QUICK, edit_json, edit_tensors, make_model, tensors_of
-from tests.write_architectures import stacks_experts
+from tests.write_architectures import expert_layers, types_that_stack_experts
 
 ROUNDED = {"algorithm": "rtn", "progress": False}
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
@@ -64,7 +64,8 @@ def test_the_table_of_transformers_is_that_of_the_version_named():
     if transformers.__version__ != ENGINES["transformers"]["version"]:
         pytest.skip("another version of transformers is installed")
     assert set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) <= set(TRANSFORMERS["model_types"])
-    assert list(filter(stacks_experts, TRANSFORMERS["model_types"])) == TRANSFORMERS["stacks_experts"]
+    assert types_that_stack_experts() == TRANSFORMERS["stacks_experts"]
+    assert expert_layers({"llama4": transformers.Llama4ForCausalLM}).items() < TRANSFORMERS["expert_layers"].items()
 
 
 REMOTE_CODE = {"auto_map": {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}}

@@ -17,6 +17,7 @@ from snugfit.formats.layouts.views import unstacked
 from snugfit.utils.errors import InputError
 
 _NUMBERED_LAYER = re.compile(r"(?<=\d\.)w[123](?=\.)")
+_EXPERT_LAYER = re.compile(r"(?P<moe>.+)\.experts\.(?P<index>\d+)\.(?P<layer>\w+\.weight)")
 
 
 class NameMap:
@@ -50,7 +51,15 @@ class NameMap:
             name, _ = self._rename(name, [], [])
             if name in self._targets:
                 return name, None
-        return renamed, None
+        return self._expert_beside_stack(stored_name) or renamed, None
+
+    def _expert_beside_stack(self, stored_name: str) -> str | None:
+        """Reads `moe.experts.0.up_proj.weight` where transformers knows only the stack, `moe.up_proj.weight`."""
+        match = _EXPERT_LAYER.fullmatch(stored_name)
+        if match is None:
+            return None
+        stack, _ = self._rename(f"{match['moe']}.{match['layer']}", self.renamings, self.converters)
+        return f"{self.stacks[stack].module}.{match['index']}.{match['layer']}" if stack in self.stacks else None
 
     def entries(self, catalog: Catalog) -> dict[str, Entry]:
         """Every stored tensor by the name of its parameter. Those that the model has no place for are there too."""

@@ -1,6 +1,7 @@
 """Applies a recipe to a model: which layers are quantized and in what scheme, and which are pruned or smoothed."""
 
 import logging
+from collections import Counter
 from dataclasses import replace
 from functools import cache
 
@@ -17,6 +18,7 @@ from snugfit.config.scheme import Scheme
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.compressed_tensors import activation_arguments
+from snugfit.formats.layouts.names import fused_set
 from snugfit.quantization.activations import ActivationQuantizer
 from snugfit.quantization.pruning import QUAD, is_pruned
 from snugfit.utils.errors import InputError
@@ -24,6 +26,9 @@ from snugfit.utils.errors import InputError
 log = logging.getLogger(__name__)
 
 _SAMPLED_ROWS = 8  # that are read to tell whether a layer is 2:4 sparse
+# A layer is narrow if it has no more rows than one tile of the engines' kernels, and many times as many columns.
+_TILE_ROWS = 128
+_NARROW_RATIO = 16
 
 Shapes = dict[str, tuple[int, int]]  # by layer
 
@@ -87,7 +92,27 @@ def _shapes_in_blocks(meta_model: MetaModel, ignored: set[str]) -> Shapes:
             name = f"{block_name}.{local_name}"
             if name not in ignored:
                 shapes[name] = _shape_of(meta_model, name)
-    return shapes
+    narrow = _narrow_layers(shapes)
+    if narrow:
+        log.info("%d layers with few outputs, such as %s, stay in float.", len(narrow), min(narrow))
+    return {name: shape for name, shape in shapes.items() if name not in narrow}
+
+
+def _narrow_layers(shapes: Shapes) -> set[str]:
+    """Such layers, like a gated delta net's in_proj_a, compute gates. They are tiny, and fill no kernel's tile.
+
+    Layers that engines fuse count as one, since they must share a scheme. A gate beside q_proj may be fused with it.
+    """
+    shapes = {name: shape for name, shape in shapes.items() if ".experts." not in name}
+    fused_rows = Counter[str]()
+    for name, (rows, _) in shapes.items():
+        fused_rows[fused_set(name)] += rows
+    narrow = set()
+    for name, (_, columns) in shapes.items():
+        is_beside_queries = fused_set(f"{name.rpartition('.')[0]}.q_proj") in fused_rows
+        if fused_rows[fused_set(name)] <= min(_TILE_ROWS, columns // _NARROW_RATIO) and not is_beside_queries:
+            narrow.add(name)
+    return narrow
 
 
 def _assign_schemes(
@@ -213,8 +238,6 @@ def _pruned_in_source(meta_model: MetaModel, names: list[str]) -> set[str]:
 
     def is_sparse(name: str) -> bool:
         entry = meta_model.entries[f"{name}.weight"]
-        if entry.parts:
-            entry = entry.parts[0]
         rows = range(min(_SAMPLED_ROWS, entry.shape[0]))
         columns = range(entry.shape[1])
         return is_pruned(read_slice(meta_model.checkpoint, entry, rows, columns).dequantize())

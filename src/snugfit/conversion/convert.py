@@ -89,6 +89,8 @@ def convert(
     if is_gguf:
         check_copy_target(out, patterns)
     source = MetaModel(checkpoint, trust_remote_code)
+    if is_gguf:
+        _require_gguf_architecture(source)
     require_unchanged(checkpoint)
     fetch_requested(model, patterns)
     failure = recorded_failure(checkpoint.folder)
@@ -144,6 +146,12 @@ def _check_options(format: str | None, engine: str | None, bits: int | None, is_
         raise InputError(f"--bits {bits}: weights that are rounded again get 4 or 8.")
     if is_refresh and (format or engine or bits):
         raise InputError("--refresh-from copies the weights as they are. Convert in a second step.")
+
+
+def _require_gguf_architecture(source: MetaModel) -> None:
+    """Refuses from the config, before any weight is read."""
+    for rule in broken_rules("llama.cpp", planned_facts(source.checkpoint.config, "gguf", {})):
+        raise InputError(f"GGUF cannot be written for {source.checkpoint.folder}. {rule['reason']}")
 
 
 def _check_losses(plan: Plan, allow_lossy: bool) -> list[str]:

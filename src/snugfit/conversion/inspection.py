@@ -23,13 +23,13 @@ from snugfit.formats.layouts.roles import is_prediction_layer
 from snugfit.utils.errors import InputError
 
 _REASONS_SHOWN = 5
-# The config keys that give the shape of a tensor, by the end of its name.
+# The ends of the names of tensors that are alike, and the config keys that give their shape.
 _SHAPE_KEYS = {
-    "embed_tokens.weight": ("vocab_size", "hidden_size"),
-    "lm_head.weight": ("vocab_size", "hidden_size"),
-    "mlp.down_proj.weight": ("hidden_size", "intermediate_size"),
-    "mlp.up_proj.weight": ("intermediate_size", "hidden_size"),
+    ("embed_tokens.weight", "lm_head.weight"): ("vocab_size", "hidden_size"),
+    (".mlp.down_proj.weight",): ("hidden_size", "intermediate_size"),
+    (".mlp.up_proj.weight",): ("intermediate_size", "hidden_size"),
 }
+_REPEATS_BLOCKS = re.compile("loop|cycles|recurrent")  # in a config key of a model that runs its blocks several times
 _BLOCK_WEIGHT = re.compile(r".*layers\.(?P<block>\d+)\.(?P<name>.*\.weight)")
 
 
@@ -134,14 +134,18 @@ def _contradictions(catalog: Catalog, duplicates: Counter[str]) -> Iterator[str]
 
 
 def _wrong_shapes(entries: dict[str, Entry], text_config: dict[str, Any]) -> Iterator[str]:
-    """Reports the first tensor of each kind whose shape is not the config's."""
-    for ending, keys in _SHAPE_KEYS.items():
-        for name, entry in entries.items():
-            if not name.endswith(ending) or entry.shape[-1] == 1:
-                continue
-            if any(text_config.get(key, size) != size for key, size in zip(keys, entry.shape, strict=False)):
-                yield f"{entry.name} is {list(entry.shape)}, which contradicts {' and '.join(keys)} in config.json."
-                break
+    """Reports a kind of tensor if none has the config's shape. Some blocks may be wider, and an embedding longer."""
+    for endings, keys in _SHAPE_KEYS.items():
+        alike = [entry for name, entry in entries.items() if name.endswith(endings) and entry.shape[-1] != 1]
+        sizes = [text_config.get(key) for key in keys]
+        if alike and not any(_has_sizes(entry, sizes) for entry in alike):
+            entry = alike[0]
+            yield f"{entry.name} is {list(entry.shape)}, which contradicts {' and '.join(keys)} in config.json."
+
+
+def _has_sizes(entry: Entry, sizes: list[Any]) -> bool:
+    pairs = zip(sizes, entry.shape, strict=False)
+    return all(stated == size for stated, size in pairs if isinstance(stated, int))
 
 
 def _weights_by_block(catalog: Catalog, entries: dict[str, Entry], duplicates: Counter[str]) -> dict[int, Counter[str]]:
@@ -157,11 +161,21 @@ def _weights_by_block(catalog: Catalog, entries: dict[str, Entry], duplicates: C
 
 def _missing_weights(blocks: dict[int, Counter[str]], text_config: dict[str, Any]) -> Iterator[str]:
     num_layers = text_config.get("num_hidden_layers")
-    if blocks and isinstance(num_layers, int) and num_layers > len(blocks):
+    repeats_blocks = any(value and _REPEATS_BLOCKS.search(key) for key, value in text_config.items())
+    if blocks and isinstance(num_layers, int) and num_layers > len(blocks) and not repeats_blocks:
         yield f"config.json says num_hidden_layers is {num_layers}, but {len(blocks)} are stored."
-    # Blocks may differ in kind, so a block is incomplete only if its weights are a strict subset of another's.
     for index, weights in blocks.items():
         for other_weights in blocks.values():
-            if weights < other_weights:
+            if weights < other_weights and _looks_lost(weights, other_weights, text_config):
                 yield f"Block {index} lacks {min(other_weights - weights)}, which other blocks have."
                 break
+
+
+def _looks_lost(weights: Counter[str], other_weights: Counter[str], text_config: dict[str, Any]) -> bool:
+    """Blocks may differ by whole modules, such as an indexer. They do not by one projection, or by some experts."""
+    missing = list(other_weights - weights)
+    if any(name in weights for name in missing):
+        return True
+    if missing == ["self_attn.v_proj.weight"] and text_config.get("attention_k_eq_v"):
+        return False
+    return len(missing) == 1 and "norm" not in missing[0]

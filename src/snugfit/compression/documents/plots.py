@@ -58,15 +58,12 @@ def heat_maps(report: Mapping[str, Any], written: MetaModel) -> list[HeatMap]:
 
 def _bits_per_weight(written: MetaModel) -> dict[str, float]:
     """Of each matrix in the language model, scales included."""
-    tensors = written.checkpoint.tensors
     bits = {}
     for name, entry in written.entries.items():
         if len(entry.shape) != 2 or is_vision(name):
             continue
-        is_in_a_stack = not entry.scheme and tensors[entry.tensors[0]].shape != entry.shape
-        if not is_in_a_stack:
-            stored_bytes = sum(tensors[tensor_name].nbytes for tensor_name in entry.tensors)
-            bits[name.removesuffix(".weight")] = 8 * stored_bytes / prod(entry.shape)
+        if written.catalog.holds(entry):  # experts that stay stacked are left out
+            bits[name.removesuffix(".weight")] = 8 * entry.nbytes(written.checkpoint) / prod(entry.shape)
     return bits
 
 
