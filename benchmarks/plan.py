@@ -1,12 +1,13 @@
 """Each rank's planned memory beside its measured peak, with the context full and the costliest image."""
 
 import argparse
+import io
 import json
 import shlex
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,7 @@ from PIL import Image
 from transformers import AutoTokenizer
 
 from common import SNUGFIT, describe_machine, peak_memory, print_table, read_articles
+from snugfit.cli.main import main as snugfit_main
 
 TEMPLATE_TOKENS = 100  # of the context, left for the chat template and the answer
 
@@ -53,7 +55,9 @@ def in_mib(sizes: list[int]) -> str:
 
 def case_row(case: str, text: str, image: Path) -> list[object]:
     model, *flags = shlex.split(case)
-    plan = json.loads(subprocess.check_output([*SNUGFIT, "plan", model, *flags, "--json"]))
+    with redirect_stdout(io.StringIO()) as output:
+        snugfit_main(["plan", model, *flags, "--json"])
+    plan = json.loads(output.getvalue())
     planned = [cpu_bytes(devices) for devices in plan["ranks"]]
 
     command = [*SNUGFIT, "run", model, *flags, "--max-tokens", "8", "--json"]
@@ -78,9 +82,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         image = Path(folder, "image.png")
         Image.effect_mandelbrot((4096, 4096), (-2, -1.5, 1, 1.5), 20).convert("RGBA").save(image)
+        print(describe_machine())
         rows = [case_row(case, text, image) for case in args.cases]
-    print(describe_machine())
-    print_table(["model", "flags", "prompt", "plan MiB", "peak MiB", "plan / peak"], rows)
+        print_table(["model", "flags", "prompt", "plan MiB", "peak MiB", "plan / peak"], rows)
 
 
 if __name__ == "__main__":

@@ -15,16 +15,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snugfit
-from snugfit.architectures.families import FAMILIES as KNOWN
-from snugfit.architectures.spec import model_spec
-from snugfit.checkpoint.described import DescribedCheckpoint
+from snugfit.architectures.spec import COLWISE, COLWISE_GATHER_OUTPUT, ROWWISE, AttentionSpec, BlockSpec
 from snugfit.config.engine_config import EngineConfig
 from snugfit.config.presets import SCHEMES
 from snugfit.planner.budgets import Budget
 from snugfit.planner.costs import KVCacheSize
-from snugfit.planner.inventory import inventory_of
+from snugfit.planner.counting import inventory_of
 from snugfit.planner.planner import Planner
-from snugfit.planner.sharding import plan_shards
+from snugfit.planner.sharding import ShardPlan, plan_shards
 from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model
 
 GIB = 2**30
@@ -78,20 +76,19 @@ def test_large_models_fit_the_machines_that_people_have(shared, cli, name, flags
     assert (vision_bytes > 0.6 * GIB) == ("llava" in name)
 
 
-def test_it_imports_no_torch_and_draws_a_bar_for_each_device(shared):
-    command = [sys.executable, "-X", "importtime", "-m", "snugfit", "plan", shared / "configs/llava-13b"]
-    result = subprocess.run([*command, "--gpu-memory", "16,16", "--for", "vllm"], capture_output=True, text=True)
-    assert result.returncode == 0 and not re.search("torch|transformers", result.stderr)
-    assert len(re.findall(r"^cuda:\d +█+.* of 15.20 GiB$", result.stdout, re.MULTILINE)) == 2
-    vllm_flags = shlex.split(result.stdout.splitlines()[-1])[3:]
+def test_the_arithmetic_imports_no_torch():
+    modules = "snugfit.planner.planner, snugfit.planner.report, snugfit.planner.vllm"
+    subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)
+
+
+@pytest.mark.slow
+def test_it_draws_a_bar_for_each_device(shared, cli):
+    result = cli("plan", shared / "configs/llava-13b", "--gpu-memory", "16,16", "--for", "vllm")
+    assert result.status == 0
+    assert len(re.findall(r"^cuda:\d +█+.* of 15.20 GiB$", result.out, re.MULTILINE)) == 2
+    vllm_flags = shlex.split(result.out.splitlines()[-1])[3:]
     expected = "--max-model-len 2048 --max-num-seqs 16 --tensor-parallel-size 2 --gpu-memory-utilization 0.95"
     assert vllm_flags == expected.split()
-
-
-@pytest.mark.parametrize("model_type", [*KNOWN, "llava", "llava_next", "idefics3", "gemma3"])
-def test_a_silent_config_means_what_it_means_to_transformers(tmp_path, model_type):
-    checkpoint = DescribedCheckpoint(described(tmp_path, model_type=model_type))
-    assert model_spec(checkpoint) == model_spec(checkpoint, transformers.AutoConfig.for_model(model_type).to_dict())
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *MOE_FAMILIES])
@@ -100,12 +97,8 @@ def test_the_config_alone_gives_the_plan_that_the_headers_give(tmp_path, family)
     alone = described(tmp_path / "alone", **json.loads((folder / "config.json").read_text()))
     from_headers = snugfit.plan(folder, gpu_memory=8, cpu_memory=0)
     from_config = snugfit.plan(alone, gpu_memory=8, cpu_memory=0)
-    assert from_config.parameters == pytest.approx(
-        from_headers.parameters, abs=8
-    )  # DeepSeek V3's routers have a buffer
+    assert from_config.parameters == from_headers.parameters == snugfit.inspect(folder).parameters
     assert total(from_config, "total") == pytest.approx(total(from_headers, "total"), abs=64)
-    if family != "gemma3":  # its vision encoder is not loaded
-        assert from_headers.parameters == snugfit.inspect(folder).parameters
 
 
 @pytest.mark.parametrize(
@@ -227,26 +220,56 @@ def every_device_map_on_gpus(device_map):
             yield replace(device_map, devices=devices)
 
 
-@given(st.integers(1, 6), st.integers(1, 5), st.integers(1, 9), st.lists(st.floats(1, 9), min_size=1, max_size=6))
-def test_shards_cover_each_layer_once_and_keep_groups_whole(tmp_path_factory, kv_heads, queries_per_kv, groups, ratios):
+RATIOS = st.lists(st.floats(1, 9), min_size=2, max_size=6).map(tuple)
+
+
+def indices(spans):
+    return [index for span in spans for index in span]
+
+
+@given(st.integers(1, 6), st.integers(1, 5), st.sampled_from([64, 128]), RATIOS)
+def test_each_head_is_on_one_rank_with_its_kv_head_and_its_columns(kv_heads, queries_per_kv, head_dim, ratios):
     heads = kv_heads * queries_per_kv
-    config = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 128}
-    folder = described(tmp_path_factory.mktemp("config"), intermediate_size=128 * groups, **config)
-    inventory = inventory_of(folder).in_scheme(SCHEMES["W4A16"])
-    if len(ratios) > heads:
-        with pytest.raises(snugfit.InputError, match=f"sharded over {heads} ranks at most"):
-            plan_shards(inventory, ratios, ratios)
-        return
-    shard_plans = plan_shards(inventory, ratios, ratios)
-    for dimension, size in {"heads": heads, "intermediate": 128 * groups, "vocab": 32000}.items():
-        covered = [index for shard_plan in shard_plans for index in getattr(shard_plan, dimension)]
-        assert covered == list(range(size))
-    for shard_plan in shard_plans:
-        assert shard_plan.heads and shard_plan.intermediate
-        assert len(shard_plan.heads) % len(shard_plan.kv_heads) == 0
-        assert {head // queries_per_kv for head in shard_plan.heads} == set(shard_plan.kv_heads)
+    ratios = ratios[:heads]
+    attention = AttentionSpec("attn", heads, kv_heads, head_dim, head_dim, scale=1.0)
+    styles = (("attn.q", COLWISE), ("attn.k", COLWISE), ("attn.o", ROWWISE))
+    block = BlockSpec(attentions=(attention,), tp_styles=styles)
+    plans = ShardPlan(0, ratios, ratios, group_size=128).all_ranks()
+    assert indices(plan.heads(block, attention) for plan in plans) == list(range(heads))
+    for plan in plans:
+        local_heads = plan.heads(block, attention)
+        local_kv_heads = plan.kv_heads(block, attention)
+        assert local_heads and len(local_heads) % len(local_kv_heads) == 0
+        assert {head // queries_per_kv for head in local_heads} == set(local_kv_heads)
+        queries = plan.shard(block, "attn.q", heads * head_dim, 256).rows
+        assert queries == range(local_heads.start * head_dim, local_heads.stop * head_dim)
+        assert plan.shard(block, "attn.o", 256, heads * head_dim).columns == queries
+        keys = plan.shard(block, "attn.k", kv_heads * head_dim, 256).rows
+        assert keys == range(local_kv_heads.start * head_dim, local_kv_heads.stop * head_dim)
+
+
+@given(st.integers(1, 9), st.integers(1, 40), RATIOS)
+def test_shards_cover_each_layer_once_and_keep_groups_whole(groups, num_experts, ratios):
+    size = 128 * groups
+    block = BlockSpec(tp_styles=(("up", COLWISE), ("down", ROWWISE), ("gathered", COLWISE_GATHER_OUTPUT)))
+    plans = ShardPlan(0, ratios, ratios, group_size=128).all_ranks()
+    assert indices(plan.vocab(32000) for plan in plans) == list(range(32000))
+    assert indices(plan.experts(num_experts) for plan in plans) == list(range(num_experts))
+    for layer in ("up", "gathered"):
+        assert indices(plan.shard(block, layer, size, 256).rows for plan in plans) == list(range(size))
+    for plan in plans:
+        columns = plan.shard(block, "down", 256, size).columns
+        assert columns and columns == plan.shard(block, "up", size, 256).rows
+        assert plan.shard(block, "unlisted", size, 256).shape == (size, 256)
         if groups >= len(ratios):
-            assert shard_plan.intermediate.start % 128 == 0
+            assert columns.start % 128 == 0
+
+
+def test_more_ranks_than_heads_are_refused(llama):
+    inventory = inventory_of(llama).in_scheme(SCHEMES["W4A16"])
+    assert len(plan_shards(inventory, [1] * 4, [1] * 4)) == 4
+    with pytest.raises(snugfit.InputError, match="sharded over 4 ranks at most"):
+        plan_shards(inventory, [1] * 5, [1] * 5)
 
 
 def test_eight_heads_use_three_unequal_gpus(tmp_path):

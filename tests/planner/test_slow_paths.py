@@ -6,8 +6,8 @@ import pytest
 
 import snugfit
 from snugfit.architectures.experts import Experts
-from snugfit.model.fused import FusedBlock
 from tests.helpers.device_maps import place_on
+from tests.helpers.layer_kinds import make_kind
 from tests.helpers.tiny import MOE_FAMILIES, edit_json, make_model
 
 ROUNDED = {"load_in_8bit": True}
@@ -25,8 +25,8 @@ def sentences_with(plan, words):
         ("mixtral", {}, ROUNDED, None),
         ("llama", {}, {}, "needs quantized weights"),
         ("mixtral", {}, {}, "needs quantized weights"),
-        ("llama", {"hidden_act": "gelu"}, ROUNDED, "the model gelu"),
-        ("mixtral", {"hidden_act": "gelu"}, ROUNDED, "the model gelu"),
+        ("llama", {"hidden_act": "gelu"}, ROUNDED, "Llama's structure"),
+        ("mixtral", {"hidden_act": "gelu"}, ROUNDED, "Llama's structure"),
         ("llama", {}, ROUNDED | {"kv_cache_dtype": "fp8"}, "FP8 KV cache"),
         ("gemma2", {}, ROUNDED, "Llama's structure"),
         ("deepseek_v2", MOE_FAMILIES["deepseek_v2"], ROUNDED, "Llama's structure"),
@@ -37,7 +37,8 @@ def test_the_plan_says_which_blocks_and_experts_are_not_fused(tmp_path, caplog, 
     with snugfit.load(folder, max_model_len=16, **options) as model:
         blocks = model._engine.runner.model.blocks
         experts = [module for block in blocks for module in block.module.modules() if isinstance(module, Experts)]
-        assert all(isinstance(block.fast, FusedBlock) == (reason is None) for block in blocks)
+        assert all(bool(block.fused) == (reason is None) for block in blocks)
+        assert model.plan.paths == {"packed" if reason else "fused": [0, 1]}
         unfused = sentences_with(model.plan, "2 of 2 blocks run unfused")
         assert [reason in sentence for sentence in unfused] == ([True] if reason else [])
         assert bool(sentences_with(model.plan, "one by one")) == any(not module.fused for module in experts)
@@ -58,7 +59,37 @@ def test_experts_on_disk_are_reported(tmp_path, monkeypatch):
 
 def test_a_slow_path_that_is_found_while_loading_joins_the_plan(compressed, monkeypatch):
     monkeypatch.setattr("snugfit.model.fused._TOLERANCE", -1)
-    assert len(sentences_with(snugfit.load(compressed).plan, "gave another result")) == 2
+    plan = snugfit.load(compressed).plan
+    assert len(sentences_with(plan, "gave another result")) == 2
+    assert plan.paths == {"packed": [0, 1]}
+
+
+def test_the_plan_and_the_log_say_each_blocks_path(tmp_path, cli, caplog):
+    folder = make_kind(tmp_path, "convolution", num_hidden_layers=4)
+    line = "Blocks: 3 general (0, 2-3), 1 packed (1)."
+    plan = snugfit.load(folder).plan
+    assert line in caplog.text
+    assert line in cli("plan", folder).out
+    assert plan.paths == {"general": [0, 2, 3], "packed": [1]}
+    assert sentences_with(plan, "In 3 of 4 blocks, conv takes the general path")
+    assert sentences_with(plan, "1 of 4 blocks run unfused")
+
+
+def test_a_model_on_the_general_path_is_not_also_called_unfused(tmp_path):
+    plan = snugfit.plan(make_kind(tmp_path, "indexed"))
+    assert plan.paths == {"general": [0, 1]}
+    assert sentences_with(plan, "The model takes the general path")
+    assert not sentences_with(plan, "unfused")
+
+
+def test_what_tensor_parallelism_leaves_whole_is_named(tmp_path, llama):
+    def sentences(folder):
+        return " ".join(snugfit.plan(folder, tensor_parallel_size=2).slow_paths)
+
+    assert "every rank" not in sentences(llama).lower()
+    assert "every rank computes self_attn" in sentences(make_model(tmp_path / "phi3", "phi3"))
+    assert "every rank computes linear_attn" in sentences(make_kind(tmp_path / "delta", "gated delta net"))
+    assert "the model has no tp_plan" in sentences(make_kind(tmp_path / "bloom", "ALiBi"))
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def _show_memory(plan: "snugfit.Plan") -> None:
 
 
 def _show_conclusion(plan: "snugfit.Plan") -> None:
-    from snugfit.planner.report import shortage
+    from snugfit.planner.report import describe_paths, shortage
 
     if not plan.fits:
         show(shortage(plan))
@@ -59,6 +59,7 @@ def _show_conclusion(plan: "snugfit.Plan") -> None:
     if plan.vllm_command:
         show(plan.vllm_command)
         return
+    show(describe_paths(plan))
     for sentence in plan.slow_paths:
         show(f"  {sentence}")
 

@@ -23,6 +23,7 @@ from snugfit.planner.counting import built_inventory, tokenizer_bytes
 from snugfit.planner.inventory import Inventory
 from snugfit.quantization.solver import CPU_ELEMENTS, GPU_ELEMENTS
 from snugfit.utils.machine import resident_memory
+from snugfit.utils.units import ceil_div
 
 _CUDA_ON_HOST = 1536 * MIB
 _CODE_AND_HEAP = 56 * MIB  # library code that the run touches, and freed memory that the allocator keeps
@@ -30,6 +31,8 @@ _PER_THREAD = 4 * MIB
 _PER_TENSOR = 4096  # the Python objects that describe a tensor, in the output and in verification
 _PER_ROUTED_TOKEN = 24  # the router's choice of one expert for one token
 _MIN_IMAGE_DECODING = 160 * MIB
+_MODELS_AT_ONCE = 3  # in verification: the result, its source, and the source again for transformers' own forward
+_MAX_SCAN_CHUNK = 256  # tokens that a mixer may pad a window to a multiple of
 _MAX_SCORE_ROWS = 512  # the queries whose attention scores are counted as held at once
 
 
@@ -58,9 +61,10 @@ class MemoryCost:
             self._vision_encoder(),
             self._text_generation(text_generator),
         )
-        on_device = largest_phase
+        on_device = largest_phase + _MODELS_AT_ONCE * workload.other_weight_bytes
 
-        verification_streams = 3 * workload.verification_tokens * workload.hidden_size * FLOAT32_BYTES
+        stream_bytes = FLOAT32_BYTES * workload.hidden_size + workload.activations.handed_on  # for each token
+        verification_streams = 3 * workload.verification_tokens * stream_bytes
         routing = workload.local_tokens * workload.top_k * _PER_ROUTED_TOKEN
         runtime = _CODE_AND_HEAP + _PER_THREAD * torch.get_num_threads()
         baseline = self._resident + verification_streams + routing + runtime
@@ -203,9 +207,10 @@ class MemoryCost:
             num_tokens = max(longest, min(sum(lengths), batch_tokens(workload.ranks.device)))
 
         scores = 0
+        if sublayer.is_attention or (self.source.spec.general_reason and not sublayer.is_expert):
+            scores = self._num_attention_scores(longest)
         if sublayer.is_attention:  # queries, keys and values are copied as they are rotated, widened and repeated
             floats_per_token = 2 * sublayer.projected_size + 6 * sublayer.intermediate_size
-            scores = self._num_attention_scores(longest)
         else:
             copies = 4 if workload.quantizes_activations else 2
             floats_per_token = sublayer.projected_size + copies * sublayer.intermediate_size
@@ -214,7 +219,18 @@ class MemoryCost:
         floats_per_token += 7 * workload.hidden_size
 
         dequantizing = 4 * min(sublayer.largest_matrix, chunk_elements(not workload.on_cpu))
-        return FLOAT32_BYTES * (num_tokens * floats_per_token + scores + dequantizing)
+        by_sizes = FLOAT32_BYTES * (num_tokens * floats_per_token + scores)
+        return max(by_sizes, self._measured_activations(num_tokens)) + FLOAT32_BYTES * dequantizing
+
+    def _measured_activations(self, num_tokens: int) -> int:
+        """The peak of a whole block, with what it was handed and the inputs and targets that are being summed."""
+        workload = self.workload
+        if not self.source.spec.packs_windows:
+            num_tokens = ceil_div(num_tokens, _MAX_SCAN_CHUNK) * _MAX_SCAN_CHUNK
+        widest = max(sublayer.intermediate_size for sublayer in workload.distinct_sublayers)
+        held = FLOAT32_BYTES * (widest + 3 * workload.hidden_size) + 2 * workload.activations.handed_on
+        peak = workload.activations.peak(num_tokens, num_keys=num_tokens)
+        return peak + num_tokens * held if peak else 0
 
     def _num_attention_scores(self, seq_len: int) -> int:
         """The floats that attention holds where no fused kernel computes it."""
@@ -241,7 +257,7 @@ class MemoryCost:
 
     def _staging(self) -> int:
         """The host's copies of the largest matrix, on its way to or from the GPU."""
-        embedding = 2 * self.workload.vocab_size * self.workload.hidden_size
+        embedding = 2 * self.workload.vocab_size * self.workload.embedding_size
         layers = [FLOAT32_BYTES * sublayer.largest_matrix for sublayer in self.workload.distinct_sublayers]
         return 3 * max(embedding, *layers)
 

@@ -24,7 +24,8 @@ def _calibration_bytes(workload: Workload) -> int:
     floats_per_token = num_tables * workload.hidden_size
     if workload.on_cpu:  # the inputs of the output projections are kept, and not computed again
         floats_per_token += sum(s.intermediate_size for s in workload.distinct_sublayers if not s.is_expert)
-    return sum(workload.job.lengths) * floats_per_token * FLOAT32_BYTES
+    handed_on = 4 * workload.activations.handed_on  # into the block and out of it, in both streams
+    return sum(workload.job.lengths) * (floats_per_token * FLOAT32_BYTES + handed_on)
 
 
 def _sensitivity_bytes(workload: Workload) -> int:
@@ -40,6 +41,6 @@ def _answering_bytes(workload: Workload) -> int:
     """For greedy answers, the engine maps floats from the checkpoint, and packed weights from a scratch file."""
     if not workload.checks_answers:
         return 0
-    lm_head = workload.vocab_size * workload.hidden_size  # it is rounded to 8 bits
+    lm_head = workload.vocab_size * workload.embedding_size  # it is rounded to 8 bits
     packed_source = workload.source.checkpoint.nbytes if workload.source.is_quantized else 0
     return max(workload.output_bytes, packed_source) + lm_head

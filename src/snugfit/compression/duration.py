@@ -26,7 +26,7 @@ def expected_seconds(workload: Workload, text_generator: TextGenerator | None) -
             routed_fraction = workload.top_k / num_experts if sublayer.is_expert else 1.0
             operations += _sublayer_operations(workload, sublayer, routed_fraction)
             num_weights += sublayer.num_weights
-    operations += 4 * workload.vocab_size * workload.hidden_size * workload.verification_tokens  # both models' logits
+    operations += 4 * workload.vocab_size * workload.embedding_size * workload.verification_tokens  # both models' logits
     if text_generator:
         operations += _generation_operations(workload, text_generator)
 
@@ -70,7 +70,7 @@ def _solver_operations(workload: Workload, sublayer: SublayerSize, tokens: float
 
 
 def _generation_operations(workload: Workload, text_generator: TextGenerator) -> float:
-    active_weights: float = workload.vocab_size * workload.hidden_size
+    active_weights: float = workload.vocab_size * workload.embedding_size
     for block in workload.blocks:
         for sublayer in block:
             routed_fraction = workload.top_k / len(block) if sublayer.is_expert else 1

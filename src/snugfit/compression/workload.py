@@ -1,24 +1,26 @@
 """The sizes of a job, from which its memory, disk and time are estimated. They come from tensor shapes alone."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+from snugfit.architectures.dry_pass.activations import activations_by_itemsize
+from snugfit.architectures.linears import linear_names
+from snugfit.architectures.spec import ActivationSpec, BlockSpec
 from snugfit.compression.calibration.data_parallel import DataParallelGroup
 from snugfit.compression.job import Job
 from snugfit.config.constants import FLOAT32_BYTES
 from snugfit.evaluation.verification.verdict import is_toy
 from snugfit.formats.layouts import Entry
 
-_OUTPUT_PROJECTIONS = ("o_proj", "down_proj", "w2")
 _FLOAT_WEIGHT_BYTES = 2
 _SCALE_BYTES_PER_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)
 class SublayerSize:
-    """Attention, an MLP or one expert: some input projections, and then one output projection."""
+    """Attention, a mixer, an MLP or one expert: some input projections, and then one output projection."""
 
     stored_bytes: int  # as the source holds it
     num_weights: int
@@ -42,7 +44,8 @@ class Workload:
         self.local_tokens = sum(self.local_lengths)
         self.verification_tokens = sum(map(len, job.verification_windows))
 
-        self.vocab_size, self.hidden_size = self.source.entries[f"{self.source.embedding_name}.weight"].shape
+        self.vocab_size, self.embedding_size = self.source.entries[f"{self.source.embedding_name}.weight"].shape
+        self.hidden_size = self.source.spec.hidden_size  # of all the residual streams together
         self.top_k = max(block.moe.top_k if block.moe else 0 for block in self.source.spec.blocks)
         self.blocks = [self._sublayers_of(index) for index in range(len(self.source.blocks))]
         self.distinct_sublayers = {sublayer for block in self.blocks for sublayer in block}
@@ -78,25 +81,53 @@ class Workload:
         """Whether verification runs the engine for greedy answers."""
         return not self.source.spec.refusal and not is_toy(self.source)
 
+    @cached_property
+    def activations(self) -> ActivationSpec:
+        """What the meta device shows of the model's own code in float32."""
+        spec = self.source.spec
+        by_itemsize = {} if spec.refusal else activations_by_itemsize(self.source)
+        return by_itemsize.get(FLOAT32_BYTES, ActivationSpec())
+
+    @cached_property
+    def other_weight_bytes(self) -> int:
+        """What a layerwise run holds around the blocks, and of a block besides its linear layers. Not the head."""
+        source = self.source
+        linears = {f"{name}.weight" for name in linear_names(source.model)}
+        tables = {f"{name}.weight" for name in source.tables}
+        by_block = Counter[str]()
+        outer = 0
+        for name, entry in source.entries.items():
+            if source.spec.is_vision(name) or name == f"{source.head_name}.weight":
+                continue
+            size = FLOAT32_BYTES * prod(entry.shape)
+            if name in tables:  # the rows of a float table are read from disk
+                size = self.stored_bytes(entry) if entry.scheme else 0
+            if not name.startswith(f"{source.blocks_name}."):
+                outer += self.stored_bytes(entry) if name in linears else size
+            elif name not in linears:
+                by_block[name.removeprefix(f"{source.blocks_name}.").partition(".")[0]] += size
+        return outer + max(by_block.values(), default=0)
+
     def stored_bytes(self, entry: Entry) -> int:
         """The memory that one of the source's weights takes once it is read."""
         if entry.parts:  # the parts, and their concatenation, in float32
             return 2 * FLOAT32_BYTES * prod(entry.shape)
-        tensors = [self.source.checkpoint.tensors[name] for name in entry.tensors]
-        if entry.scheme:
-            return sum(tensor.nbytes for tensor in tensors)
-        stack = tensors[0]  # it may hold other weights too
-        return stack.nbytes * prod(entry.shape) // max(1, prod(stack.shape))
+        if entry.view:  # the matrix that it is cut from is read too
+            return entry.nbytes(self.source.checkpoint) + self.stored_bytes(entry.view.base)
+        return entry.nbytes(self.source.checkpoint)
 
     def _sublayers_of(self, block_index: int) -> list[SublayerSize]:
         linears_by_parent: dict[str, list[Entry]] = defaultdict(list)
         for name, entry in self.source.linears(block_index):
             linears_by_parent[name.rpartition(".")[0]].append(entry)
-        return [self._sublayer_size(name, linears) for name, linears in linears_by_parent.items()]
+        block = self.source.spec.blocks[block_index]
+        return [self._sublayer_size(block, name, linears) for name, linears in linears_by_parent.items()]
 
-    def _sublayer_size(self, name: str, linears: list[Entry]) -> SublayerSize:
-        named_as_outputs = [entry for entry in linears if entry.stem.endswith(_OUTPUT_PROJECTIONS)]
-        output_projection = (named_as_outputs or linears)[-1]
+    def _sublayer_size(self, block: BlockSpec, name: str, linears: list[Entry]) -> SublayerSize:
+        # The output projection is the last layer that has the width of the embedding, or failing that of an input.
+        outputs = [entry for entry in linears if entry.shape[0] == self.embedding_size]
+        outputs = outputs or [entry for entry in linears if entry.shape[0] == linears[0].shape[1]]
+        output_projection = (outputs or linears)[-1]
         input_projections = [entry for entry in linears if entry is not output_projection] or linears
         matrix_sizes = [prod(entry.shape) for entry in linears]
         return SublayerSize(
@@ -106,6 +137,6 @@ class Workload:
             input_size=max(entry.shape[1] for entry in input_projections),
             projected_size=sum(entry.shape[0] for entry in input_projections),
             intermediate_size=output_projection.shape[1],
-            is_attention="att" in name,
-            is_expert=".experts." in name,
+            is_attention=any(attention.name == name for attention in block.attentions),
+            is_expert=block.moe is not None and name.startswith(f"{block.moe.name}."),
         )

@@ -5,8 +5,9 @@ import logging
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.architectures.spec import ModelSpec
 from snugfit.checkpoint.record import recorded_failure
-from snugfit.config.engine_config import CacheConfig, ModelConfig
-from snugfit.planner.report import Plan
+from snugfit.config.engine_config import EngineConfig, ModelConfig
+from snugfit.planner.report import Plan, describe_paths
+from snugfit.planner.slow_paths import FUSED
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +32,14 @@ def warn_about_checkpoint(meta_model: MetaModel, config: ModelConfig) -> None:
         log.warning("The checkpoint's activation scales are not applied. --round-activations applies them.")
 
 
-def warn_about_plan(plan: Plan, spec: ModelSpec, config: CacheConfig) -> None:
-    if not config.max_model_len and plan.max_model_len < spec.max_model_len:
+def warn_about_plan(plan: Plan, spec: ModelSpec, config: EngineConfig) -> None:
+    if not config.cache.max_model_len and plan.max_model_len < spec.max_model_len:
         planned = f"{plan.max_model_len:,}"
         supported = f"{spec.max_model_len:,}"
         log.warning("Using a context of %s tokens, which fits, of the model's %s.", planned, supported)
+
+    if plan.max_num_seqs < config.scheduler.max_num_seqs:
+        log.warning("Running at most %d sequences at once, since each keeps state.", plan.max_num_seqs)
 
     if plan.offloaded:
         counts = [f"{len(device['blocks'])} on {device['name']}" for device in plan.devices if device["blocks"]]
@@ -43,3 +47,8 @@ def warn_about_plan(plan: Plan, spec: ModelSpec, config: CacheConfig) -> None:
 
     for sentence in plan.slow_paths:
         log.warning("%s", sentence)
+
+
+def log_paths(plan: Plan) -> None:
+    level = logging.INFO if list(plan.paths) == [FUSED] else logging.WARNING
+    log.log(level, "%s", describe_paths(plan))

@@ -15,7 +15,7 @@ from snugfit.distributed.group import ProcessGroup
 from snugfit.distributed.launch import RankInfo
 from snugfit.engine.core import Engine
 from snugfit.engine.driver import Driver, worker_loop
-from snugfit.engine.load_warnings import warn_about_checkpoint, warn_about_plan
+from snugfit.engine.load_warnings import log_paths, warn_about_checkpoint, warn_about_plan
 from snugfit.engine.memory_budget import choose_placement, limit_gpu_memory, measure_budget
 from snugfit.engine.model_runner import ModelRunner
 from snugfit.engine.ranks import all_or_none, start_ranks
@@ -24,7 +24,7 @@ from snugfit.planner.budgets import CPU, Budget
 from snugfit.planner.counting import built_inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan, shortage
-from snugfit.planner.slow_paths import DRAFT_PREFIX
+from snugfit.planner.slow_paths import DRAFT_PREFIX, paths_of
 from snugfit.utils.errors import DoesNotFitError
 from snugfit.utils.machine import keep_heap_small
 from snugfit.utils.slow_path_log import SlowPathLog, print_slow_paths_of_worker
@@ -89,7 +89,7 @@ def load_rank(
     if group.rank == 0:
         note_unneeded_flags(config, has_gpu=bool(budget.gpus), is_quantized=meta_model.is_quantized)
         warn_about_checkpoint(meta_model, config.model)
-        warn_about_plan(plan, inventory.spec, config.cache)
+        warn_about_plan(plan, inventory.spec, config)
 
     if config.device.gpu_memory or config.device.gpu_memory_utilization:
         limit_gpu_memory(budget, exit_stack)
@@ -102,6 +102,10 @@ def load_rank(
     for sentences in group.all_gather_object(slow_paths.sentences):
         for sentence in sentences:
             slow_paths.report(sentence)
+    unfused = group.all_gather_object([block.index for block in runner.model.blocks if not block.fused])
+    plan = replace(plan, paths=paths_of(placement, unfused=[index for indices in unfused for index in indices]))
+    if group.rank == 0:
+        log_paths(plan)
     return runner, plan
 
 

@@ -88,7 +88,7 @@ def bench(
         decode_tps=medians["decode_tps"],
         batch_tps=medians["batch_tps"],
         ranges={name: (min(values), max(values)) for name, values in measured.speeds.items()},
-        streams=config.scheduler.max_num_seqs,
+        streams=costs.max_num_seqs,
         kernels=measured.kernels,
         bandwidth_bytes_per_second=bandwidth,
         matmul_ops_per_second=peak,

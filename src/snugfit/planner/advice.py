@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from snugfit.config.presets import SCHEMES
 from snugfit.planner.budgets import CPU, DISK
+from snugfit.planner.cache_sizes import context_lengths
 from snugfit.planner.costs import KVCacheSize
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.inventory import VISION_ENCODER
-from snugfit.planner.planner import Placement, Planner, context_lengths
+from snugfit.planner.planner import Placement, Planner
 from snugfit.utils.machine import cpu_quota, free_disk
 
 # The bytes a second that decoding is assumed to read.
@@ -34,14 +35,15 @@ def _shorter_context(planner: Planner, cache_size: KVCacheSize) -> Iterator[str]
     if min_len >= cache_size.max_model_len:
         return
     lengths = context_lengths(min_len, cache_size.max_model_len)
-    cache_sizes = [KVCacheSize(length, cache_size.num_seqs) for length in lengths]
+    cache_sizes = [replace(cache_size, max_model_len=length) for length in lengths]
     placement = planner.largest(cache_sizes, may_offload=False) or planner.largest(cache_sizes, may_offload=True)
     if placement:
         yield _noting_offload(f"a shorter context: --max-model-len {placement.cache_size.max_model_len}", placement)
 
 
 def _fewer_sequences(planner: Planner, cache_size: KVCacheSize) -> Iterator[str]:
-    cache_sizes = [KVCacheSize(cache_size.max_model_len, num_seqs) for num_seqs in range(1, cache_size.num_seqs + 1)]
+    counts = range(1, cache_size.num_seqs + 1)
+    cache_sizes = [KVCacheSize(cache_size.max_model_len, count, max_running=count) for count in counts]
     placement = planner.largest(cache_sizes, may_offload=True)
     if placement:
         yield _noting_offload(f"fewer sequences at once: --max-num-seqs {placement.cache_size.num_seqs}", placement)
@@ -49,7 +51,7 @@ def _fewer_sequences(planner: Planner, cache_size: KVCacheSize) -> Iterator[str]
 
 def _fp8_kv_cache(planner: Planner, cache_size: KVCacheSize) -> Iterator[str]:
     config = planner.config
-    if config.cache.dtype:
+    if config.cache.dtype or planner.inventory.spec.general_reason:
         return
     fp8_config = replace(config, cache=replace(config.cache, dtype="F8_E4M3"))
     placement = replace(planner, config=fp8_config).at(cache_size, may_offload=True)

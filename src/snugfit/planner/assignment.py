@@ -111,16 +111,18 @@ class _GpuPacker:
         self.other_sizes = {part: _size_on_gpu(costs, part) for part in parts if isinstance(part, str)}
         self.reserved = dict.fromkeys(self.budgets, gpu_base_scratch(costs))
         self.reserved[budget.largest_gpu] += prefetch_buffers(costs, budget, offloaded=costs.parts[:num_on_host])
+        # Any GPU may get blocks that read shared KV without its source, unless one holds all the blocks.
+        self.shared_kv = costs.shared_kv_bytes(on_gpu=True)
+        self.has_all_blocks = len(self.blocks) == costs.inventory.spec.num_layers
 
     def balance(self) -> dict[PartName, str]:
         """Takes one GPU if it holds everything, and otherwise fills each to about the same fraction of its budget.
 
         That fraction is the lowest at which `pack` succeeds. It is above 1 if the parts do not fit.
         """
-        total = self.cumulative_sizes[-1] + sum(self.other_sizes.values())
-        for gpu, budget in self.budgets.items():
-            if self.reserved[gpu] + total <= budget:
-                return dict.fromkeys([*self.blocks, *self.other_sizes], gpu)
+        on_one_gpu = self._pack_on_one(fill=1.0)
+        if on_one_gpu is not None:
+            return on_one_gpu
 
         low = 0.0
         high = 1.0
@@ -147,7 +149,7 @@ class _GpuPacker:
         """
         best: dict[frozenset[str], _Packing] = {frozenset(): _Packing(num_blocks=0, gpus=[])}
         for gpu, budget in self.budgets.items():
-            capacity = budget * fill - self.reserved[gpu]
+            capacity = budget * fill - self.reserved[gpu] - self.shared_kv
             for placed, packing in list(best.items()):
                 unplaced = [part for part in self.other_sizes if part not in placed]
                 for other_parts in _subsets(unplaced):
@@ -162,11 +164,20 @@ class _GpuPacker:
 
         complete = best.get(frozenset(self.other_sizes))
         if complete is None or complete.num_blocks < len(self.blocks):
-            return None
+            return self._pack_on_one(fill)
         devices: dict[PartName, str] = {}
         for gpu, other_parts, block_stop in reversed(complete.gpus):  # earlier GPUs overwrite the blocks they hold
             devices |= dict.fromkeys([*other_parts, *self.blocks[:block_stop]], gpu)
         return devices
+
+    def _pack_on_one(self, fill: float) -> dict[PartName, str] | None:
+        total = self.cumulative_sizes[-1] + sum(self.other_sizes.values())
+        if not self.has_all_blocks:
+            total += self.shared_kv
+        for gpu, budget in self.budgets.items():
+            if self.reserved[gpu] + total <= budget * fill:
+                return dict.fromkeys([*self.blocks, *self.other_sizes], gpu)
+        return None
 
     def _block_stop(self, start: int, free: float) -> int:
         """Where the longest run of blocks ends that begins at `start` and takes at most `free` bytes."""

@@ -7,10 +7,10 @@ from snugfit.architectures.spec import AttentionSpec, BlockSpec
 from snugfit.checkpoint.header import DTYPE_BITS
 from snugfit.config.constants import FLOAT32_BYTES, PAGE_SIZE, pages_for
 from snugfit.config.engine_config import EngineConfig, ParallelConfig
-from snugfit.planner.inventory import EMBEDDING, HEAD, VISION_ENCODER, Inventory, ParameterInfo
-from snugfit.planner.obstacles import fused_block_obstacle, prefix_caching_obstacle
+from snugfit.planner.inventory import EMBEDDING, HEAD, VISION_ENCODER, Inventory, ParameterInfo, Part
+from snugfit.planner.obstacles import fused_block_obstacle, fused_experts_obstacle, prefix_caching_obstacle
 from snugfit.planner.sharding import ShardPlan, plan_shards
-from snugfit.planner.sizes import ComputeMode, PartSize, head_size, part_size, tables_size
+from snugfit.planner.sizes import ComputeMode, PartSize, head_size, part_size, tables_size, with_outer
 
 PartName = int | str  # a block's index, or EMBEDDING, HEAD or VISION_ENCODER
 
@@ -23,6 +23,7 @@ class KVCacheSize:
 
     max_model_len: int
     num_seqs: int
+    max_running: int | None = None  # where there is state for fewer sequences than the scheduler would run
 
     @property
     def num_pages(self) -> int:
@@ -90,11 +91,21 @@ class Costs:
             is_driver=False,
         )
 
+    @cached_property
+    def distinct_blocks(self) -> set[Part]:
+        return set(self.inventory.blocks[self.blocks.start : self.blocks.stop])
+
     @property
+    def max_num_seqs(self) -> int:
+        return self.cache_size.max_running or self.config.scheduler.max_num_seqs
+
+    @cached_property
     def sliding_pages(self) -> int:
         spec = self.inventory.spec
         # A step goes on to the end of an image whose tokens see each other.
-        step_tokens = self.config.scheduler.max_batched_tokens + spec.image_tokens
+        step_tokens = self.config.scheduler.max_batched_tokens
+        if spec.vision and spec.vision.is_two_way:
+            step_tokens += spec.image_tokens
         return self.cache_size.sliding_pages(spec.sliding_window, step_tokens)
 
     def is_sliding(self, attention: AttentionSpec) -> bool:
@@ -121,29 +132,35 @@ class Costs:
         itemsize = DTYPE_BITS[dtype or self.inventory.dtype] // 8
         return ComputeMode(on_gpu=on_gpu, is_native=False, itemsize=itemsize)
 
-    def is_fused(self, on_gpu: bool) -> bool:
-        """Whether each block runs as one native call, which needs a native kernel for every layer of it."""
-        if not self.mode(on_gpu).is_native:
+    def is_fused(self, block: Part, on_gpu: bool) -> bool:
+        """Whether it is sure to run as one native call, which needs a native kernel for every layer of it."""
+        if not self.mode(on_gpu).is_native or fused_block_obstacle(block, self.config, on_gpu):
             return False
-        spec = self.inventory.spec
-        may_offload = self.config.device.disk or self.config.device.gpu_memory
-        if any(block.moe for block in spec.blocks) and may_offload:  # offloaded experts run one by one
-            return False
-        blocks = set(self.inventory.blocks[self.blocks.start : self.blocks.stop])
-        return not any(fused_block_obstacle(block, self.config, on_gpu) for block in blocks)
+        if not (block.block and block.block.moe):
+            return True
+        may_offload = self.config.device.disk or self.config.device.gpu_memory  # offloaded experts run one by one
+        return not may_offload and not fused_experts_obstacle(block.block.moe, block, self.config.model, on_gpu)
+
+    def is_all_fused(self, on_gpu: bool) -> bool:
+        return all(self.is_fused(block, on_gpu) for block in self.distinct_blocks)
 
     def size(self, part: PartName, on_gpu: bool) -> PartSize:
-        """The size of a part's weights. That of the head includes the draft model."""
+        """The size of a part's weights. That of the head includes the draft model.
+
+        What is around the blocks lies with the head, or on a later stage with its last block.
+        """
         inventory = self.inventory
         mode = self.mode(on_gpu)
         if isinstance(part, int):
-            return part_size(inventory.blocks[part], self.shard_plan, mode)
+            size = part_size(inventory.blocks[part], self.shard_plan, mode)
+            has_outer = part == self.blocks[-1] and not self.has_embedding_and_head
+            return with_outer(size, inventory, self.shard_plan, mode) if has_outer else size
         if part == VISION_ENCODER and inventory.vision_encoder:
             return part_size(inventory.vision_encoder, self.shard_plan, mode)
         if part != HEAD:
             return tables_size(self._tables, self.shard_plan, mode)
 
-        head = head_size(inventory, self.shard_plan, mode)
+        head = with_outer(head_size(inventory, self.shard_plan, mode), inventory, self.shard_plan, mode)
         if not self.draft:
             return head
         draft_sizes = [self.draft.size(draft_part, on_gpu) for draft_part in self.draft.parts]
@@ -161,6 +178,16 @@ class Costs:
         pages = sum(self.page_bytes(block, found, on_gpu) for found in block.attentions if found.kv_source is None)
         return pages + self._outside_pages(block, on_gpu)
 
+    def shared_kv_bytes(self, on_gpu: bool) -> int:
+        """The most that one device needs for pages of shared KV whose source lies elsewhere."""
+        by_source = {}
+        for index in self.blocks:
+            block = self.inventory.spec.blocks[index]
+            for attention in block.attentions:
+                if attention.kv_source is not None:
+                    by_source[attention.kv_source, attention.name] = self.page_bytes(block, attention, on_gpu)
+        return sum(by_source.values())
+
     def page_bytes(self, block: BlockSpec, attention: AttentionSpec, on_gpu: bool) -> int:
         num_tokens = self.num_pages(attention) * PAGE_SIZE
         return num_tokens * self.kv_elements_per_token(block, attention) * self.kv_itemsize(on_gpu)
@@ -168,7 +195,7 @@ class Costs:
     def _outside_pages(self, block: BlockSpec, on_gpu: bool) -> int:
         """What transformers' cache holds for a block: each running sequence's state, and on the general path its KV."""
         cache = block.cache
-        max_num_seqs = self.config.scheduler.max_num_seqs
+        max_num_seqs = self.max_num_seqs
         num_tokens = self.cache_size.num_pages * PAGE_SIZE
         window_tokens = min(num_tokens, max_num_seqs * (cache.window + self.config.scheduler.max_batched_tokens))
         elements = num_tokens * cache.elements_per_token + window_tokens * cache.window_elements_per_token

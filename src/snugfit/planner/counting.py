@@ -4,17 +4,24 @@ import logging
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from snugfit.architectures.described import described_meta_model
+from snugfit.architectures.dry_pass.activations import activations_by_itemsize
 from snugfit.architectures.linears import linear_names
 from snugfit.architectures.meta_model import MetaModel
+from snugfit.architectures.sampled import representative_experts, sampled_meta_model
 from snugfit.checkpoint.described import DescribedCheckpoint
+from snugfit.checkpoint.header import FLOAT_DTYPES
 from snugfit.checkpoint.locate import locate
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
+from snugfit.config.presets import SCHEMES
 from snugfit.config.scheme import Scheme
 from snugfit.formats.layouts import Catalog
 from snugfit.formats.layouts.compressed_tensors import scheme_of
 from snugfit.planner.inventory import (
+    BUFFER,
     EXPERT,
     HEAD,
     LINEAR,
@@ -38,29 +45,39 @@ def inventory_of(model: str | os.PathLike[str]) -> Inventory:
     described = DescribedCheckpoint(folder, separate_vision_encoder=False)
     if _has_weights(described):
         try:
-            return built_inventory(MetaModel(Checkpoint(folder, separate_vision_encoder=False)))
+            checkpoint = Checkpoint(folder, separate_vision_encoder=False)
+            representatives = representative_experts(checkpoint)
+            return built_inventory(sampled_meta_model(checkpoint, representatives), representatives)
         except InputError as error:
             log.warning("%s The plan goes by %s alone.", error, CONFIG)
-    inventory = built_inventory(described_meta_model(folder, trust_remote_code=False))
+    meta_model = described_meta_model(folder, trust_remote_code=False, only_experts={0})
+    inventory = built_inventory(meta_model, representatives={})
     try:
-        return inventory.in_scheme(_stated_scheme(Catalog(described)))
+        catalog = Catalog(described)
+        return inventory.in_scheme(_stated_scheme(catalog), only_experts=catalog.method == "mxfp4")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{folder}: the quantization config is malformed ({error!r}).") from None
 
 
-def built_inventory(meta_model: MetaModel) -> Inventory:
+def built_inventory(meta_model: MetaModel, representatives: Mapping[int, int] | None = None) -> Inventory:
+    """If only some experts were built, `representatives` has the one that stands for each. The default is the first."""
     spec = meta_model.spec
     meta_model.require_runnable()
-    roles = dict.fromkeys((f"{name}.weight" for name in linear_names(meta_model.model)), LINEAR)
-    roles |= dict.fromkeys((f"{name}.weight" for name in meta_model.tables), TABLE)
     parts: dict[int | str, Counter[ParameterInfo]] = defaultdict(Counter)
-    for name, whole in meta_model.entries.items():
-        part, name_in_part = _part_of(meta_model, name)
-        role = roles.get(name, OTHER)
-        if role == LINEAR and isinstance(part, int) and name_in_part != name.split(f".{part}.", 1)[1]:
-            role = EXPERT
-        dtype = meta_model.checkpoint.tensors[whole.tensors[0]].dtype
-        parts[part][ParameterInfo(name_in_part, whole.shape, dtype, role, whole.scheme)] += 1
+    for parameter in _parameters(meta_model):
+        if spec.is_audio(parameter.name):
+            continue
+        part, name = _part_of(meta_model, parameter.name)
+        moe = spec.blocks[part].moe if isinstance(part, int) else None
+        match = re.fullmatch(rf"{re.escape(moe.name)}\.(\d+)(\..*)", name) if moe else None
+        count = 1
+        if moe and match:
+            name = moe.name + match[2]
+            if parameter.role == LINEAR:
+                parameter = replace(parameter, role=EXPERT)
+            if representatives is not None:
+                count = [representatives.get(index, 0) for index in range(moe.num_experts)].count(int(match[1]))
+        parts[part][replace(parameter, name=name)] += count
 
     distinct_blocks: dict[object, Part] = {}
     blocks = []
@@ -85,8 +102,28 @@ def built_inventory(meta_model: MetaModel) -> Inventory:
         head=None if is_tied else head,
         outer=Part(outer),
         vision_encoder=Part(parts[VISION_ENCODER]) if spec.vision else None,
+        activations=activations_by_itemsize(meta_model),
         tokenizer_bytes=tokenizer_bytes(meta_model.checkpoint, spec.vocab_size),
     )
+
+
+def _parameters(meta_model: MetaModel) -> Iterator[ParameterInfo]:
+    """Everything that the loaded model holds, by its name in the model."""
+    roles = dict.fromkeys((f"{name}.weight" for name in linear_names(meta_model.model)), LINEAR)
+    roles |= dict.fromkeys((f"{name}.weight" for name in meta_model.tables), TABLE)
+    for name, whole in meta_model.entries.items():
+        role = roles.get(name, OTHER)
+        is_split = role == LINEAR and bool(whole.parts) and name != f"{meta_model.head_name}.weight"
+        keeps_dtype = role == OTHER and meta_model.stays_float32(name)
+        for entry in whole.parts if is_split else [whole]:
+            dtype = meta_model.checkpoint.tensors[entry.tensors[0]].dtype
+            is_integer = role == OTHER and not entry.scheme and dtype not in FLOAT_DTYPES
+            yield ParameterInfo(
+                name, entry.shape, dtype, role, entry.scheme, keeps_dtype=keeps_dtype or is_integer, is_split=is_split
+            )
+    for name, buffer in meta_model.model.named_buffers(remove_duplicate=False):
+        if name not in meta_model.entries:
+            yield ParameterInfo(name, (buffer.nbytes,), "U8", BUFFER, keeps_dtype=True)
 
 
 def _part_of(meta_model: MetaModel, name: str) -> tuple[int | str, str]:
@@ -96,7 +133,7 @@ def _part_of(meta_model: MetaModel, name: str) -> tuple[int | str, str]:
     if not name.startswith(f"{meta_model.blocks_name}."):
         return HEAD, name
     index, _, name_in_block = name.removeprefix(f"{meta_model.blocks_name}.").partition(".")
-    return int(index), re.sub(r"experts\.\d+", "experts", name_in_block)
+    return int(index), name_in_block
 
 
 def tokenizer_bytes(checkpoint: Checkpoint, vocab_size: int) -> int:
@@ -117,6 +154,8 @@ def _stated_scheme(catalog: Catalog) -> Scheme | None:
         if config.get("load_in_4bit"):
             return Scheme(4, 32, "nf4")  # as large as its float32 scale for each 64 weights
         return Scheme(8, None)
+    if catalog.method == "mxfp4":
+        return SCHEMES["MXFP4A16"]
     if catalog.method == "fp8":
         block_rows, block_columns = config.get("weight_block_size") or (None, None)
         return Scheme(8, block_columns, "fp8", block_rows=block_rows)

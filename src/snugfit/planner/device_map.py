@@ -88,6 +88,18 @@ class DeviceMap:
                 return other
         return index
 
+    def _copied_kv(self, parts: list[PartName], on_gpu: bool) -> int:
+        """The pages of shared KV that these parts hold, since its source lies elsewhere."""
+        total = 0
+        for index in parts:
+            if not isinstance(index, int):
+                continue
+            block = self.costs.inventory.spec.blocks[index]
+            for attention in block.attentions:
+                if attention.kv_source is not None and self.kv_owner(index, attention) == index:
+                    total += self.costs.page_bytes(block, attention, on_gpu)
+        return total
+
     def _parts_on(self, *devices: str) -> list[PartName]:
         return [part for part, device in self.devices.items() if device in devices]
 
@@ -104,6 +116,7 @@ class DeviceMap:
             usage.scratch += self._prefetch_buffers()
         for part in parts:
             usage.add_gpu_part(self.costs, part)
+        usage.cache += self._copied_kv(parts, on_gpu=True)
         return usage
 
     def _disk_usage(self) -> MemoryUsage:
@@ -116,7 +129,7 @@ class DeviceMap:
     def _host_usage(self) -> MemoryUsage:
         costs = self.costs
         parts = self._parts_on(CPU, DISK)
-        usage = MemoryUsage(overhead=process_overhead(costs, self.budget))
+        usage = MemoryUsage(cache=self._copied_kv(parts, on_gpu=False), overhead=process_overhead(costs, self.budget))
         for part in parts:
             size = costs.size(part, on_gpu=False)
             usage.add_weights(part, size.pinned)
@@ -148,7 +161,7 @@ class DeviceMap:
     def _host_image_peak(self, parts: list[PartName]) -> int:
         costs = self.costs
         preprocessing = image_preprocessing(costs)
-        if parts and costs.is_fused(on_gpu=False):  # native buffers are never freed
+        if parts and costs.is_all_fused(on_gpu=False):  # native buffers are never freed
             preprocessing += step_scratch(costs, on_gpu=False)
         if VISION_ENCODER not in parts:
             return preprocessing
@@ -157,12 +170,12 @@ class DeviceMap:
 
     def _mapped_from_disk(self) -> int:
         """The most bytes of the weights on disk that are in memory at one time."""
-        is_fused = self.costs.is_fused(on_gpu=False)
         peak = 0
         for part in self._parts_on(DISK):
             size = self.costs.size(part, on_gpu=False)
             # A fused block reads all its matrices in one call.
-            mapped = size.movable if is_fused and isinstance(part, int) else size.largest
+            is_fused = isinstance(part, int) and self.costs.is_fused(self.costs.inventory.blocks[part], on_gpu=False)
+            mapped = size.movable if is_fused else size.largest
             peak = max(peak, mapped + _READ_AHEAD)
         return peak
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from math import prod
 
-from snugfit.architectures.spec import BlockSpec, ModelSpec
+from snugfit.architectures.spec import ActivationSpec, BlockSpec, ModelSpec
 from snugfit.config.constants import scheme_on_loading
 from snugfit.config.presets import SCALE_DTYPES, with_dividing_groups
 from snugfit.config.scheme import Scheme
@@ -20,6 +20,7 @@ VISION_ENCODER = "tower"
 LINEAR = "linear"
 EXPERT = "expert"  # a linear layer of a routed expert
 TABLE = "table"  # an embedding that is only looked up
+BUFFER = "buffer"  # the model computes it, and no checkpoint holds it
 OTHER = "other"
 
 
@@ -31,6 +32,8 @@ class ParameterInfo:
     role: str
     scheme: Scheme | None = None
     mean_bits: float | None = None  # for mixed precision, where its own bits are yet to be chosen
+    keeps_dtype: bool = False  # whatever dtype the model is computed in
+    is_split: bool = False  # whether it is one piece of a fused layer that is stored split
 
     @property
     def is_linear(self) -> bool:
@@ -55,6 +58,7 @@ class Inventory:
     head: ParameterInfo | None  # None where it is tied to the embedding
     outer: Part  # the final norm and all else around the blocks, which every pipeline stage holds
     vision_encoder: Part | None
+    activations: dict[int, ActivationSpec]  # by the bytes of one number. Empty where only formulas count them.
     tokenizer_bytes: int  # the size of its file
     draft: "Inventory | None" = None  # the draft model, which lies on the device of the head
 
@@ -66,26 +70,35 @@ class Inventory:
         matrices = [self.embedding, *self.other_tables, self.head]
         total = sum(prod(matrix.shape) for matrix in matrices if matrix)
         for part, num_copies in parts.items():
-            total += num_copies * sum(prod(parameter.shape) * count for parameter, count in part.items.items())
+            for parameter, count in part.items.items():
+                if parameter.role != BUFFER:
+                    total += num_copies * count * prod(parameter.shape)
         return total
 
     @cached_property
     def schemes(self) -> set[Scheme]:
         return {parameter.scheme for block in set(self.blocks) for parameter in block.items if parameter.scheme}
 
-    def in_scheme(self, scheme: Scheme | None, mean_bits: float | None = None) -> "Inventory":
+    def in_scheme(
+        self, scheme: Scheme | None, mean_bits: float | None = None, only_experts: bool = False
+    ) -> "Inventory":
         """The model as `compress` would leave it. With no scheme, its layers are float."""
         if scheme:
-            last_block = self.blocks[-1].items.elements()
-            in_features = [parameter.shape[1] for parameter in last_block if parameter.is_linear]
+            in_features = []
+            for block, num_copies in Counter(self.blocks).items():
+                for layer, count in block.items.items():
+                    if layer.is_linear:
+                        in_features += [layer.shape[1]] * (num_copies * count)
             scale_dtype = SCALE_DTYPES.get(scheme.kind, self.dtype)
             scheme = replace(with_dividing_groups(scheme, in_features), scale_dtype=scale_dtype)
 
         def compressed(layer: ParameterInfo) -> ParameterInfo:
+            if only_experts and layer.role != EXPERT:
+                return layer
             if scheme and layer.shape[1] % (scheme.group_size or 1) == 0:
                 return replace(layer, scheme=scheme, mean_bits=mean_bits)
             float_dtype = self.dtype if layer.scheme else layer.dtype
-            return ParameterInfo(layer.name, layer.shape, float_dtype, layer.role)
+            return replace(layer, dtype=float_dtype, scheme=None, mean_bits=None)
 
         return self._map_linears(compressed)
 

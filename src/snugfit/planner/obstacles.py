@@ -23,6 +23,8 @@ def kernels_obstacle(config: ModelConfig, model_dtype: str, on_gpu: bool) -> str
 def fused_block_obstacle(block: Part, config: EngineConfig, on_gpu: bool) -> str | None:
     if not (block.block and block.block.plain):
         return "only blocks of Llama's structure have a fused kernel"
+    if any(parameter.is_split for parameter in block.items):
+        return "the fused kernel does not take a layer that is stored split"
     if config.parallel.tensor_parallel_size > 1:
         return "the fused kernel does not sum over tensor-parallel ranks"
     if config.cache.dtype:

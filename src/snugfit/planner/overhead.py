@@ -12,6 +12,7 @@ from snugfit.planner.inventory import VISION_ENCODER
 # benchmarks/plan.py measured these, except for the two of CUDA.
 _IMPORTS = 352 * MIB  # Python, torch and transformers
 _TOUCHED_LATER = 34 * MIB  # their code that a run reaches, and freed memory that the allocator keeps
+_TRITON = 67 * MIB  # torch imports it if it is installed
 _CUDA_LIBRARIES = 400 * MIB
 _CUDA_ON_HOST = 640 * MIB
 _PER_LAYER = 6 * 2**10  # the Python objects of one layer, in the meta model and again in the loaded one
@@ -25,7 +26,7 @@ def process_overhead(costs: Costs, budget: Budget) -> int:
     """What the process holds as it starts to load, and all that loading and running add except for tensors."""
     num_layers = sum(costs.inventory.blocks[index].items.total() for index in costs.blocks)
     layer_objects = _PER_LAYER * num_layers
-    expected_at_start = _IMPORTS + _cuda_overhead(has_gpu=bool(budget.gpus)) + layer_objects
+    expected_at_start = _IMPORTS + _gpu_libraries(has_gpu=bool(budget.gpus)) + layer_objects
     at_start = max(expected_at_start, budget.resident)
 
     added = _TOUCHED_LATER + layer_objects + costs.tokenizer_memory
@@ -39,16 +40,23 @@ def process_overhead(costs: Costs, budget: Budget) -> int:
 
 
 def _server_overhead(costs: Costs) -> int:
-    grammars = _PER_GRAMMAR * costs.config.scheduler.max_num_seqs
+    grammars = _PER_GRAMMAR * costs.max_num_seqs
     grammar_vocabulary = costs.tokenizer_memory  # grammars hold the vocabulary a second time
     return _SERVER_LIBRARIES + REQUEST_BYTES + grammars + grammar_vocabulary
 
 
-def _cuda_overhead(has_gpu: bool) -> int:
+def _gpu_libraries(has_gpu: bool) -> int:
     if has_gpu:
         return _CUDA_LIBRARIES + _CUDA_ON_HOST
     # A CUDA build of torch maps its libraries whether or not there is a GPU.
-    return _CUDA_LIBRARIES if _torch_has_cuda() else 0
+    if _torch_has_cuda():
+        return _CUDA_LIBRARIES
+    return _TRITON if _has_triton() else 0
+
+
+@cache
+def _has_triton() -> bool:
+    return PathFinder.find_spec("triton") is not None
 
 
 @cache

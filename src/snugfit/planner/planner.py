@@ -8,14 +8,13 @@ from itertools import accumulate, pairwise
 from snugfit.config.engine_config import EngineConfig
 from snugfit.planner.assignment import assign_devices
 from snugfit.planner.budgets import CPU, DISK, Budget
+from snugfit.planner.cache_sizes import CacheSizes
 from snugfit.planner.costs import Costs, KVCacheSize
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.inventory import HEAD, Inventory
 from snugfit.planner.sharding import ShardPlan, plan_shards
 from snugfit.utils.errors import InputError
 
-_CONTEXT_STEP = 256
-_USEFUL_CONTEXT = 2048  # rather than go below this, weights are offloaded
 _REBALANCING_ROUNDS = 4
 _MIN_SHARD_FRACTION = 1e-3
 _MAX_RESHARDING_GAIN = 0.02  # of all budgets
@@ -37,6 +36,10 @@ class Placement:
     @property
     def cache_size(self) -> KVCacheSize:
         return self.ranks[0].costs.cache_size
+
+    @property
+    def max_num_seqs(self) -> int:
+        return self.ranks[0].costs.max_num_seqs
 
     @property
     def draft(self) -> "Placement | None":
@@ -72,8 +75,13 @@ class Planner:
             raise InputError(f"--pipeline-parallel-size {pp_size}: there are {spec.num_layers} blocks.")
         if config.model.load_in_bits and not inventory.schemes:
             inventory = inventory.rounded_on_loading(config.model.load_in_bits)
-        if pp_size > 1 and not spec.is_sequential:
-            raise InputError(f"--pipeline-parallel-size {pp_size}: this model runs its blocks more than once. Use -tp.")
+        if pp_size > 1 and spec.pipeline_obstacle:
+            raise InputError(f"--pipeline-parallel-size {pp_size} does not suit this model: {spec.pipeline_obstacle}.")
+        if config.cache.dtype and spec.general_reason:
+            raise InputError(
+                "--kv-cache-dtype fp8 would have no effect. This model takes the general path, where transformers "
+                f"holds the cache: {spec.general_reason}."
+            )
         if inventory.draft:
             inventory = _with_draft(inventory, inventory.draft)
         return cls(inventory, config, budgets)
@@ -81,27 +89,14 @@ class Planner:
     def best(self) -> Placement:
         """The placement to run with. If none fits, the result shows how much is missing.
 
-        Unless --max-model-len fixes it, the KV cache shrinks before any weight is offloaded: first to fewer
-        sequences, then to a context as short as _USEFUL_CONTEXT. It gets shorter only if even offload is not enough.
+        The cache shrinks before any weight is offloaded.
         """
-        spec = self.inventory.spec
-        cache = self.config.cache
-        if cache.max_model_len:
-            return self.at(KVCacheSize(cache.max_model_len, cache.num_seqs), may_offload=True)
-
-        useful_len = min(spec.max_model_len, max(_USEFUL_CONTEXT, spec.image_tokens + 2 * _CONTEXT_STEP))
-        useful_sizes = [KVCacheSize(length, 1) for length in context_lengths(useful_len, spec.max_model_len)]
-        useful_sizes += [KVCacheSize(spec.max_model_len, num_seqs) for num_seqs in range(2, cache.num_seqs + 1)]
-        placement = self.largest(useful_sizes, may_offload=False)
+        sizes = CacheSizes(self.inventory.spec, self.config)
+        placement = self.largest(sizes.without_offload(), may_offload=False)
         if placement:
             return placement
-
-        min_len = min(useful_len, spec.image_tokens + _CONTEXT_STEP)
-        short_sizes = [KVCacheSize(length, 1) for length in context_lengths(min_len, useful_len)]
-        placement = self.largest(short_sizes, may_offload=True)
-        if placement:
-            return placement
-        return self.at(KVCacheSize(useful_len, 1), may_offload=True)
+        short_sizes = sizes.with_offload()
+        return self.largest(short_sizes, may_offload=True) or self.at(short_sizes[-1], may_offload=True)
 
     def largest(self, cache_sizes: Sequence[KVCacheSize], may_offload: bool) -> Placement | None:
         """Bisects the ascending `cache_sizes` for the largest that fits. Returns its placement, or None."""
@@ -219,13 +214,6 @@ class Planner:
             counts[chosen] += 1
         borders = accumulate(counts, initial=0)
         return [range(start, stop) for start, stop in pairwise(borders)]
-
-
-def context_lengths(min_len: int, max_len: int) -> list[int]:
-    """The lengths that a search tries, ascending: the two ends, and the round numbers between them."""
-    step = _CONTEXT_STEP * max(1, max_len // 2**18)
-    first_round = min_len + -min_len % step
-    return sorted({min_len, *range(first_round, max_len, step), max_len})
 
 
 def _with_draft(target: Inventory, draft: Inventory) -> Inventory:

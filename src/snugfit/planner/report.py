@@ -6,8 +6,10 @@ from typing import Any
 from snugfit.planner.advice import tokens_per_second, ways_to_fit
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.planner import Placement, Planner
-from snugfit.planner.slow_paths import slow_paths_of
+from snugfit.planner.slow_paths import paths_of, slow_paths_of
 from snugfit.utils.units import format_size
+
+_MAX_LISTED_RUNS = 5
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Plan:
     suggestions: list[str]  # what would fit, if this does not
     vllm_command: str | None = None
     slow_paths: list[str] = field(default_factory=list)  # each with its reason
+    paths: dict[str, list[int]] = field(default_factory=dict)  # the blocks that take each: general, packed or fused
 
     @classmethod
     def _of(cls, planner: Planner, placement: Placement) -> "Plan":
@@ -40,7 +43,7 @@ class Plan:
             offloaded=placement.offloaded,
             parameters=inventory.parameters,
             max_model_len=cache_size.max_model_len,
-            max_num_seqs=planner.config.scheduler.max_num_seqs,
+            max_num_seqs=placement.max_num_seqs,
             cache_tokens=cache_size.max_model_len * cache_size.num_seqs,
             image_tokens=inventory.spec.image_tokens,
             devices=_describe_devices(placement.ranks),
@@ -48,6 +51,7 @@ class Plan:
             tokens_per_second=tokens_per_second(placement),
             suggestions=[] if placement.fits else list(ways_to_fit(planner, placement)),
             slow_paths=slow_paths_of(placement),
+            paths=paths_of(placement),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -69,6 +73,24 @@ def shortage(plan: Plan) -> str:
     if plan.suggestions:
         problem += " These would fit:"
     return "\n  ".join([problem, *plan.suggestions])
+
+
+def describe_paths(plan: Plan) -> str:
+    """Such as "Blocks: 30 general (0-2, 4-6, ...), 10 packed (3, 7, ...)." """
+    phrases = []
+    for path, blocks in plan.paths.items():
+        which = f" ({_runs(blocks)})" if len(plan.paths) > 1 else ""
+        phrases.append(f"{len(blocks)} {path}{which}")
+    return f"Blocks: {', '.join(phrases)}."
+
+
+def _runs(indices: list[int]) -> str:
+    firsts = [index for index in indices if index - 1 not in indices]
+    lasts = [index for index in indices if index + 1 not in indices]
+    runs = [str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)]
+    if len(runs) > _MAX_LISTED_RUNS:
+        runs[_MAX_LISTED_RUNS - 2 : -1] = ["..."]
+    return ", ".join(runs)
 
 
 def _describe_devices(ranks: list[DeviceMap]) -> list[dict[str, Any]]:

@@ -1,23 +1,40 @@
 """Scratch memory, in bytes: the activations of a step, logits, and images on their way into the prompt."""
 
-from snugfit.architectures.spec import AttentionSpec, BlockSpec
-from snugfit.config.constants import FLOAT32_BYTES, MAX_IMAGE_SIDE, PAGE_SIZE, chunk_elements, logits_chunk_size
+from snugfit.architectures.spec import COLWISE_GATHER_OUTPUT, AttentionSpec, BlockSpec
+from snugfit.config.constants import (
+    FLOAT32_BYTES,
+    GENERAL_SCORES,
+    MAX_IMAGE_SIDE,
+    PAGE_SIZE,
+    chunk_elements,
+    general_chunk_size,
+    logits_chunk_size,
+)
 from snugfit.planner.costs import Costs, PartName
 from snugfit.planner.inventory import HEAD, VISION_ENCODER
 from snugfit.planner.obstacles import native_attention_obstacle
+from snugfit.planner.sizes import part_size
 
 _PER_DECODED_PIXEL = 8  # bytes: a decoded image, and one copy
 _PER_RESIZED_PIXEL = 16  # bytes, while the image processor splits it into tiles
+_KERNEL_TEMPORARIES = 1.05  # the meta device does not show what torch's kernels allocate for themselves
 _TOP_P_ROWS = 8  # sorting one row of logits for top-p takes the memory of this many
 
 
 def step_scratch(costs: Costs, on_gpu: bool) -> int:
     """The peak of the activations in a block, for a step of as many tokens as the scheduler allows."""
     cache_tokens = costs.cache_size.num_pages * PAGE_SIZE
-    num_tokens = min(costs.config.scheduler.max_batched_tokens, cache_tokens)
-    if costs.is_fused(on_gpu):
+    num_tokens = costs.config.scheduler.max_batched_tokens
+    vision = costs.inventory.spec.vision
+    if vision and vision.is_two_way:  # such an image is never split between passes
+        num_tokens = max(num_tokens, vision.max_tokens)
+    num_tokens = min(num_tokens, cache_tokens)
+    if costs.is_all_fused(on_gpu):
         return _fused_step(costs, num_tokens)
-    return _unfused_step(costs, num_tokens, on_gpu)
+    unfused = _unfused_step(costs, num_tokens, on_gpu)
+    if any(costs.is_fused(block, on_gpu) for block in costs.distinct_blocks):  # native buffers are never freed
+        return unfused + _fused_step(costs, num_tokens)
+    return unfused
 
 
 def extra_scratch(costs: Costs, part: PartName, on_gpu: bool) -> int:
@@ -31,7 +48,7 @@ def extra_scratch(costs: Costs, part: PartName, on_gpu: bool) -> int:
     else:
         return 0
     needed += costs.size(part, on_gpu).dequantizing
-    if costs.is_fused(on_gpu):  # native buffers are never freed, so their memory cannot be reused
+    if costs.is_all_fused(on_gpu):  # native buffers are never freed, so their memory cannot be reused
         return needed
     return max(0, needed - step_scratch(costs, on_gpu))
 
@@ -72,22 +89,57 @@ def _fused_step(costs: Costs, num_tokens: int) -> int:
 
 
 def _unfused_step(costs: Costs, num_tokens: int, on_gpu: bool) -> int:
-    """Attention, the MLP and the norms run in turn, so only the largest of them counts."""
+    mode = costs.mode(on_gpu)
+    measured = int(_KERNEL_TEMPORARIES * _measured(costs, num_tokens, on_gpu))
+    activations = max(num_tokens * _plain_activations(costs, mode.itemsize), measured)
+    dequantizing = max(part_size(block, costs.shard_plan, mode).dequantizing for block in costs.distinct_blocks)
+    gathering = num_tokens * _gathered_size(costs) * mode.itemsize
+    return activations + max(dequantizing, gathering, _reference_attention(costs, on_gpu))
+
+
+def _plain_activations(costs: Costs, itemsize: int) -> int:
+    """The bytes for one token. Attention, the MLP and the norms run in turn, so only the largest of them counts."""
     hidden_size = costs.inventory.spec.hidden_size
-    itemsize = costs.mode(on_gpu).itemsize
     attention = 4 * _qkv_size(costs) * itemsize
     mlp = 4 * _intermediate_size(costs) * itemsize
     norm = 4 * hidden_size * FLOAT32_BYTES
     hidden_states = 5 * hidden_size * itemsize
-    per_token = max(attention, mlp, norm) + hidden_states
+    return max(attention, mlp, norm) + hidden_states
 
-    # The first and the last block stand for all: an MoE model may begin with dense blocks.
-    dequantizing = max(costs.size(block, on_gpu).dequantizing for block in (costs.blocks[0], costs.blocks[-1]))
-    return num_tokens * per_token + max(dequantizing, _reference_attention(costs, on_gpu))
+
+def _measured(costs: Costs, num_tokens: int, on_gpu: bool) -> int:
+    """The peak of the model's own code, as the meta device showed it."""
+    spec = costs.inventory.spec
+    activations = costs.inventory.activations.get(costs.mode(on_gpu).itemsize)
+    if activations is None:
+        return 3 * FLOAT32_BYTES * GENERAL_SCORES if spec.general_reason else 0
+    if not spec.general_reason:
+        return activations.peak(num_tokens, num_keys=0)
+
+    # A pass takes fewer tokens as its keys grow. The peak is at the last pass of a full step, or at the very last.
+    max_len = costs.cache_size.max_model_len
+    last_full_step = min(max_len, general_chunk_size(spec.num_heads, num_tokens))
+    peaks = []
+    for num_keys in (last_full_step, max_len):
+        pass_tokens = min(num_tokens, num_keys, general_chunk_size(spec.num_heads, num_keys))
+        peaks.append(activations.peak(pass_tokens, num_keys))
+    return max(peaks)
+
+
+def _gathered_size(costs: Costs) -> int:
+    """The numbers for one token that gathering a layer's outputs from all ranks holds besides the result."""
+    sizes = []
+    for part in costs.distinct_blocks:
+        for parameter in part.items:
+            if parameter.is_linear and part.block:
+                style = costs.shard_plan.style(part.block, parameter.name.removesuffix(".weight"), *parameter.shape)
+                if style == COLWISE_GATHER_OUTPUT:
+                    sizes.append(2 * parameter.shape[0])
+    return max(sizes, default=0)
 
 
 def _attentions(costs: Costs) -> set[tuple[BlockSpec, AttentionSpec]]:
-    blocks = costs.inventory.spec.blocks[costs.blocks.start : costs.blocks.stop]
+    blocks = [part.block for part in costs.distinct_blocks if part.block]
     return {(block, attention) for block in blocks for attention in block.attentions}
 
 
@@ -106,7 +158,7 @@ def _qkv_size(costs: Costs) -> int:
 def _intermediate_size(costs: Costs) -> int:
     """The widest input of a linear layer on this rank."""
     sizes = []
-    for part in set(costs.inventory.blocks[costs.blocks.start : costs.blocks.stop]):
+    for part in costs.distinct_blocks:
         for parameter in part.items:
             if parameter.is_linear and part.block:
                 layer = parameter.name.removesuffix(".weight")

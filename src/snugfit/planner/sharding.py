@@ -50,7 +50,7 @@ class ShardPlan:
         return _split(count, self.mlp_ratios)[self.rank]
 
     def heads(self, block: BlockSpec, attention: AttentionSpec) -> range:
-        if not _has_sharded_heads(block, attention):
+        if not has_sharded_heads(block, attention):
             return range(attention.num_heads)
         return _split_heads(attention, self.head_ratios, self.group_size)[self.rank]
 
@@ -104,7 +104,7 @@ def _check_can_shard(inventory: Inventory, tp_size: int) -> None:
                     "which snugfit does not know. Use -pp."
                 )
         for attention in block.attentions:
-            if _has_sharded_heads(block, attention):
+            if has_sharded_heads(block, attention):
                 max_tp_size = min(max_tp_size, attention.num_heads)
     if tp_size > max_tp_size:
         raise InputError(
@@ -113,7 +113,7 @@ def _check_can_shard(inventory: Inventory, tp_size: int) -> None:
         )
 
 
-def _has_sharded_heads(block: BlockSpec, attention: AttentionSpec) -> bool:
+def has_sharded_heads(block: BlockSpec, attention: AttentionSpec) -> bool:
     return any(style == ROWWISE and layer.startswith(f"{attention.name}.") for layer, style in block.tp_styles)
 
 

@@ -57,7 +57,7 @@ def part_size(part: Part, shard_plan: ShardPlan, mode: ComputeMode) -> PartSize:
             counts[_table_size(parameter, parameter.shape[0], mode)] += count
             continue
         if not parameter.is_linear:
-            counts[PartSize(pinned=prod(parameter.shape) * mode.itemsize)] += count
+            counts[_pinned_size(parameter, mode)] += count
             continue
         layer = parameter.name.removesuffix(".weight")
         rows, columns = shard_plan.shard(block, layer, *parameter.shape).shape if block else parameter.shape
@@ -70,6 +70,23 @@ def part_size(part: Part, shard_plan: ShardPlan, mode: ComputeMode) -> PartSize:
             count = ceil_div(count * len(shard_plan.experts(block.moe.num_experts)), block.moe.num_experts)
         counts[size] += count
     return combined(counts)
+
+
+def _pinned_size(parameter: ParameterInfo, mode: ComputeMode) -> PartSize:
+    numel = prod(parameter.shape)
+    stored = numel * DTYPE_BITS[parameter.dtype] // 8
+    return PartSize(pinned=stored if parameter.keeps_dtype else numel * mode.itemsize, loading=stored)
+
+
+def with_outer(size: PartSize, inventory: Inventory, shard_plan: ShardPlan, mode: ComputeMode) -> PartSize:
+    """Adds the final norm and all else around the blocks to the part that they lie with."""
+    outer = part_size(inventory.outer, shard_plan, mode)
+    return replace(
+        size,
+        pinned=size.pinned + outer.movable + outer.pinned,
+        loading=max(size.loading, outer.loading),
+        dequantizing=max(size.dequantizing, outer.dequantizing),
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -87,15 +104,14 @@ def _table_size(table: ParameterInfo, rows: int, mode: ComputeMode) -> PartSize:
 
 @lru_cache(maxsize=1024)
 def head_size(inventory: Inventory, shard_plan: ShardPlan, mode: ComputeMode) -> PartSize:
-    """The size of the output layer and the final norm. It includes the embedding, if that is tied."""
+    """The size of the output layer. It includes the embedding, if that is tied."""
     stored = inventory.head or inventory.embedding
     rows = len(shard_plan.vocab(stored.shape[0]))
     columns = stored.shape[1]
     loaded = stored
     if mode.is_native and inventory.schemes and not stored.scheme:  # a quantized model's float head runs in 8 bits
         loaded = replace(stored, scheme=scheme_on_loading(8, columns))
-    outer = part_size(inventory.outer, shard_plan, mode)
-    size = replace(_matrix_size(loaded, rows, columns, mode), pinned=outer.movable + outer.pinned)
+    size = _matrix_size(loaded, rows, columns, mode)
 
     if not stored.scheme and not mode.on_gpu:  # the CPU takes a float head a chunk of rows at a time
         chunk_rows = min(rows, max(PANEL_ROWS, HEAD_CHUNK_ELEMENTS // columns))

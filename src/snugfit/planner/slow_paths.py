@@ -1,17 +1,24 @@
 """Which parts of a placed model will run on a slow path, and why."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from snugfit.architectures.spec import ModelSpec
 from snugfit.config.constants import ACTIVATION_GROUP_SIZE, MAX_CAPTURED_BATCH, has_native_kernel
 from snugfit.config.engine_config import EngineConfig
 from snugfit.planner import obstacles
 from snugfit.planner.budgets import CPU, DISK
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.planner import Placement
+from snugfit.planner.sharding import has_sharded_heads
 
 DRAFT_PREFIX = "In the draft model: "
+
+# The paths of a block. These values appear in a plan's JSON.
+GENERAL = "general"  # it, or its mixer, takes one sequence at a time
+PACKED = "packed"
+FUSED = "fused"
 
 
 @dataclass(frozen=True)
@@ -77,12 +84,38 @@ def cuda_graphs_obstacle(placement: Placement) -> str | None:
     return None
 
 
+def paths_of(placement: Placement, unfused: Collection[int] = ()) -> dict[str, list[int]]:
+    """The blocks that take each path. `unfused` are those that turned out so as they loaded."""
+    spec = placement.ranks[0].costs.inventory.spec
+    all_unfused = set(unfused)
+    for device_map in placement.ranks:
+        for index in device_map.costs.blocks:
+            found = block_obstacles(device_map, placement.config, index)
+            if found.kernels or found.fused_block:
+                all_unfused.add(index)
+
+    paths: dict[str, list[int]] = {GENERAL: [], PACKED: [], FUSED: []}
+    for index in range(spec.num_layers):
+        if _is_general(spec, index):
+            paths[GENERAL].append(index)
+        elif index in all_unfused:
+            paths[PACKED].append(index)
+        else:
+            paths[FUSED].append(index)
+    return {path: blocks for path, blocks in paths.items() if blocks}
+
+
+def _is_general(spec: ModelSpec, index: int) -> bool:
+    return bool(spec.general_reason or spec.blocks[index].mixers)
+
+
 def slow_paths_of(placement: Placement) -> list[str]:
     """A sentence for each slow path that the placed model will take, with its reason."""
     sentences = [
         *_general_paths(placement),
         *_slow_blocks(placement),
         *_slow_layers(placement),
+        *_replicated_layers(placement),
         *_without_cuda_graphs(placement),
     ]
     reason = placement.ranks[0].costs.prefix_caching_obstacle
@@ -109,22 +142,22 @@ def _general_paths(placement: Placement) -> Iterator[str]:
 
 
 def _slow_blocks(placement: Placement) -> Iterator[str]:
+    spec = placement.ranks[0].costs.inventory.spec
     blocks_by_path = defaultdict(set)
     for device_map in placement.ranks:
         for index in device_map.costs.blocks:
             found = block_obstacles(device_map, placement.config, index)
             paths = {
                 "take the reference path": found.kernels,
-                "run unfused": found.fused_block,
+                "run unfused": None if _is_general(spec, index) else found.fused_block,
                 "run their experts one by one": found.fused_experts,
                 "take the reference attention": found.attention,
             }
             for path, reason in paths.items():
                 if reason:
                     blocks_by_path[path, reason].add(index)
-    num_layers = placement.ranks[0].costs.inventory.spec.num_layers
     for (path, reason), blocks in blocks_by_path.items():
-        yield f"{len(blocks)} of {num_layers} blocks {path}: {reason}."
+        yield f"{len(blocks)} of {spec.num_layers} blocks {path}: {reason}."
 
 
 def _slow_layers(placement: Placement) -> Iterator[str]:
@@ -139,6 +172,32 @@ def _slow_layers(placement: Placement) -> Iterator[str]:
                 f"Layers of {scheme} take the reference path: "
                 f"the native kernels need groups of a multiple of {ACTIVATION_GROUP_SIZE}."
             )
+
+
+def _replicated_layers(placement: Placement) -> Iterator[str]:
+    """What tensor parallelism leaves whole, so that every rank holds and computes it."""
+    if placement.config.parallel.tensor_parallel_size == 1:
+        return
+    costs = placement.ranks[0].costs
+    spec = costs.inventory.spec
+    if not any(block.tp_styles for block in spec.blocks):
+        sharded = "experts and the vocabulary are" if any(block.moe for block in spec.blocks) else "the vocabulary is"
+        yield f"Only {sharded} sharded: the model has no tp_plan for its blocks. -pp divides them."
+        return
+    if spec.general_reason:
+        yield "Every rank computes all attention and holds all the cache: the general path does not shard heads."
+        return
+
+    counts = Counter[tuple[str, str]]()
+    for block in spec.blocks:
+        whole = [found.name for found in block.attentions if not has_sharded_heads(block, found)]
+        whole += [mixer.name for mixer in block.mixers if mixer.has_state]
+        for name in dict.fromkeys(whole):
+            is_planned = any(layer.startswith(f"{name}.") for layer, _ in block.tp_styles)
+            reason = "it needs the whole output of its layers" if is_planned else "the model's tp_plan leaves it whole"
+            counts[name, reason] += 1
+    for (name, reason), count in counts.items():
+        yield f"In {count} of {spec.num_layers} blocks, every rank computes {name} and holds all its cache: {reason}."
 
 
 def _without_cuda_graphs(placement: Placement) -> Iterator[str]:

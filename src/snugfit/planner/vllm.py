@@ -65,7 +65,7 @@ def _differences(placement: Placement, gpus: dict[str, int]) -> list[str]:
 def _flags(placement: Placement, parallel: ParallelConfig, num_gpus: int) -> list[str]:
     config = placement.config
     flags = ["--max-model-len", str(placement.cache_size.max_model_len)]
-    flags += ["--max-num-seqs", str(config.scheduler.max_num_seqs)]
+    flags += ["--max-num-seqs", str(placement.max_num_seqs)]
     if parallel.tensor_parallel_size > 1:
         flags += ["--tensor-parallel-size", str(parallel.tensor_parallel_size)]
     if parallel.pipeline_parallel_size > 1:
