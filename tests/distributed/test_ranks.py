@@ -35,6 +35,7 @@ from tests.helpers.tiny import (
     stock_logits,
 )
 from tests.helpers.vision import ask, original_llava
+from tests.helpers.vision_families import CHATS, gemma3, qwen3_vl, stock_answer, worst_error
 
 IDS = random_ids(40)
 
@@ -134,6 +135,17 @@ def test_a_rank_reads_only_its_shard(tmp_path, quantized):
         before = process.io_counters().read_chars
         read_slice(checkpoint, entry, rows, columns)
         assert 0.25 * size <= process.io_counters().read_chars - before < 0.4 * size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [qwen3_vl, gemma3])
+def test_deepstack_positions_and_two_way_masks_cross_ranks(tmp_path, in_threads, make):
+    expected = stock_answer(*make(tmp_path), CHATS[0])
+    options = {"dtype": "float32", "device": "cpu", "tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    with snugfit.load(tmp_path, **options) as model:
+        model._engine.scheduler.max_batched_tokens = 23
+        assert worst_error(model.logits(**expected.inputs)[0], expected.logits) < 1e-4
+        assert model.chat(CHATS[0], max_tokens=6, temperature=0, ignore_eos=True).token_ids == expected.tokens
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Which of a model's modules are the linear layers that can be quantized and packed."""
 
 import copy
+import inspect
 from collections import Counter
 
 import torch
@@ -37,6 +38,8 @@ def _is_plain(layer: nn.Linear) -> bool:
     """A subclass may compute something else, such as a routing or a product for each group of heads."""
     if type(layer).forward is nn.Linear.forward:
         return True
+    if len(inspect.signature(layer.forward).parameters) > 1:
+        return False
     small = copy.copy(layer)
     weight = torch.linspace(-3, 4, 6, device="cpu").view(2, 3)
     small._parameters = {"weight": nn.Parameter(weight, requires_grad=False), "bias": None}

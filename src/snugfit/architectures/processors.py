@@ -19,10 +19,15 @@ _FILES_THAT_NAME_THE_CLASS = ("processor_config.json", "preprocessor_config.json
 
 
 def image_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The image processor's config, from either of the two files that may hold it. It is empty if there is none."""
+    """The image processor's config that transformers reads. It is empty if there is none."""
+    return next(iter(stored_image_settings(checkpoint)), {})
+
+
+def stored_image_settings(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    """Either of two files may hold the config. Older releases of transformers read only the second."""
     folder = checkpoint.vision_encoder_folder or checkpoint.folder
     nested = _read_if_present(folder / "processor_config.json").get("image_processor")
-    return nested or _read_if_present(folder / "preprocessor_config.json")
+    return [settings for settings in (nested, _read_if_present(folder / "preprocessor_config.json")) if settings]
 
 
 def build_image_processor(checkpoint: Checkpoint, config: Any, settings: dict[str, Any]) -> Any:
@@ -63,6 +68,14 @@ def build_processor(checkpoint: Checkpoint, model: Any, tokenizer: Any) -> Any:
         return kind.from_pretrained(checkpoint.folder, image_processor=image_processor, tokenizer=tokenizer)
     except Exception as error:
         raise _unusable(checkpoint, error) from error
+
+
+def image_options(checkpoint: Checkpoint, config: Any) -> dict[str, Any]:
+    """What the processor passes to its image processor. It overrides that one's config, and may turn tiling on."""
+    try:
+        return dict(getattr(_processor_class(checkpoint.folder, config), "images_kwargs", {}))
+    except (ImportError, ValueError):  # the processor is missing, or needs torchvision
+        return {}
 
 
 def _processor_class(folder: Path, config: Any) -> Any:

@@ -165,6 +165,7 @@ class Engine:
                 end = sequence.encode_images_until(scheduled.end)
                 if end > scheduled.end:
                     scheduled = sequence.scheduled_until(end)
+                    self._require_sliding_pages(sequence.split_at_images(scheduled))
                 batch.append(_BatchEntry(sequence, scheduled, draft_tokens=[]))
         if batch:
             if self.proposer:
@@ -172,6 +173,13 @@ class Engine:
             logits = self._forward(batch)
             self._process_logits(batch, logits)
         return list(scheduled_sequences)
+
+    def _require_sliding_pages(self, runs: list[ScheduledSequence]) -> None:
+        """Tokens that see each other are computed in one pass, and so must all fit in the sliding-window pages."""
+        num_tokens = max(len(run.tokens) for run in runs)
+        max_tokens = self.scheduler.max_batched_tokens + self.runner.spec.image_tokens
+        if self.runner.sliding_pages_per_seq and num_tokens > max_tokens:
+            raise ContextError(f"{num_tokens:,} tokens of the prompt see each other, and a step holds {max_tokens:,}.")
 
     def _add_draft_tokens(self, batch: list[_BatchEntry], proposer: Proposer) -> None:
         proposals = proposer.propose({entry.sequence: entry.scheduled for entry in batch}, self.scheduler)

@@ -12,7 +12,7 @@ from snugfit.model.image_inputs import Inputs
 from snugfit.model.image_processor import ImageProcessor
 from snugfit.model.image_spans import PromptLayout
 from snugfit.model.images import ImageSource, open_image
-from snugfit.utils.errors import ContextError, InputError
+from snugfit.utils.errors import InputError
 
 
 class _ProcessedImage(NamedTuple):
@@ -40,7 +40,6 @@ class ItemFactory:
         items = []
         for image, digest, parts in zip(images, digests, layout.parts, strict=True):
             for index, positions in enumerate(parts):
-                _require_one_step(self.engine, len(positions))
                 items.append(MultimodalItem(digest, positions, partial(self._encode_part, image, parts, index)))
         return tuple(items)
 
@@ -67,19 +66,10 @@ def whole_prompt_item(
     engine: Engine, digest: bytes, num_tokens: int, encode: Callable[[], EncodedImages]
 ) -> MultimodalItem:
     """With cross-attention, the item lasts through the answer too."""
-    _require_one_step(engine, num_tokens)
     vision = engine.runner.spec.vision
     if vision and vision.has_cross_attention:
         num_tokens = engine.max_model_len
     return MultimodalItem(digest, range(num_tokens), encode)
-
-
-def _require_one_step(engine: Engine, num_tokens: int) -> None:
-    """Tokens that see each other are computed at once, and so must all fit in the sliding-window pages."""
-    spec = engine.runner.spec
-    max_tokens = engine.scheduler.max_batched_tokens + spec.image_tokens
-    if spec.vision and spec.vision.is_two_way and spec.sliding_window and num_tokens > max_tokens:
-        raise ContextError(f"{num_tokens:,} tokens of the prompt must be in one step, which holds {max_tokens:,}.")
 
 
 def _image_digest(image: Any) -> bytes:

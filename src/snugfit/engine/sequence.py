@@ -142,8 +142,7 @@ class Sequence:
                 continue
             if item not in self.encoder_cache:
                 self.encoder_cache[item] = item.encode()
-            if self.encoder_cache[item].two_way_masks:
-                end = max(end, item.positions.stop)
+            end = item.positions.start + self.encoder_cache[item].step_end(end - item.positions.start)
         return end
 
     def drop_computed_images(self) -> None:

@@ -17,13 +17,25 @@ class EncodedImages:
     two_way_masks: dict[int, Tensor]
     is_cross_attention: bool = False
 
+    def step_end(self, end: int) -> int:
+        """The first place from `end` on at which a step may stop: no token before it sees one after it."""
+        while self.two_way_masks and end < self.num_tokens:
+            seen = max(int(mask[:end].any(0).nonzero().max()) + 1 for mask in self.two_way_masks.values())
+            if seen <= end:
+                break
+            end = seen
+        return end
+
     def part(self, tokens: range) -> "EncodedImages":
-        """A part with two-way masks must reach to the end, as its tokens would otherwise miss some keys."""
+        """It must stop where a step may."""
         if self.is_cross_attention:
             return self._cross_attention_part(tokens)
         if len(tokens) == self.num_tokens:
             return self
-        masks = {index: mask[tokens.start :] for index, mask in self.two_way_masks.items()}
+        masks = {}
+        for index, mask in self.two_way_masks.items():
+            num_keys = mask.shape[1] - (self.num_tokens - tokens.stop)
+            masks[index] = mask[tokens.start : tokens.stop, :num_keys]
         arguments = {name: self._slice(value, tokens) for name, value in self.arguments.items()}
         return EncodedImages(len(tokens), arguments, masks)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.architectures.processors import build_processor
-from snugfit.architectures.tensors import tensors_in
+from snugfit.architectures.tensors import map_tensors
 from snugfit.checkpoint.llava import IMAGE_MARK
 from snugfit.model.image_inputs import (
     Inputs,
@@ -59,6 +59,7 @@ class ImageProcessor:
         self.mark = str(getattr(self.processor, "image_token", None) or "")
         if not self.mark:
             raise InputError("snugfit runs this model on text only: its prompts have no token for an image.")
+        self._placeholder = _placeholder_in_template(tokenizer, self.mark)
         self.token_id = image_token_id(meta_model)
         self._special_ids = set(self.processor.tokenizer.get_added_vocab().values())
         self._expansions: dict[Size, _Expansion] = {}
@@ -69,13 +70,16 @@ class ImageProcessor:
         mark = self.mark if self.mark in text else IMAGE_MARK
         if text.count(mark) != num_images:
             raise InputError(f"The prompt marks {text.count(mark)} places with {mark}, for {num_images} images.")
-        return text.replace(mark, self.mark)
+        return text if mark == self.mark else text.replace(mark, self._placeholder)
 
     def require_room(self, sizes: list[Size], max_tokens: int) -> None:
         """Stops at the first image that passes the context, however many follow."""
         num_tokens = 0
         for count, size in enumerate(sizes, start=1):
             num_tokens += len(self._expansion(size).ids)
+            if num_tokens > max_tokens and not self._takes_images_apart:  # together they may have fewer
+                blanks = [_blank(size) for size in sizes[: max(2, count)]]
+                num_tokens = self._process(self._placeholder * len(blanks), blanks)["input_ids"].shape[1]
             if num_tokens > max_tokens:
                 raise ContextError(
                     f"The prompt has {num_tokens:,} tokens in {count} of its {len(sizes)} images, "
@@ -120,7 +124,7 @@ class ImageProcessor:
         sizes = list(SAMPLE_SIZES)
         if not self._expansion(sizes[0]).text:
             return False
-        text = f"See {self.mark} and\n{self.mark}."
+        text = f"See {self._placeholder} and\n{self._placeholder}."
         model = self.meta_model.model
         try:
             whole = self._process(text, [_blank(size) for size in sizes])
@@ -156,10 +160,10 @@ class ImageProcessor:
         def process_images(*args: Any, **kwargs: Any) -> tuple[Inputs, list[str]]:
             image_inputs, replacements = self.processor._process_images(*args, **kwargs)
             texts.extend(replacements)
-            small_inputs.update({name: value for name, value in image_inputs.items() if _is_small(value)})
+            small_inputs.update(map_tensors(_without_pixels, dict(image_inputs)))
             return image_inputs, replacements
 
-        inputs = self._process(self.mark, [image], process_images)
+        inputs = self._process(self._placeholder, [image], process_images)
         ids = inputs["input_ids"][0].tolist()
         text = "".join(texts)
         run = find_run(ids, self._special_run(text))
@@ -208,13 +212,24 @@ def save_processor(meta_model: MetaModel, tokenizer: Any, folder: Path) -> None:
     processor.image_processor.save_pretrained(folder)
 
 
+def _placeholder_in_template(tokenizer: Any, mark: str) -> str:
+    """What the chat template writes for an image. Some processors refuse the mark without the tokens around it."""
+    parts = [{"type": "text", "text": "SNUG"}, {"type": "image"}, {"type": "text", "text": "FIT"}]
+    try:
+        text = tokenizer.apply_chat_template([{"role": "user", "content": parts}], tokenize=False)
+    except Exception:  # there may be no template, and one may raise anything
+        return mark
+    between = text.partition("SNUG")[2].partition("FIT")[0].strip()
+    return between if between.count(mark) == 1 else mark
+
+
 def _blank(size: Size) -> Image.Image:
     return Image.new("RGB", size, "white")
 
 
-def _is_small(value: Any) -> bool:
-    tensors = list(tensors_in(value))
-    return sum(tensor.numel() for tensor in tensors) <= _MAX_SMALL_ELEMENTS
+def _without_pixels(tensor: Tensor) -> Tensor:
+    """A large tensor keeps only its length, as a processor may still slice it."""
+    return tensor if tensor.numel() <= _MAX_SMALL_ELEMENTS else tensor.new_empty(len(tensor), 0)
 
 
 def _concatenate(each_image: list[Inputs]) -> Inputs:

@@ -40,19 +40,22 @@ class ImageEncoder:
         meta_model = loader.meta_model
         spec = meta_model.spec
         self.loader = loader
-        loaded: dict[str, Any] = {meta_model.head_name: nn.Identity()}
+        head = meta_model.model.get_submodule(meta_model.head_name)
+        loaded: dict[str, Any] = {meta_model.head_name: Stub(nn.Identity(), head)}
         for name in meta_model.outer_tables:
             num_rows = meta_model.entries[f"{name}.weight"].shape[0]
             loaded[name] = partial(_look_up_within, loader.lazy_table(name), num_rows)
         self.model = loader.model_without_blocks(vision=True, loaded=loaded)
-        use_attention(self.model, WITH_TWO_WAY_MASKS, include=lambda name: not spec.is_vision(name))
+        if not spec.general_reason:
+            use_attention(self.model, WITH_TWO_WAY_MASKS, include=lambda name: not spec.is_vision(name))
         stubs = [Stub(partial(self._note_mask, index), block) for index, block in enumerate(meta_model.blocks)]
         self.model.set_submodule(meta_model.blocks_name, BlockList(stubs))
         language_model_of(self.model, meta_model).register_forward_pre_hook(self._note_arguments, with_kwargs=True)
         for module in {self.model, self.model.base_model}:
             if hasattr(module, "get_image_features"):
                 module.get_image_features = partial(_features_by_tile, module.get_image_features)
-        self._has_cross_attention = bool(spec.vision and spec.vision.has_cross_attention)
+        assert spec.vision
+        self.vision = spec.vision
         self._arguments: dict[str, Any] = {}
         self._masks: dict[int, Tensor] = {}
 
@@ -67,7 +70,9 @@ class ImageEncoder:
         try:
             with self._as_input_error():
                 arguments_of(self.model, loader.meta_model.head_name, lambda: self.model(**on_device, use_cache=False))
-            return EncodedImages(num_tokens, self._arguments, self._masks, self._has_cross_attention)
+            if self._masks and not self.vision.is_two_way:
+                raise InputError("This model's image tokens see each other by a rule that snugfit cannot follow.")
+            return EncodedImages(num_tokens, self._arguments, self._masks, self.vision.has_cross_attention)
         finally:
             self._arguments = {}
             self._masks = {}
@@ -97,10 +102,14 @@ class ImageEncoder:
                 self._arguments[name] = value
 
     def _note_mask(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
+        block = self.loader.meta_model.spec.blocks[index]
         for tensor in tensors_in([args, kwargs]):
-            if tensor.ndim == 4 and tensor.dtype == torch.bool:
-                self._masks[index] = tensor[0, 0]
-        return skip_block(self.loader.meta_model.spec.blocks[index], *args, **kwargs)
+            if tensor.ndim != 4 or tensor.shape[1:3] != (1, tensor.shape[3]) or self.vision.has_cross_attention:
+                continue
+            visible = tensor[0, 0] if tensor.dtype == torch.bool else tensor[0, 0] == 0  # the general path's is added
+            if visible.triu(1).any():
+                self._masks[index] = visible
+        return skip_block(block, *args, **kwargs)
 
 
 def _features_by_tile(get_image_features: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -116,8 +125,8 @@ def _features_by_tile(get_image_features: Callable[..., Any], /, *args: Any, **k
         features.append(output["pooler_output"])
         del output
     if isinstance(features[0], Tensor):
-        return BaseModelOutputWithPooling(pooler_output=torch.cat(features))  # type: ignore[arg-type]
-    return BaseModelOutputWithPooling(pooler_output=[image for tile in features for image in tile])  # type: ignore[arg-type]
+        return BaseModelOutputWithPooling(pooler_output=torch.cat(features))
+    return BaseModelOutputWithPooling(pooler_output=[image for tile in features for image in tile])
 
 
 def _look_up_within(look_up: LookUp, num_rows: int, ids: Tensor) -> Tensor:

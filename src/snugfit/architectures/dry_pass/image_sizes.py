@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor, nn
 
-from snugfit.architectures.processors import build_image_processor, image_settings
+from snugfit.architectures.processors import build_image_processor, image_options, image_settings
 from snugfit.architectures.tiles import split_tiles
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.constants import MAX_IMAGE_SIDE
@@ -20,6 +20,7 @@ _LARGE_SIZES = ((MAX_IMAGE_SIDE, MAX_IMAGE_SIDE), (MAX_IMAGE_SIDE, 3 * MAX_IMAGE
 # The config keys that say how many patches, along each side, become one token. A ratio is the inverse of that.
 _POOLING_KEYS = (
     "spatial_merge_size",
+    "merge_kernel_size",
     "scale_factor",
     "downsample_factor",
     "pooling_kernel_size",
@@ -53,6 +54,9 @@ def largest_image(model: Any, encoders: list[nn.Module], checkpoint: Checkpoint)
     settings = image_settings(checkpoint)
     pixels = _processed(model, checkpoint, settings) or _from_config(config, settings, patch_elements)
 
+    if pixels.elements == pixels.num_tiles * patch_elements:  # what look like tiles are patches
+        pixels = _Pixels(pixels.elements)
+
     patches_per_tile = pixels.elements // pixels.num_tiles // patch_elements
     tokens_per_tile = _stated(config, *_TOKENS_PER_TILE_KEYS) or math.ceil(patches_per_tile / _pooling(config))
     num_tokens = pixels.num_tiles * int(tokens_per_tile + _kept_class_tokens(config))
@@ -64,7 +68,7 @@ def largest_image(model: Any, encoders: list[nn.Module], checkpoint: Checkpoint)
 def encoder_elements(config: Any, encoders: list[nn.Module], image: ImageSizes, text_hidden_size: int) -> int:
     """The peak of the activations, in an MLP of the vision encoder or in the projector."""
     lists = [module for encoder in encoders for module in encoder.modules() if isinstance(module, nn.ModuleList)]
-    layers = max(lists, key=lambda layers: sum(parameter.numel() for parameter in layers.parameters()), default=[])
+    layers = max(lists, key=lambda layers: sum(map(Tensor.numel, layers.parameters())), default=nn.ModuleList())
     linears = [module for layer in layers for module in layer.modules() if isinstance(module, nn.Linear)]
     hidden_size = linears[0].in_features if linears else 0
     intermediate_size = max((linear.in_features for linear in linears), default=0)
@@ -81,8 +85,9 @@ def _processed(model: Any, checkpoint: Checkpoint, settings: dict[str, Any]) -> 
     found = []
     try:
         processor = build_image_processor(checkpoint, model.config, settings)
+        options = image_options(checkpoint, model.config)
+        options |= {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
         for size in _LARGE_SIZES:
-            options = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
             output = processor([[Image.new("RGB", size)]], return_tensors="pt", **options)
             found.append(_pixels_in({name: value for name, value in output.items() if name in accepted}))
             del output

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.architectures.attention import EAGER, use_attention
 from snugfit.architectures.dry_pass.image_sizes import encoder_elements, largest_image
 from snugfit.architectures.spec import BlockSpec, ModelSpec, VisionSpec
 from snugfit.architectures.stubs import Stub, replacing
@@ -19,7 +20,7 @@ _TOKEN_TYPE_ARGUMENTS = ("token_type_ids", "mm_token_type_ids")
 
 
 def vision_spec(model: Any, spec: ModelSpec, checkpoint: Checkpoint, blocks_name: str, ids: Tensor) -> VisionSpec:
-    """`ids` are ordinary tokens. The model must have stand-in weights and eager attention."""
+    """`ids` are ordinary tokens. The model must have stand-in weights."""
     encoders = [model.get_submodule(name) for name in spec.vision_modules if not spec.is_audio(name)]
     image = largest_image(model, encoders, checkpoint)
     sees_later = _sees_later(model, spec, blocks_name, ids[:, : len(_TOKEN_TYPES)])
@@ -63,6 +64,7 @@ def _sees_later(model: Any, spec: ModelSpec, blocks_name: str, ids: Tensor) -> T
     accepted = inspect.signature(model.forward).parameters
     token_types = {name: torch.tensor([_TOKEN_TYPES]) for name in _TOKEN_TYPE_ARGUMENTS if name in accepted}
     if token_types:
+        use_attention(model, EAGER)
         with replacing(model, stubs):
             model(input_ids=ids, position_ids=torch.arange(num_tokens)[None], use_cache=False, **token_types)
     return visible.triu(1)

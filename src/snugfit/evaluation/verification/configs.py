@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.architectures.processors import build_image_processor, image_settings
+from snugfit.architectures.processors import build_image_processor, stored_image_settings
 from snugfit.checkpoint.localpaths import without_local_paths
 from snugfit.checkpoint.reader import CONFIG
 from snugfit.evaluation.verification.findings import Findings
@@ -97,27 +97,26 @@ def compare_configs(model: MetaModel, source: MetaModel, findings: Findings) -> 
     source_settings = _image_settings(source)
     if not source_settings:
         return
-    settings = _image_settings(model)
-    if settings:
-        _compare("The image processor's config", settings, source_settings, findings)
-    else:
+    all_settings = _image_settings(model)
+    for settings in all_settings:
+        _compare("The image processor's config", settings, source_settings[0], findings)
+    if not all_settings:
         findings.problems.append("The image processor's config is missing, and the source has one.")
 
 
-def _image_settings(meta_model: MetaModel) -> dict[str, Any] | None:
-    """The image processor's settings, as it resolves them if snugfit builds one.
-
-    The original LLaVA keeps them in the vision encoder's folder.
-    """
+def _image_settings(meta_model: MetaModel) -> list[dict[str, Any]]:
+    """Each distinct config that is stored for the image processor, as it resolves it if it can be built."""
     checkpoint = meta_model.checkpoint
     if not meta_model.takes_images:
-        return None
-    settings = image_settings(checkpoint)
-    if not settings:
-        return None
-    with suppress(InputError):  # it may need torchvision
-        settings = json.loads(build_image_processor(checkpoint, meta_model.model.config, settings).to_json_string())
-    return _without_paths(settings, meta_model)
+        return []
+    distinct = []
+    for settings in stored_image_settings(checkpoint):
+        with suppress(InputError):  # it may need torchvision
+            settings = json.loads(build_image_processor(checkpoint, meta_model.model.config, settings).to_json_string())
+        settings = _without_paths(settings, meta_model)
+        if settings not in distinct:
+            distinct.append(settings)
+    return distinct
 
 
 def _resolved(meta_model: MetaModel) -> dict[str, Any]:
