@@ -8,6 +8,7 @@ import inspect
 import json
 import re
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import transformers
@@ -28,14 +29,33 @@ def model_classes():
     return {model_type: model for model_type, model in classes.items() if hasattr(model, "_get_dtype_plan")}
 
 
-def types_that_stack_experts():
-    """transformers has converters by model type, and by the name of a model's class."""
-    model_types = set()
+def converted_names():
+    """For each model type, patterns of the stored names that a converter takes. Some are listed by a class's name."""
+    patterns = defaultdict(set)
     for key, transforms in _build_checkpoint_conversion_mapping().items():
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-        if any("experts.*" in pattern.replace("\\", "") for each in converters for pattern in each.source_patterns):
-            model_types.add(key if key.islower() else getattr(transformers, key).config_class.model_type)
-    return sorted(model_types)
+        if not converters or not (key.islower() or hasattr(transformers, key)):  # a private class has no model type
+            continue
+        for converter in converters:
+            model_type = key if key.islower() else getattr(transformers, key).config_class.model_type
+            patterns[model_type].update(pattern.replace("\\", "") for pattern in converter.source_patterns)
+    return dict(sorted(patterns.items()))
+
+
+def types_that_stack_experts():
+    return [name for name, patterns in converted_names().items() if any("experts.*" in each for each in patterns)]
+
+
+def converted_weights():
+    """The converters of `.weight` tensors, which the compressed-tensors quantizer takes to be quantized."""
+    weights = {}
+    for model_type, patterns in converted_names().items():
+        patterns = sorted(pattern for pattern in patterns if pattern.endswith(".weight"))
+        if model_type not in GENERATING and "vision" in model_type:
+            weights[model_type] = patterns
+        else:  # a language model's experts have their own rules
+            weights[model_type] = [pattern for pattern in patterns if "experts.*" not in pattern]
+    return {model_type: patterns for model_type, patterns in weights.items() if patterns}
 
 
 def expert_layers(classes):
@@ -55,6 +75,7 @@ def transformers_tables():
     return {
         "model_types": sorted(model_types),
         "stacks_experts": types_that_stack_experts(),
+        "converted_weights": converted_weights(),
         "expert_layers": expert_layers(model_classes()),
         "float32": {name: sorted(patterns) for name, patterns in sorted(in_float32.items()) if patterns},
     }

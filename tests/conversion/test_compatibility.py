@@ -19,7 +19,7 @@ from snugfit.conversion.compatibility.rules import ENGINES
 from snugfit.formats.layouts import Catalog
 from tests.helpers.foreign import assert_same_weights, to_gptq, weights_of
 from tests.helpers.tiny import MOE_FAMILIES, QUICK, edit_json, edit_tensors, make_model, tensors_of
-from tests.write_architectures import expert_layers, types_that_stack_experts
+from tests.write_architectures import converted_weights, expert_layers, types_that_stack_experts
 
 ROUNDED = {"algorithm": "rtn", "progress": False}
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
@@ -65,6 +65,7 @@ def test_the_table_of_transformers_is_that_of_the_version_named():
         pytest.skip("another version of transformers is installed")
     assert set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) <= set(TRANSFORMERS["model_types"])
     assert types_that_stack_experts() == TRANSFORMERS["stacks_experts"]
+    assert converted_weights() == TRANSFORMERS["converted_weights"]
     assert expert_layers({"llama4": transformers.Llama4ForCausalLM}).items() < TRANSFORMERS["expert_layers"].items()
 
 

@@ -58,7 +58,12 @@ LAYOUTS = {
         "qwen4_moe_text",
         LAYER_KINDS["gated delta net"][1]
         | {
-            "layer_types": ["linear_attention", "linear_attention"],
+            "layer_types": ["linear_attention", "indexed_attention"],
+            "indexer_budget": 32,
+            "indexer_compress_ratio": 4,
+            "indexer_head_dim": 32,
+            "indexer_kv_heads": 1,
+            "indexer_n_heads": 16,
             "num_experts": 4,
             "num_experts_per_tok": 2,
             "moe_intermediate_size": 64,
@@ -185,6 +190,19 @@ def test_compress_writes_each_layout_and_inspect_knows_whether_transformers_load
     assert bool(loading["missing_keys"]) != loads
     if loads:
         assert relative_error(model(IDS).logits.float(), stock_logits(source, IDS)) < 0.1
+
+
+@pytest.mark.slow
+def test_a_table_in_parts_is_joined_only_for_transformers_which_could_not_join_it(tmp_path, out):
+    source = make_layout(tmp_path / "source", "table in parts")
+    snugfit.compress(source, tmp_path / "parts", scheme="W8A16", algorithm="rtn", progress=False)
+    assert "joins or splits" in snugfit.inspect(tmp_path / "parts").engines["transformers"]["reason"]
+    with pytest.raises(RuntimeError, match="automatic conversion"):
+        stock(tmp_path / "parts")
+    assert snugfit.convert(tmp_path / "parts", out, engine="transformers", progress=False).lossless
+    assert snugfit.inspect(out).engines["transformers"]["ok"]
+    assert_same_weights(weights_of(out), weights_of(tmp_path / "parts"))
+    assert relative_error(stock_logits(out, IDS), stock_logits(source, IDS)) < 0.1
 
 
 def test_layers_with_few_outputs_stay_in_float_and_are_listed(tmp_path, out):

@@ -46,7 +46,7 @@ class Conversion:
             raise self._error("several stacks of experts are made from one, which snugfit cannot read")
         patterns = [pattern for pattern in self.converter.source_patterns if pattern in self.sources]
         by_pattern = {pattern: self._stored_slices(self.sources[pattern]) for pattern in patterns}
-        result = {}
+        result: dict[str, list[Entry]] = {}
         start = 0
         for name, (num_experts, *shape) in self.shapes.items():
             result[name] = []

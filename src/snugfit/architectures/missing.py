@@ -30,7 +30,7 @@ def initialized_entry(checkpoint: Checkpoint, name: str, model: Any) -> Entry:
     module = copy.deepcopy(model.get_submodule(module_name)).to_empty(device="cpu", recurse=False)
     parameter = getattr(module, parameter_name).zero_()
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        torch.random.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         model._init_weights(module)
     data = bytes_of(parameter.detach().float())
     return _added(checkpoint, name, HeldTensor("F32", tuple(parameter.shape), checkpoint.folder, 0, data))

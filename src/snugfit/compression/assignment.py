@@ -191,7 +191,8 @@ def _vision_layers(
     meta_model: MetaModel, request: Request, selector: Selector, selection: Selection, explicit: Selection
 ) -> list[str]:
     """The vision encoder's layers that are quantized. `explicit` is `selection` without the target `Linear`."""
-    names = [name for name in linear_names(meta_model.model) if meta_model.spec.is_vision(name)]
+    spec = meta_model.spec
+    names = [name for name in linear_names(meta_model.model) if spec.is_vision(name) and not spec.is_audio(name)]
     if not request.quantize_vision:
         targeted = selector.select(explicit, names)
         if targeted:

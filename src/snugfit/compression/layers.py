@@ -17,7 +17,7 @@ from snugfit.conversion.compatibility.plan import Move, Plan, is_dropped, separa
 from snugfit.conversion.compatibility.published_names import published
 from snugfit.conversion.compatibility.rules import broken_rules, conditions
 from snugfit.conversion.compatibility.targets import FORMATS
-from snugfit.conversion.naming import taken_apart, with_modules
+from snugfit.conversion.naming import converted_for, taken_apart, with_modules
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.writing import planned_entry
 from snugfit.planner.vllm import can_shard_heads
@@ -112,7 +112,7 @@ class Layers:
     def _changed_parameters(self) -> set[str]:
         """The parameters that must be written each by itself, even if the source stacks or fuses them."""
         meta_model = self.meta_model
-        changed = {f"{name}.weight" for name in self.tasks}
+        changed = {f"{name}.weight" for name in self.tasks} | converted_for(self.request.engine, meta_model)
         experts = meta_model.name_map.expert_parameters
         is_quantized = any(task.scheme for task in self.tasks.values()) or self.request.recipe.method.kv_cache_scales
         format = self.request.format if is_quantized else "float"

@@ -17,12 +17,12 @@ from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD, recorded_failure, require_unchanged, write_record
 from snugfit.conversion.compatibility.facts import planned_facts
-from snugfit.conversion.compatibility.plan import Plan, plan_conversion, plan_for_engine
+from snugfit.conversion.compatibility.plan import Plan, SourceEntries, plan_conversion, plan_for_engine
 from snugfit.conversion.compatibility.rules import broken_rules, engine_named
 from snugfit.conversion.compatibility.targets import FORMATS, format_named
 from snugfit.conversion.destination import Destination
 from snugfit.conversion.gguf import gguf_file
-from snugfit.conversion.naming import taken_apart, with_modules
+from snugfit.conversion.naming import converted_for, taken_apart, with_modules
 from snugfit.conversion.refresh import refresh
 from snugfit.conversion.regrid import checked_against_data, converted_weight
 from snugfit.formats.codecs import read_weight
@@ -102,11 +102,15 @@ def convert(
         refresh(source, side_files, source=refresh_from, out=out, overwrite=overwrite)
         return Conversion(format=source.catalog.format, lossless=True, losses=[], bytes=checkpoint.nbytes)
 
-    separated = taken_apart(source, source.name_map.expert_parameters)
+    converted = converted_for(engine, source)
+    entries = SourceEntries(
+        stacked=taken_apart(source, converted),
+        separated=taken_apart(source, converted | source.name_map.expert_parameters),
+    )
     if engine:
-        plan = plan_for_engine(source.catalog, engine, format, bits, separated)
+        plan = plan_for_engine(source.catalog, engine, format, bits, entries)
     else:
-        plan = plan_conversion(source.catalog, FORMATS[str(format)], bits, separated=separated)
+        plan = plan_conversion(source.catalog, FORMATS[str(format)], bits, source=entries)
     require_finite(checkpoint, source.entries.values())
     plan = with_modules(checked_against_data(checkpoint, plan), source)
     losses = _check_losses(plan, allow_lossy)

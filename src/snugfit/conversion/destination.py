@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -75,7 +76,9 @@ class Destination:
             copies = self._copies(move)
             for name, source_name in copies.items():
                 writer.write(name, self.source.pieces(source_name))
-            if move.dtype and not copies:
+            if self._is_copied_in_parts(move):  # such a table may be larger than memory
+                writer.write(move.target.name, chain.from_iterable(map(self.source.pieces, move.source.tensors)))
+            elif move.dtype and not copies:
                 weight = _with_added_rows(read_weight(self.source, move.source), move)
                 write_tensors(writer, {move.target.name: weight.dequantize(DTYPES[move.dtype])})
         return writer
@@ -113,6 +116,13 @@ class Destination:
                 write_json(writer.folder / OLD_CONFIGS[0], quantization)
         write_json(writer.folder / CONFIG, config)
         remove_local_paths(writer.folder)
+
+    def _is_copied_in_parts(self, move: Move) -> bool:
+        source = move.source
+        if not (source.parts and source.has_float_rows and move.dtype and move.target.shape == source.shape):
+            return False
+        stored = [self.source.tensors[name] for name in source.tensors]
+        return [(move.dtype, part.shape) for part in source.parts] == [(each.dtype, each.shape) for each in stored]
 
     def _copies(self, move: Move) -> dict[str, str]:
         """The tensors that are copied byte for byte, as a map from the output's name to the source's."""

@@ -21,6 +21,9 @@ def taken_apart(model: MetaModel, changed: Collection[str]) -> dict[str, Entry]:
     """
     catalog = model.catalog
     derived = {name: entry for name, entry in model.entries.items() if not catalog.holds(entry)}
+    for name in changed:  # a quantized layer's tensors are named after its weight, so that must be called one
+        if name.endswith(".weight") and not model.entries[name].name.endswith(".weight"):
+            derived[name] = model.entries[name]
     changed_modules = {name.rpartition(".")[0] for name in changed}  # a bias goes with its weight
     tensors: set[str] = set()
     for name, entry in derived.items():
@@ -29,10 +32,23 @@ def taken_apart(model: MetaModel, changed: Collection[str]) -> dict[str, Entry]:
 
     entries = {name: entry for name, entry in catalog.entries.items() if tensors.isdisjoint(entry.tensors)}
     namer = _Namer(model)
-    for entry in derived.values():
-        if not tensors.isdisjoint(entry.tensors):
-            entries[namer.name_of(entry)] = entry
+    written = set()
+    for name, entry in derived.items():
+        if not tensors.isdisjoint(entry.tensors) and entry not in written:  # tied parameters are written once
+            entries[namer.name_of(name, entry)] = entry
+            written.add(entry)
     return entries
+
+
+def converted_for(engine: str | None, model: MetaModel) -> set[str]:
+    """The parameters that this engine needs written as the model holds them, apart from experts.
+
+    In a compressed-tensors model, transformers fails to join or split tensors that are in float.
+    """
+    if engine != "transformers":
+        return set()
+    converted = {name for name, entry in model.entries.items() if not model.catalog.holds(entry)}
+    return converted - model.name_map.expert_parameters
 
 
 def with_modules(plan: Plan, model: MetaModel) -> Plan:
@@ -55,8 +71,7 @@ class _Namer:
         self.name_map = model.name_map
         self.stack_of = {name: key for key, stack in self.name_map.stacks.items() for name in stack.parameters}
 
-    def name_of(self, entry: Entry) -> str:
-        parameter = entry.name
+    def name_of(self, parameter: str, entry: Entry) -> str:
         stack = self.stack_of.get(parameter)
         for name in self._candidates(parameter, entry.tensors[0]):
             if self.name_map.target_of(name)[0] in (parameter, stack):

@@ -77,6 +77,15 @@ def _formats_with_expert_layers(types: set[str]) -> list[str]:
     return [format for model_type in types for format in TRANSFORMERS["expert_layers"].get(model_type, [])]
 
 
+def converted_weights(config: Config) -> list[str]:
+    """Regular expressions for the stored weights that transformers joins, splits or transposes as it loads them."""
+    sections = [config, *(section for section in config.values() if isinstance(section, dict))]
+    patterns = []
+    for section in sections:
+        patterns += TRANSFORMERS["converted_weights"].get(str(section.get("model_type")), [])
+    return [pattern.replace("*.", r".*\.") + "$" for pattern in patterns]
+
+
 def stays_float32(name: str, config: Config) -> bool:
     """Whether transformers holds this tensor in float32 in a 16-bit model."""
     patterns = list(_ROUTER_BIASES)

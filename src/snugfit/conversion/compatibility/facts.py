@@ -1,5 +1,6 @@
 """Collects the facts about a checkpoint that the rules in engines.toml test."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -59,6 +60,9 @@ def planned_facts(config: Config, format: str, entries: Mapping[str, Entry]) -> 
     faults = set(facts.faults)
     if config.get("tie_word_embeddings") or text_config.get("tie_word_embeddings"):
         faults.add("tied")
+    for pattern in architectures.converted_weights(config):
+        if any(re.search(pattern, name) for name, entry in loaded.items() if not entry.scheme):
+            faults.add("converted-floats")
     return Facts(model=facts.model | model, faults=faults, layers=facts.layers)
 
 

@@ -16,6 +16,7 @@ _MARLIN_TILE = 128
 
 @dataclass(frozen=True)
 class LayerFacts:
+    name: str  # the last part of it, such as q_proj
     role: str
     layout: str
     kind: str
@@ -45,6 +46,7 @@ def layer_facts(name: str, entry: Entry, scheme: Scheme) -> LayerFacts:
     if scheme.activations == "dynamic":
         input_scales = str(inputs.get("strategy"))
     return LayerFacts(
+        name=stem.rpartition(".")[2],
         role=role_of(name),
         layout=entry.parts[0].layout if entry.parts else entry.layout,
         kind=scheme.kind,

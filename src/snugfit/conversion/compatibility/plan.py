@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
+from typing import NamedTuple
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
 from snugfit.config.scheme import Scheme
@@ -20,6 +21,13 @@ from snugfit.utils.errors import InputError
 
 _UNREAD_SCALES = (".output_scale", ".output_zero_point", ".input_scale_ub")
 _DEFAULT_FLOAT_ROLES = ("router", "vision", "embedding")
+
+
+class SourceEntries(NamedTuple):
+    """The source's entries by the names to write, with stacks of experts left whole and with them taken apart."""
+
+    stacked: Mapping[str, Entry]
+    separated: Mapping[str, Entry]
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,7 @@ def plan_for_engine(
     engine: str,
     format: str | None = None,
     bits: int | None = None,
-    separated: Mapping[str, Entry] | None = None,
+    source: SourceEntries | None = None,
 ) -> Plan:
     """The plan that loses least among those whose output the engine loads. Of equals, the engine's first target."""
     for rule in broken_rules(engine, checkpoint_facts(catalog)):
@@ -91,7 +99,7 @@ def plan_for_engine(
     reason = ""
     for target, float_roles in product(targets, float_role_choices):
         try:
-            plan = plan_conversion(catalog, target, bits, float_roles, separated)
+            plan = plan_conversion(catalog, target, bits, float_roles, source)
         except InputError as error:
             reason = reason or str(error)
             continue
@@ -129,11 +137,11 @@ def plan_conversion(
     target: Target,
     bits: int | None = None,
     float_roles: tuple[str, ...] = (),
-    separated: Mapping[str, Entry] | None = None,
+    source: SourceEntries | None = None,
 ) -> Plan:
     """`bits` is for the layers that must be requantized. Layers with one of the `float_roles` are dequantized.
 
-    `separated` has the catalog's entries with each expert by itself. Without a model to tell that, stacks stay whole.
+    It takes a model to make `source`. Without it, the plan has the tensors as they are stored.
     """
     if target.format == mxfp4.METHOD:
         return _copy_of(catalog)
@@ -147,7 +155,8 @@ def plan_conversion(
         float_roles = _DEFAULT_FLOAT_ROLES
     config = catalog.checkpoint.config
     separates = separates_experts(config, target.format, _quantizes_stacks(catalog, target))
-    entries = published(separated if separated and separates else catalog.entries, config)
+    source = source or SourceEntries(catalog.entries, catalog.entries)
+    entries = published(source.separated if separates else source.stacked, config)
     dropped = [name for name, entry in entries.items() if is_dropped(catalog, entry, target)]
     for name in dropped:
         del entries[name]

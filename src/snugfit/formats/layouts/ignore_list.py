@@ -27,7 +27,9 @@ def check_ignore_list(patterns: list[str], entries: Iterable[Entry]) -> IgnoreCh
 
     used: set[str] = set()
     unlisted = []
+    has_vision = False
     for entry in entries:
+        has_vision = has_vision or is_vision(entry.name)
         if entry.scheme or len(entry.shape) != 2 or not entry.name.endswith(".weight"):
             continue
         matching = set(names_by_key.get(layer_key(entry.stem), ()))
@@ -35,17 +37,18 @@ def check_ignore_list(patterns: list[str], entries: Iterable[Entry]) -> IgnoreCh
             if any(matches(regex, name) for name in usual_names(entry.stem)):
                 matching.add(regex)
         used |= matching
-        is_linear = "embed" not in entry.name and role_of(entry.name) not in ("embedding", "head")
+        is_linear = "embed" not in entry.name and "lm_head" not in entry.name and role_of(entry.name) != "embedding"
         if is_linear and not matching and not is_router(entry.name):
             unlisted.append(entry.stem)
 
     # A list may name a layer twice, as it is stored and as transformers renames it, which only the model can tell.
     listed_blocks = {_block_index(pattern) for pattern in used} - {None}
-    lists_vision = any(is_vision(pattern) for pattern in used)
     stale = []
     for pattern in patterns:
-        may_be_renamed = _block_index(pattern) in listed_blocks or (lists_vision and is_vision(pattern))
-        if pattern not in used and not may_be_renamed:
+        block = _block_index(pattern)
+        is_outer_layer = block is None and pattern not in regexes  # such as a tied output layer, which is not stored
+        is_renamed = block in listed_blocks or is_router(f"{pattern}.weight") or (has_vision and is_vision(pattern))
+        if pattern not in used and not is_outer_layer and not is_renamed:
             stale.append(pattern)
     return IgnoreCheck(stale, unlisted)
 
