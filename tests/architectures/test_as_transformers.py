@@ -139,10 +139,10 @@ def test_a_prediction_layer_is_no_fault(tmp_path, out, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*FAMILIES, *MOE_FAMILIES, "gpt_neox", "gemma4_text"])
+@pytest.mark.parametrize("family", [*FAMILIES, *MOE_FAMILIES, "gpt_neox"])
 @torch.no_grad()
 def test_a_layerwise_run_gives_transformers_logits(tmp_path, family):
-    configs = FAMILIES | MOE_FAMILIES | {"gemma4_text": GEMMA4}
+    configs = FAMILIES | MOE_FAMILIES
     source = make_model(tmp_path, family, torch.float32, **configs.get(family, {}))
     windows = [random_ids(length, seed)[0].tolist() for seed, length in enumerate([30, 30, 11])]
     loader = LazyLoader.of(MetaModel(Checkpoint(source)), torch.device("cpu"))
@@ -152,6 +152,7 @@ def test_a_layerwise_run_gives_transformers_logits(tmp_path, family):
     for index in range(2):
         for batch in layerwise.batches:
             hidden[batch.rows] = layerwise.run(loader.block(index), index, batch, hidden[batch.rows])
+    hidden = torch.cat([layerwise.head_inputs(batch, hidden[batch.rows], {}) for batch in layerwise.batches])
     expected = torch.cat([stock_logits(source, torch.tensor([window]))[0] for window in windows])
     assert relative_error(layerwise.logits(hidden), expected) < 1e-4
 

@@ -90,6 +90,7 @@ def test_a_layerwise_run_gives_stock_logits(model):
         for batch in layerwise.batches:
             rows = batch.rows
             hidden[rows] = layerwise.run(loader.block(index), index, batch, hidden[rows], None, Handovers(store, store))
+    hidden = torch.cat([layerwise.head_inputs(batch, hidden[batch.rows], store) for batch in layerwise.batches])
     expected = torch.cat([model.logits, model.logits[:, :21]], 1)
     assert token_errors(layerwise.logits(hidden)[None], expected).max() < 1e-4
 

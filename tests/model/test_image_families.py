@@ -75,7 +75,7 @@ def test_calibration_sees_what_transformers_computes(family):
     runner.embed(hidden)
     for index in range(len(meta_model.blocks)):
         hidden = runner.run(loader.block(index), index, runner.batches[0], hidden)
-    assert worst_error(runner.logits(hidden), family.answers[0].logits) < 1e-4
+    assert worst_error(runner.logits(runner.head_inputs(runner.batches[0], hidden, {})), family.answers[0].logits) < 1e-4
 
 
 def test_the_spec_says_how_images_are_attended_to_and_how_large_they_are(family):

@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.models.auto import modeling_auto
 
 from snugfit.architectures.attention import EAGER
+from snugfit.architectures.linears import is_plain_linear
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.utils.errors import InputError
 
@@ -90,6 +91,8 @@ def find_main_modules(model: Any, checkpoint: Checkpoint) -> MainModules:
     heads = _stated_module(model.get_output_embeddings, nn.Linear, names) or heads
     if not (blocks and embeddings and heads):
         raise InputError(f"{checkpoint.folder} is not a language model with an embedding, blocks and an output layer.")
+    if not is_plain_linear(model.get_submodule(heads[-1])):
+        raise InputError(f"{checkpoint.folder}: the output layer, {heads[-1]}, is more than a linear layer.")
     return MainModules(blocks=blocks, embedding=embeddings[0], head=heads[-1])
 
 

@@ -23,7 +23,7 @@ def linear_names(root: nn.Module) -> list[str]:
 
     names = []
     for name, module in modules.items():
-        if not isinstance(module, nn.Linear) or not _is_plain(module) or is_router(f".{name}.weight"):
+        if not isinstance(module, nn.Linear) or not is_plain_linear(module) or is_router(f".{name}.weight"):
             continue
         parent = name.rpartition(".")[0]
         grandparent = parent.rpartition(".")[0]
@@ -34,7 +34,7 @@ def linear_names(root: nn.Module) -> list[str]:
     return names
 
 
-def _is_plain(layer: nn.Linear) -> bool:
+def is_plain_linear(layer: nn.Linear) -> bool:
     """A subclass may compute something else, such as a routing or a product for each group of heads."""
     if type(layer).forward is nn.Linear.forward:
         return True

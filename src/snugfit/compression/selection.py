@@ -68,7 +68,7 @@ class Selector:
 
     def _named_by(self, pattern: str) -> list[str]:
         if kind_of(pattern) == "class":
-            return [name for name, module in self.modules.items() if type(module).__name__ == pattern]
+            return [name for name, module in self.modules.items() if pattern in _class_names(module)]
         if "." in pattern and pattern in self._by_alias:  # a shortcut, since saved recipes list thousands of names
             return [self._by_alias[pattern]]
         if not pattern.startswith("re:"):
@@ -90,3 +90,8 @@ class Selector:
                 for alias in {entry.stem} | usual_names(published):
                     names[alias] = name
         return names | {name: name for name in self.modules}
+
+
+def _class_names(module: object) -> list[str]:
+    """A target names a class and its subclasses, as in compressed-tensors."""
+    return [kind.__name__ for kind in type(module).__mro__]

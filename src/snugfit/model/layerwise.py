@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.architectures.attention import set_handler
-from snugfit.architectures.stubs import BlockList, Stub, first_output
+from snugfit.architectures.stubs import BlockList, Stub, arguments_of, first_output, replacing
 from snugfit.architectures.tensors import token_dim
 from snugfit.data.windows import MultimodalWindow, Window
 from snugfit.model.attention import RoundCache, WholeAttention
@@ -158,12 +158,23 @@ class LayerwiseRunner:
             handovers.target[batch.rows.start] = handover.to_bytes()
         return hidden
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Returns the logits for the last block's output."""
+    def head_inputs(self, batch: Batch, hidden: Tensor, handovers: BytesStore) -> Tensor:
+        """Runs the code between the last block, whose output `hidden` is, and the output layer."""
         hidden = hidden.to(self.device)
-        batch = Batch([[0] * len(hidden)], slice(0, len(hidden)))
-        self._on_block = partial(self._replay, hidden, Handover())
-        return _logits_of(self._forward(batch, position_ids=torch.zeros_like(batch.ids(self.device))))
+        handover = Handover()
+        if self.spec.hands_on:
+            handover = Handover.from_bytes(handovers[batch.rows.start], like=hidden)
+        self._on_block = partial(self._replay, hidden, handover)
+        args, _ = arguments_of(self.model, self.meta_model.head_name, lambda: self._forward(batch))
+        return args[0].flatten(0, -2)
+
+    def logits(self, head_inputs: Tensor) -> Tensor:
+        """Runs the output layer on any rows, and the code after it. A pass on one token leads the model there."""
+        name = self.meta_model.head_name
+        head = self.model.get_submodule(name)
+        self._on_block = lambda index, *args, **kwargs: skip_block(self.spec.blocks[index], *args, **kwargs)
+        with replacing(self.model, {name: Stub(lambda _: head(head_inputs.to(self.device)[None]), head)}):
+            return _logits_of(self._forward(Batch([[0]], slice(0, 1))))
 
     def stock_logits(self, tokens: list[int]) -> Tensor:
         """Runs transformers' whole forward, with its own attention and masks. A layerwise run must match this."""
@@ -216,13 +227,13 @@ class LayerwiseRunner:
             output = output.clone()
         return handover.replay(self.spec.blocks[index], output, args, kwargs)
 
-    def _forward(self, batch: Batch, position_ids: Tensor | None = None) -> Any:
+    def _forward(self, batch: Batch) -> Any:
         self._batch = batch
         self._image_arguments = self.images.arguments(batch.windows[0], batch.rows.start)
         inputs = {"input_ids": batch.ids(self.device)}
         if not self.spec.general_reason:
             positions = [torch.arange(length, device=self.device) for length in batch.lengths]
-            inputs["position_ids"] = torch.cat(positions)[None] if position_ids is None else position_ids
+            inputs["position_ids"] = torch.cat(positions)[None]
         try:
             return self.model(**inputs, use_cache=False)
         finally:

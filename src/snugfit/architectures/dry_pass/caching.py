@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache
 
 from snugfit.architectures.dry_pass.trace import is_close
 from snugfit.architectures.mixers import new_cache
@@ -34,8 +34,6 @@ class CacheTrial:
 
 def try_cache(model: Any, ids: Tensor, expected: Tensor, num_blocks: int) -> CacheTrial:
     """`expected` are the logits of all the `ids` at once. Raises Unsupported if the cache does not give them."""
-    if not isinstance(model, GenerationMixin):
-        raise Unsupported("it does not generate one token after another")
     attempt = partial(_try_steps, model, ids, expected, num_blocks)
     # A recurrent layer may take only one token at a time, and fail on more in any way.
     for takes_chunks, needs_position_ids in ((True, False), (True, True), (False, True)):
@@ -55,8 +53,6 @@ def _try_steps(
         positions = {"position_ids": torch.arange(start, end)[None]} if needs_position_ids else {}
         output = model(input_ids=ids[:, start:end], **positions, cache=cache, use_cache=True)
         if not is_close(output.logits, expected[:, start:end], TOLERANCE):
-            if start == 0:
-                raise Unsupported("its logits depend on later tokens, as an encoder's do")
             raise Unsupported("it gives other logits with its cache than without")
         cache = output.get("cache")
         if cache is None:

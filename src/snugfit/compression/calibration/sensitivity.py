@@ -81,7 +81,7 @@ def measure_sensitivity(
         _forward_block(layerwise, index, hidden_states[index], hidden_states[index + 1], handovers[index])
 
     gradients = hidden_states.pop()
-    _replace_with_loss_gradients(layerwise, gradients, seed)
+    _replace_with_loss_gradients(layerwise, gradients, stores[-1], seed)
 
     sensitivity: Sensitivity = {}
     for index in reversed(range(num_blocks)):
@@ -96,19 +96,26 @@ def _forward_block(layerwise: LayerwiseRunner, index: int, inputs: Rows, outputs
         outputs[batch.rows] = layerwise.run(block, index, batch, inputs[batch.rows], handovers=handovers)
 
 
-def _replace_with_loss_gradients(layerwise: LayerwiseRunner, outputs: Rows, seed: int) -> None:
+def _replace_with_loss_gradients(
+    layerwise: LayerwiseRunner, outputs: Rows, handovers: dict[int, bytes], seed: int
+) -> None:
     """Overwrites the last block's outputs with the gradient of the loss on tokens sampled from the model itself."""
     rng = torch.Generator(layerwise.device).manual_seed(seed)
     head_name = layerwise.meta_model.head_name
     head = _differentiable(layerwise.model.get_submodule(head_name), observe=None)
+
+    def loss_gradient(head_inputs: Tensor) -> Tensor:
+        logits = layerwise.logits(head_inputs)
+        sampled = torch.multinomial(logits.detach().softmax(-1), 1, generator=rng)[:, 0]
+        loss = nn.functional.cross_entropy(logits, sampled, reduction="sum")
+        return torch.autograd.grad(loss, head_inputs)[0]
+
     with replacing(layerwise.model, {head_name: head}), torch.enable_grad():
-        for start in range(0, layerwise.tokens, LOGIT_ROWS):
-            rows = slice(start, min(start + LOGIT_ROWS, layerwise.tokens))
-            hidden = outputs[rows].requires_grad_()
-            logits = layerwise.logits(hidden)
-            sampled = torch.multinomial(logits.detach().softmax(-1), 1, generator=rng)[:, 0]
-            loss = nn.functional.cross_entropy(logits, sampled, reduction="sum")
-            outputs[rows] = torch.autograd.grad(loss, hidden)[0]
+        for batch in layerwise.batches:
+            hidden = outputs[batch.rows].requires_grad_()
+            head_inputs = layerwise.head_inputs(batch, hidden, handovers)
+            gradients = [loss_gradient(rows.detach().requires_grad_()) for rows in head_inputs.split(LOGIT_ROWS)]
+            outputs[batch.rows] = torch.autograd.grad(head_inputs, hidden, torch.cat(gradients))[0]
     release(layerwise.model)
 
 

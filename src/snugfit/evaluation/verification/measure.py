@@ -39,6 +39,7 @@ class Measurements:
     # These need the source.
     source_loss: float = 0.0
     kl: float = 0.0
+    kl_error: float = 0.0  # the standard error of that mean over tokens
     top1: float = 0.0
     layer_errors: dict[str, float] = field(default_factory=dict)  # of each layer alone, on the source's inputs
     block_errors: list[float] = field(default_factory=list)  # of the residual stream after each block
@@ -82,6 +83,12 @@ class _LayerwisePass:
             rows = batch.rows
             self.hidden[rows] = self.layerwise.run(block, index, batch, self.hidden[rows], round_cache, handovers).cpu()
 
+    def finish(self) -> None:
+        """Replaces the last block's outputs by the inputs of the output layer."""
+        layerwise = self.layerwise
+        pieces = [layerwise.head_inputs(batch, self.hidden[batch.rows], self.handovers) for batch in layerwise.batches]
+        self.hidden = torch.cat(pieces).cpu()
+
     def layerwise_error(self, windows: list[Window]) -> float:
         """Compares this pass with stock transformers. A fault that both passes have would not show in their KL."""
         start = 0
@@ -117,6 +124,8 @@ def measure(
         return_freed_memory()
 
     update("logits", 1 - 1 / steps)
+    for layerwise_pass in filter(None, (model_pass, source_pass)):
+        layerwise_pass.finish()
     _measure_logits(result, model_pass, source_pass, windows)
     checked_pass = source_pass or model_pass
     if not checked_pass.rounds_cache:  # stock transformers has no FP8 KV cache
@@ -222,6 +231,7 @@ def _measure_logits(
         total = nn.functional.nll_loss(log_probabilities, row_targets, ignore_index=_NO_TARGET, reduction="sum")
         return total.item() / num_targets
 
+    divergences = []
     vocab_size = model_pass.meta_model.config.vocab_size
     for rows in text_rows.split(verification_rows(vocab_size)):
         actual = model_pass.log_probabilities(rows, result.peaks)
@@ -232,6 +242,10 @@ def _measure_logits(
             agrees = actual.max(-1).indices == expected.max(-1).indices
             result.top1 += agrees.sum().item() / result.tokens
             # In place, so that no third tensor of this size is made.
-            result.kl -= actual.sub_(expected).mul_(expected.exp_()).sum().item() / result.tokens
+            divergences.append(-actual.sub_(expected).mul_(expected.exp_()).sum(-1).cpu())
             del expected
         del actual
+    if divergences:
+        token_kl = torch.cat(divergences).double()
+        result.kl = token_kl.mean().item()
+        result.kl_error = token_kl.std(correction=0).item() / len(token_kl) ** 0.5

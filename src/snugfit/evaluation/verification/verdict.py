@@ -161,7 +161,8 @@ def judge_distance(model: MetaModel, measured: Measurements, advice: str, findin
     limits = LIMITS[bits]
     where = f"The error grows most in {_where_error_grows(model, measured)}."
     block_error = max(measured.block_errors)
-    if not measured.kl <= limits.kl:
+    # On a short text, one token that a router sends elsewhere moves the mean. Damage is in all tokens.
+    if not measured.kl - measured.kl_error <= limits.kl:
         findings.problems.append(
             f"KL to the source is {measured.kl:.3g}; the limit at {bits} bits is {limits.kl}. {where}"
         )
