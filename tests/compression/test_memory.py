@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import snugfit
 from snugfit.compression.calibration.spill import Scratch
 from snugfit.utils.units import format_duration, parse_sizes
+from tests.helpers.layer_kinds import make_kind
 from tests.helpers.tiny import QUICK, make_model, write_jsonl
 
 MIB = 2**20
@@ -41,6 +42,17 @@ def test_memory_stays_under_the_smallest_limit_whatever_the_depth_and_samples(tm
     first, *others = peaks
     # One stream of 512 samples is 64 MiB, and the deep model 54 MiB in float32.
     assert max(others) < min(first + 25 * MIB, limit_mib * MIB)
+
+
+@pytest.mark.slow
+def test_the_smallest_limit_holds_where_a_scan_takes_the_most(tmp_path, out):
+    model = make_kind(tmp_path / "model", "Mamba-2", mamba_chunk_size=256, mamba_n_heads=32, mamba_d_head=8)
+    data = write_jsonl(tmp_path / "data.jsonl", [{"text": f"{n} squared is {n * n}. " * 80} for n in range(2)])
+    options = ["--data", data, "--samples", 2, "--seq-len", 1024, "--scheme", "W8A16"]
+    refused = compress_in_subprocess(model, out, *options, "--max-memory", "100MiB")
+    limit_mib = int(re.search(r"The least that would do is --max-memory (\d+)MiB", refused["error"])[1])
+    report = compress_in_subprocess(model, out, *options, "--max-memory", f"{limit_mib}MiB")
+    assert 0.8 * limit_mib < report["peak_memory_bytes"] / MIB < limit_mib
 
 
 def test_a_memory_limit_that_cannot_be_kept_is_refused_before_any_work(

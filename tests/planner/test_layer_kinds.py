@@ -172,3 +172,9 @@ def test_a_plan_builds_one_expert_of_each_kind_and_counts_them_all(tmp_path, mon
     assert len(built) == 2 * 2
     assert inventory_of(tmp_path).parameters == sum(tensor.numel() for tensor in tensors.values())
     assert len(built) == 2 * 2 + 2
+
+
+def test_activations_are_measured_within_a_short_context(tmp_path, caplog):
+    folder = make_model(tmp_path, "mpt", max_seq_len=64, max_position_embeddings=64)
+    assert inventory_of(folder).activations
+    assert "only estimated" not in caplog.text

@@ -98,7 +98,9 @@ def test_the_config_alone_gives_the_plan_that_the_headers_give(tmp_path, family)
     from_headers = snugfit.plan(folder, gpu_memory=8, cpu_memory=0)
     from_config = snugfit.plan(alone, gpu_memory=8, cpu_memory=0)
     assert from_config.parameters == from_headers.parameters == snugfit.inspect(folder).parameters
-    assert total(from_config, "total") == pytest.approx(total(from_headers, "total"), abs=64)
+    # transformers builds DeepSeek's routers in float32, and the test saves them in bfloat16.
+    router_bytes = 2 * 4 * (128 + 1) if "deepseek" in family else 0
+    assert total(from_config, "total") == pytest.approx(total(from_headers, "total"), abs=64 + router_bytes)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +111,7 @@ def test_the_config_alone_gives_the_plan_that_the_headers_give(tmp_path, family)
         ("gemma-2-27b", 23 * 2 * 16 * 128 * 2 * (1 + 4640 / 8192)),  # half its blocks keep a window and a step
     ],
 )
+@pytest.mark.slow
 def test_the_kv_cache_counts_grouped_heads_mla_and_sliding_windows(shared, name, bytes_a_token):
     def cache(**options):
         return total(snugfit.plan(shared / "configs" / name, gpu_memory=999, max_model_len=8192, **options), "cache")
@@ -119,6 +122,7 @@ def test_the_kv_cache_counts_grouped_heads_mla_and_sliding_windows(shared, name,
     assert cache(kv_cache_dtype="fp8") == expected / 2
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_exits_1_and_every_suggestion_fits(shared, cli):
     asked = ["plan", shared / "configs/llava-1.5-13b", "--gpu-memory", 30, "--cpu-memory", 0, "--max-model-len", 4096]
     result = cli(*asked, "--max-num-seqs", 2, "--json")
@@ -173,6 +177,7 @@ def test_each_flag_takes_effect_or_says_why_not(tmp_path, cli, flags, check):
         assert check(snugfit.Plan(**json.loads(result.out)))
 
 
+@pytest.mark.slow
 def test_the_context_shrinks_before_weights_are_offloaded(tmp_path):
     model = described(tmp_path, max_position_embeddings=32768)
     ample = snugfit.plan(model, gpu_memory=48, cpu_memory=64)
@@ -183,6 +188,7 @@ def test_the_context_shrinks_before_weights_are_offloaded(tmp_path):
     assert snugfit.plan(model, gpu_memory=18, cpu_memory=64, max_model_len=tight.max_model_len + 256).offloaded
 
 
+@pytest.mark.slow
 def test_a_budget_that_just_holds_the_text_model_does_not_hold_the_vision_encoder(shared, tmp_path):
     config = json.loads((shared / "configs/llava-v1.6-34b/config.json").read_text())
     options = {"scheme": "W4A16", "cpu_memory": 0, "max_model_len": 4096}
@@ -191,6 +197,7 @@ def test_a_budget_that_just_holds_the_text_model_does_not_hold_the_vision_encode
     assert not whole.fits and whole.image_tokens == 2928
 
 
+@pytest.mark.slow
 def test_a_tied_embedding_is_counted_once(tmp_path):
     tied = snugfit.plan(described(tmp_path, tie_word_embeddings=True), gpu_memory=24)
     untied = snugfit.plan(described(tmp_path, tie_word_embeddings=False), gpu_memory=24)
@@ -272,6 +279,7 @@ def test_more_ranks_than_heads_are_refused(llama):
         plan_shards(inventory, [1] * 5, [1] * 5)
 
 
+@pytest.mark.slow
 def test_eight_heads_use_three_unequal_gpus(tmp_path):
     model = described(tmp_path, num_attention_heads=8)
     plan = snugfit.plan(model, gpu_memory=[9, 5.5, 3.5], cpu_memory=0, tensor_parallel_size=3, max_model_len=2048)
@@ -281,7 +289,9 @@ def test_eight_heads_use_three_unequal_gpus(tmp_path):
 
 @pytest.mark.parametrize("config", [{"hidden_size": "wide"}, {"num_hidden_layers": 10**9}, {"num_key_value_heads": 5}])
 def test_a_config_that_makes_no_model_is_refused(tmp_path, config):
-    with pytest.raises(snugfit.InputError, match="does not describe a usable model"):
+    with pytest.raises(
+        snugfit.InputError, match=r"does not describe a usable model|describes a model that does not run"
+    ):
         snugfit.plan(described(tmp_path, **config))
 
 
@@ -318,6 +328,7 @@ def test_a_list_of_amounts_ends_before_the_model(cli, llama):
     assert cli("run", llama, "--gpu-layers", "1", "2", "Hi", "--max-tokens", "1").status == 0
 
 
+@pytest.mark.slow
 def test_the_vllm_line_asks_for_what_was_planned(shared):
     options = {"scheme": "W4A16", "gpu_memory": "0,24,24", "tensor_parallel_size": 2, "dtype": "half"}
     line = snugfit.plan(shared / "configs/Llama-3.1-70B", engine="vllm", **options).vllm_command

@@ -228,7 +228,8 @@ class MemoryCost:
         if not self.source.spec.packs_windows:
             num_tokens = ceil_div(num_tokens, _MAX_SCAN_CHUNK) * _MAX_SCAN_CHUNK
         widest = max(sublayer.intermediate_size for sublayer in workload.distinct_sublayers)
-        held = FLOAT32_BYTES * (widest + 3 * workload.hidden_size) + 2 * workload.activations.handed_on
+        held_floats = widest + 3 * workload.hidden_size + workload.experts_output_size
+        held = FLOAT32_BYTES * held_floats + 2 * workload.activations.handed_on
         peak = workload.activations.peak(num_tokens, num_keys=num_tokens)
         return peak + num_tokens * held if peak else 0
 

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+import torch
+
 from snugfit.architectures.dry_pass.activations import activations_by_itemsize
+from snugfit.architectures.experts import experts_in
 from snugfit.architectures.linears import linear_names
 from snugfit.architectures.spec import ActivationSpec, BlockSpec
 from snugfit.compression.calibration.data_parallel import DataParallelGroup
@@ -87,6 +90,15 @@ class Workload:
         spec = self.source.spec
         by_itemsize = {} if spec.refusal else activations_by_itemsize(self.source)
         return by_itemsize.get(FLOAT32_BYTES, ActivationSpec())
+
+    @cached_property
+    def experts_output_size(self) -> int:
+        """The floats for each token that a block's experts return, which calibration holds to replay them."""
+        sizes = []
+        for block in self.source.blocks:
+            for experts in experts_in(block):
+                sizes.append(experts.as_output(torch.empty(1, experts.expert_hidden_size, device="cpu")).numel())
+        return max(sizes, default=0)
 
     @cached_property
     def other_weight_bytes(self) -> int:

@@ -26,7 +26,7 @@ from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan, shortage
 from snugfit.planner.slow_paths import DRAFT_PREFIX, paths_of
 from snugfit.utils.errors import DoesNotFitError
-from snugfit.utils.machine import keep_heap_small
+from snugfit.utils.machine import keep_heap_small, return_freed_memory
 from snugfit.utils.slow_path_log import SlowPathLog, print_slow_paths_of_worker
 
 
@@ -75,6 +75,7 @@ def load_rank(
     group = rank_info.group
     exit_stack.callback(group.close)
     keep_heap_small()
+    return_freed_memory()  # that of the dry pass, which would count as resident
 
     budget = all_or_none(group, lambda: measure_budget(config.device, rank_info))
     budgets = [Budget(**fields) for fields in group.all_gather_object(asdict(budget))]

@@ -43,15 +43,18 @@ def inventory_of(model: str | os.PathLike[str]) -> Inventory:
     """The inventory of a folder or a Hugging Face name. No weights are downloaded."""
     folder = locate(model, weights=False)
     described = DescribedCheckpoint(folder, separate_vision_encoder=False)
+    header_error = None
     if _has_weights(described):
         try:
             checkpoint = Checkpoint(folder, separate_vision_encoder=False)
             representatives = representative_experts(checkpoint)
             return built_inventory(sampled_meta_model(checkpoint, representatives), representatives)
         except InputError as error:
-            log.warning("%s The plan goes by %s alone.", error, CONFIG)
+            header_error = str(error)
     meta_model = described_meta_model(folder, trust_remote_code=False, only_experts={0})
     inventory = built_inventory(meta_model, representatives={})
+    if header_error:  # a fault of the config itself has been raised again by now
+        log.warning("%s The plan goes by %s alone.", header_error, CONFIG)
     try:
         catalog = Catalog(described)
         return inventory.in_scheme(_stated_scheme(catalog), only_experts=catalog.method == "mxfp4")
@@ -92,7 +95,9 @@ def built_inventory(meta_model: MetaModel, representatives: Mapping[int, int] | 
     tables = [parameter for parameter in outer if parameter.role == TABLE and parameter is not embedding]
     for parameter in (embedding, head, *tables):
         del outer[parameter]
-    is_tied = meta_model.entries[embedding.name] is meta_model.entries[head.name]
+    # A head that is stored as a copy of the embedding is tied too. One that differs has untied the config.
+    is_tied = head.name in meta_model.model.all_tied_weights_keys and head.shape == embedding.shape
+    is_tied |= meta_model.entries[embedding.name] is meta_model.entries[head.name]
     return Inventory(
         spec=spec,
         dtype=meta_model.catalog.model_dtype,

@@ -8,7 +8,7 @@ from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, GPU_SLACK,
 from snugfit.planner.budgets import CPU, DISK, Budget
 from snugfit.planner.costs import Costs, PartName
 from snugfit.planner.inventory import VISION_ENCODER
-from snugfit.planner.overhead import process_overhead
+from snugfit.planner.overhead import dry_pass_peak, process_overhead
 from snugfit.planner.scratch import extra_scratch, image_features, image_preprocessing, step_scratch
 
 _READ_AHEAD = 4 * MIB  # the operating system maps more of a file than was touched
@@ -138,9 +138,10 @@ class DeviceMap:
                 usage.add_weights(part, size.movable)
                 usage.scratch += size.derived
 
-        # Loading, running text and taking in an image never happen at once, so only the highest peak counts.
+        # The dry pass, loading, running text and taking in an image never happen at once, so the highest peak counts.
         loading = self._host_loading_peak() - usage.cache - costs.tokenizer_memory  # those two are allocated later
-        text_peak = max(self._host_text_peak(parts), loading)
+        tracing = dry_pass_peak(costs.inventory) - usage.total - costs.tokenizer_memory
+        text_peak = max(self._host_text_peak(parts), loading, tracing)
         usage.scratch += usage.overhead + self._mapped_from_disk() + text_peak
         usage.vision += max(0, self._host_image_peak(parts) - text_peak)
         if VISION_ENCODER in parts:

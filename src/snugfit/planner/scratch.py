@@ -5,6 +5,7 @@ from snugfit.config.constants import (
     FLOAT32_BYTES,
     GENERAL_SCORES,
     MAX_IMAGE_SIDE,
+    MIB,
     PAGE_SIZE,
     chunk_elements,
     general_chunk_size,
@@ -18,6 +19,8 @@ from snugfit.planner.sizes import part_size
 _PER_DECODED_PIXEL = 8  # bytes: a decoded image, and one copy
 _PER_RESIZED_PIXEL = 16  # bytes, while the image processor splits it into tiles
 _KERNEL_TEMPORARIES = 1.05  # the meta device does not show what torch's kernels allocate for themselves
+_HEAP_GAPS = 0.4  # of the activations, which glibc's heap holds besides them
+_MAX_HEAP_GAPS = 32 * MIB  # large tensors are not on the heap
 _TOP_P_ROWS = 8  # sorting one row of logits for top-p takes the memory of this many
 
 
@@ -91,6 +94,8 @@ def _fused_step(costs: Costs, num_tokens: int) -> int:
 def _unfused_step(costs: Costs, num_tokens: int, on_gpu: bool) -> int:
     mode = costs.mode(on_gpu)
     measured = int(_KERNEL_TEMPORARIES * _measured(costs, num_tokens, on_gpu))
+    if not on_gpu:
+        measured += min(int(_HEAP_GAPS * measured), _MAX_HEAP_GAPS)
     activations = max(num_tokens * _plain_activations(costs, mode.itemsize), measured)
     dequantizing = max(part_size(block, costs.shard_plan, mode).dequantizing for block in costs.distinct_blocks)
     gathering = num_tokens * _gathered_size(costs) * mode.itemsize

@@ -13,8 +13,6 @@ from snugfit.utils.units import ceil_div
 
 log = logging.getLogger(__name__)
 
-_TOKENS = MAX_BATCHED_TOKENS
-
 
 def activations_by_itemsize(meta_model: MetaModel) -> dict[int, ActivationSpec]:
     """It is empty for a model of plain blocks, whose activations follow from their layers' sizes."""
@@ -35,32 +33,36 @@ def activations_by_itemsize(meta_model: MetaModel) -> dict[int, ActivationSpec]:
 
 
 def measure_activations(meta_model: MetaModel, dtype: torch.dtype) -> ActivationSpec:
+    spec = meta_model.spec
+    num_tokens = MAX_BATCHED_TOKENS
+    if spec.general_reason:  # two prefills and two decodes must fit the context
+        num_tokens = max(1, min(num_tokens, spec.max_model_len // 2 - 1))
     with quietly_on_cpu(), torch.inference_mode(False), torch.no_grad():  # inference mode hides an einsum's copies
         run = MetaRun(meta_model, dtype)
         with run.counter:
-            prefill = run.step(_TOKENS)
-            handed_on = ceil_div(run.handed_on, _TOKENS)
-            if meta_model.spec.general_reason:
-                return ActivationSpec(frozenset(_general_peaks(run, prefill)), handed_on)
-    return ActivationSpec(frozenset([ActivationPeak(max(prefill.values()) / _TOKENS)]), handed_on)
+            prefill = run.step(num_tokens)
+            handed_on = ceil_div(run.handed_on, num_tokens)
+            if spec.general_reason:
+                return ActivationSpec(frozenset(_general_peaks(run, num_tokens, prefill)), handed_on)
+    return ActivationSpec(frozenset([ActivationPeak(max(prefill.values()) / num_tokens)]), handed_on)
 
 
-def _general_peaks(run: MetaRun, short_prefill: dict[str, int]) -> list[ActivationPeak]:
+def _general_peaks(run: MetaRun, num_tokens: int, short_prefill: dict[str, int]) -> list[ActivationPeak]:
     """A prefill and a decode at each of two lengths show how each module grows with its keys."""
     takes_chunks = run.spec.takes_chunks
     short_decode = run.step(1)
     if not takes_chunks:
         run.restart()
-    long_prefill = run.step(_TOKENS if takes_chunks else 2 * _TOKENS)
+    long_prefill = run.step(num_tokens if takes_chunks else 2 * num_tokens)
     long_decode = run.step(1)
 
     peaks = []
     for module, first in short_prefill.items():
-        per_key = max(0, long_decode.get(module, 0) - short_decode.get(module, 0)) / _TOKENS
+        per_key = max(0, long_decode.get(module, 0) - short_decode.get(module, 0)) / num_tokens
         if takes_chunks:
-            per_score = max(0, long_prefill.get(module, 0) - first - per_key * _TOKENS) / _TOKENS**2
+            per_score = max(0, long_prefill.get(module, 0) - first - per_key * num_tokens) / num_tokens**2
         else:  # it has twice the tokens, and four times the scores
-            per_score = max(0, long_prefill.get(module, 0) - 2 * first) / (2 * _TOKENS**2)
-        per_token = max(0, first / _TOKENS - per_key - per_score * _TOKENS)
+            per_score = max(0, long_prefill.get(module, 0) - 2 * first) / (2 * num_tokens**2)
+        per_token = max(0, first / num_tokens - per_key - per_score * num_tokens)
         peaks.append(ActivationPeak(per_token, per_key, per_score))
     return peaks

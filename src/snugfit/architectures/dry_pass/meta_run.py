@@ -123,7 +123,8 @@ class MetaRun:
     def _copy(self, source: nn.Module, memo: dict[int, Any]) -> Any:
         module = copy.deepcopy(source, memo).to("meta", self.dtype)
         use_attention(module, EAGER if self.spec.general_reason else PACKED)
-        for layer in map(module.get_submodule, linear_names(module)):
+        for name in linear_names(module):
+            layer: Any = module.get_submodule(name)
             layer.forward = partial(_project, layer.out_features)
         return module
 
@@ -146,7 +147,7 @@ def _project(out_features: int, x: Tensor) -> Tensor:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
     """What the kernels need besides their result is counted by the planner."""
-    _, num_heads, num_tokens, _ = query.shape
+    num_heads, num_tokens = query.shape[1:3]
     return query.new_empty(1, num_tokens, num_heads, value.shape[-1])
 
 
