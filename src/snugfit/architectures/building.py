@@ -1,6 +1,7 @@
 """Builds transformers' model from config.json, with its parameters on the meta device."""
 
 import copy
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,6 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.models.auto import modeling_auto
 
 from snugfit.architectures.attention import EAGER
-from snugfit.architectures.linears import is_plain_linear
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.utils.errors import InputError
 
@@ -62,10 +62,14 @@ def takes_images(model: Any) -> bool:
 
 
 def is_in_language_model(model: Any, name: str) -> bool:
-    """Whether the nearest module at or around `name` that has a config has the language model's, and no encoder's."""
+    return _config_class(model, name) is type(model.config.get_text_config())
+
+
+def _config_class(model: Any, name: str) -> type:
+    """That of the nearest module at or around `name` that has a config. An encoder's is not the language model's."""
     while not isinstance(vars(model.get_submodule(name)).get("config"), transformers.PreTrainedConfig):
         name = name.rpartition(".")[0]
-    return type(model.get_submodule(name).config) is type(model.config.get_text_config())
+    return type(model.get_submodule(name).config)
 
 
 def find_main_modules(model: Any, checkpoint: Checkpoint) -> MainModules:
@@ -78,10 +82,11 @@ def find_main_modules(model: Any, checkpoint: Checkpoint) -> MainModules:
     blocks = max(list_sizes, key=lambda name: list_sizes[name], default="")
 
     vocab_size = model.config.get_text_config().vocab_size
+    outer_configs = (type(model.config), type(model.config.get_text_config()))
     embeddings = []
     heads = []
     for module, name in names.items():
-        if name.startswith(f"{blocks}."):
+        if name.startswith(f"{blocks}.") or _config_class(model, name) not in outer_configs:
             continue
         if isinstance(module, nn.Embedding) and module.num_embeddings >= vocab_size:
             embeddings.append(name)
@@ -91,8 +96,6 @@ def find_main_modules(model: Any, checkpoint: Checkpoint) -> MainModules:
     heads = _stated_module(model.get_output_embeddings, nn.Linear, names) or heads
     if not (blocks and embeddings and heads):
         raise InputError(f"{checkpoint.folder} is not a language model with an embedding, blocks and an output layer.")
-    if not is_plain_linear(model.get_submodule(heads[-1])):
-        raise InputError(f"{checkpoint.folder}: the output layer, {heads[-1]}, is more than a linear layer.")
     return MainModules(blocks=blocks, embedding=embeddings[0], head=heads[-1])
 
 
@@ -122,12 +125,12 @@ def _stock_model(config_dict: dict[str, Any], dtype: torch.dtype) -> Any:
     config_class = transformers.CONFIG_MAPPING[config_dict["model_type"]]
     config = config_class.from_dict(config_class._decode_special_floats(config_dict))  # JSON has no infinity
     with torch.device("meta"):
-        model = _auto_class(config).from_config(config, attn_implementation=EAGER, dtype=dtype, trust_remote_code=False)
+        model = _constructor(config)(config, attn_implementation=EAGER, dtype=dtype)
     _compute_buffers(model)
     return model
 
 
-def _auto_class(config: Any) -> Any:
+def _constructor(config: Any) -> Any:
     """A type that has both classes takes images, unless the checkpoint was saved from the one for text alone."""
     text_class = _TEXT_CLASSES.get(config.model_type)
     image_text_class = _IMAGE_TEXT_CLASSES.get(config.model_type)
@@ -135,8 +138,8 @@ def _auto_class(config: Any) -> Any:
         raise ValueError(f"transformers has no class that generates text with {config.model_type}")
     is_text_only = text_class != image_text_class and text_class in (config.architectures or ())
     if image_text_class and not is_text_only:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
+        return getattr(transformers, image_text_class)._from_config
+    return partial(transformers.AutoModelForCausalLM.from_config, trust_remote_code=False)
 
 
 def _compute_buffers(model: Any) -> None:

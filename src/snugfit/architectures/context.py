@@ -8,11 +8,17 @@ _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions
 _MAX_CONTEXT = 2**31
 
 
-def stated_context(config: Any) -> int | None:
+def stated_context(model: Any) -> int | None:
+    config = model.config.get_text_config()
     lengths = [getattr(config, key, None) for key in _CONTEXT_KEYS]
     positions = next((length for length in lengths if isinstance(length, int) and length > 0), None)
     if positions is None:
         return None
+    for name, module in model.named_modules():
+        # A table of positions with a row for padding counts from the row after it, as RoBERTa's does.
+        is_position_table = "position" in name and getattr(module, "num_embeddings", None) == positions
+        if is_position_table and module.padding_idx is not None:
+            return positions - module.padding_idx - 1
     return max([positions, *(_yarn_context(positions, rope) for rope in _rope_parameters(config))])
 
 

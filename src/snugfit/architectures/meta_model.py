@@ -73,7 +73,7 @@ class MetaModel:
 
     @cached_property
     def max_model_len(self) -> int:
-        context = stated_context(self.config)
+        context = stated_context(self.model)
         if not context:
             log.warning("%s has no max_position_embeddings, so a context of %d is assumed.", CONFIG, DEFAULT_CONTEXT)
         return context or DEFAULT_CONTEXT
@@ -95,13 +95,6 @@ class MetaModel:
     @cached_property
     def outer_tables(self) -> list[str]:
         return [name for name in self.tables if not name.startswith(f"{self.blocks_name}.")]
-
-    def require_sequential(self) -> None:
-        if not self.spec.is_sequential:
-            raise InputError(
-                f"{self.checkpoint.folder / CONFIG} describes a model that runs its blocks more than once, "
-                "so it cannot be calibrated or verified one block at a time."
-            )
 
     def require_runnable(self) -> None:
         require_runnable(self.spec, self.checkpoint)

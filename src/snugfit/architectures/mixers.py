@@ -1,5 +1,6 @@
 """Calls a mixer, such as Mamba-2 or a gated delta net, for one sequence of a packed batch at a time."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -47,3 +48,8 @@ def run_per_sequence(
 def new_cache(model: Any) -> Any:
     """The cache for a sequence on the general path. It is None where the model makes one of its own class."""
     return DynamicCache(config=model.config) if model._supports_default_dynamic_cache() else None
+
+
+def cache_keyword(model: Any) -> str:
+    """The name under which a model takes its cache, and returns it."""
+    return "state" if "state" in inspect.signature(model.forward).parameters else "cache"

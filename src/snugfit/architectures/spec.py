@@ -157,7 +157,8 @@ class ModelSpec:
     takes_chunks: bool  # whether it takes several tokens at once after its cache has begun
     needs_position_ids: bool  # whether it does not count positions from its cache
     pipeline_obstacle: str | None  # why its blocks cannot be split between ranks
-    is_sequential: bool  # whether it runs each block at most once, in order
+    steps: tuple[int, ...]  # the block that each step through the depth runs. A looped model runs some again.
+    read_later: frozenset[int]  # the steps whose output more than the next one gets, as with attention residuals
     is_chained: bool  # whether each block takes the last one's output, and otherwise only what the positions decide
     hands_on: bool  # whether blocks pass on more than their hidden states, such as shared keys and values
     vision_modules: tuple[str, ...]  # those that text alone does not reach: encoders and projectors
@@ -167,6 +168,10 @@ class ModelSpec:
     @property
     def num_layers(self) -> int:
         return len(self.blocks)
+
+    @property
+    def is_sequential(self) -> bool:
+        return self.steps == tuple(range(self.num_layers))
 
     @property
     def image_tokens(self) -> int:

@@ -26,7 +26,9 @@ def expected_seconds(workload: Workload, text_generator: TextGenerator | None) -
             routed_fraction = workload.top_k / num_experts if sublayer.is_expert else 1.0
             operations += _sublayer_operations(workload, sublayer, routed_fraction)
             num_weights += sublayer.num_weights
-    operations += 4 * workload.vocab_size * workload.embedding_size * workload.verification_tokens  # both models' logits
+    operations += (
+        4 * workload.vocab_size * workload.embedding_size * workload.verification_tokens
+    )  # both models' logits
     if text_generator:
         operations += _generation_operations(workload, text_generator)
 

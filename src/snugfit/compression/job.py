@@ -55,7 +55,6 @@ class Job:
     ) -> "Job":
         """Reads the data, if there is any, and chooses the text for calibration and for verification."""
         source = layers.meta_model
-        source.require_sequential()
         method = layers.request.recipe.method
         measures_activations = any(task.has_static_scale or task.smoothed for task in layers.tasks.values())
         needs_text = bool(method.uses_gptq or method.kv_cache_scales or measures_activations or mixed_precision)

@@ -57,7 +57,7 @@ class Quantizer:
         self.journal = journal
         self.source = layers.meta_model
         self.ranks = journal.ranks
-        self.num_blocks = len(self.source.blocks)
+        self.num_blocks = len(self.source.spec.steps)  # a looped model's count each time that they run
         self.loader = LazyLoader.of(self.source, self.ranks.device)
         self.layerwise: LayerwiseRunner | None = None  # only if there is text to calibrate on
         if windows:
@@ -119,8 +119,12 @@ class Quantizer:
             quantized.sync()
 
     def _quantize_block(self, index: int, scratch: Scratch | None) -> None:
-        block = self.loader.block(index)
-        solver = self._solver(block, prefix=f"{self.source.block_names[index]}.")
+        """A block that a looped model runs again is solved on its first inputs. Later both streams run the source's."""
+        steps = self.source.spec.steps
+        block = self.loader.block(steps[index])
+        solver = self._solver(block, prefix=f"{self.source.block_names[steps[index]]}.")
+        if steps[index] in steps[:index]:
+            solver.tasks = {}
         if self.layerwise is None or scratch is None:  # without text, weights are rounded to nearest
             if self.ranks.is_first:
                 solver.round_remaining()

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from snugfit.architectures.spec import BlockSpec
+from snugfit.architectures.spec import BlockSpec, ModelSpec
+from snugfit.architectures.stubs import first_output
 from snugfit.architectures.tensors import from_bytes, map_tensors, to_bytes
 
 
@@ -15,6 +16,7 @@ class Handover:
     outputs: list[Any] = field(default_factory=list)  # those after the hidden states, such as an indexer's choices
     # The contents of the containers that all blocks share, such as Gemma 4's keys and values. By position or keyword.
     containers: dict[int | str, Any] = field(default_factory=dict)
+    earlier: dict[int, Tensor] = field(default_factory=dict)  # the hidden states that are read later, by step
 
     @classmethod
     def from_bytes(cls, data: bytes, like: Tensor) -> "Handover":
@@ -23,7 +25,9 @@ class Handover:
     def to_bytes(self) -> bytes:
         return to_bytes(vars(self))
 
-    def after(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> "Handover":
+    def after(
+        self, step: int, spec: ModelSpec, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    ) -> "Handover":
         """Adds what one more block has left. An output that it leaves empty keeps its last value."""
         outputs = [] if isinstance(output, Tensor) else list(output[1:])
         for position, earlier in enumerate(self.outputs[: len(outputs)]):
@@ -35,10 +39,15 @@ class Handover:
                 containers[key] = dict(value)
             elif isinstance(value, list):
                 containers[key] = list(value)
-        return Handover(outputs, containers)
+        kept = {step: first_output(output).clone()} if step in spec.read_later else {}
+        return Handover(outputs, containers, self.earlier | kept)
 
-    def replay(self, block: BlockSpec, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Does to a block's arguments what the block did, and returns what it returned."""
+    def replay(self, step: int, block: BlockSpec, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Does to a block's arguments what the block did, and returns what it returned.
+
+        `hidden` is the output of the last block that has run, which serves for any that is not read later.
+        """
+        hidden = self.earlier.get(step, hidden)
         arguments = _arguments(args, kwargs)
         for key, contents in self.containers.items():
             if isinstance(contents, dict):
@@ -65,7 +74,7 @@ def with_hidden_states(
 
 def skip_block(block: BlockSpec, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for a block, and passes its input on."""
-    return Handover().replay(block, hidden_states_of(args, kwargs), args, kwargs)
+    return Handover().replay(0, block, hidden_states_of(args, kwargs), args, kwargs)
 
 
 def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, Any]:

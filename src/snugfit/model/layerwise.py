@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.architectures.attention import set_handler
+from snugfit.architectures.spec import BlockSpec
 from snugfit.architectures.stubs import BlockList, Stub, arguments_of, first_output, replacing
 from snugfit.architectures.tensors import token_dim
 from snugfit.data.windows import MultimodalWindow, Window
@@ -90,22 +91,23 @@ class LayerwiseRunner:
     """Runs the model's own forward on the real tokens and images, as far as one block. Nothing is traced.
 
     The blocks before it are stubs that return the stored output of the last of them, so that the code between blocks
-    runs too. Hidden states are [tokens, features].
+    runs too. Hidden states are [tokens, features]. A step is a block's index, unless the model is looped.
     """
 
     def __init__(self, loader: LazyLoader, windows: list[Window], image_store: BytesStore | None = None) -> None:
         self.loader = loader
         self.meta_model = loader.meta_model
         self.spec = self.meta_model.spec
-        self.meta_model.require_sequential()
         self.device = loader.device
         self.hidden_size = self.spec.hidden_size
         self.batches = batches_of(windows, max_tokens=batch_tokens(self.device) if self.spec.packs_windows else 0)
         self.tokens = sum(len(window) for window in windows)
         self.images = WindowImages(loader, {} if image_store is None else image_store)
 
-        self._on_block: Callable[..., Any] = skip_block  # takes a block's index, and its args and kwargs
+        self._on_block: Callable[..., Any] = skip_block  # takes a step, and its block's args and kwargs
         self._batch: Batch | None = None
+        self._is_sequential = self.spec.is_sequential
+        self._num_calls = 0  # of blocks, in the present pass
         self._image_arguments: dict[str, Any] = {}
         self._cached_key: object = None  # most batches have the same lengths, and so the same arguments
         self._cached_arguments: Any = None
@@ -119,13 +121,16 @@ class LayerwiseRunner:
             switch_rope_per_sequence(self.model, self._spans)
 
     @cached_property
-    def _first_block(self) -> int:
-        return next(index for index, block in enumerate(self.spec.blocks) if block.runs_on_text)
+    def _first_step(self) -> int:
+        return next(step for step in range(len(self.spec.steps)) if self._block_spec(step).runs_on_text)
+
+    def _block_spec(self, step: int) -> BlockSpec:
+        return self.spec.blocks[self.spec.steps[step]]
 
     def embed(self, into: Rows) -> None:
         """Stores the hidden states as they reach the first block."""
         for batch in self.batches:
-            args, kwargs = self._arguments_at(self._first_block, batch, hidden=None, handover=Handover())
+            args, kwargs = self._arguments_at(self._first_step, batch, hidden=None, handover=Handover())
             into[batch.rows] = _to_rows(hidden_states_of(args, kwargs), batch.tokens).cpu()
         self.images.release_encoder()
         release(self.model)
@@ -133,27 +138,27 @@ class LayerwiseRunner:
     def run(
         self,
         block: nn.Module,
-        index: int,
+        step: int,
         batch: Batch,
         hidden: Tensor,
         round_cache: RoundCache | None = None,
         handovers: Handovers | None = None,
     ) -> Tensor:
-        """Runs block `index` on the output of the block before it. `handovers` matter if the model hands on."""
+        """Runs the block of `step` on the output of the step before. `handovers` matter if the model hands on."""
         hidden = hidden.to(self.device)
         handover = Handover()
-        if handovers and self.spec.hands_on and index > 0:
+        if handovers and self.spec.hands_on and step > 0:
             handover = Handover.from_bytes(handovers.source[batch.rows.start], like=hidden)
-        arguments = self._arguments(index, batch, hidden, handover)
+        arguments = self._arguments(step, batch, hidden, handover)
         if arguments:
             args, kwargs = arguments
-            visible = self.images.two_way_masks(batch.windows[0], batch.rows.start).get(index)
-            for attention in self.spec.blocks[index].attentions:
+            visible = self.images.two_way_masks(batch.windows[0], batch.rows.start).get(step)
+            for attention in self._block_spec(step).attentions:
                 handler = WholeAttention(attention, batch.lengths, visible, round_cache)
                 set_handler(block.get_submodule(attention.name), handler)
             output = block(*args, **kwargs)
             hidden = _to_rows(first_output(output), batch.tokens)
-            handover = handover.after(args, kwargs, output)
+            handover = handover.after(step, self.spec, args, kwargs, output)
         if handovers and handovers.target is not None and self.spec.hands_on:
             handovers.target[batch.rows.start] = handover.to_bytes()
         return hidden
@@ -172,7 +177,7 @@ class LayerwiseRunner:
         """Runs the output layer on any rows, and the code after it. A pass on one token leads the model there."""
         name = self.meta_model.head_name
         head = self.model.get_submodule(name)
-        self._on_block = lambda index, *args, **kwargs: skip_block(self.spec.blocks[index], *args, **kwargs)
+        self._on_block = lambda step, *args, **kwargs: skip_block(self._block_spec(step), *args, **kwargs)
         with replacing(self.model, {name: Stub(lambda _: head(head_inputs.to(self.device)[None]), head)}):
             return _logits_of(self._forward(Batch([[0]], slice(0, 1))))
 
@@ -188,47 +193,48 @@ class LayerwiseRunner:
         model.set_submodule(self.meta_model.blocks_name, BlockList(stubs))
         return _logits_of(model(input_ids=torch.tensor([tokens], device=self.device), use_cache=False))
 
-    def _arguments(self, index: int, batch: Batch, hidden: Tensor, handover: Handover) -> Any:
-        """The args and kwargs of block `index`, or nothing if the model skips it for this batch."""
+    def _arguments(self, step: int, batch: Batch, hidden: Tensor, handover: Handover) -> Any:
+        """The args and kwargs of the block of `step`, or nothing if the model skips it for this batch."""
         if not self.spec.is_chained or not self.images.are_only_embeddings(batch.windows[0], batch.rows.start):
-            return self._arguments_at(index, batch, hidden, handover)
-        key = (index, batch.lengths)
+            return self._arguments_at(step, batch, hidden, handover)
+        key = (step, batch.lengths)
         if key != self._cached_key:
             as_text = Batch([[0] * length for length in batch.lengths], batch.rows)
-            args, kwargs = self._arguments_at(index, as_text, hidden=None, handover=handover)
+            args, kwargs = self._arguments_at(step, as_text, hidden=None, handover=handover)
             like = hidden_states_of(args, kwargs).to("meta")
             self._cached_arguments = with_hidden_states(like, args, kwargs)
             self._cached_key = key
         args, kwargs = self._cached_arguments
         return with_hidden_states(_from_rows(hidden, like=hidden_states_of(args, kwargs)), args, kwargs)
 
-    def _arguments_at(self, index: int, batch: Batch, hidden: Tensor | None, handover: Handover) -> Any:
+    def _arguments_at(self, step: int, batch: Batch, hidden: Tensor | None, handover: Handover) -> Any:
         def on_block(called: int, /, *args: Any, **kwargs: Any) -> Any:
-            if called == index:
+            if called == step:
                 raise _Reached(args, kwargs)
-            if called > index:
+            if called > step:
                 raise _Reached
             if hidden is None:
-                return skip_block(self.spec.blocks[called], *args, **kwargs)
+                return skip_block(self._block_spec(called), *args, **kwargs)
             return self._replay(hidden, handover, called, *args, **kwargs)
 
         self._on_block = on_block
         try:
             self._forward(batch)
         except _Reached as reached:
-            if reached.args and hidden is not None and index == self._first_block:
+            if reached.args and hidden is not None and step == self._first_step:
                 return with_hidden_states(_from_rows(hidden, like=hidden_states_of(*reached.args)), *reached.args)
             return reached.args
         return ()
 
-    def _replay(self, hidden: Tensor, handover: Handover, index: int, /, *args: Any, **kwargs: Any) -> Any:
+    def _replay(self, hidden: Tensor, handover: Handover, step: int, /, *args: Any, **kwargs: Any) -> Any:
         output = _from_rows(hidden, like=hidden_states_of(args, kwargs))
         if not self.spec.is_chained:  # the code between blocks may change it in place
             output = output.clone()
-        return handover.replay(self.spec.blocks[index], output, args, kwargs)
+        return handover.replay(step, self._block_spec(step), output, args, kwargs)
 
     def _forward(self, batch: Batch) -> Any:
         self._batch = batch
+        self._num_calls = 0
         self._image_arguments = self.images.arguments(batch.windows[0], batch.rows.start)
         inputs = {"input_ids": batch.ids(self.device)}
         if not self.spec.general_reason:
@@ -240,7 +246,9 @@ class LayerwiseRunner:
             self._image_arguments = {}
 
     def _call_stub(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
-        return self._on_block(index, *args, **kwargs)
+        step = index if self._is_sequential else self._num_calls
+        self._num_calls += 1
+        return self._on_block(step, *args, **kwargs)
 
     def _add_images(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args, kwargs | self._image_arguments

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.architectures.attention import EAGER, PACKED, use_attention
-from snugfit.architectures.linears import linear_names
+from snugfit.architectures.linears import is_plain_linear, linear_names
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.architectures.stubs import BlockList
 from snugfit.formats.codecs import read_weight
@@ -61,7 +61,7 @@ class Loader(ABC):
 
         loaded = dict(loaded or {})
         head = loaded.pop(meta_model.head_name, None) or self._head()
-        model.set_submodule(meta_model.head_name, head)
+        self._set_head(model, head)
         for name, look_up in loaded.items():
             self._set_table(model.get_submodule(name), name, look_up)
         is_left_out = spec.is_audio if vision else spec.is_vision
@@ -154,17 +154,26 @@ class Loader(ABC):
         dtype = torch.float32 if self.meta_model.stays_float32(name) else self.dtype
         return self._read(self.meta_model.entries[name]).dequantize(dtype if like.is_floating_point() else like.dtype)
 
+    def _set_head(self, model: Any, head: nn.Module) -> None:
+        """A subclass with code of its own stays, and its one product with its weight goes to `head`."""
+        name = self.meta_model.head_name
+        stock = model.get_submodule(name)
+        if is_plain_linear(stock):
+            model.set_submodule(name, head)
+            return
+        del stock.weight
+        stock.bias = None
+        stock.weight = replace(self.weight_view(name), multiply=head)
+
+    def weight_view(self, module: str) -> WeightView:
+        """For the rare model code that reads a layer's weight. It is read from the checkpoint again."""
+        entry = self._entry(module)
+        return WeightView(entry.shape, self.dtype, self.device, read=lambda: self._read(entry).dequantize(self.dtype))
+
     def _set_table(self, embedding: Any, name: str, look_up: LookUp) -> None:
         """The stock module stays, since it may scale the rows or normalize them."""
-        entry = self._entry(name)
         del embedding.weight
-        embedding.weight = WeightView(
-            shape=entry.shape,
-            dtype=self.dtype,
-            device=self.device,
-            read=lambda: self._read(entry).dequantize(self.dtype),
-            look_up=lambda ids: look_up(ids).to(ids.device, self.dtype),
-        )
+        embedding.weight = replace(self.weight_view(name), look_up=lambda ids: look_up(ids).to(ids.device, self.dtype))
 
 
 @dataclass(frozen=True)

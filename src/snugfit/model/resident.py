@@ -1,6 +1,7 @@
 """Loads a rank's shard of each module onto its device for the engine, one tensor at a time."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +14,13 @@ from snugfit.formats.codecs.finite import require_finite_fp8
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.views import take_rows
-from snugfit.kernels.cpu.kernels import CpuKernels
+from snugfit.kernels.cpu.kernels import CpuKernels, JoinedLinear, PackedLinear
 from snugfit.model.lazy import look_up_on_disk
 from snugfit.model.loader import Loader, LookUp, look_up_rows
 from snugfit.model.mla import MLAAttention
 from snugfit.model.offload import DiskStore, MemoryStore
 from snugfit.model.parallel import Collectives, GatheredLinear, RowParallelLinear
 from snugfit.model.prefetch import Prefetcher
-from snugfit.model.weight_view import WeightView
 from snugfit.planner.inventory import Inventory
 from snugfit.planner.sharding import Shard, ShardPlan
 from snugfit.quantization.activations import ActivationQuantizer
@@ -119,16 +119,19 @@ class ResidentLoader(Loader):
             weight = tied.rows(chunk) if tied else self._read_slice(entry, chunk_rows, columns)
             chunk_bias = None if bias is None else bias[chunk_rows.start : chunk_rows.stop]
             layers.append(self._packed_layer(_quantize_if_float(weight, bits), chunk_bias, tied))
-        head = ConcatenatedLinear(layers) if len(layers) > 1 else layers[0]
+        head = self._joined(layers)
         if self.shard_plan.tp_size == 1:
             return head
         shard_sizes = [len(plan.vocab(entry.shape[0])) for plan in self.shard_plan.all_ranks()]
         return GatheredLinear(head, self.collectives, shard_sizes)
 
-    def weight_view(self, module: str) -> WeightView:
-        """For the rare model code that reads a linear layer's weight. It is read from the checkpoint again."""
-        entry = self._entry(module)
-        return WeightView(entry.shape, self.dtype, self.device, read=lambda: self._read(entry).dequantize(self.dtype))
+    def _joined(self, layers: list[Any]) -> nn.Module:
+        if len(layers) == 1:
+            return layers[0]
+        # On disk each layer must be called, so that its pages are released before the next is read.
+        if isinstance(self.store, MemoryStore) and all(isinstance(layer, PackedLinear) for layer in layers):
+            return JoinedLinear(layers)
+        return ConcatenatedLinear(layers)
 
     def _table(self, module: str) -> LookUp:
         return self.table(module, range(self._entry(module).shape[0]))

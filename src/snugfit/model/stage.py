@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.architectures.mixers import new_cache
+from snugfit.architectures.mixers import cache_keyword, new_cache
 from snugfit.architectures.stubs import BlockList, Stub, first_output
 from snugfit.distributed.group import ProcessGroup
 from snugfit.model.blocks import PlacedBlock, advance_cache
@@ -49,8 +49,11 @@ class Stage:
         self._image_id = image_token_id(meta_model) if has_cross_attention else 0
 
         self.hidden_states: list[Tensor] = []  # the inputs of the output layer, from each pass of a step
+        self._cache_keyword = cache_keyword(self.model)
         self._rows: list[int] | None = None
         self._handover = Handover()
+        self._received: Tensor | None = None  # the hidden states from the stage before
+        self._outgoing: Tensor | None = None  # those for the stage after
         self._deferred: list[BlockCall] = []
         self._run_deferred: Callable[[list[BlockCall]], Tensor] | None = None
 
@@ -67,6 +70,7 @@ class Stage:
         self._rows = rows
         self._run_deferred = run_blocks
         self._handover = Handover()
+        self._received = None
         device = self.home.device
         tokens = [token if token >= 0 else self._image_id for scheduled in batch for token in scheduled.tokens] or [0]
         inputs: dict[str, Any] = {"input_ids": torch.tensor([tokens], device=device)}
@@ -78,9 +82,9 @@ class Stage:
         (scheduled,) = batch
         if scheduled.position_ids or self.spec.needs_position_ids:
             inputs["position_ids"] = _position_ids(batch, device)
-        cache = self.context.caches[scheduled.id] if scheduled.start else new_cache(self.model)
-        output = self.model(**inputs, cache=cache, use_cache=True)
-        self.context.caches[scheduled.id] = output.cache
+        inputs[self._cache_keyword] = self.context.caches[scheduled.id] if scheduled.start else new_cache(self.model)
+        output = self.model(**inputs, use_cache=True)
+        self.context.caches[scheduled.id] = output[self._cache_keyword]
         return output.logits[0]
 
     def _look_up(self, name: str, ids: Tensor) -> Tensor:
@@ -112,6 +116,7 @@ class Stage:
         return args, kwargs | arguments
 
     def _run_head(self, hidden: Tensor) -> Tensor:
+        self._send()
         if self.context.batch:
             self.hidden_states.append(hidden.flatten(0, -2))
         head = self.placed.head
@@ -119,7 +124,10 @@ class Stage:
             return hidden.new_zeros(1, 0, self.placed.meta_model.entries[self._head_weight].shape[0])
         if len(self.hidden_states) > 1:
             self.hidden_states = [torch.cat(self.hidden_states)]
-        return head(self.hidden_states[0][self._rows].to(self.home.dtype)).float()[None]
+        (hidden,) = self.hidden_states
+        if self._rows != list(range(len(hidden))):  # a decode step needs them all
+            hidden = hidden[self._rows]
+        return head(hidden.to(self.home.dtype)).float()[None]
 
     @property
     def _head_weight(self) -> str:
@@ -130,8 +138,8 @@ class Stage:
         if index in local:
             return partial(self._run_block, self.placed.blocks[index - local.start])
         # The first stage has the head, so the last stage sends back to it.
-        last_remote = local.start - 1 if local.start else self.spec.num_layers - 1
-        return partial(self._pass_remote_block, index, index == last_remote)
+        replayed = range(local.start) or range(local.stop, self.spec.num_layers)
+        return partial(self._pass_remote_block, index, index in replayed)
 
     def _run_block(self, block: PlacedBlock, /, *args: Any, **kwargs: Any) -> Any:
         batch = self.context.batch
@@ -144,11 +152,8 @@ class Stage:
             output = block.run(args, kwargs)
 
         if self.group.pp_size > 1:
-            self._handover = self._handover.after(args, kwargs, output)
-            if is_last:
-                self.group.send_to_next_stage(to_device(first_output(output), self.group.device, torch.float32))
-            if is_last and self.spec.hands_on:
-                self.group.send_bytes_to_next_stage(self._handover.to_bytes())
+            self._handover = self._handover.after(block.index, self.spec, args, kwargs, output)
+            self._outgoing = first_output(output).clone()
         # Between the blocks of a chained model no code runs, so the hidden states need not come home.
         if block.is_at_home or (self.spec.is_chained and not is_last and not batch[0].images):
             return output
@@ -169,17 +174,35 @@ class Stage:
             hidden = run_all(calls)
         return skip_block(self.spec.blocks[block.index], hidden)
 
-    def _pass_remote_block(self, index: int, receives: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def _pass_remote_block(self, index: int, is_replayed: bool, /, *args: Any, **kwargs: Any) -> Any:
+        """The first block that is replayed waits for the results of the stage before."""
         block = self.spec.blocks[index]
         batch = self.context.batch
+        if index >= self.placed.costs.blocks.stop:
+            self._send()
         if batch and self.spec.general_reason:
             advance_cache(index, args, kwargs, len(batch[0].tokens))
-        if not (batch and receives):
+        if not (batch and is_replayed):
             return skip_block(block, *args, **kwargs)
-        hidden = to_device(self._receive(hidden_states_of(args, kwargs).shape), self.home.device, self.home.dtype)
+        if self._received is None:
+            received = self._receive(hidden_states_of(args, kwargs).shape)
+            self._received = to_device(received, self.home.device, self.home.dtype)
+            if self.group.pp_rank > 0:
+                self._outgoing = self._received
+            if self.spec.hands_on:
+                self._handover = Handover.from_bytes(self.group.recv_bytes_from_previous_stage(), like=self._received)
+        # The code between blocks may change it in place.
+        hidden = self._received if self.spec.is_chained else self._received.clone()
+        return self._handover.replay(index, block, hidden, args, kwargs)
+
+    def _send(self) -> None:
+        """Waits until the model has passed this stage's blocks, as it may skip the last of them."""
+        if self._outgoing is None:
+            return
+        self.group.send_to_next_stage(to_device(self._outgoing, self.group.device, torch.float32))
+        self._outgoing = None
         if self.spec.hands_on:
-            self._handover = Handover.from_bytes(self.group.recv_bytes_from_previous_stage(), like=hidden)
-        return self._handover.replay(block, hidden, args, kwargs)
+            self.group.send_bytes_to_next_stage(self._handover.to_bytes())
 
     def _receive(self, shape: tuple[int, ...]) -> Tensor:
         return self.group.recv_from_previous_stage(torch.empty(shape, dtype=torch.float32, device=self.group.device))

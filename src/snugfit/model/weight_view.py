@@ -18,11 +18,14 @@ class WeightView:
     device: torch.device
     read: Callable[[], Tensor]
     look_up: Callable[[Tensor], Tensor] | None = None
+    multiply: Callable[[Tensor], Tensor] | None = None  # the linear layer, with its bias
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.embedding and args[1].look_up:
             return args[1].look_up(args[0])
+        if function is functional.linear and args[1].multiply:
+            return args[1].multiply(args[0])
         return function(*map(_read, args), **{key: _read(value) for key, value in (kwargs or {}).items()})
 
     def size(self, dim: int | None = None) -> Any:

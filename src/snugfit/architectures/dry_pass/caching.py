@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from snugfit.architectures.dry_pass.trace import is_close
-from snugfit.architectures.mixers import new_cache
+from snugfit.architectures.mixers import cache_keyword, new_cache
 from snugfit.architectures.spec import CacheSpec
 from snugfit.config.constants import FLOAT32_BYTES
 
@@ -47,16 +47,19 @@ def _try_steps(
 ) -> CacheTrial:
     length = ids.shape[1]
     borders = [_PREFIX, length - 1, length] if takes_chunks else list(range(_PREFIX, length + 1))
+    keyword = cache_keyword(model)
     cache = new_cache(model)
     sizes = []
     for start, end in pairwise([0, *borders]):
         positions = {"position_ids": torch.arange(start, end)[None]} if needs_position_ids else {}
-        output = model(input_ids=ids[:, start:end], **positions, cache=cache, use_cache=True)
+        output = model(input_ids=ids[:, start:end], **positions, **{keyword: cache}, use_cache=True)
         if not is_close(output.logits, expected[:, start:end], TOLERANCE):
             raise Unsupported("it gives other logits with its cache than without")
-        cache = output.get("cache")
+        cache = output.get(keyword)
         if cache is None:
             raise Unsupported("it does not return a cache")
+        if start == 0:  # another sequence comes between, which shows state that the model keeps on itself
+            model(input_ids=ids[:, -2:], **{keyword: new_cache(model)}, use_cache=True)
         sizes.append([_other_elements(layer) for layer in _layers_of(cache)])
 
     layers = _layers_of(cache)

@@ -94,7 +94,8 @@ def _processed(model: Any, checkpoint: Checkpoint, settings: dict[str, Any]) -> 
     except Exception:  # it needs torchvision, or is broken. The first image will be refused with the reason.
         return None
     pixels = max(found, key=lambda pixels: pixels.elements)
-    if settings:
+    patch_size = _stated(model.config, "patch_size")
+    if settings or pixels.elements == pixels.num_tiles * _CHANNELS * patch_size**2:
         return pixels
     # The defaults of its class tell how it tiles, but not the size that this model takes.
     side = _stated(model.config, "image_size")

@@ -19,9 +19,10 @@ from snugfit.architectures.dry_pass.paged_attention import describe_attentions
 from snugfit.architectures.dry_pass.plain_block import plain_block_of
 from snugfit.architectures.dry_pass.stand_ins import StandInWeights
 from snugfit.architectures.dry_pass.tensor_parallel import tp_styles, with_sharded_heads
-from snugfit.architectures.dry_pass.trace import Call, Trace
+from snugfit.architectures.dry_pass.trace import Call, Trace, is_close
 from snugfit.architectures.dry_pass.vision import is_audio_module, vision_spec
 from snugfit.architectures.experts import experts_class, has_plain_gate
+from snugfit.architectures.linears import is_plain_linear
 from snugfit.architectures.mixers import new_cache
 from snugfit.architectures.processors import image_settings
 from snugfit.architectures.spec import BlockSpec, CacheSpec, ModelSpec, MoESpec
@@ -30,6 +31,7 @@ from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.utils.errors import InputError
 
 _NUM_TOKENS = 8
+_CAUSAL_TOLERANCE = 1e-3
 _LARGE_GAIN = 16.0  # activations then pass any clamp that a block may have
 _MAX_KEPT_SPECS = 64
 _specs: dict[str, ModelSpec] = {}  # by config: a checkpoint and its source share one
@@ -80,7 +82,7 @@ class _DryPass:
         self.weights = weights
         self.config = model.config.get_text_config()
         _refuse_encoder(model, checkpoint)
-        self.blocks_name = find_main_modules(model, checkpoint).blocks
+        self.blocks_name, _, head_name = find_main_modules(model, checkpoint)
         self.blocks = model.get_submodule(self.blocks_name)
         self.ids = _ordinary_ids(model.config)
         self.trace = Trace(self.blocks_name)
@@ -92,6 +94,24 @@ class _DryPass:
                 f"{checkpoint.folder / CONFIG} describes a model that does not run on text: {_describe(error)}"
             ) from error
         self.logits = output.logits if hasattr(output, "logits") else first_output(output)
+        head = model.get_submodule(head_name)
+        is_called = any(call.name == head_name for call in self.trace.root.walk())
+        if not is_called or not (is_plain_linear(head) or id(head.weight) in weights.multiplied):
+            raise InputError(f"{checkpoint.folder / CONFIG} describes a model whose logits no linear layer gives.")
+        block_calls = self.trace.block_calls()
+        if not block_calls or not all(_passes_hidden_states(call) for _, call in block_calls):
+            raise InputError(f"{checkpoint.folder / CONFIG} describes blocks that do not pass on hidden states.")
+        if not model.is_custom_code():
+            self._require_causal(checkpoint)
+
+    def _require_causal(self, checkpoint: Checkpoint) -> None:
+        problem = f"{checkpoint.folder / CONFIG} describes a model that does not generate one token after another"
+        if not isinstance(self.model, transformers.GenerationMixin):
+            raise InputError(f"{problem}.")
+        length = _NUM_TOKENS // 2
+        prefix_logits = self.model(input_ids=self.ids[:, :length], use_cache=False).logits
+        if not is_close(prefix_logits, self.logits[:, :length], _CAUSAL_TOLERANCE):
+            raise InputError(f"{problem}: its logits depend on later tokens, as an encoder's do.")
 
     def run(self) -> ModelSpec:
         spec = self._structure()
@@ -116,6 +136,13 @@ class _DryPass:
 
     def _structure(self) -> ModelSpec:
         block_calls = self.trace.block_calls()
+        indices = [index for index, _ in block_calls]
+        is_sequential = data_flow.is_sequential(indices)
+        steps = indices if is_sequential else range(len(indices))
+        calls_by_step = {step: call for step, (_, call) in zip(steps, block_calls, strict=True)}
+        read_later = data_flow.outputs_read_later(
+            self.model, self.blocks_name, calls_by_step, self.ids[:, :_NUM_TOKENS]
+        )
         blocks = [BlockSpec(runs_on_text=False)] * len(self.blocks)
         for index, call in block_calls:
             blocks[index] = BlockSpec(
@@ -124,8 +151,6 @@ class _DryPass:
                 tp_styles=tp_styles(self.model, call.name),
             )
         calls = [call for _, call in block_calls]
-        if not calls:
-            raise InputError(f"The model does not call its blocks, {self.blocks_name}, as modules.")
         layer_configs = self.config.per_layer_config if hasattr(self.config, "num_hidden_layers") else [self.config]
         num_heads = max(_head_count(config, "num_attention_heads") for config in layer_configs)
         num_kv_heads = max(_head_count(config, "num_key_value_heads") for config in layer_configs)
@@ -134,7 +159,7 @@ class _DryPass:
             blocks=tuple(blocks),
             hidden_size=max(call.input.numel() for call in calls) // _NUM_TOKENS,
             vocab_size=self.logits.shape[-1],
-            max_model_len=stated_context(self.config) or DEFAULT_CONTEXT,
+            max_model_len=stated_context(self.model) or DEFAULT_CONTEXT,
             num_heads=num_heads,
             num_kv_heads=num_kv_heads or num_heads,
             sliding_window=0,
@@ -144,9 +169,10 @@ class _DryPass:
             takes_chunks=True,
             needs_position_ids=False,
             pipeline_obstacle=None,
-            is_sequential=data_flow.is_sequential([index for index, _ in block_calls]),
+            steps=tuple(range(len(blocks)) if is_sequential else indices),
+            read_later=frozenset(read_later),
             is_chained=False,
-            hands_on=data_flow.hands_on(calls),
+            hands_on=data_flow.hands_on(calls) or bool(read_later),
             vision_modules=vision_modules,
             audio_modules=tuple(name for name in vision_modules if is_audio_module(self.model, name)),
             vision=None,
@@ -196,7 +222,9 @@ class _DryPass:
         finally:
             self.weights.gain = 1.0
         blocks = with_sharded_heads(self.model, calls, blocks)
-        return replace(spec, blocks=tuple(blocks), is_chained=data_flow.is_chained(calls, other_calls))
+        return replace(
+            spec, blocks=tuple(blocks), is_chained=not spec.hands_on and data_flow.is_chained(calls, other_calls)
+        )
 
     def _moe_of(self, block_call: Call) -> MoESpec | None:
         for call in block_call.walk():
@@ -225,6 +253,12 @@ class _DryPass:
             if not is_called and next(module.parameters(), None) is not None:
                 names.append(name)
         return tuple(names)
+
+
+def _passes_hidden_states(call: Call) -> bool:
+    """Whether a block takes them first, and returns them alone or first in a plain tuple or list."""
+    hidden = call.arguments.get(0, call.kwargs.get("hidden_states"))
+    return isinstance(hidden, Tensor) and type(call.output) in (Tensor, tuple, list)
 
 
 def _refuse_encoder(model: Any, checkpoint: Checkpoint) -> None:

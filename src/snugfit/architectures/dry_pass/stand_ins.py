@@ -29,6 +29,7 @@ class StandInWeights(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.gain = 1.0  # of each linear layer but the routers, whose softmax it would saturate
+        self.multiplied: set[int] = set()  # the ids of the weights that `linear` has been given
         self._pool = 2 * torch.rand(_POOL_SIZE, generator=torch.Generator().manual_seed(0), device="cpu") - 1
         self._view_pool = _VIEW_SCALE * self._pool
         self._offsets: dict[int, int] = {}  # into the pool, by the id of a parameter
@@ -52,6 +53,7 @@ class StandInWeights(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        self.multiplied.add(id(weight))
         rows, columns = weight.shape
         offset = self._offsets.get(id(weight), 0)
         first = offset % columns

@@ -67,7 +67,8 @@ class BlockCalibration:
         input_stages = sublayer.stages[:-1] if has_output_projection else sublayer.stages
         for stage in input_stages:
             self._quantize_stage(stage)
-        attentions = self.original.layerwise.spec.blocks[self.original.index].attentions
+        spec = self.original.layerwise.spec
+        attentions = spec.blocks[spec.steps[self.original.index]].attentions
         if self.solver.method.kv_cache_scales and any(attention.name == sublayer.name for attention in attentions):
             self._calibrate_kv_cache(sublayer)
         if has_output_projection:

@@ -68,7 +68,7 @@ def measure_sensitivity(
     layerwise: LayerwiseRunner, sizes: dict[str, set[int]], scratch: Scratch, seed: int, update: ProgressCallback
 ) -> Sensitivity:
     """Measures each layer that `sizes` names, at each of the group sizes that it lists for that layer."""
-    num_blocks = len(layerwise.meta_model.block_names)
+    num_blocks = len(layerwise.spec.steps)
     progress_steps = 3 * num_blocks  # a block's backward pass counts as two forward ones
 
     # The input of each block, and then the output of the last.
@@ -91,7 +91,7 @@ def measure_sensitivity(
 
 
 def _forward_block(layerwise: LayerwiseRunner, index: int, inputs: Rows, outputs: Rows, handovers: Handovers) -> None:
-    block = layerwise.loader.block(index)
+    block = layerwise.loader.block(layerwise.spec.steps[index])
     for batch in layerwise.batches:
         outputs[batch.rows] = layerwise.run(block, index, batch, inputs[batch.rows], handovers=handovers)
 
@@ -128,13 +128,13 @@ def _measure_block(
     handovers: Handovers,
 ) -> Sensitivity:
     """Runs one block's backward pass, closes its `inputs`, and returns the sensitivity of its layers."""
-    block = layerwise.loader.block(index)
+    block = layerwise.loader.block(layerwise.spec.steps[index])
     fishers = _backward_block(layerwise, block, index, inputs, gradients, handovers)
     inputs.close()
     release(block)
     sensitivity = {}
     for name, fisher in fishers.items():
-        full_name = f"{layerwise.meta_model.block_names[index]}.{name}"
+        full_name = f"{layerwise.meta_model.block_names[layerwise.spec.steps[index]]}.{name}"
         if sizes.get(full_name):
             layer: Any = block.get_submodule(name)
             weight = layer.weight
@@ -152,7 +152,7 @@ def _backward_block(
         output = layerwise.run(block, index, batch, hidden, handovers=handovers)
         gradients[batch.rows] = torch.autograd.grad(output, hidden, gradients[batch.rows].to(output.device))[0]
 
-    fishers = {name: _Fisher() for name, _ in layerwise.meta_model.linears(index)}
+    fishers = {name: _Fisher() for name, _ in layerwise.meta_model.linears(layerwise.spec.steps[index])}
     layers = {name: _differentiable(block.get_submodule(name), fisher.observe) for name, fisher in fishers.items()}
     with replacing(block, layers), torch.enable_grad():
         for batch in layerwise.batches:

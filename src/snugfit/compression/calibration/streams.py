@@ -16,7 +16,7 @@ class Stream:
     """One model's hidden states at the input of a block, and the changes that this model makes to the block."""
 
     layerwise: LayerwiseRunner
-    index: int  # of the block
+    index: int  # of the step
     block: nn.Module  # the source model's, which both streams share
     hidden: Rows  # [tokens, hidden_size]
     handovers: Handovers

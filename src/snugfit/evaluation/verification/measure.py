@@ -75,13 +75,13 @@ class _LayerwisePass:
         self.handovers: dict[int, bytes] = {}
         self.rounds_cache = False
 
-    def advance(self, block: nn.Module, index: int, batches: slice = slice(None)) -> None:
-        round_cache = self.loader.cache_rounding(index)
+    def advance(self, block: nn.Module, step: int, batches: slice = slice(None)) -> None:
+        round_cache = self.loader.cache_rounding(self.meta_model.spec.steps[step])
         self.rounds_cache |= round_cache is not None
         handovers = Handovers(source=self.handovers, target=self.handovers)
         for batch in self.layerwise.batches[batches]:
             rows = batch.rows
-            self.hidden[rows] = self.layerwise.run(block, index, batch, self.hidden[rows], round_cache, handovers).cpu()
+            self.hidden[rows] = self.layerwise.run(block, step, batch, self.hidden[rows], round_cache, handovers).cpu()
 
     def finish(self) -> None:
         """Replaces the last block's outputs by the inputs of the output layer."""
@@ -117,13 +117,14 @@ def measure(
         is_image = torch.tensor([token == IMAGE_TOKEN for window in windows for token in window], device="cpu")
         result.image_error = relative_error(model_pass.hidden[is_image], source_pass.hidden[is_image])
 
-    steps = len(model.blocks) + 1
-    for index, name in enumerate(model.block_names):
-        update(f"layer {index + 1}/{len(model.blocks)}", index / steps)
-        _measure_block(result, model_pass, source_pass, index, name)
+    num_steps = len(model.spec.steps)
+    result.block_errors = [0.0] * len(model.blocks) if source else []
+    for step in range(num_steps):
+        update(f"layer {step + 1}/{num_steps}", step / (num_steps + 1))
+        _measure_block(result, model_pass, source_pass, step)
         return_freed_memory()
 
-    update("logits", 1 - 1 / steps)
+    update("logits", num_steps / (num_steps + 1))
     for layerwise_pass in filter(None, (model_pass, source_pass)):
         layerwise_pass.finish()
     _measure_logits(result, model_pass, source_pass, windows)
@@ -138,29 +139,31 @@ def measure(
 
 
 def _measure_block(
-    result: Measurements, model_pass: _LayerwisePass, source_pass: _LayerwisePass | None, index: int, name: str
+    result: Measurements, model_pass: _LayerwisePass, source_pass: _LayerwisePass | None, step: int
 ) -> None:
     """Advances both passes through one block, and compares its layers, its output and its stored tensors."""
+    model = model_pass.meta_model
+    index = model.spec.steps[step]
+    name = model.block_names[index]
     block = model_pass.loader.block(index)
     with result.peaks.watching(block, name):
-        model_pass.advance(block, index)
+        model_pass.advance(block, step)
     if not source_pass:
         return
 
-    model = model_pass.meta_model
     source_block = source_pass.loader.block(index)
     layers = [layer for layer, _ in model.linears(index)]
     sparse = [layer for layer in layers if _is_sparse(block, layer)]
     result.pruned |= {f"{name}.{layer}" for layer in sparse if not _is_sparse(source_block, layer)}
 
     # The layers are compared on the first batch, which also advances the source through it.
-    errors = _compare_layers(model_pass, source_pass, block, source_block, index, layers)
+    errors = _compare_layers(model_pass, source_pass, block, source_block, step, layers)
     result.layer_errors |= {f"{name}.{layer}": error for layer, error in errors.layers.items()}
     result.router_errors |= {f"{name}.{router}": error for router, error in errors.routers.items()}
     release(block)
-    source_pass.advance(source_block, index, batches=slice(1, None))
+    source_pass.advance(source_block, step, batches=slice(1, None))
     release(source_block)
-    result.block_errors.append(relative_error(model_pass.hidden, source_pass.hidden))
+    result.block_errors[index] = relative_error(model_pass.hidden, source_pass.hidden)
 
     prefix = f"{name}."
     covered = {prefix + tensor for tensor in _covered_tensors(model, index, sparse, errors)}
@@ -174,16 +177,16 @@ def _compare_layers(
     source_pass: _LayerwisePass,
     block: nn.Module,
     source_block: nn.Module,
-    index: int,
+    step: int,
     layers: list[str],
 ) -> _BlockErrors:
-    run_source = partial(source_pass.advance, source_block, index, batches=slice(1))
+    run_source = partial(source_pass.advance, source_block, step, batches=slice(1))
     if not changed_norms(block, source_block):
         return _BlockErrors(isolated_errors(block, source_block, layers, run_source))
     batch = source_pass.layerwise.batches[0]
     hidden = source_pass.hidden[batch.rows].clone()
     handovers = Handovers(dict(source_pass.handovers))
-    run = partial(model_pass.layerwise.run, block, index, batch, hidden, handovers=handovers)
+    run = partial(model_pass.layerwise.run, block, step, batch, hidden, handovers=handovers)
     folded = FoldedBlock(block, source_block, layers, is_known=not model_pass.meta_model.spec.general_reason)
     folded.compare(run, run_source)
     return _BlockErrors(folded.layer_errors, folded.router_errors, folded.folded_tensors)

@@ -129,6 +129,24 @@ class PackedLinear(nn.Module):
         return out
 
 
+class JoinedLinear(nn.Module):
+    """Packed layers that read one input, in one native call whose output has all their rows."""
+
+    def __init__(self, layers: Sequence[PackedLinear]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+        self.native_cpu = layers[0].native_cpu
+        self.matrices = _matrices(layers)
+        self.rows = sum(layer.rows for layer in layers)
+        self.columns = layers[0].columns
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = float_rows(x, self.columns)
+        out = x.new_empty(*x.shape[:-1], self.rows)
+        _native.project(self.native_cpu, self.matrices, x.data_ptr(), x.numel() // self.columns, out.data_ptr())
+        return out
+
+
 class Bfloat16Linear(reference.Linear):
     """Decoding waits on memory, so it computes in the weight's bfloat16. Prefill is faster in float32 on older CPUs."""
 
