@@ -39,7 +39,8 @@ class Checks:
         return snugfit.load(self.folder, dtype="float32")
 
     def plan(self):
-        return {"slow_paths": list(snugfit.plan(self.folder).slow_paths)}
+        plan = snugfit.plan(self.folder, load_in_8bit=True)
+        return {"slow_paths": plan.slow_paths, "paths": plan.paths}
 
     def prefill(self):
         model = self.model

@@ -128,8 +128,19 @@ def worst(outcomes):
     return min(outcomes.values(), key=lambda outcome: WORST_FIRST.index(outcome["result"]))
 
 
+def path_of(plan):
+    """Sorts a model by its slowest path. The plan is for quantized weights, which the fused path needs."""
+    for sentence in plan.get("slow_paths", []):
+        if sentence.startswith("The model takes the general path"):
+            return "General: " + re.sub(r"`\w+`", "a tensor of its own", sentence.partition(": ")[2])
+    paths = [path for path, blocks in plan.get("paths", {}).items() if blocks]
+    if "general" in paths:
+        return "Packed, with a mixer on the general path."
+    return "Packed." if "packed" in paths else "Fused."
+
+
 def verdict(folder, model_type, steps):
-    """The result, and the reason for it. The reason of a whole type is its slow paths."""
+    """The result, and the reason for it. The reason of a whole type is its path."""
     notes = read_json(folder / f"{model_type}.made.json")
     stored = read_json(folder / f"{model_type}.result.json")
     if "message" in notes:
@@ -138,11 +149,10 @@ def verdict(folder, model_type, steps):
         return "not compared", ""
     outcome = worst({step: stored[step] for step in steps})
     if outcome["result"] == "whole":
-        slow_paths = " ".join(stored.get("plan", {}).get("slow_paths", []))
-        return "whole", re.sub(r"\d+ of \d+", "Some", slow_paths) or "No slow path."
+        return "whole", path_of(stored.get("plan", {}))
     # Without the model's own names, types that fail for one reason share a row.
     reason = re.sub(rf"\S*/{re.escape(model_type)}\b(?!-)", "MODEL", first_sentence(outcome["message"]))
-    reason = reason.removeprefix("MODEL/config.json: ")
+    reason = re.sub(r"^MODEL(/config.json)?:? ", "", reason)
     return outcome["result"], re.sub(rf"\b{re.escape(model_type)}\b", "TYPE", reason)
 
 

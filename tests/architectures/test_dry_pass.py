@@ -79,6 +79,21 @@ def test_the_state_of_a_gated_delta_net_is_its_convolution_and_a_matrix_for_each
     assert attending.cache.state_bytes == 0
 
 
+def test_state_that_a_model_keeps_on_itself_is_refused(spec_of, monkeypatch):
+    norm = modeling_llama.LlamaRMSNorm.forward
+    forward = modeling_llama.LlamaModel.forward
+
+    def forward_with_memory(model, input_ids, cache=None, **kwargs):
+        if cache is None or cache.get_seq_length() == 0:
+            model.norm.first_token = input_ids[0, 0]
+        return forward(model, input_ids, cache=cache, **kwargs)
+
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", forward_with_memory)
+    monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "first_token", 1, raising=False)
+    monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", lambda self, x: norm(self, x) * self.first_token)
+    assert "with its cache" in spec_of("llama").refusal
+
+
 def test_a_model_that_ignores_position_ids_takes_the_general_path(spec_of):
     config = {"d_model": 64, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 64}
     assert "packed" in spec_of("pegasus", config).general_reason

@@ -86,10 +86,10 @@ def test_a_layerwise_run_gives_stock_logits(model):
     hidden = torch.empty(layerwise.tokens, layerwise.hidden_size)
     layerwise.embed(hidden)
     store = {}
-    for index in range(len(loader.meta_model.blocks)):
+    for step, index in enumerate(layerwise.spec.steps):
         for batch in layerwise.batches:
             rows = batch.rows
-            hidden[rows] = layerwise.run(loader.block(index), index, batch, hidden[rows], None, Handovers(store, store))
+            hidden[rows] = layerwise.run(loader.block(index), step, batch, hidden[rows], None, Handovers(store, store))
     hidden = torch.cat([layerwise.head_inputs(batch, hidden[batch.rows], store) for batch in layerwise.batches])
     expected = torch.cat([model.logits, model.logits[:, :21]], 1)
     assert token_errors(layerwise.logits(hidden)[None], expected).max() < 1e-4
@@ -110,7 +110,7 @@ def test_it_is_calibrated_on_its_own_text_and_runs_on_the_fast_path(model, out):
     [
         ("shared KV", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
         ("gated delta net", {"tensor_parallel_size": 2}),
-        ("indexed", {"pipeline_parallel_size": 2}),
+        ("attention residuals", {"pipeline_parallel_size": 2}),
     ],
 )
 @torch.no_grad()

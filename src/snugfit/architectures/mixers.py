@@ -11,7 +11,7 @@ from snugfit.architectures.spec import MixerSpec
 from snugfit.architectures.tensors import concatenate_tokens, slice_tokens
 
 
-class MixerCache(DynamicCache):
+class MixerCache(DynamicCache):  # type: ignore[misc]
     """One sequence's convolution and recurrent state. Its keys and values are not here, but in pages."""
 
     start = 0  # the position of the first token that the present step computes

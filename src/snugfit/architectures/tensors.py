@@ -29,6 +29,13 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
+def arguments_by_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, Any]:
+    """A call's arguments, by position or by keyword."""
+    arguments: dict[int | str, Any] = dict(enumerate(args))
+    arguments.update(kwargs.items())
+    return arguments
+
+
 def to_bytes(value: Any) -> bytes:
     """Takes tensors in plain containers. A view is saved without the rest of its storage."""
     file = io.BytesIO()

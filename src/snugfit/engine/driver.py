@@ -98,6 +98,6 @@ def _serialize(batch: list[ScheduledSequence]) -> list[dict[str, Any]]:
 def _deserialize(batch: list[dict[str, Any]], group: ProcessGroup) -> list[ScheduledSequence]:
     sequences = []
     for fields in batch:
-        images = EncodedImages(**from_bytes(group.broadcast_bytes(b""))) if fields["images"] else None
-        sequences.append(ScheduledSequence(**fields | {"images": images}))
+        fields["images"] = EncodedImages(**from_bytes(group.broadcast_bytes(b""))) if fields["images"] else None
+        sequences.append(ScheduledSequence(**fields))
     return sequences

@@ -159,19 +159,20 @@ class ModelRunner:
         first_block, first_args, first_kwargs = calls[0]
         device = first_block.loader.device
         first_hidden = hidden_states_of(*first_block.on_device(first_args, first_kwargs))
-        calls = [
-            (block, *block.on_device(*with_hidden_states(first_hidden, *arguments))) for block, *arguments in calls
-        ]
-
-        inputs = []
+        moved_calls = []
         for block, args, kwargs in calls:
+            args, kwargs = with_hidden_states(first_hidden, args, kwargs)
+            moved_calls.append((block, *block.on_device(args, kwargs)))
+
+        inputs: list[Tensor] = []
+        for block, args, kwargs in moved_calls:
             inputs += tensors_in([args, kwargs])
             for attention in block.attentions:
                 inputs += self.context.metadata(device, attention.is_sliding).tensors
 
         def run_blocks() -> Tensor:
             hidden = first_hidden
-            for block, args, kwargs in calls:
+            for block, args, kwargs in moved_calls:
                 args, kwargs = with_hidden_states(hidden, args, kwargs)
                 hidden = first_output(block.run(args, kwargs))
             return hidden

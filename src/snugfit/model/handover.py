@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snugfit.architectures.spec import BlockSpec, ModelSpec
 from snugfit.architectures.stubs import first_output
-from snugfit.architectures.tensors import from_bytes, map_tensors, to_bytes
+from snugfit.architectures.tensors import arguments_by_key, from_bytes, map_tensors, to_bytes
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Handover:
             if outputs[position] is None:
                 outputs[position] = earlier
         containers: dict[int | str, Any] = {}
-        for key, value in _arguments(args, kwargs).items():
+        for key, value in arguments_by_key(args, kwargs).items():
             if isinstance(value, MutableMapping):
                 containers[key] = dict(value)
             elif isinstance(value, list):
@@ -48,7 +48,7 @@ class Handover:
         `hidden` is the output of the last block that has run, which serves for any that is not read later.
         """
         hidden = self.earlier.get(step, hidden)
-        arguments = _arguments(args, kwargs)
+        arguments = arguments_by_key(args, kwargs)
         for key, contents in self.containers.items():
             if isinstance(contents, dict):
                 arguments[key].update(contents)
@@ -75,7 +75,3 @@ def with_hidden_states(
 def skip_block(block: BlockSpec, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for a block, and passes its input on."""
     return Handover().replay(0, block, hidden_states_of(args, kwargs), args, kwargs)
-
-
-def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, Any]:
-    return {**dict(enumerate(args)), **kwargs}

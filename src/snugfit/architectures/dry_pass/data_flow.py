@@ -55,7 +55,7 @@ def outputs_read_later(model: Any, blocks_name: str, calls: dict[int, Call], ids
 
 
 def _nan_arrives_later(model: Any, blocks_name: str, calls: dict[int, Call], ids: Tensor, spoilt: set[int]) -> bool:
-    reached = []
+    reached: list[Tensor] = []
     previous = {after: before for before, after in pairwise(calls)}
     steps = iter(calls)
 

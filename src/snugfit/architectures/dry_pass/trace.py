@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from snugfit.architectures.experts import experts_class
-from snugfit.architectures.tensors import map_tensors
+from snugfit.architectures.tensors import arguments_by_key, map_tensors
 
 _DROPPED = torch.empty(0, device="cpu")
 
@@ -27,8 +27,7 @@ class Call:
 
     @property
     def arguments(self) -> dict[int | str, Any]:
-        """By position or by keyword."""
-        return {**dict(enumerate(self.args)), **self.kwargs}
+        return arguments_by_key(self.args, self.kwargs)
 
     @property
     def input(self) -> Tensor:
@@ -74,7 +73,7 @@ class Trace:
         """Returns an empty cache like `cache`, whose every use is noted on the call that makes it."""
         trace = self
 
-        class WatchedCache(DynamicCache):
+        class WatchedCache(DynamicCache):  # type: ignore[misc]
             def __getattribute__(self, name: str) -> Any:
                 value = super().__getattribute__(name)
                 if trace._is_in_cache or name.startswith("__"):
@@ -82,7 +81,7 @@ class Trace:
                 trace._stack[-1].cache_uses.append(name)
                 return partial(trace._call_in_cache, value) if callable(value) else value
 
-        watched = WatchedCache.__new__(WatchedCache)
+        watched: Any = WatchedCache.__new__(WatchedCache)
         vars(watched).update(vars(cache))
         return watched
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from snugfit.architectures.stubs import replacing
+from snugfit.architectures.experts import Experts
 from snugfit.compression.calibration.layers import LayerBatch, LayerSolver
 from snugfit.compression.calibration.spill import Scratch
 from snugfit.compression.calibration.streams import Stream
@@ -23,7 +24,9 @@ class _Routing:
 
     def __init__(self, stream: Stream, sublayer: Sublayer, scratch: Scratch) -> None:
         self.device = stream.layerwise.device
-        self.experts: Any = stream.block.get_submodule(sublayer.name)
+        experts = stream.block.get_submodule(sublayer.name)
+        assert isinstance(experts, Experts)
+        self.experts = experts
         self.hidden_size = self.experts.expert_hidden_size
         self.inputs = scratch.borrow(self.hidden_size)
         self.outputs = scratch.borrow(self.hidden_size)
