@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.models.auto import modeling_auto
 
 from snugfit.architectures.attention import EAGER
+from snugfit.architectures.linears import replace_conv1d
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.utils.errors import InputError
 
@@ -54,6 +55,7 @@ def build_model(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: b
         raise InputError(f"{checkpoint.folder / CONFIG} does not describe a usable model: {error}") from error
     if getattr(model.config, "is_encoder_decoder", False):
         raise InputError(f"{checkpoint.folder / CONFIG} describes an encoder-decoder model. snugfit takes decoders.")
+    replace_conv1d(model)
     return model.eval().requires_grad_(False)
 
 

@@ -9,6 +9,7 @@ import torch
 from snugfit.architectures.building import build_model
 from snugfit.architectures.dry_pass.model_spec import model_spec, require_runnable
 from snugfit.architectures.experts import separate_experts
+from snugfit.architectures.linears import transposed_weights
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.architectures.name_map import tied_groups
 from snugfit.checkpoint.described import DescribedCheckpoint
@@ -52,10 +53,12 @@ def described_meta_model(folder: Path, trust_remote_code: bool, only_experts: se
     # The checkpoint is given the headers that the model would have if it were saved.
     dtype_names: dict[torch.dtype, str] = {DTYPES[name]: name for name in TORCH_NAMES}
     tied = {name for _, *others in tied_groups(built) for name in others}
+    transposed = transposed_weights(built)
     tensors = {}
     for name, tensor in built.state_dict().items():
         if name in tied:
             continue
-        tensors[name] = StoredTensor(dtype_names[tensor.dtype], tuple(tensor.shape), checkpoint.folder, 0)
+        shape = tensor.T.shape if name in transposed else tensor.shape
+        tensors[name] = StoredTensor(dtype_names[tensor.dtype], tuple(shape), checkpoint.folder, 0)
     checkpoint.tensors = tensors
     return MetaModel(checkpoint, trust_remote_code, built)

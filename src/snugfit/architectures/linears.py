@@ -6,9 +6,28 @@ from collections import Counter
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from snugfit.architectures.experts import Experts, experts_class
 from snugfit.formats.layouts.names import is_router
+
+
+class TransposedLinear(nn.Linear):
+    """Takes the place of a Conv1D. Checkpoints hold its weight as [inputs, outputs], unless it is quantized."""
+
+
+def replace_conv1d(model: nn.Module) -> None:
+    """transformers' Conv1D, as in GPT-2, is a linear layer with a transposed weight."""
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if type(module).forward is Conv1D.forward:
+            weight = module.get_parameter("weight")
+            in_features, out_features = weight.shape
+            model.set_submodule(name, TransposedLinear(in_features, out_features, device="meta", dtype=weight.dtype))
+
+
+def transposed_weights(model: nn.Module) -> set[str]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {f"{name}.weight" for name, module in modules if isinstance(module, TransposedLinear)}
 
 
 def linear_names(root: nn.Module) -> list[str]:

@@ -9,11 +9,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from snugfit.architectures.converters import Conversion
+from snugfit.architectures.linears import transposed_weights
 from snugfit.architectures.stacks import stacks_of
 from snugfit.checkpoint.reader import CONFIG
 from snugfit.formats.layouts import Catalog, Entry
 from snugfit.formats.layouts.names import EXPERT_LAYERS, with_parts_joined
-from snugfit.formats.layouts.views import unstacked
+from snugfit.formats.layouts.views import transposed, unstacked
 from snugfit.utils.errors import InputError
 
 _NUMBERED_LAYER = re.compile(r"(?<=\d\.)w[123](?=\.)")
@@ -32,6 +33,7 @@ class NameMap:
         self.converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
         self._converter_of = {pattern: each for each in self.converters for pattern in each.source_patterns}
         self.expert_parameters = {name for stack in self.stacks.values() for name in stack.parameters}
+        self.transposed = transposed_weights(model)
         self._targets: dict[str, Any] = {**parameters, **self.stacks}
 
     def target_of(self, stored_name: str) -> tuple[str, str | None]:
@@ -76,6 +78,9 @@ class NameMap:
             elif target in self.stacks:
                 self._check_shape(entry.name, entry.shape, self.stacks[target].shape, catalog)
                 entries |= self._split(target, unstacked(entry), catalog)
+            elif target in self.transposed and entry.scheme is None:
+                self._check_shape(entry.name, entry.shape, tuple(self.parameters[target].shape)[::-1], catalog)
+                entries[target] = transposed(entry)
             else:
                 entries[target] = entry
 

@@ -42,7 +42,8 @@ class Destination:
             if move.target.scheme:
                 specs |= tensor_specs(self.plan.format, move.target, move.target.scheme)
             elif move.dtype:
-                specs[move.target.name] = TensorSpec(move.dtype, move.target.shape)
+                shape = move.target.shape[::-1] if move.source in self.plan.transposed else move.target.shape
+                specs[move.target.name] = TensorSpec(move.dtype, shape)
         return specs | self.plan.added
 
     @property
@@ -80,7 +81,7 @@ class Destination:
                 writer.write(move.target.name, chain.from_iterable(map(self.source.pieces, move.source.tensors)))
             elif move.dtype and not copies:
                 weight = _with_added_rows(read_weight(self.source, move.source), move)
-                write_tensors(writer, {move.target.name: weight.dequantize(DTYPES[move.dtype])})
+                self._write_floats(writer, move, weight.dequantize(DTYPES[move.dtype]))
         return writer
 
     def reopen(self, folder: Path, checksums: dict[str, int]) -> ShardWriter:
@@ -100,7 +101,7 @@ class Destination:
         if move.target.scheme:
             write_tensors(writer, encode_weight(move.target, weight))
         else:
-            write_tensors(writer, {move.target.name: weight.dequantize()})
+            self._write_floats(writer, move, weight.dequantize())
 
     def finish(self, writer: ShardWriter, **config_changes: Any) -> None:
         """Writes the index and the config."""
@@ -116,6 +117,9 @@ class Destination:
                 write_json(writer.folder / OLD_CONFIGS[0], quantization)
         write_json(writer.folder / CONFIG, config)
         remove_local_paths(writer.folder)
+
+    def _write_floats(self, writer: ShardWriter, move: Move, values: torch.Tensor) -> None:
+        write_tensors(writer, {move.target.name: values.T if move.source in self.plan.transposed else values})
 
     def _is_copied_in_parts(self, move: Move) -> bool:
         source = move.source

@@ -61,7 +61,8 @@ def with_modules(plan: Plan, model: MetaModel) -> Plan:
             continue
         is_tied_head = name == model.head_name and entry is model.entries[f"{model.embedding_name}.weight"]
         modules[name] = name if entry is None or is_tied_head else written_as.get(entry, name)
-    return replace(plan, modules=modules)
+    transposed = frozenset(model.entries[name] for name in model.name_map.transposed)
+    return replace(plan, modules=modules, transposed=transposed)
 
 
 class _Namer:

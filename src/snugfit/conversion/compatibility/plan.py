@@ -48,6 +48,7 @@ class Plan:
     dropped: list[str] = field(default_factory=list)  # tensors that mean nothing in the target
     added: dict[str, TensorSpec] = field(default_factory=dict)  # scales to be calibrated, or copied in another shape
     modules: dict[str, str] = field(default_factory=dict)  # the stem of each linear layer, by transformers' name for it
+    transposed: frozenset[Entry] = frozenset()  # the sources that are stored as [inputs, outputs] when in float
 
     @property
     def losses(self) -> dict[str, list[str]]:
