@@ -13,6 +13,7 @@ from snugfit.compression.layers import Layers
 from snugfit.compression.recipe import Selection
 from snugfit.compression.request import Request
 from snugfit.compression.selection import Selector
+from snugfit.compression.unreached import warn_of_unreached
 from snugfit.config.presets import ENGINE_GROUP_SIZES, SCALE_DTYPES, has_free_groups, with_dividing_groups
 from snugfit.config.scheme import Scheme
 from snugfit.formats.codecs.slices import read_slice
@@ -68,6 +69,7 @@ def choose_layers(meta_model: MetaModel, request: Request) -> Layers:
                 smoothed=name in smoothed,
                 input_quantizer=_activation_quantizer(scheme) if scheme else None,
             )
+    warn_of_unreached(meta_model, tasks)
     if not tasks and not recipe.method.kv_cache_scales:
         raise InputError("No layer is left to quantize. Check the targets, what is ignored, and the group size.")
     _check_custom_experts(meta_model, tasks)
