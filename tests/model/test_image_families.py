@@ -1,5 +1,6 @@
 """M-RoPE with DeepStack, two-way attention, a prefix LM and cross-attention, judged by stock transformers."""
 
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from snugfit.model.layerwise import LayerwiseRunner
 from snugfit.model.loader import LazyLoader
 from snugfit.model.tokenizer import Tokenizer
 from tests.helpers import vision_families
-from tests.helpers.tiny import edit_json
+from tests.helpers.tiny import DIMENSIONS, edit_json
 from tests.helpers.vision import ask, original_llava
 from tests.helpers.vision_families import CHATS, chat, noise, stock_answer, worst_error
 
@@ -75,19 +76,48 @@ def test_calibration_sees_what_transformers_computes(family):
     runner.embed(hidden)
     for index in range(len(meta_model.blocks)):
         hidden = runner.run(loader.block(index), index, runner.batches[0], hidden)
-    assert worst_error(runner.logits(runner.head_inputs(runner.batches[0], hidden, {})), family.answers[0].logits) < 1e-4
+    assert (
+        worst_error(runner.logits(runner.head_inputs(runner.batches[0], hidden, {})), family.answers[0].logits) < 1e-4
+    )
 
 
 def test_the_spec_says_how_images_are_attended_to_and_how_large_they_are(family):
     vision = model_spec(Checkpoint(family.folder)).vision
     expected = {
-        "qwen3_vl": (False, False, False, 36, 3 * 128),
-        "gemma3": (True, False, False, 36, 128),
+        "qwen3_vl": (False, False, False, 81, 3 * 128),
+        "gemma3": (True, False, False, 38, 128),
         "paligemma": (True, True, False, 36, 128),
         "mllama": (False, False, True, 1, 128),
     }
     found = (vision.is_two_way, vision.is_prefix_lm, vision.has_cross_attention)
     assert (*found, vision.max_tokens, vision.feature_elements) == expected[family.name]
+
+
+def test_a_prompt_that_is_encoded_as_a_whole_has_a_limit_of_images(family):
+    prompts = snugfit.load(family.folder)._prompts
+    header_only = noise(96, 64, seed=0)[:200]
+    limit = {"paligemma": 16, "mllama": 8}.get(family.name)
+    assert prompts.chat(ask(*[header_only] * (limit or 17))).multimodal_items
+    if limit:
+        with pytest.raises(snugfit.InputError, match=f"has {limit + 1} images.*at most {limit}"):
+            prompts.chat(ask(*[header_only] * (limit + 1)))
+
+
+def test_the_keys_and_values_of_cross_attention_are_counted(tmp_path):
+    model, processor = vision_families.mllama(tmp_path)
+    inputs = processor(text="<|image|>" * 8 + "Hi", images=[[Image.new("RGB", (96, 96))] * 8], return_tensors="pt")
+    layer = model(**inputs, use_cache=True).cache.layers[1]
+    spec = model_spec(Checkpoint(tmp_path))
+    counted = [spec.cross_attention_elements(block) for block in spec.blocks]
+    assert counted == [0, layer.keys.numel() + layer.values.numel(), 0]
+
+
+def test_tokens_that_end_an_images_rows_are_counted(tmp_path):
+    vision = {"model_type": "pixtral", "num_hidden_layers": 1, "image_size": 224, "patch_size": 14}
+    transformers.Mistral3Config(text_config=DIMENSIONS, vision_config=vision).save_pretrained(tmp_path)
+    settings = {"image_processor_type": "PixtralImageProcessor", "patch_size": 14, "size": {"longest_edge": 224}}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    assert snugfit.plan(tmp_path).image_tokens >= 8 * (8 + 1)
 
 
 def test_two_way_images_cross_reused_sliding_window_pages(tmp_path):

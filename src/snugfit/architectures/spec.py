@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from snugfit.config.constants import MAX_CROSS_ATTENTION_IMAGES, MAX_JOINT_IMAGES
+
 # The styles of transformers' tp_plan. A colwise layer is sharded by its outputs, and a rowwise one by its inputs.
 COLWISE = "colwise"
 ROWWISE = "rowwise"
@@ -133,13 +135,25 @@ class ActivationSpec:
 class VisionSpec:
     """The sizes for the largest image, and how the language model attends to images."""
 
-    max_tokens: int  # that it becomes in the prompt
+    max_tokens: int  # that it becomes in the prompt, or somewhat more
     pixel_elements: int  # that the image processor makes of it
     encoder_elements: int  # the peak of the vision encoder's activations
     feature_elements: int  # that are kept for each of its tokens until prefill has passed it
     is_two_way: bool = False  # whether an image's tokens see each other
     is_prefix_lm: bool = False  # whether tokens see later ones beyond their image, so that a prompt is one step
     has_cross_attention: bool = False  # whether images act on all later tokens, and take no places of their own
+    keys_per_image: int = 0  # of cross-attention
+    elements_per_key: int = 0  # that each block of cross-attention caches, the value included
+    encodes_apart: bool = False  # whether the encoder is known to take a prompt's images one at a time
+
+    @property
+    def max_joint_images(self) -> int:
+        """The most images in a prompt that is encoded as a whole."""
+        return MAX_CROSS_ATTENTION_IMAGES if self.has_cross_attention else MAX_JOINT_IMAGES
+
+    @property
+    def max_cross_keys(self) -> int:
+        return self.max_joint_images * self.keys_per_image
 
 
 @dataclass(frozen=True)
@@ -176,6 +190,12 @@ class ModelSpec:
     @property
     def image_tokens(self) -> int:
         return self.vision.max_tokens if self.vision else 0
+
+    def cross_attention_elements(self, block: BlockSpec) -> int:
+        """The keys and values that a block caches for the images of one sequence."""
+        if self.vision is None or block.runs_on_text:
+            return 0
+        return self.vision.max_cross_keys * self.vision.elements_per_key
 
     @property
     def has_state(self) -> bool:

@@ -23,6 +23,9 @@ REQUEST_BYTES = 160 * MIB  # that all a server's open requests may hold
 DEFAULT_IMAGE_PIXELS = 4096**2
 MAX_IMAGE_SIDE = 2048  # larger images are shrunk before they reach the model's image processor
 MAX_IMAGE_ASPECT = 50
+# The images of one prompt, for a model that encodes them together. With cross-attention each has thousands of keys.
+MAX_JOINT_IMAGES = 16
+MAX_CROSS_ATTENTION_IMAGES = 8
 
 
 def pages_for(tokens: int) -> int:

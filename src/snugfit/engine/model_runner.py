@@ -130,8 +130,9 @@ class ModelRunner:
 
     def _general_chunks(self, scheduled: ScheduledSequence) -> Iterator[ScheduledSequence]:
         start = scheduled.start
+        num_keys = max(scheduled.end, scheduled.images.num_cross_keys if scheduled.images else 0)
         while start < scheduled.end:
-            size = general_chunk_size(self.spec.num_heads, scheduled.end)
+            size = general_chunk_size(self.spec.num_heads, num_keys)
             if start > 0 and not self.spec.takes_chunks:
                 size = 1
             end = min(start + size, scheduled.end)

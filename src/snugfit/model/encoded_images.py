@@ -17,6 +17,12 @@ class EncodedImages:
     two_way_masks: dict[int, Tensor]
     is_cross_attention: bool = False
 
+    @property
+    def num_cross_keys(self) -> int:
+        if not self.is_cross_attention:
+            return 0
+        return max((mask.shape[-1] for mask in tensors_in(self.arguments) if mask.ndim == 4), default=0)
+
     def step_end(self, end: int) -> int:
         """The first place from `end` on at which a step may stop: no token before it sees one after it."""
         while self.two_way_masks and end < self.num_tokens:

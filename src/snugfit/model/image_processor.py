@@ -72,6 +72,17 @@ class ImageProcessor:
             raise InputError(f"The prompt marks {text.count(mark)} places with {mark}, for {num_images} images.")
         return text if mark == self.mark else text.replace(mark, self._placeholder)
 
+    def require_few_images(self, num_images: int) -> None:
+        """The memory of a prompt that is encoded as a whole grows with each image."""
+        if num_images > self.vision.max_joint_images and not self._takes_images_apart:
+            raise self._too_many(num_images)
+
+    def _too_many(self, num_images: int) -> InputError:
+        return InputError(
+            f"The prompt has {num_images:,} images. This model encodes a prompt's images together, "
+            f"so it takes at most {self.vision.max_joint_images}."
+        )
+
     def require_room(self, sizes: list[Size], max_tokens: int) -> None:
         """Stops at the first image that passes the context, however many follow."""
         num_tokens = 0
@@ -113,6 +124,8 @@ class ImageProcessor:
         parts = None
         if sizes:
             parts = find_parts(inputs, [self._expansion(size).parts for size in sizes], self.token_id)
+            if parts is None and len(sizes) > self.vision.max_joint_images:
+                raise self._too_many(len(sizes))
         tokens = with_image_tokens(inputs["input_ids"][0].tolist(), self.token_id)
         if IMAGE_TOKEN not in tokens:
             raise InputError(f"The model's processor does not give token {self.token_id}, which marks its images.")

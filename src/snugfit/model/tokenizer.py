@@ -102,9 +102,12 @@ class Tokenizer:
         processor = self.image_processor
         text = processor.marked(text.encode(errors="replace").decode(), len(sizes))
         self.encode_piece(text.replace(processor.mark, ""))  # refuses a huge text, and tokens that the model lacks
+        has_image_token = processor.processor.tokenizer is self.backend
+        if has_image_token:
+            processor.require_few_images(len(sizes))
         if self.max_tokens:
             processor.require_room(sizes, self.max_tokens)
-        if processor.processor.tokenizer is self.backend:
+        if has_image_token:
             return processor.layout(text, sizes)
 
         # The original LLaVA has no token for the mark, and encodes the texts between the marks separately.

@@ -63,7 +63,8 @@ def context_lengths(min_len: int, max_len: int) -> list[int]:
 
 def _state_bytes(spec: ModelSpec) -> int:
     """What each running sequence holds, however short it is."""
-    return sum(block.cache.state_bytes for block in spec.blocks)
+    cross_attention = sum(2 * spec.cross_attention_elements(block) for block in spec.blocks)  # in 16 bits
+    return cross_attention + sum(block.cache.state_bytes for block in spec.blocks)
 
 
 def _token_bytes(spec: ModelSpec) -> int:

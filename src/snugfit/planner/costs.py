@@ -199,6 +199,7 @@ class Costs:
         num_tokens = self.cache_size.num_pages * PAGE_SIZE
         window_tokens = min(num_tokens, max_num_seqs * (cache.window + self.config.scheduler.max_batched_tokens))
         elements = num_tokens * cache.elements_per_token + window_tokens * cache.window_elements_per_token
+        elements += max_num_seqs * self.inventory.spec.cross_attention_elements(block)
         return max_num_seqs * cache.state_bytes + elements * self.mode(on_gpu).itemsize
 
     def kv_elements_per_token(self, block: BlockSpec, attention: AttentionSpec) -> int:

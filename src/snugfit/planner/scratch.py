@@ -15,8 +15,10 @@ from snugfit.planner.costs import Costs, PartName
 from snugfit.planner.inventory import HEAD, VISION_ENCODER
 from snugfit.planner.obstacles import native_attention_obstacle
 from snugfit.planner.sizes import part_size
+from snugfit.utils.units import ceil_div
 
 _PER_DECODED_PIXEL = 8  # bytes: a decoded image, and one copy
+_PER_KEPT_PIXEL = 4  # bytes: a shrunk image that waits for the others of its prompt
 _PER_RESIZED_PIXEL = 16  # bytes, while the image processor splits it into tiles
 _KERNEL_TEMPORARIES = 1.05  # the meta device does not show what torch's kernels allocate for themselves
 _HEAP_GAPS = 0.4  # of the activations, which glibc's heap holds besides them
@@ -59,9 +61,23 @@ def extra_scratch(costs: Costs, part: PartName, on_gpu: bool) -> int:
 def image_features(costs: Costs, on_gpu: bool) -> int:
     """The vision encoder's output for all the images that one step reaches."""
     spec = costs.inventory.spec
+    vision = spec.vision
+    if vision is None:
+        return 0
     cache_tokens = costs.cache_size.num_pages * PAGE_SIZE
-    num_tokens = min(cache_tokens, 2 * (spec.image_tokens + costs.config.scheduler.max_batched_tokens))
-    return num_tokens * (spec.vision.feature_elements if spec.vision else 0) * costs.mode(on_gpu).itemsize
+    image_tokens = _images_at_once(costs) * vision.max_tokens
+    num_tokens = min(cache_tokens, 2 * (image_tokens + costs.config.scheduler.max_batched_tokens))
+    # With cross-attention, a sequence keeps its images' states, and each token of its prompt a row of their mask.
+    cross_attention = vision.max_cross_keys * (costs.max_num_seqs * spec.hidden_size + cache_tokens)
+    return (num_tokens * vision.feature_elements + cross_attention) * costs.mode(on_gpu).itemsize
+
+
+def _images_at_once(costs: Costs) -> int:
+    """How many of the largest images are encoded together. Only the processor could tell of other such models."""
+    vision = costs.inventory.spec.vision
+    if not vision or not (vision.is_prefix_lm or vision.has_cross_attention):
+        return 1
+    return min(vision.max_joint_images, ceil_div(costs.cache_size.max_model_len, vision.max_tokens))
 
 
 def image_preprocessing(costs: Costs) -> int:
@@ -71,10 +87,11 @@ def image_preprocessing(costs: Costs) -> int:
         return 0
     max_pixels = costs.config.model.max_image_pixels
     decoding = _PER_DECODED_PIXEL * max_pixels
-    resized = _PER_RESIZED_PIXEL * min(max_pixels, MAX_IMAGE_SIDE**2)
-    pixel_values = vision.pixel_elements * FLOAT32_BYTES
-    tiling = 3 * pixel_values + resized
-    return max(decoding, tiling)
+    num_images = _images_at_once(costs)
+    resized_pixels = min(max_pixels, MAX_IMAGE_SIDE**2)
+    pixel_values = num_images * vision.pixel_elements * FLOAT32_BYTES
+    tiling = 3 * pixel_values + _PER_RESIZED_PIXEL * resized_pixels
+    return max(decoding, tiling) + (num_images - 1) * _PER_KEPT_PIXEL * resized_pixels
 
 
 def _fused_step(costs: Costs, num_tokens: int) -> int:
@@ -99,7 +116,17 @@ def _unfused_step(costs: Costs, num_tokens: int, on_gpu: bool) -> int:
     activations = max(num_tokens * _plain_activations(costs, mode.itemsize), measured)
     dequantizing = max(part_size(block, costs.shard_plan, mode).dequantizing for block in costs.distinct_blocks)
     gathering = num_tokens * _gathered_size(costs) * mode.itemsize
-    return activations + max(dequantizing, gathering, _reference_attention(costs, on_gpu))
+    return activations + max(
+        dequantizing, gathering, _reference_attention(costs, on_gpu), _cross_attention(costs, on_gpu)
+    )
+
+
+def _cross_attention(costs: Costs, on_gpu: bool) -> int:
+    """Eager attention repeats the images' keys and values for each query head, and makes a pass's scores at once."""
+    spec = costs.inventory.spec
+    num_keys = spec.vision.max_cross_keys if spec.vision else 0
+    num_scores = min(GENERAL_SCORES, spec.num_heads * num_keys * costs.config.scheduler.max_batched_tokens)
+    return 2 * num_keys * spec.hidden_size * costs.mode(on_gpu).itemsize + 3 * FLOAT32_BYTES * num_scores
 
 
 def _plain_activations(costs: Costs, itemsize: int) -> int:
@@ -201,8 +228,10 @@ def _logits(costs: Costs, on_gpu: bool) -> int:
 
 
 def _vision_encoder(costs: Costs, on_gpu: bool) -> int:
-    """The activations of the largest image as it passes through the vision encoder and the projector."""
+    """The activations of the largest images as they pass through the vision encoder and the projector."""
     vision = costs.inventory.spec.vision
     if vision is None:
         return 0
-    return costs.mode(on_gpu).itemsize * (vision.encoder_elements + vision.pixel_elements)
+    num_images = _images_at_once(costs)
+    activations = vision.encoder_elements * (1 if vision.encodes_apart else num_images)
+    return costs.mode(on_gpu).itemsize * (activations + num_images * vision.pixel_elements)

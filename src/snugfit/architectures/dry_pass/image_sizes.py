@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from PIL import Image
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from snugfit.architectures.processors import build_image_processor, image_options, image_settings
 from snugfit.architectures.tiles import split_tiles
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.config.constants import MAX_IMAGE_SIDE
+from snugfit.config.constants import MAX_IMAGE_ASPECT, MAX_IMAGE_SIDE
 
 _CHANNELS = 3
 _DEFAULT_PATCH_SIZE = 14
@@ -35,7 +35,9 @@ _MAX_TILES_KEYS = ("max_patches", "max_tiles", "max_num_tiles", "max_crops")
 class ImageSizes:
     pixel_elements: int
     patches_at_once: int  # that the vision encoder takes
+    num_patches: int  # of all its tiles, with a class token for each
     num_tokens: int
+    is_plain_batch: bool = False  # whether the encoder gets only [tiles, channels, height, width]
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class _Pixels:
     elements: int
     num_tiles: int = 1
     tiles_at_once: int = 1
+    is_plain_batch: bool = False
+    keeps_shape: bool = False  # whether its grid of patches follows the image's shape
 
 
 def largest_image(model: Any, encoders: list[nn.Module], checkpoint: Checkpoint) -> ImageSizes:
@@ -55,14 +59,30 @@ def largest_image(model: Any, encoders: list[nn.Module], checkpoint: Checkpoint)
     pixels = _processed(model, checkpoint, settings) or _from_config(config, settings, patch_elements)
 
     if pixels.elements == pixels.num_tiles * patch_elements:  # what look like tiles are patches
-        pixels = _Pixels(pixels.elements)
+        pixels = _Pixels(pixels.elements, keeps_shape=pixels.keeps_shape)
 
     patches_per_tile = pixels.elements // pixels.num_tiles // patch_elements
     tokens_per_tile = _stated(config, *_TOKENS_PER_TILE_KEYS) or math.ceil(patches_per_tile / _pooling(config))
     num_tokens = pixels.num_tiles * int(tokens_per_tile + _kept_class_tokens(config))
     if pixels.num_tiles > 1:  # special tokens name each tile, and end each row
         num_tokens += 2 * pixels.num_tiles + math.isqrt(pixels.num_tiles) + 2
-    return ImageSizes(pixels.elements, pixels.tiles_at_once * (patches_per_tile + 1), num_tokens)
+    elif pixels.keeps_shape:  # a token may end each row, and two more enclose the image
+        num_tokens += _max_rows(config, num_tokens) + 2
+    elif _stated(config, "boi_token_index", "boi_token_id"):  # it begins the image, and another ends it
+        num_tokens += 2
+    return ImageSizes(
+        pixel_elements=pixels.elements,
+        patches_at_once=pixels.tiles_at_once * (patches_per_tile + 1),
+        num_patches=pixels.num_tiles * (patches_per_tile + 1),
+        num_tokens=num_tokens,
+        is_plain_batch=pixels.is_plain_batch,
+    )
+
+
+def _max_rows(config: Any, num_tokens: int) -> int:
+    """The rows of tokens in the narrowest image that has this many."""
+    token_side = (_stated(config, "patch_size") or _DEFAULT_PATCH_SIZE) * math.sqrt(_pooling(config))
+    return math.ceil(min(math.sqrt(num_tokens * MAX_IMAGE_ASPECT), MAX_IMAGE_SIDE / token_side))
 
 
 def encoder_elements(config: Any, encoders: list[nn.Module], image: ImageSizes, text_hidden_size: int) -> int:
@@ -94,6 +114,7 @@ def _processed(model: Any, checkpoint: Checkpoint, settings: dict[str, Any]) -> 
     except Exception:  # it needs torchvision, or is broken. The first image will be refused with the reason.
         return None
     pixels = max(found, key=lambda pixels: pixels.elements)
+    pixels = replace(pixels, keeps_shape=len({each.elements for each in found}) > 1)
     patch_size = _stated(model.config, "patch_size")
     if settings or pixels.elements == pixels.num_tiles * _CHANNELS * patch_size**2:
         return pixels
@@ -101,14 +122,15 @@ def _processed(model: Any, checkpoint: Checkpoint, settings: dict[str, Any]) -> 
     side = _stated(model.config, "image_size")
     if not side:
         return None
-    return _Pixels(int(pixels.num_tiles * _CHANNELS * side**2), pixels.num_tiles, pixels.tiles_at_once)
+    return replace(pixels, elements=int(pixels.num_tiles * _CHANNELS * side**2))
 
 
 def _pixels_in(inputs: dict[str, Any]) -> _Pixels:
     largest = max((value for value in inputs.values() if isinstance(value, Tensor)), key=Tensor.numel)
     # Tiles are [..., channels, height, width], or [tiles, patches, patch elements].
     num_tiles = largest.shape[: -3 if largest.ndim > 3 else -2].numel()
-    return _Pixels(largest.numel(), num_tiles, tiles_at_once=max(1, num_tiles // len(split_tiles(inputs))))
+    tiles_at_once = max(1, num_tiles // len(split_tiles(inputs)))
+    return _Pixels(largest.numel(), num_tiles, tiles_at_once, is_plain_batch=len(inputs) == 1 and largest.ndim == 4)
 
 
 def _from_config(config: Any, settings: dict[str, Any], patch_elements: int) -> _Pixels:
@@ -116,10 +138,13 @@ def _from_config(config: Any, settings: dict[str, Any], patch_elements: int) -> 
     if side:
         max_tiles = max(settings.get(key) or _stated(config, key) for key in _MAX_TILES_KEYS)
         num_tiles = 1 + int(max_tiles)  # with a thumbnail
-        return _Pixels(int(num_tiles * _CHANNELS * side**2), num_tiles)
+        keeps_shape = "longest_edge" in str(settings.get("size"))
+        return _Pixels(int(num_tiles * _CHANNELS * side**2), num_tiles, keeps_shape=keeps_shape)
     num_patches = _stated(config, *_TOKENS_PER_TILE_KEYS) * _pooling(config)
     patch_size = _stated(config, "patch_size") or _DEFAULT_PATCH_SIZE
-    return _Pixels(int(num_patches or (MAX_IMAGE_SIDE // patch_size) ** 2) * patch_elements)
+    return _Pixels(
+        int(num_patches or (MAX_IMAGE_SIDE // patch_size) ** 2) * patch_elements, keeps_shape=not num_patches
+    )
 
 
 def _largest_grid(config: Any, patch_elements: int) -> ImageSizes:
@@ -134,7 +159,8 @@ def _largest_grid(config: Any, patch_elements: int) -> ImageSizes:
     if limit.isdigit():  # the features of a grid of more tiles than this are scaled down
         grid_tokens = min(grid_tokens, int(limit) * per_side * (per_side + 1))
     num_tokens = per_side**2 + _kept_class_tokens(config) + grid_tokens
-    return ImageSizes(num_tiles * _CHANNELS * side**2, num_tiles * (patches + 1), num_tokens)
+    num_patches = num_tiles * (patches + 1)
+    return ImageSizes(num_tiles * _CHANNELS * side**2, num_patches, num_patches, num_tokens)
 
 
 def _patch_elements(config: Any, encoders: list[nn.Module]) -> int:

@@ -35,6 +35,9 @@ def vision_spec(model: Any, spec: ModelSpec, checkpoint: Checkpoint, blocks_name
         is_two_way=bool(sees_later.any()),
         is_prefix_lm=bool((sees_later & ~within_images).any()),
         has_cross_attention=has_cross_attention,
+        keys_per_image=image.num_patches if has_cross_attention else 0,
+        elements_per_key=2 * spec.hidden_size * spec.num_kv_heads // spec.num_heads if has_cross_attention else 0,
+        encodes_apart=image.is_plain_batch,
     )
 
 
