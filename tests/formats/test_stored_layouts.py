@@ -148,6 +148,20 @@ def test_a_table_in_parts_is_looked_up_by_the_row(tmp_path, bytes_read):
     assert sum(bytes_read) == table[ids].bfloat16().nbytes
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["W4A16_ASYM", "FP8_DYNAMIC", "NVFP4A16"])
+def test_a_quantized_table_is_looked_up_by_the_row(llama, out, scheme, bytes_read):
+    snugfit.compress(llama, out, scheme=scheme, algorithm="rtn", quantize_embedding=True, progress=False)
+    meta_model = MetaModel(Checkpoint(out))
+    entry = meta_model.entries[f"{meta_model.embedding_name}.weight"]
+    table = read_weight(meta_model.checkpoint, entry).dequantize()
+    look_up = LazyLoader.of(meta_model, torch.device("cpu")).lazy_table(meta_model.embedding_name)
+    ids = torch.tensor([[263, 5, 0], [5, 77, 9]])
+    bytes_read.clear()
+    assert entry.scheme and torch.equal(look_up(ids), table[ids])
+    assert 0 < sum(bytes_read) < entry.nbytes(meta_model.checkpoint) / 20
+
+
 def test_a_quantized_fused_layer_is_split_and_stays_packed(tmp_path):
     source = make_layout(tmp_path / "source", "fused attention")
     expected = to_gptq(source, wanted=lambda name: "query_key_value" in name)

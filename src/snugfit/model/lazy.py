@@ -10,7 +10,8 @@ from torch.nn.functional import linear
 
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.constants import chunk_elements
-from snugfit.formats.codecs.tensors import read_rows
+from snugfit.formats.codecs.rows import read_quantized_rows
+from snugfit.formats.codecs.tensors import read_dense, read_rows
 from snugfit.formats.layouts import Entry
 from snugfit.kernels.cpu.products import Int16Matrix
 from snugfit.kernels.reference import Linear
@@ -83,8 +84,12 @@ def release(root: nn.Module) -> None:
 
 
 def look_up_on_disk(checkpoint: Checkpoint, entry: Entry, ids: Tensor) -> Tensor:
-    """Reads the rows of a float matrix that `ids` name, and no others."""
+    """Reads the rows of a matrix that `ids` name, and no others where its layout allows."""
     unique_ids, inverse = ids.cpu().unique(return_inverse=True)
+    if entry.scheme:
+        return read_quantized_rows(checkpoint, entry, unique_ids).dequantize()[inverse]
+    if not entry.has_float_rows:
+        return read_dense(checkpoint, entry)[ids.cpu()]
     return torch.cat([read_rows(checkpoint, entry, token, 1) for token in unique_ids.tolist()])[inverse]
 
 

@@ -87,10 +87,7 @@ class Loader(ABC):
 
     def lazy_table(self, module: str) -> LookUp:
         """A look-up that reads from the checkpoint each time."""
-        entry = self._entry(module)
-        if not entry.has_float_rows:
-            return lambda ids: look_up_rows(self._read(entry), ids.to(self.device))
-        return partial(look_up_on_disk, self.meta_model.checkpoint, entry)
+        return partial(look_up_on_disk, self.meta_model.checkpoint, self._entry(module))
 
     def _empty_block(self, index: int) -> Any:
         block = copy.deepcopy(self.meta_model.blocks[index])
