@@ -21,6 +21,7 @@ class Sublayer:
     name: str
     output_length: int | None  # of the tuple that it returns; None for a tensor
     output_ndim: int
+    returns_list: bool = False  # in place of that tuple
     stages: list[tuple[str, ...]] = field(default_factory=list)  # the layers of a stage read the same input
     norms: dict[tuple[str, ...], str] = field(default_factory=dict)  # for each stage that reads a norm's output
     writes: bool = False  # whether its output is that of its last linear layer
@@ -32,6 +33,8 @@ class Sublayer:
             result = real.as_output(output)
         if self.output_length is not None:
             result = (result,) + (None,) * (self.output_length - 1)
+        if self.returns_list:
+            result = list(result)
         return Stub(lambda *_, **__: result, real)
 
 
@@ -98,8 +101,9 @@ def _add_linear(sublayers: dict[str, Sublayer], name: str, calls: dict[str, _Cal
     parent = name.rpartition(".")[0]
     parent_output = calls[parent].output if parent in calls else call.output
     if parent not in sublayers:
-        output_length = len(parent_output) if isinstance(parent_output, tuple) else None
-        sublayers[parent] = Sublayer(parent, output_length=output_length, output_ndim=first_output(parent_output).ndim)
+        output_length = len(parent_output) if isinstance(parent_output, tuple | list) else None
+        output_ndim = first_output(parent_output).ndim
+        sublayers[parent] = Sublayer(parent, output_length, output_ndim, returns_list=isinstance(parent_output, list))
     sublayer = sublayers[parent]
 
     for index, stage in enumerate(sublayer.stages):
