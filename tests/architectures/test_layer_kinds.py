@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import snugfit
 from snugfit.architectures.meta_model import MetaModel
@@ -56,6 +57,26 @@ def test_sequences_that_share_steps_and_are_preempted_give_stock_tokens(model):
         assert_greedy(model.reference, sequence)
 
 
+def test_a_step_that_is_interrupted_can_be_run_again(model, monkeypatch):
+    def interrupt(hidden):
+        raise KeyboardInterrupt
+
+    logits = []
+    sequence = Sequence(IDS[0, :20].tolist(), 1)
+    sequence.on_prompt_logits = lambda start, rows: logits.append(rows)
+    with snugfit.load(model.folder, dtype="float32", device="cpu") as loaded:
+        engine = loaded._engine
+        engine.scheduler.max_batched_tokens = 10
+        engine.scheduler.add(sequence)
+        engine.step()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(engine.runner.model, "head", interrupt)
+            engine.step()
+        while not sequence.finish_reason:
+            engine.step()
+    assert token_errors(torch.cat(logits)[None], model.logits[:, :20]).max() < 1e-4
+
+
 def test_state_turns_prefix_caching_and_speculation_off_and_the_plan_says_so(model):
     has_state = model.kind not in ("sinks", "chunked", "shared KV")
     prompt = IDS[0, :20].tolist() * 2
@@ -103,6 +124,24 @@ def test_it_is_calibrated_on_its_own_text_and_runs_on_the_fast_path(model, out):
         assert "rounded to nearest" not in str(report.fallbacks)
     with snugfit.load(out, device="cpu") as loaded:
         assert token_errors(loaded.logits(IDS), model.logits).median() < 0.1
+
+
+@pytest.mark.parametrize(("kind", "options"), [("indexed", {"scheme": "W4A16"}), ("shared KV", {"bits": 6})])
+def test_it_is_compressed_to_few_bits(tmp_path, out, kind, options):
+    folder = make_kind(tmp_path / "source", kind)
+    report = snugfit.compress(folder, out, group_size=32, **options, **QUICK)
+    assert report.calibration_tokens
+    with snugfit.load(out, device="cpu") as loaded:
+        assert token_errors(loaded.logits(IDS), stock(folder)(IDS).logits).median() < 0.5
+
+
+def test_smoothing_keeps_what_an_indexer_reads(tmp_path, out):
+    """The calibration text is shorter than `index_topk`, so there the indexer changes nothing."""
+    folder = make_kind(tmp_path / "source", "indexed", index_topk=32)
+    options = QUICK | {"seq_len": 24}
+    snugfit.compress(folder, out, scheme="W8A16", group_size=32, smoothing=0.5, **options)
+    name = "model.layers.0.input_layernorm.weight"
+    assert load_file(out / "model.safetensors")[name].equal(load_file(folder / "model.safetensors")[name])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Hub models, from a stand-in on the loopback address."""
 
 import pytest
+import transformers
 from huggingface_hub import constants
 
 import snugfit
@@ -80,3 +81,13 @@ def test_what_is_no_checkpoint_costs_no_download(hub):
     with pytest.raises(snugfit.InputError, match=r"has no config\.json"):
         locate(NAME)
     assert not hub.sent
+
+
+def test_a_model_that_does_not_generate_costs_no_weights(hub, out):
+    config = transformers.BertConfig(hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+    config.architectures = ["BertForMaskedLM"]
+    hub.files["config.json"] = config.to_json_string().encode()
+    for command in (snugfit.load, snugfit.verify, lambda name: snugfit.compress(name, out)):
+        with pytest.raises(snugfit.InputError, match="generate"):
+            command(NAME)
+    assert not [name for name in hub.sent if name.endswith(".safetensors")]

@@ -96,7 +96,7 @@ def test_custom_code_runs_only_with_the_flag_and_is_calibrated_without_tracing(o
     expected = model(ids).logits
     model.load_state_dict(weights_of(out, trust_remote_code=True))
     assert 0 < relative_error(model(ids).logits, expected) < 0.1
-    assert "not supported by snugfit's engine" in cli("run", out, "Hi").err
+    assert "`compress`, `verify` and `convert` run that" in cli("run", out, "Hi").err
 
 
 @pytest.mark.slow

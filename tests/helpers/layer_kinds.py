@@ -77,12 +77,12 @@ LAYER_KINDS = {
         "dory",
         {
             "num_hidden_layers": 4,
-            "layer_types": ["full_attention", "full_attention", "mlp", "mlp"],
-            "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}},
+            "layer_types": ["full_attention"] * 4,
             "n_input_layers": 1,
             "n_recurrent_layers": 2,
             "n_output_layers": 1,
             "n_recurrent_loops": 2,
+            "initializer_range": 1.0,  # its own default: with small weights, rounding errors grow with each loop
             "head_dim": 32,
         },
     ),

@@ -195,7 +195,7 @@ def test_an_answer_that_outlasts_the_shutdown_ends_with_an_error_in_openais_form
 
 def test_health_fails_once_the_engine_has_died(compressed):
     with in_thread(compressed) as api:
-        api.service.engine.runner.forward = lambda *_: 1 / 0
+        api.service.engine.runner.forward = lambda *args, **kwargs: 1 / 0
         with pytest.raises(openai.InternalServerError, match="The engine has stopped: ZeroDivisionError"):
             api.complete("a")
         assert requests.get(f"{api.url}/health").status_code == api.post(CHAT, messages=HI).status_code == 503

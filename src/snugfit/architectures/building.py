@@ -43,7 +43,9 @@ def build_model(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: b
     is_custom = model_type not in transformers.CONFIG_MAPPING
     has_remote_code = "auto_map" in config_dict
     if is_custom and not (trust_remote_code and has_remote_code):
-        hint = "Its folder has code for it, which --trust-remote-code runs." if has_remote_code else ""
+        hint = ""
+        if has_remote_code:
+            hint = "Its folder has code for it. `compress`, `verify` and `convert` run that with --trust-remote-code."
         raise InputError(
             f"{checkpoint.folder / CONFIG}: the architecture {model_type!r} is not supported by "
             f"transformers {transformers.__version__}. {hint}"

@@ -22,11 +22,14 @@ from snugfit.formats.layouts.catalog import OLD_CONFIGS
 log = logging.getLogger(__name__)
 
 
-def refuse_before_download(model: str | os.PathLike[str]) -> None:
-    """Raises if the engine cannot run a model on the hub, which its config.json is enough to tell."""
-    if is_hub_name(model):
-        checkpoint = DescribedCheckpoint(model, separate_vision_encoder=False)
-        require_runnable(model_spec(checkpoint), checkpoint)
+def refuse_before_download(model: str | os.PathLike[str], must_run: bool, trust_remote_code: bool = False) -> None:
+    """Raises for a model on the hub that snugfit cannot open, or cannot run. Its config.json is enough to tell."""
+    if not is_hub_name(model):
+        return
+    checkpoint = DescribedCheckpoint(model, separate_vision_encoder=False)
+    spec = model_spec(checkpoint, trust_remote_code)
+    if must_run:
+        require_runnable(spec, checkpoint)
 
 
 def meta_model_without_download(model: str | os.PathLike[str], trust_remote_code: bool) -> MetaModel | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from snugfit.architectures.described import meta_model_without_download
+from snugfit.architectures.described import meta_model_without_download, refuse_before_download
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.copying import SideFiles, fetch_requested
 from snugfit.checkpoint.output import check_copy_target, check_output, names_a_file, work_dir_of
@@ -231,6 +231,7 @@ def _open_source(model: PathLike, trust_remote_code: bool, dry_run: bool) -> Met
     if dry_run:
         source = meta_model_without_download(model, trust_remote_code)
     if source is None:
+        refuse_before_download(model, must_run=False, trust_remote_code=trust_remote_code)
         source = MetaModel(Checkpoint(model), trust_remote_code)
     if source.checkpoint.vision_encoder_folder:
         raise InputError(f"{model} has the original LLaVA layout. First `snugfit convert --for transformers`.")

@@ -25,7 +25,7 @@ MAX_IMAGE_SIDE = 2048  # larger images are shrunk before they reach the model's 
 MAX_IMAGE_ASPECT = 50
 # The images of one prompt, for a model that encodes them together. With cross-attention each has thousands of keys.
 MAX_JOINT_IMAGES = 16
-MAX_CROSS_ATTENTION_IMAGES = 8
+MAX_CROSS_ATTENTION_IMAGES = 4
 
 
 def pages_for(tokens: int) -> int:

@@ -115,7 +115,7 @@ class Model:
         """
         inputs |= {"pixel_values": pixel_values, "image_sizes": image_sizes}
         inputs = {name: value for name, value in inputs.items() if value is not None}
-        if not torch.as_tensor(inputs.pop("attention_mask", 1)).all():
+        if not torch.as_tensor(inputs.pop("attention_mask", 1), device="cpu").all():
             raise InputError("attention_mask marks padding. Give each prompt by itself.")
         ids = torch.as_tensor(input_ids, device="cpu")
         if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or (inputs and len(ids) > 1):

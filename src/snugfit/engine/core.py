@@ -170,9 +170,21 @@ class Engine:
         if batch:
             if self.proposer:
                 self._add_draft_tokens(batch, self.proposer)
-            logits = self._forward(batch)
-            self._process_logits(batch, logits)
+            with self._recompute_if_interrupted(batch):
+                logits = self._forward(batch)
+                self._process_logits(batch, logits)
         return list(scheduled_sequences)
+
+    @contextmanager
+    def _recompute_if_interrupted(self, batch: list[_BatchEntry]) -> Iterator[None]:
+        """Pages can be written twice. A recurrent state cannot: it would take in the step's tokens again."""
+        try:
+            yield
+        except BaseException:
+            if self.runner.spec.has_state:
+                for entry in batch:
+                    entry.sequence.num_computed_tokens = 0
+            raise
 
     def _require_sliding_pages(self, runs: list[ScheduledSequence]) -> None:
         """Tokens that see each other are computed in one pass, and so must all fit in the sliding-window pages."""

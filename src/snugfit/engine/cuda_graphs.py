@@ -21,16 +21,17 @@ class CudaGraphs:
     def __init__(self, device: torch.device, can_replay: Callable[[], bool], slow_paths: SlowPathLog) -> None:
         self.slow_paths = slow_paths
         self.can_replay = can_replay
-        self.captured: dict[int, _CapturedGraph] = {}  # by batch size
+        self.captured: dict[tuple[torch.Size, ...], _CapturedGraph] = {}  # by the shapes of the inputs
         self.has_failed = False
         self.capturer = GraphCapturer(device)
 
-    def run(self, batch_size: int, inputs: list[Tensor], compute: Callable[[], Tensor]) -> Tensor:
-        """Replays the graph for this batch size, or else calls `compute` and captures it.
+    def run(self, inputs: list[Tensor], compute: Callable[[], Tensor]) -> Tensor:
+        """Replays the graph for inputs of these shapes, or else calls `compute` and captures it.
 
         Of all that `compute` reads, only `inputs` may change between steps. The result lasts until the next step.
         """
-        captured = self.captured.get(batch_size)
+        shapes = tuple(tensor.shape for tensor in inputs)
+        captured = self.captured.get(shapes)
         if captured and self.can_replay():
             for static_input, new_input in zip(captured.inputs, inputs, strict=True):
                 static_input.copy_(new_input)
@@ -40,7 +41,7 @@ class CudaGraphs:
         eager_output = compute()  # this also compiles and checks each kernel
         if not self.has_failed and self.can_replay() and eager_output.isfinite().all():
             try:
-                self.captured[batch_size] = self._capture(inputs, compute, eager_output)
+                self.captured[shapes] = self._capture(inputs, compute, eager_output)
             except RuntimeError as error:
                 self.slow_paths.report(f"Decoding runs without CUDA graphs: {error!s:.200}")
                 self.has_failed = True

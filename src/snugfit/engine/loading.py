@@ -41,6 +41,8 @@ class LoadedEngine:
 def load_engine(model: str | os.PathLike[str], config: EngineConfig) -> LoadedEngine:
     """Under torchrun only rank 0 returns. The other ranks run the worker loop until it closes, and then exit."""
     limit_threads_to_quota()
+    if config.draft_model:
+        refuse_before_download(config.draft_model, must_run=True)
     meta_model = open_meta_model(model)
     with ExitStack() as exit_stack:
         rank_info = start_ranks(meta_model.checkpoint.folder, config, exit_stack)
@@ -62,7 +64,7 @@ def load_engine(model: str | os.PathLike[str], config: EngineConfig) -> LoadedEn
 
 
 def open_meta_model(model: str | os.PathLike[str]) -> MetaModel:
-    refuse_before_download(model)
+    refuse_before_download(model, must_run=True)
     meta_model = MetaModel(Checkpoint(model))
     meta_model.require_runnable()
     return meta_model

@@ -178,4 +178,4 @@ class ModelRunner:
                 hidden = first_output(block.run(args, kwargs))
             return hidden
 
-        return graphs.run(len(self.context.batch), list(dict.fromkeys(inputs)), run_blocks)
+        return graphs.run(list(dict.fromkeys(inputs)), run_blocks)

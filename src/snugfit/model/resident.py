@@ -1,6 +1,6 @@
 """Loads a rank's shard of each module onto its device for the engine, one tensor at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -149,7 +149,11 @@ class ResidentLoader(Loader):
             num_rows, num_columns = entry.shape
             layer = self._packed_layer(self._read_slice(entry, range(num_rows), range(num_columns)), bias)
         if ".experts." not in module:
-            vars(layer)["weight"] = self.weight_view(module)
+            view = self.weight_view(module)
+            stored = vars(layer).get("stored")
+            if stored is not None and stored.shape == entry.shape:  # Mamba reads one at each step
+                view = replace(view, read=lambda: stored.dequantize(self.dtype).to(self.device))
+            vars(layer)["weight"] = view
             vars(layer).setdefault("bias", bias)
         return layer
 

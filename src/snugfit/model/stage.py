@@ -71,6 +71,8 @@ class Stage:
         self._run_deferred = run_blocks
         self._handover = Handover()
         self._received = None
+        self._outgoing = None
+        self._deferred = []
         device = self.home.device
         tokens = [token if token >= 0 else self._image_id for scheduled in batch for token in scheduled.tokens] or [0]
         inputs: dict[str, Any] = {"input_ids": torch.tensor([tokens], device=device)}

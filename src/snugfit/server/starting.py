@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from snugfit.architectures.described import refuse_before_download
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.engine_config import EngineConfig
 from snugfit.config.settings import Settings
@@ -88,6 +89,7 @@ def _loads_in_4bit(model: str, quantization: str | None) -> bool:
     stated = str(quantization).lower().replace("_marlin", "").replace("_", "-")
     if stated in ("none", "hf", "auto"):
         return False
+    refuse_before_download(model, must_run=True)
     catalog = Catalog(Checkpoint(model))
     if stated == "bitsandbytes" and not catalog.quantized:
         log.warning("--quantization bitsandbytes runs as --load-in-4bit.")

@@ -17,7 +17,7 @@ from snugfit.architectures.dry_pass.caching import Unsupported, try_cache
 from snugfit.architectures.dry_pass.packing import PackedModel, find_mixers
 from snugfit.architectures.dry_pass.paged_attention import describe_attentions
 from snugfit.architectures.dry_pass.plain_block import plain_block_of
-from snugfit.architectures.dry_pass.stand_ins import StandInWeights
+from snugfit.architectures.dry_pass.stand_ins import StandInWeights, short_scans
 from snugfit.architectures.dry_pass.tensor_parallel import tp_styles, with_sharded_heads
 from snugfit.architectures.dry_pass.trace import Call, Trace, is_close
 from snugfit.architectures.dry_pass.vision import is_audio_module, vision_spec
@@ -47,7 +47,7 @@ def model_spec(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Model
     with quietly_on_cpu():
         model = build_model(checkpoint, torch.float32, trust_remote_code)
         weights = StandInWeights(model)
-        with weights:
+        with weights, short_scans(model):
             dry_pass = _DryPass(model, checkpoint, weights)
             spec = dry_pass.run()
             if spec.vision_modules != spec.audio_modules:

@@ -1,7 +1,9 @@
 """Weights that take no memory, and still give every token and every layer values of its own."""
 
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +17,7 @@ from snugfit.architectures.linears import linear_names
 from snugfit.utils.units import ceil_div
 
 _POOL_SIZE = 2**18
-_MAX_REAL_ELEMENTS = 2**16  # a larger tensor is a view of the pool
+_MAX_REAL_ELEMENTS = 2**16  # in a larger tensor, the rows overlap
 _VIEW_SCALE = 0.02
 _SCAN_CHUNK = 8
 
@@ -32,6 +34,7 @@ class StandInWeights(TorchFunctionMode):
         self.multiplied: set[int] = set()  # the ids of the weights that `linear` has been given
         self._pool = 2 * torch.rand(_POOL_SIZE, generator=torch.Generator().manual_seed(0), device="cpu") - 1
         self._view_pool = _VIEW_SCALE * self._pool
+        self._scaled_pools: dict[int, Tensor] = {}
         self._offsets: dict[int, int] = {}  # into the pool, by the id of a parameter
         for module in model.modules():
             for name, parameter in module._parameters.items():
@@ -39,8 +42,6 @@ class StandInWeights(TorchFunctionMode):
                     module._parameters[name] = self._stand_in(parameter)
             if experts_class(module):
                 module.forward = partial(_run_experts, len(module.get_parameter("down_proj")))
-            if hasattr(module, "A_log") and hasattr(module, "chunk_size"):  # a scan pads its few tokens to a chunk
-                vars(module)["chunk_size"] = _SCAN_CHUNK
         self._quantizable = {id(model.get_submodule(name).weight) for name in linear_names(model)}
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -67,6 +68,12 @@ class StandInWeights(TorchFunctionMode):
             return self._pool[offset : offset + count]
         return self._pool[(offset + torch.arange(count, device="cpu")) % _POOL_SIZE]
 
+    def _scaled_pool(self, columns: int) -> Tensor:
+        """Matrices of one width share their memory, so that a deep model takes no more than a shallow one."""
+        if columns not in self._scaled_pools:
+            self._scaled_pools[columns] = self._pool[: 2 * _MAX_REAL_ELEMENTS] / math.sqrt(max(1, columns))
+        return self._scaled_pools[columns]
+
     def _stand_in(self, parameter: nn.Parameter) -> nn.Parameter:
         shape = parameter.shape
         offset = 37 * len(self._offsets) % _MAX_REAL_ELEMENTS
@@ -75,13 +82,37 @@ class StandInWeights(TorchFunctionMode):
         elif len(shape) < 2:  # norms, biases and decay rates
             values = 0.5 + 0.25 * self._values(offset, shape.numel()).view(shape)
         elif shape.numel() <= _MAX_REAL_ELEMENTS:
-            values = self._values(offset, shape.numel()).view(shape) / math.sqrt(max(1, shape[-1]))
+            values = self._scaled_pool(shape[-1])[offset : offset + shape.numel()].view(shape)
         else:
             strides = [1 if size * len(shape) <= 2 * _MAX_REAL_ELEMENTS else 0 for size in shape]
             values = self._view_pool.as_strided(shape, strides, offset)
         stand_in = nn.Parameter(values, requires_grad=False)
         self._offsets[id(stand_in)] = offset
         return stand_in
+
+
+@contextmanager
+def short_scans(model: nn.Module) -> Iterator[None]:
+    """A recurrent layer pads its few tokens to a chunk, whose size is its attribute or a function's default."""
+    mixers = [module for module in model.modules() if hasattr(module, "A_log")]
+    for mixer in mixers:
+        if hasattr(mixer, "chunk_size"):
+            vars(mixer)["chunk_size"] = _SCAN_CHUNK
+    with ExitStack() as undo:
+        for source in {inspect.getmodule(type(mixer)) for mixer in mixers}:
+            for name, function in inspect.getmembers(source, _has_default_chunk_size):
+                undo.callback(setattr, source, name, function)
+                setattr(source, name, partial(function, chunk_size=_SCAN_CHUNK))
+        yield
+
+
+def _has_default_chunk_size(function: Any) -> bool:
+    if isinstance(function, nn.Module):  # the kernels library wraps a function in one
+        function = function.forward
+    elif not inspect.isfunction(function):
+        return False
+    parameter = inspect.signature(function).parameters.get("chunk_size")
+    return parameter is not None and isinstance(parameter.default, int)
 
 
 def _run_experts(num_experts: int, hidden_states: Tensor, *routing: Tensor, **named_routing: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.architectures.stubs import replacing
 from snugfit.architectures.experts import Experts
+from snugfit.architectures.stubs import replacing
 from snugfit.compression.calibration.layers import LayerBatch, LayerSolver
 from snugfit.compression.calibration.spill import Scratch
 from snugfit.compression.calibration.streams import Stream

@@ -15,6 +15,7 @@ from snugfit.formats.layouts.names import fused_set
 from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.model.devices import matmul_precision
 from snugfit.model.lazy import LazyLinear, release
+from snugfit.model.weight_view import WeightView
 from snugfit.quantization.factor import HessianFactor, factorize
 from snugfit.quantization.grid import Grid
 from snugfit.quantization.nearest import largest_magnitude, round_to_nearest
@@ -217,6 +218,13 @@ class LayerSolver:
 def _runnable_layer(weight: Weight, bias: Tensor | None, device: torch.device) -> nn.Module:
     # The packed kernels are faster than float32, and their int8 activations are lost in the error of 4 bits or fewer.
     is_low_bit = isinstance(weight, CodebookWeight) or (isinstance(weight, IntegerWeight) and weight.bits <= 4)
+    layer: nn.Module
     if device.type == "cpu" and is_low_bit:
-        return CpuKernels().linear(weight, bias)
-    return LazyLinear(lambda: weight, bias, holds=False)
+        layer = CpuKernels().linear(weight, bias)
+        packed: Any = layer.stored
+        vars(layer)["weight"] = WeightView(weight.shape, torch.float32, device, read=packed.dequantize)
+    else:
+        layer = LazyLinear(lambda: weight, bias, holds=False)
+    rows, columns = weight.shape
+    vars(layer).update(in_features=columns, out_features=rows)
+    return layer

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.architectures.stubs import Stub, replacing
-from snugfit.compression.calibration.spill import Scratch, Table
+from snugfit.compression.calibration.spill import BatchFiles, Scratch, Table
 from snugfit.model.layerwise import Batch, Handovers, LayerwiseRunner, Rows
 from snugfit.model.lazy import release
 from snugfit.utils.progress import ProgressCallback
@@ -74,7 +74,8 @@ def measure_sensitivity(
     # The input of each block, and then the output of the last.
     hidden_states = [scratch.table(layerwise.hidden_size) for _ in range(num_blocks + 1)]
     layerwise.embed(hidden_states[0])
-    stores: list[dict[int, bytes]] = [{} for _ in hidden_states]
+    folder = scratch.temporary_folder()
+    stores = [BatchFiles(folder, f"{step}-") for step in range(num_blocks + 1)]
     handovers = [Handovers(source, target) for source, target in pairwise(stores)]
     for index in range(num_blocks):
         update(f"forward, layer {index + 1}/{num_blocks}", index / progress_steps)
@@ -96,9 +97,7 @@ def _forward_block(layerwise: LayerwiseRunner, index: int, inputs: Rows, outputs
         outputs[batch.rows] = layerwise.run(block, index, batch, inputs[batch.rows], handovers=handovers)
 
 
-def _replace_with_loss_gradients(
-    layerwise: LayerwiseRunner, outputs: Rows, handovers: dict[int, bytes], seed: int
-) -> None:
+def _replace_with_loss_gradients(layerwise: LayerwiseRunner, outputs: Rows, handovers: BatchFiles, seed: int) -> None:
     """Overwrites the last block's outputs with the gradient of the loss on tokens sampled from the model itself."""
     rng = torch.Generator(layerwise.device).manual_seed(seed)
     head_name = layerwise.meta_model.head_name

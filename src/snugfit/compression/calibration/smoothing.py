@@ -18,7 +18,7 @@ from snugfit.compression.calibration.streams import Stream
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.model.devices import matmul_precision
 from snugfit.model.layerwise import Batch
-from snugfit.model.lazy import release
+from snugfit.model.lazy import LazyLinear, release
 from snugfit.model.sublayers import Sublayer
 from snugfit.quantization.smoothing import smoothing_divisors
 from snugfit.weights import DenseWeight, Weight
@@ -38,6 +38,12 @@ class _Fold:
 
 
 @dataclass(frozen=True)
+class _Outputs:
+    block: Tensor
+    layers: dict[str, Tensor]  # of each linear layer but the experts, by name
+
+
+@dataclass(frozen=True)
 class Smoother:
     stream: Stream
     solver: LayerSolver
@@ -51,11 +57,11 @@ class Smoother:
             return
         input_sizes = self._input_sizes([stage for sublayer in sublayers for stage in sublayer.stages])
         with matmul_precision(self.stream.layerwise.device, fast=False):
-            expected = self.stream.output(self.probe)
+            expected = self._run_probe()
             for sublayer in sublayers:
                 self._smooth_sublayer(sublayer, input_sizes, expected)
 
-    def _smooth_sublayer(self, sublayer: Sublayer, input_sizes: dict[Stage, Tensor], expected: Tensor) -> None:
+    def _smooth_sublayer(self, sublayer: Sublayer, input_sizes: dict[Stage, Tensor], expected: _Outputs) -> None:
         any_folded = False
         for stage, norm_name in sublayer.norms.items():
             if self._are_smoothed(stage):
@@ -158,17 +164,40 @@ class Smoother:
         weight_factors[producer] = 1 / row_divisors[:, None]
         yield _Fold(self._divided_bias(producer, row_divisors), weight_factors)
 
-    def _apply_first_exact(self, stage: Stage, folds: Iterator[_Fold], expected: Tensor) -> bool:
+    def _run_probe(self) -> _Outputs:
+        layers: dict[str, Tensor] = {}
+
+        def record(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+            layers[name] = output.clone()
+
+        with ExitStack() as hooks:
+            for name, module in self.stream.block.named_modules():
+                if isinstance(module, LazyLinear) and ".experts." not in name:
+                    hooks.enter_context(module.register_forward_hook(partial(record, name)))
+            return _Outputs(self.stream.output(self.probe), layers)
+
+    def _is_exact(self, fold: _Fold, outputs: _Outputs, expected: _Outputs) -> bool:
+        """The layers are compared too: an indexer changes the block's output only on texts longer than the probe."""
+        block_update = expected.block - self.stream.hidden[self.probe.rows].to(expected.block.device)
+        errors = (outputs.block - expected.block).norm(dim=-1)
+        if not (errors <= _TOLERANCE * block_update.norm(dim=-1)).all():
+            return False
+        for name in expected.layers.keys() - fold.weight_factors.keys():
+            error = (outputs.layers[name] - expected.layers[name]).norm()
+            if not error <= _TOLERANCE * expected.layers[name].norm():
+                return False
+        return True
+
+    def _apply_first_exact(self, stage: Stage, folds: Iterator[_Fold], expected: _Outputs) -> bool:
         """Keeps the first fold under which the block still gives `expected`. If none does, it reports a fallback."""
-        block_update = expected - self.stream.hidden[self.probe.rows].to(expected.device)
-        max_errors = _TOLERANCE * block_update.norm(dim=-1)
         for fold in folds:
             with ExitStack() as undo:
                 self._apply(fold, undo)
-                errors = (self.stream.output(self.probe) - expected).norm(dim=-1)
-                is_exact = bool((errors <= max_errors).all())
+                outputs = self._run_probe()
+                is_exact = self._is_exact(fold, outputs, expected)
                 if all(self.solver.ranks.all_gather_object(is_exact)):
                     undo.pop_all()
+                    expected.layers.update(outputs.layers)  # a fold into a layer's rows changes its output
                     for name, values in fold.parameters.items():
                         self.solver.results.weight(self.solver.prefix + name, DenseWeight(values))
                     return True

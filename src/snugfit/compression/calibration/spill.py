@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO
 
 import torch
@@ -117,6 +117,9 @@ class Scratch(ExitStack):
     def table(self, width: int) -> Table:
         """A table in a file with no name, so that a killed process leaves nothing behind."""
         return self._open_table(TemporaryFile(dir=self.folder), width)
+
+    def temporary_folder(self) -> Path:
+        return Path(self.enter_context(TemporaryDirectory(dir=self.folder)))
 
     def named_table(self, name: str, width: int) -> Table:
         """A table in a named file, which outlives the process and keeps what it held before."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from snugfit.architectures.described import refuse_before_download
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import changed_tensors, read_record, recorded_failure
@@ -52,13 +53,13 @@ def verify(
     """Is this checkpoint sound, and how far is it from the model that it was made from?"""
     require_data(data, data_column)
     compute_device = choose_device(device)
+    refuse_before_download(model, must_run=False, trust_remote_code=trust_remote_code)
     meta_model = MetaModel(Checkpoint(model), trust_remote_code)
     source = MetaModel(Checkpoint(against), trust_remote_code) if against else None
     if source:
         _check_same_shapes(meta_model, source)
-    quantized_vision_encoder = any(
-        entry.scheme and meta_model.spec.is_vision(name) for name, entry in meta_model.entries.items()
-    )
+    spec = (source or meta_model).spec  # a changed config that cannot be run still gets a verdict
+    quantized_vision_encoder = any(entry.scheme and spec.is_vision(name) for name, entry in meta_model.entries.items())
     # The tokenizers are compared separately. With the source's tokens, the figures speak of the weights alone.
     tokenizing_model = source if source and has_tokenizer(source.checkpoint.folder) else meta_model
     if data:
