@@ -101,7 +101,9 @@ def test_three_groups_are_sharded_two_and_one_on_the_fast_path_too(tmp_path, in_
     assert relative_error(logits_on(folder, tp_size=2), expected) < 1e-5
     assert relative_error(logits_on(folder, tp_size=2, dtype="auto"), expected) < 0.03
     with snugfit.load(folder, device="cpu", tensor_parallel_size=2) as model:
-        assert model._engine.runner.model.costs.shard_plan.intermediate == range(256)
+        runner = model._engine.runner
+        shard = runner.model.costs.shard_plan.shard(runner.spec.blocks[0], "mlp.down_proj", 128, 384)
+    assert shard.columns == range(256)
 
 
 @pytest.mark.slow
