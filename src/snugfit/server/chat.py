@@ -9,7 +9,7 @@ from snugfit.data import Message
 from snugfit.engine.prompts import Prompt
 from snugfit.server.errors import json_response
 from snugfit.server.generation import Delta, RunningRequest
-from snugfit.server.media import check_images, image_at
+from snugfit.server.media import read_images
 from snugfit.server.requests import ChatBody, ChatMessage, ChatTemplateFields, ImagePart, Tool
 from snugfit.server.responses import Choice, envelope, streaming_response
 from snugfit.server.service import RequestOptions, Service, ServiceDep
@@ -104,9 +104,7 @@ async def chat_prompt(
     service: Service, request: Request, messages: list[ChatMessage], fields: ChatTemplateFields, tools: list[Tool]
 ) -> Prompt:
     """Reads the images of a chat, applies the chat template and tokenizes the result."""
-    urls = _image_urls(messages)
-    check_images(service, len(urls))
-    images = [await image_at(url, service, request.state.reservation) for url in urls]
+    images = await read_images(_image_urls(messages), service, request.state.reservation)
 
     def tokenize() -> Prompt:
         processor = service.processor
