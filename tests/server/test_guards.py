@@ -46,6 +46,14 @@ def asking(*images):
     return {"messages": [{"role": "user", "content": showing(*images)}]}
 
 
+def health(api):
+    """The status of /health, or None if the server is gone."""
+    try:
+        return requests.get(f"{api.url}/health").status_code
+    except requests.ConnectionError:
+        return None
+
+
 def connected(api):
     return closing(http.client.HTTPConnection(api.url.removeprefix("http://"), timeout=60))
 
@@ -193,12 +201,13 @@ def test_an_answer_that_outlasts_the_shutdown_ends_with_an_error_in_openais_form
         list(stream)
 
 
-def test_health_fails_once_the_engine_has_died(compressed):
+@pytest.mark.parametrize(("part", "method"), [("runner", "forward"), ("scheduler", "add")])
+def test_a_server_whose_engine_fails_answers_what_is_open_and_stops(compressed, part, method):
     with in_thread(compressed) as api:
-        api.service.engine.runner.forward = lambda *args, **kwargs: 1 / 0
+        setattr(getattr(api.service.engine, part), method, lambda *args, **kwargs: 1 / 0)
         with pytest.raises(openai.InternalServerError, match="The engine has stopped: ZeroDivisionError"):
             api.complete("a")
-        assert requests.get(f"{api.url}/health").status_code == api.post(CHAT, messages=HI).status_code == 503
+        eventually(lambda: health(api) is None)
 
 
 @pytest.mark.slow

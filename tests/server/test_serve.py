@@ -4,15 +4,15 @@ import json
 import signal
 import socket
 
+import openai
 import psutil
 import pydantic
 import pytest
-import requests
 import transformers
 from PIL import Image, ImageDraw
 
 import snugfit
-from tests.helpers.serving import as_process, eventually, showing
+from tests.helpers.serving import as_process, showing
 
 ON_ANY_PORT = ("--port", 0, "--served-model-name", "m")
 
@@ -68,14 +68,15 @@ def test_sigterm_lets_an_open_answer_end(compressed):
 
 
 @pytest.mark.slow
-def test_two_ranks_answer_as_one_and_health_fails_when_one_dies(compressed):
+def test_two_ranks_answer_as_one_and_the_server_exits_when_one_dies(compressed):
     expected = snugfit.load(compressed, dtype="float32").generate("abc", max_tokens=16)
     with as_process(compressed, *ON_ANY_PORT, "-tp", 2, "--dtype", "float32") as api:
         assert api.complete("abc").choices[0].text == expected
         (rank,) = psutil.Process(api.process.pid).children()
+        stream = api.complete("abc", n=16, max_tokens=900, stream=True, extra_body={"ignore_eos": True})
         rank.kill()
-        eventually(lambda: requests.get(f"{api.url}/health").status_code == 503)
-        api.process.terminate()
+        with pytest.raises(openai.APIError, match=r"The engine has stopped: .*[Rr]ank"):
+            list(stream)
         assert api.process.wait(60) == 1
 
 
@@ -88,6 +89,10 @@ def test_two_ranks_answer_as_one_and_health_fails_when_one_dies(compressed):
         (["--chat-template", "{% if"], "template"),
         (["--controller", "21001"], "give a URL"),
         (["--api-key", ""], "empty"),
+        (["--allowed-origins", "[http://localhost:3000]"], "not a JSON list"),
+        (["--allowed-origins", "[3000]"], "give a scheme and a host"),
+        (["--allowed-origins", "localhost:3000"], "give a scheme and a host"),
+        (["--allowed-origins", "https://a.example/chat"], "give a scheme and a host"),
         (["--cpu-memory", "1MiB"], "does not fit"),
     ],
 )

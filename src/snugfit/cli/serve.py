@@ -1,7 +1,9 @@
 """Serve a model with OpenAI's API, a chat page and the LLaVA worker protocol."""
 
+import json
 import logging
 import os
+import re
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,8 @@ log = logging.getLogger(__name__)
 _NOT_NEEDED = {
     "trust_remote_code": "the engine runs only architectures that it knows",
     "enable_auto_tool_choice": "tool calls are always read",
-    "tool_call_parser": "the form of a call is found from its text",
+    "tool_call_parser": "the form of a call comes from the chat template",
+    "reasoning_parser": "the form of reasoning comes from the chat template",
     "multi_modal": "the checkpoint says whether it takes images",
     "use_flash_attn": "snugfit has its own attention",
     "disable_log_requests": "requests are never logged",
@@ -30,7 +33,8 @@ _UNSUPPORTED = {
     "generation_config": "Requests may give their own sampling options.",
     "model_base": "Merge the LoRA into its base first.",
 }
-_WITH_VALUES = ("tool_call_parser", "max_num_batched_tokens", *_UNSUPPORTED)
+_WITH_VALUES = ("tool_call_parser", "reasoning_parser", "max_num_batched_tokens", *_UNSUPPORTED)
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
 
 EXAMPLES = """
 snugfit serve out --port 8000
@@ -49,7 +53,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--quantization", "-q", "--model-format", metavar="FORMAT", help="checked against the checkpoint")
     add("--seed", type=int, metavar="N", help="for requests that give none")
     add("--allowed-media-domains", action="extend", nargs="+", metavar="HOST", help="hosts to fetch images from")
-    add("--allowed-origins", action="extend", nargs="+", metavar="ORIGIN", help="other sites whose pages may call this")
+    add(
+        "--allowed-origins", action="extend", nargs="+", metavar="ORIGIN", help="of other sites, or of a proxy in front"
+    )
     add("--max-images", type=int, metavar="N", help="in one request (default: 16)")
     add("--max-queue", type=int, metavar="N", help="sequences that may wait (default: 1024)")
     add("--enable-prefix-caching", action=BooleanOptionalAction, help="on by default")
@@ -79,6 +85,7 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
         shutdown_timeout=options.get("shutdown_timeout"),
     )
     _resolve_api_keys(options)
+    _resolve_origins(options)
     is_worker = _resolve_llava_worker(options)
     refuse_failed(model, options)
     # LLaVA's page chooses the conversation template by this name.
@@ -112,7 +119,7 @@ def _take_model(options: dict[str, Any]) -> str:
 def _check_peer_flags(options: dict[str, Any]) -> None:
     """Takes the flags that are not needed out of `options`, and refuses the unsupported ones."""
     for name, reason in _NOT_NEEDED.items():
-        if options.pop(name, None):
+        if options.pop(name, None) is not None:
             log.warning("%s is not needed: %s.", _flag(name), reason)
     for name, advice in _UNSUPPORTED.items():
         if name in options:
@@ -125,6 +132,26 @@ def _resolve_api_keys(options: dict[str, Any]) -> None:
         options.setdefault("api_keys", [key])
     if "" in options.get("api_keys", ()):
         raise InputError("--api-key is empty.")
+
+
+def _resolve_origins(options: dict[str, Any]) -> None:
+    """Each value of --allowed-origins is one origin, or a JSON list of them as vLLM takes it."""
+    origins = []
+    for value in options.get("allowed_origins", ()):
+        try:
+            origins += json.loads(value) if value.lstrip().startswith("[") else [value]
+        except ValueError:
+            raise InputError(f"--allowed-origins {value}: this is not a JSON list.") from None
+    options["allowed_origins"] = [_as_browsers_send(origin) for origin in origins]
+
+
+def _as_browsers_send(given: object) -> str:
+    """An origin in lower case, without a last slash or its scheme's default port."""
+    origin = str(given).lower().removesuffix("/")
+    if not _ORIGIN.fullmatch(origin):
+        raise InputError(f"--allowed-origins {given}: give a scheme and a host, such as http://localhost:3000, or *.")
+    default_port = {"http": ":80", "https": ":443"}.get(origin.partition(":")[0], "")
+    return origin.removesuffix(default_port)
 
 
 def _resolve_llava_worker(options: dict[str, Any]) -> bool:

@@ -44,8 +44,13 @@ def make_app(service: Service) -> FastAPI:
         app.router.add_route(path, page, ["GET"])
     for error in (SnugfitError, RequestValidationError, HTTPException):
         app.add_exception_handler(error, handle_error)
-    app.add_middleware(Guards, keys=service.config.api_keys, quota=service.memory_quota)
     origins = service.config.allowed_origins
+    app.add_middleware(
+        Guards,
+        keys=service.config.api_keys,
+        quota=service.memory_quota,
+        allowed_origins=origins if service.config.on_loopback else ["*"],
+    )
     if origins:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     return app

@@ -57,13 +57,16 @@ class EngineLoop:
         self._jobs.put(partial(self._fail_all, error))
 
     def _run(self) -> None:
-        while self._run_jobs():
+        while True:
             try:
+                if not self._run_jobs():
+                    return
                 if self._group.is_lost and not self.fatal_error:
                     raise RankError("A rank has died, or cannot be reached.")
                 if self._active:
                     self._step()
-            except Exception as error:  # the KV cache may be in any state, so the engine cannot go on
+            except BaseException as error:  # a panic in a Rust library is no Exception
+                # The KV cache may be in any state, so the engine cannot go on.
                 cause = str(error) if isinstance(error, SnugfitError) else f"{type(error).__name__}: {error}"
                 self.fatal_error = APIError(503, f"The engine has stopped: {cause}")
                 log.error("%s", self.fatal_error)

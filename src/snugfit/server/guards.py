@@ -1,4 +1,4 @@
-"""The checks that a request passes before it is parsed: its API key, its size and its memory."""
+"""The checks that a request passes before it is parsed: its site, its API key, its size and its memory."""
 
 import asyncio
 import hmac
@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from snugfit.config.constants import MIB, REQUEST_BYTES
 from snugfit.server.errors import APIError
+from snugfit.server.origins import check_host, check_origin
 from snugfit.utils.units import format_size
 
 MAX_BODY_BYTES = 32 * MIB
@@ -53,15 +54,19 @@ class Reservation:
 
 
 class Guards:
-    """ASGI middleware. It reads the body within the limits, and leaves a Reservation in `request.state`."""
+    """ASGI middleware. It reads the body within the limits, and leaves `reservation` and `api_key` in `request.state`.
 
-    def __init__(self, app: ASGIApp, keys: list[str], quota: MemoryQuota) -> None:
+    `api_key` is the key that the request gave, as bytes. It is empty if the server has no keys.
+    """
+
+    def __init__(self, app: ASGIApp, keys: list[str], quota: MemoryQuota, allowed_origins: list[str]) -> None:
         self.app = app
         self.keys = [key.encode() for key in keys]
         self.quota = quota
+        self.allowed_origins = allowed_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or (scope["path"] in _PUBLIC_PATHS and scope["method"] in ("GET", "HEAD")):
+        if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
         reservation = Reservation(self.quota)
@@ -74,9 +79,14 @@ class Guards:
     async def _guarded_call(self, scope: Scope, receive: Receive, send: Send, reservation: Reservation) -> None:
         try:
             headers = Headers(scope=scope)
-            self._check_key(headers)
-            _check_size(int(headers.get("content-length", 0)))
-            unread = [await _read_body(receive, reservation)]
+            key = self._valid_key(headers)
+            if not key:
+                self._check_keyless(scope, headers)
+            scope["state"]["api_key"] = key
+            unread = []
+            if not _is_public(scope):  # /health must answer even when requests hold all the memory
+                _check_size(int(headers.get("content-length", 0)))
+                unread.append(await _read_body(receive, reservation))
         except APIError as error:
             await error.response()(scope, receive, send)
             return
@@ -87,12 +97,31 @@ class Guards:
 
         await self.app(scope, replay, send)
 
-    def _check_key(self, headers: Headers) -> None:
-        if not self.keys:
-            return
-        scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        if scheme.lower() != b"bearer" or not any(hmac.compare_digest(given, key) for key in self.keys):
+    def _check_keyless(self, scope: Scope, headers: Headers) -> None:
+        """Raises unless a request without a valid key may go on."""
+        is_public = _is_public(scope)
+        if self.keys and is_public and scope["path"] != "/metrics":
+            return  # these tell nothing, and a browser or a health check behind a proxy cannot send the key for them
+        host = headers.get("host")
+        check_origin(headers.get("origin"), host, scope["server"][1], self.allowed_origins)
+        if self.keys and not is_public:  # whatever the host, since this status makes the page ask for the key
             raise APIError(401, "The API key is missing or wrong.", "invalid_api_key")
+        check_host(host, self.allowed_origins)
+
+    def _valid_key(self, headers: Headers) -> bytes:
+        """OpenAI's clients send a bearer token, and Anthropic's send x-api-key or both. Either may be the right one."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = [token] if scheme.lower() == "bearer" else []
+        offered.append(headers.get("x-api-key", ""))
+        for given in offered:
+            for key in self.keys:
+                if hmac.compare_digest(given.encode("latin-1"), key):
+                    return key
+        return b""
+
+
+def _is_public(scope: Scope) -> bool:
+    return scope["path"] in _PUBLIC_PATHS and scope["method"] in ("GET", "HEAD")
 
 
 async def _read_body(receive: Receive, reservation: Reservation) -> Message:

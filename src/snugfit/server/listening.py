@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
@@ -12,6 +13,7 @@ from snugfit.server.service import Service
 from snugfit.utils.errors import InputError
 
 _LAST_STEP_SECONDS = 20  # for the engine's step that is running when the answers are aborted
+_LOOKUP_THREADS = 256  # a name lookup cannot be interrupted, so a slow one keeps its thread past the deadline
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -31,7 +33,10 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    """On SIGTERM or Ctrl-C it takes no more connections, and finishes the answers that it has begun."""
+    """On SIGTERM or Ctrl-C it takes no more connections, and finishes the answers that it has begun.
+
+    It also ends once the engine has stopped for good, so that a supervisor can start it again.
+    """
 
     def __init__(self, service: Service, drain_seconds: int, when_ready: Callable[[], None]) -> None:
         config = uvicorn.Config(
@@ -50,9 +55,17 @@ class Server(uvicorn.Server):
         self.when_ready = when_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_LOOKUP_THREADS))
         self.engine_loop.start()
         await super().startup(sockets)
         self.when_ready()
+
+    async def on_tick(self, counter: int) -> bool:
+        """Returns whether to shut down."""
+        if self.engine_loop.fatal_error:
+            self.config.timeout_graceful_shutdown = _LAST_STEP_SECONDS  # there are only errors left to send
+            return True
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         error = APIError(503, "The server is shutting down.")

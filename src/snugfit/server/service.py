@@ -52,6 +52,7 @@ class ServiceConfig:
     api_keys: list[str] = field(default_factory=list)
     allowed_media_domains: list[str] = field(default_factory=list)
     allowed_origins: list[str] = field(default_factory=list)
+    on_loopback: bool = True  # if so, only `allowed_origins` and holders of a key may name another host or origin
     max_images: int = 16
     max_queue: int = 1024
     seed: int | None = None

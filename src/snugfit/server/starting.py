@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from snugfit.architectures.described import refuse_before_download
 from snugfit.checkpoint.reader import Checkpoint
@@ -16,6 +17,7 @@ from snugfit.engine.loading import load_engine
 from snugfit.formats.layouts import Catalog
 from snugfit.server.listening import Server, bind
 from snugfit.server.llava import Heartbeat
+from snugfit.server.origins import is_local
 from snugfit.server.service import Service, ServiceConfig
 from snugfit.utils.errors import InputError
 
@@ -41,12 +43,15 @@ def serve(
     server_config: ServerConfig,
     announce: Callable[[str, Service], None],
 ) -> bool:
-    """Serves until a signal stops it, and returns whether the engine was still alive."""
+    """Serves until a signal comes or the engine dies, and returns whether the engine was still alive."""
     template = _read_template(server_config.chat_template) if server_config.chat_template else None
     with ExitStack() as exit_stack:
         listener = exit_stack.enter_context(bind(server_config.host, server_config.port))
         address, port = listener.getsockname()[:2]
-        if not (ipaddress.ip_address(address).is_loopback or service_config.api_keys):
+        on_loopback = ipaddress.ip_address(address).is_loopback
+        origins = service_config.allowed_origins + _own_origins(server_config, port)
+        service_config = replace(service_config, on_loopback=on_loopback, allowed_origins=origins)
+        if not (on_loopback or service_config.api_keys):
             log.warning("Anyone who can reach %s can use this server. --api-key limits that.", address)
 
         loaded = load_engine(model, config)
@@ -98,6 +103,17 @@ def _loads_in_4bit(model: str, quantization: str | None) -> bool:
         raise InputError(f"--quantization {quantization}: the checkpoint is {catalog.format}. Leave the flag out.")
     log.warning("--quantization is not needed: the checkpoint says what it is.")
     return False
+
+
+def _own_origins(server_config: ServerConfig, port: int) -> list[str]:
+    """The names that --host and --worker give to this server are not foreign."""
+    origins = []
+    if server_config.host and not is_local(server_config.host):
+        origins.append(_local_url(server_config.host, port))
+    worker = urlsplit(server_config.worker or "")
+    if worker.hostname and not is_local(worker.hostname):
+        origins.append(f"{worker.scheme}://{worker.netloc}")
+    return origins
 
 
 def _local_url(address: str, port: int) -> str:
