@@ -136,7 +136,7 @@ def _resolve_api_keys(options: dict[str, Any]) -> None:
 
 def _resolve_origins(options: dict[str, Any]) -> None:
     """Each value of --allowed-origins is one origin, or a JSON list of them as vLLM takes it."""
-    origins = []
+    origins: list[object] = []
     for value in options.get("allowed_origins", ()):
         try:
             origins += json.loads(value) if value.lstrip().startswith("[") else [value]
