@@ -106,7 +106,7 @@ def test_a_valid_key_in_either_header_passes_from_anywhere(keyed, headers, statu
 
 
 def test_with_a_key_the_page_and_health_are_served_under_any_name(keyed):
-    paths = ("/", "/chat.js", "/health", "/plan", "/metrics")
+    paths = ("/", "/chat.css", "/health", "/plan", "/metrics")
     assert [get(keyed.url, path, FOREIGN).status_code for path in paths] == [200, 200, 200, 401, 403]
 
 

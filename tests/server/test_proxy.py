@@ -71,7 +71,7 @@ def _configuration(folder, port, upstream):
 def test_the_page_and_the_api_work_through_nginx_and_streams_are_not_held_back(nginx, compressed, tmp_path):
     options = {"api_keys": ["secret"], "allowed_origins": [SITE]}
     with in_thread(compressed, options) as api, proxy(nginx, tmp_path, api.url) as send:
-        paths = ("/", "/chat.js", "/health", "/v1/models", "/metrics")
+        paths = ("/", "/chat.css", "/health", "/v1/models", "/metrics")
         assert [send("GET", path).status_code for path in paths] == [200, 200, 200, 401, 404]
         large = {"prompt": "a", "max_tokens": 1, "padding": "a" * 2**21}
         assert send("POST", "/v1/completions", KEY | {"origin": SITE}, json=large).ok
