@@ -77,17 +77,18 @@ def test_a_step_that_is_interrupted_can_be_run_again(model, monkeypatch):
     assert token_errors(torch.cat(logits)[None], model.logits[:, :20]).max() < 1e-4
 
 
-def test_state_turns_prefix_caching_and_speculation_off_and_the_plan_says_so(model):
+def test_a_prefix_is_reused_and_state_turns_only_speculation_off(model):
     has_state = model.kind not in ("sinks", "chunked", "shared KV")
-    prompt = IDS[0, :20].tolist() * 2
+    prompt = IDS[0, :25].tolist() * 2
     sequences = [Sequence(prompt, 10), Sequence(prompt, 10)]
     with snugfit.load(model.folder, dtype="float32", device="cpu", max_model_len=64, speculate=3) as loaded:
         for sequence in sequences:
             loaded._engine.complete([sequence])
             assert_greedy(model.reference, sequence)
         notes = " ".join(loaded.plan.slow_paths)
-    assert sequences[1].num_cached_tokens == (0 if has_state else 32)
-    assert ("Prefix caching is off" in notes) == ("Speculative decoding is off" in notes) == has_state
+    assert sequences[1].num_cached_tokens == 32
+    assert "Prefix caching" not in notes
+    assert ("Speculative decoding is off" in notes) == has_state
 
 
 def test_blocks_on_a_disk_and_two_gpus_give_stock_logits(model, tmp_path, monkeypatch):

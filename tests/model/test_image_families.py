@@ -49,6 +49,21 @@ def test_two_images_give_transformers_logits_wherever_prefill_is_cut(family):
     assert worst_error(model.logits(**expected.inputs)[0], expected.logits) < 1e-4
 
 
+@pytest.mark.parametrize("words", ["", " and then" * 4])
+def test_a_snapshot_is_taken_before_or_after_an_image_whose_tokens_see_each_other(tmp_path, words):
+    reference, processor = vision_families.gemma3(tmp_path)
+    messages = chat(noise(48, 48, seed=1), "")
+    messages[0]["content"][2]["text"] = " and then" * 60
+    messages[0]["content"][4]["text"] = words
+    expected = stock_answer(reference, processor, messages)
+    model = snugfit.load(tmp_path, dtype="float32")
+    assert model._engine.scheduler.snapshots
+    sequences = [model._chat_sequence(messages, GREEDY) for _ in range(2)]
+    model._engine.complete(sequences)
+    assert sequences[1].num_cached_tokens > sequences[1].num_prompt_tokens - 4 * PAGE_SIZE
+    assert sequences[0].answer == sequences[1].answer == expected.tokens
+
+
 def test_requests_that_share_a_prefix_and_are_preempted_answer_as_transformers_does(family):
     model = snugfit.load(family.folder, dtype="float32", max_model_len=256)
     engine = model._engine

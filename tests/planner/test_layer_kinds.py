@@ -11,6 +11,7 @@ import snugfit
 from snugfit.architectures import experts
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
+from snugfit.model.snapshots import SnapshotCopy
 from snugfit.planner.counting import built_inventory, inventory_of
 from snugfit.planner.scratch import step_scratch
 from tests.helpers.device_maps import place_on
@@ -44,7 +45,7 @@ def test_qwen3_5_35b_has_pages_in_ten_blocks_and_state_in_thirty():
     pages = 10 * CONTEXT * 2 * 2 * 256 * BF16
     recurrent_state = 32 * 128 * 128
     convolution_state = (2 * 16 + 32) * 128 * 4
-    assert total(plan, "cache") == pages + 16 * 30 * (recurrent_state + convolution_state) * FLOAT32
+    assert total(plan, "cache") == pages + (16 + plan.snapshots) * 30 * (recurrent_state + convolution_state) * FLOAT32
     assert plan.paths["packed"] == list(range(3, 40, 4))
     assert len(plan.paths["general"]) == 30
 
@@ -55,7 +56,7 @@ def test_gpt_oss_120b_fits_one_gpu_with_only_its_experts_in_mxfp4():
     assert plan.fits
     assert plan.parameters == 116_829_156_672
     assert total(plan, "weights") == pytest.approx(65_248_893_184, rel=1e-5)  # the size of the published files
-    assert total(plan, "cache") == 18 * (CONTEXT + ring(128)) * 2 * 8 * 64 * BF16
+    assert total(plan, "cache") == 18 * (CONTEXT + ring(128) + plan.snapshots * 128) * 2 * 8 * 64 * BF16
 
 
 @pytest.mark.slow
@@ -64,7 +65,7 @@ def test_gemma_4_31b_has_other_heads_in_its_full_attention():
     assert plan.fits
     assert plan.parameters == 31_273_088_876
     full = 10 * CONTEXT * 2 * 4 * 512 * BF16
-    sliding = 50 * ring(1024, plan.image_tokens) * 2 * 16 * 256 * BF16
+    sliding = 50 * (ring(1024, plan.image_tokens) + plan.snapshots * 1024) * 2 * 16 * 256 * BF16
     assert total(plan, "cache") == full + sliding
 
 
@@ -86,7 +87,7 @@ def held_bytes(value, seen):
 def cache_bytes(model):
     placed = model._engine.runner.model
     pages = [attention.cache for block in placed.blocks for attention in block.attentions]
-    return held_bytes([pages, placed.context.caches], {})
+    return held_bytes([pages, placed.context.caches, placed.snapshots.states], {})
 
 
 def peak_of_tensors(run):
@@ -104,12 +105,16 @@ def test_a_full_context_takes_no_more_cache_and_scratch_than_planned(tmp_path, k
     with snugfit.load(make_kind(tmp_path, kind), max_model_len=1024, max_num_seqs=1, load_in_8bit=True) as model:
         runner = model._engine.runner
         prompt = ("The quick brown fox jumps over 13 lazy dogs. " * 30)[:1022]  # a token for each byte
+        model._engine.scheduler.snapshots = None  # they are taken below, each at its largest
         cache_before = cache_bytes(model)
         peak = peak_of_tensors(lambda: model.generate(prompt, max_tokens=1))
+        activations = peak - (cache_bytes(model) - cache_before)
+        for slot in range(model.plan.snapshots):
+            (sequence_id,) = runner.context.caches or [0]
+            runner.copy_snapshots([SnapshotCopy(slot, sequence_id, 1024, [0])], [], running=[sequence_id])
         cache = cache_bytes(model)
         assert cache <= total(model.plan, "cache") <= 1.01 * cache
         scratch = step_scratch(runner.device_map.costs, on_gpu=False)
-        activations = peak - (cache - cache_before)
         assert activations <= scratch <= 3 * activations  # the profiler does not see a fused block's buffers
 
 
@@ -140,8 +145,10 @@ def test_fewer_sequences_run_before_the_context_shrinks_or_weights_are_offloaded
     monkeypatch.setattr("snugfit.engine.memory_budget.resident_memory", lambda: 0)
     folder = make_kind(tmp_path / "model", "Mamba-2", mamba_d_state=256)
     ample = snugfit.plan(folder, cpu_memory=8)
-    state = total(ample, "cache") - total(snugfit.plan(folder, cpu_memory=8, max_num_seqs=1), "cache")
-    options = {"cpu_memory": f"{total(ample, 'total') - 13 * state // 15}B", "disk": True, "disk_cache_dir": tmp_path}
+    single = snugfit.plan(folder, cpu_memory=8, max_num_seqs=1)
+    state = (total(ample, "cache") - total(single, "cache")) // (15 + ample.snapshots - single.snapshots)
+    budget = total(ample, "total") - (13 + ample.snapshots) * state
+    options = {"cpu_memory": f"{budget}B", "disk": True, "disk_cache_dir": tmp_path}
     for max_model_len in (None, 1024):
         plan = snugfit.plan(folder, max_model_len=max_model_len, **options)
         assert (plan.max_num_seqs, plan.max_model_len, plan.offloaded) == (3, 1024, False)
@@ -150,6 +157,29 @@ def test_fewer_sequences_run_before_the_context_shrinks_or_weights_are_offloaded
         model.generate(["a", "b", "c", "d", "e"], max_tokens=2)
         assert model._engine.scheduler.max_num_seqs == model.plan.max_num_seqs == 3
         assert "at most 3 sequences" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_tight_budget_takes_snapshots_before_context_and_says_so(tmp_path):
+    folder = make_kind(tmp_path, "shared KV", sliding_window=256, max_position_embeddings=16384)
+    snapshot = 256 * 2 * 2 * 32 * BF16
+    ample = snugfit.plan(folder, cpu_memory=8)
+    assert not any("Prefix caching" in sentence for sentence in ample.slow_paths)
+
+    def plan_with_room_for(count):
+        plan = snugfit.plan(folder, cpu_memory=f"{total(ample, 'total') - (ample.snapshots - count) * snapshot}B")
+        assert plan.fits
+        return plan.snapshots, plan.max_model_len, plan.slow_paths[-1]
+
+    count, max_model_len, sentence = plan_with_room_for(3)
+    assert (count, max_model_len) == (3, 16384)
+    assert f"memory for 3 of {ample.snapshots} snapshots" in sentence
+    count, max_model_len, sentence = plan_with_room_for(0)
+    assert (count, max_model_len) == (0, 16384)
+    assert "Prefix caching is off: no memory is left for a snapshot" in sentence
+    count, max_model_len, _ = plan_with_room_for(-8)  # the context must shrink anyway
+    assert count == 2
+    assert 14336 <= max_model_len < 16384
 
 
 def test_an_fp8_cache_is_refused_on_the_general_path(tmp_path):

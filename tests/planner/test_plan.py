@@ -104,22 +104,24 @@ def test_the_config_alone_gives_the_plan_that_the_headers_give(tmp_path, family)
 
 
 @pytest.mark.parametrize(
-    ("name", "bytes_a_token"),
+    ("name", "bytes_a_token", "snapshot_bytes"),
     [
-        ("Llama-3.1-70B", 80 * 2 * 8 * 128 * 2),
-        ("DeepSeek-V2.5", 60 * (512 + 64) * 2),
-        ("gemma-2-27b", 23 * 2 * 16 * 128 * 2 * (1 + 4640 / 8192)),  # half its blocks keep a window and a step
+        ("Llama-3.1-70B", 80 * 2 * 8 * 128 * 2, 0),
+        ("DeepSeek-V2.5", 60 * (512 + 64) * 2, 0),
+        # Half its blocks keep a window and a step.
+        ("gemma-2-27b", 23 * 2 * 16 * 128 * 2 * (1 + 4640 / 8192), 23 * 2 * 16 * 128 * 2 * 4096),
     ],
 )
 @pytest.mark.slow
-def test_the_kv_cache_counts_grouped_heads_mla_and_sliding_windows(shared, name, bytes_a_token):
-    def cache(**options):
-        return total(snugfit.plan(shared / "configs" / name, gpu_memory=999, max_model_len=8192, **options), "cache")
+def test_the_kv_cache_counts_grouped_heads_mla_and_sliding_windows(shared, name, bytes_a_token, snapshot_bytes):
+    def cache(scale=1, **options):
+        plan = snugfit.plan(shared / "configs" / name, gpu_memory=999, max_model_len=8192, **options)
+        return total(plan, "cache") / scale - plan.snapshots * snapshot_bytes
 
     expected = 8192 * bytes_a_token
     assert cache() == expected
     assert cache(max_num_seqs=3) == 3 * expected
-    assert cache(kv_cache_dtype="fp8") == expected / 2
+    assert cache(scale=0.5, kv_cache_dtype="fp8") == expected
 
 
 @pytest.mark.slow

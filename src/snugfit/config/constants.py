@@ -9,6 +9,7 @@ MIB = 2**20
 FLOAT32_BYTES = 4
 PAGE_SIZE = 32  # tokens in a page of the KV cache
 MAX_BATCHED_TOKENS = 512  # the token budget of a step
+SNAPSHOTS_PER_CHAT = 2  # one near the end of its prompt, and one near that of its answer
 MAX_CAPTURED_BATCH = 32  # for CUDA graphs. A larger batch hides the cost of its kernel launches anyway.
 ACTIVATION_GROUP_SIZE = 32  # activations that share a scale in the native kernels
 PANEL_ROWS = 64  # weight rows that the native kernels interleave

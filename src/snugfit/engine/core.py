@@ -17,6 +17,7 @@ from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sampler import logprobs_of, sample
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import MultimodalItem, Sequence
+from snugfit.engine.snapshot_pool import SnapshotPool
 from snugfit.engine.speculative import Proposer
 from snugfit.model.encoded_images import EncodedImages
 from snugfit.model.forward_context import ScheduledSequence
@@ -56,6 +57,7 @@ class Engine:
             pool=PagePool(cache_size.num_pages),
             sliding_pool=PagePool(num_sliding_pages, max_pages_per_seq=runner.sliding_pages_per_seq),
             enable_prefix_caching=config.cache.enable_prefix_caching and not runner.prefix_caching_obstacle,
+            snapshots=SnapshotPool(cache_size.num_snapshots) if cache_size.num_snapshots else None,
         )
         self.proposer = None
         if config.scheduler.num_draft_tokens and not runner.spec.has_state:
@@ -159,6 +161,8 @@ class Engine:
     def step(self) -> list[Sequence]:
         """Runs one batch, and returns the sequences that were scheduled. One that fails does not stop the others."""
         scheduled_sequences = self.scheduler.schedule()
+        if self.scheduler.snapshots:
+            self._copy_snapshots(self.scheduler.snapshots)
         batch = []
         for sequence, scheduled in scheduled_sequences.items():
             with self._finish_on_error(sequence):
@@ -170,20 +174,29 @@ class Engine:
         if batch:
             if self.proposer:
                 self._add_draft_tokens(batch, self.proposer)
-            with self._recompute_if_interrupted(batch):
+            with self._recompute_if_interrupted():
                 logits = self._forward(batch)
                 self._process_logits(batch, logits)
         return list(scheduled_sequences)
 
+    def _copy_snapshots(self, snapshots: SnapshotPool) -> None:
+        try:
+            saves, restores = snapshots.take_copies()
+            if saves or restores:
+                self.runner.copy_snapshots(saves, restores, [sequence.id for sequence in self.scheduler.running])
+        except BaseException:  # a copy may be half made
+            snapshots.clear()
+            self.scheduler.preempt_all()
+            raise
+
     @contextmanager
-    def _recompute_if_interrupted(self, batch: list[_BatchEntry]) -> Iterator[None]:
+    def _recompute_if_interrupted(self) -> Iterator[None]:
         """Pages can be written twice. A recurrent state cannot: it would take in the step's tokens again."""
         try:
             yield
         except BaseException:
             if self.runner.spec.has_state:
-                for entry in batch:
-                    entry.sequence.num_computed_tokens = 0
+                self.scheduler.preempt_all()
             raise
 
     def _require_sliding_pages(self, runs: list[ScheduledSequence]) -> None:

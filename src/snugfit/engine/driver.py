@@ -16,6 +16,7 @@ from snugfit.distributed.launch import RankInfo, describe_exits
 from snugfit.engine.model_runner import ModelRunner
 from snugfit.model.encoded_images import EncodedImages
 from snugfit.model.forward_context import ScheduledSequence
+from snugfit.model.snapshots import SnapshotCopy
 from snugfit.planner.planner import Placement
 from snugfit.utils.errors import RankError
 from snugfit.utils.slow_path_log import SlowPathLog
@@ -40,6 +41,10 @@ class Driver(ModelRunner):
     def forward(self, batch: list[ScheduledSequence], rows: list[int], running: Collection[int] = ()) -> Tensor:
         message = {"method": "forward", "batch": _serialize(batch), "rows": rows, "running": list(running)}
         return self._call_on_all_ranks(message, partial(super().forward, batch, rows, running), batch)
+
+    def copy_snapshots(self, saves: list[SnapshotCopy], restores: list[SnapshotCopy], running: list[int]) -> None:
+        message = {"method": "copy_snapshots", "saves": saves, "restores": restores, "running": running}
+        self._call_on_all_ranks(message, partial(super().copy_snapshots, saves, restores, running))
 
     def logits(self, rows: list[int]) -> Tensor:
         message = {"method": "logits", "rows": rows}
@@ -84,6 +89,10 @@ def worker_loop(runner: ModelRunner) -> None:
     while message := runner.group.broadcast_object(None):
         if message["method"] == "forward":
             runner.forward(_deserialize(message["batch"], runner.group), message["rows"], message["running"])
+        elif message["method"] == "copy_snapshots":
+            saves = [SnapshotCopy(*fields) for fields in message["saves"]]
+            restores = [SnapshotCopy(*fields) for fields in message["restores"]]
+            runner.copy_snapshots(saves, restores, message["running"])
         elif message["method"] == "logits":
             runner.logits(message["rows"])
         else:

@@ -21,6 +21,7 @@ from snugfit.model.encoded_images import EncodedImages
 from snugfit.model.forward_context import ScheduledSequence
 from snugfit.model.handover import hidden_states_of, with_hidden_states
 from snugfit.model.placed import PlacedModel
+from snugfit.model.snapshots import SnapshotCopy
 from snugfit.model.stage import BlockCall, Stage
 from snugfit.planner.planner import Placement
 from snugfit.planner.slow_paths import cuda_graphs_obstacle
@@ -74,10 +75,17 @@ class ModelRunner:
     def forward(self, batch: list[ScheduledSequence], rows: list[int], running: Collection[int] = ()) -> Tensor:
         """Runs a step, and returns float32 logits at `rows`. Only the `running` sequences keep their state."""
         restarted = {scheduled.id for scheduled in batch if scheduled.start == 0}
-        caches = self.context.caches
-        for sequence_id in caches.keys() - (set(running) - restarted):
-            del caches[sequence_id]
+        self._keep_state_of(set(running) - restarted)
         return self._run_step(batch, rows, unfused=False)
+
+    @torch.inference_mode()
+    def copy_snapshots(self, saves: list[SnapshotCopy], restores: list[SnapshotCopy], running: list[int]) -> None:
+        """Runs between two steps. A sequence that has just ended still has its state and pages, and can be saved."""
+        for copy in saves:
+            self.model.snapshots.save(copy)
+        self._keep_state_of(set(running))
+        for copy in restores:
+            self.model.snapshots.restore(copy)
 
     @torch.inference_mode()
     def logits(self, rows: list[int]) -> Tensor:
@@ -99,6 +107,11 @@ class ModelRunner:
     def encode_images(self, inputs: dict[str, Any]) -> EncodedImages:
         assert self.model.image_encoder
         return self.model.image_encoder.encode(inputs)
+
+    def _keep_state_of(self, sequence_ids: set[int]) -> None:
+        caches = self.context.caches
+        for sequence_id in caches.keys() - sequence_ids:
+            del caches[sequence_id]
 
     def _make_cuda_graphs(self) -> CudaGraphs | None:
         loader = self.model.blocks[0].loader

@@ -48,12 +48,22 @@ class PagePool:
             self._append(page_table, page)
 
     def cache_page(self, page: int, page_hash: bytes) -> None:
-        if page_hash not in self._page_by_hash and page not in self._hash_by_page:
-            self._page_by_hash[page_hash] = page
-            self._hash_by_page[page] = page_hash
+        """It takes the place of an unused page of the same tokens, which would be evicted before the pages after it."""
+        if page in self._hash_by_page:
+            return
+        older = self._page_by_hash.get(page_hash)
+        if older is not None:
+            if older not in self.evictable_pages:
+                return
+            del self.evictable_pages[older]
+            del self._hash_by_page[older]
+            heapq.heappush(self.free_pages, older)
+        self._page_by_hash[page_hash] = page
+        self._hash_by_page[page] = page_hash
 
-    def free(self, page_table: list[int]) -> None:
-        while page_table:
+    def free(self, page_table: list[int], keep: int = 0) -> None:
+        """Frees all but the first `keep` pages."""
+        while len(page_table) > keep:
             page = page_table.pop()  # from the end, so that the start of a prompt is evicted last
             self._ref_counts[page] -= 1
             if self._ref_counts[page]:

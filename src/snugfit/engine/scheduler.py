@@ -7,6 +7,7 @@ from snugfit.config.constants import PAGE_SIZE
 from snugfit.config.engine_config import SchedulerConfig
 from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sequence import Sequence
+from snugfit.engine.snapshot_pool import SnapshotPool, will_snapshot_prefix
 from snugfit.model.forward_context import ScheduledSequence
 
 _ENCODER_BUDGET = 1  # images in a step, since every sequence waits while the vision encoder runs
@@ -21,13 +22,19 @@ class Scheduler:
     """
 
     def __init__(
-        self, config: SchedulerConfig, pool: PagePool, sliding_pool: PagePool, enable_prefix_caching: bool
+        self,
+        config: SchedulerConfig,
+        pool: PagePool,
+        sliding_pool: PagePool,
+        enable_prefix_caching: bool,
+        snapshots: SnapshotPool | None = None,
     ) -> None:
         self.max_num_seqs = config.max_num_seqs
         self.max_batched_tokens = config.max_batched_tokens
         self.enable_prefix_caching = enable_prefix_caching
         self.pool = pool  # for full-attention layers
         self.sliding_pool = sliding_pool  # for sliding-window layers
+        self.snapshots = snapshots  # where cached pages alone do not let a sequence go on from a prefix
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
@@ -53,7 +60,8 @@ class Scheduler:
         encoder_budget = _ENCODER_BUDGET
         for sequence in self.running:
             start = sequence.num_computed_tokens
-            end = min(len(sequence.tokens), start + token_budget)
+            pauses = [position for position in sequence.snapshot_positions if position > start]
+            end = min(len(sequence.tokens), start + token_budget, *pauses)
             image_starts = sequence.unencoded_image_starts()
             if len(image_starts) > encoder_budget:
                 end = min(end, image_starts[encoder_budget])
@@ -76,6 +84,12 @@ class Scheduler:
             for index in range(sequence.num_computed_tokens // PAGE_SIZE, end // PAGE_SIZE):
                 self.pool.cache_page(sequence.pages[index], sequence.page_hash(index))
         sequence.num_computed_tokens = end
+        if self.snapshots:
+            self.snapshots.save_if_due(sequence)
+
+    def preempt_all(self) -> None:
+        while self.running:
+            self._preempt(self.running[-1])
 
     def _allocate_running(self) -> None:
         for sequence in list(self.running):
@@ -96,20 +110,28 @@ class Scheduler:
 
         while token_budget > 0 and self.waiting and len(self.running) < self.max_num_seqs:
             sequence = self.waiting[0]
-            if self.enable_prefix_caching:
-                self._reuse_cached_prefix(sequence)
-            if not self.allocate(sequence):
+            num_shared_tokens = self._reuse_cached_prefix(sequence) if self.enable_prefix_caching else 0
+            awaits_snapshot = any(will_snapshot_prefix(running, sequence) for running in self.running)
+            if awaits_snapshot or not self.allocate(sequence):
                 self._free(sequence)
                 return
+            if self.snapshots:
+                self.snapshots.begin(sequence, num_shared_tokens)
             if not sequence.answer:  # what a preempted sequence finds again is no cache hit
                 sequence.num_cached_tokens = sequence.num_computed_tokens
             token_budget -= len(sequence.tokens) - sequence.num_computed_tokens
             self.running.append(self.waiting.popleft())
 
-    def _reuse_cached_prefix(self, sequence: Sequence) -> None:
+    def _reuse_cached_prefix(self, sequence: Sequence) -> int:
+        """Returns how many of its tokens are in cached pages. Those after the last snapshot are computed again."""
         max_pages = sequence.max_cached_tokens // PAGE_SIZE
         self.pool.reuse_prefix(sequence.pages, map(sequence.page_hash, range(max_pages)))
+        num_shared_tokens = len(sequence.pages) * PAGE_SIZE
+        if self.snapshots:
+            position = self.snapshots.last_position(sequence, num_shared_tokens)
+            self.pool.free(sequence.pages, keep=position // PAGE_SIZE)
         sequence.num_computed_tokens = len(sequence.pages) * PAGE_SIZE
+        return num_shared_tokens
 
     def _free(self, sequence: Sequence) -> None:
         self.pool.free(sequence.pages)

@@ -55,6 +55,7 @@ class Sequence:
 
         self.pages: list[int] = []
         self.sliding_pages: list[int] = []
+        self.snapshot_positions: list[int] = []  # at which its prefill pauses for a snapshot, ascending
         self.num_computed_tokens = 0  # whose keys and values are in the KV cache
         self.num_cached_tokens = 0  # that came from the prefix cache
         self.num_observed_tokens = 0  # prompt tokens whose logits `on_prompt_logits` has had, or does not want

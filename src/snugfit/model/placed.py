@@ -28,6 +28,7 @@ from snugfit.model.offload import DiskStore, MemoryStore
 from snugfit.model.parallel import Collectives
 from snugfit.model.prefetch import Prefetcher
 from snugfit.model.resident import ResidentLoader
+from snugfit.model.snapshots import SnapshotStore
 from snugfit.model.vision import ImageEncoder
 from snugfit.planner.budgets import CPU, DISK
 from snugfit.planner.device_map import DeviceMap
@@ -77,6 +78,7 @@ class PlacedModel:
             self._load_tables_and_head()
         self._kv_caches: dict[tuple[int, str], KVCache] = {}  # by block and attention module
         self.blocks = [self._load_block(index) for index in self.costs.blocks]
+        self.snapshots = SnapshotStore(self.costs, self._sliding_caches(), self.context)
         self.image_encoder = None
         if VISION_ENCODER in device_map.devices:
             self.image_encoder = ImageEncoder(self._loader_of(VISION_ENCODER))
@@ -86,6 +88,11 @@ class PlacedModel:
         if self.disk:
             self._read_ahead(self.disk)
         return_freed_memory()
+
+    def _sliding_caches(self) -> list[KVCache]:
+        """Each once, though blocks with shared KV have the same."""
+        attentions = [attention for block in self.blocks for attention in block.attentions if attention.is_sliding]
+        return list({id(attention.cache): attention.cache for attention in attentions}.values())
 
     def _loader_of(self, part: int | str) -> ResidentLoader:
         return self._loader_on(self.device_map.devices[part])

@@ -8,7 +8,7 @@ from snugfit.checkpoint.header import DTYPE_BITS
 from snugfit.config.constants import FLOAT32_BYTES, PAGE_SIZE, pages_for
 from snugfit.config.engine_config import EngineConfig, ParallelConfig
 from snugfit.planner.inventory import EMBEDDING, HEAD, VISION_ENCODER, Inventory, ParameterInfo, Part
-from snugfit.planner.obstacles import fused_block_obstacle, fused_experts_obstacle, prefix_caching_obstacle
+from snugfit.planner.obstacles import fused_block_obstacle, fused_experts_obstacle, long_rope_obstacle
 from snugfit.planner.sharding import ShardPlan, plan_shards
 from snugfit.planner.sizes import ComputeMode, PartSize, head_size, part_size, tables_size, with_outer
 
@@ -24,6 +24,7 @@ class KVCacheSize:
     max_model_len: int
     num_seqs: int
     max_running: int | None = None  # where there is state for fewer sequences than the scheduler would run
+    num_snapshots: int = 0  # of sliding-window pages and state, for prefix caching
 
     @property
     def num_pages(self) -> int:
@@ -113,13 +114,27 @@ class Costs:
         return bool(attention.reach and self.sliding_pages)
 
     def num_pages(self, attention: AttentionSpec) -> int:
-        return (
-            self.sliding_pages * self.cache_size.num_seqs if self.is_sliding(attention) else self.cache_size.num_pages
-        )
+        size = self.cache_size
+        if not self.is_sliding(attention):
+            return size.num_pages
+        return self.sliding_pages * size.num_seqs + self.snapshot_pages * size.num_snapshots
+
+    @property
+    def snapshot_pages(self) -> int:
+        """The pages of one snapshot in a sliding-window layer."""
+        return pages_for(self.inventory.spec.sliding_window) if self.sliding_pages else 0
+
+    @property
+    def needs_snapshots(self) -> bool:
+        """Whether a sequence overwrites some of what a later one would need to reuse its prefix."""
+        return self.inventory.spec.has_state or bool(self.sliding_pages)
 
     @property
     def prefix_caching_obstacle(self) -> str | None:
-        return prefix_caching_obstacle(self.inventory.spec, self.cache_size.max_model_len, bool(self.sliding_pages))
+        obstacle = long_rope_obstacle(self.inventory.spec, self.cache_size.max_model_len)
+        if not obstacle and self.needs_snapshots and not self.cache_size.num_snapshots:
+            return "no memory is left for a snapshot of the model's sliding windows or state"
+        return obstacle
 
     @property
     def tokenizer_memory(self) -> int:
@@ -176,7 +191,10 @@ class Costs:
             return 0
         block = self.inventory.spec.blocks[part]
         pages = sum(self.page_bytes(block, found, on_gpu) for found in block.attentions if found.kv_source is None)
-        return pages + self._outside_pages(block, on_gpu)
+        size = self.cache_size
+        running = self._outside_pages(block, on_gpu, self.max_num_seqs, size.num_pages * PAGE_SIZE)
+        snapshot = self._outside_pages(block, on_gpu, num_seqs=1, num_tokens=size.max_model_len)
+        return pages + running + size.num_snapshots * snapshot
 
     def shared_kv_bytes(self, on_gpu: bool) -> int:
         """The most that one device needs for pages of shared KV whose source lies elsewhere."""
@@ -192,15 +210,13 @@ class Costs:
         num_tokens = self.num_pages(attention) * PAGE_SIZE
         return num_tokens * self.kv_elements_per_token(block, attention) * self.kv_itemsize(on_gpu)
 
-    def _outside_pages(self, block: BlockSpec, on_gpu: bool) -> int:
-        """What transformers' cache holds for a block: each running sequence's state, and on the general path its KV."""
+    def _outside_pages(self, block: BlockSpec, on_gpu: bool, num_seqs: int, num_tokens: int) -> int:
+        """What transformers' cache holds for a block: each sequence's state, and on the general path its KV."""
         cache = block.cache
-        max_num_seqs = self.max_num_seqs
-        num_tokens = self.cache_size.num_pages * PAGE_SIZE
-        window_tokens = min(num_tokens, max_num_seqs * (cache.window + self.config.scheduler.max_batched_tokens))
+        window_tokens = min(num_tokens, num_seqs * (cache.window + self.config.scheduler.max_batched_tokens))
         elements = num_tokens * cache.elements_per_token + window_tokens * cache.window_elements_per_token
-        elements += max_num_seqs * self.inventory.spec.cross_attention_elements(block)
-        return max_num_seqs * cache.state_bytes + elements * self.mode(on_gpu).itemsize
+        elements += num_seqs * self.inventory.spec.cross_attention_elements(block)
+        return num_seqs * cache.state_bytes + elements * self.mode(on_gpu).itemsize
 
     def kv_elements_per_token(self, block: BlockSpec, attention: AttentionSpec) -> int:
         if attention.mla:

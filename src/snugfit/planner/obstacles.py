@@ -54,11 +54,8 @@ def native_attention_obstacle(attention: AttentionSpec, config: CacheConfig) -> 
     return None
 
 
-def prefix_caching_obstacle(spec: ModelSpec, max_model_len: int, has_sliding_pages: bool) -> str | None:
-    if spec.has_state:
-        return STATE_OBSTACLE
-    if has_sliding_pages:
-        return "sliding-window pages do not keep the start of a sequence"
+def long_rope_obstacle(spec: ModelSpec, max_model_len: int) -> str | None:
+    """Why no prefix can be reused, however much memory there is."""
     if spec.long_rope_threshold and spec.long_rope_threshold < max_model_len:
         return f"long RoPE changes every key once a sequence passes {spec.long_rope_threshold:,} tokens"
     return None

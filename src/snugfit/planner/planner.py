@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
+from snugfit.config.constants import SNAPSHOTS_PER_CHAT
 from snugfit.config.engine_config import EngineConfig
 from snugfit.planner.assignment import assign_devices
 from snugfit.planner.budgets import CPU, DISK, Budget
@@ -13,11 +14,13 @@ from snugfit.planner.costs import Costs, KVCacheSize
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.inventory import HEAD, Inventory
 from snugfit.planner.sharding import ShardPlan, plan_shards
+from snugfit.planner.snapshots import wanted_snapshots, with_snapshots
 from snugfit.utils.errors import InputError
 
 _REBALANCING_ROUNDS = 4
 _MIN_SHARD_FRACTION = 1e-3
 _MAX_RESHARDING_GAIN = 0.02  # of all budgets
+_MAX_PAGES_FOR_SNAPSHOTS = 1 / 8  # of a cache that had to shrink anyway
 
 
 @dataclass(frozen=True)
@@ -89,13 +92,26 @@ class Planner:
     def best(self) -> Placement:
         """The placement to run with. If none fits, the result shows how much is missing.
 
-        The cache shrinks before any weight is offloaded.
+        Snapshots take only what memory is left. A placement that had to shrink or offload leaves none, so it makes
+        room for those of one chat if that costs little.
         """
         sizes = CacheSizes(self.inventory.spec, self.config)
-        placement = self.largest(sizes.without_offload(), may_offload=False)
+        placement = self._search(sizes, num_snapshots=0)
+        if not placement.fits or not wanted_snapshots(placement.ranks):
+            return placement
+        if placement.offloaded or placement.cache_size != sizes.without_offload()[-1]:
+            with_one_chat = self._search(sizes, SNAPSHOTS_PER_CHAT)
+            if _is_nearly_as_good(with_one_chat, placement):
+                placement = with_one_chat
+        return _fill_with_snapshots(placement)
+
+    def _search(self, sizes: CacheSizes, num_snapshots: int) -> Placement:
+        """The cache shrinks before any weight is offloaded."""
+        long_sizes = [replace(size, num_snapshots=num_snapshots) for size in sizes.without_offload()]
+        placement = self.largest(long_sizes, may_offload=False)
         if placement:
             return placement
-        short_sizes = sizes.with_offload()
+        short_sizes = [replace(size, num_snapshots=num_snapshots) for size in sizes.with_offload()]
         return self.largest(short_sizes, may_offload=True) or self.at(short_sizes[-1], may_offload=True)
 
     def largest(self, cache_sizes: Sequence[KVCacheSize], may_offload: bool) -> Placement | None:
@@ -214,6 +230,26 @@ class Planner:
             counts[chosen] += 1
         borders = accumulate(counts, initial=0)
         return [range(start, stop) for start, stop in pairwise(borders)]
+
+
+def _is_nearly_as_good(placement: Placement, other: Placement) -> bool:
+    return (
+        placement.fits
+        and placement.offloaded == other.offloaded
+        and placement.cache_size.num_pages >= (1 - _MAX_PAGES_FOR_SNAPSHOTS) * other.cache_size.num_pages
+        and 2 * placement.max_num_seqs >= other.max_num_seqs
+    )
+
+
+def _fill_with_snapshots(placement: Placement) -> Placement:
+    """Gives it as many of the wanted snapshots as fit. No part moves for them."""
+
+    def with_count(count: int) -> Placement:
+        return replace(placement, ranks=[with_snapshots(rank, count) for rank in placement.ranks])
+
+    counts = range(wanted_snapshots(placement.ranks) + 1)
+    first_too_many = bisect_left(counts, True, lo=1, key=lambda count: not with_count(count).fits)
+    return with_count(first_too_many - 1)
 
 
 def _with_draft(target: Inventory, draft: Inventory) -> Inventory:

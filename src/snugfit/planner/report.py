@@ -33,6 +33,7 @@ class Plan:
     vllm_command: str | None = None
     slow_paths: list[str] = field(default_factory=list)  # each with its reason
     paths: dict[str, list[int]] = field(default_factory=dict)  # the blocks that take each: general, packed or fused
+    snapshots: int = 0  # of sliding windows and state, that prefix caching may keep
 
     @classmethod
     def _of(cls, planner: Planner, placement: Placement) -> "Plan":
@@ -52,6 +53,7 @@ class Plan:
             suggestions=[] if placement.fits else list(ways_to_fit(planner, placement)),
             slow_paths=slow_paths_of(placement),
             paths=paths_of(placement),
+            snapshots=cache_size.num_snapshots,
         )
 
     def to_dict(self) -> dict[str, Any]:

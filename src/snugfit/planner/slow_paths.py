@@ -12,6 +12,7 @@ from snugfit.planner.budgets import CPU, DISK
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.planner import Placement
 from snugfit.planner.sharding import has_sharded_heads
+from snugfit.planner.snapshots import wanted_snapshots
 
 DRAFT_PREFIX = "In the draft model: "
 
@@ -117,10 +118,8 @@ def slow_paths_of(placement: Placement) -> list[str]:
         *_slow_layers(placement),
         *_replicated_layers(placement),
         *_without_cuda_graphs(placement),
+        *_limited_prefix_caching(placement),
     ]
-    reason = placement.ranks[0].costs.prefix_caching_obstacle
-    if reason and placement.config.cache.enable_prefix_caching:
-        sentences.append(f"Prefix caching is off: {reason}.")
     if placement.config.scheduler.num_draft_tokens and placement.ranks[0].costs.inventory.spec.has_state:
         sentences.append(f"Speculative decoding is off: {obstacles.STATE_OBSTACLE}.")
     draft = placement.draft
@@ -128,6 +127,19 @@ def slow_paths_of(placement: Placement) -> list[str]:
         for sentence in [*_slow_blocks(draft), *_slow_layers(draft)]:
             sentences.append(DRAFT_PREFIX + sentence)
     return sentences
+
+
+def _limited_prefix_caching(placement: Placement) -> Iterator[str]:
+    if not placement.config.cache.enable_prefix_caching:
+        return
+    reason = placement.ranks[0].costs.prefix_caching_obstacle
+    count = placement.cache_size.num_snapshots
+    wanted = wanted_snapshots(placement.ranks)
+    remedy = " A shorter --max-model-len makes room." if count < wanted else ""
+    if reason:
+        yield f"Prefix caching is off: {reason}.{remedy}"
+    elif count < wanted:
+        yield f"Prefix caching remembers fewer chats: there is memory for {count} of {wanted} snapshots.{remedy}"
 
 
 def _general_paths(placement: Placement) -> Iterator[str]:
