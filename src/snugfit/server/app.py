@@ -2,8 +2,6 @@
 
 import time
 from importlib.metadata import version
-from importlib.resources import files
-from typing import Any
 
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.exceptions import RequestValidationError
@@ -12,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from snugfit.server import chat, completions, llava
+from snugfit.server.chat_page import add_page
 from snugfit.server.errors import handle_error, json_response
 from snugfit.server.guards import Guards
 from snugfit.server.requests import Body
@@ -21,15 +20,6 @@ from snugfit.utils.errors import SnugfitError
 router = APIRouter()
 
 _STARTED = int(time.time())
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/chat.js": ("chat.js", "text/javascript"),
-    "/chat.css": ("chat.css", "text/css"),
-}
-_PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
-    "x-content-type-options": "nosniff",
-}
 
 
 def make_app(service: Service) -> FastAPI:
@@ -38,10 +28,7 @@ def make_app(service: Service) -> FastAPI:
     app.state.service = service
     for routes in (chat.router, completions.router, llava.router, router):
         app.include_router(routes)
-    for path, (name, media_type) in _PAGE.items():
-        content = files(__package__).joinpath("page", name).read_bytes()
-        page: Any = Response(content, headers=_PAGE_HEADERS, media_type=media_type)
-        app.router.add_route(path, page, ["GET"])
+    add_page(app)
     for error in (SnugfitError, RequestValidationError, HTTPException):
         app.add_exception_handler(error, handle_error)
     origins = service.config.allowed_origins

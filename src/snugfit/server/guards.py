@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from snugfit.config.constants import MIB, REQUEST_BYTES
+from snugfit.server.chat_page import PAGE_PATHS
 from snugfit.server.errors import APIError
 from snugfit.server.origins import check_host, check_origin
 from snugfit.utils.units import format_size
@@ -17,7 +18,7 @@ _BODY_SECONDS = 120
 _BYTES_PER_REQUEST = 64 * 2**10
 _BODY_COPIES = 4  # as it came, as text, parsed, and with its images decoded
 _BYTES_PER_VALUE = 160  # a JSON value as a Python object, parsed and then checked
-_PUBLIC_PATHS = ("/", "/chat.js", "/chat.css", "/health", "/metrics", "/openapi.json")
+_PUBLIC_PATHS = (*PAGE_PATHS, "/health", "/metrics", "/openapi.json")
 
 
 class MemoryQuota:

@@ -1,0 +1,39 @@
+"""A model's Markdown as HTML, judged by an HTML parser."""
+
+import pytest
+from bs4 import BeautifulSoup
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from snugfit.server.markdown import render_blocks
+from snugfit.utils.errors import InputError
+
+PIECES = [
+    *"\n\r `*_|->#[]()<\"'\\", "\n\n", "```", "1. ", "- ", "    ", "a|b\n:-|-:\n", "![a](http://example.test/a.png)",
+    "<script>", "<img src=x onerror=alert(1)>", "[a](javascript:alert(1))", "[a](JaVa&#115;cript:x)", "[a](/plan)",
+    "<data:text/html,x>", "[a](data:image/png;base64,AA)", "[a](//example.test)", '[a](https://example.test "\\" x=")',
+    "[a]: https://example.test\n", "[a]", '```" onclick="x\n',
+]  # fmt: skip
+TAGS = "p br hr h1 h2 h3 h4 h5 h6 ul ol li blockquote pre code em strong s a table thead tbody tr th td"
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=20).map("".join))
+def test_no_text_makes_an_image_a_script_a_style_or_an_unsafe_link(text):
+    for block in render_blocks(text):
+        for element in BeautifulSoup(block["html"], "html.parser").find_all():
+            assert element.name in TAGS.split()
+            assert set(element.attrs) <= {"class", "href", "title", "target", "rel", "start"}
+            if element.name == "a":
+                assert element["href"].startswith(("http://", "https://")) and "noreferrer" in element["rel"]
+
+
+def test_each_block_has_the_line_where_it_starts():
+    blocks = render_blocks("\n# a\r\n- b\n\n  c\n\n```\n\n```\nd")
+    assert [(block["line"], block["html"][:3]) for block in blocks] == [(1, "<h1"), (2, "<ul"), (6, "<pr"), (9, "<p>")]
+
+
+def test_small_tables_that_pad_to_a_great_many_cells_are_refused():
+    table = "|a" * 200 + "\n" + "|-" * 200 + "\n" + "b\n" * 200
+    with pytest.raises(InputError, match="too many"):
+        render_blocks(table)
