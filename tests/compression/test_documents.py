@@ -5,9 +5,14 @@ import shutil
 
 import pytest
 from huggingface_hub import ModelCard
+from playwright.sync_api import expect
 
 import snugfit
+from snugfit.architectures.meta_model import MetaModel
+from snugfit.checkpoint.reader import Checkpoint
 from snugfit.compression.documents.origin import Origin, inherited_metadata
+from snugfit.compression.documents.summary import Summary
+from tests.helpers.browser import PHONE, overflowing
 from tests.helpers.tiny import MOE_FAMILIES, QUICK, make_model
 
 SOURCE_CARD = "---\nlicense: apache-2.0\nlanguage:\n- no\nmodel-index: [{name: x}]\n---\n# The original\n"
@@ -90,10 +95,40 @@ def test_the_report_draws_each_figure_fetches_nothing_and_shows_names_as_text(pa
     assert f"block 0, self_attn.q_proj: {error:.1%}" in cells("Error by layer")
     assert {"block 0, self_attn.q_proj: 4.13", "block 1, self_attn.q_proj: 16.00"} < set(cells("Bits by layer"))
     assert sum(int(cell.split()[-1]) for cell in cells("Tokens by expert")) == 2 * 2 * report.calibration_tokens
-    source_bar, result_bar = page.get_by_role("img", name="Size").locator("rect").all()
+    source_bar, result_bar = page.locator(".bar").all()
     ratio = result_bar.bounding_box()["width"] / source_bar.bounding_box()["width"]
     assert ratio == pytest.approx(report.bytes / report.source_bytes, abs=0.01)
     assert "<img" not in ModelCard.load(out / "README.md").text.split("```")[0].replace("`<img", "")
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize(
+    ("options", "kl_limit"),
+    [({"scheme": "W8A16", "algorithm": "rtn"}, 0.03), ({"scheme": "W8A16", "sparsity": "2:4"}, 0.75)],
+)
+def test_a_phone_shows_the_verdict_the_saving_and_the_worst_layer_first(page, llama, out, options, kl_limit):
+    report = snugfit.compress(llama, out, **options, **QUICK)
+    page.set_viewport_size(PHONE)
+    page.goto((out / "snugfit-report.html").as_uri())
+    errors = report.layer_errors
+    first_screen = [
+        "Passed",
+        f"{1 - report.bytes / report.source_bytes:.0%} smaller",
+        f"{report.bytes / 2**20:.1f} MiB, from {report.source_bytes / 2**20:.1f} MiB",
+        max(errors, key=errors.get),
+        f"its output is {max(errors.values()):.1%}",
+        f"{report.kl:.4f}, with a limit of {kl_limit}",
+        "0 is identical",
+    ]
+    for text in first_screen:
+        expect(page.get_by_text(text)).to_be_in_viewport(ratio=1)
+    assert not overflowing(page)
+
+
+def test_a_layer_that_gives_nan_is_the_worst(llama):
+    report = {"layer_errors": {"a": 0.9, "b": None, "c": 0.1}, "sparsity": None, "bytes": 3, "source_bytes": 2}
+    summary = Summary.of(report, MetaModel(Checkpoint(llama)))
+    assert (summary.worst_layer, summary.saving) == ("b", -0.5)
 
 
 def test_no_control_character_of_a_name_reaches_the_card_or_the_report(llama, data, out, tmp_path):

@@ -17,6 +17,7 @@ from snugfit.checkpoint.copying import NEWER_SOURCE_CARD
 from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD
 from snugfit.compression.documents.origin import Origin, inherited_metadata
 from snugfit.compression.documents.plots import heat_maps
+from snugfit.compression.documents.summary import Summary
 from snugfit.conversion.inspection import inspect
 from snugfit.utils.units import format_size
 
@@ -49,6 +50,7 @@ def write_documents(
 
     context = {
         "report": report,
+        "summary": Summary.of(report, verified),
         "origin": origin,
         "version": version("snugfit"),
         "page": REPORT_PAGE,
