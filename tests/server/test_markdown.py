@@ -33,7 +33,21 @@ def test_each_block_has_the_line_where_it_starts():
     assert [(block["line"], block["html"][:3]) for block in blocks] == [(1, "<h1"), (2, "<ul"), (6, "<pr"), (9, "<p>")]
 
 
-def test_small_tables_that_pad_to_a_great_many_cells_are_refused():
-    table = "|a" * 200 + "\n" + "|-" * 200 + "\n" + "b\n" * 200
-    with pytest.raises(InputError, match="too many"):
-        render_blocks(table)
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("|a" * 200 + "\n" + "|-" * 200 + "\n" + "b\n" * 200, "too many paragraphs, items or cells"),
+        ("> " * 200 + "lost", "too deeply"),
+    ],
+    ids=["padded table", "nesting"],
+)
+def test_a_small_text_that_would_grow_huge_or_lose_words_is_refused(text, reason):
+    with pytest.raises(InputError, match=reason):
+        render_blocks(text)
+
+
+@pytest.mark.parametrize("text", ["[" * 60_000, "> " * 60 + "a\n" * 30_000], ids=["brackets", "lazy lines"])
+def test_parsing_ends_at_its_deadline(text, monkeypatch):
+    monkeypatch.setattr("snugfit.server.markdown.MAX_CPU_SECONDS", 0.02)
+    with pytest.raises(InputError, match="too long"):
+        render_blocks(text)

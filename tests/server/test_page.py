@@ -200,6 +200,7 @@ def test_a_reload_and_back_keep_the_chat_the_draft_and_a_partial_answer(page, se
     assert contents(ask(page, server, "new")) == ["new"]
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 def test_a_chat_past_the_storage_quota_says_so_and_keeps_its_text(page, server):
     large = encoded(Image.new("RGB", (1300, 1300)), "BMP")
@@ -355,9 +356,11 @@ def test_the_keyboard_alone_removes_an_image_sends_stops_and_retries(page, serve
         for key in keys:
             page.keyboard.press(key)
 
-    with page.expect_file_chooser() as chooser:
-        press("Tab", "Enter")
-    chooser.value.set_files(RED)
+    page.on("filechooser", lambda chooser: chooser.set_files(RED))
+    expect(message).to_be_focused()
+    press("Tab")
+    expect(button(page, "Image")).to_be_focused()
+    press("Enter")
     expect(page.locator("#attached img")).to_be_visible()
     press("Shift+Tab", "Shift+Tab", "Enter")
     expect(message).to_be_focused()

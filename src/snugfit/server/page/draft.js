@@ -23,7 +23,8 @@ export function acceptImages() {
   };
   byId("text").onpaste = ({ clipboardData }) => {
     // Office programs copy a picture of the text along with it.
-    if (!clipboardData.types.includes("text/plain")) attach([...clipboardData.files]);
+    const isRichText = ["text/plain", "text/html"].every((type) => clipboardData.types.includes(type));
+    if (!isRichText) attach([...clipboardData.files]);
   };
   // By default, the browser would leave the page to show a dropped file.
   document.ondragover = document.ondrop = (event) => {

@@ -78,7 +78,10 @@ function describeEnding({ ending, reason, answer, isForgotten }) {
   const sentences = [];
   if (ending === "stopped") sentences.push("Stopped.");
   if (ending === "cut") sentences.push("The answer was cut off: the connection ended before it did.");
-  if (ending === "full") sentences.push("The context is full.", reason || "The answer was cut off there.");
+  if (ending === "full") {
+    sentences.push("The context is full.", reason || "The answer was cut off there.");
+    sentences.push("A new chat, a shorter question or a larger --max-model-len makes room.");
+  }
   if (ending === "refused" || ending === "failed") sentences.push(reason);
   if (isForgotten) sentences.push("The model no longer sees this question and answer.");
   else if (!answer) sentences.push("With no answer, this question is left out of later messages.");
