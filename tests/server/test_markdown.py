@@ -46,8 +46,8 @@ def test_a_small_text_that_would_grow_huge_or_lose_words_is_refused(text, reason
         render_blocks(text)
 
 
-@pytest.mark.parametrize("text", ["[" * 60_000, "> " * 60 + "a\n" * 30_000], ids=["brackets", "lazy lines"])
+@pytest.mark.parametrize("text", ["&" * 60_000, "> " * 60 + "a\n" * 30_000], ids=["marks", "lazy lines"])
 def test_parsing_ends_at_its_deadline(text, monkeypatch):
-    monkeypatch.setattr("snugfit.server.markdown.MAX_CPU_SECONDS", 0.02)
+    monkeypatch.setattr("snugfit.server.markdown.MAX_CPU_SECONDS", 0.005)
     with pytest.raises(InputError, match="too long"):
         render_blocks(text)

@@ -12,7 +12,7 @@ from markdown_it.token import Token
 from snugfit.utils.errors import InputError
 
 MAX_CHARACTERS = 2**16
-MAX_TOKENS = 30_000  # the parser's: three for a paragraph or a table's cell
+MAX_TOKENS = 30_000  # the parser's: three for a paragraph or a table's cell, and one for a mark
 MAX_LEVEL = 64  # of nesting. The parser drops what lies below 100.
 MAX_CPU_SECONDS = 1.0
 
