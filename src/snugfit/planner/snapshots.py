@@ -9,7 +9,7 @@ from snugfit.planner.obstacles import long_rope_obstacle
 _SPARE_SNAPSHOTS = 2  # for prefixes that chats share
 # Snapshots are cheap while all of them take no more than the larger of these.
 _CHEAP_FRACTION = 0.05  # of the weights
-_CHEAP_BYTES = 16 * MIB
+_CHEAP_BYTES = 4 * MIB
 
 
 def wanted_snapshots(ranks: list[DeviceMap]) -> int:
@@ -24,7 +24,9 @@ def wanted_snapshots(ranks: list[DeviceMap]) -> int:
     if config.serving:
         return max_count
 
-    min_count = SNAPSHOTS_PER_CHAT * costs.cache_size.num_seqs + _SPARE_SNAPSHOTS
+    min_count = SNAPSHOTS_PER_CHAT * costs.cache_size.num_seqs
+    if not costs.inventory.spec.general_reason:  # there, each is a copy of the whole cache
+        min_count += _SPARE_SNAPSHOTS
     weights = sum(usage.weights for rank in ranks for usage in rank.usage.values())
     cheap_bytes = max(_CHEAP_BYTES, int(_CHEAP_FRACTION * weights))
     snapshot_bytes = sum(_cache_bytes(rank, 1) - _cache_bytes(rank, 0) for rank in ranks)
