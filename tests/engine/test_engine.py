@@ -15,7 +15,7 @@ from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sampler import SamplingParams, sample
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
-from snugfit.engine.text import detokenize_stream
+from snugfit.engine.text import Detokenizer
 from snugfit.kernels.cpu.kernels import PackedBlock
 from tests.helpers.tiny import edit_json, edit_tensors, random_ids, relative_error, stock_logits
 
@@ -132,8 +132,8 @@ def test_a_stream_closed_early_frees_its_pages(model):
 
 def test_streamed_text_never_splits_a_character():
     text = "naïve 日本語 🙂!"
-    streamed = list(detokenize_stream(lambda ids: bytes(ids).decode(errors="replace"), [], text.encode()))
-    assert streamed == list(text)
+    detokenizer = Detokenizer(lambda ids: bytes(ids).decode(errors="replace"), [])
+    assert list(filter(None, map(detokenizer.add, text.encode()))) == list(text)
 
 
 def test_a_prefix_that_starts_inside_a_character_does_not_spoil_the_answer():
@@ -143,8 +143,8 @@ def test_a_prefix_that_starts_inside_a_character_does_not_spoil_the_answer():
         except UnicodeError:
             return "\ufffd" * len(ids)
 
-    prompt = list("🙂\n".encode())
-    assert "".join(detokenize_stream(decode, prompt, "\n🙂 Hi".encode())) == "\n🙂 Hi"
+    detokenizer = Detokenizer(decode, prompt=list("🙂\n".encode()))
+    assert "".join(map(detokenizer.add, "\n🙂 Hi".encode())) == "\n🙂 Hi"
 
 
 def test_the_stop_tokens_and_sampling_of_generation_config_apply(compressed, tmp_path, model):

@@ -11,8 +11,6 @@ import transformers
 from PIL import Image
 from tokenizers import pre_tokenizers
 
-from snugfit.server.requests import Tool
-from snugfit.server.tools import ToolCallParser
 from tests.helpers.serving import in_thread, showing
 from tests.helpers.tiny import BOS, EOS, TEMPLATE, edit_json, random_ids, save_tokenizer, stock, stock_logits
 from tests.helpers.vision import original_llava
@@ -157,32 +155,6 @@ def test_a_forced_call_comes_back_as_one_and_its_result_reaches_the_model(api, t
     tokens = api.post("/tokenize", messages=chat, tools=[WEATHER]).json()["tokens"]
     prompt = api.post("/detokenize", tokens=tokens).json()["prompt"]
     assert prompt.count('"weather"') == 2 and "9C" in prompt
-
-
-CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
-
-
-@pytest.mark.parametrize(
-    ("written", "text", "calls"),
-    [
-        (f"Let me see. <tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", "Let me see. ", 2),
-        (f"[TOOL_CALLS] [{CALL}, {CALL}]", "", 2),
-        (f"<tool_call>{CALL}</tool_call> And <tool_call>{CALL}</tool_call><tool_call>{{", "And <tool_call>{", 2),
-        (CALL.replace("arguments", "parameters"), "", 1),
-        ('{"name": "Ann"}', '{"name": "Ann"}', 0),
-        ("[1] is a <tool", "[1] is a <tool", 0),
-        (f"<tool_call>{CALL[:-3]}", f"<tool_call>{CALL[:-3]}", 0),
-        ("[]", "[]", 0),
-    ],
-)
-def test_calls_are_read_in_each_familys_form_and_other_text_is_kept(written, text, calls):
-    parser = ToolCallParser([Tool(**WEATHER)], parallel_calls=True)
-    sent = ""
-    for count, character in enumerate(written, 1):
-        piece, found = parser.add(character, is_last=count == len(written))
-        sent += piece
-    assert sent == text
-    assert [json.loads(call["function"]["arguments"]) for call in found] == [{"city": "Oslo"}] * calls
 
 
 def test_the_prefix_cache_knows_images_and_salts_apart(llava):

@@ -1,5 +1,6 @@
 """Answer one prompt, or chat in the terminal."""
 
+import json
 import sys
 from argparse import ArgumentParser
 from contextlib import closing
@@ -21,6 +22,8 @@ _JSON_KEYS = (
     "tokens_per_second",
     "prompt_seconds",
     "finish_reason",
+    "reasoning",
+    "tool_calls",
 )
 
 EXAMPLES = """
@@ -40,6 +43,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--top-k", type=int, metavar="K")
     add("--repetition-penalty", type=float, metavar="R")
     add("--seed", type=int, metavar="N")
+    add("--stop", action="append", metavar="TEXT", help="a text that ends the answer; may be repeated")
+    add("--schema", metavar="FILE", help="a JSON schema that the answer must follow")
+    add("--tools", metavar="FILE", help="a JSON list of tools, as in OpenAI's API; their calls are printed, not run")
+    add("--tool-choice", metavar="CHOICE", help="auto, none, required, or a tool's name")
+    add("--reasoning-effort", metavar="LEVEL", help="none, minimal, low, medium, high, xhigh or max")
+    add("--thinking-token-budget", type=int, metavar="N", help="the most tokens of reasoning")
     add_allow_failed(parser)
     add_memory_arguments(parser)
 
@@ -53,8 +62,11 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
     if "system" in options:
         system_messages.append({"role": "system", "content": options.pop("system")})
     images = _take_images(options)
+    for flag in ("schema", "tools"):
+        if flag in options:
+            options[flag] = _read_json(flag, options[flag])
 
-    # Once the model is loaded, only sampling options are left.
+    # Once the model is loaded, only the chat's options are left.
     with load_model(options) as model:
         if prompt is None:
             _chat(model, system_messages, images, options)
@@ -86,6 +98,15 @@ def _take_images(options: dict[str, Any]) -> list[dict[str, str]]:
     return [{"type": "image", "image": file} for file in files]
 
 
+def _read_json(flag: str, file: str) -> Any:
+    try:
+        return json.loads(Path(file).expanduser().read_bytes())
+    except OSError as error:
+        raise InputError(f"--{flag} {file}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--{flag} {file} is not valid JSON in UTF-8 or UTF-16: {error}.") from None
+
+
 def _user_message(text: str, images: list[dict[str, str]]) -> dict[str, Any]:
     if not images:
         return {"role": "user", "content": text}
@@ -108,8 +129,8 @@ def _chat(
         elif line:
             question = _user_message(line, [] if history else images)  # images go with the first message
             try:
-                text = _stream_answer(model, [*system_messages, *history, question], sampling)
-                history += [question, {"role": "assistant", "content": text}]
+                answer = _stream_answer(model, [*system_messages, *history, question], sampling)
+                history += [question, answer.message]
             except KeyboardInterrupt:
                 say("\nStopped. That turn is forgotten.")
             except InputError as error:
@@ -132,18 +153,32 @@ def _print_answer_as_json(model: "snugfit.Model", messages: list[dict[str, Any]]
     print_json(result)
 
 
-def _stream_answer(model: "snugfit.Model", messages: list[dict[str, Any]], sampling: dict[str, Any]) -> str:
-    """Prints the answer as it is generated and then its speed, and returns its text."""
-    with closing(model.stream(messages, **sampling)) as stream:
+def _stream_answer(model: "snugfit.Model", messages: list[dict[str, Any]], sampling: dict[str, Any]) -> Any:
+    """Prints the answer as it is generated and then its speed, and returns it. Reasoning goes to stderr."""
+    is_reasoning = False
+
+    def show_reasoning(piece: str) -> None:
+        nonlocal is_reasoning
+        is_reasoning = True
+        say(piece, end="")
+
+    with closing(model.stream(messages, on_reasoning=show_reasoning, **sampling)) as stream:
         try:
             while True:
-                show(next(stream), end="")
+                piece = next(stream)
+                if is_reasoning:
+                    say("\n")
+                    is_reasoning = False
+                show(piece, end="")
         except StopIteration as end:  # the generator returns the whole Answer
             answer = end.value
-    show("")
+    if answer.text or not answer.tool_calls:
+        show("")
+    for call in answer.tool_calls:
+        show(json.dumps(call["function"], ensure_ascii=False))
     truncation = ", cut at the limit" if answer.finish_reason == "length" else ""
     say(
         f"[{answer.completion_tokens} tokens at {answer.tokens_per_second:.1f} a second{truncation}; "
         f"prompt of {answer.prompt_tokens} in {answer.prompt_seconds:.2f} s; {model.kernels} kernels]"
     )
-    return answer.text
+    return answer

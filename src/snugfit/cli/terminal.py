@@ -22,9 +22,9 @@ def printable(text: str) -> str:
     return _CONTROL.sub("", text)
 
 
-def say(message: str) -> None:
+def say(message: str, end: str = "\n") -> None:
     """Prints a message to standard error."""
-    print(printable(message), file=sys.stderr, flush=True)
+    print(printable(message), end=end, file=sys.stderr, flush=True)
 
 
 def show(result: str, end: str = "\n") -> None:

@@ -5,21 +5,26 @@ import os
 import random
 import sys
 import weakref
-from collections.abc import Generator, Iterator
-from dataclasses import replace
-from typing import Any, Self, TypedDict, Unpack, overload
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
+from snugfit.chat.parts import Part
 from snugfit.config.settings import Settings
 from snugfit.data import Message
+from snugfit.data.tools import to_tools
+from snugfit.engine.answering import Answering
+from snugfit.engine.chat import Chat, chosen_tools
 from snugfit.engine.core import Engine
 from snugfit.engine.defaults import default_sampling
+from snugfit.engine.grammar import Structure
 from snugfit.engine.loading import LoadedEngine, load_engine
 from snugfit.engine.prompts import InputProcessor, Prompt
 from snugfit.engine.sequence import Sequence
-from snugfit.engine.text import Answer, detokenize_stream
+from snugfit.engine.text import Answer, AnswerText
 from snugfit.utils.errors import InputError, require_min
 
 
@@ -33,6 +38,25 @@ class GenerationOptions(TypedDict, total=False):
     repetition_penalty: float | None
     seed: int | None
     ignore_eos: bool
+    stop: str | list[str] | None
+    schema: dict[str, Any] | None  # a JSON schema for the answer's text
+
+
+class ChatOptions(GenerationOptions, total=False):
+    tools: list[dict[str, Any]] | None
+    tool_choice: str | dict[str, Any] | None  # "auto", "none", "required", or a tool
+    reasoning_effort: str | None
+    thinking_token_budget: int | None
+    chat_template_kwargs: dict[str, Any] | None
+    continue_final_message: bool
+    on_reasoning: Callable[[str], None] | None  # called with each piece of the reasoning
+
+
+@dataclass(frozen=True)
+class _Request:
+    sequence: Sequence
+    text: AnswerText
+    on_reasoning: Callable[[str], None] | None
 
 
 def load(model: str | os.PathLike[str], **memory: Any) -> "Model":
@@ -84,10 +108,9 @@ class Model:
             raise InputError("The model has been closed.")
         return self._input_processor
 
-    def chat(self, messages: list[Message], **options: Unpack[GenerationOptions]) -> Answer:
+    def chat(self, messages: list[Message], **options: Unpack[ChatOptions]) -> Answer:
         """The assistant's next turn. Content may be a list of parts, with {"type": "image", "image": file or PIL}."""
-        sequence = self._chat_sequence(messages, options)
-        return self._complete([sequence], continues_text=False)[0]
+        return self._complete([self._chat_request(messages, options)])[0]
 
     @overload
     def generate(self, prompt: str, **options: Unpack[GenerationOptions]) -> Answer: ...
@@ -96,15 +119,14 @@ class Model:
     def generate(self, prompt: str | list[str], **options: Unpack[GenerationOptions]) -> Answer | list[Answer]:
         """Continues text, with no chat template. Several prompts run as one batch."""
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        sequences = [self._text_sequence(text, options) for text in prompts]
-        answers = self._complete(sequences, continues_text=True)
+        answers = self._complete([self._text_request(text, options) for text in prompts])
         return answers[0] if isinstance(prompt, str) else answers
 
-    def stream(self, prompt: str | list[Message], **options: Unpack[GenerationOptions]) -> Generator[str, None, Answer]:
+    def stream(self, prompt: str | list[Message], **options: Unpack[ChatOptions]) -> Generator[str, None, Answer]:
         """Yields the answer to a text or a chat piece by piece. The generator's return value is the whole Answer."""
         if isinstance(prompt, str):
-            return self._stream(self._text_sequence(prompt, options), continues_text=True)
-        return self._stream(self._chat_sequence(prompt, options), continues_text=False)
+            return self._stream(self._text_request(prompt, options))
+        return self._stream(self._chat_request(prompt, options))
 
     def logits(
         self, input_ids: Any, pixel_values: Tensor | None = None, image_sizes: Tensor | None = None, **inputs: Any
@@ -126,29 +148,28 @@ class Model:
             logits.append(self._engine.logits(prompt.tokens, prompt.multimodal_items, prompt.position_ids))
         return torch.stack(logits)
 
-    def _text_sequence(self, text: str, options: GenerationOptions) -> Sequence:
+    def _text_request(self, text: str, options: GenerationOptions) -> _Request:
         if not isinstance(text, str):
             raise InputError("generate takes a string or a list of strings. For messages, use chat.")
-        return self._sequence(self._prompts.text(text), options)
+        given = _given(options, GenerationOptions)
+        prompt = self._prompts.text(text)
+        answering = Answering(self._prompts.tokenizer, prompt.tokens, _take_structure(given))
+        return self._request(prompt, answering, given)
 
-    def _chat_sequence(self, messages: list[Message], options: GenerationOptions) -> Sequence:
-        if not messages or not all(isinstance(message, dict) and "role" in message for message in messages):
-            raise InputError('A chat is a list of messages such as {"role": "user", "content": "Hi"}.')
-        return self._sequence(self._prompts.chat(messages), options)
+    def _chat_request(self, messages: list[Message], options: ChatOptions) -> _Request:
+        given = _given(options, ChatOptions)
+        prompt, answering = self._prompts.chat(_take_chat(messages, given))
+        return self._request(prompt, answering, given)
 
-    def _sequence(self, prompt: Prompt, options: GenerationOptions) -> Sequence:
-        known = GenerationOptions.__annotations__.keys()
-        unknown = options.keys() - known
-        if unknown:
-            raise TypeError(f"unknown option {min(unknown)!r}; there are {', '.join(known)}")
-
-        given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+    def _request(self, prompt: Prompt, answering: Answering, given: dict[str, Any]) -> _Request:
         max_tokens = given.pop("max_tokens", sys.maxsize)
-        seed = given.pop("seed", None)
-        ignore_eos = given.pop("ignore_eos", False)
         require_min(1, max_tokens=max_tokens)
-        stop_tokens = frozenset() if ignore_eos else self._prompts.stop_tokens
-        return Sequence(
+        seed = given.pop("seed", None)
+        stop = given.pop("stop", [])
+        on_reasoning = given.pop("on_reasoning", None)
+        stop_tokens = frozenset() if given.pop("ignore_eos", False) else self._prompts.stop_tokens
+        grammar = self._prompts.grammars.compile(answering.structure) if answering.structure else None
+        sequence = Sequence(
             prompt.tokens,
             max_tokens=max_tokens,
             sampling=replace(self._default_sampling, **given),
@@ -156,26 +177,82 @@ class Model:
             rng=random.Random(seed),
             multimodal_items=prompt.multimodal_items,
             position_ids=prompt.position_ids,
+            grammar=answering.constraint(grammar, stop_tokens),
         )
+        stops = [stop] if isinstance(stop, str) else stop
+        if stops:  # so that it ends at once, though another request's steps carry it along
+            sequence.ends_with = answering.text(stops, stop_tokens).stops_at
+        return _Request(sequence, answering.text(stops, stop_tokens), on_reasoning)
 
-    def _complete(self, sequences: list[Sequence], continues_text: bool) -> list[Answer]:
-        answers = []
-        with self._engine.submitted(sequences):
-            for sequence in sequences:
-                text = "".join(self._text_pieces(sequence, continues_text))
-                answers.append(Answer._of(text, sequence))
-        return answers
+    def _complete(self, requests: list[_Request]) -> list[Answer]:
+        with self._engine.submitted([request.sequence for request in requests]):
+            return [_result_of(self._read(request)) for request in requests]
 
-    def _stream(self, sequence: Sequence, continues_text: bool) -> Generator[str, None, Answer]:
-        text = ""
-        with self._engine.submitted([sequence]):
-            for piece in self._text_pieces(sequence, continues_text):
-                text += piece
-                yield piece
-        return Answer._of(text, sequence)
+    def _stream(self, request: _Request) -> Generator[str, None, Answer]:
+        with self._engine.submitted([request.sequence]):
+            return (yield from self._read(request))
 
-    def _text_pieces(self, sequence: Sequence, continues_text: bool) -> Iterator[str]:
-        """A continuation is detokenized after its prompt, and so keeps its leading space. A chat's answer is not."""
-        prompt = sequence.tokens[: sequence.num_prompt_tokens] if continues_text else []
-        tokens = (token for token in self._engine.stream_tokens(sequence) if token not in sequence.stop_tokens)
-        yield from detokenize_stream(self._prompts.tokenizer.decode, prompt, tokens)
+    def _read(self, request: _Request) -> Generator[str, None, Answer]:
+        parts = []
+        for part in self._parts(request):
+            parts.append(part)
+            if part.kind == "content":
+                yield part.text
+            elif part.kind == "reasoning" and request.on_reasoning:
+                request.on_reasoning(part.text)
+        sequence = request.sequence
+        return Answer._of(parts, sequence, request.text.finish_reason(sequence.finish_reason))
+
+    def _parts(self, request: _Request) -> Generator[Part, None, None]:
+        for token in self._engine.stream_tokens(request.sequence):
+            yield from request.text.add([token], is_last=False)
+        yield from request.text.add([], is_last=True)
+
+
+def _given(options: GenerationOptions, kind: type[GenerationOptions]) -> dict[str, Any]:
+    known = kind.__annotations__.keys()
+    unknown = options.keys() - known
+    if unknown:
+        raise TypeError(f"unknown option {min(unknown)!r}; there are {', '.join(known)}")
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _take_structure(given: dict[str, Any]) -> Structure | None:
+    schema = given.pop("schema", None)
+    if schema is not None and not isinstance(schema, dict):
+        raise InputError("schema must be a JSON schema, as a dict.")
+    return None if schema is None else Structure("json", schema)
+
+
+def _take_chat(messages: list[Message], given: dict[str, Any]) -> Chat:
+    """Removes the chat's own options from `given`."""
+    choice = given.pop("tool_choice", "auto")
+    mode: Literal["none", "auto", "required"] = "required"
+    names = None
+    if choice in ("none", "auto", "required"):
+        mode = choice
+    elif isinstance(choice, str):
+        names = [choice]
+    else:
+        names = [tool["function"]["name"] for tool in to_tools(choice)]
+    budget = given.pop("thinking_token_budget", None)
+    if budget is not None:
+        require_min(0, thinking_token_budget=budget)
+    return Chat(
+        messages,
+        tools=chosen_tools(to_tools(given.pop("tools", [])), mode, names),
+        must_call=mode == "required",
+        structure=_take_structure(given),
+        reasoning_effort=given.pop("reasoning_effort", None),
+        thinking_token_budget=budget,
+        chat_template_kwargs=given.pop("chat_template_kwargs", {}),
+        continue_final_message=given.pop("continue_final_message", False),
+    )
+
+
+def _result_of(reading: Generator[str, None, Answer]) -> Answer:
+    try:
+        while True:
+            next(reading)
+    except StopIteration as end:
+        return end.value

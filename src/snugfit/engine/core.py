@@ -294,8 +294,9 @@ class Engine:
 def _sample_next_token(sequence: Sequence, logits: Tensor) -> int:
     """Samples the next token from those that the grammar or `min_tokens` allows, and keeps its logprobs."""
     masked = logits
-    if sequence.grammar:
-        masked = logits.masked_fill(sequence.grammar.forbidden_mask(logits), -math.inf)
+    forbidden = sequence.grammar.forbidden_mask(logits) if sequence.grammar else None
+    if forbidden is not None:
+        masked = logits.masked_fill(forbidden, -math.inf)
     elif len(sequence.tokens) < sequence.num_prompt_tokens + sequence.min_tokens:
         stop_tokens = [token for token in sequence.stop_tokens if token < len(logits)]
         masked = logits.index_fill(0, torch.tensor(stop_tokens, dtype=torch.long, device=logits.device), -math.inf)

@@ -1,7 +1,8 @@
-"""Structured output: llguidance says which tokens keep an answer to its JSON schema."""
+"""Structured output: llguidance says which tokens keep an answer to a JSON schema, a regex, a choice or a grammar."""
 
+import json
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -12,13 +13,32 @@ from snugfit.utils.errors import InputError
 _MAX_LEXER_STATES = 20_000  # of about 1 KiB each
 # With free whitespace, a small model may write nothing else.
 _JSON_OPTIONS: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NAMES = {"json": "JSON schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
+
+
+class Structure(NamedTuple):
+    """As in vLLM's `structured_outputs`. A grammar is in GBNF or Lark."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    definition: Any
+
+
+class Constraint(Protocol):
+    """Limits the tokens of one answer."""
+
+    def forbidden_mask(self, logits: Tensor) -> Tensor | None:
+        """True for each token that may not come next, with the size and the device of `logits`. None if any may."""
+
+    def ends_with(self, token: int) -> bool:
+        """Consumes the token, and returns whether it completes the answer."""
 
 
 class Grammar:
-    """How far one answer has come in its schema."""
+    """How far one answer has come in its structure."""
 
-    def __init__(self, initial_matcher: Any) -> None:
+    def __init__(self, initial_matcher: Any, name: str) -> None:
         self._initial_matcher = initial_matcher
+        self._name = name
 
     @cached_property
     def _matcher(self) -> Any:
@@ -27,27 +47,24 @@ class Grammar:
 
     def copy(self) -> "Grammar":
         """Returns the same grammar in its initial state."""
-        return Grammar(self._initial_matcher)
+        return Grammar(self._initial_matcher, self._name)
+
+    def allows(self, first_token: int) -> bool:
+        return self._initial_matcher.deep_copy().validate_tokens([first_token]) == 1
 
     def forbidden_mask(self, logits: Tensor) -> Tensor:
-        """True for each token that may not come next. It has the size and the device of `logits`."""
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
-        self.check()
+        _check(self._matcher, self._name)
         return (allowed[: len(logits)] == 0).to(logits.device)
 
     def ends_with(self, token: int) -> bool:
-        """Consumes the token, and returns whether it completes the answer."""
         self._matcher.consume_token(token)
-        self.check()
+        _check(self._matcher, self._name)
         return self._matcher.is_stopped()
-
-    def check(self) -> None:
-        if self._matcher.is_error():
-            raise InputError(f"The JSON schema cannot be followed: {self._matcher.get_error():.400}")
 
 
 class Grammars:
-    """Compiles JSON schemas for one tokenizer."""
+    """Compiles structures for one tokenizer."""
 
     def __init__(self, tokenizer: Tokenizer, stop_tokens: frozenset[int]) -> None:
         import llguidance  # here, so that a run with no schema spends no memory on it
@@ -61,13 +78,26 @@ class Grammars:
         except (AttributeError, ValueError) as error:
             raise InputError(f"llguidance cannot read this model's tokenizer: {error}") from None
 
-    def for_schema(self, schema: dict[str, Any]) -> Grammar:
-        limits = self._llguidance.LLParserLimits(max_lexer_states=_MAX_LEXER_STATES, verbose_errors=False)
+    def compile(self, structure: Structure) -> Grammar:
+        """This may take seconds, for most of which it releases the GIL."""
+        name = _NAMES[structure.kind]
         try:
-            source = self._llguidance.LLMatcher.grammar_from_json_schema(schema, _JSON_OPTIONS)
-        except ValueError as error:
-            raise InputError(f"The JSON schema is not valid: {error}") from None
+            source = self._source(structure)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"The {name} is not valid: {error!s:.400}") from None
+        limits = self._llguidance.LLParserLimits(max_lexer_states=_MAX_LEXER_STATES, verbose_errors=False)
         matcher = self._llguidance.LLMatcher(self.vocabulary, source, log_level=0, limits=limits)
-        grammar = Grammar(matcher)
-        grammar.check()
-        return grammar.copy()  # without the matcher that the check made
+        _check(matcher, name)
+        return Grammar(matcher, name)
+
+    def _source(self, structure: Structure) -> str:
+        if structure.kind == "json":
+            return self._llguidance.LLMatcher.grammar_from_json_schema(structure.definition, _JSON_OPTIONS)
+        if structure.kind == "choice":
+            return self._llguidance.grammar_from("choice", json.dumps(structure.definition))
+        return self._llguidance.grammar_from(structure.kind, structure.definition)
+
+
+def _check(matcher: Any, name: str) -> None:
+    if matcher.is_error():
+        raise InputError(f"The {name} cannot be followed: {matcher.get_error():.400}")

@@ -4,24 +4,24 @@ import logging
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from PIL import Image
 
 from snugfit.config.engine_config import ModelConfig
-from snugfit.data import Message
 from snugfit.data.windows import MultimodalWindow, Window
+from snugfit.engine.answering import ChatAnswering
+from snugfit.engine.chat import Chat, answer_start, render_chat
 from snugfit.engine.core import Engine
 from snugfit.engine.grammar import Grammars
 from snugfit.engine.multimodal import ItemFactory, whole_prompt_item
 from snugfit.engine.sequence import MultimodalItem
+from snugfit.model.chat_tokenizer import ChatTokenizer
 from snugfit.model.generation_config import declared_stop_tokens
 from snugfit.model.image_inputs import Inputs, image_token_id, position_ids_of, require_vision, with_image_tokens
 from snugfit.model.image_processor import SAMPLE_SIZES
 from snugfit.model.image_spans import PromptLayout
 from snugfit.model.images import ImageSource, image_size, read_image
-from snugfit.model.tokenizer import Tokenizer
 from snugfit.model.vision import IMAGE_TOKEN
 from snugfit.utils.errors import InputError
 
@@ -44,8 +44,8 @@ class InputProcessor:
             self._warm_up()
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.meta_model, max_tokens=self.engine.max_model_len)
+    def tokenizer(self) -> ChatTokenizer:
+        return ChatTokenizer(self.meta_model, max_tokens=self.engine.max_model_len)
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
@@ -68,16 +68,14 @@ class InputProcessor:
         layout = self.tokenizer.layout(text, [image_size(image, self.max_pixels) for image in loaded_images])
         return Prompt(layout.tokens, self._items.of(layout, loaded_images), layout.position_ids)
 
-    def chat(self, messages: list[Message], add_generation_prompt: bool = True, **variables: Any) -> Prompt:
-        """Makes a prompt of a chat. `variables`, such as tools, are passed to the chat template."""
-        images = []
-        for message in messages:
-            if isinstance(message.get("content"), list):
-                images += [part.get("image") for part in message["content"] if part.get("type") == "image"]
+    def chat(self, chat: Chat) -> tuple[Prompt, ChatAnswering]:
+        images = chat.images
         if images:
             self.require_vision()
-        text = self.tokenizer.render(messages, add_generation_prompt, **variables)
-        return self.text(text, images)
+        text = render_chat(chat, self.tokenizer)
+        prompt = self.text(text, images)
+        start = answer_start(chat, text, self.tokenizer)
+        return prompt, ChatAnswering(self.tokenizer, prompt.tokens, chat, text, start)
 
     def ids(self, tokens: list[int], inputs: Inputs | None = None) -> Prompt:
         """`inputs` are the others that transformers' processor gives. Their images are encoded at once."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from snugfit.config.constants import PAGE_SIZE
-from snugfit.engine.grammar import Grammar
+from snugfit.engine.grammar import Constraint
 from snugfit.engine.sampler import Logprob, SamplingParams
 from snugfit.model.encoded_images import EncodedImages
 from snugfit.model.forward_context import ScheduledSequence
@@ -41,7 +41,7 @@ class Sequence:
     multimodal_items: tuple[MultimodalItem, ...] = ()  # in order of position
     position_ids: list[list[int]] | None = None  # with M-RoPE, the prompt's positions on each axis
     min_tokens: int = 0
-    grammar: Grammar | None = None
+    grammar: Constraint | None = None
     num_logprobs: int | None = None  # top tokens to list for each token of the answer; None keeps no logprobs
     # Called with a position and the prompt's logits from there on, a few rows at a time.
     on_prompt_logits: Callable[[int, Tensor], None] | None = None

@@ -6,21 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from snugfit.architectures.meta_model import MetaModel
+from snugfit.chat.probes import Tools
+from snugfit.chat.template import ChatTemplate
+from snugfit.chat.tool_turns import with_parsed_arguments, with_tool_turns
 from snugfit.checkpoint.llava import IMAGE_MARK
 from snugfit.data import Message, Record
 from snugfit.data.chats import ToolChat
 from snugfit.data.images import images_in, without_images
 from snugfit.data.lengths import MAX_WHOLE
 from snugfit.data.windows import MultimodalWindow
+from snugfit.model.control_tokens import BREAK
 from snugfit.model.conversations import conversation_name, conversation_template
 from snugfit.model.image_inputs import require_vision
 from snugfit.model.image_processor import ImageProcessor, Size
 from snugfit.model.image_spans import PromptLayout
 from snugfit.model.images import open_image
 from snugfit.model.tokenizer_files import load_tokenizer
-from snugfit.model.tools import Tools, ToolSupport
 from snugfit.utils.errors import ContextError, InputError
 
 log = logging.getLogger(__name__)
@@ -171,20 +175,21 @@ class Tokenizer:
 
     def _render_record(self, chat: list[Message], tools: Tools) -> str:
         if tools or any("tool_calls" in turn for turn in chat):
-            if not self._tool_support.is_complete:
+            support = self.template.support
+            if not support.knows_tools:
                 self.note_once("tools", "The chat template leaves out tools or calls, so they are written as text.")
-            chat, tools = self._tool_support.adapted(chat, tools)
+            chat, tools = with_tool_turns(with_parsed_arguments(chat, support), tools, self.template)
         return self.render(chat, add_generation_prompt=False, tools=tools or None)
 
     @cached_property
-    def _tool_support(self) -> ToolSupport:
-        def render_or_empty(messages: list[Message], tools: Tools) -> str:
+    def template(self) -> ChatTemplate:
+        def render_or_empty(messages: list[Message], add_generation_prompt: bool = False, **variables: Any) -> str:
             try:
-                return self.render(messages, add_generation_prompt=False, tools=tools)
-            except InputError:
+                return self._apply_template(messages, add_generation_prompt, **variables)
+            except Exception:  # a template may raise anything
                 return ""
 
-        return ToolSupport.of(render_or_empty)
+        return ChatTemplate(render_or_empty, str(self.backend.chat_template), self.backend.get_added_vocab())
 
     def open_user_turn(self) -> list[int]:
         """Returns the tokens that come before a user's first word."""
@@ -192,20 +197,19 @@ class Tokenizer:
         text = self.render([{"role": "user", "content": placeholder}], add_generation_prompt=False)
         return self.encode(text.partition(placeholder)[0])
 
+    def encode_markup(self, text: str) -> list[int]:
+        """Encodes a piece from the middle of a text, before which some tokenizers would put a space."""
+        anchor = self.unlimited_ids("\0")
+        ids = self.unlimited_ids(f"\0{text}")
+        return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self.unlimited_ids(text)
+
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
         return self.backend.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
 
     def render(self, messages: list[Message], add_generation_prompt: bool, **variables: Any) -> str:
         """Applies the chat template. With `add_generation_prompt`, the text ends with the generation prompt."""
-        convert = _with_content_as_parts if self.takes_parts and self.has_template else _with_content_as_text
         try:
-            return self.backend.apply_chat_template(
-                [convert(message) for message in messages],
-                chat_template=self._choose_template(),
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                **variables,
-            )
+            return self._apply_template(messages, add_generation_prompt, **variables)
         except TemplateSyntaxError as error:
             raise InputError(
                 f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message} "
@@ -221,9 +225,27 @@ class Tokenizer:
             roles = ", ".join(str(message.get("role")) for message in messages[:8])
             raise InputError(f"The chat template refused a chat with turns {roles}: {error}.") from error
 
+    def _apply_template(self, messages: list[Message], add_generation_prompt: bool, **variables: Any) -> str:
+        convert = _with_content_as_parts if self.takes_parts and self.has_template else _with_content_as_text
+        messages = [convert(message) for message in messages]
+        template = self._choose_template()
+        variables["add_generation_prompt"] = add_generation_prompt
+        if all(message.get("content", "") is not None for message in messages):
+            return self.backend.apply_chat_template(messages, chat_template=template, tokenize=False, **variables)
+
+        # apply_chat_template drops a null content, by which some templates know a turn with calls.
+        template = self.backend.get_chat_template(template, variables.get("tools"))
+        variables = self.backend.special_tokens_map | variables
+        (text,), _ = render_jinja_template([messages], chat_template=template, **variables)
+        return text
+
     def unlimited_ids(self, text: str) -> list[int]:
         """Encodes without special tokens, and without checking the length or the ids."""
-        return self.backend(text, add_special_tokens=False, verbose=False).input_ids
+        pieces = [text] if self.backend.is_fast else text.split(BREAK)  # see `remove_breaks_in`
+        ids = []
+        for piece in pieces:
+            ids += self.backend(piece, add_special_tokens=False, verbose=False).input_ids
+        return ids
 
     def _choose_template(self) -> str | None:
         if self.has_template:

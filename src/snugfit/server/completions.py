@@ -4,13 +4,15 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from snugfit.engine.answering import Answering
 from snugfit.engine.prompts import InputProcessor, Prompt
 from snugfit.server.chat import chat_prompt
+from snugfit.server.chat_body import TokenizeBody
 from snugfit.server.errors import json_response
 from snugfit.server.generation import Delta, Generation, RunningRequest
-from snugfit.server.requests import CompletionBody, DetokenizeBody, TokenizeBody
-from snugfit.server.responses import Choice, envelope, streaming_response
+from snugfit.server.requests import CompletionBody, DetokenizeBody
 from snugfit.server.service import RequestOptions, Service, ServiceDep
+from snugfit.server.streaming import Choice, envelope, streaming_response
 from snugfit.utils.errors import InputError
 
 router = APIRouter()
@@ -58,12 +60,11 @@ async def _start(
         max_tokens=body.max_tokens,
         num_logprobs=body.logprobs,
         num_prompt_logprobs=num_prompt_logprobs,
-        schema=body.answer_schema,
-        continues_text=True,
     )
 
-    def encode_all() -> list[Prompt]:
-        return [_encode(service.processor, prompt, body.add_special_tokens) for prompt in raw_prompts]
+    def encode_all() -> list[tuple[Prompt, Answering]]:
+        prompts = [_encode(service.processor, prompt, body.add_special_tokens) for prompt in raw_prompts]
+        return [(prompt, Answering(service.tokenizer, prompt.tokens, body.structure)) for prompt in prompts]
 
     prompts = await service.in_thread(encode_all)
     return await service.start(request, body, prompts, options)
@@ -138,7 +139,7 @@ async def tokenize(body: TokenizeBody, request: Request, service: ServiceDep) ->
         encode = service.tokenizer.encode if body.add_special_tokens else service.tokenizer.encode_piece
         tokens = await service.in_thread(lambda: encode(text))
     elif body.messages:
-        prompt = await chat_prompt(service, request, body.messages, body, body.tools)
+        prompt, _ = await chat_prompt(service, request, body)
         # The engine marks an image's positions with a negative id, and clients expect the model's.
         tokens = [token if token >= 0 else service.image_token_id for token in prompt.tokens]
     else:

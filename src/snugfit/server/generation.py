@@ -3,15 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from snugfit.chat.parts import Part, text_of
 from snugfit.engine.sampler import Logprob, logprobs_of
 from snugfit.engine.sequence import Sequence
-from snugfit.engine.text import AnswerText, Detokenizer
-from snugfit.model.tokenizer import Tokenizer
+from snugfit.engine.text import AnswerText
 from snugfit.server.errors import APIError
 from snugfit.server.logprobs import ScoredTokens
 
@@ -21,14 +20,20 @@ class Delta:
     """What one choice has gained since its last delta."""
 
     index: int
-    text: str = ""
+    parts: list[Part] = field(default_factory=list)
     scored: ScoredTokens = field(default_factory=list)  # empty unless logprobs were asked for
-    finish_reason: str | None = None
+    finish_reason: str | None = None  # "stop", "length" or "tool_calls"
+    stop_string: str | None = None  # that ended it
+
+    @property
+    def text(self) -> str:
+        return text_of(self.parts, "content")
 
     def extend(self, later: "Delta") -> None:
-        self.text += later.text
+        self.parts += later.parts
         self.scored += later.scored
         self.finish_reason = later.finish_reason
+        self.stop_string = later.stop_string
 
 
 OutputQueue = asyncio.Queue[Delta | Exception]
@@ -37,22 +42,11 @@ OutputQueue = asyncio.Queue[Delta | Exception]
 class Generation:
     """One choice of a request: its sequence, and the text that has been made of it so far."""
 
-    def __init__(
-        self,
-        index: int,
-        sequence: Sequence,
-        tokenizer: Tokenizer,
-        *,
-        stops: list[str],
-        continues_text: bool,
-        skip_special: bool,
-    ) -> None:
+    def __init__(self, index: int, sequence: Sequence, text: AnswerText) -> None:
         self.index = index
         self.sequence = sequence
         self.num_sent_tokens = sequence.num_prompt_tokens  # deltas go on from this position
-        decode = partial(tokenizer.decode, skip_special=skip_special)
-        detokenizer = Detokenizer(decode, sequence.tokens if continues_text else [])
-        self.text = AnswerText(detokenizer, stops, sequence.stop_tokens)
+        self.text = text
         self.prompt_logprobs: list[Logprob | None] = [None]  # nothing predicts the first token
 
     @property
@@ -85,13 +79,14 @@ class Generation:
         self.num_sent_tokens = len(sequence.tokens)
 
         may_stop = self.num_sent_tokens >= sequence.num_prompt_tokens + sequence.min_tokens
-        text = self.text.add(new_tokens, is_last=bool(sequence.finish_reason), may_stop=may_stop)
+        parts = self.text.add(new_tokens, is_last=bool(sequence.finish_reason), may_stop=may_stop)
         if self.text.has_stopped:
             sequence.finish_reason = "stop"
         if not new_tokens and not sequence.finish_reason:
             return None
         scored = list(zip(new_tokens, new_logprobs, strict=False))
-        return Delta(self.index, text, scored, sequence.finish_reason)
+        finish_reason = self.text.finish_reason(sequence.finish_reason)
+        return Delta(self.index, parts, scored, finish_reason, self.text.stops.found)
 
 
 @dataclass(frozen=True)
@@ -132,9 +127,11 @@ class RunningRequest:
         prompt_tokens = sum(sequence.num_prompt_tokens for sequence in one_per_prompt)
         cached_tokens = sum(sequence.num_cached_tokens for sequence in one_per_prompt)
         completion_tokens = sum(len(sequence.answer) for sequence in sequences)
+        reasoning_tokens = sum(generation.text.num_reasoning_tokens for generation in self.generations)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         }

@@ -12,6 +12,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
 from snugfit.checkpoint.llava import IMAGE_MARK
+from snugfit.engine.answering import Answering
 from snugfit.engine.prompts import Prompt
 from snugfit.server.generation import RunningRequest
 from snugfit.server.media import check_images, decode_base64
@@ -64,8 +65,8 @@ async def _start(service: Service, request: Request, body: WorkerBody) -> Runnin
         return service.processor.text(text, [decode_base64(image) for image in body.images])
 
     prompt = await service.in_thread(tokenize)
-    options = RequestOptions(max_tokens=body.max_new_tokens, continues_text=True)
-    return await service.start(request, sampling, [prompt], options)
+    answering = Answering(service.tokenizer, prompt.tokens)
+    return await service.start(request, sampling, [(prompt, answering)], RequestOptions(body.max_new_tokens))
 
 
 class Heartbeat(threading.Thread):

@@ -24,7 +24,7 @@ class LogprobFormatter:
             entry = self._chat_entry(token, score.logprob)
             entry["top_logprobs"] = [self._chat_entry(other, logprob) for other, logprob in score.top_logprobs]
             content.append(entry)
-        return {"content": content}
+        return {"content": content, "refusal": None}
 
     def for_completion(self, scored: ScoredTokens, offset: int) -> dict[str, Any]:
         """`offset` is where the first token starts in the choice's text."""

@@ -6,6 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
+from snugfit.engine.grammar import Structure
+from snugfit.utils.errors import InputError
+
 log = logging.getLogger(__name__)
 
 MAX_CHOICES = 256
@@ -13,37 +16,42 @@ MAX_LOGPROBS = 20
 MAX_SCHEMA_DEPTH = 64
 MAX_SCHEMA_BYTES = 2**18
 _NOT_SUPPORTED = {
-    "allowed_token_ids", "audio", "bad_words", "chat_template", "continue_final_message", "functions", "guided_choice",
-    "guided_grammar", "guided_regex", "include_stop_str_in_output", "prompt_embeds", "structured_outputs", "suffix",
-    "truncate_prompt_tokens", "use_beam_search",
+    "allowed_token_ids", "audio", "bad_words", "chat_template", "functions", "include_stop_str_in_output",
+    "prompt_embeds", "suffix", "truncate_prompt_tokens", "use_beam_search",
+    "guided_choice", "guided_grammar", "guided_regex",
 }  # fmt: skip
-_HARMLESS = {"user", "metadata", "store", "service_tier"}
+_HARMLESS = {"user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
 _noted: set[str] = set()  # unknown fields that have been logged
 
 
-def _within_limits(schema: dict[str, Any]) -> dict[str, Any]:
-    if _is_too_deep(schema) or len(json.dumps(schema, allow_nan=False)) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"it may have {MAX_SCHEMA_DEPTH} levels and {MAX_SCHEMA_BYTES:,} characters")
-    return schema
-
-
-def _is_too_deep(schema: dict[str, Any]) -> bool:
-    level: list[Any] = [schema]
+def within_depth(value: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [value]
     for _ in range(MAX_SCHEMA_DEPTH):
         next_level = []
         for node in level:
             children = node.values() if isinstance(node, dict) else node
             next_level += [child for child in children if isinstance(child, dict | list)]
         level = next_level
-    return bool(level)
+    if level:
+        raise ValueError(f"it may have {MAX_SCHEMA_DEPTH} levels")
+    return value
 
 
-def _url_as_object(value: Any) -> Any:
-    """Some clients send an image's URL as a bare string."""
-    return {"url": value} if isinstance(value, str) else value
+def _within_size(value: Any) -> Any:
+    if len(json.dumps(value, allow_nan=False)) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"it may have {MAX_SCHEMA_BYTES:,} characters")
+    return value
 
 
-Schema = Annotated[dict[str, Any], AfterValidator(_within_limits)]
+def _parsed_if_text(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except RecursionError:
+        raise ValueError(f"it may have {MAX_SCHEMA_DEPTH} levels") from None
+
+
+Schema = Annotated[dict[str, Any], AfterValidator(within_depth), AfterValidator(_within_size)]
+GrammarText = Annotated[str, Field(min_length=1, max_length=MAX_SCHEMA_BYTES)]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Stop = Annotated[str, Field(max_length=256)]
@@ -92,6 +100,27 @@ class ResponseFormat(RequestObject):
     json_schema: JsonSchema | None = None
 
 
+class StructuredOutputs(RequestObject):
+    model_config = ConfigDict(extra="forbid")  # its other options would change the answer
+
+    definition: Annotated[Schema, BeforeValidator(_parsed_if_text)] | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: GrammarText | None = None
+    choice: Annotated[list[str], Field(min_length=1), AfterValidator(_within_size)] | None = None
+    grammar: GrammarText | None = None
+
+    @property
+    def structures(self) -> list[Structure]:
+        candidates = [
+            Structure("json", self.definition),
+            Structure("json", {"type": "object"} if self.json_object else None),
+            Structure("regex", self.regex),
+            Structure("choice", self.choice),
+            Structure("grammar", self.grammar),
+        ]
+        return [structure for structure in candidates if structure.definition is not None]
+
+
 class StreamOptions(RequestObject):
     include_usage: bool = False
 
@@ -104,7 +133,7 @@ class SamplingBody(Body):
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     temperature: float | None = Field(default=None, ge=0, le=100)
-    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: int | None = Field(default=None, ge=-1, lt=2**31)
     min_p: float | None = Field(default=None, ge=0, le=1)
     repetition_penalty: float | None = Field(default=None, ge=1e-3, le=1e3)
@@ -118,13 +147,23 @@ class SamplingBody(Body):
     prompt_logprobs: NumLogprobs | None = None
     response_format: ResponseFormat | None = None
     guided_json: Schema | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
     cache_salt: str = Field(default="", max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
     @property
-    def answer_schema(self) -> dict[str, Any] | None:
-        """The JSON schema that the answer must follow, if any."""
+    def structure(self) -> Structure | None:
+        """What the answer's text must follow, if anything."""
+        structures = self.structured_outputs.structures
+        if self._schema is not None:
+            structures.append(Structure("json", self._schema))
+        if len(structures) > 1:
+            raise InputError("Give only one of response_format and the kinds of structured_outputs.")
+        return structures[0] if structures else None
+
+    @property
+    def _schema(self) -> dict[str, Any] | None:
         response_format = self.response_format
         if not response_format or response_format.type == "text":
             return self.guided_json
@@ -139,70 +178,6 @@ class CompletionBody(SamplingBody):
     echo: bool = False
     logprobs: NumLogprobs | None = None
     best_of: int | None = None
-    add_special_tokens: bool = True
-
-
-class ImageUrl(RequestObject):
-    url: str
-
-
-class TextPart(RequestObject):
-    type: Literal["text"]
-    text: str
-
-
-class ImagePart(RequestObject):
-    type: Literal["image_url"]
-    image_url: Annotated[ImageUrl, BeforeValidator(_url_as_object)]
-
-
-class Call(RequestObject):
-    name: str
-    arguments: str | Schema = "{}"
-
-
-class ToolCall(RequestObject):
-    id: str = ""
-    function: Call
-
-
-class ChatMessage(RequestObject):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = ""
-    name: str | None = None
-    tool_calls: list[ToolCall] = []
-    tool_call_id: str | None = None
-
-
-class Function(RequestObject):
-    name: str = Field(pattern=r"^[\w.-]{1,128}$")
-    description: str = ""
-    parameters: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
-
-
-class Tool(RequestObject):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class ChatTemplateFields(RequestObject):
-    tools: list[Tool] = Field(default=[], max_length=128)
-    add_generation_prompt: bool = True
-    chat_template_kwargs: dict[Literal["enable_thinking", "thinking", "documents", "date_string"], Any] = {}
-
-
-class ChatBody(SamplingBody, ChatTemplateFields):
-    messages: list[ChatMessage] = Field(min_length=1)
-    max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: NumLogprobs | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
-
-
-class TokenizeBody(Body, ChatTemplateFields):
-    prompt: str | None = None
-    messages: list[ChatMessage] = []
     add_special_tokens: bool = True
 
 

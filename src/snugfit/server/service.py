@@ -1,6 +1,7 @@
 """The state that all routes use, and the way from a request's options to its running generations."""
 
 import asyncio
+import hashlib
 import random
 import sys
 from collections.abc import Callable
@@ -11,18 +12,19 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
-from snugfit.config.constants import MIB
+from snugfit.engine.answering import Answering
 from snugfit.engine.defaults import default_sampling
 from snugfit.engine.grammar import Grammar
 from snugfit.engine.loading import LoadedEngine
 from snugfit.engine.prompts import InputProcessor, Prompt
 from snugfit.engine.sampler import SamplingParams
 from snugfit.engine.sequence import Sequence
-from snugfit.model.tokenizer import Tokenizer
+from snugfit.model.chat_tokenizer import ChatTokenizer
 from snugfit.server.engine_loop import EngineLoop
 from snugfit.server.errors import APIError
 from snugfit.server.generation import Generation, OutputQueue, RunningRequest
-from snugfit.server.guards import MemoryQuota, Reservation
+from snugfit.server.grammars import GrammarCompiler
+from snugfit.server.guards import MemoryQuota
 from snugfit.server.logprobs import LogprobFormatter
 from snugfit.server.metrics import Metrics
 from snugfit.server.requests import MAX_CHOICES, Body, SamplingBody
@@ -41,8 +43,6 @@ _SAMPLING_FIELDS = (
 )
 _BYTES_PER_TOKEN = 48
 _BYTES_PER_LOGPROB = 800
-_BYTES_PER_SCHEMA = MIB // 4
-_BYTES_PER_SCHEMA_CHARACTER = 200
 _MAX_TOKENS_WITH_LOGPROBS = 2048  # the default, since memory for the logprobs is reserved in advance
 
 
@@ -65,8 +65,6 @@ class RequestOptions:
     max_tokens: int | None
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
-    schema: dict[str, Any] | None = None
-    continues_text: bool = False  # the answer is decoded as what follows the prompt, and not as a new message
 
 
 class Service:
@@ -86,12 +84,13 @@ class Service:
         self.metrics = Metrics(self.name, self.engine.scheduler)
         self.engine_loop = EngineLoop(self.engine, self.metrics)
         self.num_unfinished = 0  # sequences
+        self._grammar_compiler = GrammarCompiler(self.processor)
         self._rng = random.Random(config.seed)
         self._executor = ThreadPoolExecutor(1, "snugfit-prompts")  # one prompt's memory at a time
         self._disconnect_tasks: set[asyncio.Task[None]] = set()  # asyncio holds tasks only weakly
 
     @property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> ChatTokenizer:
         return self.processor.tokenizer
 
     @cached_property
@@ -112,15 +111,18 @@ class Service:
             raise APIError(429, f"The queue of {self.config.max_queue} is full. Try again shortly.")
 
     async def in_thread(self, function: Callable[[], T]) -> T:
-        """Runs what would hold up the event loop, such as a template, a tokenizer or a grammar."""
+        """Runs what would hold up the event loop, such as a template or a tokenizer."""
         return await asyncio.get_running_loop().run_in_executor(self._executor, function)
 
     async def start(
-        self, request: Request, body: SamplingBody, prompts: list[Prompt], options: RequestOptions
+        self, request: Request, body: SamplingBody, prompts: list[tuple[Prompt, Answering]], options: RequestOptions
     ) -> RunningRequest:
         """Submits `body.n` sequences for each prompt. Whenever the connection ends, so do they."""
-        reservation = request.state.reservation
-        generations = await self.in_thread(lambda: self._make_generations(reservation, body, prompts, options))
+        _, answering = prompts[0]
+        grammar = None
+        if answering.structure:  # which all the prompts share
+            grammar = await self._grammar_compiler.compile(answering.structure, request.state.reservation)
+        generations = await self.in_thread(lambda: self._make_generations(request, body, prompts, options, grammar))
         self.check(body, len(generations))  # again, since other requests may have filled the queue meanwhile
         running = RunningRequest(generations, OutputQueue(), choices_per_prompt=body.n)
         self.num_unfinished += len(generations)
@@ -143,17 +145,24 @@ class Service:
             running.output_queue.put_nowait(APIError(400, "The client left."))
 
     def _make_generations(
-        self, reservation: Reservation, body: SamplingBody, prompts: list[Prompt], options: RequestOptions
+        self,
+        request: Request,
+        body: SamplingBody,
+        prompts: list[tuple[Prompt, Answering]],
+        options: RequestOptions,
+        grammar: Grammar | None,
     ) -> list[Generation]:
         self.processor.ids([*body.logit_bias, *body.stop_token_ids])  # this refuses ids outside the vocabulary
         sampling = self._sampling_params(body)
         stop_tokens = frozenset(body.stop_token_ids)
         if not body.ignore_eos:
             stop_tokens |= self.processor.stop_tokens
-        grammar = self._grammar(options.schema, reservation)
+        stops = [body.stop] if isinstance(body.stop, str) else body.stop
+        # Clients with different keys share no cached prefix.
+        cache_salt = hashlib.sha256(request.state.api_key).digest() + body.cache_salt.encode(errors="replace")
 
         generations: list[Generation] = []
-        for prompt in prompts:
+        for prompt, answering in prompts:
             for choice in range(body.n):
                 sequence = Sequence(
                     tokens=prompt.tokens,
@@ -164,27 +173,18 @@ class Service:
                     multimodal_items=prompt.multimodal_items,
                     position_ids=prompt.position_ids,
                     min_tokens=body.min_tokens,
-                    grammar=grammar.copy() if grammar else None,
+                    grammar=answering.constraint(grammar, stop_tokens),
                     num_logprobs=options.num_logprobs,
-                    cache_salt=body.cache_salt.encode(errors="replace"),
+                    cache_salt=cache_salt,
                 )
                 self.engine.fit_to_context(sequence)
-                reservation.reserve(_memory_of(sequence, options), "Its prompts and log-probabilities")
-                generations.append(self._generation(len(generations), sequence, body, options))
+                request.state.reservation.reserve(_memory_of(sequence, options), "Its prompts and log-probabilities")
+                text = answering.text(stops, stop_tokens, body.skip_special_tokens)
+                generation = Generation(len(generations), sequence, text)
+                if options.num_prompt_logprobs is not None:
+                    generation.collect_prompt_logprobs(options.num_prompt_logprobs)
+                generations.append(generation)
         return generations
-
-    def _generation(self, index: int, sequence: Sequence, body: SamplingBody, options: RequestOptions) -> Generation:
-        generation = Generation(
-            index,
-            sequence,
-            self.tokenizer,
-            stops=[body.stop] if isinstance(body.stop, str) else body.stop,
-            continues_text=options.continues_text,
-            skip_special=body.skip_special_tokens,
-        )
-        if options.num_prompt_logprobs is not None:
-            generation.collect_prompt_logprobs(options.num_prompt_logprobs)
-        return generation
 
     def _sampling_params(self, body: SamplingBody) -> SamplingParams:
         """The model's defaults, with the fields that the request gives in their place."""
@@ -195,13 +195,9 @@ class Service:
                 overrides[name] = value
         if body.top_k == -1:  # vLLM's way to turn it off
             overrides["top_k"] = 0
+        if body.top_p == 0:  # only the likeliest token is left
+            overrides |= {"top_p": 1, "top_k": 1}
         return replace(self.default_sampling, **overrides, logit_bias=tuple(body.logit_bias.items()))
-
-    def _grammar(self, schema: dict[str, Any] | None, reservation: Reservation) -> Grammar | None:
-        if schema is None:
-            return None
-        reservation.reserve(_BYTES_PER_SCHEMA + _BYTES_PER_SCHEMA_CHARACTER * len(str(schema)), "Its schema")
-        return self.processor.grammars.for_schema(schema)
 
     def _seed(self, request_seed: int | None, choice: int) -> int:
         """The choice's number goes above the request's 64 bits, so that no two pairs of them give the same seed."""

@@ -154,7 +154,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
         def ends_with(token: int) -> bool:
             is_last = token in stop_tokens or len(sequence.answer) == max_tokens
-            pieces.append(text.add([token], is_last=is_last))
+            pieces.extend(part.text for part in text.add([token], is_last=is_last))
             return text.has_stopped
 
         sequence.ends_with = ends_with
