@@ -8,8 +8,10 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import anthropic
 import openai
 import requests
 from prometheus_client.parser import text_string_to_metric_families
@@ -26,6 +28,10 @@ class Api:
         self.service = service
         self.process = process
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=300)
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key=self.client.api_key, max_retries=0, timeout=300)
 
     def post(self, path, **body):
         return requests.post(self.url + path, json=body, timeout=300)

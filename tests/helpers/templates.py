@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -44,17 +45,19 @@ def tool(name, **properties):
     return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
 
 
-def scripted_model(folder, template, says=(), special=(), added=(), **tokenizer_options):
+def scripted_model(folder, template, says=(), special=(), added=(), replies=(), **tokenizer_options):
     """A Llama over bytes that answers any prompt with the tokens `says`, each of which it can say only once.
 
     Its blocks add nothing, and its output layer leads from each token to the next. Any other token leads to the first.
+    Each of `replies` is a token that a prompt may end in, and then the tokens that answer such a prompt.
     """
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens([END_OF_TURN, *special])
-    backend.add_tokens([AddedToken(piece, normalized=False) for piece in [*says, *added] if piece not in special])
+    pieces = [*says, *added, *(piece for reply in replies for piece in reply)]
+    backend.add_tokens([AddedToken(piece, normalized=False) for piece in pieces if piece not in special])
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=END_OF_TURN, bos_token="<s>", chat_template=template, **tokenizer_options
     )
@@ -78,6 +81,10 @@ def scripted_model(folder, template, says=(), special=(), added=(), **tokenizer_
     for step, token in enumerate(chain):
         model.lm_head.weight[token, step] = 4
         embedding[token] = torch.eye(128)[step + 1]
+    links = [link for reply in replies for link in pairwise(map(backend.token_to_id, [*reply, END_OF_TURN]))]
+    for step, (token, following) in enumerate(links, start=len(chain) + 1):
+        embedding[token] = torch.eye(128)[step]
+        model.lm_head.weight[following, step] = 4
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

@@ -1,6 +1,6 @@
 """The application: its routes, and the handlers that only describe the server."""
 
-import time
+from datetime import UTC, datetime
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Response
@@ -9,7 +9,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from snugfit.server import chat, completions, llava
+from snugfit.server import chat, completions, llava, messages, responses
 from snugfit.server.chat_page import add_page
 from snugfit.server.errors import handle_error, json_response
 from snugfit.server.guards import Guards
@@ -19,14 +19,14 @@ from snugfit.utils.errors import SnugfitError
 
 router = APIRouter()
 
-_STARTED = int(time.time())
+_STARTED = datetime.now(UTC).replace(microsecond=0)
 
 
 def make_app(service: Service) -> FastAPI:
     # FastAPI's own pages load their scripts from other hosts.
     app = FastAPI(title="snugfit", version=version("snugfit"), docs_url=None, redoc_url=None)
     app.state.service = service
-    for routes in (chat.router, completions.router, llava.router, router):
+    for routes in (chat.router, completions.router, responses.router, messages.router, llava.router, router):
         app.include_router(routes)
     add_page(app)
     for error in (SnugfitError, RequestValidationError, HTTPException):
@@ -45,8 +45,10 @@ def make_app(service: Service) -> FastAPI:
 
 @router.get("/v1/models")
 async def models(service: ServiceDep) -> Response:
-    cards = [_model_card(service, name) for name in service.config.names]
-    return json_response({"object": "list", "data": cards})
+    names = service.config.names
+    cards = [_model_card(service, name) for name in names]
+    page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}  # Anthropic's fields
+    return json_response({"object": "list", "data": cards} | page)
 
 
 @router.get("/v1/models/{name:path}")
@@ -73,10 +75,16 @@ async def plan(service: ServiceDep) -> Response:
 
 
 def _model_card(service: Service, name: str) -> dict[str, object]:
+    """With OpenAI's fields, vLLM's, and then Anthropic's."""
     return {
         "id": name,
         "object": "model",
-        "created": _STARTED,
+        "created": int(_STARTED.timestamp()),
         "owned_by": "snugfit",
         "max_model_len": service.plan.max_model_len,
+        "type": "model",
+        "display_name": name,
+        "created_at": _STARTED.isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": service.plan.max_model_len,
     }

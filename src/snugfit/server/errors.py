@@ -1,6 +1,7 @@
-"""Errors in OpenAI's format."""
+"""Errors in OpenAI's format, and in Anthropic's on its routes."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import Request, Response
@@ -10,6 +11,15 @@ from starlette.exceptions import HTTPException
 from snugfit.utils.errors import ContextError, InputError, SnugfitError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "api_error",
+}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -25,7 +35,7 @@ class APIError(SnugfitError):
         if isinstance(error, APIError):
             return error
         if isinstance(error, RequestValidationError):
-            return _from_validation_error(error)
+            return from_faults([fault | {"loc": fault["loc"][1:]} for fault in error.errors()])  # after "body"
         if isinstance(error, HTTPException):
             return cls(error.status_code, f"{error.detail}.")
         if isinstance(error, InputError):
@@ -38,8 +48,17 @@ class APIError(SnugfitError):
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
-        return json_response(self.body, self.status, _HEADERS.get(self.status))
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        message = str(self)
+        if self.code == "context_length_exceeded":
+            message = f"prompt is too long: {message}"  # the words on which Claude Code compacts its chat
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def response(self, path: str) -> Response:
+        body = self.anthropic_body if path.startswith("/v1/messages") else self.body
+        return json_response(body, self.status, _HEADERS.get(self.status))
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -49,15 +68,16 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
-    response = APIError.of(error).response()
+    response = APIError.of(error).response(request.scope["path"])
     response.headers.update(getattr(error, "headers", None) or {})
     return response
 
 
-def _from_validation_error(error: RequestValidationError) -> APIError:
+def from_faults(faults: Sequence[Any]) -> APIError:
+    """`faults` are the errors that pydantic found in a body."""
     # Every branch of a union reports a fault. The one with the longest location got furthest.
-    fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
-    path = fault["loc"][1:]  # after "body"
+    fault = max(faults, key=lambda fault: len(fault["loc"]))
+    path = fault["loc"]
     message = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "value_error" and not path:
         return APIError(400, f"{message}.")

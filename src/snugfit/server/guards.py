@@ -89,7 +89,7 @@ class Guards:
                 _check_size(int(headers.get("content-length", 0)))
                 unread.append(await _read_body(receive, reservation))
         except APIError as error:
-            await error.response()(scope, receive, send)
+            await error.response(scope["path"])(scope, receive, send)
             return
 
         async def replay() -> Message:

@@ -3,7 +3,7 @@
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 from fastapi import Response
@@ -44,7 +44,15 @@ async def streaming_response(
             yield _event(error.body)
         yield "data: [DONE]\n\n"
 
-    return StreamingResponse(stream(), media_type="text/event-stream", headers={"cache-control": "no-cache"})
+    return event_stream(stream())
+
+
+def event_stream(events: AsyncIterator[str] | Iterable[str]) -> Response:
+    return StreamingResponse(events, media_type="text/event-stream", headers={"cache-control": "no-cache"})
+
+
+def named_event(value: dict[str, Any]) -> str:
+    return f"event: {value['type']}\n{_event(value)}"
 
 
 def _event(value: dict[str, Any]) -> str:
