@@ -13,6 +13,10 @@ class ReasoningFormat:
     resume: str = ""  # follows `close`: whitespace, or the header of the model's next message
     content_open: str = ""  # comes before the text, in a model that writes on channels
 
+    @property
+    def markup(self) -> list[str]:
+        return [self.open, self.close, self.resume, self.content_open]
+
     def is_open_in(self, text: str) -> bool:
         return text.rfind(self.open.strip()) > text.rfind(self.close.strip())
 
@@ -26,6 +30,10 @@ class JsonCalls:
     name_key: str = "name"
     arguments_key: str = "arguments"
 
+    @property
+    def markup(self) -> list[str]:
+        return [self.open, self.close]
+
 
 @dataclass(frozen=True)
 class NamedCalls:
@@ -36,6 +44,10 @@ class NamedCalls:
     close: str
     arguments: LiteralArguments | TaggedArguments
 
+    @property
+    def markup(self) -> list[str]:
+        return [self.open, self.between, self.close, *self.arguments.markup]
+
 
 @dataclass(frozen=True)
 class AnswerFormat:
@@ -45,6 +57,14 @@ class AnswerFormat:
     @property
     def has_harmony_channels(self) -> bool:
         return self.reasoning is not None and self.reasoning.content_open == "<|channel|>final<|message|>"
+
+    @property
+    def markup(self) -> list[str]:
+        """All that an answer is searched for."""
+        markup = [text for form in (self.reasoning, self.calls, *COMMON_CALLS) if form for text in form.markup]
+        if self.has_harmony_channels:
+            markup.append("<|constrain|>")
+        return markup
 
 
 # Templates that leave reasoning or calls out of earlier turns do not show their form. These are the common ones.

@@ -35,20 +35,25 @@ class CallPatterns:
         elif calls:
             start = f"(?={SPACE}{calls.arguments.start})"
             for opening in _named_openings(answer_format, calls, names):
-                self.openings[regex.compile(opening + start)] = calls
+                self.openings[_compile(opening + start)] = calls
             if calls.between:
-                self.between.append(regex.compile(SPACE + loose_pattern(calls.between, names) + start))
+                self.between.append(_compile(SPACE + loose_pattern(calls.between, names) + start))
         for json_format in json_formats:
             if json_format.open:
-                self.openings.setdefault(regex.compile(loose_pattern(json_format.open, names)), json_format)
+                self.openings[_compile(loose_pattern(json_format.open, names))] = json_format
 
         self.name_keys = [json_formats[0].name_key, "name"]
         self.arguments_keys = [json_formats[0].arguments_key, "arguments", "parameters"]
         name = f'{_key_pattern(self.name_keys)}"{name_pattern(names)}"'
         arguments = _key_pattern(self.arguments_keys)
-        self.json_head = regex.compile(rf"\{{{name}{SPACE},{arguments}(?=\{{)")
+        self.json_head = _compile(rf"\{{{name}{SPACE},{arguments}(?=\{{)")
         first_key = _key_pattern([*self.name_keys, *self.arguments_keys, *_OTHER_KEYS])
         self.json_start = regex.compile(rf"\{{(?={first_key})")
+
+
+def _compile(pattern: str) -> Pattern:
+    """The library's cache would keep 500 patterns, and one with many tools' names takes megabytes."""
+    return regex.compile(pattern, cache_pattern=False)
 
 
 def _named_openings(answer_format: AnswerFormat, calls: NamedCalls, names: list[str]) -> list[str]:

@@ -38,7 +38,10 @@ class TurnWriter:
         if not self.support:
             return ""
         text = self.turn(self.support.probe_turn(*each_arguments))
-        return text.removeprefix(common_prefix(text, self.answer).rstrip())
+        header = common_prefix(text, self.answer)
+        if text.startswith(self.generation_prompt) and self.answer.startswith(self.generation_prompt):
+            header = max(header, self.generation_prompt, key=len)  # it may end inside a piece, as "Assistant:" does
+        return text.removeprefix(header.rstrip())
 
     def _after_question(self, messages: list[Message], add_generation_prompt: bool) -> str:
         switches = dict.fromkeys(probes.THINKING_SWITCHES, True)
@@ -87,6 +90,8 @@ def derive_calls(writer: TurnWriter, reasoning: ReasoningFormat | None) -> JsonC
         opening = head.partition("{")[0].strip().removesuffix("[").strip()
         return JsonCalls(opening, "".join(TAG.findall(tail)), name_member[1], arguments_member[1])
 
+    if TOOL_NAME not in head:  # arguments cannot be typed or streamed before their tool is known
+        return None
     arguments: LiteralArguments | TaggedArguments
     literal_start = _LITERAL_START.search(head)
     if literal_start:
@@ -105,6 +110,8 @@ def derive_calls(writer: TurnWriter, reasoning: ReasoningFormat | None) -> JsonC
 
     two_calls = writer.calls(ARGUMENTS, ARGUMENTS)
     between = _between(two_calls, SECOND_VALUE, FIRST_KEY)
+    if TOOL_NAME not in between:
+        between = ""
     if between:  # some templates close a list of calls only if it has several
         tail = two_calls.rpartition(SECOND_VALUE)[2]
     return NamedCalls(

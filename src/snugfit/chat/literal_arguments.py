@@ -41,6 +41,10 @@ class LiteralArguments:
 
     start = r"[({]"  # a pattern for what the arguments begin with
 
+    @property
+    def markup(self) -> list[str]:
+        return [self.raw_quote]
+
     def read(self, scanner: Scanner, write: Write, parameters: dict[str, Any]) -> Parsing[None]:
         if not (yield from scanner.match(_OPEN_ARGUMENTS)):
             raise MalformedError

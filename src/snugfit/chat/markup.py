@@ -30,9 +30,10 @@ def common_prefix(first: str, *others: str) -> str:
 
 
 def loose_pattern(markup: str, tool_names: Iterable[str] = ()) -> str:
-    """Matches the markup with any spacing, and with any tool's name and any id in place of the probe's."""
+    """Matches the markup with any spacing, and with any tool's name, id and number in place of the probe's."""
     slots = {TOOL_NAME: name_pattern(tool_names), CALL_ID: r"[\w.:-]{1,128}"}
     words = [word for text in _SLOT.split(markup) for word in _WORD.findall(text)]
+    slots |= {word: r"\d{1,9}" for word in words if word.isdecimal()}
     return SPACE.join(slots.get(word) or regex.escape(word) for word in words)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from snugfit.chat.parts import Part, PartWriter
 from snugfit.chat.probes import REASONING_FIELDS, Tools
 from snugfit.chat.values import typed_arguments
+from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +15,10 @@ class ResponseTemplateParser:
     """That parser gives a call only once it is whole. What it cannot read as a call to one of the tools stays text."""
 
     def __init__(self, tokenizer: Any, prompt: str, tools: Tools) -> None:
-        self._parser = tokenizer.get_response_parser(prefix=prompt, tools=tools or None)
+        try:
+            self._parser = tokenizer.get_response_parser(prefix=prompt, tools=tools or None)
+        except Exception as error:
+            raise InputError(f"transformers cannot use the model's response_template: {error!s:.400}") from error
         self._parameters = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
         self._writer = PartWriter()
         self._call_text: list[str] = []
@@ -30,7 +34,7 @@ class ResponseTemplateParser:
                 piece = ""
                 if is_last:
                     self._handle(self._parser.finalize()[1])
-            except (ValueError, KeyError, TypeError) as error:
+            except Exception as error:  # a checkpoint's template may make the parser raise anything
                 log.warning("The response template cannot read an answer, whose rest stays text: %.200a", error)
                 self._has_failed = True
                 self._write_call_as_text()

@@ -23,13 +23,17 @@ class CallSupport:
     takes_text_and_reasoning: bool
     takes_parallel_calls: bool
     takes_any_id: bool
+    shows_id_for_name: bool  # as Kimi's does. Then the id has to hold the name.
 
     @classmethod
     def of(cls, render: Render) -> "CallSupport | None":
         """Returns None if the template leaves calls out."""
 
-        def count_calls(turn: Message, *results: Message) -> int:
-            text = render([QUESTION, turn, *results], tools=TOOLS).rpartition(probes.QUESTION_TEXT)[2]
+        def written(turn: Message) -> str:
+            return render([QUESTION, turn], tools=TOOLS).rpartition(probes.QUESTION_TEXT)[2]
+
+        def count_calls(turn: Message) -> int:
+            text = written(turn)
             # What a template does not expect, it may print as Python does, or encode a second time.
             is_garbled = repr(ARGUMENTS) in text or "None" in text or f'\\"{probes.FIRST_VALUE}' in text
             return 0 if is_garbled else text.count(probes.FIRST_VALUE)
@@ -45,6 +49,7 @@ class CallSupport:
         no_content = "" if takes_empty_content else None
         with_text = call_turn(arguments, content=probes.ANSWER_TEXT)
         with_long_id = call_turn(arguments, content=no_content, call_id=_LONG_ID)
+        one_call = written(call_turn(arguments, content=no_content))
         return cls(
             takes_objects=takes_objects,
             takes_json_text=takes(json.dumps(ARGUMENTS)),
@@ -54,12 +59,18 @@ class CallSupport:
             takes_text_and_reasoning=count_calls(with_text | probes.THOUGHT) > 0,
             takes_parallel_calls=count_calls(call_turn(arguments, arguments, content=no_content)) > 1,
             takes_any_id=count_calls(with_long_id) > 0,
+            shows_id_for_name=probes.CALL_ID in one_call and probes.TOOL_NAME not in one_call,
         )
 
     def probe_turn(self, *each_arguments: dict[str, Any]) -> Message:
         """A turn with these calls, in a form that the template takes."""
         taken = [arguments if self.takes_objects else json.dumps(arguments) for arguments in each_arguments]
-        return call_turn(*taken, content="" if self.takes_empty_content else None)
+        call_id = named_id(probes.TOOL_NAME, 0) if self.shows_id_for_name else probes.CALL_ID
+        return call_turn(*taken, content="" if self.takes_empty_content else None, call_id=call_id)
+
+
+def named_id(tool_name: str, number: int) -> str:
+    return f"functions.{tool_name}:{number}"
 
 
 @dataclass(frozen=True)

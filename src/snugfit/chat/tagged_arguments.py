@@ -30,6 +30,11 @@ class TaggedArguments:
     call_close: str  # the first tag after the last argument
 
     @property
+    def markup(self) -> list[str]:
+        around_values = [text for tags in self.value_tags for text in (tags.open, tags.close)]
+        return [self.key_open, *around_values, self.call_close]
+
+    @property
     def start(self) -> str:
         """A pattern for what an argument or the call's end begins with."""
         return f"(?:{loose_pattern(self.key_open)}|{loose_pattern(self.call_close)})"

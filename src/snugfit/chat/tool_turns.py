@@ -4,10 +4,12 @@ import hashlib
 import json
 from collections.abc import Callable, Container
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
+from snugfit.chat.literal_arguments import MAX_DEPTH
 from snugfit.chat.probes import REASONING_FIELDS, Tools
-from snugfit.chat.support import CallSupport, TemplateSupport
+from snugfit.chat.support import CallSupport, TemplateSupport, named_id
 from snugfit.chat.template import ChatTemplate
 from snugfit.chat.values import as_json
 from snugfit.data import Message
@@ -29,10 +31,16 @@ def _with_arguments(call: dict[str, Any], support: CallSupport | None) -> dict[s
     elif isinstance(arguments, str):
         with suppress(ValueError, RecursionError):  # a chat may hold a call that was cut short
             parsed = json.loads(arguments)
-            arguments = parsed if isinstance(parsed, dict) else arguments
+            arguments = parsed if isinstance(parsed, dict) and _depth(parsed) <= MAX_DEPTH else arguments
         if isinstance(arguments, str) and support and not support.takes_json_text:
             arguments = {"arguments": arguments}
     return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _depth(value: Any) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
 def with_tool_turns(messages: list[Message], tools: Tools, template: ChatTemplate) -> tuple[list[Message], Tools]:
@@ -76,7 +84,9 @@ def _with_result_names(messages: list[Message]) -> list[Message]:
 def _with_calls_taken(messages: list[Message], support: CallSupport) -> list[Message]:
     if not support.takes_parallel_calls:
         messages = _with_one_call_a_turn(messages)
-    if not support.takes_any_id:
+    if support.shows_id_for_name:
+        messages = _with_named_ids(messages)
+    elif not support.takes_any_id:
         messages = [_with_short_ids(turn) for turn in messages]
     return [_with_content_taken(turn, support) if turn.get("tool_calls") else turn for turn in messages]
 
@@ -102,6 +112,24 @@ def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
             turns += results.pop(call.get("id"), [])
         for unmatched in results.values():
             turns += unmatched
+    return turns
+
+
+def _with_named_ids(messages: list[Message]) -> list[Message]:
+    """Calls are numbered through the whole chat."""
+    numbers = count()
+    new_ids: dict[Any, str] = {}
+
+    def renamed(call: dict[str, Any]) -> dict[str, Any]:
+        new_id = named_id(call["function"]["name"], next(numbers))
+        new_ids[call.get("id")] = new_id
+        return call | {"id": new_id}
+
+    turns = []
+    for turn in messages:
+        if turn["role"] == "tool" and turn.get("tool_call_id") in new_ids:
+            turn = turn | {"tool_call_id": new_ids[turn.get("tool_call_id")]}
+        turns.append(_map_calls(turn, renamed))
     return turns
 
 

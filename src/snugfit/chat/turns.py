@@ -24,11 +24,23 @@ def _normalized(turn: Message) -> Message:
     calls = to_calls(turn.pop("tool_calls", []))
     if calls:
         turn["tool_calls"] = calls
+    _check_content(turn.get("content", ""))
     turn.setdefault("content", None if calls else "")
     thoughts = [turn[field] for field in REASONING_FIELDS if turn.get(field)]
     if thoughts:
         turn |= dict.fromkeys(REASONING_FIELDS, thoughts[0])
     return turn
+
+
+def _check_content(content: Any) -> None:
+    for part in content if isinstance(content, list) else []:
+        match part:
+            case {"type": "text", "text": str()} | {"type": "image"}:
+                continue
+        raise InputError(
+            f'A part of a message is {{"type": "text", "text": ...}} or {{"type": "image", "image": ...}}, '
+            f"not {part!r:.60}."
+        )
 
 
 def with_system_first(messages: list[Message], support: TemplateSupport) -> list[Message]:

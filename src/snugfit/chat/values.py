@@ -28,18 +28,15 @@ _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 
 def argument_types(parameters: dict[str, Any], key: str) -> Types:
     """The types that a tool's schema allows for one argument."""
-    names: list[Any] = []
-    for schema in _alternatives(parameters, parameters):
-        properties = schema.get("properties")
-        if isinstance(properties, dict):
-            for alternative in _alternatives(properties.get(key), parameters):
-                names += _declared_types(alternative)
+    all_properties = [schema.get("properties") for schema in _alternatives([parameters], parameters)]
+    schemas = [properties.get(key) for properties in all_properties if isinstance(properties, dict)]
+    names = [name for schema in _alternatives(schemas, parameters) for name in _declared_types(schema)]
     return frozenset("number" if name == "integer" else name for name in names if isinstance(name, str))
 
 
-def _alternatives(schema: Any, root: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The schema, and those that it refers to or is a union of."""
-    pending = [schema]
+def _alternatives(schemas: list[Any], root: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The schemas, and those that they refer to or are unions of, once each."""
+    pending = list(schemas)
     seen = set()
     while pending:
         schema = pending.pop()
@@ -75,7 +72,7 @@ def _declared_types(schema: dict[str, Any]) -> list[Any]:
 
 def typed_json(text: str, types: Types) -> str:
     """The JSON of a value that was written as bare text. What is of none of the types stays a string."""
-    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+    with suppress(ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError):
         value = _parse(text.strip())
         name = _TYPE_NAMES.get(type(value))
         is_allowed = name in types or not types

@@ -100,11 +100,14 @@ def _take_images(options: dict[str, Any]) -> list[dict[str, str]]:
 
 def _read_json(flag: str, file: str) -> Any:
     try:
-        return json.loads(Path(file).expanduser().read_bytes())
+        value = json.loads(Path(file).expanduser().read_bytes())
     except OSError as error:
         raise InputError(f"--{flag} {file}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"--{flag} {file} is not valid JSON in UTF-8 or UTF-16: {error}.") from None
+    if not isinstance(value, dict | list):
+        raise InputError(f"--{flag} {file} holds no JSON object or list.")
+    return value
 
 
 def _user_message(text: str, images: list[dict[str, str]]) -> dict[str, Any]:

@@ -31,6 +31,12 @@ class Chat:
     def __post_init__(self) -> None:
         if self.must_call and not self.tools:
             raise InputError("tool_choice is required, and there are no tools.")
+        if self.must_call and self.continue_final_message:
+            raise InputError("A forced tool call cannot go with continue_final_message.")
+        for tool in self.tools:
+            function = tool["function"]
+            if not isinstance(function.get("parameters") or {}, dict):
+                raise InputError(f"The parameters of the tool {function['name']:.200} must be a JSON schema's object.")
 
     @cached_property
     def turns(self) -> list[Message]:

@@ -117,8 +117,9 @@ class AnswerConstraint:
             self._routes = [*routes, _Route(rules.content_open, AnswerConstraint._begin_text)]
         elif self._grammar:
             # Where markup of several tokens begins as the text may, it is taken for the text.
-            grammar = self._grammar
-            self._routes = [route for route in routes if len(route.tokens) == 1 or not grammar.allows(route.tokens[0])]
+            first_tokens = {route.tokens[0] for route in routes}
+            text_starts = set(filter(self._grammar.allows, first_tokens))
+            self._routes = [route for route in routes if len(route.tokens) == 1 or route.tokens[0] not in text_starts]
             self._begin_text()
 
     def _begin_text(self) -> None:

@@ -2,11 +2,11 @@
 
 import inspect
 import json
+import re
 from functools import cached_property
 
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.chat import probes
-from snugfit.chat.answer_format import COMMON_CALLS
 from snugfit.chat.response_template import ResponseTemplateParser
 from snugfit.checkpoint.llava import IMAGE_MARK
 from snugfit.model.control_tokens import ControlTokens, remove_breaks_in
@@ -25,9 +25,10 @@ class ChatTokenizer(Tokenizer):
             special.add(IMAGE_MARK)
             special.add(str(getattr(self.backend, "image_token", IMAGE_MARK)))
         source = str(self.backend.chat_template)
-        added = [token for token in self.backend.get_added_vocab() if not token.isspace()]
+        # Words and runs of spaces that were added to a vocabulary are no markup, though the template may hold them.
+        added = [token for token in self.backend.get_added_vocab() if re.search(r"[^\w\s]", token)]
         in_template = {token for token in added if token in source or token in self._answer_markup}
-        return ControlTokens(special, in_template, self.special_tokens_in_reasoning)
+        return ControlTokens(special, in_template, self.special_tokens_in_reasoning, source)
 
     @cached_property
     def reserved_variables(self) -> set[str]:
@@ -75,10 +76,7 @@ class ChatTokenizer(Tokenizer):
 
     @cached_property
     def _answer_markup(self) -> str:
-        answer_format = self.template.answer_format
-        markup = f"{answer_format} {COMMON_CALLS}"
-        if answer_format.has_harmony_channels:
-            markup += "<|constrain|>"
+        markup = " ".join(self.template.answer_format.markup)
         if self.needs_response_template:
             markup += json.dumps(self.backend.response_template, ensure_ascii=False).replace("\\", "")  # of patterns
         return markup

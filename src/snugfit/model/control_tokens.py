@@ -12,6 +12,8 @@ from snugfit.data import Message
 # A noncharacter that is put inside a spelt token. The tokenizer removes it, once it has looked for its added tokens.
 BREAK = "\ufdd0"
 
+_SWITCH = re.compile(r"""replace\(\s*["'](/\w+)["']""")  # such as /no_think, which a template cuts from a message
+
 
 def remove_breaks_in(tokenizer: Any) -> None:
     """A model's image processor calls the tokenizer itself, so the tokenizer has to do this."""
@@ -19,22 +21,28 @@ def remove_breaks_in(tokenizer: Any) -> None:
     if backend is None:
         return
     steps = [pre_tokenizers.Split(BREAK, "removed")]
-    if backend.pre_tokenizer is not None:
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace):  # it may put a space before each piece
+        steps.insert(0, backend.pre_tokenizer)
+    elif backend.pre_tokenizer is not None:
         steps.append(backend.pre_tokenizer)
     backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
 
 
 class Escaper:
-    def __init__(self, tokens: Iterable[str]) -> None:
+    def __init__(self, tokens: Iterable[str], switches: Iterable[str] = ()) -> None:
         # It matches a token's first character alone, so that tokens that overlap are all found.
         by_start = _by_first_character(token for token in tokens if len(token) > 1)
         starts = [f"{re.escape(start)}(?={_trie_pattern(rests)})" for start, rests in by_start.items()]
         self._pattern = re.compile("|".join(starts) or "(?!)")
+        self._any_start = re.compile("|".join(map(re.escape, by_start)) or "(?!)")
+        self._switches = set(switches)
 
     def __call__(self, value: Any) -> Any:
         """Escapes every string in a JSON value."""
         if isinstance(value, str):
-            return self._pattern.sub(rf"\g<0>{BREAK}", value)
+            has_switch = any(switch in value for switch in self._switches)  # the text around it may join into a token
+            pattern = self._any_start if has_switch else self._pattern
+            return pattern.sub(rf"\g<0>{BREAK}", value)
         if isinstance(value, list | tuple):
             return [self(item) for item in value]
         if isinstance(value, dict):
@@ -61,10 +69,11 @@ class Escaper:
 class ControlTokens:
     """The special tokens, and the other added tokens that the chat template writes, such as <tool_response>."""
 
-    def __init__(self, special: set[str], in_template: set[str], in_answers: set[str]) -> None:
-        self.escape = Escaper(special | in_template)
+    def __init__(self, special: set[str], in_template: set[str], in_answers: set[str], source: str) -> None:
+        switches = _SWITCH.findall(source)
+        self.escape = Escaper(special | in_template, switches)
         # A system message may teach the model's markup, and an assistant's turn may hold it.
-        self._escape_turn_marks = Escaper(special - in_answers)
+        self._escape_turn_marks = Escaper(special - in_answers, switches)
 
     def escape_turn(self, turn: Message) -> Message:
         escape_content = self._escape_turn_marks if turn["role"] in ("system", "assistant") else self.escape

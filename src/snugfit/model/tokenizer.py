@@ -199,9 +199,9 @@ class Tokenizer:
 
     def encode_markup(self, text: str) -> list[int]:
         """Encodes a piece from the middle of a text, before which some tokenizers would put a space."""
-        anchor = self.unlimited_ids("\0")
-        ids = self.unlimited_ids(f"\0{text}")
-        return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self.unlimited_ids(text)
+        anchor = self.encode_piece("\0")
+        ids = self.encode_piece(f"\0{text}")
+        return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self.encode_piece(text)
 
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
         return self.backend.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)

@@ -12,6 +12,7 @@ from snugfit.engine.chat import Chat, chosen_tools
 from snugfit.server.requests import Body, Count, NumLogprobs, RequestObject, SamplingBody, Schema, within_depth
 
 MAX_TOOLS = 1024
+MAX_MESSAGES = 8192  # some templates take a time that grows with the square of their number
 
 JsonObject = Annotated[dict[str, Any], AfterValidator(within_depth)]
 
@@ -118,7 +119,7 @@ class AllowedToolsChoice(RequestObject):
 class ChatFields(RequestObject):
     """The fields that decide a chat's prompt."""
 
-    messages: list[ChatMessage] = []
+    messages: list[ChatMessage] = Field(default=[], max_length=MAX_MESSAGES)
     tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice = "auto"
     reasoning_effort: Effort | None = None
@@ -154,7 +155,7 @@ class ChatFields(RequestObject):
 
 
 class ChatBody(SamplingBody, ChatFields):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: NumLogprobs | None = None
