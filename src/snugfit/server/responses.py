@@ -48,7 +48,7 @@ class _ResponseWriter(BlockWriter):
         self.includes_encrypted = "reasoning.encrypted_content" in body.include
         self.sequence_numbers = itertools.count()
         self.output: list[Json] = []
-        self.response = body.model_dump(include=_ECHOED_FIELDS, by_alias=True, exclude_none=True) | {
+        self.response: Json = body.model_dump(include=_ECHOED_FIELDS, by_alias=True, exclude_none=True) | {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
