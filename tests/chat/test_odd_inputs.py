@@ -149,3 +149,10 @@ def test_an_answer_that_a_response_template_fails_on_stays_text(tmp_path):
         model._prompts.tokenizer.backend.response_template = {"fields": {"content": 3}}
         with pytest.raises(InputError, match="response_template"):
             model.chat([QUESTION])
+
+
+def test_a_schemas_strings_are_no_markup_to_a_response_template(tmp_path):
+    fields = {"thinking": {"open": "<hm>", "close": "</hm>"}, "content": {"content": "text"}}
+    template = {"start_anchor": "<|assistant|>", "fields": fields}
+    with snugfit.load(scripted_model(tmp_path, source_of("phi3"), response_template=template)) as model:
+        assert json.loads(model.chat([QUESTION], schema={"const": "<hm>Tag</hm>"})) == "<hm>Tag</hm>"

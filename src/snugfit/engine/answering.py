@@ -62,8 +62,9 @@ class ChatAnswering(Answering):
         return AnswerConstraint(self._rules, self._start, own_grammar, self.text([], stop_tokens))
 
     def _parser(self) -> Parser:
-        # A forced call is plain JSON, which a response template does not know.
-        if self.tokenizer.needs_response_template and not self._chat.must_call:
+        # What the grammar alone writes, such as a forced call, has none of a response template's markup.
+        is_all_grammar = self._chat.must_call or (self.structure and not self._chat.tools)
+        if self.tokenizer.needs_response_template and not is_all_grammar:
             return ResponseTemplateParser(self.tokenizer.backend, self._prompt_tail, self._chat.tools)
         return AnswerParser(self._patterns, self._start, is_structured=self.structure is not None)
 

@@ -20,7 +20,7 @@ def remove_breaks_in(tokenizer: Any) -> None:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         return
-    steps = [pre_tokenizers.Split(BREAK, "removed")]
+    steps: list[Any] = [pre_tokenizers.Split(BREAK, "removed")]
     if isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace):  # it may put a space before each piece
         steps.insert(0, backend.pre_tokenizer)
     elif backend.pre_tokenizer is not None:
