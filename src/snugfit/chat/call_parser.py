@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import regex
@@ -51,8 +52,9 @@ class CallPatterns:
         self.json_start = regex.compile(rf"\{{(?={first_key})")
 
 
+@lru_cache(32)
 def _compile(pattern: str) -> Pattern:
-    """The library's cache would keep 500 patterns, and one with many tools' names takes megabytes."""
+    """An agent repeats its tools. The library's own cache would keep 500 patterns, of up to megabytes each."""
     return regex.compile(pattern, cache_pattern=False)
 
 
