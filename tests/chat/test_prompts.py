@@ -165,3 +165,15 @@ def test_the_image_marker_stands_for_images_and_a_spelt_one_for_text(tmp_path):
             return sum(token < 0 for token in prompt.tokens)
 
         assert image_tokens("What is <image> in SVG?") == image_tokens("What is this?") > 0
+
+
+@pytest.mark.parametrize("name", ["mistral_7b_v0_3", "mistral_nemo"])
+def test_a_strict_template_takes_a_note_after_a_result_and_a_prefill(processor_for, name):
+    processor = processor_for(name)
+    start = [{"role": "system", "content": "Be brief."}, QUESTION]
+    exchange = [{"role": "assistant", "tool_calls": [call("a", "{}")]}, result("a", "At 06:40.")]
+    noted = prompt_of(processor, [*start, *exchange, {"role": "user", "content": "Use UTC."}], tools=TOOLS)
+    assert noted.index("At 06:40.") < noted.index("Use UTC.")
+    prefilled = prompt_of(processor, [*start, {"role": "assistant", "content": "At"}], continue_final_message=True)
+    assert "Be brief." in prefilled
+    assert prefilled.endswith("At")

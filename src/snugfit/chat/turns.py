@@ -58,7 +58,7 @@ def with_system_kept(messages: list[Message], support: TemplateSupport) -> list[
     """Mistral's older templates put the system message before the last question, but only if that is the last turn."""
     system, *turns = messages
     questions = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
-    if support.shows_system_with_results or system["role"] != "system" or not questions or turns[-1]["role"] != "tool":
+    if support.shows_system_with_results or system["role"] != "system" or not questions or turns[-1]["role"] == "user":
         return messages
     last = questions[-1]
     turns[last] = turns[last] | {"content": joined(system["content"], turns[last]["content"], "\n\n")}
@@ -68,8 +68,10 @@ def with_system_kept(messages: list[Message], support: TemplateSupport) -> list[
 def with_alternating_roles(messages: list[Message], support: TemplateSupport) -> list[Message]:
     if support.takes_repeated_roles:
         return messages
-    turns = []
+    turns: list[Message] = []
     for role, run in groupby(messages, key=lambda turn: turn["role"]):
+        if role == "user" and turns and turns[-1]["role"] == "tool":  # as when an agent adds a reminder to a result
+            turns.append({"role": "assistant", "content": ""})
         if role == "user":
             turns.append(_as_one(list(run)))
         else:
