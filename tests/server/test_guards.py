@@ -68,7 +68,7 @@ def connected(api):
         (CHAT, {"messages": HI, "logit_bias": {"9999": 1}}, 400, "Token ids"),
         (CHAT, {"messages": HI, "guided_json": nested(70)}, 400, "64 levels"),
         (CHAT, {"messages": HI, "guided_regex": "a"}, 400, "guided_regex is not supported"),
-        (CHAT, {"messages": HI, "continue_final_message": True}, 400, "continue_final_message is not"),
+        (CHAT, {"messages": HI, "use_beam_search": True}, 400, "use_beam_search is not supported"),
         (CHAT, {"messages": HI, "tool_choice": "required"}, 400, "no tools"),
         (CHAT, asking(DOT, DOT, DOT), 400, "--max-images is 2"),
         (CHAT, asking(Image.new("1", (400, 400))), 400, "--max-image-pixels"),
