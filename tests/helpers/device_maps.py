@@ -3,6 +3,18 @@
 from dataclasses import replace
 
 from snugfit.planner import planner
+from snugfit.planner.experts import OffloadedExperts
+
+
+def offload_experts(monkeypatch, count, device):
+    """Moves `count` of each block's routed experts to the CPU or the disk."""
+    real_assign_devices = planner.assign_devices
+
+    def assign_devices(costs, budget, may_offload):
+        experts = {index: OffloadedExperts(count, device) for index in costs.blocks if costs.experts(index)}
+        return replace(real_assign_devices(costs, budget, may_offload), offloaded_experts=experts)
+
+    monkeypatch.setattr(planner, "assign_devices", assign_devices)
 
 
 def place_on(monkeypatch, blocks, others):

@@ -135,7 +135,3 @@ def test_the_draft_models_slow_paths_are_in_the_plan(compressed, llama):
     planned = snugfit.plan(compressed, draft_model=llama).slow_paths
     assert planned == ["In the draft model: 2 of 2 blocks run unfused: the fused kernel needs quantized weights."]
     assert snugfit.load(compressed, draft_model=llama).plan.slow_paths == planned
-
-
-def test_offloaded_layers_are_reported_on_the_gpu(compressed):
-    assert sentences_with(snugfit.plan(compressed, gpu_memory=8, gpu_layers=1), "packed for the CPU")

@@ -29,7 +29,7 @@ class Expert(nn.Module):
 
 
 class Experts(nn.Module):
-    """The experts of one block, as submodules that are named by their index. One that another rank holds is None.
+    """The experts of one block, as submodules that are named by their index. One that lies elsewhere is None.
 
     It takes over all that the stock module has besides its stacked weights, so that the stock gate and norm run on it.
     """
@@ -72,6 +72,12 @@ class Experts(nn.Module):
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(self.num_experts))
+
+    def keep_only(self, indices: Container[int]) -> None:
+        """Drops the other experts, which another rank or device holds."""
+        for index in range(self.num_experts):
+            if index not in indices:
+                self.register_module(str(index), None)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """The router's choices are [tokens, top k]."""

@@ -26,8 +26,9 @@ def add_memory_arguments(parser: ArgumentParser) -> None:
         "--max-num-seqs",
         type=int,
         metavar="N",
-        help="sequences at once, each with KV cache for a full context (default: 16 share one context's)",
+        help="sequences at once, each with KV cache for a full context (default: 16, or 256 to serve on GPUs)",
     )
+    add("--max-num-batched-tokens", type=int, metavar="N", help="the tokens of one step (default: the plan chooses)")
     add("--max-image-pixels", type=int, metavar="N", help="of the largest image (default: 4096 by 4096)")
     add("--tensor-parallel-size", "-tp", "--tp", type=int, metavar="N", help="ranks that each layer is sharded over")
     add("--pipeline-parallel-size", "-pp", type=int, metavar="N", help="stages that the blocks are split between")
@@ -37,6 +38,8 @@ def add_memory_arguments(parser: ArgumentParser) -> None:
     add("--gpu-memory-utilization", type=float, metavar="FRACTION", help="of each GPU's memory, 0 to 1")
     add("--cpu-offload-gb", type=float, metavar="N", help="offload at least this much from each GPU")
     add(*_GPU_LAYERS, type=counts, metavar="N", help="the most blocks on GPUs")
+    add("--cpu-moe", "-cmoe", action="store_true", help="keep all routed experts on the CPU")
+    add("--n-cpu-moe", "-ncmoe", type=int, metavar="N", help="keep those of the first N blocks on the CPU")
     add(
         "--speculate",
         type=int,

@@ -10,12 +10,13 @@ from snugfit.utils.units import format_size
 
 _MARKS = {"weights": "█", "vision": "▓", "cache": "▒", "scratch": "░"}
 _BAR_WIDTH = 40
-_INDENT = " " * 8
+_MIN_NAME_WIDTH = 7
 _PART_LABELS = {"tower": "vision encoder"}
 
 EXAMPLES = """
 snugfit plan MODEL --scheme W4A16 --gpu-memory 12
 snugfit plan MODEL --gpu-memory 80,80 -tp 2 --for vllm
+snugfit plan MODEL --gpu-memory 80,80,80,80 --nnodes 2 --for vllm
 """
 
 
@@ -25,6 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--group-size", type=int, metavar="N")
     add("--bits", type=float, help="the same for mixed precision with this mean")
     add("--for", dest="engine", metavar="ENGINE", help="vllm prints the `vllm serve` line; serve counts our server")
+    add("--nnodes", type=int, metavar="N", help="plan for N machines, each with the memory that the flags state")
     add_memory_arguments(parser)
 
 
@@ -41,9 +43,11 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
 def _show_memory(plan: "snugfit.Plan") -> None:
     images = f", of which the largest image takes {plan.image_tokens:,}" if plan.image_tokens else ""
     show(f"{plan.parameters:,} parameters; a context of {plan.max_model_len:,} tokens{images}")
-    show(f"{plan.max_num_seqs} sequences share a KV cache of {plan.cache_tokens:,} tokens\n")
+    show(f"{plan.max_num_seqs} sequences share a KV cache of {plan.cache_tokens:,} tokens")
+    show(f"A step takes up to {plan.max_num_batched_tokens:,} tokens\n")
+    name_width = max(_MIN_NAME_WIDTH, *(len(device["name"]) for device in plan.devices))
     for device in plan.devices:
-        _show_device(device)
+        _show_device(device, name_width)
     show("")
 
 
@@ -64,22 +68,25 @@ def _show_conclusion(plan: "snugfit.Plan") -> None:
         show(f"  {sentence}")
 
 
-def _show_device(device: dict[str, Any]) -> None:
+def _show_device(device: dict[str, Any], name_width: int) -> None:
+    indent = " " * (name_width + 1)
     sizes = {name: device[f"{name}_bytes"] for name in _MARKS}
     total = device["total_bytes"]
     budget = device["budget_bytes"]
     bar = _bar(sizes, full_size=max(total, budget))
     excess = "  TOO MUCH" if total > budget else ""
-    show(f"{device['name']:<7} {bar} {format_size(total)} of {format_size(budget)}{excess}")
+    show(f"{device['name']:<{name_width}} {bar} {format_size(total)} of {format_size(budget)}{excess}")
     if total:
         legend = [f"{_MARKS[name]} {name} {format_size(size)}" for name, size in sizes.items() if size]
-        show(_INDENT + "  ".join(legend))
+        show(indent + "  ".join(legend))
     contents = [_PART_LABELS.get(part, part) for part in device["parts"]]
     num_blocks = len(device["blocks"])
     if num_blocks:
         contents.insert(0, "1 block" if num_blocks == 1 else f"{num_blocks} blocks")
+    if device["experts"]:
+        contents.append(f"routed experts: {device['experts']:,} ({format_size(device['experts_bytes'])})")
     if contents:
-        show(_INDENT + ", ".join(contents))
+        show(indent + ", ".join(contents))
 
 
 def _bar(sizes: dict[str, int], full_size: int) -> str:

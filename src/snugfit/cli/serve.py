@@ -26,14 +26,13 @@ _NOT_NEEDED = {
     "multi_modal": "the checkpoint says whether it takes images",
     "use_flash_attn": "snugfit has its own attention",
     "disable_log_requests": "requests are never logged",
-    "max_num_batched_tokens": "a step takes 512 tokens",
 }
 _UNSUPPORTED = {
     "limit_mm_per_prompt": "Use --max-images.",
     "generation_config": "Requests may give their own sampling options.",
     "model_base": "Merge the LoRA into its base first.",
 }
-_WITH_VALUES = ("tool_call_parser", "reasoning_parser", "max_num_batched_tokens", *_UNSUPPORTED)
+_WITH_VALUES = ("tool_call_parser", "reasoning_parser", *_UNSUPPORTED)
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
 
 EXAMPLES = """

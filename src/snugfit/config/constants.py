@@ -10,7 +10,8 @@ FLOAT32_BYTES = 4
 PAGE_SIZE = 32  # tokens in a page of the KV cache
 MAX_BATCHED_TOKENS = 512  # the token budget of a step
 SNAPSHOTS_PER_CHAT = 2  # one near the end of its prompt, and one near that of its answer
-MAX_CAPTURED_BATCH = 32  # for CUDA graphs. A larger batch hides the cost of its kernel launches anyway.
+MAX_CAPTURED_BATCH = 256  # the tokens of a CUDA graph
+SAMPLER_CHUNK_ELEMENTS = 2**23  # logits that a GPU samples from at a time
 ACTIVATION_GROUP_SIZE = 32  # activations that share a scale in the native kernels
 PANEL_ROWS = 64  # weight rows that the native kernels interleave
 FP8_GROUP_SIZE = ACTIVATION_GROUP_SIZE  # of the int8 weights that the native kernels convert FP8 to
@@ -42,6 +43,19 @@ def logits_chunk_size(vocabulary: int, on_gpu: bool) -> int:
     """How many tokens of a prompt have their logits computed at a time."""
     rows = chunk_elements(on_gpu) // vocabulary
     return max(1, min(MAX_BATCHED_TOKENS, rows))
+
+
+def sampler_chunk_size(vocabulary: int, on_gpu: bool) -> int:
+    """How many rows of logits are sampled from at a time. A CPU takes one row of a real vocabulary, for its cache."""
+    elements = SAMPLER_CHUNK_ELEMENTS if on_gpu else 2**15
+    return max(1, elements // vocabulary)
+
+
+def captured_sizes(max_rows: int) -> list[int]:
+    """The batch sizes that get a CUDA graph. A decode step is padded to the next."""
+    largest = min(max_rows, MAX_CAPTURED_BATCH)
+    smaller = [size for size in (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192) if size < largest]
+    return [*smaller, largest]
 
 
 def general_chunk_size(num_heads: int, seq_len: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from snugfit.config.constants import DEFAULT_IMAGE_PIXELS, MAX_BATCHED_TOKENS
 
 DEFAULT_NUM_SEQS = 16
+GPU_SERVER_NUM_SEQS = 256
 
 
 def default_disk_folder() -> Path:
@@ -37,6 +38,8 @@ class DeviceConfig:
     gpu_memory_utilization: float | None = None
     cpu_offload_gb: float = 0
     max_gpu_blocks: int | None = None
+    cpu_moe: bool = False  # all routed experts stay off the GPUs
+    n_cpu_moe: int = 0  # those of this many first blocks do
     disk: bool = False
     disk_folder: Path = field(default_factory=default_disk_folder)
 
@@ -58,6 +61,9 @@ class SchedulerConfig:
     max_num_seqs: int = DEFAULT_NUM_SEQS
     max_batched_tokens: int = MAX_BATCHED_TOKENS  # the token budget
     num_draft_tokens: int = 0  # for each sequence; 0 turns speculative decoding off
+    # Whether the planner may raise each limit, since the user has not stated it.
+    auto_num_seqs: bool = False
+    auto_batched_tokens: bool = False
 
     @property
     def max_logit_rows(self) -> int:

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 Size = str | float
 MAX_SEQUENCES = 4096
 MAX_RANKS = 1024
+_MAX_STEP_TOKENS = 2**20
 _DEFAULT_DRAFT_TOKENS = 3
 _MAX_DRAFT_TOKENS = 15
 _DTYPES = {
@@ -48,6 +49,7 @@ class Settings:
     disk_cache_dir: str | os.PathLike[str] | None = None
     max_model_len: int | str | None = None
     max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
     max_image_pixels: int = DEFAULT_IMAGE_PIXELS
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
@@ -57,6 +59,8 @@ class Settings:
     gpu_memory_utilization: float | None = None
     cpu_offload_gb: float = 0
     gpu_layers: int | Sequence[int] | None = None
+    cpu_moe: bool = False
+    n_cpu_moe: int = 0
     auto_devices: bool = False
     cache_max_entry_count: float | None = None
     device: str = "auto"
@@ -131,6 +135,9 @@ class Settings:
         max_gpu_blocks = self._max_gpu_blocks()
         if cpu_memory == 0 and (self.cpu_offload_gb or max_gpu_blocks is not None):
             raise InputError("--cpu-memory 0 forbids offload, so it cannot go with --gpu-layers or --cpu-offload-gb.")
+        require_min(0, n_cpu_moe=self.n_cpu_moe)
+        if cpu_memory == 0 and (self.cpu_moe or self.n_cpu_moe):
+            raise InputError("--cpu-memory 0 forbids offload, so it cannot go with --cpu-moe or --n-cpu-moe.")
 
         return DeviceConfig(
             name=name,
@@ -139,6 +146,8 @@ class Settings:
             gpu_memory_utilization=self.gpu_memory_utilization,
             cpu_offload_gb=self.cpu_offload_gb,
             max_gpu_blocks=max_gpu_blocks,
+            cpu_moe=bool(self.cpu_moe),
+            n_cpu_moe=self.n_cpu_moe or 0,
             disk=bool(self.disk),
             disk_folder=Path(self.disk_cache_dir).expanduser() if self.disk_cache_dir else default_disk_folder(),
         )
@@ -159,10 +168,20 @@ class Settings:
             raise InputError(f"--speculate {self.speculate}: give 1 to {_MAX_DRAFT_TOKENS} tokens.")
         require_min(0, speculate=self.speculate)
         max_num_seqs = self.max_num_seqs or DEFAULT_NUM_SEQS
+        max_batched_tokens = max(MAX_BATCHED_TOKENS, max_num_seqs)
+        if self.max_num_batched_tokens is not None:
+            max_batched_tokens = self.max_num_batched_tokens
+            if not max_num_seqs <= max_batched_tokens <= _MAX_STEP_TOKENS:
+                raise InputError(
+                    f"--max-num-batched-tokens {max_batched_tokens}: give {max_num_seqs:,} to {_MAX_STEP_TOKENS:,}. "
+                    "A step needs a token for each of --max-num-seqs."
+                )
         return SchedulerConfig(
             max_num_seqs=max_num_seqs,
-            max_batched_tokens=max(MAX_BATCHED_TOKENS, max_num_seqs),
+            max_batched_tokens=max_batched_tokens,
             num_draft_tokens=num_draft_tokens,
+            auto_num_seqs=self.max_num_seqs is None,
+            auto_batched_tokens=self.max_num_batched_tokens is None,
         )
 
     def _parallel_config(self) -> ParallelConfig:
@@ -199,6 +218,8 @@ def note_unneeded_flags(config: EngineConfig, has_gpu: bool, is_quantized: bool)
         "--enforce-eager": config.model.enforce_eager,
         "--cpu-offload-gb": config.device.cpu_offload_gb,
         "--gpu-layers": config.device.max_gpu_blocks is not None,
+        "--cpu-moe": config.device.cpu_moe,
+        "--n-cpu-moe": config.device.n_cpu_moe,
     }
     for flag, is_given in gpu_flags.items():
         if is_given and not has_gpu:

@@ -44,6 +44,9 @@ def warn_about_plan(plan: Plan, spec: ModelSpec, config: EngineConfig) -> None:
     if plan.offloaded:
         counts = [f"{len(device['blocks'])} on {device['name']}" for device in plan.devices if device["blocks"]]
         log.warning("Weights are offloaded. Of %d blocks: %s.", spec.num_layers, ", ".join(counts))
+        experts = [f"{device['experts']:,} on {device['name']}" for device in plan.devices if device["experts"]]
+        if experts:
+            log.warning("Routed experts: %s.", ", ".join(experts))
 
     for sentence in plan.slow_paths:
         log.warning("%s", sentence)

@@ -52,6 +52,7 @@ def load_engine(model: str | os.PathLike[str], config: EngineConfig) -> LoadedEn
             worker_loop(runner)
             raise SystemExit(0)
 
+        config = runner.placement.config  # with the limits that the plan chose
         draft = None
         draft_placement = runner.placement.draft
         if config.draft_model and draft_placement:
@@ -60,6 +61,7 @@ def load_engine(model: str | os.PathLike[str], config: EngineConfig) -> LoadedEn
             draft = ModelRunner(draft_model, draft_placement, ProcessGroup(), exit_stack, slow_paths)
         engine = Engine(runner, config, draft)
         engine.warm_up()
+        engine.capture_graphs()
         return LoadedEngine(engine, config, plan, exit_stack.pop_all())
 
 

@@ -78,7 +78,10 @@ def bench(
     streamed_parts = [part for part in devices if part not in (EMBEDDING, VISION_ENCODER)]
     bandwidth_share = None
     matmul_share = None
-    if config.parallel.world_size == 1 and len({devices[part] for part in streamed_parts}) == 1:
+    is_on_one_device = (
+        len({devices[part] for part in streamed_parts}) == 1 and not measured.device_map.offloaded_experts
+    )
+    if config.parallel.world_size == 1 and is_on_one_device:
         on_gpu = measured.device.type != "cpu"
         bytes_per_token = sum(costs.size(part, on_gpu).active for part in streamed_parts)
         bandwidth_share = medians["decode_tps"] * bytes_per_token / bandwidth

@@ -16,6 +16,7 @@ from snugfit.architectures.spec import AttentionSpec, MixerSpec
 from snugfit.config.engine_config import EngineConfig
 from snugfit.distributed.group import ProcessGroup
 from snugfit.formats.codecs.tensors import DTYPES
+from snugfit.kernels.bfloat16 import dtype_without_bfloat16, lacks_bfloat16
 from snugfit.kernels.dispatch import kernels_for
 from snugfit.kernels.interface import KVCache
 from snugfit.model.attention import PagedAttention
@@ -26,14 +27,15 @@ from snugfit.model.loader import LookUp
 from snugfit.model.mla import keep_kv_compressed
 from snugfit.model.offload import DiskStore, MemoryStore
 from snugfit.model.parallel import Collectives
-from snugfit.model.prefetch import Prefetcher
+from snugfit.model.prefetch import PrefetchedLinear, Prefetcher
 from snugfit.model.resident import ResidentLoader
 from snugfit.model.snapshots import SnapshotStore
+from snugfit.model.split_experts import SplitExperts, can_stream
 from snugfit.model.vision import ImageEncoder
 from snugfit.planner.budgets import CPU, DISK
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.inventory import EMBEDDING, HEAD, VISION_ENCODER
-from snugfit.planner.slow_paths import block_obstacles
+from snugfit.planner.slow_paths import block_obstacles, host_experts_obstacle
 from snugfit.utils.machine import return_freed_memory
 from snugfit.utils.slow_path_log import SlowPathLog
 from snugfit.weights import Weight
@@ -57,18 +59,20 @@ class PlacedModel:
         self.spec = self.costs.inventory.spec
         self.context = ForwardContext(meta_model.model.config)
         self.dtype = DTYPES[config.model.dtype] if config.model.dtype else None  # None is the fast path
-        self.collectives = Collectives(group, self.dtype or meta_model.dtype, self.dtype or torch.float32)
+        self.gpu_dtype = self.dtype or self._default_gpu_dtype(group)
+        self.collectives = Collectives(group, self.gpu_dtype, self.dtype or torch.float32)
         self._loader_on = cache(self._make_loader)  # one for each device
 
         self.disk = None
-        if DISK in device_map.devices.values():
+        if device_map.uses_disk:
             capacity = 2 * device_map.usage[DISK].total + 2**30  # the file is sparse, so spare capacity costs nothing
             self.disk = DiskStore(config.device.disk_folder, capacity, exit_stack)
         self.prefetcher = None
         if device_map.prefetch_gpu:
-            gpu_loader = self._loader_on(device_map.prefetch_gpu)
-            self.prefetcher = Prefetcher(gpu_loader.kernels, gpu_loader.device, gpu_loader.dtype)
-            exit_stack.enter_context(self.prefetcher.executor)
+            self.prefetcher = self._make_prefetcher(device_map.prefetch_gpu, exit_stack)
+        # Offloaded experts are streamed to the GPU of their block.
+        gpus = {device_map.devices[index] for index in device_map.offloaded_experts}
+        self.expert_prefetchers = {gpu: self._make_prefetcher(gpu, exit_stack) for gpu in gpus}
 
         # The code around the blocks runs with the output layer, or on a later stage with its last block.
         self.home = self._loader_of(HEAD if self.costs.has_embedding_and_head else self.costs.blocks[-1])
@@ -83,11 +87,21 @@ class PlacedModel:
         if VISION_ENCODER in device_map.devices:
             self.image_encoder = ImageEncoder(self._loader_of(VISION_ENCODER))
 
-        if self.prefetcher:
-            self.prefetcher.measure_min_tokens(self.blocks[0].loader.dtype)
+        for prefetcher in (self.prefetcher, *self.expert_prefetchers.values()):
+            if prefetcher and prefetcher.layers:
+                prefetcher.measure_min_tokens(self._loader_on(CPU).dtype)
         if self.disk:
             self._read_ahead(self.disk)
         return_freed_memory()
+
+    def _default_gpu_dtype(self, group: ProcessGroup) -> torch.dtype:
+        """All ranks choose alike, since they exchange hidden states."""
+        if self.meta_model.dtype != torch.bfloat16:
+            return self.meta_model.dtype
+        names = {self.device_map.prefetch_gpu or CPU, *self.device_map.devices.values()} - {DISK}
+        if not any(group.all_gather_object(any(lacks_bfloat16(torch.device(name)) for name in names))):
+            return torch.bfloat16
+        return dtype_without_bfloat16(self.meta_model.checkpoint.folder, self.slow_paths)
 
     def _sliding_caches(self) -> list[KVCache]:
         """Each once, though blocks with shared KV have the same."""
@@ -97,10 +111,16 @@ class PlacedModel:
     def _loader_of(self, part: int | str) -> ResidentLoader:
         return self._loader_on(self.device_map.devices[part])
 
+    def _make_prefetcher(self, gpu: str, exit_stack: ExitStack) -> Prefetcher:
+        loader = self._loader_on(gpu)
+        prefetcher = Prefetcher(loader.kernels, loader.device, loader.dtype)
+        exit_stack.enter_context(prefetcher.executor)
+        return prefetcher
+
     def _make_loader(self, device_name: str) -> ResidentLoader:
         on_host = device_name in (CPU, DISK)
         device = torch.device(CPU if on_host else device_name)
-        default_dtype = torch.float32 if on_host else self.meta_model.dtype
+        default_dtype = torch.float32 if on_host else self.gpu_dtype
         dtype = self.dtype or default_dtype
         store: MemoryStore | DiskStore | None = None
         if device_name == DISK:
@@ -133,7 +153,8 @@ class PlacedModel:
     def _load_block(self, index: int) -> PlacedBlock:
         loader = self._loader_of(index)
         spec = self.spec.blocks[index]
-        block = loader.block(index)
+        offloaded = self.device_map.offloaded_experts.get(index)
+        block = loader.block(index, offloaded.num_experts if offloaded else 0)
         attentions = [self._add_paged_attention(block, index, attention) for attention in spec.attentions]
         for mixer in spec.mixers:
             module = block.get_submodule(mixer.name)
@@ -145,6 +166,9 @@ class PlacedModel:
             fuse_experts(block, index, loader, self.slow_paths)
         if loader.kernels.can_fuse and not obstacles.fused_block:
             fused = self._fuse(block, attentions[0], loader)
+        if offloaded:  # only now, since the check of a fused block knows the GPU's experts alone
+            self._add_offloaded_experts(block, index)
+        loader.kernels.finish(block)
         if self.disk and loader.store is self.disk:
             self.disk.release_all()
             if isinstance(fused, FusedBlock):  # it does not call its layers, so their hooks cannot release weights
@@ -155,6 +179,30 @@ class PlacedModel:
         loaders = [self.home, *map(self._loader_of, self.costs.blocks)]
         is_at_home = all(other.device == loader.device for other in loaders) and loader.dtype == torch.float32
         return PlacedBlock(index, block, fused, attentions, loader, self.context, is_at_home)
+
+    def _add_offloaded_experts(self, block: nn.Module, index: int) -> None:
+        num_experts, device = self.device_map.offloaded_experts[index]
+        moe = self.spec.blocks[index].moe
+        assert moe
+        loader = replace(self._loader_on(device), prefetcher=None)
+        on_host = loader.offloaded_experts(index, moe.name, num_experts)
+        if not host_experts_obstacle(self.device_map, self.config, index):
+            fuse_experts(on_host, index, loader, self.slow_paths)
+
+        prefetcher = None
+        if can_stream(on_host):
+            prefetcher = self.expert_prefetchers[self.device_map.devices[index]]
+        else:
+            self.slow_paths.report(
+                "In prefill, offloaded experts stay on the CPU: their layers are not plain matrices."
+            )
+        on_gpu: Any = block.get_submodule(moe.name)
+        split = SplitExperts(on_gpu, on_host, loader.dtype, prefetcher)
+        on_gpu.fused = split
+        if isinstance(loader.store, DiskStore) and split.streamed:
+            for layer in split.streamed.modules():
+                if isinstance(layer, PrefetchedLinear):  # it does not call the host's layer, which has the hook
+                    loader.store.release_after(layer, [layer.stored])
 
     def _fuse(self, block: nn.Module, attention: PagedAttention, loader: ResidentLoader) -> FusedBlock | None:
         """The check runs on a cache of one page, so that it touches none of the real one's memory."""

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from snugfit.config.constants import chunk_elements
+from snugfit.kernels.cpu.panels import PanelWeight
 from snugfit.kernels.interface import Kernels
 from snugfit.kernels.peaks import best_seconds
 from snugfit.model.devices import to_device
@@ -33,10 +35,10 @@ class Prefetcher:
         self.stream = torch.cuda.Stream(device)
         self.pending: _PendingCopy | None = None
 
-    def wrap(self, layer: nn.Module, is_expert: bool) -> "PrefetchedLinear":
-        """Layers must be wrapped in order of use. Experts are not copied ahead, since the next ones are not known."""
+    def wrap(self, layer: nn.Module, copy_ahead: bool = True) -> "PrefetchedLinear":
+        """Layers must be wrapped in order of use. One that may well be skipped should not be copied ahead."""
         wrapped = PrefetchedLinear(layer, self)
-        if not is_expert:
+        if copy_ahead:
             if self.layers:
                 self.layers[-1].next_layers = [wrapped]
             self.layers.append(wrapped)
@@ -51,6 +53,7 @@ class Prefetcher:
         self.min_tokens = max(2, _TIMED_TOKENS * gpu_seconds / host_seconds)
 
     def compute(self, layer: "PrefetchedLinear", x: Tensor) -> Tensor:
+        torch.cuda.synchronize(self.device)  # the next copy may reuse the memory of the last weight
         pending = self.pending
         self.pending = None
         weight = pending.weight.result() if pending and pending.layer is layer else self._copy_to_gpu(layer.stored)
@@ -60,8 +63,23 @@ class Prefetcher:
         bias = layer.host_layer.bias
         if bias is not None:
             bias = to_device(bias, self.device, self.dtype)
-        output = self.kernels.linear(weight, bias)(to_device(x, self.device, self.dtype))
+        output = self._multiply(to_device(x, self.device, self.dtype), weight)
+        if bias is not None:
+            output += bias
         return to_device(output, x.device, x.dtype)
+
+    def _multiply(self, x: Tensor, weight: Weight) -> Tensor:
+        """The CPU's panels cross the bus as they are. The GPU unpacks them for its own kernels, a chunk at a time."""
+        if not isinstance(weight, PanelWeight):
+            return self.kernels.linear(weight, None)(x)
+        x = weight.inputs(x)
+        elements = chunk_elements(on_gpu=True)
+        if 8 % weight.bits:  # codes that straddle bytes are packed in 64 bits
+            elements //= 2
+        outputs = []
+        for rows in weight.row_chunks(elements):
+            outputs.append(self.kernels.linear(self.kernels.pack(rows.unpacked()), None)(x))
+        return torch.cat(outputs, -1)
 
     def _copy_to_gpu(self, weight: Weight) -> Weight:
         """Uses a separate stream, so that it overlaps the computation. It returns once the copy has ended."""
@@ -78,6 +96,6 @@ class PrefetchedLinear(nn.Module):
         self.next_layers: list[PrefetchedLinear] = []  # one at most. The list keeps it from becoming a submodule.
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.numel() >= self.prefetcher.min_tokens * x.shape[-1]:
+        if not x.is_cpu or x.numel() >= self.prefetcher.min_tokens * x.shape[-1]:
             return self.prefetcher.compute(self, x)
         return self.host_layer(x)

@@ -1,20 +1,23 @@
 """Loads a rank's shard of each module onto its device for the engine, one tensor at a time."""
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from snugfit.architectures.experts import experts_in
+from snugfit.architectures.experts import Experts, experts_in
 from snugfit.architectures.spec import COLWISE_GATHER_OUTPUT, ROWWISE, ROWWISE_SPLIT_INPUT, BlockSpec
 from snugfit.config.constants import HEAD_CHUNK_ELEMENTS, PANEL_ROWS, scheme_on_loading
 from snugfit.config.engine_config import ModelConfig
 from snugfit.formats.codecs.finite import require_finite_fp8
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
+from snugfit.formats.layouts.compressed_tensors import activation_arguments
 from snugfit.formats.layouts.views import take_rows
 from snugfit.kernels.cpu.kernels import CpuKernels, JoinedLinear, PackedLinear
+from snugfit.kernels.interface import InputFormat
 from snugfit.model.lazy import look_up_on_disk
 from snugfit.model.loader import Loader, LookUp, look_up_rows
 from snugfit.model.mla import MLAAttention
@@ -73,15 +76,22 @@ class ResidentLoader(Loader):
     store: MemoryStore | DiskStore | None  # None on a GPU
     prefetcher: Prefetcher | None = None
 
-    def block(self, index: int) -> nn.Module:
+    def block(self, index: int, num_offloaded_experts: int = 0) -> nn.Module:
+        """It leaves out the first of this rank's experts, if those are offloaded."""
         block = self._empty_block(index)
         for experts in experts_in(block):
-            for expert_index in set(range(len(experts))) - set(self.shard_plan.experts(len(experts))):
-                experts.register_module(str(expert_index), None)  # another rank holds it
+            experts.keep_only(self.shard_plan.experts(len(experts))[num_offloaded_experts:])
             if self.shard_plan.tp_size > 1:
                 experts.register_forward_hook(lambda module, args, output: self.collectives.all_reduce(output))
         self._fill(block, f"{self.meta_model.block_names[index]}.")
         return block
+
+    def offloaded_experts(self, index: int, name: str, count: int) -> Experts:
+        """The experts that `block` leaves out."""
+        experts: Any = copy.deepcopy(self.meta_model.blocks[index].get_submodule(name))
+        experts.keep_only(self.shard_plan.experts(len(experts))[:count])
+        self._fill(experts, f"{self.meta_model.block_names[index]}.{name}.")
+        return experts
 
     def table(self, module: str, rows: range) -> LookUp:
         """Loads these rows of an embedding. The look-up counts from the first of them."""
@@ -152,7 +162,7 @@ class ResidentLoader(Loader):
             view = self.weight_view(module)
             stored = vars(layer).get("stored")
             if stored is not None and stored.shape == entry.shape:  # Mamba reads one at each step
-                view = replace(view, read=lambda: stored.dequantize(self.dtype).to(self.device))
+                view = replace(view, read=lambda: vars(layer)["stored"].dequantize(self.dtype).to(self.device))
             vars(layer)["weight"] = view
             vars(layer).setdefault("bias", bias)
         return layer
@@ -179,8 +189,10 @@ class ResidentLoader(Loader):
         # The outputs of a layer that is sharded by columns are summed, so only the first rank adds the bias.
         shard_bias = None if bias is None or shard.columns.start else bias[shard.rows.start : shard.rows.stop]
         layer = self._packed_layer(self._shard_weight(entry, shard), shard_bias)
+        if not self.config.round_activations and (input_format := _input_format(entry)):
+            self.kernels.allow_8bit_inputs(layer, input_format)
         if self.prefetcher:
-            layer = self.prefetcher.wrap(layer, is_expert)
+            layer = self.prefetcher.wrap(layer, copy_ahead=not is_expert)
         quantizer = self._input_quantizer(entry) if self.config.round_activations else None
         return QuantizedInputLinear(layer, quantizer) if quantizer else layer
 
@@ -221,6 +233,14 @@ class ResidentLoader(Loader):
             if values is not None:
                 return DenseWeight(values)
         return require_finite_fp8(checkpoint, entry, read_slice(checkpoint, entry, rows, columns))
+
+
+def _input_format(entry: Entry) -> InputFormat | None:
+    """None unless the checkpoint tells engines to round the layer's input to 8 bits, with no zero point."""
+    arguments = activation_arguments(entry.scheme, entry) if entry.scheme else None
+    if not arguments or arguments.get("num_bits", 8) != 8 or not arguments.get("symmetric", True):
+        return None
+    return InputFormat(is_float=arguments.get("type") == "float", group_size=arguments.get("group_size"))
 
 
 def _quantize_if_float(weight: Weight, bits: int | None) -> Weight:

@@ -127,4 +127,7 @@ def _seconds_per_token(rank: DeviceMap, host_bandwidths: dict[str, float]) -> fl
             continue
         size = rank.costs.size(part, on_gpu=device not in host_bandwidths)
         seconds.append(size.active / host_bandwidths.get(device, _GPU_BANDWIDTH))
+    for index, (num_experts, device) in rank.offloaded_experts.items():
+        seconds.append(rank.costs.experts_size(index, num_experts, on_gpu=False).active / host_bandwidths[device])
+        seconds.append(-rank.costs.experts_size(index, num_experts, on_gpu=True).active / _GPU_BANDWIDTH)
     return sum(seconds)

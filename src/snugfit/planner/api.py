@@ -11,6 +11,7 @@ from snugfit.config.settings import Settings, note_unneeded_flags
 from snugfit.planner.budgets import Budget, stated_budgets
 from snugfit.planner.counting import inventory_of
 from snugfit.planner.inventory import Inventory
+from snugfit.planner.nodes import over_nodes
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan
 from snugfit.planner.vllm import VLLM_GPU_UTILIZATION, vllm_command
@@ -26,14 +27,22 @@ def plan(
     group_size: int | None = None,
     bits: float | None = None,
     engine: str | None = None,
+    nnodes: int = 1,
     **memory: Any,
 ) -> Plan:
-    """Plans for the model as it is, or as `compress` would leave it. It takes the memory options of `load`."""
+    """Plans for the model as it is, or as `compress` would leave it. It takes the memory options of `load`.
+
+    With several nodes, those options describe each of them.
+    """
     if engine:
         engine = engine.lower()
     if engine not in (None, "vllm", "serve"):
         raise InputError(f"--for {engine}: choose vllm, or serve for snugfit's own server.")
     config = Settings(**memory, serving=engine == "serve").resolve()
+    if nnodes == 1:
+        budgets = stated_budgets(config.device, config.parallel.world_size)
+    else:
+        config, budgets = over_nodes(config, nnodes)
     inventory = inventory_of(model)
     if config.draft_model:
         inventory = replace(inventory, draft=inventory_of(config.draft_model))
@@ -45,7 +54,6 @@ def plan(
         _, target_scheme = chosen_scheme(scheme or "W4A16", group_size)
         inventory = inventory.in_scheme(target_scheme, bits)
 
-    budgets = stated_budgets(config.device, config.parallel.world_size)
     has_gpu = bool(budgets[0].gpus)
     note_unneeded_flags(config, has_gpu, bool(inventory.schemes))
     if engine == "vllm" and has_gpu and not config.device.gpu_memory_utilization:
@@ -58,7 +66,7 @@ def plan(
         return result
 
     served_model = "OUT" if will_compress and inventory.schemes else str(model)
-    command, notes = vllm_command(served_model, placement)
+    command, notes = vllm_command(served_model, placement, nnodes)
     if "OUT" in command.split():
         notes.append("OUT stands for the folder that `snugfit compress` writes.")
     for note in notes:

@@ -1,13 +1,15 @@
 """Chooses a device for each of a rank's parts: the GPUs if they hold it, then CPU memory, then disk."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, combinations
 from typing import NamedTuple
 
 from snugfit.planner.budgets import CPU, DISK, Budget
 from snugfit.planner.costs import Costs, PartName
-from snugfit.planner.device_map import DeviceMap, MemoryUsage, gpu_base_scratch, prefetch_buffers
+from snugfit.planner.device_map import DeviceMap, MemoryUsage, gpu_base_scratch, prefetch_buffers, streaming_buffers
+from snugfit.planner.experts import OffloadedExperts, forced_experts, spread_evenly
+from snugfit.planner.inventory import EMBEDDING
 from snugfit.utils.units import ceil_div
 
 _BISECTION_STEPS = 10
@@ -17,38 +19,65 @@ def assign_devices(costs: Costs, budget: Budget, may_offload: bool) -> DeviceMap
     """Places a rank's parts with as few of them offloaded as possible.
 
     `costs.parts` is split in three runs: the first lies on disk, the second in CPU memory and the third on the GPUs.
+    A block on a GPU may leave routed experts on the host, where they follow the parts to disk.
     If no split fits, the result is over its budget, and so shows how much is missing.
     """
     parts = costs.parts
     num_on_host = len(parts)  # in CPU memory or on disk
     on_gpus: dict[PartName, str] = {}
+    expert_counts: dict[int, int] = {}
     if budget.gpus:
         num_on_host = _num_on_host(costs, budget, may_offload)
-        on_gpus = _GpuPacker(costs, budget, num_on_host).balance()
+        packer = _GpuPacker(costs, budget, num_on_host)
+        expert_counts = _experts_to_offload(packer, may_offload and bool(budget.cpu))
+        packer.offload_experts(expert_counts)
+        on_gpus = packer.balance()
 
     def device_map(num_on_disk: int) -> DeviceMap:
-        on_disk = dict.fromkeys(parts[:num_on_disk], DISK)
-        on_cpu = dict.fromkeys(parts[num_on_disk:num_on_host], CPU)
-        return DeviceMap(costs, budget, on_disk | on_cpu | on_gpus)
+        devices = {}
+        for position, part in enumerate(parts[:num_on_host]):
+            devices[part] = DISK if position < num_on_disk else CPU
+        experts = {}
+        for position, (index, count) in enumerate(sorted(expert_counts.items()), start=num_on_host):
+            experts[index] = OffloadedExperts(count, DISK if position < num_on_disk else CPU)
+        return DeviceMap(costs, budget, devices | on_gpus, experts)
 
     def cpu_fits(num_on_disk: int) -> bool:
         return device_map(num_on_disk).usage[CPU].total <= budget.cpu
 
     if not (budget.disk and may_offload):
         return device_map(num_on_disk=0)
-    return device_map(_min_to_offload(range(num_on_host + 1), cpu_fits))
+    return device_map(_min_to_offload(range(num_on_host + len(expert_counts) + 1), cpu_fits))
 
 
 def _num_on_host(costs: Costs, budget: Budget, may_offload: bool) -> int:
-    """How many of the first parts must leave the GPUs, so that the others fit there."""
+    """How many of the first parts must leave the GPUs. Experts leave after the embedding, and before any block."""
     forced = _num_forced_to_host(costs, num_gpus=len(budget.gpus))
     if not (may_offload and budget.cpu):
         return forced
 
     def gpus_fit(num_on_host: int) -> bool:
-        return _GpuPacker(costs, budget, num_on_host).pack(fill=1.0) is not None
+        packer = _GpuPacker(costs, budget, num_on_host)
+        if EMBEDDING not in packer.other_sizes:
+            packer.offload_experts(packer.experts_by_block)
+        return packer.pack(fill=1.0) is not None
 
     return _min_to_offload(range(forced, len(costs.parts) + 1), gpus_fit)
+
+
+def _experts_to_offload(packer: "_GpuPacker", may_offload: bool) -> dict[int, int]:
+    """How many experts leave each block: those that flags send away, and as few others as make the rest fit."""
+    forced = forced_experts(packer.costs, packer.blocks)
+    others = {index: count for index, count in packer.experts_by_block.items() if index not in forced}
+    if not (may_offload and others):
+        return forced
+
+    def gpus_fit(num_offloaded: int) -> bool:
+        packer.offload_experts(forced | spread_evenly(num_offloaded, others))
+        return packer.pack(fill=1.0) is not None
+
+    num_offloaded = _min_to_offload(range(sum(others.values()) + 1), gpus_fit)
+    return forced | spread_evenly(num_offloaded, others)
 
 
 def _num_forced_to_host(costs: Costs, num_gpus: int) -> int:
@@ -104,16 +133,27 @@ class _GpuPacker:
 
     def __init__(self, costs: Costs, budget: Budget, num_on_host: int) -> None:
         parts = costs.parts[num_on_host:]
+        self.costs = costs
         self.budgets = budget.gpus
         self.blocks = [part for part in parts if isinstance(part, int)]
-        block_sizes = [_size_on_gpu(costs, block) for block in self.blocks]
-        self.cumulative_sizes = list(accumulate(block_sizes, initial=0))
+        self.block_sizes = {block: _size_on_gpu(costs, block) for block in self.blocks}
+        self.experts_by_block = {block: len(costs.experts(block)) for block in self.blocks if costs.experts(block)}
         self.other_sizes = {part: _size_on_gpu(costs, part) for part in parts if isinstance(part, str)}
-        self.reserved = dict.fromkeys(self.budgets, gpu_base_scratch(costs))
-        self.reserved[budget.largest_gpu] += prefetch_buffers(costs, budget, offloaded=costs.parts[:num_on_host])
+        self.scratch = dict.fromkeys(self.budgets, gpu_base_scratch(costs))
+        self.scratch[budget.largest_gpu] += prefetch_buffers(costs, budget, offloaded=costs.parts[:num_on_host])
         # Any GPU may get blocks that read shared KV without its source, unless one holds all the blocks.
         self.shared_kv = costs.shared_kv_bytes(on_gpu=True)
         self.has_all_blocks = len(self.blocks) == costs.inventory.spec.num_layers
+        self.offload_experts(forced_experts(costs, self.blocks))
+
+    def offload_experts(self, counts: Mapping[int, int]) -> None:
+        """From now on, each block is packed without this many of its experts."""
+        sizes = []
+        for block, size in self.block_sizes.items():
+            sizes.append(size - self.costs.freed_on_gpu(block, counts.get(block, 0)))
+        self.cumulative_sizes = list(accumulate(sizes, initial=0))
+        buffers = streaming_buffers(self.costs, counts)
+        self.reserved = {gpu: scratch + buffers for gpu, scratch in self.scratch.items()}
 
     def balance(self) -> dict[PartName, str]:
         """Takes one GPU if it holds everything, and otherwise fills each to about the same fraction of its budget.

@@ -8,6 +8,7 @@ from snugfit.planner.costs import KVCacheSize
 
 _CONTEXT_STEP = 256
 _USEFUL_CONTEXT = 2048  # rather than go below this, weights are offloaded
+_CONTEXT_BEFORE_EXPERTS = 32768  # once experts are offloaded anyway, more of them make room for this much
 _KV_ITEMSIZE = 2  # enough to weigh state against keys and values
 
 
@@ -29,6 +30,12 @@ class CacheSizes:
         *shorter, full = self._single_sequences(self.useful_len, self.spec.max_model_len)
         several = [KVCacheSize(full.max_model_len, num_seqs) for num_seqs in range(2, cache.num_seqs + 1)]
         return shorter + self._with_more_state(full) + several
+
+    def with_offloaded_experts(self) -> list[KVCacheSize]:
+        if self.cache.max_model_len:
+            return self.with_offload()
+        max_len = max(self.useful_len, min(self.spec.max_model_len, _CONTEXT_BEFORE_EXPERTS))
+        return self._single_sequences(self.useful_len, max_len)
 
     def with_offload(self) -> list[KVCacheSize]:
         """The context gets shorter than is useful only if even offload is not enough."""

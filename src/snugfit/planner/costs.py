@@ -10,7 +10,7 @@ from snugfit.config.engine_config import EngineConfig, ParallelConfig
 from snugfit.planner.inventory import EMBEDDING, HEAD, VISION_ENCODER, Inventory, ParameterInfo, Part
 from snugfit.planner.obstacles import fused_block_obstacle, fused_experts_obstacle, long_rope_obstacle
 from snugfit.planner.sharding import ShardPlan, plan_shards
-from snugfit.planner.sizes import ComputeMode, PartSize, head_size, part_size, tables_size, with_outer
+from snugfit.planner.sizes import ComputeMode, PartSize, experts_size, head_size, part_size, tables_size, with_outer
 
 PartName = int | str  # a block's index, or EMBEDDING, HEAD or VISION_ENCODER
 
@@ -25,10 +25,16 @@ class KVCacheSize:
     num_seqs: int
     max_running: int | None = None  # where there is state for fewer sequences than the scheduler would run
     num_snapshots: int = 0  # of sliding-window pages and state, for prefix caching
+    total_pages: int | None = None  # where it has grown into spare memory. `num_seqs` then counts sliding windows only.
 
     @property
     def num_pages(self) -> int:
-        return pages_for(self.max_model_len) * self.num_seqs
+        return self.total_pages or pages_for(self.max_model_len) * self.num_seqs
+
+    @property
+    def num_tokens(self) -> int:
+        """What it holds for all running sequences."""
+        return self.total_pages * PAGE_SIZE if self.total_pages else self.max_model_len * self.num_seqs
 
     def sliding_pages(self, window: int, step_tokens: int) -> int:
         """The pages that one sequence reuses in a sliding-window layer, or 0 where reusing them would save nothing."""
@@ -78,7 +84,7 @@ class Costs:
         config = replace(
             self.config,
             model=replace(self.config.model, load_in_bits=None),
-            device=replace(self.config.device, disk=False),
+            device=replace(self.config.device, disk=False, cpu_moe=False, n_cpu_moe=0),
             parallel=ParallelConfig(),
             draft_model=None,
         )
@@ -182,6 +188,28 @@ class Costs:
         draft_weights = sum(size.movable + size.pinned + size.derived for size in draft_sizes)
         loading = max(size.loading for size in [head, *draft_sizes])
         return replace(head, pinned=head.pinned + draft_weights, loading=loading)
+
+    def experts(self, part: PartName) -> range:
+        """The routed experts that this rank holds of a part."""
+        if not isinstance(part, int):
+            return range(0)
+        moe = self.inventory.spec.blocks[part].moe
+        if not (moe and self.inventory.blocks[part].has_experts):
+            return range(0)
+        return self.shard_plan.experts(moe.num_experts)
+
+    def experts_size(self, part: PartName, count: int, on_gpu: bool) -> PartSize:
+        """The size of `count` of them."""
+        if not (count and isinstance(part, int)):
+            return PartSize()
+        return experts_size(self.inventory.blocks[part], self.shard_plan, self.mode(on_gpu), count)
+
+    def freed_on_gpu(self, part: PartName, num_offloaded: int) -> int:
+        """The bytes that a GPU saves when this many of a part's experts leave it."""
+        num_experts = len(self.experts(part))
+        whole = self.experts_size(part, num_experts, on_gpu=True)
+        kept = self.experts_size(part, num_experts - num_offloaded, on_gpu=True)
+        return whole.movable - kept.movable
 
     def kv_cache(self, part: PartName, on_gpu: bool) -> int:
         """The bytes of a block's KV cache. Those of the draft model are counted with the head."""

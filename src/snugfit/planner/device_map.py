@@ -1,15 +1,25 @@
 """The device of each of a rank's parts, and the memory that each device then uses."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from snugfit.architectures.spec import AttentionSpec
 from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, GPU_SLACK, MIB
 from snugfit.planner.budgets import CPU, DISK, Budget
-from snugfit.planner.costs import Costs, PartName
-from snugfit.planner.inventory import VISION_ENCODER
+from snugfit.planner.costs import Costs, KVCacheSize, PartName
+from snugfit.planner.experts import OffloadedExperts
+from snugfit.planner.inventory import EMBEDDING, VISION_ENCODER
 from snugfit.planner.overhead import dry_pass_peak, process_overhead
-from snugfit.planner.scratch import extra_scratch, image_features, image_preprocessing, step_scratch
+from snugfit.planner.scratch import (
+    extra_scratch,
+    host_experts_scratch,
+    host_lookup_scratch,
+    image_features,
+    image_preprocessing,
+    step_scratch,
+)
+from snugfit.planner.sizes import PartSize
 
 _READ_AHEAD = 4 * MIB  # the operating system maps more of a file than was touched
 
@@ -53,6 +63,10 @@ class DeviceMap:
     costs: Costs
     budget: Budget
     devices: dict[PartName, str]
+    offloaded_experts: dict[int, OffloadedExperts] = field(default_factory=dict)  # by block, of those on GPUs
+
+    def with_cache_size(self, cache_size: KVCacheSize) -> "DeviceMap":
+        return replace(self, costs=replace(self.costs, cache_size=cache_size))
 
     @cached_property
     def usage(self) -> dict[str, MemoryUsage]:
@@ -70,7 +84,42 @@ class DeviceMap:
     def offloaded(self) -> bool:
         """Whether a part of the language model lies below the fastest device that has a budget."""
         slower_devices = (CPU, DISK) if self.budget.gpus else (DISK,)
-        return any(part != VISION_ENCODER for part in self._parts_on(*slower_devices))
+        return bool(self.offloaded_experts) or any(part != VISION_ENCODER for part in self._parts_on(*slower_devices))
+
+    @property
+    def uses_disk(self) -> bool:
+        return bool(self._parts_on(DISK) or self._offloaded_sizes(DISK))
+
+    @property
+    def host_blocks(self) -> list[int]:
+        """The blocks that the CPU computes whole, with their KV cache."""
+        return [part for part in self._parts_on(CPU, DISK) if isinstance(part, int)]
+
+    def experts_on(self, device: str) -> dict[int, int]:
+        """How many of each block's routed experts lie on a device."""
+        counts = {}
+        for index in self.costs.blocks:
+            count = 0
+            if self.devices[index] == device:
+                count = len(self.costs.experts(index)) - self._num_offloaded(index)
+            elif index in self.offloaded_experts and self.offloaded_experts[index].device == device:
+                count = self._num_offloaded(index)
+            if count:
+                counts[index] = count
+        return counts
+
+    def _num_offloaded(self, part: PartName) -> int:
+        if isinstance(part, int) and part in self.offloaded_experts:
+            return self.offloaded_experts[part].num_experts
+        return 0
+
+    def _offloaded_sizes(self, *devices: str) -> list[PartSize]:
+        """The size of each block's offloaded experts, of those that lie on these devices."""
+        sizes = []
+        for index, (num_experts, device) in self.offloaded_experts.items():
+            if device in devices:
+                sizes.append(self.costs.experts_size(index, num_experts, on_gpu=False))
+        return sizes
 
     @property
     def prefetch_gpu(self) -> str | None:
@@ -116,11 +165,13 @@ class DeviceMap:
             usage.scratch += self._prefetch_buffers()
         for part in parts:
             usage.add_gpu_part(self.costs, part)
+            usage.weights -= self.costs.freed_on_gpu(part, self._num_offloaded(part))
+        usage.scratch += streaming_buffers(self.costs, [index for index in self.offloaded_experts if index in parts])
         usage.cache += self._copied_kv(parts, on_gpu=True)
         return usage
 
     def _disk_usage(self) -> MemoryUsage:
-        usage = MemoryUsage()
+        usage = MemoryUsage(weights=sum(size.movable for size in self._offloaded_sizes(DISK)))
         for part in self._parts_on(DISK):
             size = self.costs.size(part, on_gpu=False)
             usage.add_weights(part, size.movable + size.derived)
@@ -137,11 +188,12 @@ class DeviceMap:
             if self.devices[part] == CPU:
                 usage.add_weights(part, size.movable)
                 usage.scratch += size.derived
+        usage.weights += sum(size.movable for size in self._offloaded_sizes(CPU))
 
         # The dry pass, loading, running text and taking in an image never happen at once, so the highest peak counts.
         loading = self._host_loading_peak() - usage.cache - costs.tokenizer_memory  # those two are allocated later
         tracing = dry_pass_peak(costs.inventory) - usage.total - costs.tokenizer_memory
-        text_peak = max(self._host_text_peak(parts), loading, tracing)
+        text_peak = max(self._host_text_peak(parts) + self._host_experts_peak(), loading, tracing)
         usage.scratch += usage.overhead + self._mapped_from_disk() + text_peak
         usage.vision += max(0, self._host_image_peak(parts) - text_peak)
         if VISION_ENCODER in parts:
@@ -151,11 +203,19 @@ class DeviceMap:
     def _host_loading_peak(self) -> int:
         """Every part passes through host memory as it loads, also one that goes to a GPU."""
         sizes = [self.costs.size(part, on_gpu=device not in (CPU, DISK)) for part, device in self.devices.items()]
-        return max(size.loading for size in sizes)
+        return max(size.loading for size in sizes + self._offloaded_sizes(CPU, DISK))
+
+    def _host_experts_peak(self) -> int:
+        sizes = self._offloaded_sizes(CPU, DISK)
+        if not sizes:
+            return 0
+        return host_experts_scratch(self.costs) + max(size.dequantizing for size in sizes)
 
     def _host_text_peak(self, parts: list[PartName]) -> int:
         if not parts:
             return 0
+        if parts == [EMBEDDING]:  # the CPU only looks rows up
+            return host_lookup_scratch(self.costs)
         extras = [extra_scratch(self.costs, part, on_gpu=False) for part in parts if part != VISION_ENCODER]
         return step_scratch(self.costs, on_gpu=False) + max(extras, default=0)
 
@@ -171,7 +231,8 @@ class DeviceMap:
 
     def _mapped_from_disk(self) -> int:
         """The most bytes of the weights on disk that are in memory at one time."""
-        peak = 0
+        # One matrix of an expert is in use, and the next may be on its way to a GPU.
+        peak = max((2 * size.largest + _READ_AHEAD for size in self._offloaded_sizes(DISK)), default=0)
         for part in self._parts_on(DISK):
             size = self.costs.size(part, on_gpu=False)
             # A fused block reads all its matrices in one call.
@@ -186,6 +247,11 @@ def gpu_base_scratch(costs: Costs) -> int:
     step = step_scratch(costs, on_gpu=True)
     fusing = 2 * costs.size(costs.blocks[-1], on_gpu=True).largest  # gate and up are held twice as their block is fused
     return CUDA_CONTEXT + CUBLAS_WORKSPACES + int(GPU_SLACK * max(step, fusing))
+
+
+def streaming_buffers(costs: Costs, blocks: Iterable[int]) -> int:
+    """The GPU memory for one matrix of these blocks' offloaded experts in use, and the next on its way."""
+    return 2 * max((costs.experts_size(index, 1, on_gpu=False).largest for index in blocks), default=0)
 
 
 def prefetch_buffers(costs: Costs, budget: Budget, offloaded: list[PartName]) -> int:

@@ -47,6 +47,10 @@ class Part:
     items: Counter[ParameterInfo]
     block: BlockSpec | None = None  # if it is one
 
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(parameter.role == EXPERT for parameter in self.items)
+
 
 @dataclass(frozen=True, eq=False)
 class Inventory:

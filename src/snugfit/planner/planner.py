@@ -1,12 +1,12 @@
 """The search for a placement: the size of the KV cache, the tensor-parallel shards and the pipeline stages."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from snugfit.config.constants import SNAPSHOTS_PER_CHAT
-from snugfit.config.engine_config import EngineConfig
+from snugfit.config.engine_config import GPU_SERVER_NUM_SEQS, EngineConfig
 from snugfit.planner.assignment import assign_devices
 from snugfit.planner.budgets import CPU, DISK, Budget
 from snugfit.planner.cache_sizes import CacheSizes
@@ -15,12 +15,19 @@ from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.inventory import HEAD, Inventory
 from snugfit.planner.sharding import ShardPlan, plan_shards
 from snugfit.planner.snapshots import wanted_snapshots, with_snapshots
+from snugfit.planner.spare_memory import with_larger_cache
 from snugfit.utils.errors import InputError
 
 _REBALANCING_ROUNDS = 4
 _MIN_SHARD_FRACTION = 1e-3
 _MAX_RESHARDING_GAIN = 0.02  # of all budgets
 _MAX_PAGES_FOR_SNAPSHOTS = 1 / 8  # of a cache that had to shrink anyway
+# A longer prefill keeps a GPU busier, and holds up the running sequences for longer.
+_PREFILL_SIZES = (8192, 4096, 2048, 1024)
+_GPU_PREFILL = 2048
+_OFFLOADED_PREFILL = 4096  # each step copies the offloaded weights to the GPU again
+_LARGE_GPU_PREFILL = 8192
+_LARGE_GPU = 70 * 2**30  # as in vLLM, memory stands for speed
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,14 @@ class Placement:
     @property
     def offloaded(self) -> bool:
         return any(rank.offloaded for rank in self.ranks)
+
+    @property
+    def has_offloaded_experts(self) -> bool:
+        return any(rank.offloaded_experts for rank in self.ranks)
+
+    @property
+    def num_host_blocks(self) -> int:
+        return sum(len(rank.host_blocks) for rank in self.ranks)
 
     @property
     def cache_size(self) -> KVCacheSize:
@@ -90,10 +105,52 @@ class Planner:
         return cls(inventory, config, budgets)
 
     def best(self) -> Placement:
-        """The placement to run with. If none fits, the result shows how much is missing.
+        """The placement to run with, whose config has the limits that were chosen.
 
-        Snapshots take only what memory is left. A placement that had to shrink or offload leaves none, so it makes
-        room for those of one chat if that costs little.
+        Memory that is left goes to a longer prefill, then to snapshots, and then to a server's KV cache. If no
+        placement fits, the result shows how much is missing.
+        """
+        placement = self._with_many_sequences() or self._smallest()
+        if not placement.fits:
+            return placement
+        placement = _fill_with_snapshots(self._with_longer_prefill(placement))
+        if self.config.serving:
+            return replace(placement, ranks=with_larger_cache(placement.ranks))
+        return placement
+
+    def _with_many_sequences(self) -> Placement | None:
+        """A server on GPUs admits many sequences, unless their logits would push weights off the GPUs."""
+        scheduler = self.config.scheduler
+        if not (self.config.serving and scheduler.auto_num_seqs and self.budgets[0].gpus):
+            return None
+        max_num_seqs = min(GPU_SERVER_NUM_SEQS, scheduler.max_batched_tokens)
+        config = replace(self.config, scheduler=replace(scheduler, max_num_seqs=max_num_seqs))
+        placement = replace(self, config=config)._smallest()
+        return placement if placement.fits and not placement.offloaded else None
+
+    def _with_longer_prefill(self, placement: Placement) -> Placement:
+        """The longest prefill that suits the GPUs, and costs no context, no block and no further GPU."""
+        scheduler = placement.config.scheduler
+        if not scheduler.auto_batched_tokens or not self.budgets[0].gpus:
+            return placement
+        max_tokens = _OFFLOADED_PREFILL if placement.offloaded else _GPU_PREFILL
+        if min(max(budget.gpus.values()) for budget in self.budgets) >= _LARGE_GPU:
+            max_tokens = _LARGE_GPU_PREFILL
+        for num_tokens in _PREFILL_SIZES:
+            if not scheduler.max_batched_tokens < num_tokens <= max_tokens:
+                continue
+            config = replace(placement.config, scheduler=replace(scheduler, max_batched_tokens=num_tokens))
+            longer = replace(self, config=config).at(placement.cache_size, may_offload=placement.offloaded)
+            keeps_blocks = longer.num_host_blocks <= placement.num_host_blocks
+            if longer.fits and keeps_blocks and _used_devices(longer) <= _used_devices(placement):
+                return longer
+        return placement
+
+    def _smallest(self) -> Placement:
+        """The placement before any spare memory is spent.
+
+        One that had to shrink or offload leaves nothing for snapshots, so it makes room for those of one chat if that
+        costs little.
         """
         sizes = CacheSizes(self.inventory.spec, self.config)
         placement = self._search(sizes, num_snapshots=0)
@@ -103,7 +160,7 @@ class Planner:
             with_one_chat = self._search(sizes, SNAPSHOTS_PER_CHAT)
             if _is_nearly_as_good(with_one_chat, placement):
                 placement = with_one_chat
-        return _fill_with_snapshots(placement)
+        return placement
 
     def _search(self, sizes: CacheSizes, num_snapshots: int) -> Placement:
         """The cache shrinks before any weight is offloaded."""
@@ -111,17 +168,27 @@ class Planner:
         placement = self.largest(long_sizes, may_offload=False)
         if placement:
             return placement
+        if self.budgets[0].gpus and any(block.has_experts for block in self.inventory.blocks):
+            expert_sizes = [replace(size, num_snapshots=num_snapshots) for size in sizes.with_offloaded_experts()]
+            placement = self.largest(expert_sizes, may_offload=True, is_good=_fits_with_blocks_on_gpus)
+            if placement:
+                return placement
         short_sizes = [replace(size, num_snapshots=num_snapshots) for size in sizes.with_offload()]
         return self.largest(short_sizes, may_offload=True) or self.at(short_sizes[-1], may_offload=True)
 
-    def largest(self, cache_sizes: Sequence[KVCacheSize], may_offload: bool) -> Placement | None:
+    def largest(
+        self,
+        cache_sizes: Sequence[KVCacheSize],
+        may_offload: bool,
+        is_good: Callable[[Placement], bool] = lambda placement: placement.fits,
+    ) -> Placement | None:
         """Bisects the ascending `cache_sizes` for the largest that fits. Returns its placement, or None."""
 
         def is_too_large(cache_size: KVCacheSize) -> bool:
-            return not self.at(cache_size, may_offload).fits
+            return not is_good(self.at(cache_size, may_offload))
 
         placement = self.at(cache_sizes[-1], may_offload)
-        if placement.fits:
+        if is_good(placement):
             return placement
         if len(cache_sizes) == 1 or is_too_large(cache_sizes[0]):
             return None
@@ -230,6 +297,14 @@ class Planner:
             counts[chosen] += 1
         borders = accumulate(counts, initial=0)
         return [range(start, stop) for start, stop in pairwise(borders)]
+
+
+def _fits_with_blocks_on_gpus(placement: Placement) -> bool:
+    return placement.fits and not placement.num_host_blocks
+
+
+def _used_devices(placement: Placement) -> set[str]:
+    return {name for rank in placement.ranks for name, usage in rank.usage.items() if usage.total}
 
 
 def _is_nearly_as_good(placement: Placement, other: Placement) -> bool:

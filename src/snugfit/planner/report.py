@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from snugfit.config.constants import MAX_BATCHED_TOKENS
 from snugfit.planner.advice import tokens_per_second, ways_to_fit
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.planner import Placement, Planner
@@ -16,7 +17,8 @@ _MAX_LISTED_RUNS = 5
 class Plan:
     """Whether a model fits, and where its parts lie.
 
-    Each of `devices` has a name, budget_bytes, total_bytes, the four sizes that sum to that, its blocks and its parts.
+    Each of `devices` has a name, budget_bytes, total_bytes, the four sizes that sum to that, its blocks and its parts,
+    and the number and the bytes of its routed experts.
     """
 
     fits: bool
@@ -30,10 +32,11 @@ class Plan:
     ranks: list[list[dict[str, Any]]]  # the devices of each process
     tokens_per_second: float  # a rough decoding speed
     suggestions: list[str]  # what would fit, if this does not
-    vllm_command: str | None = None
+    vllm_command: str | None = None  # a line for each node
     slow_paths: list[str] = field(default_factory=list)  # each with its reason
     paths: dict[str, list[int]] = field(default_factory=dict)  # the blocks that take each: general, packed or fused
     snapshots: int = 0  # of sliding windows and state, that prefix caching may keep
+    max_num_batched_tokens: int = MAX_BATCHED_TOKENS  # of one step, and so of one chunk of a prefill
 
     @classmethod
     def _of(cls, planner: Planner, placement: Placement) -> "Plan":
@@ -45,7 +48,7 @@ class Plan:
             parameters=inventory.parameters,
             max_model_len=cache_size.max_model_len,
             max_num_seqs=placement.max_num_seqs,
-            cache_tokens=cache_size.max_model_len * cache_size.num_seqs,
+            cache_tokens=cache_size.num_tokens,
             image_tokens=inventory.spec.image_tokens,
             devices=_describe_devices(placement.ranks),
             ranks=[_describe_devices([rank]) for rank in placement.ranks],
@@ -54,6 +57,7 @@ class Plan:
             slow_paths=slow_paths_of(placement),
             paths=paths_of(placement),
             snapshots=cache_size.num_snapshots,
+            max_num_batched_tokens=placement.config.scheduler.max_batched_tokens,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -106,6 +110,12 @@ def _describe_device(name: str, ranks: list[DeviceMap]) -> dict[str, Any]:
     ranks = [rank for rank in ranks if name in rank.usage]
     usages = [rank.usage[name] for rank in ranks]
     parts = {part for rank in ranks for part, device in rank.devices.items() if device == name}
+    num_experts = 0
+    experts_bytes = 0
+    for rank in ranks:
+        for index, count in rank.experts_on(name).items():
+            num_experts += count
+            experts_bytes += rank.costs.experts_size(index, count, on_gpu=name in rank.budget.gpus).movable
     return {
         "name": name,
         "budget_bytes": sum(rank.budget.devices[name] for rank in ranks),
@@ -117,4 +127,6 @@ def _describe_device(name: str, ranks: list[DeviceMap]) -> dict[str, Any]:
         "total_bytes": sum(usage.total for usage in usages),
         "blocks": sorted(part for part in parts if isinstance(part, int)),
         "parts": sorted(part for part in parts if isinstance(part, str)),
+        "experts": num_experts,
+        "experts_bytes": experts_bytes,
     }

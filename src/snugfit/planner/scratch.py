@@ -7,9 +7,11 @@ from snugfit.config.constants import (
     MAX_IMAGE_SIDE,
     MIB,
     PAGE_SIZE,
+    captured_sizes,
     chunk_elements,
     general_chunk_size,
     logits_chunk_size,
+    sampler_chunk_size,
 )
 from snugfit.planner.costs import Costs, PartName
 from snugfit.planner.inventory import HEAD, VISION_ENCODER
@@ -23,17 +25,14 @@ _PER_RESIZED_PIXEL = 16  # bytes, while the image processor splits it into tiles
 _KERNEL_TEMPORARIES = 1.05  # the meta device does not show what torch's kernels allocate for themselves
 _HEAP_GAPS = 0.4  # of the activations, which glibc's heap holds besides them
 _MAX_HEAP_GAPS = 32 * MIB  # large tensors are not on the heap
-_TOP_P_ROWS = 8  # sorting one row of logits for top-p takes the memory of this many
+_LOGITS_COPIES = 3  # a step's logits, and one copy each for penalties and masks
+_PER_SORTED_LOGIT = 48  # bytes, while the sampler works on a chunk of rows
+_PER_TOKEN_COUNT = 4  # bytes, in the table that penalties are computed from
 
 
 def step_scratch(costs: Costs, on_gpu: bool) -> int:
     """The peak of the activations in a block, for a step of as many tokens as the scheduler allows."""
-    cache_tokens = costs.cache_size.num_pages * PAGE_SIZE
-    num_tokens = costs.config.scheduler.max_batched_tokens
-    vision = costs.inventory.spec.vision
-    if vision and vision.is_two_way:  # such an image is never split between passes
-        num_tokens = max(num_tokens, vision.max_tokens)
-    num_tokens = min(num_tokens, cache_tokens)
+    num_tokens = _step_tokens(costs)
     if costs.is_all_fused(on_gpu):
         return _fused_step(costs, num_tokens)
     unfused = _unfused_step(costs, num_tokens, on_gpu)
@@ -42,9 +41,30 @@ def step_scratch(costs: Costs, on_gpu: bool) -> int:
     return unfused
 
 
+def host_experts_scratch(costs: Costs) -> int:
+    """The activations of a step in the experts that the CPU computes for a GPU."""
+    return _step_tokens(costs) * _plain_activations(costs, costs.mode(on_gpu=False).itemsize)
+
+
+def host_lookup_scratch(costs: Costs) -> int:
+    """The rows that a step takes from the embeddings, with the copies that dequantizing them makes."""
+    tables = (costs.inventory.embedding, *costs.inventory.other_tables)
+    return 3 * FLOAT32_BYTES * _step_tokens(costs) * sum(table.shape[1] for table in tables)
+
+
+def _step_tokens(costs: Costs) -> int:
+    num_tokens = costs.config.scheduler.max_batched_tokens
+    vision = costs.inventory.spec.vision
+    if vision and vision.is_two_way:  # such an image is never split between passes
+        num_tokens = max(num_tokens, vision.max_tokens)
+    return min(num_tokens, costs.cache_size.num_pages * PAGE_SIZE)
+
+
 def extra_scratch(costs: Costs, part: PartName, on_gpu: bool) -> int:
     """What the head or the vision encoder needs on top of `step_scratch`. Other parts need nothing more."""
+    kept = 0
     if part == HEAD:
+        kept = _kept_with_head(costs, on_gpu)
         needed = _logits(costs, on_gpu)
         if costs.draft:
             needed += step_scratch(costs.draft, on_gpu)
@@ -54,8 +74,8 @@ def extra_scratch(costs: Costs, part: PartName, on_gpu: bool) -> int:
         return 0
     needed += costs.size(part, on_gpu).dequantizing
     if costs.is_all_fused(on_gpu):  # native buffers are never freed, so their memory cannot be reused
-        return needed
-    return max(0, needed - step_scratch(costs, on_gpu))
+        return kept + needed
+    return kept + max(0, needed - step_scratch(costs, on_gpu))
 
 
 def image_features(costs: Costs, on_gpu: bool) -> int:
@@ -110,15 +130,19 @@ def _fused_step(costs: Costs, num_tokens: int) -> int:
 
 def _unfused_step(costs: Costs, num_tokens: int, on_gpu: bool) -> int:
     mode = costs.mode(on_gpu)
-    measured = int(_KERNEL_TEMPORARIES * _measured(costs, num_tokens, on_gpu))
-    if not on_gpu:
-        measured += min(int(_HEAP_GAPS * measured), _MAX_HEAP_GAPS)
-    activations = max(num_tokens * _plain_activations(costs, mode.itemsize), measured)
+    activations = _activations(costs, num_tokens, on_gpu)
     dequantizing = max(part_size(block, costs.shard_plan, mode).dequantizing for block in costs.distinct_blocks)
     gathering = num_tokens * _gathered_size(costs) * mode.itemsize
     return activations + max(
         dequantizing, gathering, _reference_attention(costs, on_gpu), _cross_attention(costs, on_gpu)
     )
+
+
+def _activations(costs: Costs, num_tokens: int, on_gpu: bool) -> int:
+    measured = int(_KERNEL_TEMPORARIES * _measured(costs, num_tokens, on_gpu))
+    if not on_gpu:
+        measured += min(int(_HEAP_GAPS * measured), _MAX_HEAP_GAPS)
+    return max(num_tokens * _plain_activations(costs, costs.mode(on_gpu).itemsize), measured)
 
 
 def _cross_attention(costs: Costs, on_gpu: bool) -> int:
@@ -221,10 +245,35 @@ def _gathered_attention(costs: Costs, block: BlockSpec, attention: AttentionSpec
 
 
 def _logits(costs: Costs, on_gpu: bool) -> int:
+    """The peak of scoring a chunk of a prompt, or of sampling."""
     vocab_size = costs.inventory.spec.vocab_size
     prompt_rows = min(logits_chunk_size(vocab_size, on_gpu), costs.cache_size.max_model_len)
-    num_rows = max(costs.config.scheduler.max_logit_rows, prompt_rows)
-    return FLOAT32_BYTES * vocab_size * (2 * num_rows + _TOP_P_ROWS)
+    scoring = 2 * FLOAT32_BYTES * vocab_size * prompt_rows
+    num_logits = vocab_size * costs.config.scheduler.max_logit_rows
+    num_sorted = min(num_logits, vocab_size * sampler_chunk_size(vocab_size, on_gpu))
+    sampling = _LOGITS_COPIES * FLOAT32_BYTES * num_logits + _PER_SORTED_LOGIT * num_sorted
+    return max(scoring, sampling)
+
+
+def _kept_with_head(costs: Costs, on_gpu: bool) -> int:
+    """What stays allocated from step to step, and so shares no memory with the activations."""
+    kept = _PER_TOKEN_COUNT * costs.max_num_seqs * costs.inventory.spec.vocab_size if costs.is_driver else 0
+    if on_gpu:
+        kept += _cuda_graphs(costs)
+    if on_gpu and costs.draft:
+        kept += _cuda_graphs(costs.draft)
+    return kept
+
+
+def _cuda_graphs(costs: Costs) -> int:
+    """The pool that all graphs share, which holds a decode step of the largest, and their buffer of logits."""
+    spec = costs.inventory.spec
+    if costs.config.model.enforce_eager or spec.general_reason or spec.has_state:
+        return 0
+    num_rows = max(captured_sizes(costs.config.scheduler.max_logit_rows))
+    num_logits = num_rows * spec.vocab_size
+    pool = _activations(costs, num_rows, on_gpu=True) + num_logits * costs.mode(on_gpu=True).itemsize
+    return pool + FLOAT32_BYTES * num_logits
 
 
 def _vision_encoder(costs: Costs, on_gpu: bool) -> int:

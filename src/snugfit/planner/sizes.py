@@ -72,6 +72,21 @@ def part_size(part: Part, shard_plan: ShardPlan, mode: ComputeMode) -> PartSize:
     return combined(counts)
 
 
+@lru_cache(maxsize=4096)
+def experts_size(part: Part, shard_plan: ShardPlan, mode: ComputeMode, count: int) -> PartSize:
+    """The size of `count` of a rank's routed experts in a block. If they differ, each counts as the largest."""
+    assert part.block and part.block.moe
+    layers = Counter({layer: copies for layer, copies in part.items.items() if layer.role == EXPERT})
+    size = part_size(Part(layers, part.block), shard_plan, mode)
+    num_experts = len(shard_plan.experts(part.block.moe.num_experts))
+    largest_by_name: dict[str, int] = {}
+    for layer in layers:
+        held = _held_bytes(layer, layer.shape[0], layer.shape[1], mode)
+        largest_by_name[layer.name] = max(held, largest_by_name.get(layer.name, 0))
+    one_expert = max(sum(largest_by_name.values()), ceil_div(size.movable, num_experts))
+    return replace(size, movable=min(size.movable, count * one_expert), active=size.active * count // num_experts)
+
+
 def _pinned_size(parameter: ParameterInfo, mode: ComputeMode) -> PartSize:
     numel = prod(parameter.shape)
     stored = numel * DTYPE_BITS[parameter.dtype] // 8

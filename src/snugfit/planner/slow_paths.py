@@ -10,6 +10,7 @@ from snugfit.config.engine_config import EngineConfig
 from snugfit.planner import obstacles
 from snugfit.planner.budgets import CPU, DISK
 from snugfit.planner.device_map import DeviceMap
+from snugfit.planner.inventory import HEAD
 from snugfit.planner.planner import Placement
 from snugfit.planner.sharding import has_sharded_heads
 from snugfit.planner.snapshots import wanted_snapshots
@@ -61,27 +62,52 @@ def block_obstacles(device_map: DeviceMap, config: EngineConfig, index: int) -> 
     )
 
 
+def host_experts_obstacle(device_map: DeviceMap, config: EngineConfig, index: int) -> str | None:
+    """Why the CPU cannot run a block's offloaded experts in one native call."""
+    inventory = device_map.costs.inventory
+    moe = inventory.spec.blocks[index].moe
+    assert moe
+    if device_map.offloaded_experts[index].device == DISK:
+        return "they are read from disk one at a time"
+    reason = obstacles.kernels_obstacle(config.model, inventory.dtype, on_gpu=False)
+    return reason or obstacles.fused_experts_obstacle(moe, inventory.blocks[index], config.model, on_gpu=False)
+
+
 def cuda_graphs_obstacle(placement: Placement) -> str | None:
-    """A graph needs one GPU of one process to hold all blocks, and nothing in them to wait for the host."""
+    """A graph needs one GPU of each rank to hold all blocks, and nothing in them to wait for the host."""
     config = placement.config
     device_map = placement.ranks[0]
     if config.model.enforce_eager:
         return "--enforce-eager was given"
+    if placement.has_offloaded_experts:
+        return "some experts run on the CPU"
     spec = device_map.costs.inventory.spec
     if spec.general_reason or any(block.mixers for block in spec.blocks):
         return "some layers run one sequence at a time"
-    if not spec.is_chained:
-        return "the model's blocks get more than their hidden states and positions"
-    if config.parallel.world_size > 1:
-        return "the model is split between ranks"
-    if len({device_map.devices[index] for index in device_map.costs.blocks}) > 1:
-        return "the blocks are on several devices"
+    if config.parallel.pipeline_parallel_size > 1:
+        return "the blocks are split between ranks"
+    return next(filter(None, (_rank_graphs_obstacle(rank, config) for rank in placement.ranks)), None)
+
+
+def _rank_graphs_obstacle(device_map: DeviceMap, config: EngineConfig) -> str | None:
+    if len({device_map.devices[part] for part in (*device_map.costs.blocks, HEAD)}) > 1:
+        return "the blocks and the output layer are on several devices"
     for index in device_map.costs.blocks:
         found = block_obstacles(device_map, config, index)
         if found.kernels:
             return found.kernels
         if found.fused_experts:
             return "the experts run one by one"
+    return None
+
+
+def overlap_obstacle(placement: Placement) -> str | None:
+    """Why a step is not launched while the last one runs. Where the CPU computes, that would only delay each token."""
+    if placement.config.parallel.pipeline_parallel_size > 1:
+        return "the blocks are split between ranks"
+    for device_map in placement.ranks:
+        if _block_devices(placement) & {CPU, DISK} or device_map.devices[HEAD] in (CPU, DISK):
+            return "the CPU computes some of each step"
     return None
 
 
@@ -165,6 +191,10 @@ def _slow_blocks(placement: Placement) -> Iterator[str]:
                 "run their experts one by one": found.fused_experts,
                 "take the reference attention": found.attention,
             }
+            if index in device_map.offloaded_experts:
+                paths["run their offloaded experts one by one"] = host_experts_obstacle(
+                    device_map, placement.config, index
+                )
             for path, reason in paths.items():
                 if reason:
                     blocks_by_path[path, reason].add(index)
@@ -173,11 +203,9 @@ def _slow_blocks(placement: Placement) -> Iterator[str]:
 
 
 def _slow_layers(placement: Placement) -> Iterator[str]:
-    if placement.config.model.dtype or not _block_devices(placement) & {CPU, DISK}:
+    if placement.config.model.dtype or not (placement.num_host_blocks or placement.has_offloaded_experts):
         return
     schemes = placement.ranks[0].costs.inventory.schemes
-    if schemes and any(device_map.prefetch_gpu for device_map in placement.ranks):
-        yield "In prefill, offloaded layers take the reference path on the GPU: they are packed for the CPU."
     for scheme in sorted(schemes, key=str):
         if scheme.kind != "float" and not has_native_kernel(scheme):
             yield (
@@ -218,12 +246,13 @@ def _without_cuda_graphs(placement: Placement) -> Iterator[str]:
     reason = cuda_graphs_obstacle(placement)
     if reason:
         yield f"Decoding runs without CUDA graphs: {reason}."
-        return
-    scheduler = placement.config.scheduler
-    if scheduler.max_num_seqs > MAX_CAPTURED_BATCH:
+    elif placement.max_num_seqs > MAX_CAPTURED_BATCH:
         yield f"Steps of more than {MAX_CAPTURED_BATCH} sequences run without CUDA graphs: none is captured for them."
-    if scheduler.num_draft_tokens:
-        yield "Steps with draft tokens run without CUDA graphs: a graph takes one token a sequence."
+    reason = overlap_obstacle(placement)
+    if not reason and placement.config.scheduler.num_draft_tokens:
+        reason = "draft tokens are proposed from the last token"
+    if reason:
+        yield f"Each step waits for the one before: {reason}."
 
 
 def _block_devices(placement: Placement) -> set[str]:

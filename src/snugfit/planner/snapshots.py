@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from snugfit.config.constants import MIB, SNAPSHOTS_PER_CHAT
+from snugfit.config.engine_config import DEFAULT_NUM_SEQS
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.obstacles import long_rope_obstacle
 
@@ -20,7 +21,10 @@ def wanted_snapshots(ranks: list[DeviceMap]) -> int:
         return 0
     if long_rope_obstacle(costs.inventory.spec, costs.cache_size.max_model_len):
         return 0
-    max_count = SNAPSHOTS_PER_CHAT * costs.max_num_seqs + _SPARE_SNAPSHOTS
+    num_chats = costs.max_num_seqs
+    if config.scheduler.auto_num_seqs:  # those of hundreds of chats would leave no memory for the KV cache
+        num_chats = min(num_chats, DEFAULT_NUM_SEQS)
+    max_count = SNAPSHOTS_PER_CHAT * num_chats + _SPARE_SNAPSHOTS
     if config.serving:
         return max_count
 
@@ -34,8 +38,7 @@ def wanted_snapshots(ranks: list[DeviceMap]) -> int:
 
 
 def with_snapshots(rank: DeviceMap, count: int) -> DeviceMap:
-    cache_size = replace(rank.costs.cache_size, num_snapshots=count)
-    return replace(rank, costs=replace(rank.costs, cache_size=cache_size))
+    return rank.with_cache_size(replace(rank.costs.cache_size, num_snapshots=count))
 
 
 def _cache_bytes(rank: DeviceMap, num_snapshots: int) -> int:

@@ -11,10 +11,12 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from snugfit.config.constants import ACTIVATION_GROUP_SIZE, PANEL_ROWS
 from snugfit.kernels import _native
-from snugfit.weights import Weight
+from snugfit.weights import CodebookWeight, IntegerWeight, Weight
+from snugfit.weights.packing import pack
 
 BYTE_ZERO = 128  # the unsigned byte that stands for zero
 _QUADS_PER_RUN = ACTIVATION_GROUP_SIZE // 4
@@ -86,6 +88,31 @@ class PanelWeight(Weight):
         columns = slice(self.columns) if self.order is None else self.order.argsort()[: self.columns]
         rows = rows[:, columns]
         return rows.mul_(self.multipliers[:, None]).to(dtype)
+
+    def unpacked(self) -> Weight:
+        """The same values in a form that GPU kernels read. Its columns are the panels', as `inputs` gives them."""
+        num_rows = self.shape[0]
+        codes = self._codes().movedim(-2, 1).flatten(2).flatten(0, 1)[:num_rows]
+        words = pack(codes, self.bits)
+        qparams = self.panels[..., : self._qparam_bytes].contiguous().view(torch.float16)
+        qparams = (
+            qparams.unflatten(-1, (-1, PANEL_ROWS)).movedim(-1, 1).flatten(0, 1)[:num_rows]
+        )  # [rows, groups, 1 or 2]
+        scales = qparams.flatten(1) if self.extra == Extra.HALVES else qparams[..., 0]
+        scales = (scales.float() * self.multipliers[:, None]).contiguous()
+        if self.table is not None:
+            return CodebookWeight(words.view(torch.uint8), scales, self.table.float() - BYTE_ZERO, codes.shape[1])
+        zeros = None
+        if self.extra == Extra.ZEROS:
+            zeros = (2 ** (self.bits - 1) - qparams[..., 1]).to(torch.uint8).contiguous()
+        return IntegerWeight(words, scales, self.bits, codes.shape[1], zeros)
+
+    def inputs(self, x: Tensor) -> Tensor:
+        """The columns of `x` in the order of the panels, with zeros where those are padded."""
+        if self.order is not None:
+            return pad(x, (0, 1)).index_select(-1, self.order)
+        padding = -self.columns % ACTIVATION_GROUP_SIZE
+        return pad(x, (0, padding)) if padding else x
 
     def row_chunks(self, elements: int) -> Iterator["PanelWeight"]:
         panels_per_chunk = max(1, elements // self.columns // PANEL_ROWS)

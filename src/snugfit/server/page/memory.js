@@ -27,6 +27,10 @@ function addDevice(panel, device) {
     addElement(row, "span", `legend ${kind}`, `${label} ${formatSize(bytes)}`);
     row.append(" ");
   }
+  if (device.experts) {
+    const count = device.experts.toLocaleString("en");
+    addElement(row, "div", "experts", `Routed experts: ${count}, ${formatSize(device.experts_bytes)} of the weights`);
+  }
 }
 
 function formatSize(bytes) {
