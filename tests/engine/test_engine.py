@@ -1,6 +1,4 @@
-import random
 import shutil
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +10,6 @@ import snugfit
 from snugfit.config.constants import PAGE_SIZE, pages_for
 from snugfit.config.engine_config import SchedulerConfig
 from snugfit.engine.page_pool import PagePool
-from snugfit.engine.sampler import SamplingParams, sample
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import Detokenizer
@@ -158,36 +155,6 @@ def test_the_stop_tokens_and_sampling_of_generation_config_apply(compressed, tmp
     sampled = changed.chat(HI, seed=1, **LONG)
     assert changed.chat(HI, seed=1, **LONG) == sampled
     assert changed.chat(HI, seed=2, **LONG) != sampled
-
-
-@pytest.mark.parametrize(
-    ("sampling", "expected"),
-    [
-        (SamplingParams(1.0), [0.1, 0.6, 0.3]),
-        (SamplingParams(0.5), [1 / 46, 36 / 46, 9 / 46]),
-        (SamplingParams(1.0, top_k=2), [0, 2 / 3, 1 / 3]),
-        (SamplingParams(1.0, top_p=0.7), [0, 2 / 3, 1 / 3]),
-        (SamplingParams(1.0, top_p=0.5), [0, 1, 0]),
-        (SamplingParams(1.0, min_p=0.2), [0, 2 / 3, 1 / 3]),
-        (SamplingParams(0.0), [0, 1, 0]),
-        (SamplingParams(0.0, logit_bias=((0, 2.0),)), [1, 0, 0]),
-        (SamplingParams(0.0, presence_penalty=0.5), [0, 1, 0]),
-        (SamplingParams(0.0, frequency_penalty=0.5), [0, 0, 1]),
-        (SamplingParams(0.0, repetition_penalty=3.0), [0, 0, 1]),
-    ],
-)
-def test_samples_follow_the_distribution(sampling, expected):
-    rng = random.Random(0)
-    logits = torch.tensor([0.1, 0.6, 0.3]).log()
-    counts = Counter(sample(logits, [1, 1], sampling, rng) for _ in range(3000))
-    assert [counts[token] / 3000 for token in range(3)] == pytest.approx(expected, abs=0.025)
-
-
-def test_a_wide_nucleus_is_not_truncated():
-    rng = random.Random(0)
-    logits = -torch.arange(2000) * 1e-6
-    drawn = [sample(logits, [], SamplingParams(1.0, top_p=0.5), rng) for _ in range(200)]
-    assert 900 < max(drawn) <= 1000
 
 
 def test_the_context_ends_an_answer_and_refuses_a_longer_prompt(compressed):

@@ -58,7 +58,7 @@ def test_a_snapshot_is_taken_before_or_after_an_image_whose_tokens_see_each_othe
     expected = stock_answer(reference, processor, messages)
     model = snugfit.load(tmp_path, dtype="float32")
     assert model._engine.scheduler.snapshots
-    sequences = [model._chat_sequence(messages, GREEDY) for _ in range(2)]
+    sequences = [model._chat_request(messages, GREEDY).sequence for _ in range(2)]
     model._engine.complete(sequences)
     assert sequences[1].num_cached_tokens > sequences[1].num_prompt_tokens - 4 * PAGE_SIZE
     assert sequences[0].answer == sequences[1].answer == expected.tokens
@@ -68,7 +68,7 @@ def test_requests_that_share_a_prefix_and_are_preempted_answer_as_transformers_d
     model = snugfit.load(family.folder, dtype="float32", max_model_len=256)
     engine = model._engine
     assert model.chat(CHATS[0], **GREEDY).token_ids == family.answers[0].tokens
-    sequences = [model._chat_sequence(messages, GREEDY) for messages in CHATS]
+    sequences = [model._chat_request(messages, GREEDY).sequence for messages in CHATS]
     with engine.submitted(sequences):
         while len(sequences[1].answer) < 3:
             engine.step()

@@ -19,7 +19,7 @@ from snugfit.data.windows import MultimodalWindow, Window, shuffled_windows, tak
 from snugfit.distributed.group import ProcessGroup
 from snugfit.engine.core import Engine
 from snugfit.engine.model_runner import ModelRunner
-from snugfit.engine.sampler import SamplingParams
+from snugfit.engine.sampling_params import SamplingParams
 from snugfit.engine.sequence import Sequence
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
 from snugfit.planner.budgets import Budget

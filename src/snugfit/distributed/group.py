@@ -90,6 +90,10 @@ class ProcessGroup:
         shards = [shard[..., :size] for shard, size in zip(gathered, shard_sizes, strict=True)]
         return torch.cat(shards, -1)
 
+    def broadcast_from_driver(self, tensor: Tensor) -> Tensor:
+        """Gives the tensor-parallel ranks the first one's values."""
+        return self._broadcast(self._device_groups["tp"], tensor.contiguous(), src=0)
+
     def send_to_next_stage(self, tensor: Tensor) -> None:
         self._broadcast(self._device_groups["next"], tensor.contiguous(), src=0)
 
@@ -129,7 +133,7 @@ class ProcessGroup:
     def _wait(self, handle: Any, tensor: Tensor) -> None:
         """Waits for a collective on `tensor` to end, or raises RankError once the group is lost."""
         while not self.is_lost:
-            was_completed = handle.is_completed()
+            was_completed = tensor.is_cpu and handle.is_completed()  # asking a GPU would end a graph's capture
             try:
                 if tensor.is_cpu:
                     handle.wait(_POLL_INTERVAL)

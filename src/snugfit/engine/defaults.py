@@ -1,7 +1,7 @@
 """The sampling parameters that a model's generation_config.json asks for."""
 
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.engine.sampler import SamplingParams
+from snugfit.engine.sampling_params import SamplingParams
 from snugfit.model.generation_config import GENERATION_CONFIG, generation_config
 from snugfit.utils.errors import InputError
 

@@ -14,6 +14,7 @@ from snugfit.architectures.tensors import from_bytes, to_bytes
 from snugfit.distributed.group import ProcessGroup
 from snugfit.distributed.launch import RankInfo, describe_exits
 from snugfit.engine.model_runner import ModelRunner
+from snugfit.kernels.transfers import Upload
 from snugfit.model.encoded_images import EncodedImages
 from snugfit.model.forward_context import ScheduledSequence
 from snugfit.model.snapshots import SnapshotCopy
@@ -38,9 +39,20 @@ class Driver(ModelRunner):
         # Calls run in a thread that Ctrl-C does not reach: half a step would leave the workers waiting for ever.
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="snugfit-driver", initializer=self._set_device)
 
-    def forward(self, batch: list[ScheduledSequence], rows: list[int], running: Collection[int] = ()) -> Tensor:
+    def forward(
+        self,
+        batch: list[ScheduledSequence],
+        rows: list[int],
+        running: Collection[int] = (),
+        upload: Upload | None = None,
+        last_tokens: Tensor | None = None,
+    ) -> Tensor:
         message = {"method": "forward", "batch": _serialize(batch), "rows": rows, "running": list(running)}
-        return self._call_on_all_ranks(message, partial(super().forward, batch, rows, running), batch)
+        local_call = partial(super().forward, batch, rows, running, upload, last_tokens)
+        return self._call_on_all_ranks(message, local_call, batch)
+
+    def capture_graphs(self) -> None:
+        self._call_on_all_ranks({"method": "capture_graphs"}, super().capture_graphs)
 
     def copy_snapshots(self, saves: list[SnapshotCopy], restores: list[SnapshotCopy], running: list[int]) -> None:
         message = {"method": "copy_snapshots", "saves": saves, "restores": restores, "running": running}
@@ -93,6 +105,8 @@ def worker_loop(runner: ModelRunner) -> None:
             saves = [SnapshotCopy(*fields) for fields in message["saves"]]
             restores = [SnapshotCopy(*fields) for fields in message["restores"]]
             runner.copy_snapshots(saves, restores, message["running"])
+        elif message["method"] == "capture_graphs":
+            runner.capture_graphs()
         elif message["method"] == "logits":
             runner.logits(message["rows"])
         else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -11,20 +11,19 @@ from torch import Tensor
 
 from snugfit.architectures.experts import Experts
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.architectures.stubs import first_output
-from snugfit.architectures.tensors import tensors_in
-from snugfit.config.constants import MAX_CAPTURED_BATCH, general_chunk_size, pages_for
+from snugfit.config.constants import captured_sizes, general_chunk_size, pages_for
 from snugfit.distributed.group import ProcessGroup
-from snugfit.engine.cuda_graphs import CudaGraphs
+from snugfit.engine.cuda_graphs import CaptureError, CudaGraphs
 from snugfit.engine.non_finite import NonFiniteTracer
+from snugfit.kernels.transfers import Upload
 from snugfit.model.encoded_images import EncodedImages
 from snugfit.model.forward_context import ScheduledSequence
-from snugfit.model.handover import hidden_states_of, with_hidden_states
+from snugfit.model.pass_inputs import ALL_ROWS
 from snugfit.model.placed import PlacedModel
 from snugfit.model.snapshots import SnapshotCopy
-from snugfit.model.stage import BlockCall, Stage
+from snugfit.model.stage import Stage
 from snugfit.planner.planner import Placement
-from snugfit.planner.slow_paths import cuda_graphs_obstacle
+from snugfit.planner.slow_paths import cuda_graphs_obstacle, overlap_obstacle
 from snugfit.utils.slow_path_log import SlowPathLog
 
 
@@ -59,7 +58,8 @@ class ModelRunner:
         self.model = PlacedModel(meta_model, self.device_map, placement.config, group, self.slow_paths, exit_stack)
         self.context = self.model.context
         self.stage = Stage(self.model, group)
-        self.graphs = None if cuda_graphs_obstacle(placement) else self._make_cuda_graphs()
+        self.graphs: CudaGraphs | None = None
+        self.can_overlap = self.head_is_on_gpu and not overlap_obstacle(placement)
 
     @property
     def kernels_name(self) -> str:
@@ -72,11 +72,47 @@ class ModelRunner:
         return self.model.home.device.type != "cpu"
 
     @torch.inference_mode()
-    def forward(self, batch: list[ScheduledSequence], rows: list[int], running: Collection[int] = ()) -> Tensor:
-        """Runs a step, and returns float32 logits at `rows`. Only the `running` sequences keep their state."""
-        restarted = {scheduled.id for scheduled in batch if scheduled.start == 0}
-        self._keep_state_of(set(running) - restarted)
-        return self._run_step(batch, rows, unfused=False)
+    def forward(
+        self,
+        batch: list[ScheduledSequence],
+        rows: list[int],
+        running: Collection[int] = (),
+        upload: Upload | None = None,
+        last_tokens: Tensor | None = None,
+    ) -> Tensor:
+        """Launches a step, and returns float32 logits at `rows`. Only the `running` sequences keep their state.
+
+        `upload` is sent with the step's own inputs. `last_tokens` are those that the step before sampled.
+        """
+        upload = upload or Upload(self.model.home.device)
+        if self.graphs and self.graphs.takes(batch, rows):
+            return self.graphs.run(batch, upload, last_tokens)
+        if self.context.caches:
+            restarted = {scheduled.id for scheduled in batch if scheduled.start == 0}
+            self._keep_state_of(set(running) - restarted)
+        return self._run_step(batch, rows, unfused=False, upload=upload, last_tokens=last_tokens)
+
+    @torch.inference_mode()
+    def capture_graphs(self) -> None:
+        if cuda_graphs_obstacle(self.placement):
+            return
+        kernels = self.model.home.kernels
+        if not all(self.group.all_gather_object(kernels.can_replay)):  # which the kernels have reported
+            return
+        modules = [module for block in self.model.blocks for module in block.module.modules()]
+        has_slow_experts = any(isinstance(module, Experts) and not module.fused and any(module) for module in modules)
+        if any(self.group.all_gather_object(has_slow_experts)):
+            self.slow_paths.report("Decoding runs without CUDA graphs: the experts run one by one.")
+            return
+
+        max_pages = pages_for(self.cache_size.max_model_len)
+        graphs = CudaGraphs(self.stage, self.group, max_pages, lambda: kernels.can_replay)
+        scheduler = replace(self.placement.config.scheduler, max_num_seqs=self.placement.max_num_seqs)
+        try:
+            graphs.capture(captured_sizes(scheduler.max_logit_rows))
+            self.graphs = graphs
+        except CaptureError as error:
+            self.slow_paths.report(f"Decoding runs without CUDA graphs: {error}.")
 
     @torch.inference_mode()
     def copy_snapshots(self, saves: list[SnapshotCopy], restores: list[SnapshotCopy], running: list[int]) -> None:
@@ -90,8 +126,7 @@ class ModelRunner:
     @torch.inference_mode()
     def logits(self, rows: list[int]) -> Tensor:
         """Returns the logits at further rows of the last step."""
-        self.context.begin([])
-        return self.stage.run([], rows)
+        return self.stage.run([], self.stage.upload_inputs([], rows, Upload(self.model.home.device)))
 
     @torch.inference_mode()
     def explain_non_finite(self, batch: list[ScheduledSequence]) -> str:
@@ -100,7 +135,7 @@ class ModelRunner:
         self.context.caches.pop(batch[0].id, None)
         if batch[0].start == 0 or not self.spec.has_state:  # state cannot be rewound to the start of the step
             with tracer.tracing():
-                self._run_step(batch, [-1], unfused=True)
+                self._run_step(batch, [-1], unfused=True, upload=Upload(self.model.home.device))
         return tracer.explain(self.group)
 
     @torch.inference_mode()
@@ -113,22 +148,20 @@ class ModelRunner:
         for sequence_id in caches.keys() - sequence_ids:
             del caches[sequence_id]
 
-    def _make_cuda_graphs(self) -> CudaGraphs | None:
-        loader = self.model.blocks[0].loader
-        if not loader.kernels.can_replay:
-            return None
-        for block in self.model.blocks:
-            if any(isinstance(module, Experts) and not module.fused for module in block.module.modules()):
-                self.slow_paths.report("Decoding runs without CUDA graphs: the experts run one by one.")
-                return None
-        return CudaGraphs(loader.device, lambda: loader.kernels.can_replay, self.slow_paths)
-
-    def _run_step(self, batch: list[ScheduledSequence], rows: list[int], unfused: bool) -> Tensor:
+    def _run_step(
+        self,
+        batch: list[ScheduledSequence],
+        rows: list[int],
+        unfused: bool,
+        upload: Upload,
+        last_tokens: Tensor | None = None,
+    ) -> Tensor:
         self.stage.hidden_states = []
         *earlier_passes, last_pass = self._passes(batch)
         for sequences in earlier_passes:
-            self._run_pass(sequences, None, unfused)
-        return self._run_pass(last_pass, rows, unfused)
+            self._run_pass(sequences, None, unfused, upload, last_tokens)
+        has_all_rows = len(rows) == sum(len(scheduled.tokens) for scheduled in batch)
+        return self._run_pass(last_pass, ALL_ROWS if has_all_rows else rows, unfused, upload, last_tokens)
 
     def _passes(self, batch: list[ScheduledSequence]) -> Iterator[list[ScheduledSequence]]:
         """Text is packed into one pass. Images take passes of their own, as does all on the general path."""
@@ -152,43 +185,18 @@ class ModelRunner:
             yield scheduled.part(start, end)
             start = end
 
-    def _run_pass(self, batch: list[ScheduledSequence], rows: list[int] | None, unfused: bool) -> Tensor:
-        """The blocks run through a CUDA graph if the pass is a small enough decode."""
+    def _run_pass(
+        self,
+        batch: list[ScheduledSequence],
+        rows: list[int] | slice | None,
+        unfused: bool,
+        upload: Upload,
+        last_tokens: Tensor | None,
+    ) -> Tensor:
         num_tokens = sum(len(scheduled.tokens) for scheduled in batch)
         prefetcher = self.model.prefetcher
         if prefetcher and num_tokens >= prefetcher.min_tokens:
             unfused = True  # only unfused layers bring their offloaded weights to the GPU
         if batch[0].images and (batch[0].images.two_way_masks or batch[0].position_ids):
             unfused = True  # a fused block is causal, and rotates by one position
-
-        is_decode = num_tokens == len(batch) and not batch[0].images
-        if not (self.graphs and is_decode and not unfused and len(batch) <= MAX_CAPTURED_BATCH):
-            self.context.begin(batch, unfused)
-            return self.stage.run(batch, rows)
-        # A graph's page table cannot change its shape.
-        self.context.begin(batch, min_pages=pages_for(self.cache_size.max_model_len))
-        return self.stage.run(batch, rows, partial(self._run_graph, self.graphs))
-
-    def _run_graph(self, graphs: CudaGraphs, calls: list[BlockCall]) -> Tensor:
-        first_block, first_args, first_kwargs = calls[0]
-        device = first_block.loader.device
-        first_hidden = hidden_states_of(*first_block.on_device(first_args, first_kwargs))
-        moved_calls = []
-        for block, args, kwargs in calls:
-            args, kwargs = with_hidden_states(first_hidden, args, kwargs)
-            moved_calls.append((block, *block.on_device(args, kwargs)))
-
-        inputs: list[Tensor] = []
-        for block, args, kwargs in moved_calls:
-            inputs += tensors_in([args, kwargs])
-            for attention in block.attentions:
-                inputs += self.context.metadata(device, attention.is_sliding).tensors
-
-        def run_blocks() -> Tensor:
-            hidden = first_hidden
-            for block, args, kwargs in moved_calls:
-                args, kwargs = with_hidden_states(hidden, args, kwargs)
-                hidden = first_output(block.run(args, kwargs))
-            return hidden
-
-        return graphs.run(list(dict.fromkeys(inputs)), run_blocks)
+        return self.stage.run(batch, self.stage.upload_inputs(batch, rows, upload, last_tokens), unfused)

@@ -31,6 +31,8 @@ class PagePool:
     def allocate(self, page_table: list[int], num_tokens: int) -> bool:
         """Extends the page table to hold that many tokens, or leaves it as it is and returns False."""
         num_new_pages = min(pages_for(num_tokens), self.max_pages_per_seq) - len(page_table)
+        if num_new_pages <= 0:
+            return True
         if num_new_pages > self.num_available_pages:
             return False
         for _ in range(num_new_pages):
@@ -60,6 +62,12 @@ class PagePool:
             heapq.heappush(self.free_pages, older)
         self._page_by_hash[page_hash] = page
         self._hash_by_page[page] = page_hash
+
+    def uncache(self, pages: list[int]) -> None:
+        """For pages that are in use."""
+        for page in pages:
+            if page in self._hash_by_page:
+                del self._page_by_hash[self._hash_by_page.pop(page)]
 
     def free(self, page_table: list[int], keep: int = 0) -> None:
         """Frees all but the first `keep` pages."""

@@ -1,122 +1,170 @@
-"""Samples the next token from its logits: penalties, then temperature, min-p, top-k and top-p."""
+"""Samples a whole batch on the device. Its settings go up with the step's inputs, and its results come down as one."""
 
 import math
-import random
-from collections import Counter
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from snugfit.utils.errors import InputError
+from snugfit.config.constants import sampler_chunk_size
+from snugfit.engine.drawing import Filters, draw, draw_settings
+from snugfit.engine.logprobs import Logprob, score_tokens
+from snugfit.engine.penalties import TokenCounts, penalty_settings
+from snugfit.engine.sequence import Sequence
+from snugfit.kernels.transfers import Download, Staged, Upload
 
-_MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
-_TOP_P_CANDIDATES = 512  # tried first, because sorting a whole vocabulary takes milliseconds
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0  # 0 keeps every token
-    repetition_penalty: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()  # pairs of a token and what is added to its logit
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise InputError(f"--temperature must be 0 or more, not {self.temperature}.")
-        if not 0 < self.top_p <= 1:
-            raise InputError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
-        if not 0 <= self.min_p <= 1:
-            raise InputError(f"min_p must be from 0 to 1, not {self.min_p}.")
-        if self.top_k < 0:
-            raise InputError(f"--top-k must be 0 or more, not {self.top_k}.")
-        if not 1e-3 <= self.repetition_penalty <= 1e3:
-            raise InputError(f"--repetition-penalty must be from 0.001 to 1000, not {self.repetition_penalty}.")
+# In place of a token
+NON_FINITE = -1
+NO_TOKEN_LEFT = -2
 
 
-class Logprob(NamedTuple):
-    """A token's log probability under the raw logits, before any penalty or temperature."""
-
-    logprob: float
-    rank: int  # 1 for the likeliest token
-    top_logprobs: list[tuple[int, float]]
-
-
-def sample(logits: Tensor, tokens: list[int], params: SamplingParams, rng: random.Random, prompt_len: int = 0) -> int:
-    """Draws the token that follows `tokens`, which are a prompt and the answer so far. `logits` is not changed."""
-    if params.repetition_penalty != 1:
-        logits = _apply_repetition_penalty(logits, tokens, params.repetition_penalty)
-    if params.logit_bias or params.presence_penalty or params.frequency_penalty:
-        logits = _apply_bias_and_penalties(logits, tokens, prompt_len, params)
-    if params.temperature < _MIN_TEMPERATURE:
-        return int(logits.max(0).indices)
-
-    probs = ((logits - logits.max()) / params.temperature).softmax(0)
-    if params.min_p:
-        probs.masked_fill_(probs < params.min_p * probs.max(), 0)
-        probs /= probs.sum()
-    if not params.top_k and params.top_p == 1:
-        return int(_draw_index(probs, rng))
-    top_probs, top_tokens = _apply_top_k_top_p(probs, params.top_k, params.top_p)
-    return int(top_tokens[_draw_index(top_probs, rng)])
+class _Draw(NamedTuple):
+    rows: Staged
+    settings: Staged
+    filters: Filters
+    max_top_k: int
 
 
-def _apply_repetition_penalty(logits: Tensor, tokens: list[int], penalty: float) -> Tensor:
-    """As in transformers, it applies to the tokens of the prompt too."""
-    text_tokens = [token for token in set(tokens) if token >= 0]  # image tokens are negative
-    indices = torch.tensor(text_tokens, device=logits.device)
-    repeated = logits[indices]
-    penalized = torch.where(repeated > 0, repeated / penalty, repeated * penalty)
-    return logits.index_put((indices,), penalized)
+class _Penalty(NamedTuple):
+    rows: Staged
+    slots: Staged
+    settings: Staged
 
 
-def _apply_bias_and_penalties(logits: Tensor, tokens: list[int], prompt_len: int, params: SamplingParams) -> Tensor:
-    """As in OpenAI's API, the presence and frequency penalties count only the tokens of the answer."""
-    biases = list(params.logit_bias)
-    if params.presence_penalty or params.frequency_penalty:
-        for token, count in Counter(tokens[prompt_len:]).items():
-            biases.append((token, -params.presence_penalty - params.frequency_penalty * count))
-    if not biases:
+class _Bias(NamedTuple):
+    indices: Staged  # into the flattened logits
+    amounts: Staged
+
+
+@dataclass
+class SamplingBatch:
+    """The work on a step's logits, in chunks of rows that bound its memory."""
+
+    draws: list[_Draw] = field(default_factory=list)
+    has_greedy_rows: bool = False
+    penalties: list[_Penalty] = field(default_factory=list)
+    bias: _Bias | None = None
+    scored_chunks: list[Staged] = field(default_factory=list)
+    num_logprobs: dict[int, int] = field(default_factory=dict)  # by row
+
+
+class SampledTokens:
+    def __init__(self, tokens: Tensor, results: Tensor, num_logprobs: dict[int, int]) -> None:
+        self.on_device = tokens
+        self._num_rows = len(tokens)
+        self._download = Download(results)
+        self._num_logprobs = num_logprobs
+
+    def wait(self) -> tuple[list[int], dict[int, Logprob]]:
+        """Returns each row's token or fault, and the logprobs of the rows that want them."""
+        results = self._download.wait()
+        tokens = [int(token) for token in results[: self._num_rows]]
+        scores = results[self._num_rows :]
+        logprobs = {}
+        for index, (row, num_alternatives) in enumerate(self._num_logprobs.items()):
+            width = len(scores) // len(self._num_logprobs)
+            logprobs[row] = Logprob.from_scores(scores[index * width : (index + 1) * width], num_alternatives)
+        return tokens, logprobs
+
+
+class Sampler:
+    def __init__(self, max_num_seqs: int, vocab_size: int, device: torch.device) -> None:
+        self.device = device
+        self.token_counts = TokenCounts(max_num_seqs, vocab_size, device)
+        self._vocab_size = vocab_size
+        self._chunk_size = sampler_chunk_size(vocab_size, on_gpu=device.type != "cpu")
+
+    def prepare(self, sequences: dict[int, Sequence], upload: Upload) -> SamplingBatch:
+        """`sequences` are those that get a token, by their row. Their last tokens need not be known yet."""
+        batch = SamplingBatch(bias=self._bias(sequences, upload))
+        rows_by_filters = defaultdict(list)
+        for row, sequence in sequences.items():
+            if sequence.sampling.is_greedy:
+                batch.has_greedy_rows = True
+            else:
+                rows_by_filters[Filters.of(sequence.sampling)].append(row)
+            if sequence.num_logprobs is not None:
+                batch.num_logprobs[row] = sequence.num_logprobs
+
+        for filters, alike in rows_by_filters.items():
+            for rows in self._chunks(alike):
+                drawn = [sequences[row] for row in rows]
+                settings = [draw_settings(sequence.sampling, sequence.rng.random()) for sequence in drawn]
+                max_top_k = max(sequence.sampling.top_k for sequence in drawn)
+                batch.draws.append(_Draw(upload.add_integers(rows), upload.add_floats(settings), filters, max_top_k))
+        batch.penalties = self._penalties(sequences, upload)
+        batch.scored_chunks = [upload.add_integers(rows) for rows in self._chunks(list(batch.num_logprobs))]
+        return batch
+
+    @torch.inference_mode()
+    def sample(self, logits: Tensor, batch: SamplingBatch, forbidden: dict[int, Tensor]) -> SampledTokens:
+        """`forbidden` has a mask on the host for each row with a grammar. `logits` is not changed."""
+        is_processed = batch.penalties or batch.bias or forbidden
+        processed = self._process(logits.clone(), batch, forbidden) if is_processed else logits
+        tokens = self._choose(processed, batch)
+        for penalty in batch.penalties:
+            self.token_counts.count(penalty.slots.tensor, tokens[penalty.rows.tensor])
+
+        results = tokens
+        if is_processed:
+            results = torch.where(processed.amax(1).isfinite(), results, NO_TOKEN_LEFT)
+        results = torch.where(logits.sum(1).isfinite(), results, NON_FINITE)
+        if batch.num_logprobs:
+            max_logprobs = max(batch.num_logprobs.values())
+            chunks = [rows.tensor for rows in batch.scored_chunks]
+            scores = [score_tokens(logits[rows], tokens[rows], max_logprobs).flatten() for rows in chunks]
+            results = torch.cat([results.double(), *scores])
+        return SampledTokens(tokens, results, batch.num_logprobs)
+
+    def _process(self, logits: Tensor, batch: SamplingBatch, forbidden: dict[int, Tensor]) -> Tensor:
+        self.token_counts.fill_new_slots()
+        for rows, slots, settings in batch.penalties:
+            penalized = self.token_counts.penalized(logits[rows.tensor], slots.tensor, settings.tensor)
+            logits.index_copy_(0, rows.tensor, penalized)
+        if batch.bias:
+            logits.view(-1).index_add_(0, batch.bias.indices.tensor, batch.bias.amounts.tensor.float())
+        if forbidden:
+            masks = torch.empty(len(forbidden), self._vocab_size, dtype=torch.bool, pin_memory=not logits.is_cpu)
+            torch.stack(list(forbidden.values()), out=masks)
+            for row, mask in zip(forbidden, masks.to(self.device, non_blocking=True), strict=True):
+                logits[row].masked_fill_(mask, -math.inf)
         return logits
-    biased_tokens, amounts = zip(*biases, strict=True)
-    indices = torch.tensor(biased_tokens, device=logits.device)
-    return logits.index_add(0, indices, logits.new_tensor(amounts))
 
+    def _choose(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        tokens = logits.new_zeros(len(logits), dtype=torch.long)
+        if batch.has_greedy_rows:
+            tokens = logits.max(1).indices
+        for rows, settings, filters, max_top_k in batch.draws:
+            drawn = draw(logits.index_select(0, rows.tensor), settings.tensor, filters, max_top_k)
+            tokens.index_copy_(0, rows.tensor, drawn)
+        return tokens
 
-def _apply_top_k_top_p(probs: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:
-    """Returns the probabilities and the tokens that top-k and then top-p leave, likeliest first."""
-    if top_k:
-        top_probs, top_tokens = probs.topk(min(top_k, len(probs)))
-        nucleus_mass: Tensor | float = top_p * top_probs.sum()
-    else:
-        top_probs, top_tokens = probs.topk(min(_TOP_P_CANDIDATES, len(probs)))
-        if top_probs.sum() < top_p:
-            top_probs, top_tokens = probs.sort(descending=True)
-        nucleus_mass = top_p
-    num_kept = int((top_probs.cumsum(0) < nucleus_mass).sum()) + 1  # with the token that reaches the mass
-    return top_probs[:num_kept], top_tokens[:num_kept]
+    def _penalties(self, sequences: dict[int, Sequence], upload: Upload) -> list[_Penalty]:
+        penalized = {row: sequence for row, sequence in sequences.items() if sequence.sampling.has_penalties}
+        slot_by_row = dict(zip(penalized, self.token_counts.slots_for(list(penalized.values())), strict=True))
+        penalties = []
+        for rows in self._chunks(list(penalized)):
+            slots = upload.add_integers([slot_by_row[row] for row in rows])
+            settings = upload.add_floats([penalty_settings(sequences[row].sampling) for row in rows])
+            penalties.append(_Penalty(upload.add_integers(rows), slots, settings))
+        return penalties
 
+    def _bias(self, sequences: dict[int, Sequence], upload: Upload) -> _Bias | None:
+        """A request's logit_bias, and the ban on stop tokens that `min_tokens` is."""
+        indices = []
+        amounts = []
+        for row, sequence in sequences.items():
+            biases = sequence.sampling.logit_bias
+            if sequence.min_tokens and sequence.must_go_on and not sequence.grammar:
+                biases += tuple((token, -math.inf) for token in sequence.stop_tokens if token < self._vocab_size)
+            for token, amount in biases:
+                indices.append(row * self._vocab_size + token)
+                amounts.append(amount)
+        return _Bias(upload.add_integers(indices), upload.add_floats(amounts)) if indices else None
 
-def _draw_index(probs: Tensor, rng: random.Random) -> Tensor:
-    """Draws by inverse transform sampling. The probabilities need not sum to 1."""
-    cumulative = probs.cumsum(0, dtype=torch.float64)
-    fraction = 1 - rng.random()  # never 0, which could select a token of probability 0
-    return torch.searchsorted(cumulative, cumulative[-1] * fraction)
-
-
-def logprobs_of(logits: Tensor, tokens: list[int], alternatives: int) -> list[Logprob]:
-    """Scores each token under its row of `logits`, and lists that row's `alternatives` likeliest tokens."""
-    results = []
-    for row, token in zip(logits, tokens, strict=True):
-        logprobs = row.log_softmax(0)
-        logprob = logprobs[token]
-        rank = int((logprobs > logprob).sum()) + 1
-        top_values, top_tokens = logprobs.topk(min(alternatives, len(logprobs)))
-        top_logprobs = list(zip(top_tokens.tolist(), top_values.tolist(), strict=True))
-        results.append(Logprob(float(logprob), rank, top_logprobs))
-    return results
+    def _chunks(self, rows: list[int]) -> Iterator[list[int]]:
+        for start in range(0, len(rows), self._chunk_size):
+            yield rows[start : start + self._chunk_size]

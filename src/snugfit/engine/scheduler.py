@@ -40,13 +40,15 @@ class Scheduler:
         self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
+        sequence.is_active = True
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Frees the sequence's pages. Removing it twice does no harm."""
+        sequence.is_active = False
         if sequence in self.running:
             self.running.remove(sequence)
-        if sequence in self.waiting:
+        elif sequence in self.waiting:
             self.waiting.remove(sequence)
         self._free(sequence)
 
@@ -60,8 +62,10 @@ class Scheduler:
         encoder_budget = _ENCODER_BUDGET
         for sequence in self.running:
             start = sequence.num_computed_tokens
-            pauses = [position for position in sequence.snapshot_positions if position > start]
-            end = min(len(sequence.tokens), start + token_budget, *pauses)
+            end = min(sequence.num_tokens, start + token_budget)
+            for pause in sequence.snapshot_positions:
+                if start < pause < end:
+                    end = pause
             image_starts = sequence.unencoded_image_starts()
             if len(image_starts) > encoder_budget:
                 end = min(end, image_starts[encoder_budget])
@@ -73,7 +77,7 @@ class Scheduler:
 
     def allocate(self, sequence: Sequence, num_draft_tokens: int = 0) -> bool:
         """Gives the sequence pages for all its tokens. Returns False if the KV cache is too full."""
-        num_tokens = len(sequence.tokens) + num_draft_tokens
+        num_tokens = sequence.num_tokens + num_draft_tokens
         if not self.pool.allocate(sequence.pages, num_tokens):
             return False
         return self.sliding_pool.allocate(sequence.sliding_pages, num_tokens)
@@ -87,29 +91,42 @@ class Scheduler:
         if self.snapshots:
             self.snapshots.save_if_due(sequence)
 
+    def uncache(self, sequence: Sequence, start: int) -> None:
+        """Takes what was computed from that position on out of the prefix cache."""
+        self.pool.uncache(sequence.pages[start // PAGE_SIZE :])
+        if self.snapshots:
+            self.snapshots.clear()
+
     def preempt_all(self) -> None:
         while self.running:
             self._preempt(self.running[-1])
 
     def _allocate_running(self) -> None:
-        for sequence in list(self.running):
-            # The sequence that is preempted may be this one.
-            while sequence in self.running and not self.allocate(sequence):
-                self._preempt(self.running[-1])
+        index = 0
+        while index < len(self.running):
+            if self.allocate(self.running[index]):
+                index += 1
+            else:
+                self._preempt(self.running[-1])  # which may be this one
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.remove(sequence)
+        self.running.remove(sequence)
+        self._free(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
     def _admit_waiting(self) -> None:
         """Stops when the token budget is spent, so that a later sequence can reuse the prefix of an earlier one."""
+        if not self.waiting:
+            return
         token_budget = self.max_batched_tokens
         for sequence in self.running:
-            token_budget -= len(sequence.tokens) - sequence.num_computed_tokens
+            token_budget -= sequence.num_tokens - sequence.num_computed_tokens
 
         while token_budget > 0 and self.waiting and len(self.running) < self.max_num_seqs:
             sequence = self.waiting[0]
+            if sequence.pending_row is not None:  # it was preempted, and its last token is still on the device
+                return
             num_shared_tokens = self._reuse_cached_prefix(sequence) if self.enable_prefix_caching else 0
             awaits_snapshot = any(will_snapshot_prefix(running, sequence) for running in self.running)
             if awaits_snapshot or not self.allocate(sequence):

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from snugfit.config.constants import PAGE_SIZE
 from snugfit.engine.grammar import Constraint
-from snugfit.engine.sampler import Logprob, SamplingParams
+from snugfit.engine.logprobs import Logprob
+from snugfit.engine.sampling_params import SamplingParams
 from snugfit.model.encoded_images import EncodedImages
 from snugfit.model.forward_context import ScheduledSequence
 
@@ -53,6 +54,8 @@ class Sequence:
         self.tokens = list(self.tokens)
         self.num_prompt_tokens = len(self.tokens)
 
+        self.is_active = False  # from when the scheduler is given it, until it ends or is cancelled
+        self.pending_row: int | None = None  # of its next token on the device, while the host has yet to see that
         self.pages: list[int] = []
         self.sliding_pages: list[int] = []
         self.snapshot_positions: list[int] = []  # at which its prefill pauses for a snapshot, ascending
@@ -74,6 +77,18 @@ class Sequence:
         return self.tokens[self.num_prompt_tokens :]
 
     @property
+    def num_tokens(self) -> int:
+        """Those to compute. A pending token is one, unless it will be the last."""
+        num_known = len(self.tokens)
+        if self.pending_row is None or num_known + 1 - self.num_prompt_tokens == self.max_tokens:
+            return num_known
+        return num_known + 1
+
+    @property
+    def must_go_on(self) -> bool:
+        return self.num_tokens < self.num_prompt_tokens + self.min_tokens
+
+    @property
     def max_cached_tokens(self) -> int:
         """How many tokens may come from the prefix cache. A token whose logits are needed must be computed."""
         if self.on_prompt_logits and self.num_observed_tokens < self.num_prompt_tokens:
@@ -87,10 +102,15 @@ class Sequence:
             # After the prompt, each axis goes on from its last position.
             beyond_prompt = start - self.num_prompt_tokens + 1
             position_ids = [axis[start:end] or [axis[-1] + beyond_prompt] for axis in self.position_ids]
+        tokens = self.tokens[start:end]
+        is_pending = end > len(self.tokens)
+        if is_pending:
+            tokens.append(0)
         return ScheduledSequence(
-            tokens=self.tokens[start:end],
+            tokens=tokens,
+            token_row=self.pending_row if is_pending else None,
             start=start,
-            seq_len=len(self.tokens),
+            seq_len=self.num_tokens,
             pages=self.pages,
             sliding_pages=self.sliding_pages,
             id=self.id,

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from snugfit.config.constants import PAGE_SIZE
+from snugfit.kernels.transfers import Upload
 from snugfit.utils.units import ceil_div
 from snugfit.weights import Weight
 
@@ -47,8 +49,12 @@ class KVCache:
         keys = torch.empty(1, pages, dim, PAGE_SIZE, dtype=dtype, device=device)
         return cls(keys, keys[:, :, :rank].mT)
 
+    @property
+    def is_mla(self) -> bool:
+        return self.values.stride(2) == 1
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class Span:
     """The positions of one sequence that a forward pass computes, and the pages that hold that sequence."""
 
@@ -60,32 +66,54 @@ class Span:
 class BatchMetadata:
     """The tokens of one forward pass, sequence after sequence, with no padding."""
 
-    def __init__(self, spans: list[Span], device: torch.device, min_pages: int = 0) -> None:
+    def __init__(self, spans: list[Span], device: torch.device, upload: Upload | None = None) -> None:
+        """With an `upload`, the tensors are there once that has been sent."""
         self.spans = spans
-        self.max_seq_len = max(span.end for span in spans)
-        self.max_query_len = max(span.end - span.start for span in spans)
+        starts = np.array([span.start for span in spans])
+        lengths = np.array([span.end for span in spans]) - starts
+        self.max_seq_len = int((starts + lengths).max())
+        self.max_query_len = int(lengths.max())
 
-        query_starts = [0]
-        positions = []
-        slots = []
-        for span in spans:
-            for position in range(span.start, span.end):
-                positions.append(position)
-                slots.append(span.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
-            query_starts.append(len(positions))
-        self.query_starts = torch.tensor(query_starts, device=device)
-        self.positions = torch.tensor(positions, device=device)
-        self.slot_mapping = torch.tensor(slots, device=device)
+        page_table = np.zeros((len(spans), max(len(span.pages) for span in spans)), dtype=np.int64)
+        for row, span in enumerate(spans):
+            page_table[row, : len(span.pages)] = span.pages
+        query_starts = np.concatenate([[0], lengths.cumsum()])
+        sequence_of_token = np.arange(len(spans)).repeat(lengths)
+        positions = np.arange(query_starts[-1]) + (starts - query_starts[:-1])[sequence_of_token]
+        slots = page_table[sequence_of_token, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
 
-        max_pages = max(len(span.pages) for span in spans)
-        page_table = [span.pages + [0] * (max_pages - len(span.pages)) for span in spans]
-        self.page_table = torch.tensor(page_table, device=device)
-        if min_pages > max_pages:
-            self.page_table = pad(self.page_table, (0, min_pages - max_pages))
+        sender = upload or Upload(device)
+        self._query_starts = sender.add(query_starts)
+        self._positions = sender.add(positions)
+        self._slot_mapping = sender.add(slots)
+        self._page_table = sender.add(page_table)
+        if not upload:
+            sender.send()
 
     @property
-    def tensors(self) -> list[Tensor]:
-        return [self.query_starts, self.positions, self.slot_mapping, self.page_table]
+    def query_starts(self) -> Tensor:
+        return self._query_starts.tensor
+
+    @property
+    def positions(self) -> Tensor:
+        return self._positions.tensor
+
+    @property
+    def slot_mapping(self) -> Tensor:
+        return self._slot_mapping.tensor
+
+    @property
+    def page_table(self) -> Tensor:
+        return self._page_table.tensor
+
+    def widen(self, num_pages: int) -> None:
+        self._page_table.tensor = pad(self.page_table, (0, num_pages - self.page_table.shape[1]))
+
+    def copy_from(self, other: "BatchMetadata") -> None:
+        """For as many sequences of one token each. The other's page table may be narrower."""
+        self.positions.copy_(other.positions)
+        self.slot_mapping.copy_(other.slot_mapping)
+        self.page_table[:, : other.page_table.shape[1]].copy_(other.page_table)
 
 
 # Linear layers in the order of use. The layers of one stage read the same input.
@@ -94,6 +122,13 @@ Stages = Sequence[Sequence[nn.Module]]
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 # Takes the hidden states, RoPE's cos and sin, and what attention needs.
 Block = Callable[[Tensor, Tensor, Tensor, AttentionParams, KVCache, BatchMetadata], Tensor]
+
+
+class InputFormat(NamedTuple):
+    """The 8 bits that a checkpoint tells engines to round a layer's input to."""
+
+    is_float: bool
+    group_size: int | None  # None for one scale a token
 
 
 class Norm(NamedTuple):
@@ -150,6 +185,12 @@ class Kernels(ABC):
         metadata: BatchMetadata,
     ) -> Tensor:
         """Stores the keys and values, then attends. The inputs and the result are [tokens, heads, dim]."""
+
+    def allow_8bit_inputs(self, layer: nn.Module, inputs: InputFormat) -> None:  # noqa: B027
+        """Lets one of `linear`'s layers round its input, if that makes it faster."""
+
+    def finish(self, block: nn.Module) -> None:  # noqa: B027
+        """Called once a block is loaded and fused. It may check, tune or repack layers, and replace their `stored`."""
 
     def experts(self, experts: Sequence[Stages], one_by_one: RunExperts) -> RunExperts | None:
         """Returns a faster way to run SiLU-gated experts, if there is one. Other ranks' experts have no stages."""

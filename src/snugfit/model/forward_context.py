@@ -12,9 +12,10 @@ from snugfit.config.constants import pages_for
 from snugfit.kernels.interface import BatchMetadata, Span
 from snugfit.model.devices import to_device
 from snugfit.model.encoded_images import EncodedImages
+from snugfit.utils.units import ceil_div
 
 
-@dataclass(frozen=True)
+@dataclass
 class ScheduledSequence:
     """The tokens of one sequence that a step computes. It is plain data, so that it can be sent to every rank."""
 
@@ -28,6 +29,7 @@ class ScheduledSequence:
     # With M-RoPE, the tokens' position on each axis. Where a list is too short, it goes on in steps of one.
     position_ids: list[list[int]] | None = None
     images: EncodedImages | None = None  # where the tokens are those of images
+    token_row: int | None = None  # if the last token is still on the device, its row among the last step's tokens
 
     @property
     def end(self) -> int:
@@ -37,9 +39,9 @@ class ScheduledSequence:
         if not is_sliding:
             return Span(self.start, self.end, self.pages)
         # Sliding-window layers overwrite their few pages in turn.
-        num_pages = len(self.sliding_pages)
-        pages = [self.sliding_pages[index % num_pages] for index in range(pages_for(self.end))]
-        return Span(self.start, self.end, pages)
+        num_pages = pages_for(self.end)
+        pages = self.sliding_pages * ceil_div(num_pages, len(self.sliding_pages))
+        return Span(self.start, self.end, pages[:num_pages])
 
     def positions(self, axis: int) -> list[int]:
         if not self.position_ids:
@@ -54,7 +56,9 @@ class ScheduledSequence:
         if self.position_ids:
             position_ids = [self.positions(axis)[rows] for axis in range(len(self.position_ids))]
         images = self.images.part(range(rows.start, rows.stop)) if self.images else None
-        return replace(self, tokens=self.tokens[rows], start=start, position_ids=position_ids, images=images)
+        token_row = self.token_row if end == self.end else None
+        tokens = self.tokens[rows]
+        return replace(self, tokens=tokens, start=start, position_ids=position_ids, images=images, token_row=token_row)
 
 
 class ForwardContext:
@@ -63,11 +67,10 @@ class ForwardContext:
         self.caches: dict[int, Any] = {}  # each sequence's state outside pages, by its id
         self.begin([])
 
-    def begin(self, batch: list[ScheduledSequence], unfused: bool = False, min_pages: int = 0) -> None:
+    def begin(self, batch: list[ScheduledSequence], unfused: bool = False) -> None:
         """With no batch, the pass is only for the code after the output layer, and the blocks are skipped."""
         self.batch = batch
         self.unfused = unfused
-        self.min_pages = min_pages  # that page tables are padded to
         images = batch[0].images if batch else None
         self.two_way_masks: dict[int, Tensor] = images.two_way_masks if images else {}
         self._attending = range(len(batch))  # the sequences that attention is given
@@ -84,9 +87,13 @@ class ForwardContext:
         metadata = self._metadata.get(key)
         if metadata is None:
             spans = [self.batch[index].span(is_sliding) for index in self._attending]
-            metadata = BatchMetadata(spans, device, self.min_pages)
+            metadata = BatchMetadata(spans, device)
             self._metadata[key] = metadata
         return metadata
+
+    def set_metadata(self, device: torch.device, is_sliding: bool, metadata: BatchMetadata) -> None:
+        """That of the whole batch, which has come with the step's upload."""
+        self._metadata[device, is_sliding, range(len(self.batch))] = metadata
 
     def moved(self, value: Any, device: torch.device, dtype: torch.dtype) -> Any:
         """Moves an argument that many blocks get, such as RoPE's cos and sin, once to each device."""

@@ -23,6 +23,12 @@ def switch_rope_per_sequence(model: nn.Module, spans: _Spans) -> None:
             module.forward = partial(_per_sequence, module.forward, spans)
 
 
+def modules_with_dynamic_rope(model: nn.Module) -> list[nn.Module]:
+    """These read the last position on the host, to choose their frequencies."""
+    kinds = {module: str(getattr(module, "rope_type", "")) for module in model.modules()}
+    return [module for module, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]
+
+
 def _per_sequence(forward: Any, spans: _Spans, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not spans():
         return forward(x, position_ids, *args, **kwargs)

@@ -1,6 +1,7 @@
 """One rank's stage of the pipeline: transformers' forward, with the placed blocks, tables and output layer in it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,16 +11,17 @@ from torch import Tensor
 from snugfit.architectures.mixers import cache_keyword, new_cache
 from snugfit.architectures.stubs import BlockList, Stub, first_output
 from snugfit.distributed.group import ProcessGroup
+from snugfit.kernels.transfers import Upload
 from snugfit.model.blocks import PlacedBlock, advance_cache
 from snugfit.model.devices import to_device
 from snugfit.model.forward_context import ScheduledSequence
 from snugfit.model.handover import Handover, hidden_states_of, skip_block
+from snugfit.model.hoisting import Hoister
 from snugfit.model.image_inputs import image_token_id
+from snugfit.model.pass_inputs import PassInputs, upload_inputs
 from snugfit.model.placed import PlacedModel
-from snugfit.model.rotary import switch_rope_per_sequence
+from snugfit.model.rotary import modules_with_dynamic_rope, switch_rope_per_sequence
 from snugfit.model.vision import language_model_of
-
-BlockCall = tuple[PlacedBlock, tuple[Any, ...], dict[str, Any]]
 
 
 class Stage:
@@ -33,7 +35,11 @@ class Stage:
         self.home = placed.home
         meta_model = placed.meta_model
 
+        self.hoister = Hoister(self.home.device)
         loaded: dict[str, Any] = {name: partial(self._look_up, name) for name in meta_model.outer_tables}
+        for name, table in placed.tables.items():
+            if getattr(table, "device", None) != self.home.device:
+                loaded[name] = self.hoister.wrap(loaded[name])
         head = Stub(self._run_head, meta_model.model.get_submodule(meta_model.head_name))
         vars(head)["weight"] = self.home.weight_view(meta_model.head_name)
         self.model = self.home.model_without_blocks(loaded=loaded | {meta_model.head_name: head})
@@ -42,6 +48,8 @@ class Stage:
         if self.spec.long_rope_threshold:
             for root in (self.model, *(block.module for block in placed.blocks)):
                 switch_rope_per_sequence(root, lambda: [(len(s.tokens), s.seq_len) for s in self.context.batch])
+        for module in modules_with_dynamic_rope(self.model):
+            module.forward = self.hoister.wrap(module.forward)
         if self.spec.vision_modules:
             language_model_of(self.model, meta_model).register_forward_pre_hook(self._add_images, with_kwargs=True)
         # An image's tokens are negative in a batch. Their embeddings are replaced later, except with cross-attention.
@@ -50,40 +58,46 @@ class Stage:
 
         self.hidden_states: list[Tensor] = []  # the inputs of the output layer, from each pass of a step
         self._cache_keyword = cache_keyword(self.model)
-        self._rows: list[int] | None = None
+        self._rows: Tensor | slice | None = None
         self._handover = Handover()
         self._received: Tensor | None = None  # the hidden states from the stage before
         self._outgoing: Tensor | None = None  # those for the stage after
-        self._deferred: list[BlockCall] = []
-        self._run_deferred: Callable[[list[BlockCall]], Tensor] | None = None
+        attentions = [attention for block in placed.blocks for attention in block.attentions]
+        at_home = [attention for attention in attentions if attention.cache.keys.device == self.home.device]
+        self._page_tables = {attention.is_sliding for attention in at_home}
 
-    def run(
+    def upload_inputs(
         self,
         batch: list[ScheduledSequence],
-        rows: list[int] | None,
-        run_blocks: Callable[[list[BlockCall]], Tensor] | None = None,
-    ) -> Tensor:
-        """Runs one pass, for which the context has been begun. Returns the logits at `rows` of `hidden_states`.
+        rows: list[int] | slice | None,
+        upload: Upload,
+        last_tokens: Tensor | None = None,
+    ) -> PassInputs:
+        """`rows` are of `hidden_states`. Only rank 0 has `last_tokens`."""
+        inputs = upload_inputs(batch, rows, self._page_tables if batch else (), self._image_id, upload, last_tokens)
+        if self.group.tp_size > 1 and any(scheduled.token_row is not None for scheduled in batch):
+            input_ids = self.group.broadcast_from_driver(inputs.input_ids.to(self.group.device))
+            return replace(inputs, input_ids=input_ids.to(self.home.device))
+        return inputs
 
-        With `run_blocks`, the blocks' calls are gathered and given to it all at once. The model must be chained.
-        """
-        self._rows = rows
-        self._run_deferred = run_blocks
+    def run(self, batch: list[ScheduledSequence], pass_inputs: PassInputs, unfused: bool = False) -> Tensor:
+        """Runs one pass, and returns the logits at its rows."""
+        self.context.begin(batch, unfused)
+        for is_sliding, metadata in pass_inputs.metadata.items():
+            self.context.set_metadata(self.home.device, is_sliding, metadata)
+        self._rows = pass_inputs.rows
         self._handover = Handover()
         self._received = None
         self._outgoing = None
-        self._deferred = []
-        device = self.home.device
-        tokens = [token if token >= 0 else self._image_id for scheduled in batch for token in scheduled.tokens] or [0]
-        inputs: dict[str, Any] = {"input_ids": torch.tensor([tokens], device=device)}
+        inputs: dict[str, Any] = {"input_ids": pass_inputs.input_ids}
         if not batch:
             return self.model(**inputs, use_cache=False).logits[0]
         if not self.spec.general_reason:
-            return self.model(**inputs, position_ids=_position_ids(batch, device), use_cache=False).logits[0]
+            return self.model(**inputs, position_ids=pass_inputs.position_ids, use_cache=False).logits[0]
 
         (scheduled,) = batch
         if scheduled.position_ids or self.spec.needs_position_ids:
-            inputs["position_ids"] = _position_ids(batch, device)
+            inputs["position_ids"] = pass_inputs.position_ids
         inputs[self._cache_keyword] = self.context.caches[scheduled.id] if scheduled.start else new_cache(self.model)
         output = self.model(**inputs, use_cache=True)
         self.context.caches[scheduled.id] = output[self._cache_keyword]
@@ -127,9 +141,7 @@ class Stage:
         if len(self.hidden_states) > 1:
             self.hidden_states = [torch.cat(self.hidden_states)]
         (hidden,) = self.hidden_states
-        if self._rows != list(range(len(hidden))):  # a decode step needs them all
-            hidden = hidden[self._rows]
-        return head(hidden.to(self.home.dtype)).float()[None]
+        return head(hidden[self._rows].to(self.home.dtype)).float()[None]
 
     @property
     def _head_weight(self) -> str:
@@ -148,10 +160,7 @@ class Stage:
         if not batch:
             return skip_block(self.spec.blocks[block.index], *args, **kwargs)
         is_last = block is self.placed.blocks[-1]
-        if self._run_deferred:
-            output = self._defer(block, args, kwargs, self._run_deferred if is_last else None)
-        else:
-            output = block.run(args, kwargs)
+        output = block.run(args, kwargs)
 
         if self.group.pp_size > 1:
             self._handover = self._handover.after(block.index, self.spec, args, kwargs, output)
@@ -160,21 +169,6 @@ class Stage:
         if block.is_at_home or (self.spec.is_chained and not is_last and not batch[0].images):
             return output
         return to_device(output, self.home.device, self.home.dtype)
-
-    def _defer(
-        self,
-        block: PlacedBlock,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        run_all: Callable[[list[BlockCall]], Tensor] | None,
-    ) -> Any:
-        self._deferred.append((block, args, kwargs))
-        hidden = hidden_states_of(args, kwargs)
-        if run_all:
-            calls = self._deferred
-            self._deferred = []
-            hidden = run_all(calls)
-        return skip_block(self.spec.blocks[block.index], hidden)
 
     def _pass_remote_block(self, index: int, is_replayed: bool, /, *args: Any, **kwargs: Any) -> Any:
         """The first block that is replayed waits for the results of the stage before."""
@@ -208,13 +202,3 @@ class Stage:
 
     def _receive(self, shape: tuple[int, ...]) -> Tensor:
         return self.group.recv_from_previous_stage(torch.empty(shape, dtype=torch.float32, device=self.group.device))
-
-
-def _position_ids(batch: list[ScheduledSequence], device: torch.device) -> Tensor:
-    """[1, tokens], or with M-RoPE [axes, 1, tokens]."""
-    num_axes = max(len(scheduled.position_ids or ()) for scheduled in batch)
-    axes = []
-    for axis in range(max(1, num_axes)):
-        axes.append([position for scheduled in batch for position in scheduled.positions(axis)])
-    position_ids = torch.tensor(axes, device=device)
-    return position_ids[:, None] if num_axes > 1 else position_ids

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from snugfit.chat.parts import Part, text_of
-from snugfit.engine.sampler import Logprob, logprobs_of
+from snugfit.engine.logprobs import Logprob, logprobs_of
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import AnswerText
 from snugfit.server.errors import APIError

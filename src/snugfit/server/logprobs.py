@@ -4,8 +4,8 @@ from functools import lru_cache
 from typing import Any
 
 from snugfit.checkpoint.llava import IMAGE_MARK
+from snugfit.engine.logprobs import Logprob
 from snugfit.engine.prompts import InputProcessor
-from snugfit.engine.sampler import Logprob
 
 ScoredTokens = list[tuple[int, Any]]  # each token with its Logprob, or None for a prompt's first token or an image's
 

@@ -17,7 +17,7 @@ from snugfit.engine.defaults import default_sampling
 from snugfit.engine.grammar import Grammar
 from snugfit.engine.loading import LoadedEngine
 from snugfit.engine.prompts import InputProcessor, Prompt
-from snugfit.engine.sampler import SamplingParams
+from snugfit.engine.sampling_params import SamplingParams
 from snugfit.engine.sequence import Sequence
 from snugfit.model.chat_tokenizer import ChatTokenizer
 from snugfit.server.engine_loop import EngineLoop

@@ -15,7 +15,7 @@ from torch import Tensor
 from snugfit.config.settings import Settings
 from snugfit.data import Message
 from snugfit.engine.api import Model, load
-from snugfit.engine.sampler import SamplingParams
+from snugfit.engine.sampling_params import SamplingParams
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import AnswerText, Detokenizer
 from snugfit.utils.errors import InputError

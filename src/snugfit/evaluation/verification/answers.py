@@ -11,7 +11,7 @@ from snugfit.data import Message
 from snugfit.distributed.group import ProcessGroup
 from snugfit.engine.core import Engine
 from snugfit.engine.model_runner import ModelRunner
-from snugfit.engine.sampler import SamplingParams
+from snugfit.engine.sampling_params import SamplingParams
 from snugfit.engine.sequence import Sequence
 from snugfit.evaluation.verification.findings import Findings
 from snugfit.model.generation_config import declared_stop_tokens
