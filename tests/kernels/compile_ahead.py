@@ -1,5 +1,6 @@
-"""Compiles the GPU kernels for sm_90 with no GPU, with the arguments that their launchers give them."""
+"""Compiles the GPU kernels with no GPU, as their launchers call them: for sm_90, or for a named AMD target."""
 
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -28,16 +29,26 @@ launch = JITFunction.run
 
 def compile_only(kernel, *arguments, warmup, **options):
     compiled = launch(kernel, *arguments, warmup=True, **options)
-    assert compiled.asm["cubin"]
+    assert compiled.kernel
     assert compiled.metadata.shared <= MAX_SHARED_BYTES
     print(kernel.__name__)
 
 
-def main():
+def compile_for(target):
     JITFunction.run = compile_only
     driver.set_active(
-        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: H100)
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
+
+
+def compile_for_amd(name):
+    compile_for(GPUTarget("hip", name, 64))
+    for kind in ("int4", "int3 zeros", "nf4"):
+        linear_error(kind, 128, 4096, 1, torch.bfloat16, CPU)
+
+
+def compile_for_h100():
+    compile_for(H100)
     for kind, tokens in MATMULS:
         linear_error(kind, 64, 1024, tokens, torch.bfloat16, CPU)
     for case in ("sliding and softcapped", "fp8"):
@@ -55,4 +66,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:]:
+        compile_for_amd(sys.argv[1])
+    else:
+        compile_for_h100()

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,9 +12,12 @@ import torch
 from triton.runtime import interpreter
 
 import snugfit
+from snugfit.kernels import reference
+from snugfit.kernels.checks import PROBE_TOKENS
 from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
-from snugfit.kernels.triton import experts, matmul
+from snugfit.kernels.triton import experts, matmul, tuning
 from snugfit.kernels.triton.kernels import TritonKernels
+from snugfit.kernels.triton.operands import operand_of
 from tests.gpu_check import is_kernel_failure
 from tests.helpers.gpu_cases import ATTENTIONS, attention_error, experts_error, linear_error, mxfp4_weight
 from tests.helpers.matrices import KINDS, of_kind
@@ -45,9 +49,9 @@ def _quicker_interpreter(monkeypatch):
     monkeypatch.setattr(interpreter.InterpretedFunction, "run", launch_afresh)
 
 
-def run_without_interpreter(module):
+def run_without_interpreter(module, *arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", module]
+    command = [sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, text=True, capture_output=True)
 
 
@@ -99,7 +103,7 @@ def test_attention_is_checked_once_for_each_shape_whatever_the_sinks_hold(monkey
         cache = KVCache.empty(1, 1, dim, torch.float16, CPU)
         cache.keys.fill_(torch.nan)
         kernels.attend(query, key, value, params, cache, metadata)
-    assert list(kernels.passed.values()) == [True, True]
+    assert list(kernels.checks.passed.values()) == [True, True]
 
 
 @pytest.mark.slow
@@ -111,13 +115,13 @@ def test_mxfp4_of_the_width_of_gpt_oss_runs_packed(tokens):
     x = torch.randn(tokens, 2880).half()
     kernels = TritonKernels(torch.float16)
     actual = kernels.linear(kernels.pack(weight), bias)(x)
-    assert list(kernels.passed.values()) == [True]
+    assert list(kernels.checks.passed.values()) == [True]
     assert relative_error(actual.float(), x.float() @ weight.dequantize().T + bias) < 2e-3
 
 
-@pytest.mark.parametrize("fault", [lambda x, weight: x.new_ones(len(x), 8), lambda *_: 1 / 0])
+@pytest.mark.parametrize("fault", [lambda x, *_: x.new_ones(len(x), 8), lambda *_: 1 / 0])
 def test_a_kernel_that_is_wrong_is_named_once_and_not_used(monkeypatch, caplog, fault):
-    monkeypatch.setattr("snugfit.kernels.triton.kernels.multiply", fault)
+    monkeypatch.setattr("snugfit.kernels.triton.layers.multiply", fault)
     kernels = TritonKernels(torch.float16)
     weight = of_kind("int4", 8, 128)
     x = torch.randn(1, 128).half()
@@ -125,7 +129,67 @@ def test_a_kernel_that_is_wrong_is_named_once_and_not_used(monkeypatch, caplog, 
         assert relative_error(kernels.linear(weight, None)(x), x.float() @ weight.dequantize().T) < 2e-3
     assert caplog.text.count("The GPU kernel for IntegerWeight of (8, 128)") == 1
     assert is_kernel_failure(caplog.records[-1].getMessage())
+    assert kernels.can_replay  # the reference matmul depends on its tensors alone
+
+
+def test_wrong_attention_is_found_before_a_long_sequence_comes(monkeypatch):
+    def only_one_page(query, value_dim, params, cache, metadata):
+        return reference.attend_to_cache(query, value_dim, replace(params, window=32), cache, metadata)
+
+    monkeypatch.setattr("snugfit.kernels.triton.attention.attend", only_one_page)
+    kernels = TritonKernels(torch.float16)
+    kernels.checks_ahead = True
+    x = torch.randn(1, 1, 16).half()
+    cache = KVCache.empty(1, 1, 16, torch.float16, CPU)
+    kernels.attend(x, x, x, AttentionParams(1, 0.3), cache, BatchMetadata([Span(0, 1, [0])], CPU))
+    assert is_kernel_failure(kernels.slow_paths.sentences[0])
     assert not kernels.can_replay
+
+
+def test_tiles_are_tuned_once_and_a_wrong_one_never_wins(tmp_path, monkeypatch):
+    timed = []
+
+    def multiply(x, operand, config):
+        timed.append(config)
+        is_wrong = config["BLOCK_N"] < matmul.launch_config(operand.layout, len(x))["BLOCK_N"]
+        return (x.float() @ weight.dequantize().T).half() * (2 if is_wrong else 1)
+
+    def milliseconds(run):
+        run()
+        return timed[-1]["BLOCK_N"] / timed[-1]["BLOCK_K"] ** 0.5
+
+    def load():
+        kernels = TritonKernels(torch.float16)
+        kernels.checks_ahead = True
+        kernels.finish(kernels.linear(weight, None))
+        assert not kernels.slow_paths.sentences
+        return kernels.tiles
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("snugfit.kernels.triton.kernels.MIN_TUNED_ELEMENTS", 0)
+    monkeypatch.setattr("snugfit.kernels.triton.kernels.multiply", multiply)
+    monkeypatch.setattr("snugfit.kernels.triton.layers.multiply", multiply)
+    monkeypatch.setattr(tuning, "_milliseconds", milliseconds)
+    weight = of_kind("int4", 8, 128)
+    tiles = load()
+    assert len(tiles) == len(PROBE_TOKENS)
+    for (layout, tokens), config in tiles.items():
+        default = matmul.launch_config(layout, tokens)
+        assert (config["BLOCK_N"], config["BLOCK_K"]) == (default["BLOCK_N"], 2 * default["BLOCK_K"])
+
+    next(tmp_path.rglob("*.json")).write_text("{")
+    assert load() == tiles
+    monkeypatch.setattr(tuning, "_milliseconds", None)
+    assert load() == tiles
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_every_tile_that_is_tried_gives_the_product(tokens):
+    weight = of_kind("int4 zeros", 5, 512)
+    operand = operand_of(weight)
+    x = torch.randn(tokens, 512).half()
+    for config in tuning.candidates(matmul.launch_config(operand.layout, tokens)):
+        assert relative_error(matmul.multiply(x, operand, config).float(), x.float() @ weight.dequantize().T) < 2e-3
 
 
 def test_running_out_of_memory_does_not_mark_a_kernel_as_bad():
@@ -137,10 +201,10 @@ def test_running_out_of_memory_does_not_mark_a_kernel_as_bad():
         raise torch.OutOfMemoryError
 
     with pytest.raises(torch.OutOfMemoryError):
-        kernels.checked(("matmul",), fast=out_of_memory, slow=lambda: expected)
+        kernels.checks.run(("matmul",), fast=out_of_memory, slow=lambda: expected)
     assert kernels.can_replay
     assert not kernels.slow_paths.sentences
-    assert kernels.checked(("matmul",), fast=lambda: result, slow=lambda: expected) is result
+    assert kernels.checks.run(("matmul",), fast=lambda: result, slow=lambda: expected) is result
 
 
 @pytest.mark.slow
@@ -150,9 +214,7 @@ def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkey
     launch_config = matmul.launch_config
 
     def capture(compute):  # as a graph does, a replay runs the first step again on whatever the inputs now hold
-        output = compute()
-        graph = SimpleNamespace(replay=lambda: replays.append(output.copy_(compute())))
-        return graph, output
+        return SimpleNamespace(replay=lambda: replays.append(compute()))
 
     def large_tiles(layout, tokens):  # the interpreter is slow for each program, whatever its size
         return launch_config(layout, tokens) | {"BLOCK_N": 512}
@@ -200,6 +262,22 @@ def test_every_kernel_compiles_for_sm_90():
         "silu_and_mul_kernel",
         "rope_and_cache_kernel",
     }
+
+
+@pytest.mark.slow
+def test_the_matmul_for_one_token_compiles_for_amd():
+    process = run_without_interpreter("tests.kernels.compile_ahead", "gfx942")
+    assert process.returncode == 0, process.stderr
+    assert set(process.stdout.split()) == {"gemv_kernel"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton can launch here")
+def test_a_model_answers_rightly_where_triton_cannot_launch(tmp_path):
+    process = run_without_interpreter("tests.kernels.cannot_launch", make_model(tmp_path))
+    assert process.returncode == 0, process.stderr
+    for kernel in ("IntegerWeight", "attention", "the fused block does not run"):
+        assert kernel in process.stdout
 
 
 @pytest.mark.gpu

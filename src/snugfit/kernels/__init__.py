@@ -1,1 +1,1 @@
-"""Linear layers and attention behind one interface: `reference` in torch, `cpu` in C++ and `triton` for GPUs."""
+"""Matmuls and attention behind one interface: `reference` in torch, `cpu` in C++, `triton` and `humming` for GPUs."""

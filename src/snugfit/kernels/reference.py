@@ -114,7 +114,7 @@ def store(key: Tensor, value: Tensor, cache: KVCache, metadata: BatchMetadata) -
     """Writes the batch's keys and values to their slots in the KV cache."""
     pages = metadata.slot_mapping // PAGE_SIZE
     offsets = metadata.slot_mapping % PAGE_SIZE
-    key_pages, value_pages = _by_page(cache, value.shape[-1])
+    key_pages, value_pages = by_page(cache, value.shape[-1])
     key_scale, value_scale = cache.scales
     key_pages[pages, offsets] = _to_cache_dtype(key, key_pages.dtype, key_scale)
     value_pages[pages, offsets] = _to_cache_dtype(value, value_pages.dtype, value_scale)
@@ -129,7 +129,7 @@ def attend_to_cache(
     visible: Tensor | None = None,
 ) -> Tensor:
     """Attention for a batch whose keys and values are in the KV cache already."""
-    key_pages, value_pages = _by_page(cache, value_dim)
+    key_pages, value_pages = by_page(cache, value_dim)
 
     def gather(pages: Tensor) -> tuple[Tensor, Tensor]:
         keys = key_pages[pages].to(query.dtype, memory_format=torch.contiguous_format).flatten(-4, -3)
@@ -165,7 +165,7 @@ def _heads_first(x: Tensor) -> Tensor:
     return x.transpose(0, 1)[None]
 
 
-def _by_page(cache: KVCache, value_dim: int) -> tuple[Tensor, Tensor]:
+def by_page(cache: KVCache, value_dim: int) -> tuple[Tensor, Tensor]:
     """Views all keys and values as [pages, PAGE_SIZE, heads, dim]."""
     keys = cache.keys.permute(1, 3, 0, 2)
     values = cache.values.permute(1, 2, 0, 3)[..., :value_dim]

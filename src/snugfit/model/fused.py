@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from snugfit.architectures.dry_pass.plain_block import norm_epsilon
 from snugfit.architectures.experts import Experts, experts_in
 from snugfit.architectures.spec import MoESpec, PlainBlockSpec
+from snugfit.kernels.checks import does_not_run
 from snugfit.kernels.interface import AttentionParams, Block, MoE, Norm, PlainBlock, RunExperts, Stages
 from snugfit.model.attention import PagedAttention, attention_params
 from snugfit.model.devices import to_device
@@ -92,7 +93,14 @@ def fuse(block: nn.Module, attention: PagedAttention, loader: Loader, slow_paths
     attention.context.begin([probe])
     with _experts_one_by_one(block):
         expected = block(hidden, position_embeddings=(cos, sin), position_ids=position_ids, attention_mask=None).float()
-    errors = (fused(hidden.clone(), cos, sin) - expected).norm(dim=-1) / (expected - hidden).norm(dim=-1)
+    try:
+        actual = fused(hidden.clone(), cos, sin)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:
+        slow_paths.report(f"Some blocks run unfused: the fused block {does_not_run(failure)}.")
+        return None
+    errors = (actual - expected).norm(dim=-1) / (expected - hidden).norm(dim=-1)
     sorted_errors = errors[0].sort().values
     # In an MoE the worst token is left out, since it may be a tie in the router.
     error = sorted_errors[-2] if spec.moe else sorted_errors[-1]

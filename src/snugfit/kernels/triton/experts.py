@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugfit.kernels.triton.matmul import gemv_kernel, launch_config, store_product, tile_product
-from snugfit.kernels.triton.operands import Operand
+from snugfit.kernels.triton.operands import Layout, Operand
 
 _WORDS_PER_LOAD = 4  # the kernels load 16 bytes of codes at a time
 
@@ -115,7 +115,8 @@ class Routing:
         self.sorted_choices: Tensor | None = None
         self.expert_starts: Tensor | None = None
         if self.tokens_per_expert > 1:
-            sorted_ids, self.sorted_choices = self.expert_ids.sort()
+            # Other ranks' experts go last.
+            sorted_ids, self.sorted_choices = self.expert_ids.masked_fill(self.expert_ids < 0, experts).sort()
             self.expert_starts = torch.searchsorted(sorted_ids, torch.arange(experts + 1, device=topk_ids.device))
 
 
@@ -126,6 +127,15 @@ class Stack:
     operands: list[Operand]
     offsets: Tensor  # [experts, 4]: of the codes, scales, zeros and lookup, in elements
     global_scales: Tensor
+
+    @property
+    def layout(self) -> Layout:
+        return self.operands[0].layout
+
+    @property
+    def needs_sorting(self) -> bool:
+        """Whether the kernel for one token cannot take these weights."""
+        return not self.layout.group_size
 
     @classmethod
     def of(cls, operands: list[Operand]) -> "Stack | None":

@@ -1,38 +1,40 @@
-"""The Triton kernels behind the common interface. Each is compared with the reference when it is first used."""
+"""The Triton kernels behind the common interface. Each is compared with the reference as the model loads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
-from snugfit.kernels import reference
+from snugfit.config.constants import PAGE_SIZE
+from snugfit.kernels import reference, varlen
+from snugfit.kernels.checks import PROBE_TOKENS, KernelChecks, probe
 from snugfit.kernels.interface import (
     AttentionParams,
     BatchMetadata,
     Block,
+    InputFormat,
     KVCache,
     MoE,
     PlainBlock,
     RunExperts,
+    Span,
     Stages,
 )
 from snugfit.kernels.triton import attention
-from snugfit.kernels.triton.experts import Routing, Stack, tokens_per_expert
+from snugfit.kernels.triton.layers import ExpertMatrices, Layer, Tiles, TritonExperts, TritonLinear, stack_of, tile_key
 from snugfit.kernels.triton.matmul import launch_config, multiply
-from snugfit.kernels.triton.operands import Operand, arranged, operand_of
+from snugfit.kernels.triton.operands import arranged, operand_of
 from snugfit.kernels.triton.rows import add_rms_norm, rope_and_cache, silu_and_mul
+from snugfit.kernels.triton.tuning import MIN_TUNED_ELEMENTS, Tuner
 from snugfit.utils.slow_path_log import SlowPathLog
 from snugfit.weights import DenseWeight, Weight
 
-_TOLERANCE = 0.03
-_LONG_SEQ_LEN = 128  # one page tells little, so attention is checked again for a sequence longer than this
-
-Layer = Callable[[Tensor], Tensor]
-# A kernel's name for messages, and then whatever sets apart one variant of it, which is checked by itself.
-Case = tuple[Any, ...]
+_PROBE_PAGES = [5, 0, 3, 1, 6, 2, 4]
+_PROBE_QUERY_LENS = (1, attention.MAX_SPLIT_QUERY_LEN, 70)  # decode, draft tokens and prefill
 
 
 class TritonKernels(reference.ReferenceKernels):
@@ -41,12 +43,17 @@ class TritonKernels(reference.ReferenceKernels):
 
     def __init__(self, dtype: torch.dtype, slow_paths: SlowPathLog | None = None) -> None:
         super().__init__(dtype)
+        self.dtype = dtype
         self.slow_paths = slow_paths or SlowPathLog()
-        self.passed: dict[Case, bool] = {}  # for each case that has been checked
+        self.checks = KernelChecks(self.slow_paths)
+        self.tuner = Tuner(self.slow_paths)
+        self.tiles: Tiles = {}
+        self.checks_ahead = not triton.knobs.runtime.interpret  # the interpreter is slow, and has nothing to compile
+        self._probed: set[object] = set()
 
     @property
     def can_replay(self) -> bool:
-        return all(self.passed.values())
+        return self.checks.can_replay
 
     def pack(self, weight: Weight) -> Weight:
         packed = arranged(super().pack(weight))
@@ -56,8 +63,46 @@ class TritonKernels(reference.ReferenceKernels):
             )
         return packed
 
-    def linear(self, weight: Weight, bias: Tensor | None) -> nn.Module:
-        return TritonLinear(weight, bias, self)
+    def linear(self, weight: Weight, bias: Tensor | None) -> TritonLinear:
+        return TritonLinear(weight, bias, self.checks, self.tiles)
+
+    def allow_8bit_inputs(self, layer: nn.Module, inputs: InputFormat) -> None:
+        if isinstance(layer, TritonLinear):
+            layer.input_format = inputs
+
+    def finish(self, block: nn.Module) -> None:
+        layers = [module for module in block.modules() if isinstance(module, TritonLinear)]
+        for owner in dict.fromkeys(layer.owner() or layer for layer in layers):
+            if isinstance(owner, TritonExperts):
+                self.finish_experts(owner)
+            elif isinstance(owner, TritonLinear):
+                self.finish_linear(owner)
+        if any(layer.input_format and layer.product is None for layer in layers):
+            self.slow_paths.report("Some layers use no 8-bit tensor cores: Triton's matmul takes 16-bit activations.")
+
+    def finish_linear(self, layer: TritonLinear) -> None:
+        """Tunes, compiles and checks each size of tile, so that no request waits for that."""
+        operand = layer.operand
+        if operand is None or not self._should_probe((operand.layout, operand.zeros is None)):
+            return
+        layout = operand.layout
+        try:
+            for tokens in PROBE_TOKENS:
+                x = probe((tokens, layout.columns), self.dtype, operand.codes.device)
+                if layout.rows * layout.columns >= MIN_TUNED_ELEMENTS:
+                    with torch.cuda.device_of(x):
+                        self.tiles[tile_key(layout, tokens)] = self.tuner.best(
+                            key=(layout, operand.zeros is None, self.dtype),
+                            default=launch_config(layout, tokens),
+                            run=partial(multiply, x, operand),
+                            expected=reference.Linear(layer.stored, None)(x),
+                        )
+                layer(x)
+        except torch.OutOfMemoryError:
+            self.slow_paths.report("Some Triton tiles are not tuned, and are checked at first use: memory was short.")
+
+    def finish_experts(self, experts: TritonExperts) -> None:
+        """Triton's experts were checked as they were fused."""
 
     def attend(
         self,
@@ -74,141 +119,78 @@ class TritonKernels(reference.ReferenceKernels):
     def attend_to_cache(
         self, query: Tensor, value_dim: int, params: AttentionParams, cache: KVCache, metadata: BatchMetadata
     ) -> Tensor:
-        is_decode = metadata.max_query_len == 1
+        form = (attention.layout_of(value_dim, params, cache), cache.keys.dtype, params.sinks is None)
+        if self._should_probe(form):
+            self._probe_attention(query.shape[1:], value_dim, params, cache)
         is_prefill = metadata.max_query_len > attention.MAX_SPLIT_QUERY_LEN
-        is_long = metadata.max_seq_len > _LONG_SEQ_LEN
-        layout = attention.layout_of(value_dim, params, cache)
-        return self.checked(
-            case=("attention", layout, cache.keys.dtype, params.sinks is None, is_decode, is_prefill, is_long),
+        paged = partial(
+            self.checks.run,
+            case=("attention", form, metadata.max_query_len == 1, is_prefill),
             fast=partial(attention.attend, query, value_dim, params, cache, metadata),
             slow=partial(reference.attend_to_cache, query, value_dim, params, cache, metadata),
+            slow_replays=is_prefill,  # no graph holds a prefill
         )
+        if not (
+            is_prefill and varlen.runs_on(query.device) and varlen.takes(query, value_dim, params, cache, metadata)
+        ):
+            return paged()
+        flash = partial(varlen.attend, query, params, cache, metadata)
+        return self.checks.run(("flash attention", form), fast=flash, slow=paged, fallback="Triton's")
+
+    def _probe_attention(
+        self, query_shape: Sequence[int], value_dim: int, params: AttentionParams, like: KVCache
+    ) -> None:
+        """Checks each variant on a long sequence and a short one, since a warm-up has only one page."""
+        kv_heads, _, dim, _ = like.keys.shape
+        pages = len(_PROBE_PAGES)
+        device = like.keys.device
+        if like.is_mla:
+            cache = KVCache.for_mla(pages, dim, like.values.shape[-1], like.keys.dtype, device)
+        else:
+            cache = KVCache.empty(kv_heads, pages, dim, like.keys.dtype, device)
+        cache = replace(cache, scales=like.scales)
+        for tensor in (cache.values, cache.keys):
+            tensor.copy_(probe(tensor.shape, self.dtype, device))
+        end = pages * PAGE_SIZE - 3
+        for query_len in _PROBE_QUERY_LENS:
+            metadata = BatchMetadata([Span(end - query_len, end, _PROBE_PAGES), Span(4, 5, [3])], device)
+            query = probe((query_len + 1, *query_shape), self.dtype, device)
+            self.attend_to_cache(query, value_dim, params, cache, metadata)
+
+    def _should_probe(self, form: object) -> bool:
+        """It is true once for each form."""
+        if not self.checks_ahead or form in self._probed:
+            return False
+        self._probed.add(form)
+        return True
 
     def experts(self, experts: Sequence[Stages], one_by_one: RunExperts) -> RunExperts | None:
         local_ids = [index for index, stages in enumerate(experts) if stages]
         if not local_ids:
             return None
         local_experts = [experts[index] for index in local_ids]
-        gate = _stack([gate_up[0] for gate_up, _ in local_experts])
-        up = _stack([gate_up[1] for gate_up, _ in local_experts])
-        down = _stack([down_stage[0] for _, down_stage in local_experts])
-        if gate is None or up is None or down is None:
+        layers: list[list[Any]] = [
+            [gate_up[0] for gate_up, _ in local_experts],
+            [gate_up[1] for gate_up, _ in local_experts],
+            [down[0] for _, down in local_experts],
+        ]
+        stacks: list[ExpertMatrices] = [stack for stack in map(stack_of, layers) if stack]
+        if len(stacks) < len(layers):
             return None
-        return TritonExperts(self, gate, up, down, first_expert=local_ids[0], one_by_one=one_by_one)
+        return TritonExperts(self.checks, layers, stacks, first_expert=local_ids[0], one_by_one=one_by_one)
 
     def block(self, plain: PlainBlock) -> Block:
         return TritonBlock(self, plain)
 
     def merge(self, layers: Sequence[Any]) -> Layer:
-        """Merges layers that read one input into one launch, if they are alike. Each then holds a view of its rows."""
+        """Merges layers that read one input into one launch, if they are alike."""
         first, *others = layers
         if not others:
             return first
         if not all(isinstance(layer, TritonLinear) and first.can_merge(layer) for layer in layers):
             self.slow_paths.report("Some layers that read one input are launched separately: they cannot be merged.")
             return lambda x: torch.cat([layer(x) for layer in layers], -1)
-
-        bias = None if first.bias is None else torch.cat([layer.bias for layer in layers])
-        weight = first.stored.joined([layer.stored for layer in others])
-        merged = TritonLinear(weight, bias, self)
-        start = 0
-        for layer in layers:
-            stop = start + layer.stored.shape[0]
-            layer.set_weight(weight.rows(slice(start, stop)))
-            start = stop
-        return merged
-
-    def checked(self, case: Case, fast: Callable[[], Tensor], slow: Callable[[], Tensor]) -> Tensor:
-        """Runs a kernel. The first time for a case it runs the reference too, and keeps to that if the two differ."""
-        passed = self.passed.get(case)
-        if passed is not None:
-            return fast() if passed else slow()
-
-        expected = slow()
-        if not expected.isfinite().all():
-            return expected
-        try:
-            result = fast()
-            error = float((result.float() - expected).norm() / expected.float().norm().clamp(min=1e-20))
-        except torch.OutOfMemoryError:  # that says nothing of the kernel, which is checked again next time
-            raise
-        except Exception as failure:  # it does not compile for this GPU, or needs more than the GPU has
-            self._reject(case, f"does not run here ({type(failure).__name__}: {str(failure)[-300:]})")
-            return expected
-        if error <= _TOLERANCE:
-            self.passed[case] = True
-            return result
-        self._reject(case, f"differs from the reference by {error:.3g}")
-        return expected
-
-    def _reject(self, case: Case, reason: str) -> None:
-        self.slow_paths.report(
-            f"The GPU kernel for {case[0]} {reason}. The reference path takes its place, without CUDA graphs."
-        )
-        self.passed[case] = False
-
-
-class TritonLinear(reference.Linear):
-    def __init__(self, weight: Weight, bias: Tensor | None, kernels: TritonKernels) -> None:
-        super().__init__(weight, bias)
-        self.kernels = kernels
-        self.label = f"{type(weight).__name__} of {weight.shape}"
-        self.set_weight(weight)
-
-    def set_weight(self, weight: Weight) -> None:
-        self.stored = weight
-        self.operand = operand_of(weight)
-
-    def can_merge(self, other: "TritonLinear") -> bool:
-        return self.stored.can_join(other.stored) and (self.bias is None) == (other.bias is None)
-
-    def forward(self, x: Tensor) -> Tensor:
-        operand = self.operand
-        if operand is None:
-            return super().forward(x)
-        rows = x.reshape(-1, x.shape[-1])
-
-        def fast() -> Tensor:
-            out = multiply(rows, operand).view(*x.shape[:-1], -1)
-            return out if self.bias is None else out.add_(self.bias)
-
-        config = launch_config(operand.layout, rows.shape[0])
-        case = (self.label, operand.layout, operand.zeros is None, tuple(config.values()))
-        return self.kernels.checked(case, fast, slow=partial(super().forward, x))
-
-
-class TritonExperts:
-    """This rank's SiLU-gated experts, with one launch for each of gate, up and down."""
-
-    def __init__(
-        self, kernels: TritonKernels, gate: Stack, up: Stack, down: Stack, first_expert: int, one_by_one: RunExperts
-    ) -> None:
-        self.kernels = kernels
-        self.gate = gate
-        self.up = up
-        self.down = down
-        self.first_expert = first_expert
-        self.one_by_one = one_by_one
-        self.expert_count = len(gate.operands)
-        self.layouts = tuple(stack.operands[0].layout for stack in (gate, up, down))
-        self.allow_gemv = all(layout.group_size for layout in self.layouts)
-
-    def __call__(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        tokens = tokens_per_expert(topk_ids, self.expert_count, self.allow_gemv)
-        config = launch_config(self.layouts[0], tokens)
-        return self.kernels.checked(
-            case=("experts", self.layouts, tuple(config.values())),
-            fast=partial(self._fused, hidden, topk_ids, topk_weights),
-            slow=partial(self.one_by_one, hidden, topk_ids, topk_weights),
-        )
-
-    def _fused(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        local_ids = topk_ids - self.first_expert if self.first_expert else topk_ids
-        routing = Routing(local_ids, self.expert_count, self.allow_gemv)
-        intermediate = silu(self.gate.multiply(hidden, routing)) * self.up.multiply(hidden, routing)
-        outputs = self.down.multiply(intermediate, routing).unflatten(0, topk_ids.shape)
-        del intermediate
-        return (outputs * topk_weights[..., None]).sum(1).to(hidden.dtype)
+        return first.merged(others)
 
 
 class TritonBlock:
@@ -242,13 +224,3 @@ def _mlp(kernels: TritonKernels, mlp: Stages | MoE) -> Layer:
     gate_up = kernels.merge(gate_up_layers)
     down = kernels.merge(down_layers)
     return lambda x: down(silu_and_mul(gate_up(x)))
-
-
-def _stack(layers: list[nn.Module]) -> Stack | None:
-    operands: list[Operand] = []
-    for layer in layers:
-        operand = getattr(layer, "operand", None)
-        if operand is None or layer.bias is not None:  # the experts' kernels add no bias
-            return None
-        operands.append(operand)
-    return Stack.of(operands)

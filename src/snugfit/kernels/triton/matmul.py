@@ -181,8 +181,8 @@ def launch_config(layout: Layout, tokens: int) -> dict[str, Any]:
     return {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 64, "num_warps": 4, "num_stages": 3}
 
 
-def multiply(x: Tensor, weight: Operand) -> Tensor:
-    """Returns x [tokens, columns] times the transposed weight."""
+def multiply(x: Tensor, weight: Operand, config: dict[str, Any] | None = None) -> Tensor:
+    """Returns x [tokens, columns] times the transposed weight. `config` replaces `launch_config`'s."""
     codes, scales, zeros, lookup, global_scale, layout = weight
     if layout.is_sorted and lookup is not None:
         # The inputs are reordered once here, and not in every program.
@@ -191,7 +191,7 @@ def multiply(x: Tensor, weight: Operand) -> Tensor:
     x = x.contiguous()
     tokens = x.shape[0]
     out = x.new_empty(tokens, layout.rows)
-    config = launch_config(layout, tokens)
+    config = config or launch_config(layout, tokens)
     n_tiles = ceil_div(layout.rows, config["BLOCK_N"])
 
     with torch.cuda.device_of(x):

@@ -26,28 +26,31 @@ def from_e4m3(byte):
 
 
 @triton.jit
-def _load_flat(pointers, mask):
-    """Loads in one dimension, so that threads lie along a row as for the codes and shared memory is not needed."""
-    return tl.reshape(tl.load(tl.ravel(pointers), tl.ravel(mask), 0), pointers.shape)
+def _load_flat(base, offsets, mask):
+    """Loads in one dimension, so that threads lie along a row as for the codes and shared memory is not needed.
+
+    It takes offsets, since Triton 3.7 cannot reshape pointers for AMD.
+    """
+    return tl.reshape(tl.load(base + tl.ravel(offsets), tl.ravel(mask), 0), offsets.shape)
 
 
 @triton.jit
 def _load_words(codes, n, index, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, WORD_BITS: tl.constexpr):
     """Reads each row as words of WORD_BITS bits, and loads those at `index`."""
-    rows = codes + n.to(tl.int64) * LAYOUT.row_words
+    ROW_WORDS: tl.constexpr = LAYOUT.row_words * 32 // WORD_BITS
     if WORD_BITS == 8:
-        rows = rows.to(tl.pointer_type(tl.uint8))
+        base = codes.to(tl.pointer_type(tl.uint8))
     elif WORD_BITS == 16:
-        rows = rows.to(tl.pointer_type(tl.uint16))
+        base = codes.to(tl.pointer_type(tl.uint16))
     else:
-        rows = rows.to(tl.pointer_type(tl.uint32))
-    word_mask = in_bounds(index, LAYOUT.row_words * 32 // WORD_BITS, BLOCK_K * LAYOUT.bits // WORD_BITS)
-    pointers = rows[:, None] + index[None, :]
+        base = codes.to(tl.pointer_type(tl.uint32))
+    word_mask = in_bounds(index, ROW_WORDS, BLOCK_K * LAYOUT.bits // WORD_BITS)
+    rows = n.to(tl.int64)[:, None] * ROW_WORDS
     mask = in_bounds(n, LAYOUT.rows, n.shape[0])[:, None] & word_mask[None, :]
     if WORD_BITS % LAYOUT.bits or LAYOUT.kind == "table":
-        words = _load_flat(pointers, mask)
+        words = _load_flat(base, rows + index[None, :], mask)
     else:
-        words = tl.load(pointers, mask, 0)
+        words = tl.load(base + rows + index[None, :], mask, 0)
     return words.to(tl.uint32)
 
 
@@ -66,7 +69,7 @@ def _raw_code(
             word |= _load_words(codes, n, index + 1, LAYOUT, BLOCK_K, WORD_BITS) << (WORD_BITS - SHIFT)
         value = (word & MASK).to(tl.float32, bitcast=True)
     elif LAYOUT.kind == "table":
-        value = _load_flat(table + ((word >> BIT) & 15), tl.full(word.shape, True, tl.int1))
+        value = _load_flat(table, (word >> BIT) & 15, tl.full(word.shape, True, tl.int1))
     else:
         # The sign goes to the top bit, and the rest to where float32's exponent meets its mantissa.
         word = (word << (32 - BIT - LAYOUT.bits)).to(tl.int32, bitcast=True)
@@ -155,8 +158,8 @@ def load_qparams(
     else:
         group = run // (LAYOUT.group_size // RUN)
     mask = in_bounds(n, LAYOUT.rows, n.shape[0])[:, None] & run_mask[None, :]
-    pointers = qparams + n[:, None] * LAYOUT.row_stride + group[None, :] * LAYOUT.group_stride
-    return _load_flat(pointers, mask) if FLAT else tl.load(pointers, mask, 0)
+    offsets = n[:, None] * LAYOUT.row_stride + group[None, :] * LAYOUT.group_stride
+    return _load_flat(qparams, offsets, mask) if FLAT else tl.load(qparams + offsets, mask, 0)
 
 
 @triton.jit
