@@ -1,7 +1,7 @@
 """The host's own work for one decode step, which a GPU hides only if it is shorter than the step.
 
-The model is a stub, and its vocabulary is tiny, so that what a GPU would compute takes next to no time. What is left is
-scheduling, the inputs' arrays, launching the sampler and taking its results, and with --text detokenizing as the server does.
+The model is a stub with 16 logits a row, so that what a GPU would compute takes next to no time. What is left is
+scheduling, the inputs' arrays, launching the sampler and taking its results. --text adds the server's detokenizing.
 """
 
 import argparse
@@ -12,22 +12,26 @@ import time
 import torch
 
 import snugfit
+from snugfit.config.constants import pages_for
 from snugfit.engine.answering import Answering
+from snugfit.engine.page_pool import PagePool
+from snugfit.engine.sampler import Sampler
 from snugfit.engine.sampling_params import SamplingParams
 from snugfit.engine.sequence import Sequence
 from snugfit.server.generation import Generation
 
+VOCAB_SIZE = 16
 SAMPLINGS = {
     "greedy": SamplingParams(),
     "top-p": SamplingParams(0.8, top_p=0.95),
-    "top-k, top-p and penalties": SamplingParams(0.8, top_p=0.95, top_k=20, presence_penalty=1.0),
+    "top-k, top-p and penalties": SamplingParams(0.8, top_p=0.95, top_k=8, presence_penalty=1.0),
 }
 
 
 def step_seconds(model, sampling, arguments):
     engine = model._engine
     rng = random.Random(0)
-    tokens = range(4, engine.runner.vocab_size)
+    tokens = range(VOCAB_SIZE)
     generations = {}
     for index in range(arguments.sequences):
         sequence = Sequence(rng.choices(tokens, k=arguments.context), 10**6, sampling)
@@ -60,9 +64,11 @@ def main():
     num_tokens = arguments.sequences * (arguments.context + 2 * arguments.steps)
     model = snugfit.load(arguments.model, device="cpu", max_num_seqs=arguments.sequences)
     engine = model._engine
-    engine.scheduler.pool = type(engine.scheduler.pool)(num_tokens)  # the stub touches no page
+    engine.scheduler.pool = PagePool(pages_for(num_tokens))  # the stub touches no page
     engine.stepper.overlaps = True
-    logits = torch.randn(arguments.sequences, engine.runner.vocab_size)
+    engine.stepper.sampler = Sampler(arguments.sequences, VOCAB_SIZE, torch.device("cpu"))
+    logits = torch.randn(arguments.sequences, VOCAB_SIZE)
+    logits[:, :4] = -100  # special tokens, which have no text
     engine.runner.stage.run = lambda batch, *_: logits[: len(batch)]
 
     for name, sampling in SAMPLINGS.items():

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -25,6 +26,7 @@ from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Catalog
 from tests.helpers.foreign import to_gptq
+from tests.helpers.gpus import ReplayableKernels
 from tests.helpers.tiny import (
     FAMILIES,
     MOE_FAMILIES,
@@ -211,3 +213,22 @@ def test_a_slow_path_that_a_worker_finds_reaches_the_plan(compressed, in_threads
     with snugfit.load(compressed, pipeline_parallel_size=2) as model:
         blocks = [sentence.split()[0] for sentence in model.plan.slow_paths]
     assert blocks == ["model.layers.0", "model.layers.1"]
+
+
+@pytest.mark.slow
+def test_tensor_parallel_ranks_overlap_steps_and_replay_graphs(tmp_path, in_threads, monkeypatch):
+    """The workers get each token from the driver's device. A graph here is its forward, run again on its inputs."""
+    make_model(tmp_path, "llama")
+    prompts = ["a", "some words", "1 2 3"]
+    options = {"max_tokens": 12, "ignore_eos": True, "temperature": 1.0, "seed": 0}
+    with snugfit.load(tmp_path, dtype="float32") as model:
+        expected = [answer.token_ids for answer in model.generate(prompts, **options)]
+
+    capturer = SimpleNamespace(capture=lambda forward: SimpleNamespace(replay=forward))
+    monkeypatch.setattr("snugfit.engine.cuda_graphs.GraphCapturer", lambda _: capturer)
+    monkeypatch.setattr("snugfit.model.placed.kernels_for", lambda _, dtype, *__: ReplayableKernels(dtype))
+    monkeypatch.setattr("snugfit.planner.obstacles.kernels_obstacle", lambda *_, **__: None)
+    with snugfit.load(tmp_path, dtype="float32", tensor_parallel_size=2, max_num_seqs=4) as model:
+        model._engine.stepper.overlaps = True
+        assert sorted(model._engine.runner.graphs.captured) == [1, 2, 4]
+        assert [answer.token_ids for answer in model.generate(prompts, **options)] == expected

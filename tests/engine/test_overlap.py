@@ -12,25 +12,11 @@ from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sampling_params import SamplingParams
 from snugfit.engine.sequence import Sequence
 from snugfit.kernels import reference
-from tests.helpers.gpus import fake_gpus
+from tests.helpers.gpus import ReplayableKernels, fake_gpus
 from tests.helpers.tiny import FAMILIES, edit_tensors, make_model
 
 SAMPLED = SamplingParams(0.9, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.3, logit_bias=((5, 1.0),))
 SAMPLINGS = [SAMPLED, SamplingParams(), SamplingParams(1.0), SamplingParams(1.0, top_k=7, min_p=0.01)]
-
-
-class ReplayableKernels(reference.ReferenceKernels):
-    """Their attention for single tokens depends on tensors alone, as a GPU kernel's does."""
-
-    can_replay = True
-
-    def attend(self, query, key, value, params, cache, metadata):
-        if metadata.max_query_len > 1:
-            return super().attend(query, key, value, params, cache, metadata)
-        reference.store(key, value, cache, metadata)
-        pages = (cache.keys.permute(1, 3, 0, 2), cache.values[..., : value.shape[-1]].permute(1, 2, 0, 3))
-        keys, values = (tensor[metadata.page_table].flatten(1, 2).nan_to_num() for tensor in pages)
-        return reference._decode_batch(query, keys, values, params, metadata.positions)
 
 
 @contextmanager

@@ -15,6 +15,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from snugfit.kernels import reference
+
 CPU = torch.device("cpu")
 _INDEXING = ("__getitem__", "__setitem__", "index_put", "index_put_")
 _READS = ("item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose")
@@ -22,6 +24,8 @@ _DYNAMIC_SHAPES = ("nonzero", "unique", "bincount", "masked_select", "argwhere")
 
 
 def device_of(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):  # transformers makes some masks with vmap
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return getattr(tensor.untyped_storage(), "fake_device", None) or tensor.device
 
 
@@ -134,7 +138,7 @@ class FakeGpus(TorchFunctionMode):
         if device.type != "cuda":
             return result
         for leaf in tree_leaves(result):
-            if isinstance(leaf, torch.Tensor):
+            if isinstance(leaf, torch.Tensor) and not torch._C._functorch.is_batchedtensor(leaf):
                 leaf.untyped_storage().fake_device = device
                 self.used.add(str(device))
         return result
@@ -176,6 +180,20 @@ class _Graph:
 
     def pool(self):
         return None
+
+
+class ReplayableKernels(reference.ReferenceKernels):
+    """Their attention for single tokens depends on tensors alone, as a GPU kernel's does."""
+
+    can_replay = True
+
+    def attend(self, query, key, value, params, cache, metadata):
+        if metadata.max_query_len > 1:
+            return super().attend(query, key, value, params, cache, metadata)
+        reference.store(key, value, cache, metadata)
+        pages = (cache.keys.permute(1, 3, 0, 2), cache.values[..., : value.shape[-1]].permute(1, 2, 0, 3))
+        keys, values = (tensor[metadata.page_table].flatten(1, 2).nan_to_num() for tensor in pages)
+        return reference._decode_batch(query, keys, values, params, metadata.positions)
 
 
 class _InlineExecutor(nullcontext):

@@ -136,6 +136,8 @@ class AnswerText:
         return self.has_stopped
 
     def _until_stop(self, part: Part, may_stop: bool) -> list[Part]:
+        if part.kind == "content" and not self.stops.stops:
+            return [part]
         if part.kind == "content" and may_stop:
             text = self.stops.add(part.text)
             self.has_stopped = self.stops.found is not None

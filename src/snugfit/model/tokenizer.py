@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from transformers import TokenizersBackend
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from snugfit.architectures.meta_model import MetaModel
@@ -204,7 +205,14 @@ class Tokenizer:
         return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self.encode_piece(text)
 
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
+        if self._decodes_plainly:  # transformers' wrapper takes most of a short text's time
+            return self.backend.backend_tokenizer.decode(ids, skip_special_tokens=skip_special)
         return self.backend.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def _decodes_plainly(self) -> bool:
+        kind = type(self.backend)
+        return kind.decode is TokenizersBackend.decode and kind._decode is TokenizersBackend._decode
 
     def render(self, messages: list[Message], add_generation_prompt: bool, **variables: Any) -> str:
         """Applies the chat template. With `add_generation_prompt`, the text ends with the generation prompt."""
