@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := pyproject.toml CMakeLists.txt constraints.txt $(wildcard packaging/* csrc/*.* csrc/*/*.*)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+GPU_PYTHON_VERSION ?= 3.12
 
-.PHONY: install demo test test-quick lint gpu-check test-avx512-emulated
+.PHONY: install demo test test-quick lint gpu-check gpu-wheels test-avx512-emulated
 
 install: .venv/.installed
 
@@ -24,10 +25,18 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 # With the torch and triton that $(PYTHON) has. It needs no network, but scikit-build-core and pybind11 to build with.
+# It ends within 10 minutes.
+gpu-check: export PYTHONPATH := build/gpu-check:$(PYTHONPATH)
+gpu-check: DEADLINE := $(shell expr $$(date +%s) + 570)
 gpu-check:
-	$(PYTHON) -m pip install -q --upgrade --no-index --no-deps --no-build-isolation --target build/gpu-check .
-	PYTHONPATH=build/gpu-check:$$PYTHONPATH $(PYTHON) -m tests.gpu_check
-	PYTHONPATH=build/gpu-check:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py
+	$(PYTHON) -m pip install -q --upgrade --no-index --no-deps --no-compile --no-build-isolation \
+		--target build/gpu-check . $(wildcard wheels/*.whl)
+	timeout 330 $(PYTHON) benchmarks/gpu.py; status=$$?; \
+		$(PYTHON) -m tests.gpu_check --until $(DEADLINE) && exit $$status
+
+# For gpu-check on a machine with no network: what snugfit needs, less the large packages that such a machine has.
+gpu-wheels: $(BIN)/pip
+	$(BIN)/python benchmarks/gpu_wheels.py $(GPU_PYTHON_VERSION)
 
 # For machines with only AVX2. Needs SIMDe's headers. The next make target builds the real kernels again.
 test-avx512-emulated: .venv/.installed-dev

@@ -1,45 +1,63 @@
-"""On a GPU, with random weights: the packed matmul beside torch's, each kind of weight, and a model of 8B's shape."""
+"""On a GPU, with random weights of an 8B's shape: the matmuls, and a server's speed and memory, beside their goals."""
 
 import math
 import statistics
+import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import httpx2
 import torch
 import triton
 from safetensors.torch import save_file
 
 import snugfit
-from common import print_table
-from snugfit.kernels.triton.matmul import multiply
-from snugfit.kernels.triton.operands import arranged, operand_of
-from snugfit.weights import Weight
+from common import print_table, serving
+from snugfit.config.constants import MIB, PAGE_SIZE
+from snugfit.kernels import varlen
+from snugfit.kernels.dispatch import kernels_for
+from snugfit.kernels.interface import AttentionParams, BatchMetadata, InputFormat, Kernels, KVCache, Span
+from snugfit.kernels.peaks import memory_bandwidth
+from snugfit.kernels.triton import attention
+from snugfit.utils.slow_path_log import SlowPathLog
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.helpers.gpu_cases import LLAMA_8B
-from tests.helpers.matrices import KINDS, of_kind, random_weight
+from tests.helpers.matrices import of_kind, random_weight
 from tests.helpers.tiny import edit_json, make_model, tensors_of
 
 GPU = torch.device("cuda:0")
 BEYOND_CACHE_BYTES = 2**28  # this many bytes of weights are read in turn, so that the L2 cache does not hold them
 MIN_CALLS_PER_GRAPH = 16
 REPLAYS = 7
-BATCH_TOKENS = (1, 16, 256)
-GROUP_SIZE = 128
 BLOCKS_OF_8B = 32
-SHAPES = {
-    "8B q, k, v": (6144, 4096),
-    "8B o": (4096, 4096),
-    "8B gate, up": (28672, 4096),
-    "8B down": (4096, 14336),
-    "70B q, k, v": (10240, 8192),
-    "70B o": (8192, 8192),
-    "70B gate, up": (57344, 8192),
-    "70B down": (8192, 28672),
+VOCAB_SIZE = 128256
+SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # of q with k and v, o, gate with up, and down
+PREFILL_TOKENS = 2048
+DECODE_TOKENS = 512
+STREAMS = 64
+# A scheme's weights, its inputs, and for each count of rows its goal as a multiple of bfloat16's speed.
+SCHEMES = {
+    "W4A16": (partial(of_kind, "int4"), None, {1: 3, PREFILL_TOKENS: 0.9}),
+    "FP8": (partial(of_kind, "fp8"), InputFormat(True, None), {PREFILL_TOKENS: 1.5}),
+    "W8A8": (lambda rows, columns: random_weight(8, rows, 1, columns), InputFormat(False, None), {PREFILL_TOKENS: 1.5}),
 }
+
+Row = tuple[str, str, str, bool]  # what is measured, the figure, the goal, and whether it is met
+
+
+class Reading(NamedTuple):
+    time: float
+    busy_share: float  # of the driver's last period, in which some kernel ran
+    used_bytes: int
 
 
 def microseconds_per_call(calls: Sequence[Callable[[], object]]) -> float:
@@ -63,63 +81,50 @@ def microseconds_per_call(calls: Sequence[Callable[[], object]]) -> float:
     return 1000 * statistics.median(milliseconds) / len(captured_calls)
 
 
-def copies_beyond_cache(weight: Weight) -> list[Weight]:
-    count = 1 + BEYOND_CACHE_BYTES // weight.nbytes
-    return [arranged(weight).with_tensors(torch.clone) for _ in range(count)]
+def copies_beyond_cache(nbytes: int) -> range:
+    return range(1 + BEYOND_CACHE_BYTES // nbytes)
 
 
-def time_packed_matmul(weights: list[Weight], x: torch.Tensor) -> float:
-    return microseconds_per_call([partial(multiply, x, operand_of(weight)) for weight in weights])
+def matmul_rows(kernels: Kernels) -> Iterator[Row]:
+    """The time of a block's four matmuls, through the layers that the engine would run."""
+    for name, (make_weight, input_format, goals) in SCHEMES.items():
+        packed_us = dict.fromkeys(goals, 0.0)
+        dense_us = dict.fromkeys(goals, 0.0)
+        for rows, columns in SHAPES:
+            with GPU:
+                weight = kernels.pack(make_weight(rows, columns))
+            dense = weight.dequantize(kernels.cache_dtype)
+            matrices = [dense.clone() for _ in copies_beyond_cache(dense.nbytes)]
+            layers = [
+                kernels.linear(weight.with_tensors(torch.clone), None) for _ in copies_beyond_cache(weight.nbytes)
+            ]
+            for layer in layers:
+                if input_format:
+                    kernels.allow_8bit_inputs(layer, input_format)
+                kernels.finish(layer)
+            for tokens in goals:
+                x = torch.randn(tokens, columns, dtype=dense.dtype, device=GPU)
+                packed_us[tokens] += microseconds_per_call([partial(layer, x) for layer in layers])
+                dense_us[tokens] += microseconds_per_call([partial(torch.mm, x, matrix.T) for matrix in matrices])
+        for tokens, goal in goals.items():
+            ratio = dense_us[tokens] / packed_us[tokens]
+            yield f"{name} matmul, rows: {tokens:,}", f"{ratio:.2f} times bfloat16", f"{goal} times", ratio >= goal
 
 
-def random_input(tokens: int, columns: int) -> torch.Tensor:
-    return torch.randn(tokens, columns, dtype=torch.bfloat16, device=GPU)
-
-
-def shape_cells(outputs: int, columns: int) -> list[str]:
-    """For each batch: the microseconds of snugfit's int4, and its speedup over torch's bfloat16 and torch's int4."""
-    with GPU:
-        weights = copies_beyond_cache(random_weight(4, outputs, columns // GROUP_SIZE, GROUP_SIZE))
-    bf16_matrices = [weight.dequantize(torch.bfloat16) for weight in weights[: 1 + len(weights) // 3]]
-    int4_matrices = [torch._convert_weight_to_int4pack(weight.words.view(torch.uint8), 8) for weight in weights]
-    scales_and_zeros = weights[0].scales.T[..., None].repeat(1, 1, 2)
-
-    cells = []
-    for tokens in BATCH_TOKENS:
-        x = random_input(tokens, columns)
-        bf16_calls = [partial(torch.mm, x, matrix.T) for matrix in bf16_matrices]
-        int4_calls = [
-            partial(torch._weight_int4pack_mm, x, matrix, GROUP_SIZE, scales_and_zeros) for matrix in int4_matrices
-        ]
-        snugfit_us = time_packed_matmul(weights, x)
-        bf16_us = microseconds_per_call(bf16_calls)
-        int4_us = microseconds_per_call(int4_calls)
-        cells += [f"{snugfit_us:.1f}", f"{bf16_us / snugfit_us:.2f}", f"{int4_us / snugfit_us:.2f}"]
-    return cells
-
-
-def time_shapes() -> None:
-    header = [""]
-    for tokens in BATCH_TOKENS:
-        header += [f"{tokens}: us", f"{tokens}: over bf16", f"{tokens}: over int4"]
-    rows = [[name, *shape_cells(outputs, columns)] for name, (outputs, columns) in SHAPES.items()]
-    print_table(header, rows)
-
-
-def kind_cells(kind: str) -> list[str]:
-    outputs, columns = SHAPES["8B gate, up"]
-    asked_columns = columns + 16 if kind == "nvfp4" else columns  # of_kind drops NVFP4's last 16
-    with GPU:
-        weights = copies_beyond_cache(of_kind(kind, outputs, asked_columns))
-    microseconds = [time_packed_matmul(weights, random_input(tokens, columns)) for tokens in BATCH_TOKENS]
-    gb_per_second = weights[0].nbytes / microseconds[0] / 1e3
-    return [f"{figure:.0f}" for figure in (gb_per_second, *microseconds)]
-
-
-def time_kinds() -> None:
-    time_header = [f"{tokens}: us" for tokens in BATCH_TOKENS]
-    rows = [[kind, *kind_cells(kind)] for kind in KINDS if "sharded" not in kind]
-    print_table(["", "one token, stored GB/s", *time_header], rows)
+def attention_rows() -> Iterator[Row]:
+    """Whether flash attention repays the gathering of its keys."""
+    if not varlen.runs_on(GPU):
+        return
+    pages = list(range(2 * PREFILL_TOKENS // PAGE_SIZE))
+    cache = KVCache.empty(8, len(pages), 128, torch.float16, GPU)
+    cache.keys.normal_()
+    cache.values.normal_()
+    metadata = BatchMetadata([Span(PREFILL_TOKENS, 2 * PREFILL_TOKENS, pages)], GPU)
+    query = torch.randn(PREFILL_TOKENS, 32, 128, dtype=torch.float16, device=GPU)
+    params = AttentionParams(32, 128**-0.5)
+    paged_us = microseconds_per_call([partial(attention.attend, query, 128, params, cache, metadata)])
+    ratio = paged_us / microseconds_per_call([partial(varlen.attend, query, params, cache, metadata)])
+    yield "Flash attention in prefill", f"{ratio:.2f} times Triton", "1 time", ratio >= 1
 
 
 def make_8b(folder: Path) -> Path:
@@ -127,7 +132,7 @@ def make_8b(folder: Path) -> Path:
     source = folder / "source"
     out = folder / "8b"
     with GPU:
-        make_model(source, noise=0.0, **LLAMA_8B, num_hidden_layers=1, vocab_size=128256)
+        make_model(source, noise=0.0, **LLAMA_8B, num_hidden_layers=1, vocab_size=VOCAB_SIZE)
     snugfit.compress(source, out, algorithm="rtn", progress=False)
 
     tensors = tensors_of(out)
@@ -142,22 +147,92 @@ def make_8b(folder: Path) -> Path:
     return out
 
 
-def time_model() -> None:
-    rows = []
+def read_driver() -> Reading:
+    uuid = torch.cuda.get_device_properties(GPU).uuid
+    query = ["--query-gpu=utilization.gpu,memory.used", "--format=csv,noheader,nounits", f"--id=GPU-{uuid}"]
+    percent, mebibytes = subprocess.check_output(["nvidia-smi", *query], text=True).split(",")
+    return Reading(time.perf_counter(), int(percent) / 100, int(mebibytes) * MIB)
+
+
+@contextmanager
+def watching_driver() -> Iterator[list[Reading]]:
+    """The list grows ten times a second. Its first reading is from before the block."""
+    readings = [read_driver()]
+    stop = threading.Event()
+
+    def watch() -> None:
+        while not stop.wait(0.1):
+            readings.append(read_driver())
+
+    with ThreadPoolExecutor(1) as pool:
+        watcher = pool.submit(watch)
+        try:
+            yield readings
+        finally:
+            stop.set()
+        watcher.result()
+
+
+def complete(client: httpx2.Client, seed: int, prompt_tokens: int, max_tokens: int, **sampling: float) -> float:
+    """The seconds of one streamed completion. Each seed has its own prompt, which the prefix cache does not hold."""
+    prompt = [10 + seed] * prompt_tokens
+    body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True, "seed": seed, **sampling}
+    started = time.perf_counter()
+    response = client.post("/v1/completions", json=body).raise_for_status()
+    seconds = time.perf_counter() - started
+    if '"length"' not in response.text:
+        raise SystemExit(f"A completion ended early: {response.text[-500:]}")
+    return seconds
+
+
+def server_rows(model: Path) -> Iterator[Row]:
+    bandwidth = memory_bandwidth(GPU)
+    bytes_per_token = sum(tensor.nbytes for name, tensor in tensors_of(model).items() if "embed" not in name)
+    torch.cuda.empty_cache()
+    flags = ["--max-model-len", str(PREFILL_TOKENS + DECODE_TOKENS), "--max-num-seqs", str(STREAMS)]
+    with (
+        watching_driver() as readings,
+        serving(model, *flags) as (url, _),
+        httpx2.Client(base_url=url, timeout=120, trust_env=False) as client,
+    ):
+        plan = client.get("/plan").raise_for_status().json()
+        complete(client, STREAMS, PREFILL_TOKENS, 8, temperature=0)
+        first_token_seconds = complete(client, STREAMS + 1, 16, 1, temperature=0)
+        seconds = complete(client, STREAMS + 2, 16, 1 + DECODE_TOKENS, temperature=0) - first_token_seconds
+        share = bytes_per_token * DECODE_TOKENS / seconds / bandwidth
+        figure = f"{DECODE_TOKENS / seconds:.0f} tokens/s, {share:.0%} of {bandwidth / 1e9:.0f} GB/s"
+        yield "Decode, one stream, through HTTP", figure, "50%", share >= 0.5
+
+        sample = partial(complete, client, prompt_tokens=16, max_tokens=2 * DECODE_TOKENS, temperature=0.8, top_p=0.95)
+        started = time.perf_counter()
+        with ThreadPoolExecutor(STREAMS) as pool:
+            list(pool.map(sample, range(STREAMS)))
+        seconds = time.perf_counter() - started
+        # The driver averages over as much as a second, so the first readings still count the time before.
+        busy = statistics.mean(reading.busy_share for reading in readings if reading.time > started + seconds / 4)
+        figure = f"{STREAMS * 2 * DECODE_TOKENS / seconds:.0f} tokens/s, busy {busy:.0%}"
+        yield f"{STREAMS} sampled streams", figure, "90%", busy >= 0.9
+
+    peak = max(reading.used_bytes for reading in readings) - readings[0].used_bytes
+    excess = plan["devices"][0]["total_bytes"] / peak - 1
+    yield "The plan", f"{excess:+.1%} of the driver's peak of {peak / MIB:,.0f} MiB", "0 to +10%", 0 <= excess <= 0.1
+
+
+def all_rows(kernels: Kernels) -> Iterator[Row]:
+    yield from matmul_rows(kernels)
+    yield from attention_rows()
     with tempfile.TemporaryDirectory() as folder:
-        model = make_8b(Path(folder))
-        for prompt_tokens in (512, 8000):
-            speed = snugfit.bench(model, prompt_tokens=prompt_tokens, max_model_len=8192)
-            speeds = [f"{tps:.0f}" for tps in (speed.prompt_tps, speed.decode_tps, speed.batch_tps)]
-            rows.append([prompt_tokens, *speeds, f"{speed.bandwidth_share:.0%}", f"{speed.matmul_share:.0%}"])
-    print_table(["prompt", "prefill, tokens/s", "decode", "16 streams", "of bandwidth", "of matmul peak"], rows)
+        yield from server_rows(make_8b(Path(folder)))
 
 
 def main() -> None:
-    print(f"{torch.cuda.get_device_name(GPU)}, torch {torch.__version__}, triton {triton.__version__}")
-    time_shapes()
-    time_kinds()
-    time_model()
+    if not torch.cuda.is_available():
+        sys.exit("torch finds no GPU here.")
+    kernels = kernels_for(GPU, torch.bfloat16, dtype_is_explicit=False, slow_paths=SlowPathLog())
+    print(f"{torch.cuda.get_device_name(GPU)}, torch {torch.__version__}, triton {triton.__version__}, {kernels.name}")
+    print_table(["", "Measured", "Goal", "Met"], [])
+    for name, figure, goal, is_met in all_rows(kernels):  # each as it comes, in case time runs out
+        print(f"| {name} | {figure} | {goal} | {'yes' if is_met else 'no'} |", flush=True)
 
 
 if __name__ == "__main__":

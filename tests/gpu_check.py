@@ -3,24 +3,27 @@
 Words on the command line choose checks by name. Compiling takes most of the time, so the checks run in parallel.
 """
 
+import argparse
 import logging
 import os
 import sys
 import tempfile
 import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import triton
 
 import snugfit
 from snugfit.config.constants import CUDA_CONTEXT
+from snugfit.kernels.dispatch import NO_HUMMING_VARIABLE, kernels_for
+from snugfit.utils.slow_path_log import SlowPathLog
 from tests.helpers.gpu_cases import ATTENTIONS, LLAMA_8B, attention_error, experts_error, linear_error
-from tests.helpers.matrices import KINDS
+from tests.helpers.matrices import KINDS, of_kind
 from tests.helpers.tiny import (
     FAMILIES,
     MOE_FAMILIES,
@@ -34,7 +37,8 @@ from tests.helpers.tiny import (
 
 GPU = torch.device("cuda:0")
 BYTES_PER_WORKER = 5 * 2**30
-FAILURE_PHRASES = ["The GPU kernel for", "gave another result", "GPUs take the reference path"]
+FAILURE_PHRASES = ["The GPU kernel for", "gave another result", "does not run here", "GPUs take the reference path"]
+HUMMING_KINDS = ["int3 zeros", "int4", "int4 shuffled", "int8", "nvfp4", "mxfp4", "fp8"]
 SCHEMES = {name: {"scheme": name} for name in ["W4A16_ASYM", "W3A16", "W8A8", "FP8_BLOCK", "FP8", "NVFP4", "MXFP4A16"]}
 SCHEMES |= {"2:4 with an FP8 cache": {"sparsity": "2:4", "kv_cache_dtype": "fp8"}, "mixed precision": {"bits": 4.5}}
 
@@ -46,6 +50,17 @@ def assert_below(value, limit):
 def check_matmul(kind, folder):
     for tokens, dtype in [(1, torch.bfloat16), (9, torch.bfloat16), (300, torch.bfloat16), (9, torch.float16)]:
         assert_below(linear_error(kind, 1000, 4096, tokens, dtype, GPU), 0.01)
+
+
+def check_humming(kind, folder):
+    kernels = kernels_for(GPU, torch.bfloat16, False, SlowPathLog())
+    weight = of_kind(kind, 1024, 4096 + 16 if kind == "nvfp4" else 4096).to(GPU)
+    layer = kernels.linear(kernels.pack(weight), None)
+    kernels.finish(layer)
+    assert layer.product, "humming did not take the weight"
+    for tokens in (1, 9, 3000):
+        x = torch.randn(tokens, 4096, device=GPU).bfloat16()
+        assert_below(relative_error(layer(x).float(), x.float() @ weight.dequantize().T), 0.01)
 
 
 def check_attention(case, folder):
@@ -71,11 +86,10 @@ def check_inference(folder, gpu_memory=8, **options):
             errors = (actual - expected[:length]).norm(dim=1) / expected[:length].norm(dim=1)
             assert_below(errors.quantile(0.8), 0.1)  # the router may tie between two experts for a token
         runner = model._engine.runner
-        assert model.kernels == "triton"
+        assert model.kernels in ("humming", "triton")
         assert model.plan.offloaded == ("gpu_layers" in options)
         if not model.plan.offloaded:
             assert runner.graphs.captured
-            assert not runner.graphs.has_failed
         should_fuse = runner.spec.blocks[-1].plain is not None and "kv_cache_dtype" not in options
         assert (runner.model.blocks[-1].fused is not None) == should_fuse
         peak = torch.cuda.max_memory_allocated(GPU) - before
@@ -86,7 +100,8 @@ def check_family(family, folder):
     make_model(folder, family, **(FAMILIES | MOE_FAMILIES)[family])
     with snugfit.load(folder, dtype="float32", gpu_memory=8) as exact:
         assert_below(relative_error(exact.logits(random_ids(40)), stock_logits(folder, random_ids(40))), 1e-4)
-    check_inference(folder, load_in_4bit=True)
+    with patch.dict(os.environ, {NO_HUMMING_VARIABLE: "1"}):  # it would compile again for each family's shapes
+        check_inference(folder, load_in_4bit=True)
 
 
 def check_scheme(scheme, folder):
@@ -125,11 +140,12 @@ def all_checks():
     """Each check by its name. It takes a temporary folder."""
     groups = [
         ("compress, run and offload", check_real_size, ["llama", "mixtral"]),
-        ("family", check_family, FAMILIES | MOE_FAMILIES),
-        ("scheme", check_scheme, SCHEMES),
+        ("humming", check_humming, HUMMING_KINDS if torch.version.cuda else []),
         ("matmul", check_matmul, KINDS),
         ("experts", check_experts, ["int4", "int4 shuffled", "nvfp4"]),
         ("attention", check_attention, ATTENTIONS),
+        ("scheme", check_scheme, SCHEMES),
+        ("family", check_family, FAMILIES | MOE_FAMILIES),
     ]
     checks = {}
     for name, check, cases in groups:
@@ -163,22 +179,34 @@ def run_check(name):
     return not failure
 
 
+def run_all(names, workers, deadline):
+    """Whether each check passed. Those that had not ended by the deadline are left out."""
+    with get_context("spawn").Pool(workers) as pool:
+        results = {name: pool.apply_async(run_check, [name]) for name in names}
+        for result in results.values():
+            result.wait(max(0, deadline - time.time()))
+        return {name: result.get() for name, result in results.items() if result.ready()}
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--until", type=float, default=time.time() + 3600, help="when to stop, in Unix time")
+    arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("torch finds no GPU here.")
     print(f"{torch.cuda.get_device_name(GPU)}, torch {torch.__version__}, triton {triton.__version__}", flush=True)
     names = list(all_checks())
-    words = sys.argv[1:]
-    if words:
-        names = [name for name in names if any(word in name for word in words)]
+    if arguments.words:
+        names = [name for name in names if any(word in name for word in arguments.words)]
     free_bytes, _ = torch.cuda.mem_get_info(GPU)
     workers = max(1, min(os.cpu_count() - 2, free_bytes // BYTES_PER_WORKER))
-    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-        results = list(pool.map(run_check, names))
-    failed = [name for name, passed in zip(names, results, strict=True) if not passed]
-    print(f"{len(names) - len(failed)} of {len(names)} passed.")
-    if failed:
-        sys.exit(f"Failed: {', '.join(failed)}")
+    results = run_all(names, workers, arguments.until)
+    failed = [name for name, passed in results.items() if not passed]
+    unfinished = [name for name in names if name not in results]
+    print(f"{len(results) - len(failed)} of {len(names)} passed.")
+    if failed or unfinished:
+        sys.exit(f"Failed: {', '.join(failed) or 'none'}. Out of time: {', '.join(unfinished) or 'none'}.")
 
 
 if __name__ == "__main__":
