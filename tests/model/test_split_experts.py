@@ -8,6 +8,7 @@ import torch
 import snugfit
 from snugfit.kernels.cpu.kernels import CpuKernels, PackedExperts
 from snugfit.kernels.cpu.panels import PanelWeight
+from snugfit.kernels.triton.kernels import TritonKernels
 from snugfit.model.placed import _weights_of
 from snugfit.model.prefetch import Prefetcher
 from snugfit.model.split_experts import SplitExperts
@@ -15,6 +16,7 @@ from snugfit.weights import CodebookWeight, IntegerWeight
 from snugfit.weights.packing import pack
 from tests.helpers.device_maps import offload_experts
 from tests.helpers.gpus import device_of, fake_gpus
+from tests.helpers.matrices import of_kind
 from tests.helpers.routing import token_errors
 from tests.helpers.tiny import MOE_FAMILIES, make_model, random_ids, relative_error, stock_logits
 
@@ -87,6 +89,20 @@ def test_packed_experts_run_on_the_native_kernels_in_the_planned_memory(tmp_path
         assert model._engine.scheduler.max_batched_tokens == model.plan.max_num_batched_tokens == 4096
         for logits in logits_on_cpu_and_streamed(model, ids, monkeypatch):
             assert token_errors(logits, expected).median() < 0.03  # a few tokens may be ties in the router
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["int4 zeros", "int4 shuffled", "nvfp4"])
+def test_streamed_panels_take_the_triton_kernel(monkeypatch, kind):
+    torch.manual_seed(0)
+    weight = of_kind(kind, 70, 256)
+    x = torch.randn(19, weight.shape[1]).half()
+    kernels = TritonKernels(torch.float16)
+    with fake_gpus(monkeypatch):
+        prefetcher = Prefetcher(kernels, x.device, x.dtype)
+    output = prefetcher._multiply(x, CpuKernels().pack(weight))
+    assert relative_error(output.float(), x.float() @ weight.dequantize().T) < 2e-3
+    assert kernels.slow_paths.sentences == []
 
 
 def integers(bits, columns, groups, has_zeros=False, is_shuffled=False):

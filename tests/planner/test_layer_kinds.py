@@ -29,7 +29,7 @@ def total(plan, key):
 
 
 def plan_published(name):
-    return snugfit.plan(CONFIGS / name, gpu_memory=80, cpu_memory=0, max_model_len=CONTEXT)
+    return snugfit.plan(CONFIGS / name, gpu_memory=80, cpu_memory=0, max_model_len=CONTEXT, max_num_batched_tokens=512)
 
 
 def ring(window, image_tokens=0):

@@ -115,7 +115,8 @@ def test_the_config_alone_gives_the_plan_that_the_headers_give(tmp_path, family)
 @pytest.mark.slow
 def test_the_kv_cache_counts_grouped_heads_mla_and_sliding_windows(shared, name, bytes_a_token, snapshot_bytes):
     def cache(scale=1, **options):
-        plan = snugfit.plan(shared / "configs" / name, gpu_memory=999, max_model_len=8192, **options)
+        options |= {"gpu_memory": 999, "max_model_len": 8192, "max_num_batched_tokens": 512}
+        plan = snugfit.plan(shared / "configs" / name, **options)
         return total(plan, "cache") / scale - plan.snapshots * snapshot_bytes
 
     expected = 8192 * bytes_a_token

@@ -86,7 +86,7 @@ class EngineConfig:
     model: ModelConfig = field(default_factory=ModelConfig)
     device: DeviceConfig = field(default_factory=DeviceConfig)
     cache: CacheConfig = field(default_factory=CacheConfig)
-    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    scheduler: SchedulerConfig = SchedulerConfig(auto_num_seqs=True, auto_batched_tokens=True)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     draft_model: str | None = None
     serving: bool = False  # a server's memory is planned too

@@ -134,7 +134,8 @@ class Planner:
         if not scheduler.auto_batched_tokens or not self.budgets[0].gpus:
             return placement
         max_tokens = _OFFLOADED_PREFILL if placement.offloaded else _GPU_PREFILL
-        if min(max(budget.gpus.values()) for budget in self.budgets) >= _LARGE_GPU:
+        has_large_gpus = all(max(budget.gpus.values()) >= _LARGE_GPU for budget in self.budgets)
+        if has_large_gpus and not self.inventory.spec.sliding_window:  # each sequence has a step's sliding pages
             max_tokens = _LARGE_GPU_PREFILL
         for num_tokens in _PREFILL_SIZES:
             if not scheduler.max_batched_tokens < num_tokens <= max_tokens:
