@@ -89,6 +89,8 @@ def test_packed_experts_run_on_the_native_kernels_in_the_planned_memory(tmp_path
         assert model._engine.scheduler.max_batched_tokens == model.plan.max_num_batched_tokens == 4096
         for logits in logits_on_cpu_and_streamed(model, ids, monkeypatch):
             assert token_errors(logits, expected).median() < 0.03  # a few tokens may be ties in the router
+        answers = model.generate(["a", "bc"], max_tokens=3, ignore_eos=True)
+        assert [answer.completion_tokens for answer in answers] == [3, 3]
 
 
 @pytest.mark.slow

@@ -99,9 +99,9 @@ def test_what_tensor_parallelism_leaves_whole_is_named(tmp_path, llama):
         ({"kv_cache_dtype": "fp8"}, "take the reference attention"),
         ({"tensor_parallel_size": 2}, "tensor-parallel ranks"),
         ({"gpu_memory": 8, "enforce_eager": True}, "without CUDA graphs: --enforce-eager"),
-        ({"gpu_memory": "8,8", "pipeline_parallel_size": 2}, "without CUDA graphs: the model is split"),
-        ({"gpu_memory": 8, "gpu_layers": 1}, "without CUDA graphs: the blocks are on several devices"),
-        ({"gpu_memory": 8, "max_num_seqs": 33}, "more than 32 sequences"),
+        ({"gpu_memory": "8,8", "pipeline_parallel_size": 2}, "without CUDA graphs: the blocks are split"),
+        ({"gpu_memory": 8, "gpu_layers": 1}, "without CUDA graphs: the blocks and the output layer"),
+        ({"gpu_memory": 8, "max_num_seqs": 257}, "more than 256 sequences"),
         ({"gpu_memory": 8, "speculate": 2}, "draft tokens"),
     ],
 )

@@ -105,6 +105,8 @@ def overlap_obstacle(placement: Placement) -> str | None:
     """Why a step is not launched while the last one runs. Where the CPU computes, that would only delay each token."""
     if placement.config.parallel.pipeline_parallel_size > 1:
         return "the blocks are split between ranks"
+    if placement.has_offloaded_experts:
+        return "the CPU computes some of each step"
     for device_map in placement.ranks:
         if _block_devices(placement) & {CPU, DISK} or device_map.devices[HEAD] in (CPU, DISK):
             return "the CPU computes some of each step"
