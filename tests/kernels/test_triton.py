@@ -228,7 +228,8 @@ def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkey
     monkeypatch.setattr("snugfit.model.placed.kernels_for", lambda _, dtype, *__: TritonKernels(dtype))
     # On a CPU, the plan would rule out fusing and graphs for a stated dtype.
     monkeypatch.setattr("snugfit.planner.obstacles.kernels_obstacle", lambda *_, **__: None)
-    model = snugfit.load(tmp_path, dtype="float16", load_in_8bit=True)
+    model = snugfit.load(tmp_path, dtype="float16", load_in_8bit=True, max_num_seqs=1)
+    replays.clear()
 
     # One prefill, and then single tokens across the border of a page.
     scheduler = model._engine.scheduler

@@ -24,6 +24,7 @@ class ModelConfig:
     dtype: str | None = None  # None is the fast path
     load_in_bits: int | None = None  # that a float model is rounded to as it loads
     round_activations: bool = False
+    exact_activations: bool = False  # with neither, a GPU rounds them where that gives it 8-bit tensor cores
     max_image_pixels: int = DEFAULT_IMAGE_PIXELS
     enforce_eager: bool = False
 

@@ -68,7 +68,7 @@ class Settings:
     enforce_eager: bool = False
     speculate: int | None = None
     draft_model: str | os.PathLike[str] | None = None
-    round_activations: bool = False
+    round_activations: bool | None = None
     serving: bool = False  # `serve` and `plan --for serve` set it
 
     def resolve(self) -> EngineConfig:
@@ -106,6 +106,7 @@ class Settings:
             dtype=_DTYPES[dtype],
             load_in_bits=load_in_bits,
             round_activations=bool(self.round_activations),
+            exact_activations=self.round_activations is False,
             max_image_pixels=self.max_image_pixels,
             enforce_eager=bool(self.enforce_eager),
         )

@@ -27,7 +27,6 @@ class _CapturedGraph(NamedTuple):
     graph: Any
     inputs: PassInputs
     hoisted: list[HoistedCall]
-    hidden_states: list[Tensor]
 
 
 class CudaGraphs:
@@ -74,7 +73,6 @@ class CudaGraphs:
         for call in captured.hoisted:
             call.run()
         captured.graph.replay()
-        self._stage.hidden_states = list(captured.hidden_states)
         return self._logits[: len(tokens)]
 
     def _capture(self, size: int) -> _CapturedGraph:
@@ -99,7 +97,7 @@ class CudaGraphs:
         except RuntimeError as error:
             failure = f"{error!s:.200}"
         self._agree(failure)
-        return _CapturedGraph(graph, inputs, hoisted, stage.hidden_states)
+        return _CapturedGraph(graph, inputs, hoisted)
 
     def _check(self, size: int) -> None:
         """Other tokens at other positions show whether the graph has kept any value of the step that it captured."""

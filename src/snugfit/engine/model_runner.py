@@ -59,6 +59,7 @@ class ModelRunner:
         self.context = self.model.context
         self.stage = Stage(self.model, group)
         self.graphs: CudaGraphs | None = None
+        self._replayed_logits: Tensor | None = None  # of every token, if the last step was a graph's
         self.can_overlap = self.head_is_on_gpu and not overlap_obstacle(placement)
 
     @property
@@ -86,7 +87,9 @@ class ModelRunner:
         """
         upload = upload or Upload(self.model.home.device)
         if self.graphs and self.graphs.takes(batch, rows):
-            return self.graphs.run(batch, upload, last_tokens)
+            self._replayed_logits = self.graphs.run(batch, upload, last_tokens)
+            return self._replayed_logits
+        self._replayed_logits = None
         if self.context.caches:
             restarted = {scheduled.id for scheduled in batch if scheduled.start == 0}
             self._keep_state_of(set(running) - restarted)
@@ -126,6 +129,8 @@ class ModelRunner:
     @torch.inference_mode()
     def logits(self, rows: list[int]) -> Tensor:
         """Returns the logits at further rows of the last step."""
+        if self._replayed_logits is not None:
+            return self._replayed_logits[rows]
         return self.stage.run([], self.stage.upload_inputs([], rows, Upload(self.model.home.device)))
 
     @torch.inference_mode()

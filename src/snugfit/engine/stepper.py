@@ -114,7 +114,7 @@ class Stepper:
         return logits
 
     def _sample(self, batch: list[_BatchEntry], logits: Tensor, sampling: SamplingBatch) -> None:
-        forbidden = {}
+        forbidden: dict[int, Tensor] = {}
         for entry in batch:
             if entry.sequence.grammar and entry.samples and entry.sequence.is_active:
                 forbidden |= self._forbidden_mask(entry)

@@ -189,7 +189,8 @@ class ResidentLoader(Loader):
         # The outputs of a layer that is sharded by columns are summed, so only the first rank adds the bias.
         shard_bias = None if bias is None or shard.columns.start else bias[shard.rows.start : shard.rows.stop]
         layer = self._packed_layer(self._shard_weight(entry, shard), shard_bias)
-        if not self.config.round_activations and (input_format := _input_format(entry)):
+        input_format = _input_format(entry)
+        if input_format and not (self.config.round_activations or self.config.exact_activations):
             self.kernels.allow_8bit_inputs(layer, input_format)
         if self.prefetcher:
             layer = self.prefetcher.wrap(layer, copy_ahead=not is_expert)
