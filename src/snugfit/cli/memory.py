@@ -54,7 +54,7 @@ def add_memory_arguments(parser: ArgumentParser) -> None:
     add(
         "--round-activations",
         action=BooleanOptionalAction,
-        help="quantize activations as the checkpoint tells other engines to (default: in eval, and with the cuda extra)",
+        help="quantize activations as the checkpoint tells engines to (default: in eval, and with the cuda extra)",
     )
     add("--enforce-eager", action="store_true", help="use no CUDA graphs")
     add("--auto-devices", action="store_true", help="accepted, and not needed")
