@@ -9,7 +9,7 @@ from snugfit.utils.units import ceil_div
 class Scheme:
     bits: int
     group_size: int | None  # columns that share a scale; None is a whole row
-    kind: str = "int"  # or fp8, nf4, fp4, nvfp4, mxfp4, iq4, or float where it is only sparse
+    kind: str = "int"  # or fp8, nf4, fp4, nvfp4, mxfp4, or float where it is only sparse
     scale_dtype: str = "F16"
     symmetric: bool = True
     shuffled: bool = False  # a group's columns are not adjacent
@@ -17,9 +17,6 @@ class Scheme:
     sparse: bool = False  # stored as 2 of every 4
     activations: str | None = None  # static or dynamic, where engines quantize them too
     activation_config: str | None = None  # compressed-tensors' own description of that, as JSON
-    gguf_type: str | None = None  # such as Q4_K
-    # Columns that share a float16 scale, where the groups' scales are int8. If it is not symmetric, mins are as scales.
-    superblock_size: int | None = None
 
     def groups(self, columns: int) -> int:
         return ceil_div(columns, self.group_size or columns)
@@ -28,8 +25,6 @@ class Scheme:
         return ceil_div(rows, self.block_rows or rows), self.groups(columns)
 
     def __str__(self) -> str:
-        if self.gguf_type:
-            return self.gguf_type
         parts = [f"int{self.bits}" if self.kind == "int" else self.kind]
         if self.block_rows == 1:
             parts.append(f"groups of {self.group_size}" if self.group_size else "one scale a row")

@@ -1,1 +1,0 @@
-"""GGUF files, and how they hold a model of transformers. Nothing here needs torch."""
