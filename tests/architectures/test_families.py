@@ -85,7 +85,7 @@ def test_long_rope_switches_for_each_sequence_by_its_length(tmp_path):
     folder = make_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=32)
     reference = stock(folder)
     model = snugfit.load(folder, dtype="float32")
-    sequences = [Sequence(IDS[0, :length].tolist(), 10) for length in (5, 28, 60)]
+    sequences = [Sequence(IDS[0, :length].tolist(), 10) for length in (5, 60, 28, 3, 40)]
     model._engine.complete(sequences)
     for sequence in sequences:
         for end in range(sequence.num_prompt_tokens, len(sequence.tokens)):

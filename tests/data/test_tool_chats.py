@@ -53,7 +53,8 @@ FORMS = [
 def template(arguments):
     return (
         "{{ tools | tojson if tools }}{% for m in messages %}[{{ m.role }}{{ m.tool_call_id }}]{{ m.content or '' }}"
-        f"{{% for c in m.tool_calls or [] %}}{{{{ c.id }}}}{arguments}{{% endfor %}}{{% endfor %}}"
+        f"{{% for c in m.tool_calls or [] %}}{{{{ c.id }}}} {{{{ c.function.name }}}}{arguments}"
+        "{% endfor %}{% endfor %}"
     )
 
 
@@ -74,7 +75,7 @@ def prompts(source, path):
 )
 def test_each_form_gives_the_prompt_that_the_template_is_made_for(source, tmp_path, chat_template, arguments):
     save_tokenizer(source, chat_template)
-    expected = f"{json.dumps([TOOL])}[user]When?[assistant]call00001{arguments}[toolcall00001]At six."
+    expected = f"{json.dumps([TOOL])}[user]When?[assistant]call00001 tide{arguments}[toolcall00001]At six."
     assert prompts(source, write_jsonl(tmp_path / "a.jsonl", FORMS)) == [expected] * len(FORMS)
 
 

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -134,3 +135,33 @@ def test_a_fault_that_shows_a_step_late_ends_only_its_sequence(monkeypatch, tmp_
         with pytest.raises(snugfit.SnugfitError, match="embed_tokens gave NaN"):
             model._engine.complete([sound, broken])
     assert (broken.answer, sound.answer) == ([9], [8] * 9)
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_pages_of_a_step_that_gave_nan_are_never_reused(monkeypatch, tmp_path, is_cancelled):
+    make_model(tmp_path, "llama", **FAMILIES["llama"] | {"tie_word_embeddings": False})
+    edit_tensors(tmp_path, lambda tensors: tensors["model.embed_tokens.weight"][9].fill_(torch.nan))
+    broken = Sequence([7] * 70 + [9], 3)
+    sound = Sequence([7] * 70 + [8], 3)
+    with on_gpu(monkeypatch, tmp_path) as (_, model), model._engine.submitted([broken]):
+        model._engine.step()
+        if is_cancelled:
+            model._engine.scheduler.remove(broken)
+        model._engine.complete([sound])
+    assert (sound.num_cached_tokens, sound.finish_reason) == (0, "length")
+
+
+def test_an_interrupted_step_leaves_a_seeded_answer_as_it_was(monkeypatch, folder):
+    whole, interrupted = (Sequence([1, 9], 12, SamplingParams(1.0), rng=random.Random(0)) for _ in range(2))
+    with on_gpu(monkeypatch, folder) as (_, model):
+        engine = model._engine
+        engine.complete([whole])
+        with engine.submitted([interrupted]):
+            for _ in range(4):
+                engine.step()
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(engine.runner, "forward", Mock(side_effect=KeyboardInterrupt))
+                engine.step()
+            while not interrupted.finish_reason:
+                engine.step()
+    assert interrupted.answer == whole.answer

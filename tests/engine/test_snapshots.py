@@ -2,7 +2,6 @@
 
 import random
 from contextlib import contextmanager
-from dataclasses import replace
 
 import pytest
 import torch
@@ -40,8 +39,8 @@ def folders(tmp_path_factory):
 @contextmanager
 def engine_of(folder, max_model_len=512, step=64, **settings):
     """Steps are short, so that a short chat overwrites its sliding-window pages."""
-    config = Settings(max_model_len=max_model_len, **{"dtype": "float32"} | settings).resolve()
-    loaded = load_engine(folder, replace(config, scheduler=replace(config.scheduler, max_batched_tokens=step)))
+    settings = {"dtype": "float32", "max_model_len": max_model_len, "max_num_batched_tokens": step} | settings
+    loaded = load_engine(folder, Settings(**settings).resolve())
     with loaded.exit_stack:
         assert loaded.engine.scheduler.snapshots
         yield loaded.engine

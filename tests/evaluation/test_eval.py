@@ -36,7 +36,7 @@ def stock_log_probabilities(folder, windows):
 @pytest.mark.slow
 @torch.no_grad()
 def test_the_figures_are_those_of_stock_transformers(llama, compressed, data, monkeypatch):
-    monkeypatch.setattr("snugfit.engine.core.logits_chunk_size", lambda *_: 21)
+    monkeypatch.setattr("snugfit.engine.stepper.logits_chunk_size", lambda *_: 21)
     first, second = snugfit.eval([llama, compressed], data=data, dtype="float32", **TEXT).models
     windows = [torch.tensor([window]) for window in data_windows(open_meta_model(llama), data, 6 * 64, 64)]
     targets = torch.cat([window[0, 1:] for window in windows])

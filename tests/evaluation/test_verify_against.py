@@ -133,7 +133,11 @@ def test_a_key_that_any_model_reads_fails_on_either_side(llama, tmp_path, added)
     (copy / "config.json").write_text(json.dumps(config | added))
     (key,) = added
     assert f"config.json: {key} is" in problems(copy, llama)
-    assert f"config.json: {key} is" in problems(llama, copy)
+    if key == "is_causal":  # such an original is an encoder, and can be no reference
+        with pytest.raises(snugfit.InputError, match="encoder"):
+            problems(llama, copy)
+    else:
+        assert f"config.json: {key} is" in problems(llama, copy)
 
 
 def test_a_changed_config_that_cannot_be_run_still_gets_a_verdict(copy, llama, cli):

@@ -113,10 +113,10 @@ def test_native_experts_give_what_they_give_one_by_one(isa, family, tmp_path, mo
     monkeypatch.setenv("SNUGFIT_ISA", isa)
     source = make_model(tmp_path, family, **(FAMILIES | MOE_FAMILIES)[family])
     model = snugfit.load(source, device="cpu", load_in_4bit=True)
-    is_fused = all(block.fast is not block.module for block in model._engine.runner.model.blocks)
+    is_fused = all(block.fused for block in model._engine.runner.model.blocks)
     assert is_fused == ("deepseek" not in family)
     for name in ("fuse_experts", "fuse"):
-        monkeypatch.setattr(f"snugfit.model.placed.{name}", lambda block, *_: block)
+        monkeypatch.setattr(f"snugfit.model.placed.{name}", lambda *_: None)
     unfused = snugfit.load(source, device="cpu", load_in_4bit=True)
     actual = model.logits(random_ids(90))
     expected = unfused.logits(random_ids(90))

@@ -15,6 +15,7 @@ from snugfit.architectures.meta_model import MetaModel
 from snugfit.architectures.tiles import split_tiles
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.constants import PAGE_SIZE
+from snugfit.engine.chat import Chat
 from snugfit.model.layerwise import LayerwiseRunner
 from snugfit.model.loader import LazyLoader
 from snugfit.model.tokenizer import Tokenizer
@@ -45,7 +46,7 @@ def test_two_images_give_transformers_logits_wherever_prefill_is_cut(family):
     model = snugfit.load(family.folder, dtype="float32")
     model._engine.scheduler.max_batched_tokens = 7
     expected = family.answers[0]
-    assert worst_error(prompt_logits(model, model._prompts.chat(CHATS[0])), expected.logits) < 1e-4
+    assert worst_error(prompt_logits(model, model._prompts.chat(Chat(CHATS[0]))[0]), expected.logits) < 1e-4
     assert worst_error(model.logits(**expected.inputs)[0], expected.logits) < 1e-4
 
 
@@ -111,16 +112,16 @@ def test_the_spec_says_how_images_are_attended_to_and_how_large_they_are(family)
 def test_a_prompt_that_is_encoded_as_a_whole_has_a_limit_of_images(family):
     prompts = snugfit.load(family.folder)._prompts
     header_only = noise(96, 64, seed=0)[:200]
-    limit = {"paligemma": 16, "mllama": 8}.get(family.name)
-    assert prompts.chat(ask(*[header_only] * (limit or 17))).multimodal_items
+    limit = {"paligemma": 16, "mllama": 4}.get(family.name)
+    assert prompts.chat(Chat(ask(*[header_only] * (limit or 17))))[0].multimodal_items
     if limit:
         with pytest.raises(snugfit.InputError, match=f"has {limit + 1} images.*at most {limit}"):
-            prompts.chat(ask(*[header_only] * (limit + 1)))
+            prompts.chat(Chat(ask(*[header_only] * (limit + 1))))
 
 
 def test_the_keys_and_values_of_cross_attention_are_counted(tmp_path):
     model, processor = vision_families.mllama(tmp_path)
-    inputs = processor(text="<|image|>" * 8 + "Hi", images=[[Image.new("RGB", (96, 96))] * 8], return_tensors="pt")
+    inputs = processor(text="<|image|>" * 4 + "Hi", images=[[Image.new("RGB", (96, 96))] * 4], return_tensors="pt")
     layer = model(**inputs, use_cache=True).cache.layers[1]
     spec = model_spec(Checkpoint(tmp_path))
     counted = [spec.cross_attention_elements(block) for block in spec.blocks]
@@ -142,7 +143,7 @@ def test_two_way_images_cross_reused_sliding_window_pages(tmp_path):
     expected = stock_answer(model, processor, messages)
     model = snugfit.load(tmp_path, dtype="float32")
     assert 0 < model._engine.runner.sliding_pages_per_seq * PAGE_SIZE < len(expected.logits)
-    assert worst_error(prompt_logits(model, model._prompts.chat(messages)), expected.logits) < 1e-4
+    assert worst_error(prompt_logits(model, model._prompts.chat(Chat(messages))[0]), expected.logits) < 1e-4
     assert worst_error(model.logits(**expected.inputs)[0], expected.logits) < 1e-4
 
 

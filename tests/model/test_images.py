@@ -97,7 +97,8 @@ def test_bad_images_and_missing_parts_are_named(tmp_path, llama, image, cli):
     assert "config.json cannot be read" in cli("run", source, "Hi", "--image", source / "config.json").err
     assert "absent.png: no such file" in cli("run", source, "Hi", "--image", "absent.png").err
     assert "text only" in cli("run", llama, "Hi", "--image", image).err
-    assert "marks 2 places" in cli("run", source, "<image>", "--image", image).err
+    with pytest.raises(snugfit.InputError, match="marks 2 places"):
+        snugfit.load(source)._prompts.text("<image><image>", [image])
     (source / "mm_projector.bin").unlink()
     assert "multi_modal_projector.linear_1.weight is missing" in cli("run", source, "Hi").err
     shutil.move(source / "tower", tmp_path / "tower")

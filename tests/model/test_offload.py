@@ -149,7 +149,8 @@ def test_sliding_layers_reuse_their_pages_and_lose_nothing(tmp_path, family):
     for dtype, limit in (("float32", 1e-4), ("auto", 0.02)):
         model = snugfit.load(folder, dtype=dtype, device="cpu", max_num_seqs=2)
         page_counts = [block.attentions[0].cache.keys.shape[1] for block in model._engine.runner.model.blocks]
-        assert min(page_counts) == 2 * 19 < 2 * 32
+        snapshot_pages = 2 * model._engine.scheduler.snapshots.num_slots
+        assert min(page_counts) - snapshot_pages == 2 * 19 < 2 * 32
         assert relative_error(model.logits(ids), expected) < limit
     sequences = [Sequence(ids[0, :length].tolist(), max_tokens=50) for length in (590, 700)]
     snugfit.load(folder, dtype="float32", max_num_seqs=2)._engine.complete(sequences)

@@ -173,7 +173,8 @@ def test_the_prefix_cache_knows_images_and_salts_apart(llava):
 
 
 @pytest.mark.slow
-def test_a_full_batch_in_a_full_cache_answers_as_each_does_alone(tmp_path):
+def test_a_full_batch_in_a_full_cache_answers_as_each_does_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("snugfit.planner.spare_memory._SHARED_MACHINE_FRACTION", 0)
     asked = []
     for n in range(12):
         images = [Image.new("RGB", (9, 9), (n * 20, 0, 0))] * (n % 3)

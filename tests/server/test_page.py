@@ -14,6 +14,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import snugfit
+from snugfit.engine.sequence import Sequence
 from snugfit.server.errors import APIError
 from snugfit.server.markdown import MAX_CHARACTERS, render_blocks
 from tests.helpers.browser import PHONE, overflowing
@@ -108,12 +109,14 @@ def test_a_chat_with_a_key_an_image_and_a_stop_shows_model_text_as_text(page, tm
     with in_thread(original_llava(tmp_path / "llava"), {"api_keys": ["secret"]}) as api:
         script = itertools.cycle(api.service.tokenizer.encode_piece(MARKUP))
 
-        def recite(sequence, logits):
+        append = Sequence.append
+
+        def recite(sequence, _):
             multimodal_items.append(len(sequence.multimodal_items))
             time.sleep(0.02)
-            return next(script)
+            append(sequence, next(script))
 
-        monkeypatch.setattr("snugfit.engine.core._sample_next_token", recite)
+        monkeypatch.setattr(Sequence, "append", recite)
         page.goto(api.url)
         page.get_by_label("API key").fill("secret")
         page.get_by_label("Message").click()
@@ -172,7 +175,7 @@ def test_an_answer_that_fails_stays_with_its_reason_and_can_be_retried(page, ser
 def test_a_full_context_offers_to_forget_older_turns_which_stay_on_the_page(page, server):
     exchange(page, server, "q1", "a1")
     exchange(page, server, "q2", "a2")
-    server.refusal = APIError(400, "The prompt is long.", "context_length_exceeded").response()
+    server.refusal = APIError(400, "The prompt is long.", "context_length_exceeded").response("/v1/chat/completions")
     ask(page, server, "q3")
     assert contents(requested_by(button(page, "Forget older turns").click, server)) == ["q2", "a2", "q3"]
     server.finish("half", "length")

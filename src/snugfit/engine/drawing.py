@@ -14,22 +14,22 @@ class Filters(NamedTuple):
     """Rows are drawn together only if they have the same, so that no row's token depends on the others."""
 
     min_p: bool
-    top_k: bool
+    top_k: int  # torch orders tied tokens by how many it is asked for
     top_p: bool
 
     @classmethod
     def of(cls, params: SamplingParams) -> "Filters":
-        return cls(params.min_p > 0, params.top_k > 0, params.top_p < 1 and not params.top_k)
+        return cls(params.min_p > 0, params.top_k, params.top_p < 1 and not params.top_k)
 
 
 def draw_settings(params: SamplingParams, uniform: float) -> tuple[float, ...]:
     """One row of `draw`'s settings. `uniform` is in [0, 1), and a fraction of 0 could select an impossible token."""
-    return (params.temperature, params.min_p, params.top_k, params.top_p, 1 - uniform)
+    return (params.temperature, params.min_p, params.top_p, 1 - uniform)
 
 
-def draw(logits: Tensor, settings: Tensor, filters: Filters, max_top_k: int) -> Tensor:
+def draw(logits: Tensor, settings: Tensor, filters: Filters) -> Tensor:
     """Inverse transform sampling, with random numbers from the host, so that a seed gives one answer on any device."""
-    temperature, min_p, top_k, top_p, fraction = settings.split(1, dim=1)
+    temperature, min_p, top_p, fraction = settings.split(1, dim=1)
     probs = ((logits - logits.amax(1, keepdim=True)) / temperature.float()).softmax(1)
     if filters.min_p:
         probs.masked_fill_(probs < min_p.float() * probs.amax(1, keepdim=True), 0)
@@ -39,14 +39,13 @@ def draw(logits: Tensor, settings: Tensor, filters: Filters, max_top_k: int) -> 
         return _first_reaching(cumulative, cumulative[:, -1:] * fraction)[:, 0]
 
     if filters.top_k:
-        top_probs, top_tokens = probs.topk(min(max_top_k, probs.shape[1]))
+        top_probs, top_tokens = probs.topk(min(filters.top_k, probs.shape[1]))
     else:
         top_probs, top_tokens = _nucleus_candidates(probs, top_p)
     cumulative = top_probs.cumsum(1, dtype=torch.float64)
     nucleus_mass = top_p
     if filters.top_k:
-        last_of_top_k = top_k.long().clamp(max=cumulative.shape[1]) - 1
-        nucleus_mass = top_p * cumulative.gather(1, last_of_top_k)
+        nucleus_mass = top_p * cumulative[:, -1:]
     kept_mass = cumulative.gather(1, _first_reaching(cumulative, nucleus_mass))
     return top_tokens.gather(1, _first_reaching(cumulative, kept_mass * fraction))[:, 0]
 

@@ -64,10 +64,12 @@ class PagePool:
         self._hash_by_page[page] = page_hash
 
     def uncache(self, pages: list[int]) -> None:
-        """For pages that are in use."""
         for page in pages:
             if page in self._hash_by_page:
                 del self._page_by_hash[self._hash_by_page.pop(page)]
+            if page in self.evictable_pages:
+                del self.evictable_pages[page]
+                heapq.heappush(self.free_pages, page)
 
     def free(self, page_table: list[int], keep: int = 0) -> None:
         """Frees all but the first `keep` pages."""

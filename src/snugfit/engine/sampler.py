@@ -25,7 +25,6 @@ class _Draw(NamedTuple):
     rows: Staged
     settings: Staged
     filters: Filters
-    max_top_k: int
 
 
 class _Penalty(NamedTuple):
@@ -92,9 +91,8 @@ class Sampler:
         for filters, alike in rows_by_filters.items():
             for rows in self._chunks(alike):
                 drawn = [sequences[row] for row in rows]
-                settings = [draw_settings(sequence.sampling, sequence.rng.random()) for sequence in drawn]
-                max_top_k = max(sequence.sampling.top_k for sequence in drawn)
-                batch.draws.append(_Draw(upload.add_integers(rows), upload.add_floats(settings), filters, max_top_k))
+                settings = [draw_settings(sequence.sampling, sequence.uniform()) for sequence in drawn]
+                batch.draws.append(_Draw(upload.add_integers(rows), upload.add_floats(settings), filters))
         batch.penalties = self._penalties(sequences, upload)
         batch.scored_chunks = [upload.add_integers(rows) for rows in self._chunks(list(batch.num_logprobs))]
         return batch
@@ -127,7 +125,8 @@ class Sampler:
         if batch.bias:
             logits.view(-1).index_add_(0, batch.bias.indices.tensor, batch.bias.amounts.tensor.float())
         if forbidden:
-            masks = torch.empty(len(forbidden), self._vocab_size, dtype=torch.bool, pin_memory=not logits.is_cpu)
+            shape = (len(forbidden), self._vocab_size)
+            masks = torch.empty(shape, dtype=torch.bool, device="cpu", pin_memory=not logits.is_cpu)
             torch.stack(list(forbidden.values()), out=masks)
             for row, mask in zip(forbidden, masks.to(self.device, non_blocking=True), strict=True):
                 logits[row].masked_fill_(mask, -math.inf)
@@ -137,8 +136,8 @@ class Sampler:
         tokens = logits.new_zeros(len(logits), dtype=torch.long)
         if batch.has_greedy_rows:
             tokens = logits.max(1).indices
-        for rows, settings, filters, max_top_k in batch.draws:
-            drawn = draw(logits.index_select(0, rows.tensor), settings.tensor, filters, max_top_k)
+        for rows, settings, filters in batch.draws:
+            drawn = draw(logits.index_select(0, rows.tensor), settings.tensor, filters)
             tokens.index_copy_(0, rows.tensor, drawn)
         return tokens
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Set
 
 from snugfit.config.constants import PAGE_SIZE
 from snugfit.config.engine_config import SchedulerConfig
@@ -52,10 +53,13 @@ class Scheduler:
             self.waiting.remove(sequence)
         self._free(sequence)
 
-    def schedule(self) -> dict[Sequence, ScheduledSequence]:
-        """Returns the sequences of the next step, each with the tokens to compute."""
+    def schedule(self, unchecked_pages: Set[int] = frozenset()) -> dict[Sequence, ScheduledSequence]:
+        """Returns the sequences of the next step, each with the tokens to compute.
+
+        The step in flight fills `unchecked_pages`. It may yet turn out to give NaN, so none reuses them until it ends.
+        """
         self._allocate_running()
-        self._admit_waiting()
+        self._admit_waiting(unchecked_pages)
 
         scheduled = {}
         token_budget = self.max_batched_tokens
@@ -91,9 +95,8 @@ class Scheduler:
         if self.snapshots:
             self.snapshots.save_if_due(sequence)
 
-    def uncache(self, sequence: Sequence, start: int) -> None:
-        """Takes what was computed from that position on out of the prefix cache."""
-        self.pool.uncache(sequence.pages[start // PAGE_SIZE :])
+    def uncache(self, pages: list[int]) -> None:
+        self.pool.uncache(pages)
         if self.snapshots:
             self.snapshots.clear()
 
@@ -115,7 +118,7 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
-    def _admit_waiting(self) -> None:
+    def _admit_waiting(self, unchecked_pages: Set[int]) -> None:
         """Stops when the token budget is spent, so that a later sequence can reuse the prefix of an earlier one."""
         if not self.waiting:
             return
@@ -129,7 +132,8 @@ class Scheduler:
                 return
             num_shared_tokens = self._reuse_cached_prefix(sequence) if self.enable_prefix_caching else 0
             awaits_snapshot = any(will_snapshot_prefix(running, sequence) for running in self.running)
-            if awaits_snapshot or not self.allocate(sequence):
+            awaits_check = not unchecked_pages.isdisjoint(sequence.pages)
+            if awaits_snapshot or awaits_check or not self.allocate(sequence):
                 self._free(sequence)
                 return
             if self.snapshots:

@@ -6,12 +6,12 @@ Only then does the host wait for step n. A sequence that turns out to have ended
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from snugfit.config.constants import logits_chunk_size
+from snugfit.config.constants import PAGE_SIZE, logits_chunk_size
 from snugfit.engine.logprobs import Logprob
 from snugfit.engine.model_runner import ModelRunner
 from snugfit.engine.sampler import NO_TOKEN_LEFT, NON_FINITE, SampledTokens, Sampler, SamplingBatch
@@ -35,6 +35,7 @@ class _BatchEntry:
     is_last_chunk: bool  # whether it reaches the sequence's end
     first_token: int  # its place among the step's tokens
     row: int  # of its logits, which those of its draft tokens follow
+    filled_pages: list[int] = field(default_factory=list)  # that join the prefix cache at its launch
 
     @property
     def samples(self) -> bool:
@@ -68,8 +69,13 @@ class Stepper:
                 self._finish_in_flight()
         return list(self._changed)
 
+    @property
+    def _unchecked_pages(self) -> set[int]:
+        batch = self._in_flight.batch if self._in_flight else []
+        return {page for entry in batch for page in entry.filled_pages}
+
     def _schedule(self) -> list[_BatchEntry]:
-        scheduled_sequences = self.scheduler.schedule()
+        scheduled_sequences = self.scheduler.schedule(self._unchecked_pages)
         if self.scheduler.snapshots:
             self._copy_snapshots(self.scheduler.snapshots)
         for sequence in [sequence for sequence in scheduled_sequences if sequence.multimodal_items]:
@@ -125,6 +131,7 @@ class Stepper:
 
     def _mark_launched(self, entry: _BatchEntry) -> None:
         sequence = entry.sequence
+        entry.filled_pages = sequence.pages[sequence.num_computed_tokens // PAGE_SIZE : entry.end // PAGE_SIZE]
         self.scheduler.mark_computed(sequence, entry.end)
         if sequence.encoder_cache:
             sequence.drop_computed_images()
@@ -140,6 +147,8 @@ class Stepper:
         tokens, logprobs = self._in_flight.sampled.wait()
         self._in_flight = None
         for entry in batch:
+            if tokens[entry.row] == NON_FINITE:
+                self.scheduler.uncache(entry.filled_pages)
             if not entry.sequence.is_active:  # it has ended or been cancelled since
                 continue
             entry.sequence.pending_row = None
@@ -228,7 +237,6 @@ class Stepper:
         *runs, last = entry.runs
         if last.token_row is not None:
             last = replace(last, tokens=sequence.tokens[last.start : last.end], token_row=None)
-        self.scheduler.uncache(sequence, start=entry.runs[0].start)
         raise NumericalError(self.runner.explain_non_finite([*runs, last]))
 
     def _copy_snapshots(self, snapshots: SnapshotPool) -> None:
@@ -252,6 +260,8 @@ class Stepper:
         try:
             yield
         except BaseException:
+            if self._in_flight:
+                self.scheduler.uncache(list(self._unchecked_pages))
             self._in_flight = None
             self.sampler.token_counts.clear()
             self.scheduler.preempt_all()

@@ -118,7 +118,7 @@ class LayerwiseRunner:
             language_model = language_model_of(self.model, self.meta_model)
             language_model.register_forward_pre_hook(self._add_images, with_kwargs=True)
         if self.spec.long_rope_threshold:
-            switch_rope_per_sequence(self.model, self._spans)
+            switch_rope_per_sequence(self.model, self.spec.long_rope_threshold, self._spans)
 
     @cached_property
     def _first_step(self) -> int:

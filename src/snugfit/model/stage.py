@@ -47,7 +47,7 @@ class Stage:
         self.model.set_submodule(meta_model.blocks_name, BlockList(stubs))
         if self.spec.long_rope_threshold:
             for root in (self.model, *(block.module for block in placed.blocks)):
-                switch_rope_per_sequence(root, lambda: [(len(s.tokens), s.seq_len) for s in self.context.batch])
+                switch_rope_per_sequence(root, self.spec.long_rope_threshold, self._spans)
         for module in modules_with_dynamic_rope(self.model):
             module.forward = self.hoister.wrap(module.forward)
         if self.spec.vision_modules:
@@ -102,6 +102,9 @@ class Stage:
         output = self.model(**inputs, use_cache=True)
         self.context.caches[scheduled.id] = output[self._cache_keyword]
         return output.logits[0]
+
+    def _spans(self) -> list[tuple[int, int]]:
+        return [(len(scheduled.tokens), scheduled.seq_len) for scheduled in self.context.batch]
 
     def _look_up(self, name: str, ids: Tensor) -> Tensor:
         """Each tensor-parallel rank has some rows, and gives zeros for the others. Later stages are sent the sum."""

@@ -10,7 +10,7 @@ from snugfit.config.engine_config import EngineConfig
 from snugfit.planner import obstacles
 from snugfit.planner.budgets import CPU, DISK
 from snugfit.planner.device_map import DeviceMap
-from snugfit.planner.inventory import HEAD
+from snugfit.planner.inventory import EMBEDDING, HEAD
 from snugfit.planner.planner import Placement
 from snugfit.planner.sharding import has_sharded_heads
 from snugfit.planner.snapshots import wanted_snapshots
@@ -110,6 +110,8 @@ def overlap_obstacle(placement: Placement) -> str | None:
     for device_map in placement.ranks:
         if _block_devices(placement) & {CPU, DISK} or device_map.devices[HEAD] in (CPU, DISK):
             return "the CPU computes some of each step"
+        if device_map.devices.get(EMBEDDING) in (CPU, DISK):
+            return "the CPU looks each token up in the embedding"
     return None
 
 
