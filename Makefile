@@ -4,6 +4,9 @@ NATIVE := pyproject.toml CMakeLists.txt constraints.txt $(wildcard packaging/* c
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 GPU_PYTHON_VERSION ?= 3.12
 
+# Many tests start a process, which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-quick lint gpu-check gpu-wheels test-avx512-emulated
 
 install: .venv/.installed

@@ -15,7 +15,12 @@ import snugfit
 from snugfit.cli.main import main
 from tests.helpers.tiny import QUICK, make_model, write_jsonl
 
-pytest_plugins = ["tests.helpers.browser", "tests.helpers.hub", "tests.helpers.reference_checkpoints"]
+pytest_plugins = [
+    "tests.helpers.browser",
+    "tests.helpers.hub",
+    "tests.helpers.ranks",
+    "tests.helpers.reference_checkpoints",
+]
 
 os.environ["TRITON_INTERPRET"] = "1"  # tests/gpu_check.py is for real GPUs
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

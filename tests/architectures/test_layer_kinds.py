@@ -154,7 +154,7 @@ def test_smoothing_keeps_what_an_indexer_reads(tmp_path, out):
     ],
 )
 @torch.no_grad()
-def test_ranks_give_stock_logits(tmp_path, kind, parallel):
+def test_ranks_give_stock_logits(tmp_path, kind, parallel, in_threads):
     folder = make_kind(tmp_path, kind)
     with snugfit.load(folder, dtype="float32", device="cpu", **parallel) as loaded:
         loaded._engine.scheduler.max_batched_tokens = 20

@@ -78,6 +78,7 @@ def test_configs_and_a_template_saved_on_windows_give_the_same_answer(llama, sou
     assert (saved.prompt_tokens, saved.token_ids) == (clean.prompt_tokens, clean.token_ids)
 
 
+@pytest.mark.slow
 def test_a_terminal_with_only_ascii_still_gets_the_result(llama):
     command = [sys.executable, "-m", "snugfit", "plan", llama]
     assert b"It fits" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})

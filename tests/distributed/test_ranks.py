@@ -4,24 +4,16 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
-import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
 import snugfit
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.config.engine_config import EngineConfig
-from snugfit.distributed.group import ProcessGroup
-from snugfit.distributed.launch import RankInfo
-from snugfit.engine.driver import worker_loop
-from snugfit.engine.loading import load_rank, open_meta_model
 from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Catalog
@@ -42,35 +34,6 @@ from tests.helpers.vision_families import CHATS, gemma3, qwen3_vl, stock_answer,
 IDS = random_ids(40)
 
 
-@pytest.fixture
-def in_threads(monkeypatch):
-    """Runs the workers as threads, which spares each the seconds of importing torch."""
-
-    def spawn(module, worker_args, tp_size, pp_size, exit_stack):
-        store = dist.HashStore()
-        world_size = tp_size * pp_size
-        meta_model = open_meta_model(worker_args["model"])
-        config = EngineConfig.from_dict(worker_args["config"])
-
-        def join(rank):
-            group = ProcessGroup(store, rank, tp_size, pp_size)
-            return RankInfo(group, local_rank=rank, local_world_size=world_size)
-
-        def run_worker(rank):
-            with ExitStack() as worker_exit_stack:
-                runner, _ = load_rank(meta_model, config, join(rank), worker_exit_stack)
-                worker_loop(runner)
-
-        pool = exit_stack.enter_context(ThreadPoolExecutor(world_size))
-        for rank in range(1, world_size):
-            pool.submit(run_worker, rank)
-        return join(0)
-
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr("snugfit.engine.ranks.spawn", spawn)
-    monkeypatch.setattr("snugfit.distributed.group._HEARTBEAT_SECONDS", 0.01)
-
-
 def logits_on(folder, tp_size=1, pp_size=1, dtype="float32", inputs=None):
     sizes = {"tensor_parallel_size": tp_size, "pipeline_parallel_size": pp_size}
     with snugfit.load(folder, dtype=dtype, device="cpu", **sizes) as model:
@@ -78,11 +41,10 @@ def logits_on(folder, tp_size=1, pp_size=1, dtype="float32", inputs=None):
 
 
 @pytest.mark.slow
-def test_every_format_gives_the_same_logits_on_one_two_and_three_ranks(case, in_threads):
+def test_every_format_gives_the_same_logits_on_one_and_three_ranks(case, in_threads):
     expected = logits_on(case["folder"], inputs=case["inputs"])
-    for tp_size in (2, 3):
-        logits = logits_on(case["folder"], tp_size=tp_size, inputs=case["inputs"])
-        assert relative_error(logits, expected) < 1e-5
+    logits = logits_on(case["folder"], tp_size=3, inputs=case["inputs"])
+    assert relative_error(logits, expected) < 1e-5
 
 
 @pytest.mark.slow

@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("num_seqs", [1, 64])
+@pytest.mark.parametrize("num_seqs", [1, pytest.param(64, marks=pytest.mark.slow)])
 def test_a_steady_step_has_one_upload_one_download_and_no_wait_for_itself(monkeypatch, folder, num_seqs):
     with on_gpu(monkeypatch, folder, max_num_seqs=num_seqs, max_model_len=32 * num_seqs) as (gpus, model):
         engine = model._engine
@@ -83,6 +83,7 @@ def run_with_cancels(engine, sequences):
     return [sequence.answer[: 5 if index % 4 == 0 else None] for index, sequence in enumerate(sequences)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"speculate": 2, "max_num_seqs": 6}], ids=["overlapped", "drafts"])
 def test_tokens_are_the_synchronous_loops_through_stops_cancels_grammars_and_preemption(monkeypatch, folder, options):
     seeds = range(3)

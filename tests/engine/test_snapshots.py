@@ -181,7 +181,7 @@ def second_turn(engine):
 @pytest.mark.parametrize(
     ("kind", "parallel"), [(SLIDING, {"tensor_parallel_size": 2}), (RECURRENT, {"pipeline_parallel_size": 2})]
 )
-def test_each_rank_keeps_its_shard_of_a_snapshot(folders, kind, parallel):
+def test_each_rank_keeps_its_shard_of_a_snapshot(folders, kind, parallel, in_threads):
     with engine_of(folders[kind], **parallel) as engine:
         assert_uncached_answer(stock(folders[kind]), second_turn(engine))
 
