@@ -191,7 +191,7 @@ class ReplayableKernels(reference.ReferenceKernels):
         if metadata.max_query_len > 1:
             return super().attend(query, key, value, params, cache, metadata)
         reference.store(key, value, cache, metadata)
-        pages = (cache.keys.permute(1, 3, 0, 2), cache.values[..., : value.shape[-1]].permute(1, 2, 0, 3))
+        pages = reference.by_page(cache, value.shape[-1])
         keys, values = (tensor[metadata.page_table].flatten(1, 2).nan_to_num() for tensor in pages)
         return reference._decode_batch(query, keys, values, params, metadata.positions)
 

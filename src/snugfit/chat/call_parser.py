@@ -13,7 +13,7 @@ from snugfit.chat.markup import TAG, loose_pattern, name_pattern, pieces
 from snugfit.chat.parts import PartWriter
 from snugfit.chat.probes import TOOL_NAME, Tools
 from snugfit.chat.scanner import SPACE, Match, Parsing, Pattern, Scanner, discard
-from snugfit.chat.values import typed_arguments
+from snugfit.chat.values import parameters_by_name, typed_arguments
 
 _LIST_START = regex.compile(r"[\s\[,;]{0,256}(?=\{)")
 _LIST_END = regex.compile(rf"{SPACE}\]")
@@ -24,7 +24,7 @@ class CallPatterns:
     """The patterns of a format's calls to one request's tools. Only a call to one of these is a call."""
 
     def __init__(self, answer_format: AnswerFormat, tools: Tools) -> None:
-        self.parameters = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        self.parameters = parameters_by_name(tools)
         names = list(self.parameters)
         calls = answer_format.calls
 

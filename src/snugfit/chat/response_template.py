@@ -5,7 +5,7 @@ from typing import Any
 
 from snugfit.chat.parts import Part, PartWriter
 from snugfit.chat.probes import REASONING_FIELDS, Tools
-from snugfit.chat.values import typed_arguments
+from snugfit.chat.values import parameters_by_name, typed_arguments
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ class ResponseTemplateParser:
             self._parser = tokenizer.get_response_parser(prefix=prompt, tools=tools or None)
         except Exception as error:
             raise InputError(f"transformers cannot use the model's response_template: {error!s:.400}") from error
-        self._parameters = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        self._parameters = parameters_by_name(tools)
         self._writer = PartWriter()
         self._call_text: list[str] = []
         self._has_failed = False

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from snugfit.chat.probes import Tools
 from snugfit.chat.scanner import Write
 
 Types = frozenset[str]  # JSON Schema's names. Empty if the schema does not say.
@@ -24,6 +25,10 @@ _TYPE_NAMES = {
 }
 _MAX_PYTHON_CHARS = 2**16  # its parser takes kilobytes for each value
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+
+
+def parameters_by_name(tools: Tools) -> dict[str, dict[str, Any]]:
+    return {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
 
 
 def argument_types(parameters: dict[str, Any], key: str) -> Types:

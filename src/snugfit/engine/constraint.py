@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snugfit.chat.answer_format import ReasoningFormat
 from snugfit.chat.answer_parser import AnswerStart
-from snugfit.engine.grammar import Grammar
+from snugfit.engine.grammar import Grammar, mask_of
 from snugfit.engine.text import AnswerText
 
 
@@ -66,14 +66,13 @@ class AnswerConstraint:
         elif grammar:
             self._begin_message(start.may_reason)
 
-    def forbidden_mask(self, logits: Tensor) -> Tensor | None:
+    def forbidden_mask(self, vocab_size: int) -> Tensor | None:
         if self._grammar and self._follows_grammar:
-            mask = self._grammar.forbidden_mask(logits)
+            mask = self._grammar.forbidden_mask(vocab_size)
         elif self._routes:
-            mask = torch.ones_like(logits, dtype=torch.bool)
+            mask = torch.ones(vocab_size, dtype=torch.bool, device="cpu")
         elif self._grammar and self._text.is_reasoning:  # the answer is still to come
-            mask = torch.zeros_like(logits, dtype=torch.bool)
-            mask[[token for token in self._text.stop_tokens if token < len(mask)]] = True
+            mask = mask_of(self._text.stop_tokens, vocab_size)
         else:
             return None
         mask[[route.tokens[0] for route in self._routes]] = False

@@ -1,6 +1,7 @@
 """Structured output: llguidance says which tokens keep an answer to a JSON schema, a regex, a choice or a grammar."""
 
 import json
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -26,8 +27,8 @@ class Structure(NamedTuple):
 class Constraint(Protocol):
     """Limits the tokens of one answer."""
 
-    def forbidden_mask(self, logits: Tensor) -> Tensor | None:
-        """True for each token that may not come next, with the size and the device of `logits`. None if any may."""
+    def forbidden_mask(self, vocab_size: int) -> Tensor | None:
+        """On the host: True for each token that may not come next. None if any may."""
 
     def ends_with(self, token: int) -> bool:
         """Consumes the token, and returns whether it completes the answer."""
@@ -52,10 +53,10 @@ class Grammar:
     def allows(self, first_token: int) -> bool:
         return self._initial_matcher.deep_copy().validate_tokens([first_token]) == 1
 
-    def forbidden_mask(self, logits: Tensor) -> Tensor:
+    def forbidden_mask(self, vocab_size: int) -> Tensor:
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
         _check(self._matcher, self._name)
-        return (allowed[: len(logits)] == 0).to(logits.device)
+        return allowed[:vocab_size] == 0
 
     def ends_with(self, token: int) -> bool:
         self._matcher.consume_token(token)
@@ -96,6 +97,13 @@ class Grammars:
         if structure.kind == "choice":
             return self._llguidance.grammar_from("choice", json.dumps(structure.definition))
         return self._llguidance.grammar_from(structure.kind, structure.definition)
+
+
+def mask_of(tokens: Iterable[int], vocab_size: int) -> Tensor:
+    """Forbids only these tokens."""
+    mask = torch.zeros(vocab_size, dtype=torch.bool, device="cpu")
+    mask[[token for token in tokens if token < vocab_size]] = True
+    return mask
 
 
 def _check(matcher: Any, name: str) -> None:

@@ -57,9 +57,7 @@ class PagePool:
         if older is not None:
             if older not in self.evictable_pages:
                 return
-            del self.evictable_pages[older]
-            del self._hash_by_page[older]
-            heapq.heappush(self.free_pages, older)
+            self.uncache([older])
         self._page_by_hash[page_hash] = page
         self._hash_by_page[page] = page_hash
 

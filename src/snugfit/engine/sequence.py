@@ -64,7 +64,7 @@ class Sequence:
         self.num_observed_tokens = 0  # prompt tokens whose logits `on_prompt_logits` has had, or does not want
         self.encoder_cache: dict[MultimodalItem, EncodedImages] = {}  # an image that prefill has yet to finish
         self._page_hashes = [hashlib.sha256(self.cache_salt).digest()]  # that of the salt, then one for each page
-        self._uniforms: dict[int, float] = {}  # by the position of the token that each draws
+        self._uniforms = array("d")  # one for each token of the answer
 
         self.logprobs: list[Logprob] = []
         self.finish_reason: str | None = None
@@ -98,10 +98,10 @@ class Sequence:
 
     def uniform(self) -> float:
         """The random number for the next token. A step that is interrupted and run again gets the same."""
-        position = self.num_tokens
-        if position not in self._uniforms:
-            self._uniforms[position] = self.rng.random()
-        return self._uniforms[position]
+        index = self.num_tokens - self.num_prompt_tokens
+        while len(self._uniforms) <= index:
+            self._uniforms.append(self.rng.random())
+        return self._uniforms[index]
 
     def scheduled_until(self, end: int) -> ScheduledSequence:
         start = self.num_computed_tokens

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
 from snugfit.config.constants import PAGE_SIZE, logits_chunk_size
+from snugfit.engine.grammar import mask_of
 from snugfit.engine.logprobs import Logprob
 from snugfit.engine.model_runner import ModelRunner
 from snugfit.engine.sampler import NO_TOKEN_LEFT, NON_FINITE, SampledTokens, Sampler, SamplingBatch
@@ -195,15 +195,13 @@ class Stepper:
         """By the entry's row, or nothing if any token may come next."""
         sequence = entry.sequence
         assert sequence.grammar
-        host_logits = torch.empty(self.runner.vocab_size, device="cpu")
         try:
-            mask = sequence.grammar.forbidden_mask(host_logits)
+            mask = sequence.grammar.forbidden_mask(self.runner.vocab_size)
         except InputError as error:
             self._fail(sequence, error)
             return {}
         if mask is None and sequence.must_go_on:
-            mask = torch.zeros_like(host_logits, dtype=torch.bool)
-            mask[[token for token in sequence.stop_tokens if token < len(mask)]] = True
+            mask = mask_of(sequence.stop_tokens, self.runner.vocab_size)
         return {} if mask is None else {entry.row: mask}
 
     def _observe_prompt_logits(self, entry: _BatchEntry, observe: Callable[[int, Tensor], None]) -> None:

@@ -105,10 +105,10 @@ def overlap_obstacle(placement: Placement) -> str | None:
     """Why a step is not launched while the last one runs. Where the CPU computes, that would only delay each token."""
     if placement.config.parallel.pipeline_parallel_size > 1:
         return "the blocks are split between ranks"
-    if placement.has_offloaded_experts:
+    if placement.has_offloaded_experts or placement.num_host_blocks:
         return "the CPU computes some of each step"
     for device_map in placement.ranks:
-        if _block_devices(placement) & {CPU, DISK} or device_map.devices[HEAD] in (CPU, DISK):
+        if device_map.devices[HEAD] in (CPU, DISK):
             return "the CPU computes some of each step"
         if device_map.devices.get(EMBEDDING) in (CPU, DISK):
             return "the CPU looks each token up in the embedding"

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +13,7 @@ import triton
 from torch import Tensor
 from triton.testing import do_bench
 
+from snugfit.config.engine_config import default_disk_folder
 from snugfit.kernels.checks import fault_of
 from snugfit.utils.slow_path_log import SlowPathLog
 
@@ -39,7 +39,7 @@ def candidates(default: Config) -> list[Config]:
 class Tuner:
     def __init__(self, slow_paths: SlowPathLog) -> None:
         self.slow_paths = slow_paths
-        self.folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "snugfit" / "tiles"
+        self.folder = default_disk_folder() / "tiles"
         self.seconds_left: float = _MAX_SECONDS
 
     def best(self, key: object, default: Config, run: Callable[[Config], Tensor], expected: Tensor) -> Config:
