@@ -9,7 +9,7 @@ from snugfit.utils.units import ceil_div
 class Scheme:
     bits: int
     group_size: int | None  # columns that share a scale; None is a whole row
-    kind: str = "int"  # or fp8, nf4, fp4, nvfp4, mxfp4, or float where it is only sparse
+    kind: str = "int"  # or fp8, nf4, fp4, nvfp4, mxfp4, iq4, or float where it is only sparse
     scale_dtype: str = "F16"
     symmetric: bool = True
     shuffled: bool = False  # a group's columns are not adjacent
