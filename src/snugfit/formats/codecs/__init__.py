@@ -7,13 +7,14 @@ from torch import Tensor
 
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.scheme import Scheme
-from snugfit.formats.codecs import awq, bitsandbytes, compressed_tensors, fp8, gptq, mxfp4, sparse
+from snugfit.formats.codecs import awq, bitsandbytes, compressed_tensors, fp8, gguf, gptq, mxfp4, sparse
 from snugfit.formats.codecs.tensors import LayerTensors, read_dense
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts import compressed_tensors as ct
 from snugfit.formats.layouts.awq import LAYOUT as AWQ
 from snugfit.formats.layouts.bitsandbytes import EIGHT_BIT, FOUR_BIT
 from snugfit.formats.layouts.fp8 import LAYOUT as FP8
+from snugfit.formats.layouts.gguf import LAYOUT as GGUF
 from snugfit.formats.layouts.gptq import V1, V1_BY_WORD, V2
 from snugfit.formats.layouts.mxfp4 import LAYOUT as MXFP4
 from snugfit.weights import DenseWeight, Weight
@@ -26,6 +27,7 @@ _READERS: dict[str, Callable[[LayerTensors, Scheme], Weight]] = {
     FOUR_BIT: bitsandbytes.read_4bit,
     EIGHT_BIT: bitsandbytes.read_8bit,
     FP8: fp8.read,
+    GGUF: gguf.read,
     ct.PACKED: compressed_tensors.read_packed,
     ct.LOOSE: compressed_tensors.read_packed,
     ct.PLAIN: compressed_tensors.read_plain,
@@ -38,6 +40,7 @@ _ENCODERS: dict[str, Callable[..., dict[str, Tensor]]] = {
     V2: gptq.encode,
     AWQ: awq.encode,
     FP8: fp8.encode,
+    GGUF: gguf.encode,
     ct.PACKED: compressed_tensors.encode_packed,
     ct.PLAIN: compressed_tensors.encode_plain,
     ct.FP4: compressed_tensors.encode_fp4,

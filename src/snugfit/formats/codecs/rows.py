@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.formats.codecs import read_quantized, read_weight
+from snugfit.formats.codecs import gguf, read_quantized, read_weight
 from snugfit.formats.codecs.tensors import LayerTensors, read_stored
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.compressed_tensors import FP4, PACKED, PLAIN
+from snugfit.formats.layouts.gguf import LAYOUT as GGUF
 from snugfit.weights import Weight
 from snugfit.weights.packing import pack, unpack
 
@@ -17,6 +18,8 @@ _BY_ROW = ("weight", "weight_packed", "weight_scale", "weight_zero_point")
 def read_quantized_rows(checkpoint: Checkpoint, entry: Entry, rows: Tensor) -> Weight:
     """The table is read whole if its rows do not lie apart, as in GPTQ and AWQ, or if blocks of them share scales."""
     assert entry.scheme
+    if entry.is_contiguous and entry.layout == GGUF:
+        return gguf.read_rows(checkpoint, entry, rows)
     if entry.is_contiguous and entry.layout in (PACKED, PLAIN, FP4) and entry.scheme.block_rows in (1, None):
         return read_quantized(_RowTensors(checkpoint, entry, rows))
     return read_weight(checkpoint, entry).rows(rows)

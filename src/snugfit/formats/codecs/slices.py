@@ -6,8 +6,8 @@ from torch import Tensor
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.formats.codecs import compacted, read_quantized, read_weight
 from snugfit.formats.codecs.tensors import LayerTensors, read_window
-from snugfit.formats.layouts import Entry, mxfp4
-from snugfit.formats.layouts.views import take_rows
+from snugfit.formats.layouts import Entry
+from snugfit.formats.layouts.views import ADDRESSABLE_ROWS, take_rows
 from snugfit.utils.units import ceil_div
 from snugfit.weights import DenseWeight, Weight
 
@@ -18,7 +18,7 @@ _CODES = ("qweight", "weight", "weight_packed")
 def read_slice(checkpoint: Checkpoint, entry: Entry, rows: range, columns: range) -> Weight:
     if (len(rows), len(columns)) == entry.shape:
         return read_weight(checkpoint, entry)
-    if not entry.is_contiguous or entry.layout == mxfp4.LAYOUT:
+    if not entry.is_contiguous or entry.layout in ADDRESSABLE_ROWS:
         weight = read_weight(checkpoint, take_rows(entry, rows))
         return weight if len(columns) == entry.shape[1] else compacted(weight.slice_columns(columns))
     if entry.scheme is None:

@@ -9,7 +9,16 @@ from snugfit.checkpoint.header import FLOAT_DTYPES, TORCH_NAMES
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.checkpoint.ties import stated_tie
-from snugfit.formats.layouts import awq, bitsandbytes, compressed_tensors, compressed_tensors_layers, fp8, gptq, mxfp4
+from snugfit.formats.layouts import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    compressed_tensors_layers,
+    fp8,
+    gguf,
+    gptq,
+    mxfp4,
+)
 from snugfit.formats.layouts.entry import Entry, StoredLayer
 from snugfit.formats.layouts.ignore_list import IgnoreCheck, check_ignore_list
 from snugfit.formats.layouts.names import is_vision
@@ -18,12 +27,13 @@ from snugfit.utils.errors import InputError
 Describe = Callable[[StoredLayer, dict[str, Any]], Entry]
 
 OLD_CONFIGS = ("quantize_config.json", "quant_config.json")
-METHODS = ("gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8", "mxfp4")
+METHODS = ("gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8", "mxfp4", "gguf")
 _METHOD_ALIASES = {"sparseml": "compressed-tensors", "compressed_tensors": "compressed-tensors", "fbgemm_fp8": "fp8"}
 _FLOAT_NAMES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 _NOT_PARAMETERS = ("_scale", "_zero_point", "inv_freq", "position_ids")
 # A tensor with one of these suffixes shows that its layer is quantized.
 _QUANTIZED = re.compile(r"(.+)\.(qweight|SCB|weight\.absmax|weight_packed|weight_scale|weight_scale_inv|bitmask)")
+_GGUF_BLOCKS = re.compile(rf"(.+)\.({'|'.join(gguf.SUFFIXES)})")
 _PACKED_STACK = re.compile(r"(.+\.experts\.\w+)_blocks")
 
 
@@ -171,6 +181,8 @@ class Catalog:
         return entry
 
     def _describer_for(self, layer: StoredLayer) -> Describe:
+        if self.method == gguf.METHOD:
+            return gguf.describe
         if layer.stem + mxfp4.BLOCKS in self.checkpoint.tensors:
             return mxfp4.describe
         if layer.has("qweight"):
@@ -205,7 +217,8 @@ def _method_of(layout: str) -> str:
 
 
 def _quantized_stems(checkpoint: Checkpoint) -> list[str]:
-    matches = [_QUANTIZED.fullmatch(name) or _PACKED_STACK.fullmatch(name) for name in checkpoint.tensors]
+    patterns = (_QUANTIZED, _PACKED_STACK, _GGUF_BLOCKS)
+    matches = [pattern.fullmatch(name) for name in checkpoint.tensors for pattern in patterns]
     return list(dict.fromkeys(match[1] for match in matches if match))
 
 

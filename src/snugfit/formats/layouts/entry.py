@@ -66,6 +66,8 @@ class Entry:
         total = sum(checkpoint.tensors[name].nbytes for name in self.tensors)
         if len(self.shape) == 2 and len(first.shape) > 2:  # some rows of a packed stack
             return total * self.shape[0] // prod(first.shape[:2])
+        if self.layout == "gguf":
+            return total * self.shape[0] // first.shape[0]
         return total
 
 

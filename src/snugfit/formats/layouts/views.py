@@ -4,8 +4,10 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
-from snugfit.formats.layouts import mxfp4
+from snugfit.formats.layouts import gguf, mxfp4
 from snugfit.formats.layouts.entry import Entry, View
+
+ADDRESSABLE_ROWS = (mxfp4.LAYOUT, gguf.LAYOUT)  # the quantized layouts whose readers take a `first_row`
 
 
 def joined(name: str, parts: Sequence[Entry]) -> Entry:
@@ -32,7 +34,7 @@ def take_rows(entry: Entry, rows: range) -> Entry:
     if entry.view:
         selected = entry.view.rows[rows.start : rows.stop : rows.step]
         return replace(entry, shape=shape, view=replace(entry.view, rows=selected))
-    has_addressable_rows = entry.scheme is None or entry.layout == mxfp4.LAYOUT
+    has_addressable_rows = entry.scheme is None or entry.layout in ADDRESSABLE_ROWS
     if entry.is_contiguous and has_addressable_rows and rows.step == 1:
         return replace(entry, shape=shape, first_row=entry.first_row + rows.start)
     return _viewed(entry, shape, View(entry, rows))

@@ -5,13 +5,13 @@ from typing import Any
 
 from snugfit.checkpoint.header import TensorSpec
 from snugfit.config.scheme import Scheme
-from snugfit.formats.layouts import awq, compressed_tensors, fp8, gptq
+from snugfit.formats.layouts import awq, compressed_tensors, fp8, gguf, gptq
 from snugfit.formats.layouts.entry import Entry
 from snugfit.formats.layouts.names import CACHE_SCALES, vision_module
 from snugfit.utils.errors import InputError
 
-_MODULES = {"compressed-tensors": compressed_tensors, "gptq": gptq, "awq": awq, "fp8": fp8}
-_LAYOUTS = {"gptq": gptq.V1, "awq": awq.LAYOUT, "fp8": fp8.LAYOUT, "gguf": "gguf"}
+_MODULES = {"compressed-tensors": compressed_tensors, "gptq": gptq, "awq": awq, "fp8": fp8, "gguf": gguf}
+_LAYOUTS = {"gptq": gptq.V1, "awq": awq.LAYOUT, "fp8": fp8.LAYOUT, "gguf": gguf.LAYOUT}
 
 
 def planned_entry(format: str, name: str, shape: tuple[int, ...], scheme: Scheme, source: Entry | None = None) -> Entry:
