@@ -15,16 +15,7 @@ MAX_ROWS = 20_000
 
 def read_data_set(name: str, config: str, split: str, column: str | None) -> Rows:
     try:
-        rows = _open_split(name, config, split)
-        names = list(rows.features or ())
-        if names:
-            columns = columns_to_read(rows.features.arrow_schema, column)
-            rows = rows.select_columns(columns or names)
-        for number, row in enumerate(rows, 1):
-            if number > MAX_ROWS:
-                log.warning("%s: reading only the first %s rows.", name, f"{MAX_ROWS:,}")
-                return
-            yield f"row {number}", as_saved(row, names)
+        yield from rows_of(_open_split(name, config, split), name, column)
     except InputError:
         raise
     except Exception as error:  # `datasets` passes on the errors of every network and file library below it.
@@ -33,6 +24,19 @@ def read_data_set(name: str, config: str, split: str, column: str | None) -> Row
             f"{name}: cannot read this data set ({cause:.400}). "
             "Check the path or the name[:config[:split]], and for the hub your connection and login."
         ) from error
+
+
+def rows_of(stream: Any, name: str, column: str | None) -> Rows:
+    """The first rows of an IterableDataset, with only the columns that a record may be made from."""
+    names = list(stream.features or ())
+    if names:
+        columns = columns_to_read(stream.features.arrow_schema, column)
+        stream = stream.select_columns(columns or names)
+    for number, row in enumerate(stream, 1):
+        if number > MAX_ROWS:
+            log.warning("%s: reading only the first %s rows.", name, f"{MAX_ROWS:,}")
+            return
+        yield f"row {number}", as_saved(row, names)
 
 
 def _open_split(name: str, config: str, split: str) -> Any:
@@ -48,7 +52,7 @@ def _open_split(name: str, config: str, split: str) -> Any:
     else:
         loaded = datasets.load_dataset(name, config or None, streaming=True)
     splits = loaded if isinstance(loaded, dict) else {str(loaded.split or "train"): loaded}
-    chosen = [split] if split else _default_splits(list(splits))
+    chosen = [split] if split else default_splits(list(splits))
     if len(chosen) != 1 or chosen[0] not in splits:
         raise InputError(f"{name}: its splits are {', '.join(splits)}. Name one of them as {name}:{config}:SPLIT.")
     if not split:
@@ -61,7 +65,7 @@ def _open_split(name: str, config: str, split: str) -> Any:
     return rows
 
 
-def _default_splits(names: list[str]) -> list[str]:
+def default_splits(names: list[str]) -> list[str]:
     if "train" in names:
         return ["train"]
     return [name for name in names if name.startswith("train")] or names

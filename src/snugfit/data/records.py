@@ -7,6 +7,7 @@ from pathlib import Path
 
 from snugfit.data.chats import Record
 from snugfit.data.files import READERS, TABLE_SUFFIXES, read_text
+from snugfit.data.given import Data, GivenData
 from snugfit.data.hub import read_data_set
 from snugfit.data.schemas import SchemaReader
 from snugfit.data.source import DataFile, Rows
@@ -23,30 +24,36 @@ def require_data(data: object, column: str | None) -> None:
         raise InputError("--data-column needs --data.")
 
 
-def read_records(
-    source: str | os.PathLike[str], column: str | None = None, max_memory: int | None = None
-) -> Iterator[Record]:
-    """Yield the texts and chats in a file, a folder or a Hugging Face data set `name[:config[:split]]`.
+def read_records(source: Data, column: str | None = None, max_memory: int | None = None) -> Iterator[Record]:
+    """Yield the texts and chats in a file, a folder, an iterable or a Hugging Face data set `name[:config[:split]]`.
 
     `column` names the field to read, or two as "prompt,reply". `max_memory` is for the whole process, in bytes.
     Nothing is opened until the first record is asked for, so an `InputError` comes during iteration.
     """
+    if isinstance(source, GivenData):
+        yield from _records(source.rows(column), SchemaReader(str(source), Path(), column, is_table=False))
+        return
     source = os.fspath(source)
     path = Path(source)
     spare_memory = available_memory() if max_memory is None else max_memory - resident_memory()
     schema_reader = SchemaReader(source, _folder_of(path), column, is_table=_suffix_of(path) in TABLE_SUFFIXES)
-    found = False
     try:
-        for place, value in _rows(source, column, max(spare_memory, MIN_SPARE_MEMORY)):
-            try:
-                record = schema_reader.read(value)
-            except InputError as error:
-                raise InputError(f"{source}, {place}: {error}") from None
-            if record:
-                found = True
-                yield record
+        yield from _records(_rows(source, column, max(spare_memory, MIN_SPARE_MEMORY)), schema_reader)
     except OSError as error:
         raise InputError(f"{source}: {error.strerror or error}. Check the path and its permissions.") from error
+
+
+def _records(rows: Rows, schema_reader: SchemaReader) -> Iterator[Record]:
+    source = schema_reader.source
+    found = False
+    for place, value in rows:
+        try:
+            record = schema_reader.read(value)
+        except InputError as error:
+            raise InputError(f"{source}, {place}: {error}") from None
+        if record:
+            found = True
+            yield record
     if not found:
         raise InputError(f"{source}: there is no text in it. Give data with at least one record that is not empty.")
 

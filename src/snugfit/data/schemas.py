@@ -123,6 +123,8 @@ class SchemaReader:
         blanks = [name for name, value in fields.items() if name and is_blank(value)]
         if len(blanks) == 1 and not strings and not self.saw_known_schema:
             return blanks[0]  # An empty text with a label, before any row has shown which field is the text.
+        if "input_ids" in fields:
+            raise InputError("this record holds only token ids. Give the texts or chats from before tokenization.")
         raise InputError(
             f"no known schema has the fields {_listed(fields)}. Name the one to read with --data-column NAME, or a "
             f"prompt and its reply with --data-column PROMPT,REPLY. Or use {'/'.join(TEXTS)} for text, "

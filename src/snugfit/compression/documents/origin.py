@@ -4,52 +4,92 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from snugfit.checkpoint.locate import is_hub_name
+from snugfit.checkpoint.locate import is_hub_name, locate
+from snugfit.compression.given_model import GivenModel
+from snugfit.data.given import GivenData
 from snugfit.data.records import HUB_NAME
+from snugfit.model.loaded.model import LoadedModel
 
-_SNAPSHOT = re.compile(r"models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)/snapshots/(?P<revision>[0-9a-f]{40})$")
+_SNAPSHOT = re.compile(
+    r"models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)/snapshots/(?P<revision>[0-9a-f]{40})(?P<rest>/.*)?$"
+)
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 _FRONT_MATTER_CHARACTERS = 2**18
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+# These keywords do not say how the weights are made, or are taken from the model's name.
+_NOT_REPEATED = ("push_to_hub", "public", "tokenizer", "processor", "revision", "base_model")
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelName:
     name: str
     is_on_hub: bool
-    revision: str | None
-    command: str
-    recipe: str | None
+    revision: str | None  # the commit
 
     @classmethod
-    def of(cls, model: str | os.PathLike[str], folder: Path, options: Mapping[str, Any]) -> "Origin":
-        """`options` are the keywords of `compress` that affect its result."""
-        snapshot = _SNAPSHOT.search(folder.resolve().as_posix())  # in the hub's cache
+    def find(cls, model: str | os.PathLike[str], folder: Path | None = None) -> "ModelName":
+        """`folder` is where the model was opened. In the hub's cache, it is named after the commit."""
         if is_hub_name(model):
-            name = str(model)
-        elif snapshot:
-            name = f"{snapshot['owner']}/{snapshot['name']}"
-        else:
-            name = folder.resolve().name
+            folder = folder or locate(model, weights=False)
+            snapshot = _SNAPSHOT.search(folder.absolute().as_posix())
+            return cls(str(model), is_on_hub=True, revision=snapshot["revision"] if snapshot else None)
+        path = Path(model).expanduser().resolve()
+        snapshot = _SNAPSHOT.search(path.as_posix())
+        if snapshot and not snapshot["rest"]:
+            return cls(f"{snapshot['owner']}/{snapshot['name']}", is_on_hub=True, revision=snapshot["revision"])
+        return cls(path.name, is_on_hub=False, revision=None)
 
-        argv = ["snugfit", "compress", name, "OUT"]
-        for option, value in options.items():
-            argv += _arguments_for(option, value)
+
+@dataclass(frozen=True)
+class Origin(ModelName):
+    command: str
+    language: str  # of the command: sh or python
+    recipe: str | None
+    was_loaded: bool  # if so, its weights may no longer be those that its name stands for
+    has_adapter: bool
+    base: ModelName | None  # that an adapter's folder was merged into
+    repository: str | None  # that it is uploaded to
+
+    @classmethod
+    def of(cls, model: GivenModel, folder: Path | None, options: Mapping[str, Any]) -> "Origin":
+        """`options` are the keywords of `compress` that affect its result."""
+        repeated = {option: _without_path(option, value) for option, value in options.items()}
+        repeated = {option: value for option, value in repeated.items() if option not in _NOT_REPEATED}
+        base = None
+        if isinstance(model, LoadedModel):
+            source = replace(ModelName.find(model.name, Path()), revision=None)
+            has_adapter = model.adapter is not None
+        else:
+            source = ModelName.find(model, folder)
+            has_adapter = False
+            if source.revision:
+                repeated = {"revision": source.revision} | repeated
+
+        was_loaded = isinstance(model, LoadedModel)
+        if was_loaded or isinstance(options.get("data"), GivenData):
+            language = "python"
+            command = _python_call("model" if was_loaded else repr(source.name), repeated)
+        else:
+            language = "sh"
+            command = _command_line(source.name, repeated)
         recipe = None
         if options.get("recipe"):
             recipe = recipe_text(Path(options["recipe"]).expanduser())
         return cls(
-            name=name,
-            is_on_hub="/" in name,
-            revision=snapshot["revision"] if snapshot else None,
-            command=shlex.join(argv),
+            **vars(source),
+            command=command,
+            language=language,
             recipe=recipe,
+            was_loaded=was_loaded,
+            has_adapter=has_adapter,
+            base=base,
+            repository=options.get("push_to_hub"),
         )
 
 
@@ -58,6 +98,26 @@ def recipe_text(path: Path) -> str:
     content = path.read_bytes()
     encoding = yaml.reader.Reader(content).encoding
     return content.decode(encoding).removeprefix("\ufeff")
+
+
+def _without_path(option: str, value: Any) -> Any:
+    if option in ("data", "recipe") and not isinstance(value, GivenData) and _is_local(os.fspath(value)):
+        return Path(value).absolute().name
+    return value
+
+
+def _python_call(model: str, options: Mapping[str, Any]) -> str:
+    arguments = [model, repr("OUT")]
+    for option, value in options.items():
+        arguments.append("data=data" if isinstance(value, GivenData) else f"{option}={value!r}")
+    return f"snugfit.compress({', '.join(arguments)})"
+
+
+def _command_line(model: str, options: Mapping[str, Any]) -> str:
+    argv = ["snugfit", "compress", model, "OUT"]
+    for option, value in options.items():
+        argv += _arguments_for(option, value)
+    return shlex.join(argv)
 
 
 def _arguments_for(option: str, value: Any) -> list[str]:
@@ -71,8 +131,6 @@ def _arguments_for(option: str, value: Any) -> list[str]:
         for pattern in patterns:
             arguments += [flag, pattern]
         return arguments
-    if option in ("data", "recipe") and _is_local(str(value)):
-        return [flag, Path(value).absolute().name]
     if isinstance(value, list | tuple):
         return [flag, *map(str, value)]
     return [flag, str(value)]

@@ -43,9 +43,7 @@ def write_documents(
         metadata = inherited_metadata(folder / source_card_name)
 
     licence = metadata.get("license_name") or metadata.get("license", "")
-    if origin.is_on_hub:
-        metadata["base_model"] = origin.name
-        metadata["base_model_relation"] = "quantized"
+    metadata |= _lineage(origin)
     metadata["tags"] = ["snugfit", report["format"]]
 
     context = {
@@ -53,6 +51,7 @@ def write_documents(
         "summary": Summary.of(report, verified),
         "origin": origin,
         "version": version("snugfit"),
+        "model": origin.repository if origin.repository and report["passed"] else "MODEL",
         "page": REPORT_PAGE,
         "source_card": source_card_name,
         "front_matter": _front_matter(metadata),
@@ -65,6 +64,17 @@ def write_documents(
     for name, template in _TEMPLATES.items():
         text = environment.get_template(template).render(context)
         (folder / name).write_text(text, encoding="utf-8", errors="replace")
+
+
+def _lineage(origin: Origin) -> dict[str, str]:
+    """The hub lists a `quantized` model as a copy of its base, which one that was trained further is not."""
+    if origin.is_on_hub and not origin.was_loaded:
+        repository = origin.name.partition(":")[0]  # a GGUF's name ends in its type
+        return {"base_model": repository, "base_model_relation": "quantized"}
+    base = origin.base or origin
+    if base.is_on_hub:
+        return {"base_model": base.name.partition(":")[0], "base_model_relation": "finetune"}
+    return {}
 
 
 def _find_card(folder: Path) -> Path | None:
