@@ -4,14 +4,25 @@
 constexpr int kSearchVectors = 8;  // vectors of rows in flight, enough to hide the latency of a multiply-add
 constexpr int kRowsInFlight = kSearchVectors * kLanes;
 
-// The nearest level of the grid, less the zero point.
-template <bool IsFloatGrid>
-INLINE Floats nearest_level(const Search& group, Floats x, Floats zero) {
-  const Floats low = group.low - zero;
-  const Floats high = group.high - zero;
+constexpr int kCodebookLevels = 16;
+
+enum class GridKind { kIntegers, kFloats, kCodebook };
+
+template <GridKind Kind>
+INLINE Floats nearest_level(const Search& group, Floats x) {
+  if constexpr (Kind == GridKind::kCodebook) {
+    Floats level = splat(group.codebook[0]);
+    UNROLLED for (int code = 1; code < kCodebookLevels; ++code) {
+      const float midpoint = 0.5f * (group.codebook[code - 1] + group.codebook[code]);
+      level = select(x > midpoint, splat(group.codebook[code]), level);
+    }
+    return level;
+  }
+  const Floats low = splat(group.low);
+  const Floats high = splat(group.high);
   const Floats below_high = select(x > high, high, x);
   x = select(x < low, low, below_high);
-  if constexpr (!IsFloatGrid) {
+  if constexpr (Kind == GridKind::kIntegers) {
     return (x + kRounder) - kRounder;
   }
   const Floats power = (Floats)((Words)x & kExponentMask);
@@ -21,7 +32,7 @@ INLINE Floats nearest_level(const Search& group, Floats x, Floats zero) {
 }
 
 // Searches kRowsInFlight rows. `scratch` holds the current candidate's levels, as [columns][kRowsInFlight].
-template <bool IsFloatGrid>
+template <GridKind Kind>
 void search_rows(const Search& group, int first_row, float* scratch) {
   Floats min_loss[kSearchVectors];
   for (int candidate = 0; candidate < group.candidates; ++candidate) {
@@ -49,7 +60,7 @@ void search_rows(const Search& group, int first_row, float* scratch) {
       }
       UNROLLED for (int v = 0; v < kSearchVectors; ++v) {
         const Floats zero = group.zeros ? load<Floats>(group.zeros + candidate_offset + v * kLanes) : Floats{};
-        Floats level = nearest_level<IsFloatGrid>(group, x[v], zero);
+        Floats level = nearest_level<Kind>(group, x[v] + zero) - zero;
         if (group.keep) {
           level *= load<Floats>(group.keep + column_offset + v * kLanes);
         }
@@ -81,10 +92,12 @@ void search_rows(const Search& group, int first_row, float* scratch) {
 
 void search(const Search& group, int first_row, float* scratch) {
   for (int row = first_row; row < first_row + kSearchRows; row += kRowsInFlight) {
-    if (group.spacing != 0) {
-      search_rows<true>(group, row, scratch);
+    if (group.codebook) {
+      search_rows<GridKind::kCodebook>(group, row, scratch);
+    } else if (group.spacing != 0) {
+      search_rows<GridKind::kFloats>(group, row, scratch);
     } else {
-      search_rows<false>(group, row, scratch);
+      search_rows<GridKind::kIntegers>(group, row, scratch);
     }
   }
 }
