@@ -17,16 +17,17 @@ constexpr int kSearchRows = 128;  // weight rows in one call of the scale search
 constexpr int kQuadsPerRun = kRunSize / 4;
 // Multiplying a byte by this repeats it in each byte of a word.
 constexpr uint32_t kEachByte = 0x01010101;
-constexpr int kNibbleZero = 8;  // the unpacked code that stands for zero in weights of up to 4 bits
-constexpr int kByteZero = 128;  // the same in wider weights
+constexpr int kNibbleZero = 8;  // the 4-bit code that stands for zero
+constexpr int kByteZero = 128;  // the same in 8 bits
 
 // Adjacent activations of one token, quantized to int8 with one scale.
 struct Run {
   int8_t values[kRunSize];
   float scale;
-  int32_t offset;             // cancels the +8 in 4-bit codes; each instruction set chooses its form
-  int32_t first_half_offset;  // the part of the offset that the first half of the values gives, as a plain sum
-  float sum;                  // of the rounded activations, for zero points
+  int32_t offset;           // cancels the +8 in 4-bit codes; each instruction set chooses its form
+  int32_t half_offsets[2];  // the same for each half of the values
+  float sum;                // of the rounded activations, for zero points and mins
+  float first_half_sum;
 };
 
 // What a panel stores after the scales of each group.
@@ -34,10 +35,20 @@ enum class Extra {
   kNone,
   kZeros,   // how far each row's zero point lies below the middle code
   kHalves,  // the scales of the second half of the run, for groups of half a run
+  kMins,    // in a superblock, what its subgroups' mins are multiplied by
 };
 
-// kPanelRows rows of a quantized weight. Each group holds 64 fp16 scales, 64 fp16 extras if there are any, and then for
-// each run the codes as [word][row][4 bytes].
+// In GGUF's K-quants a group is a superblock. Each run, or half a run, is a subgroup with a small integer that
+// multiplies the group's scale, and perhaps another for its min. A row has them as one bit stream, the mins last.
+struct Subscales {
+  int per_run;  // subgroups; 0 where the groups are not superblocks
+  int bits;
+  int lowest;  // is added to each stored integer
+  int words;   // of one row in one group
+};
+
+// kPanelRows rows of a quantized weight. Each group holds 64 fp16 scales, 64 fp16 extras if there are any, and then as
+// [word][row][4 bytes] the subscales if there are any, and the codes of each run.
 // A code is split into planes of 8, 4, 2 and 1 bits, from its low end. A plane of n bits takes n words. The low bits of
 // a word's bytes hold four columns, and the bits above them hold the next four.
 struct Panel {
@@ -47,6 +58,7 @@ struct Panel {
   int runs_per_group;
   Extra extra;
   const uint8_t* table;  // the value of each 4-bit code, plus 128; null for integers
+  Subscales subscales;
 };
 
 // Up to kMaxQueries query vectors of one sequence that read one KV head.
@@ -76,7 +88,8 @@ struct Search {
   const float* lower;       // [columns][columns]
   const float* importance;  // [columns]
   const float* scales;      // [candidates][rows]
-  const float* zeros;       // [candidates][rows]; may be null
+  const float* zeros;       // [candidates][rows], not always whole numbers; may be null
+  const float* codebook;    // 16 rising levels that take the place of the four numbers below; may be null
   float low;
   float high;
   float spacing;  // of a float grid's levels between 1 and 2; 0 for integers

@@ -7,52 +7,52 @@ namespace snugfit {
 namespace {
 
 constexpr int kMaxBits = 8;
-constexpr size_t kReadAheadBytes = 2;  // read_code reads two bytes, also for the padding column
+constexpr size_t kReadAheadBytes = sizeof(uint64_t);  // read_bits reads so many, also for the padding column
 
-// Moves four nibbles to the low nibbles of four bytes.
-uint32_t spread(uint32_t nibbles) {
-  nibbles = (nibbles | (nibbles << 8)) & 0x00ff00ff;
-  return (nibbles | (nibbles << 4)) & 0x0f0f0f0f;
-}
-
-uint32_t read_code(const uint8_t* row, int column, int bits) {
-  const int first_bit = column * bits;
-  const int two_bytes = row[first_bit / 8] | (row[first_bit / 8 + 1] << 8);
-  return (two_bytes >> (first_bit % 8)) & ((1 << bits) - 1);
+// Up to 32 bits of a row's bit stream.
+uint32_t read_bits(const uint8_t* row, size_t first_bit, int count) {
+  uint64_t bytes;
+  std::memcpy(&bytes, row + first_bit / 8, sizeof bytes);
+  return (bytes >> (first_bit % 8)) & ((uint64_t(1) << count) - 1);
 }
 
 // The codes at four adjacent positions of a row, one in each byte.
-uint32_t read_quad(const Matrix& matrix, const uint8_t* row, int first_position) {
+template <int Bits>
+uint32_t read_quad(const int32_t* order, const uint8_t* row, size_t first_position) {
+  if (!order) {
+    constexpr uint32_t kTwoCodes = (1 << (2 * Bits)) - 1;
+    constexpr uint32_t kEvenCodes = ((1 << Bits) - 1) * 0x00010001;
+    const uint32_t codes = read_bits(row, first_position * Bits, 4 * Bits);
+    const uint32_t pairs = (codes & kTwoCodes) | (codes >> (2 * Bits) << 16);
+    return (pairs & kEvenCodes) | (((pairs >> Bits) & kEvenCodes) << 8);
+  }
   uint32_t quad = 0;
   for (int i = 0; i < 4; ++i) {
-    const int position = first_position + i;
-    const int column = matrix.order ? matrix.order[position] : position;
-    quad |= read_code(row, column, matrix.bits) << (8 * i);
+    const size_t column = order[first_position + i];
+    quad |= read_bits(row, column * Bits, Bits) << (8 * i);
   }
   return quad;
 }
 
 // Packs one run of one row into `bits` words. The row must be padded with zeros.
-void pack_run(const Matrix& matrix, const uint8_t* row, int run, uint32_t* words) {
-  const int bits = matrix.bits;
-  // Codes of 4 or 8 bits in their stored order are one plane, so they move a word at a time.
-  if (!matrix.order && (bits == 4 || bits == 8)) {
-    const int run_bytes = sizeof(uint32_t) * bits;
-    std::memcpy(words, row + run * run_bytes, run_bytes);
-    if (bits == 4) {
-      for (int i = 0; i < 4; ++i) {
-        words[i] = spread(words[i] & 0xffff) | (spread(words[i] >> 16) << 4);
-      }
+// Bits steps down until it equals matrix.bits, so that every shift and mask is a constant.
+template <int Bits = kMaxBits>
+void pack_run(const Matrix& matrix, const uint8_t* row, int run, uint32_t* out) {
+  if constexpr (Bits > 2) {
+    if (matrix.bits < Bits) {
+      pack_run<Bits - 1>(matrix, row, run, out);
+      return;
     }
-    return;
   }
 
-  std::fill_n(words, bits, 0);
+  uint32_t words[Bits] = {};
+#pragma GCC unroll 8
   for (int index = 0; index < kQuadsPerRun; ++index) {
-    const uint32_t quad = read_quad(matrix, row, run * kRunSize + 4 * index);
+    const uint32_t quad = read_quad<Bits>(matrix.order, row, size_t(run) * kRunSize + 4 * index);
     int done_bits = 0;
+#pragma GCC unroll 4
     for (int width = kMaxBits; width > 0; width /= 2) {
-      if (bits & width) {
+      if (Bits & width) {
         const uint32_t mask = ((1 << width) - 1) * kEachByte;
         const uint32_t plane = (quad >> done_bits) & mask;
         words[done_bits + index * width / 8] |= plane << (index * width % 8);
@@ -60,30 +60,37 @@ void pack_run(const Matrix& matrix, const uint8_t* row, int run, uint32_t* words
       }
     }
   }
+  std::copy_n(words, Bits, out);
+}
+
+// Writes one row's values among those of the other rows, and returns where the next ones go.
+template <class T>
+uint8_t* write_lane(const T* values, int count, size_t lane, uint8_t* out) {
+  for (int i = 0; i < count; ++i) {
+    std::memcpy(out + lane * sizeof(T), values + i, sizeof(T));
+    out += kPanelRows * sizeof(T);
+  }
+  return out;
 }
 
 // Writes one row's scales and codes into its lane of a panel.
-void fill_lane(const Matrix& matrix, const uint8_t* row, const uint16_t* qparams, size_t lane, uint8_t* out) {
-  const int qparams_per_group = matrix.qparams_per_group();
+void fill_lane(const Matrix& matrix, const uint8_t* row, const uint16_t* qparams, const uint32_t* subscale_words,
+               size_t lane, uint8_t* out) {
   for (int group = 0; group < matrix.groups; ++group) {
-    for (int i = 0; i < qparams_per_group; ++i) {
-      std::memcpy(out + lane * sizeof(uint16_t), qparams + group * qparams_per_group + i, sizeof(uint16_t));
-      out += kPanelRows * sizeof(uint16_t);
-    }
+    out = write_lane(qparams + group * matrix.qparams_per_group(), matrix.qparams_per_group(), lane, out);
+    out = write_lane(subscale_words + group * matrix.subscales.words, matrix.subscales.words, lane, out);
     for (int run = 0; run < matrix.runs_per_group; ++run) {
       uint32_t words[kMaxBits];
       pack_run(matrix, row, group * matrix.runs_per_group + run, words);
-      for (int i = 0; i < matrix.bits; ++i) {
-        std::memcpy(out + lane * sizeof(uint32_t), words + i, sizeof(uint32_t));
-        out += kPanelRows * sizeof(uint32_t);
-      }
+      out = write_lane(words, matrix.bits, lane, out);
     }
   }
 }
 
 }  // namespace
 
-void Matrix::fill(const Cpu& cpu, const uint8_t* codes, size_t row_bytes, const uint16_t* qparams) const {
+void Matrix::fill(const Cpu& cpu, const uint8_t* codes, size_t row_bytes, const uint16_t* qparams,
+                  const uint32_t* subscale_words) const {
 #pragma omp parallel for num_threads(cpu.threads)
   for (int panel = 0; panel < panels(); ++panel) {
     uint8_t* out = bytes + panel * panel_bytes();
@@ -93,8 +100,10 @@ void Matrix::fill(const Cpu& cpu, const uint8_t* codes, size_t row_bytes, const 
     const size_t lanes = std::min(kPanelRows, rows - first_row);
     for (size_t lane = 0; lane < lanes; ++lane) {
       const size_t row = first_row + lane;
+      const uint16_t* row_qparams = qparams + row * groups * qparams_per_group();
+      const uint32_t* row_subscale_words = subscale_words + row * groups * subscales.words;
       std::copy_n(codes + row * row_bytes, row_bytes, padded_row.data());
-      fill_lane(*this, padded_row.data(), qparams + row * groups * qparams_per_group(), lane, out);
+      fill_lane(*this, padded_row.data(), row_qparams, row_subscale_words, lane, out);
     }
   }
 }

@@ -20,6 +20,7 @@ struct Matrix {
   // A row's output is its sum times its multiplier, plus its bias.
   const float* multipliers;
   const float* bias;
+  Subscales subscales;
 
   int panels() const {
     return ceil_div(rows, kPanelRows);
@@ -41,16 +42,18 @@ struct Matrix {
 
   size_t panel_bytes() const {
     const size_t row_qparam_bytes = sizeof(uint16_t) * qparams_per_group() * groups;
-    return kPanelRows * (row_qparam_bytes + row_code_bytes());
+    const size_t row_subscale_bytes = sizeof(uint32_t) * subscales.words * groups;
+    return kPanelRows * (row_qparam_bytes + row_subscale_bytes + row_code_bytes());
   }
 
   Panel panel(int index) const {
-    return {bytes + index * panel_bytes(), bits, runs(), runs_per_group, extra, table};
+    return {bytes + index * panel_bytes(), bits, runs(), runs_per_group, extra, table, subscales};
   }
 
   // Writes the panels. codes: [rows][row_bytes] of bit streams, low bits first.
-  // qparams: fp16 [rows][groups][qparams_per_group].
-  void fill(const Cpu& cpu, const uint8_t* codes, size_t row_bytes, const uint16_t* qparams) const;
+  // qparams: fp16 [rows][groups][qparams_per_group]. subscale_words: [rows][groups][subscales.words].
+  void fill(const Cpu& cpu, const uint8_t* codes, size_t row_bytes, const uint16_t* qparams,
+            const uint32_t* subscale_words) const;
 };
 
 // Matrices that read the same input. Their outputs lie side by side.

@@ -80,7 +80,7 @@ void bind_machine(py::module_& m) {
 }
 
 Matrix make_matrix(int bits, int rows, int columns, int groups, int runs_per_group, int extra, Address panels,
-                   Address table, Address order, Address multipliers, Address bias) {
+                   Address table, Address order, Address multipliers, Address bias, Subscales subscales) {
   return {bits,
           rows,
           columns,
@@ -91,11 +91,13 @@ Matrix make_matrix(int bits, int rows, int columns, int groups, int runs_per_gro
           at<uint8_t>(table),
           at<int32_t>(order),
           at<float>(multipliers),
-          at<float>(bias)};
+          at<float>(bias),
+          subscales};
 }
 
-void fill_matrix(const Matrix& matrix, const Cpu& cpu, Address codes, size_t row_bytes, Address qparams) {
-  matrix.fill(cpu, at<uint8_t>(codes), row_bytes, at<uint16_t>(qparams));
+void fill_matrix(const Matrix& matrix, const Cpu& cpu, Address codes, size_t row_bytes, Address qparams,
+                 Address subscale_words) {
+  matrix.fill(cpu, at<uint8_t>(codes), row_bytes, at<uint16_t>(qparams), at<uint32_t>(subscale_words));
 }
 
 void run_project(const Cpu& cpu, const Matrices& matrices, Address x, int tokens, Address out) {
@@ -103,10 +105,12 @@ void run_project(const Cpu& cpu, const Matrices& matrices, Address x, int tokens
 }
 
 void bind_linear(py::module_& m) {
+  py::class_<Subscales>(m, "Subscales")
+      .def(py::init<int, int, int, int>(), "per_run"_a, "bits"_a, "lowest"_a, "words"_a);
   py::class_<Matrix>(m, "Matrix")
       .def(py::init(&make_matrix), "bits"_a, "rows"_a, "columns"_a, "groups"_a, "runs_per_group"_a, "extra"_a,
-           "panels"_a, "table"_a, "order"_a, "multipliers"_a, "bias"_a)
-      .def("fill", fill_matrix, "cpu"_a, "codes"_a, "row_bytes"_a, "qparams"_a);
+           "panels"_a, "table"_a, "order"_a, "multipliers"_a, "bias"_a, "subscales"_a = Subscales{})
+      .def("fill", fill_matrix, "cpu"_a, "codes"_a, "row_bytes"_a, "qparams"_a, "subscale_words"_a = 0);
   m.def("project", run_project, "cpu"_a, "matrices"_a, "x"_a, "tokens"_a, "out"_a, WithoutGil());
 }
 
@@ -198,7 +202,7 @@ void bind_product(py::module_& m) {
 }
 
 void run_search(const Cpu& cpu, int columns, int rows, int candidates, std::array<Address, 8> tensors,
-                std::array<float, 4> grid) {
+                std::array<float, 4> grid, Address codebook) {
   const auto [targets, keep, lower, importance, scales, zeros, levels, best] = tensors;
   const auto [low, high, spacing, min_normal] = grid;
   Search group;
@@ -211,6 +215,7 @@ void run_search(const Cpu& cpu, int columns, int rows, int candidates, std::arra
   group.importance = at<float>(importance);
   group.scales = at<float>(scales);
   group.zeros = at<float>(zeros);
+  group.codebook = at<float>(codebook);
   group.low = low;
   group.high = high;
   group.spacing = spacing;
@@ -226,7 +231,8 @@ void run_search(const Cpu& cpu, int columns, int rows, int candidates, std::arra
 }
 
 void bind_search(py::module_& m) {
-  m.def("search", run_search, "cpu"_a, "columns"_a, "rows"_a, "candidates"_a, "tensors"_a, "grid"_a, WithoutGil());
+  m.def("search", run_search, "cpu"_a, "columns"_a, "rows"_a, "candidates"_a, "tensors"_a, "grid"_a, "codebook"_a = 0,
+        WithoutGil());
 }
 
 }  // namespace

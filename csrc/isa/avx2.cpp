@@ -40,14 +40,16 @@ INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
   return pinned(sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b));
 }
 
-// Sixteen products of a nibble and a byte fit in int16, so a whole run needs only one widening.
-struct Dot4 {
+// A run of 5-bit codes, or half a run of 6-bit ones, sums to an int16 and needs only one widening.
+// The sums may wrap around on the way, until the offset is cancelled.
+template <int Bits>
+struct Dot {
   static constexpr int vectors(int tokens) {
     return tokens <= 2 ? 4 : 2;
   }
 
   static INLINE Ints start(int32_t offset) {
-    return splat_int(offset);
+    return (Ints)_mm256_slli_epi16((__m256i)splat_int(offset), Bits - 4);
   }
 
   static INLINE Ints accumulate(Ints sum, Ints codes, Ints activations) {
@@ -61,7 +63,8 @@ struct Dot4 {
 };
 
 // Unsigned bytes would saturate vpmaddubsw, so the weight's sign moves to the activation.
-struct Dot8 {
+template <>
+struct Dot<8> {
   static constexpr int vectors(int tokens) {
     return tokens == 1 ? 4 : 2;
   }
@@ -84,6 +87,7 @@ struct Dot8 {
 
 #include "../loops/activations.h"
 #include "../loops/attend.h"
+#include "../loops/tiles.h"
 #include "../loops/matmul.h"
 #include "../loops/product.h"
 #include "../loops/search.h"

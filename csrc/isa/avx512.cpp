@@ -45,7 +45,7 @@ struct Dot {
     return kPanelRows / kLanes;
   }
 
-  // The offset cancels a zero of 8. That of bytes is 128.
+  // The offset cancels a zero of 8. That of wider codes is a multiple.
   static INLINE Ints start(int32_t offset) {
     return splat_int(offset * (1 << (Bits - 4)));
   }
@@ -58,11 +58,10 @@ struct Dot {
     return sum;
   }
 };
-using Dot4 = Dot<4>;
-using Dot8 = Dot<8>;
 
 #include "../loops/activations.h"
 #include "../loops/attend.h"
+#include "../loops/tiles.h"
 #include "../loops/matmul.h"
 #include "../loops/search.h"
 

@@ -25,7 +25,7 @@ INLINE int32_t run_offset(int low, int high) {
   return low + high;
 }
 
-// Both sides of the product are signed. Nibbles already are, and bytes lose their 128 by a flip of the top bit.
+// Both sides of the product are signed. Narrow codes already are, and bytes lose 128 by a flip of the top bit.
 template <int Bits>
 struct Dot {
   static constexpr int vectors(int tokens) {
@@ -33,11 +33,11 @@ struct Dot {
   }
 
   static INLINE Ints start(int32_t offset) {
-    return splat_int(Bits == 4 ? offset : 0);
+    return splat_int(Bits == 8 ? 0 : offset * (1 << (Bits - 4)));
   }
 
   static INLINE Ints accumulate(Ints sum, Ints codes, Ints activations) {
-    constexpr uint32_t kFlippedBits = Bits == 4 ? 0 : kByteZero * kEachByte;
+    constexpr uint32_t kFlippedBits = Bits == 8 ? kByteZero * kEachByte : 0;
     const int8x16_t weights = (int8x16_t)((Words)codes ^ kFlippedBits);
     return (Ints)vdotq_s32((int32x4_t)sum, weights, (int8x16_t)activations);
   }
@@ -46,11 +46,10 @@ struct Dot {
     return sum;
   }
 };
-using Dot4 = Dot<4>;
-using Dot8 = Dot<8>;
 
 #include "../loops/activations.h"
 #include "../loops/attend.h"
+#include "../loops/tiles.h"
 #include "../loops/matmul.h"
 #include "../loops/search.h"
 

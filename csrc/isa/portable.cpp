@@ -58,13 +58,15 @@ INLINE Shorts pair_products(Ints codes, int16_t zero, Ints activations) {
   return even_weights * even_activations + odd_weights * odd_activations;
 }
 
-struct Dot4 {
+// The sums are int16, as in avx2.cpp.
+template <int Bits>
+struct Dot {
   static constexpr int vectors(int) {
     return 2;
   }
 
   static INLINE Ints start(int32_t offset) {
-    return splat_int(offset);
+    return (Ints)((Halves)splat_int(offset) << (Bits - 4));
   }
 
   static INLINE Ints accumulate(Ints sum, Ints codes, Ints activations) {
@@ -76,7 +78,8 @@ struct Dot4 {
   }
 };
 
-struct Dot8 {
+template <>
+struct Dot<8> {
   static constexpr int vectors(int) {
     return 2;
   }
@@ -96,6 +99,7 @@ struct Dot8 {
 
 #include "../loops/activations.h"
 #include "../loops/attend.h"
+#include "../loops/tiles.h"
 #include "../loops/matmul.h"
 #include "../loops/search.h"
 

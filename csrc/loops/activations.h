@@ -46,17 +46,21 @@ void quantize(const float* __restrict x, int runs, Run* __restrict out, int stri
       out->values[i] = (int8_t)load<int32_t>(&rounded);
     }
 
-    int low_sum = 0;   // of columns 0 and 1 of each quad
-    int high_sum = 0;  // of columns 2 and 3
-    for (int i = 0; i < kRunSize; i += 4) {
-      if (i == kRunSize / 2) {
-        out->first_half_offset = -kNibbleZero * (low_sum + high_sum);
+    int low_sums[2] = {};   // for each half, of columns 0 and 1 of its quads
+    int high_sums[2] = {};  // of columns 2 and 3
+    UNROLLED for (int half = 0; half < 2; ++half) {
+      const int8_t* values = out->values + half * kRunSize / 2;
+      UNROLLED for (int i = 0; i < kRunSize / 2; i += 4) {
+        low_sums[half] += values[i] + values[i + 1];
+        high_sums[half] += values[i + 2] + values[i + 3];
       }
-      low_sum += out->values[i] + out->values[i + 1];
-      high_sum += out->values[i + 2] + out->values[i + 3];
+      out->half_offsets[half] = run_offset(-kNibbleZero * low_sums[half], -kNibbleZero * high_sums[half]);
     }
+    const int low_sum = low_sums[0] + low_sums[1];
+    const int high_sum = high_sums[0] + high_sums[1];
     out->offset = run_offset(-kNibbleZero * low_sum, -kNibbleZero * high_sum);
     out->sum = out->scale * (low_sum + high_sum);
+    out->first_half_sum = out->scale * (low_sums[0] + high_sums[0]);
 
     x += kRunSize;
     out += stride;

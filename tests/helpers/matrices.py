@@ -5,6 +5,9 @@ from dataclasses import replace
 
 import torch
 
+from snugfit.config.gguf_types import GGUF_SCHEMES
+from snugfit.formats.codecs.gguf_blocks import BLOCK_TYPES, decode_blocks
+from snugfit.utils.units import ceil_div
 from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight
 from snugfit.weights.codebook import float4_codebook
 from snugfit.weights.packing import pack
@@ -22,6 +25,14 @@ INTEGERS = [
     "int4 sharded",
 ]
 KINDS = [*INTEGERS, "nf4", "nvfp4", "mxfp4", "fp8", "fp8 blocks"]
+GGUF_TYPES = list(GGUF_SCHEMES)
+
+
+def on_the_int8_grid(tokens, columns):
+    """Activations that int8 holds exactly, so that any difference from the reference is a fault."""
+    runs = torch.randint(-127, 128, (tokens, ceil_div(columns, 32), 32)).float()
+    runs[..., 0] = 127
+    return (runs * torch.rand(*runs.shape[:2], 1)).flatten(1)[:, :columns]
 
 
 def random_weight(bits, rows, groups, group_size, scale=0.01, zeros=False):
@@ -33,12 +44,33 @@ def random_weight(bits, rows, groups, group_size, scale=0.01, zeros=False):
 
 
 def of_kind(kind, rows, columns):
-    """A weight of one of KINDS. To test ragged ends, "int4 sharded" and "nvfp4" have fewer columns than asked for."""
+    """A weight of one of KINDS or GGUF_TYPES. To test ragged ends, "int4 sharded" and "nvfp4" lack some columns."""
+    if kind in GGUF_TYPES:
+        return decode_blocks(kind, gguf_bytes(kind, rows, columns))
     if kind.startswith("int"):
         return _integer_weight(kind, rows, columns)
     if kind.startswith("fp8"):
         return _float8_weight(kind, rows, columns)
     return _codebook_weight(kind, rows, columns)
+
+
+def gguf_bytes(type_name, rows, columns):
+    """Random blocks, as [rows, bytes]. Only their floats are held to a range, so that the weights are near 0.1."""
+    block_type = BLOCK_TYPES[type_name]
+    shape = (rows, columns // block_type.size)
+    largest_level = 127 if "IQ4" in type_name else 2**block_type.bits
+    largest_subscale = 32 if block_type.size == 256 else 1
+    planes = []
+    for plane in block_type.planes:
+        if plane.kind == "exponent":
+            planes.append(torch.randint(117, 123, (*shape, 1), dtype=torch.uint8))
+        elif plane.kind == "d":
+            planes.append((torch.randn(*shape, 1) / 4 / largest_level / largest_subscale).half().view(torch.uint8))
+        elif plane.kind in ("m", "dmin"):
+            planes.append((torch.randn(*shape, 1) / 8 / largest_subscale).half().view(torch.uint8))
+        else:
+            planes.append(torch.randint(256, (*shape, plane.nbytes), dtype=torch.uint8))
+    return torch.cat(planes, -1).flatten(1)
 
 
 def _integer_weight(kind, rows, columns):

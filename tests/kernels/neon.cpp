@@ -1,4 +1,5 @@
 // Prints the relative difference of each NEON kernel from the portable one, which other tests compare with torch.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <numeric>
@@ -42,7 +43,7 @@ void compare(const char* name, size_t size, Kernel run) {
   std::printf("%s %g\n", name, std::sqrt(error / norm));
 }
 
-void compare_matmul(int bits, Extra extra, bool has_table, int tokens) {
+void compare_matmul(int bits, Extra extra, bool has_table, int tokens, int subgroups_per_run = 0) {
   constexpr int kRows = 70;
   constexpr int kColumns = 128;
   const std::vector<uint8_t> codes = random_bytes(kRows * kColumns);
@@ -51,6 +52,8 @@ void compare_matmul(int bits, Extra extra, bool has_table, int tokens) {
   for (uint16_t& qparam : qparams) {
     qparam = 0x3800 | (rng() & 0x87ff);  // fp16 of either sign, from 0.5 to 2
   }
+  std::vector<uint32_t> subscale_words(kRows * 4);
+  std::generate(subscale_words.begin(), subscale_words.end(), rng);
   const Floats x = normals(tokens * kColumns);
   const Floats multipliers = normals(kRows);
   const Floats bias = normals(kRows);
@@ -67,7 +70,10 @@ void compare_matmul(int bits, Extra extra, bool has_table, int tokens) {
   matrix.table = has_table ? table.data() : nullptr;
   matrix.multipliers = multipliers.data();
   matrix.bias = bias.data();
-  matrix.fill(Cpu{&portable_kernels, 1}, codes.data(), kColumns * bits / 8, qparams.data());
+  if (subgroups_per_run != 0) {
+    matrix.subscales = {subgroups_per_run, /*bits=*/6, /*lowest=*/-32, /*words=*/2};
+  }
+  matrix.fill(Cpu{&portable_kernels, 1}, codes.data(), kColumns * bits / 8, qparams.data(), subscale_words.data());
   compare("matmul", tokens * kRows, [&](const Cpu& cpu, float* out) {
     project(cpu, {matrix}, Input{x.data()}, tokens, Output{out});
   });
@@ -127,6 +133,13 @@ int main() {
     for (Extra extra : {Extra::kNone, Extra::kHalves}) {
       compare_matmul(4, extra, /*has_table=*/true, tokens);
     }
+    // Q2_K to Q6_K, and IQ4_XS.
+    compare_matmul(2, Extra::kMins, /*has_table=*/false, tokens, /*subgroups_per_run=*/2);
+    compare_matmul(3, Extra::kNone, /*has_table=*/false, tokens, /*subgroups_per_run=*/2);
+    compare_matmul(4, Extra::kMins, /*has_table=*/false, tokens, /*subgroups_per_run=*/1);
+    compare_matmul(5, Extra::kMins, /*has_table=*/false, tokens, /*subgroups_per_run=*/1);
+    compare_matmul(6, Extra::kNone, /*has_table=*/false, tokens, /*subgroups_per_run=*/2);
+    compare_matmul(4, Extra::kNone, /*has_table=*/true, tokens, /*subgroups_per_run=*/1);
   }
 
   constexpr int kTokens = 40;

@@ -18,10 +18,9 @@ from snugfit.kernels.cpu.kernels import CpuKernels, PackedLinear, instruction_se
 from snugfit.kernels.cpu.products import Int16Matrix
 from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
 from snugfit.kernels.reference import ReferenceKernels
-from snugfit.utils.units import ceil_div
 from snugfit.weights import DenseWeight, IntegerWeight
 from tests.helpers.gpu_cases import mxfp4_weight
-from tests.helpers.matrices import KINDS, of_kind, random_weight
+from tests.helpers.matrices import KINDS, of_kind, on_the_int8_grid, random_weight
 from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model, random_ids, relative_error
 
 CPU = torch.device("cpu")
@@ -35,13 +34,6 @@ def several_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
-
-
-def on_the_int8_grid(tokens, columns):
-    """Activations that int8 holds exactly, so that any difference from the reference is a fault."""
-    runs = torch.randint(-127, 128, (tokens, ceil_div(columns, 32), 32)).float()
-    runs[..., 0] = 127
-    return (runs * torch.rand(*runs.shape[:2], 1)).flatten(1)[:, :columns]
 
 
 def native_and_reference(isa, weight, bias, x):
@@ -266,5 +258,5 @@ def test_neon_equals_the_portable_kernels_under_qemu(tmp_path):
     flags = ["-O1", "-static", "-std=c++17", "-march=armv8.2-a+dotprod", "-I", native, "-o", tmp_path / "neon"]
     subprocess.run([compiler, *flags, Path(__file__).with_name("neon.cpp"), *sources], check=True)
     lines = subprocess.check_output(["qemu-aarch64", tmp_path / "neon"], text=True).splitlines()
-    assert len(lines) == 39
+    assert len(lines) == 63
     assert all(float(line.split()[1]) < 1e-5 for line in lines)

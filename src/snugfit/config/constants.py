@@ -2,6 +2,7 @@
 
 import math
 
+from snugfit.config.gguf_types import GgufScheme
 from snugfit.config.scheme import Scheme
 from snugfit.utils.units import ceil_div
 
@@ -66,7 +67,7 @@ def general_chunk_size(num_heads: int, seq_len: int) -> int:
 def has_native_kernel(scheme: Scheme) -> bool:
     if scheme.kind == "float":
         return False
-    if scheme.kind == "fp8" or scheme.shuffled or not scheme.group_size:
+    if isinstance(scheme, GgufScheme) or scheme.kind == "fp8" or scheme.shuffled or not scheme.group_size:
         return True
     if scheme.bits == 4 and scheme.symmetric:
         return scheme.group_size % (ACTIVATION_GROUP_SIZE // 2) == 0

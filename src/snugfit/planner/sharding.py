@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 
 from snugfit.architectures.spec import COLWISE, COLWISE_GATHER_OUTPUT, ROWWISE, TP_STYLES, AttentionSpec, BlockSpec
 from snugfit.config.constants import ACTIVATION_GROUP_SIZE, PANEL_ROWS
+from snugfit.config.gguf_types import GgufScheme
 from snugfit.planner.inventory import Inventory
 from snugfit.utils.errors import InputError
 from snugfit.utils.units import ceil_div
@@ -90,7 +91,8 @@ def plan_shards(inventory: Inventory, head_ratios: Sequence[float], mlp_ratios: 
     if tp_size > 1:
         _check_can_shard(inventory, tp_size)
     group_sizes = [scheme.group_size or 1 for scheme in inventory.schemes]
-    group_size = math.lcm(ACTIVATION_GROUP_SIZE, *group_sizes)
+    superblock_sizes = [scheme.superblock_size or 1 for scheme in inventory.schemes if isinstance(scheme, GgufScheme)]
+    group_size = math.lcm(ACTIVATION_GROUP_SIZE, *group_sizes, *superblock_sizes)
     return ShardPlan(0, tuple(head_ratios), tuple(mlp_ratios), group_size).all_ranks()
 
 
@@ -123,9 +125,11 @@ def _split_heads(attention: AttentionSpec, ratios: tuple[float, ...], group_size
     queries_per_kv = attention.num_heads // attention.num_kv_heads
     if attention.num_kv_heads >= len(ratios):
         # The columns of o_proj follow the heads, and should not end inside a quantization group.
-        heads_for_whole_groups = group_size // math.gcd(group_size, attention.value_dim)
-        alignments = (math.lcm(queries_per_kv, heads_for_whole_groups), queries_per_kv)
-        return _split(attention.num_heads, ratios, alignments)
+        alignments = []
+        for columns in (group_size, ACTIVATION_GROUP_SIZE, 1):
+            heads_for_whole_groups = columns // math.gcd(columns, attention.value_dim)
+            alignments.append(math.lcm(queries_per_kv, heads_for_whole_groups))
+        return _split(attention.num_heads, ratios, tuple(alignments))
 
     # With more ranks than KV heads, several ranks hold copies of one KV head and split its query heads.
     heads = []

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from math import prod
+from math import gcd, prod
 
 from snugfit.checkpoint.header import DTYPE_BITS
 from snugfit.config.constants import (
@@ -16,6 +16,7 @@ from snugfit.config.constants import (
     has_native_kernel,
     scheme_on_loading,
 )
+from snugfit.config.gguf_types import GgufScheme
 from snugfit.config.scheme import Scheme
 from snugfit.planner.inventory import EXPERT, TABLE, Inventory, ParameterInfo, Part
 from snugfit.planner.sharding import ShardPlan
@@ -23,6 +24,9 @@ from snugfit.utils.units import ceil_div
 
 _INT32_BYTES = 4
 _PANEL_SCALE_BYTES = 2  # of a group's scale in a panel, and again of its zero point
+_SUPER_SCALE_BYTES = 2
+# The bits of a group's scale, and of its min, in the panels of each type that has superblocks.
+_SUBSCALE_BITS = {"Q4_1": 0, "Q5_1": 0, "Q2_K": 4, "Q3_K": 6, "Q4_K": 6, "Q5_K": 6, "Q6_K": 8, "IQ4_XS": 6}
 
 
 @dataclass(frozen=True)
@@ -187,6 +191,8 @@ def _held_bytes(parameter: ParameterInfo, rows: int, columns: int, mode: Compute
         return rows * columns * min(stored_itemsize, mode.itemsize)
     if parameter.mean_bits:
         return int(rows * columns * parameter.mean_bits / 8) + _multiplier_and_bias_bytes(rows)
+    if isinstance(scheme, GgufScheme) and scheme.superblock_size:
+        return _superblock_bytes(scheme, rows, columns, _is_in_panels(scheme, mode))
     num_groups = _num_groups(scheme, columns, total_columns=parameter.shape[1])
     if _is_in_panels(scheme, mode):
         return _panel_bytes(scheme, rows, columns, num_groups)
@@ -232,6 +238,24 @@ def _panel_bytes(scheme: Scheme, rows: int, columns: int, num_groups: int) -> in
     zero_points = 0 if scheme.symmetric else _PANEL_SCALE_BYTES * num_groups
     panels = _round_up(rows, PANEL_ROWS) * (values + scales + zero_points)
     return panels + _multiplier_and_bias_bytes(rows) + permutation
+
+
+def _superblock_bytes(scheme: GgufScheme, rows: int, columns: int, is_in_panels: bool) -> int:
+    """A group's scale takes a byte, except in panels. Mins take as much as scales."""
+    assert scheme.superblock_size
+    assert scheme.group_size
+    # A shard that ends inside a superblock is held in smaller ones.
+    superblock_size = gcd(scheme.superblock_size, columns)
+    kinds = 1 if scheme.symmetric else 2
+    subscales = kinds * ceil_div(superblock_size, scheme.group_size)
+    subscale_bytes = subscales
+    if is_in_panels:
+        subscale_bytes = _INT32_BYTES * ceil_div(subscales * _SUBSCALE_BITS[scheme.type_name], 32)
+    values = _INT32_BYTES * ceil_div(columns * scheme.bits, 32)
+    row_bytes = values + columns // superblock_size * (kinds * _SUPER_SCALE_BYTES + subscale_bytes)
+    if is_in_panels:
+        return _round_up(rows, PANEL_ROWS) * row_bytes + _multiplier_and_bias_bytes(rows)
+    return rows * row_bytes
 
 
 def _multiplier_and_bias_bytes(rows: int) -> int:

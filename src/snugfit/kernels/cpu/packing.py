@@ -7,8 +7,9 @@ from torch.nn.functional import pad
 from snugfit.config.constants import ACTIVATION_GROUP_SIZE, FP8_GROUP_SIZE, PANEL_ROWS, chunk_elements
 from snugfit.kernels import _native
 from snugfit.kernels.cpu.panels import BYTE_ZERO, Extra, PanelWeight, run_bytes
+from snugfit.kernels.cpu.superblocks import pack_superblocks
 from snugfit.utils.units import ceil_div
-from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight, Weight
+from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight, SuperblockWeight, Weight
 
 _HALF_RUN = ACTIVATION_GROUP_SIZE // 2  # the smallest group, which only the kernel for codebooks takes
 _INT8_MAX = 127
@@ -20,6 +21,8 @@ def pack_panels(weight: Weight, cpu: _native.Cpu) -> Weight:
     """Returns the weight in panels, or unchanged if it is not quantized or its groups do not suit the kernels."""
     if isinstance(weight, Float8Weight):
         return _pack_float8(weight, cpu)
+    if isinstance(weight, SuperblockWeight):
+        return pack_superblocks(weight, cpu)
     if isinstance(weight, IntegerWeight):
         is_per_channel = weight.scales.shape[1] == 1
         if weight.group_of is not None or weight.group_size % ACTIVATION_GROUP_SIZE == 0 or is_per_channel:

@@ -28,6 +28,7 @@ class Extra(IntEnum):
     NONE = 0
     ZEROS = 1  # how far each zero point lies below the middle code
     HALVES = 2  # the scales of the run's second half
+    MINS = 3  # in a superblock, what its groups' mins are multiplied by
 
 
 def run_bytes(bits: int) -> int:
@@ -60,13 +61,14 @@ class PanelWeight(Weight):
             rows=rows,
             columns=columns,
             groups=groups,
-            runs_per_group=(group_bytes - self._qparam_bytes) // run_bytes(self.bits),
+            runs_per_group=(group_bytes - self._header_bytes) // run_bytes(self.bits),
             extra=self.extra,
             panels=self.panels.data_ptr(),
             table=_address(self.table),
             order=_address(self.order),
             multipliers=self.multipliers.data_ptr(),
             bias=_address(bias),
+            subscales=self._subscales,
         )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -91,13 +93,9 @@ class PanelWeight(Weight):
 
     def unpacked(self) -> Weight:
         """The same values in a form that GPU kernels read. Its columns are the panels', as `inputs` gives them."""
-        num_rows = self.shape[0]
-        codes = self._codes().movedim(-2, 1).flatten(2).flatten(0, 1)[:num_rows]
+        codes = self._row_codes()
         words = pack(codes, self.bits)
-        qparams = self.panels[..., : self._qparam_bytes].contiguous().view(torch.float16)
-        qparams = (
-            qparams.unflatten(-1, (-1, PANEL_ROWS)).movedim(-1, 1).flatten(0, 1)[:num_rows]
-        )  # [rows, groups, 1 or 2]
+        qparams = self._by_row(self.panels[..., : self._qparam_bytes].view(torch.float16))
         scales = qparams.flatten(1) if self.extra == Extra.HALVES else qparams[..., 0]
         scales = (scales.float() * self.multipliers[:, None]).contiguous()
         if self.table is not None:
@@ -127,9 +125,30 @@ class PanelWeight(Weight):
         per_row = 1 if self.extra == Extra.NONE else 2
         return PANEL_ROWS * per_row * torch.float16.itemsize
 
+    @property
+    def _subscales(self) -> _native.Subscales:
+        return _native.Subscales(per_run=0, bits=0, lowest=0, words=0)
+
+    @property
+    def _subscale_words(self) -> int:
+        """Only superblocks have any."""
+        return 0
+
+    @property
+    def _header_bytes(self) -> int:
+        """The size of all that comes before a group's codes."""
+        return self._qparam_bytes + PANEL_ROWS * self._subscale_words * torch.int32.itemsize
+
+    def _by_row(self, interleaved: Tensor) -> Tensor:
+        """Turns [panels, groups, n * PANEL_ROWS] into [rows, groups, n]."""
+        return interleaved.unflatten(-1, (-1, PANEL_ROWS)).movedim(-1, 1).flatten(0, 1)[: self.shape[0]]
+
+    def _row_codes(self) -> Tensor:
+        return self._codes().movedim(-2, 1).flatten(2).flatten(0, 1)[: self.shape[0]]
+
     def _codes(self) -> Tensor:
         """Joins the bit planes into codes, as [panels, groups, runs, quads, rows, 4]."""
-        words = self.panels[..., self._qparam_bytes :].unflatten(-1, (-1, self.bits, PANEL_ROWS, 4))
+        words = self.panels[..., self._header_bytes :].unflatten(-1, (-1, self.bits, PANEL_ROWS, 4))
         planes = []
         done_bits = 0
         for width in (8, 4, 2, 1):
