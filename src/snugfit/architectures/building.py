@@ -61,6 +61,10 @@ def build_model(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: b
     return model.eval().requires_grad_(False)
 
 
+def has_text_class(model_type: str) -> bool:
+    return model_type in _TEXT_CLASSES
+
+
 def takes_images(model: Any) -> bool:
     return type(model).__name__ == _IMAGE_TEXT_CLASSES.get(model.config.model_type)
 

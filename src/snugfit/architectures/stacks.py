@@ -44,10 +44,10 @@ class Stack:
         entries = []
         for entry in slices:
             matrix = transposed(entry) if self.is_transposed else entry
-            entries += [take_rows(matrix, rows) for rows in self._layer_rows(matrix.shape[0])]
+            entries += [take_rows(matrix, rows) for rows in self.layer_rows(matrix.shape[0])]
         return dict(zip(self.parameters, entries, strict=True))
 
-    def _layer_rows(self, outputs: int) -> list[range]:
+    def layer_rows(self, outputs: int) -> list[range]:
         if len(self.layers) == 1:
             return [range(outputs)]
         if self.experts.is_concatenated:

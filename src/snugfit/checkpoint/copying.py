@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.checkpoint import sidefiles
-from snugfit.checkpoint.hub import Repository
 from snugfit.checkpoint.legal import has_default_name, legal_files
-from snugfit.checkpoint.locate import is_hub_name
+from snugfit.checkpoint.locate import is_hub_name, open_repository
 from snugfit.checkpoint.reader import CONFIG, Checkpoint, leaves_folder
 from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, SOURCE_CARD
 from snugfit.checkpoint.textfiles import needs_recoding, write_recoded
@@ -102,7 +101,7 @@ def fetch_requested(model: str | os.PathLike[str], patterns: Sequence[str]) -> N
     """Downloads the files of a hub model that `--copy` asks for. It may download a few more than are copied."""
     if not patterns or not is_hub_name(model):
         return
-    repository = Repository.open(str(model))
+    repository = open_repository(model)
     loose_patterns = []
     for pattern in patterns:
         loose = Path(pattern).as_posix().replace("**/", "*")

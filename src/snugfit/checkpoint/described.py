@@ -5,6 +5,7 @@ from pathlib import Path
 
 from snugfit.checkpoint.locate import locate_without_weights
 from snugfit.checkpoint.reader import Checkpoint
+from snugfit.checkpoint.sidefiles import gguf_links
 
 
 class DescribedCheckpoint(Checkpoint):
@@ -16,3 +17,4 @@ class DescribedCheckpoint(Checkpoint):
 
     def _add_chosen_weights(self) -> None:
         self.weight_files = self._candidates() + [file for file in self.files if file.endswith(".safetensors")]
+        self.weight_files += gguf_links(self.folder)

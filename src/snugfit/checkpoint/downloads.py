@@ -22,6 +22,7 @@ _WEIGHTS = (
     "*.bin",
 )
 _NOT_THE_MODEL = ("training_args*", "optimizer*", "scheduler*", "consolidated*", "adapter_*", llava.PROJECTOR_FILE)
+_ADAPTER = ("adapter_model.*",)
 _CONFIGS = ("*config.json", "*.index.json", "snugfit.json")
 _LARGE_FILE = re.compile(
     r"\.(safetensors|bin|pt|pth|ckpt|pkl|np[yz]|h5|msgpack|ot|gguf|ggml|onnx|onnx_data|tflite|task|nemo"
@@ -44,12 +45,12 @@ def fetch_weights(repository: Repository) -> None:
     """Call this after the configs are fetched, because an index names the shards to download."""
     folders = _model_folders(repository)
     weights = [file for folder in folders for file in _weights_in(repository, folder)]
-    has_all_weights = bool(weights) and set(weights) <= set(repository.files)
+    adapter = _matching(repository.files, ["adapter_model.safetensors"]) or _matching(repository.files, _ADAPTER)
+    has_all_weights = bool(weights or adapter) and set(weights) <= set(repository.files)
     if repository.failure and not has_all_weights:
         raise InputError(f"The cache lacks weights of {repository.name}. {repository.failure}")
-    # The reader refuses an adapter beside the weights, and must see it to do so.
-    extras = _matching(repository.files, [llava.PROJECTOR_FILE, "adapter_model.*"])
-    repository.fetch({*weights, *extras}.intersection(repository.files))
+    extras = _matching(repository.files, [llava.PROJECTOR_FILE, "non_lora_trainables.bin"])
+    repository.fetch({*weights, *adapter, *extras}.intersection(repository.files))
 
 
 def _weights_in(repository: Repository, folder: Path) -> list[str]:

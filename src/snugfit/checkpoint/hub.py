@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 from snugfit.utils.errors import InputError
@@ -12,6 +13,7 @@ from snugfit.utils.errors import InputError
 log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 10
+_MAX_SKIPPED_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -22,16 +24,16 @@ class Repository:
     failure: str | None  # why the hub could not list the files; `files` are then those in the cache
 
     @classmethod
-    def open(cls, name: str) -> "Repository":
-        """Fetches config.json first, as transformers does. That pins the revision, and fails early on a non-model."""
+    def open(cls, name: str, revision: str | None = None) -> "Repository":
+        """Asks for config.json first, as transformers does. That pins the revision, and fails early on a wrong name."""
         from huggingface_hub import constants, model_info
 
         with hub_errors(name):
-            folder = _download_config(name).parent
+            folder = _snapshot_folder(name, revision)
         try:
             listed = model_info(name, revision=folder.name, timeout=_TIMEOUT_SECONDS).siblings or []
         except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-            failure = _explain_error(name, error)
+            failure = explain_error(name, error)
             if not constants.HF_HUB_OFFLINE:
                 log.warning("Using the cache's copy of %s. %s", name, failure)
             cached = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
@@ -50,25 +52,49 @@ class Repository:
             with hub_errors(self.name):
                 snapshot_download(self.name, revision=self.revision, allow_patterns=missing)
 
+    def read_range(self, file: str, start: int, size: int) -> bytes:
+        """Some bytes of a file that is not downloaded. There are fewer at the file's end."""
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+        headers = build_hf_headers() | {"range": f"bytes={start}-{start + size - 1}"}
+        url = hf_hub_url(self.name, file, revision=self.revision)
+        # Streamed, so that a mirror that ignores the range does not send the weights.
+        with hub_errors(self.name), get_session().stream("GET", url, headers=headers, timeout=60) as response:
+            hf_raise_for_status(response)
+            skipped = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else start
+            if skipped > _MAX_SKIPPED_BYTES:
+                raise ValueError(f"The server cannot send a part of {file}. Download it, and give its path.")
+            return next(response.iter_bytes(skipped + size), b"")[skipped:]
+
 
 @contextmanager
 def hub_errors(name: str) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:
-        raise InputError(f"{name} is not a folder, and could not be fetched. {_explain_error(name, error)}") from error
+        raise InputError(f"{name} is not a folder, and could not be fetched. {explain_error(name, error)}") from error
 
 
-def _download_config(name: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download
+def _snapshot_folder(name: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     try:
-        return Path(hf_hub_download(name, "config.json"))
-    except errors.RemoteEntryNotFoundError:
-        return Path(hf_hub_download(name, "adapter_config.json"))  # so that the error can name its base model
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    except errors.RemoteEntryNotFoundError:  # GGUF files and adapters come without one
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[]))
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+    except errors.LocalEntryNotFoundError as error:
+        try:
+            return Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
+        except errors.LocalEntryNotFoundError:
+            raise error from error.__cause__
 
 
-def _explain_error(name: str, error: BaseException) -> str:
+def explain_error(name: str, error: BaseException) -> str:
     from huggingface_hub import constants, errors
 
     # The client wraps the true cause in one about its cache.
@@ -88,9 +114,10 @@ def _explain_error(name: str, error: BaseException) -> str:
     if isinstance(error, errors.GatedRepoError):
         log_in = ", and log in with `hf auth login`" if status == 401 else ""
         return f"{answer}\nThe model is gated. Accept its terms at {constants.ENDPOINT}/{name}{log_in}."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{answer}\n--revision must be one of its branches, tags or commits."
     if isinstance(error, errors.RemoteEntryNotFoundError):
-        missing = error.response.url.path.rpartition("/")[2].removeprefix("adapter_")
-        return f"{answer}\nIt has no {missing}, so it is not a whole checkpoint. GGUF files are written, not read."
+        return f"{answer}\nIt has no {error.response.url.path.rpartition('/')[2]}, so it is not a whole checkpoint."
     if status in (401, 404):
         return f"{answer}\n{_advice_on_access(status)}"
     return answer

@@ -10,6 +10,7 @@ from snugfit.checkpoint.header import StoredTensor, read_header
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.locate import locate
 from snugfit.checkpoint.pickled import read_pickle
+from snugfit.checkpoint.sidefiles import gguf_links, is_gguf_folder
 from snugfit.utils.errors import InputError
 
 CONFIG = "config.json"
@@ -31,6 +32,7 @@ class Checkpoint:
 
     def __init__(self, model: str | os.PathLike[str], *, separate_vision_encoder: bool = True) -> None:
         self.folder, self.files = self._open(model)
+        self.is_gguf = is_gguf_folder(self.folder)
         self._check_is_a_model()
         self.stored_config = read_json(self.folder / CONFIG)
         self.config = self.stored_config
@@ -81,10 +83,7 @@ class Checkpoint:
                 f"snugfit does not. Merge it into the weights. If that is done already, remove {_ADAPTER_CONFIG}."
             )
         if CONFIG not in self.files:
-            message = f"{self.folder} has no {CONFIG}, so it is not a checkpoint."
-            if any(file.endswith(".gguf") for file in self.files):
-                message += " GGUF files are written, not read."
-            raise InputError(message)
+            raise InputError(f"{self.folder} has no {CONFIG} and no GGUF file, so it is not a checkpoint.")
 
     def _candidates(self) -> list[str]:
         """The weight files, or indexes, of the most preferred kind that the folder has."""
@@ -118,6 +117,12 @@ class Checkpoint:
         return candidates[0]
 
     def _add_chosen_weights(self) -> None:
+        if self.is_gguf:
+            from snugfit.checkpoint.gguf.folder import tensors_in  # the gguf library is slow to import
+
+            self.tensors = tensors_in(self.folder)
+            self.weight_files = gguf_links(self.folder)
+            return
         file = self._choose_weights()
         if file.endswith(".json"):
             weight_map = self._read_index(self.folder / file)
@@ -153,7 +158,7 @@ class Checkpoint:
         if is_tied is not False:
             self.tensors = ties.with_embedding(stored)
         self.stores_embedding_as_head = self.tensors is not stored
-        if is_tied and self.tensors:
+        if is_tied and self.tensors and not self.is_gguf:
             first_name = next(iter(self.tensors))
             can_read_values = self.peek(first_name, 1) is not None
             if ties.stores_two_matrices(self.tensors, compares_values=can_read_values):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from snugfit.checkpoint.downloads import fetch_configs, fetch_weights
 from snugfit.checkpoint.header import MAX_HEADER_BYTES, StoredTensor, parse_header
-from snugfit.checkpoint.hub import Repository, hub_errors
-from snugfit.checkpoint.locate import is_hub_name
+from snugfit.checkpoint.hub import Repository
+from snugfit.checkpoint.locate import is_hub_name, locate, names_gguf, open_repository
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.utils.errors import InputError
 
@@ -18,7 +18,9 @@ _FIRST_BYTES = 2**17  # most headers are smaller, and so take one request
 def open_headers(model: str | os.PathLike[str]) -> Checkpoint:
     if not is_hub_name(model):
         return Checkpoint(model, separate_vision_encoder=False)
-    repository = Repository.open(str(model))
+    repository = open_repository(model)
+    if names_gguf(model, repository.files):
+        return Checkpoint(locate(model, weights=False))
     if not repository.failure:
         return RemoteCheckpoint(repository)
     fetch_weights(repository)  # nothing can be fetched, so this only checks that the cache has them
@@ -35,6 +37,14 @@ class RemoteCheckpoint(Checkpoint):
         return None
 
     def _open(self, model: str | os.PathLike[str]) -> tuple[Path, set[str]]:
+        if model != self.name:  # an adapter's base
+            if not is_hub_name(model):
+                return super()._open(model)
+            self.repository = open_repository(model)
+            self.name = self.repository.name
+            vars(self).pop("_headers", None)
+            if names_gguf(model, self.repository.files):
+                return super()._open(locate(model, weights=False))
         fetch_configs(self.repository)
         return self.repository.folder, {file for file in self.repository.files if "/" not in file}
 
@@ -48,24 +58,13 @@ class RemoteCheckpoint(Checkpoint):
     @cached_property
     def _headers(self) -> dict[str, bytes]:
         files = [file for file in self.files if file.endswith(".safetensors")]
-        with hub_errors(self.name), ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(8) as pool:
             return dict(zip(files, pool.map(self._fetch_header, files), strict=True))
 
     def _fetch_header(self, file: str) -> bytes:
-        content = self._fetch(file, _FIRST_BYTES)
+        content = self.repository.read_range(file, 0, _FIRST_BYTES)
         length = int.from_bytes(content[:8], "little")
         end = 8 + min(length, MAX_HEADER_BYTES)
         if end > len(content):
-            content = self._fetch(file, end)
+            content = self.repository.read_range(file, 0, end)
         return content[8:end]
-
-    def _fetch(self, file: str, size: int) -> bytes:
-        from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
-
-        headers = build_hf_headers() | {"range": f"bytes=0-{size - 1}"}
-        url = hf_hub_url(self.name, file, revision=self.repository.revision)
-        # Streamed, so that a mirror that ignores the range does not send the weights.
-        with get_session().stream("GET", url, headers=headers, timeout=60) as response:
-            hf_raise_for_status(response)
-            return next(response.iter_bytes(size))

@@ -46,6 +46,9 @@ QUANTIZATION_CONFIGS = (
     "quantization_config.json",
     "hf_quant_config.json",
 )
+# The links to a GGUF's files, in the folder that is made for it. They must not look like more GGUF files to choose from.
+GGUF_WEIGHTS = "gguf-part-{:05}"
+GGUF_PROJECTOR = "gguf-projector"
 ADAPTER = ("adapter_config.json", "adapter_model.*")
 CONSOLIDATED = ("consolidated*.safetensors*", "consolidated*.pth")  # Mistral's and Meta's, which vLLM may prefer
 
@@ -65,3 +68,11 @@ def loading_files(folder: Path) -> list[Path]:
     """What a model needs to load, beside its weights and config."""
     named = files_named(folder, *TOKENIZER, *TEMPLATES, *SETTINGS)
     return sorted({*named, *code_files(folder, files_named(folder, *CONFIGS))})
+
+
+def is_gguf_folder(folder: Path) -> bool:
+    return (folder / GGUF_WEIGHTS.format(0)).is_symlink()
+
+
+def gguf_links(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.glob("gguf-*") if path.is_symlink())

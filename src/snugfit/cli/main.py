@@ -12,6 +12,8 @@ from typing import Any
 import shtab
 
 import snugfit
+from snugfit.checkpoint.locate import references
+from snugfit.checkpoint.reference import reference
 from snugfit.cli import bench, compress, convert, eval, inspect, plan, run, serve, verify
 from snugfit.cli.memory import with_lists_joined
 from snugfit.cli.terminal import NoticeHandler, is_first_rank, print_json, say, show
@@ -30,6 +32,7 @@ _COMMANDS = {
     "bench": bench,
 }
 _PATH_METAVARS = ("MODEL", "OUT", "ORIGINAL", "SOURCE", "FILE", "FOLDER")
+_MODEL_HELP = "a folder, a .gguf file, or a Hugging Face name such as owner/name or owner/name:Q4_K_M"
 _INTERRUPTED = 130
 
 
@@ -45,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped run cleans up after itself
     try:
+        _name_models(options)
         return command.execute(options, as_json)
     except KeyboardInterrupt:
         say("Interrupted.")
@@ -54,6 +58,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         _report(error, as_json)
         return _exit_status(error)
+
+
+def _name_models(options: dict[str, Any]) -> None:
+    """Gives --revision and --base-model to the names that they speak of."""
+    revision = options.pop("revision", None)
+    base_model = options.pop("base_model", None)
+    for key in ("model", "model_flag"):  # serve has both
+        if isinstance(options.get(key), list):
+            options[key] = references(options[key], revision, base_model)
+        elif options.get(key):
+            options[key] = reference(options[key], revision, base_model)
 
 
 def _report(error: Exception, as_json: bool) -> None:
@@ -116,7 +131,9 @@ def _add_command(subparsers: Any, name: str, command: Any) -> None:
         allow_abbrev=False,
     )
     nargs = {serve: "?", eval: "+"}.get(command)  # serve also has --model, and eval compares several
-    parser.add_argument("model", metavar="MODEL", nargs=nargs, default=None, help="a folder or a Hugging Face name")
+    parser.add_argument("model", metavar="MODEL", nargs=nargs, default=None, help=_MODEL_HELP)
+    parser.add_argument("--revision", help="of a Hugging Face name: a branch, a tag or a commit")
+    parser.add_argument("--base-model", metavar="MODEL", help="for an adapter, in place of the base that it names")
     command.add_arguments(parser)
     if command in (compress, verify, eval):
         parser.add_argument("--data-column", metavar="NAME", help="of --data: the text or chat, or PROMPT,REPLY")

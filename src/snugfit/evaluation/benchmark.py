@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from snugfit.checkpoint.reference import reference
 from snugfit.config.engine_config import EngineConfig
 from snugfit.config.settings import Settings
 from snugfit.engine.core import Engine
@@ -59,6 +60,8 @@ def bench(
     prompt_tokens: int = 512,
     decode_tokens: int = 64,
     rounds: int = 3,
+    revision: str | None = None,
+    base_model: str | os.PathLike[str] | None = None,
     **memory: Any,
 ) -> Speed:
     """Times random tokens through the scheduler and the sampler. It takes the memory options of `load`."""
@@ -66,7 +69,7 @@ def bench(
     config = Settings(**memory).resolve()
     if config.scheduler.num_draft_tokens:
         raise InputError("--speculate and --draft-model cannot go with bench: random tokens say nothing of them.")
-    measured = _run_rounds(model, config, prompt_tokens, decode_tokens, rounds)
+    measured = _run_rounds(reference(model, revision, base_model), config, prompt_tokens, decode_tokens, rounds)
 
     # The model is gone by now, so the probes can use its memory.
     bandwidth = memory_bandwidth(measured.device)

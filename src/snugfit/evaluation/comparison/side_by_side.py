@@ -80,11 +80,14 @@ def eval(
     num_fewshot: int | None = None,
     apply_chat_template: bool = False,
     include_path: PathLike | None = None,
+    revision: str | None = None,
+    base_model: PathLike | None = None,
     progress: bool = True,
     **memory: Any,
 ) -> Comparison:
     """Perplexity, distance from the first model, and lm-eval's tasks. It takes the memory options of `load`."""
     names = [models] if isinstance(models, str | os.PathLike) else list(models)
+    names = references(names, revision, base_model)
     require_min(1, samples=samples, limit=limit)
     require_min(3, seq_len=seq_len)
     require_min(0, num_fewshot=num_fewshot)

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from snugfit.architectures.meta_model import MetaModel
+from snugfit.checkpoint.gguf.tokenizer import SPACE
 from snugfit.evaluation.verification.findings import Findings
 from snugfit.model.generation_config import declared_stop_tokens, generation_stop_tokens
 from snugfit.model.tokenizer import Tokenizer, has_tokenizer
@@ -49,6 +50,7 @@ class _Behaviour:
     added: set[str]  # split off a text before the merges, even if the vocabulary had them
     special: set[str]
     encoded: list[list[int]]  # the ids of each of _TEXTS
+    pieces: list[list[int]]  # the same without the special tokens around them
     decoded: list[str]
     checksums: list[int]  # of the vocabulary, decoded and encoded again, which tries the merges
     template: object
@@ -68,9 +70,43 @@ def compare_tokenizers(model: MetaModel, source: MetaModel, findings: Findings) 
     return_freed_memory()
     actual = _behaviour(model, source_vocab_size=len(expected.vocabulary))
     return_freed_memory()
+    if model.checkpoint.is_gguf or source.checkpoint.is_gguf:
+        _compare_as_gguf(actual, expected, findings)
+        return
     _compare_ids(actual, expected, findings)
     _compare_templates(actual, expected, findings)
     _compare_stop_tokens(actual, expected, findings)
+
+
+def _compare_as_gguf(actual: _Behaviour, expected: _Behaviour, findings: Findings) -> None:
+    """GGUF has no normalizer, and its own rules for end tokens and for spaces. Only what plain chats meet is a problem."""
+    spelled = {index: token.replace(SPACE, " ") for token, index in actual.vocabulary.items()}
+    moved = []
+    for token, index in expected.vocabulary.items():
+        if index in spelled and spelled[index] != token.replace(SPACE, " "):
+            moved.append(token)
+    if moved:
+        findings.problems.append(
+            f"The tokenizer gives {len(moved):,} tokens other ids than the source's: {min(moved)!r}."
+        )
+    # Converters decide for themselves whether a text starts with BOS.
+    pairs = zip(_TEXTS, actual.pieces, expected.pieces, strict=True)
+    changed = [text for text, ids, source_ids in pairs if ids != source_ids]
+    for text in changed[:1]:
+        found = findings.problems if text == _TEXTS[0] else findings.warnings
+        found.append(f"The tokenizer gives other ids than the source's for {text!r}.")
+
+    templates = Findings([], [])
+    _compare_templates(actual, expected, templates)
+    asks_alike = expected.prompts["a question"] in (None, actual.prompts["a question"])
+    findings.warnings += templates.warnings
+    found = findings.warnings if asks_alike else findings.problems
+    found += templates.problems
+
+    missed = sorted(set(expected.stop_tokens).intersection(spelled).difference(actual.stop_tokens))
+    if missed:
+        found = findings.problems if missed == expected.stop_tokens else findings.warnings
+        found.append(f"The source also ends an answer at the tokens {missed}.")
 
 
 def _compare_stop_tokens(actual: _Behaviour, expected: _Behaviour, findings: Findings) -> None:
@@ -141,6 +177,7 @@ def _behaviour(meta_model: MetaModel, source_vocab_size: int | None) -> _Behavio
         added={token.content for token in added},
         special={token.content for token in added if token.special},
         encoded=encoded,
+        pieces=[tokenizer.unlimited_ids(text) for text in _TEXTS],
         decoded=[tokenizer.decode(tokens) for tokens in encoded],
         checksums=checksums,
         template=backend.chat_template,

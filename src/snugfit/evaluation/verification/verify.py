@@ -9,11 +9,13 @@ from snugfit.architectures.described import refuse_before_download
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import changed_tensors, read_record, recorded_failure
+from snugfit.checkpoint.reference import reference
 from snugfit.data.records import require_data
 from snugfit.data.windows import Window
 from snugfit.evaluation.verification.answers import GreedyAnswer, Workspace, compare_answers
 from snugfit.evaluation.verification.configs import compare_configs
 from snugfit.evaluation.verification.findings import Findings
+from snugfit.evaluation.verification.gguf_source import comparable_source, compare_stated_configs
 from snugfit.evaluation.verification.limits import next_scheme
 from snugfit.evaluation.verification.measure import Measurements, measure
 from snugfit.evaluation.verification.text import built_in_windows, data_windows
@@ -47,16 +49,20 @@ def verify(
     data: str | os.PathLike[str] | None = None,
     data_column: str | None = None,
     device: str = "auto",
+    revision: str | None = None,
+    base_model: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
     progress: bool = True,
 ) -> Verdict:
     """Is this checkpoint sound, and how far is it from the model that it was made from?"""
+    model = reference(model, revision, base_model)
     require_data(data, data_column)
     compute_device = choose_device(device)
     refuse_before_download(model, must_run=False, trust_remote_code=trust_remote_code)
     meta_model = MetaModel(Checkpoint(model), trust_remote_code)
     source = MetaModel(Checkpoint(against), trust_remote_code) if against else None
     if source:
+        source = comparable_source(meta_model, source)
         _check_same_shapes(meta_model, source)
     spec = (source or meta_model).spec  # a changed config that cannot be run still gets a verdict
     quantized_vision_encoder = any(entry.scheme and spec.is_vision(name) for name, entry in meta_model.entries.items())
@@ -82,6 +88,7 @@ def verify_loaded(
     record = read_record(model.checkpoint.folder) or {}
     findings = _check_files(model, record)
     if source:
+        source = comparable_source(model, source)
         _compare_files(model, source, findings)
 
     try:
@@ -135,7 +142,10 @@ def _compare_files(model: MetaModel, source: MetaModel, findings: Findings) -> N
     for name in source.model.state_dict():
         if name in source.entries and name not in model.entries:
             findings.problems.append(f"{name} is missing, and the source has it.")
-    compare_configs(model, source, findings)
+    if model.checkpoint.is_gguf or source.checkpoint.is_gguf:
+        compare_stated_configs(model, source, findings)
+    else:
+        compare_configs(model, source, findings)
     compare_tokenizers(model, source, findings)
     failure = recorded_failure(source.checkpoint.folder)
     if failure:
