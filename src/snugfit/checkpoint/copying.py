@@ -10,6 +10,7 @@ from pathlib import Path
 
 from snugfit.checkpoint import sidefiles
 from snugfit.checkpoint.legal import has_default_name, legal_files
+from snugfit.checkpoint.links import check_inside
 from snugfit.checkpoint.locate import is_hub_name, open_repository
 from snugfit.checkpoint.reader import CONFIG, Checkpoint, leaves_folder
 from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE, SOURCE_CARD
@@ -126,20 +127,6 @@ def copy_files(folder: Path, files: Iterable[Path], target: Path) -> None:
             shutil.copyfile(folder / path, target / path)
 
 
-def check_inside(folder: Path, files: Iterable[Path]) -> None:
-    """A link in a downloaded folder must not pull a private file into a model that may be published."""
-    root = folder.resolve()
-    for file in files:
-        path = folder / file
-        target = Path(os.path.realpath(path))  # Path.resolve raises on a loop of links
-        if not (target.is_relative_to(root) or _is_in_hub_cache(target)):
-            raise InputError(f"{path} is a link to {target}, outside the model's folder. Replace it with a copy.")
-        if target != root / file and target.is_relative_to(root) and _is_private(target.relative_to(root)):
-            raise InputError(f"{path} is a link to the hidden file {target}. Replace it with a copy.")
-        if not target.is_file():
-            raise InputError(f"{path} is a broken link or not a plain file. Replace it or remove it.")
-
-
 def names_outside(folder: Path, paths: Collection[Path]) -> list[str]:
     """Lists what the folder holds apart from `paths`. A subfolder with none of them is one name, and is not read."""
     parents = {parent for path in paths for parent in path.parents}
@@ -206,17 +193,3 @@ def _may_be_about_weights(file: Path) -> bool:
 def _name_matches(path: Path, patterns: Iterable[str]) -> bool:
     """Whether the file's name matches a pattern, whatever its folder and letter case."""
     return sidefiles.is_named(Path(path.name.lower()), patterns)
-
-
-def _is_in_hub_cache(path: Path) -> bool:
-    """The hub cache keeps contents in a `blobs` folder, either inside a model's folder or beside all of them."""
-    for parent in path.parents:
-        if parent.name != "blobs":
-            continue
-        if parent.parent.name.startswith("models--") or any(parent.parent.glob("models--*")):
-            return True
-    return False
-
-
-def _is_private(path: Path) -> bool:
-    return any(part.startswith(".") for part in path.parts) and not path.is_relative_to(".git/annex")

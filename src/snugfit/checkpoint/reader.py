@@ -2,14 +2,19 @@
 
 import os
 from collections.abc import Iterator
+from copy import copy
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
-from snugfit.checkpoint import llava, ties
+from snugfit.checkpoint import llava, modelopt, ties
+from snugfit.checkpoint.adapters.adapter import Adapter, note_once, weights_among
+from snugfit.checkpoint.adapters.config import ADAPTER_CONFIG
+from snugfit.checkpoint.adapters.side_files import assembled_folder, is_assembled
 from snugfit.checkpoint.header import StoredTensor, read_header
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.locate import locate
 from snugfit.checkpoint.pickled import read_pickle
+from snugfit.checkpoint.reference import base_model_of
 from snugfit.checkpoint.sidefiles import gguf_links, is_gguf_folder
 from snugfit.utils.errors import InputError
 
@@ -19,9 +24,8 @@ SINGLE_SHARD = "model.safetensors"
 # In order of preference. With none of these, a folder's only weights file is taken, whatever its name.
 STANDARD_WEIGHTS = (SINGLE_SHARD, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _OTHER_WEIGHTS = ("*.safetensors.index.json", "*.safetensors", "*.pt", "*.bin")
-_ADAPTER_CONFIG = "adapter_config.json"
-_ADAPTER_WEIGHTS = "adapter_model.*"
-_NOT_WEIGHTS = ("training_args.bin", "optimizer.pt", "scheduler.pt", _ADAPTER_WEIGHTS, llava.PROJECTOR_FILE)
+_ADAPTER_WEIGHTS = ("adapter_model.*", "non_lora_trainables.bin")
+_NOT_WEIGHTS = ("training_args.bin", "optimizer.pt", "scheduler.pt", *_ADAPTER_WEIGHTS, llava.PROJECTOR_FILE)
 _NAMED_WEIGHTS = "transformers_weights"  # a key of the config, which overrides the order above
 
 
@@ -32,18 +36,34 @@ class Checkpoint:
 
     def __init__(self, model: str | os.PathLike[str], *, separate_vision_encoder: bool = True) -> None:
         self.folder, self.files = self._open(model)
+        self.base_name: str | None = None  # by which an adapter's base was opened, if that lies elsewhere
+        adapter = self._open_base_if_adapter(base_model_of(model))
         self.is_gguf = is_gguf_folder(self.folder)
-        self._check_is_a_model()
+        if CONFIG not in self.files:
+            raise InputError(f"{self.folder} has no {CONFIG} and no GGUF file, so it is not a checkpoint.")
         self.stored_config = read_json(self.folder / CONFIG)
         self.config = self.stored_config
         self.tensors: dict[str, StoredTensor] = {}
         self.weight_files: list[str] = []
         self._add_chosen_weights()
+        if described := modelopt.modelopt_config(self.config, self.folder, self.files):
+            self.tensors = modelopt.renamed(self.tensors, described)
         self.vision_encoder_folder: Path | None = None  # set only for the original LLaVA layout
         self.omits_vision_encoder = False  # true if it is stored elsewhere, and was not asked for
         if llava.is_original(self.config):
             self._translate_llava(separate_vision_encoder)
         self._resolve_tied_embeddings()
+
+        # With an adapter, `config` and `tensors` are still the base's. A MetaModel then merges it into them.
+        self.adapter: Adapter | None = None
+        self.base: Checkpoint | None = None
+        if adapter:
+            self._add_adapter(adapter)
+
+    @property
+    def source_folders(self) -> list[Path]:
+        """Those that hold the model's weights, and so must never be written to."""
+        return [self.adapter.folder, self.base.folder] if self.adapter and self.base else [self.folder]
 
     @property
     def nbytes(self) -> int:
@@ -69,21 +89,45 @@ class Checkpoint:
             raise InputError(f"{path} is missing, though the index lists it. Download it again.")
         return read_header(path) if file.endswith(".safetensors") else read_pickle(path)
 
-    def _check_is_a_model(self) -> None:
-        weights = [file for file in self._candidates() if file != "non_lora_trainables.bin"]
-        if _ADAPTER_CONFIG in self.files and not weights:
-            base = read_json(self.folder / _ADAPTER_CONFIG).get("base_model_name_or_path")
-            raise InputError(
-                f"{self.folder} is an adapter for {base}, not a whole model. Merge it into that base first."
-            )
-        adapters = sorted(file for file in self.files if fnmatch(file, _ADAPTER_WEIGHTS))
-        if _ADAPTER_CONFIG in self.files and adapters:
-            raise InputError(
-                f"{self.folder} has an adapter beside its weights, {adapters[0]}, which transformers would apply and "
-                f"snugfit does not. Merge it into the weights. If that is done already, remove {_ADAPTER_CONFIG}."
-            )
-        if CONFIG not in self.files:
-            raise InputError(f"{self.folder} has no {CONFIG} and no GGUF file, so it is not a checkpoint.")
+    def _open_base_if_adapter(self, given_base: str | None) -> Adapter | None:
+        """Leaves the base's folder open. As in transformers, an adapter that lies beside weights applies to them."""
+        if not self._holds_adapter():
+            if given_base:
+                note_once(f"--base-model is not needed for {self.folder}, which is no adapter.")
+            return None
+        adapter = Adapter(self.folder)
+        if self._holds_model() and not given_base:
+            note_once(f"{self.folder} has an adapter beside its weights. It is applied to them.")
+            return adapter
+        base = given_base or adapter.stated_base()
+        if not (given_base or is_assembled(adapter.folder)):
+            note_once(f"The adapter's base is {base}. --base-model gives another.")
+        self.base_name = base
+        self.folder, self.files = self._open(base)
+        if self._holds_adapter() and not (self._holds_model() and self._is_folder_of(adapter)):
+            raise InputError(f"The base {base} has an adapter itself. Merge that first, with `snugfit convert`.")
+        return adapter
+
+    def _is_folder_of(self, adapter: Adapter) -> bool:
+        return self.folder.samefile(adapter.folder)
+
+    def _holds_model(self) -> bool:
+        return CONFIG in self.files and bool(self._candidates())
+
+    def _holds_adapter(self) -> bool:
+        """An adapter's config alone changes nothing. Its weights, or the model's, may be yet to be downloaded."""
+        if ADAPTER_CONFIG not in self.files:
+            return False
+        return bool(weights_among(self.files)) or CONFIG not in self.files or is_assembled(self.folder)
+
+    def _add_adapter(self, adapter: Adapter) -> None:
+        self.base = copy(self)
+        self.base.tensors = dict(self.tensors)
+        self.adapter = adapter
+        if adapter.weights_file:
+            self.weight_files = [*self.weight_files, adapter.weights_file, ADAPTER_CONFIG]
+        if not self._is_folder_of(adapter):
+            self.folder = assembled_folder(adapter, self.folder)
 
     def _candidates(self) -> list[str]:
         """The weight files, or indexes, of the most preferred kind that the folder has."""

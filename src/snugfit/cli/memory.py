@@ -63,6 +63,12 @@ def add_memory_arguments(parser: ArgumentParser) -> None:
     add("--dtype", help="auto (default) is the fast path; float32 is exact; also bfloat16, float16")
 
 
+def add_lora_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--lora-modules", action="extend", nargs="+", metavar="NAME=PATH", help="adapters that requests choose by name"
+    )
+
+
 def with_lists_joined(words: Iterable[str]) -> list[str]:
     """Amounts that spaces separate become one word. argparse's own lists would swallow a model or a prompt."""
     joined: list[str] = []

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from snugfit.cli.failed import add_allow_failed, refuse_failed
-from snugfit.cli.memory import add_memory_arguments, take_fields, take_memory_options
+from snugfit.cli.memory import add_lora_arguments, add_memory_arguments, take_fields, take_memory_options
 from snugfit.cli.terminal import is_first_rank, print_json, show
 from snugfit.config.settings import Settings
 from snugfit.utils.errors import InputError, require_min
@@ -26,13 +26,17 @@ _NOT_NEEDED = {
     "multi_modal": "the checkpoint says whether it takes images",
     "use_flash_attn": "snugfit has its own attention",
     "disable_log_requests": "requests are never logged",
+    "enable_lora": "--lora-modules is enough",
+    "max_lora_rank": "each adapter takes the memory of its own rank",
+    "max_loras": "any of the adapters may share a batch",
+    "max_cpu_loras": "all adapters stay loaded",
 }
 _UNSUPPORTED = {
     "limit_mm_per_prompt": "Use --max-images.",
     "generation_config": "Requests may give their own sampling options.",
-    "model_base": "Merge the LoRA into its base first.",
+    "model_base": "Give a PEFT adapter its base with --base-model.",
 }
-_WITH_VALUES = ("tool_call_parser", "reasoning_parser", *_UNSUPPORTED)
+_WITH_VALUES = ("tool_call_parser", "reasoning_parser", "max_lora_rank", "max_loras", "max_cpu_loras", *_UNSUPPORTED)
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
 
 EXAMPLES = """
@@ -66,6 +70,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     for name in _NOT_NEEDED | _UNSUPPORTED:
         add(_flag(name), help=SUPPRESS, action="store" if name in _WITH_VALUES else "store_true")
     add_allow_failed(parser)
+    add_lora_arguments(parser)
     add_memory_arguments(parser)
 
 
@@ -91,6 +96,9 @@ def execute(options: dict[str, Any], as_json: bool) -> int:
     options.setdefault("names", [Path(model).absolute().name if is_worker else model])
     server_config = ServerConfig(**take_fields(options, ServerConfig))
     config = serving_config(model, settings, server_config)
+    for name, _ in config.lora_modules:
+        if name in options["names"]:
+            raise InputError(f"--lora-modules {name}: that is the model's own name.")
     if not is_first_rank():
         load_engine(model, config)  # it runs the worker loop, and exits with the first rank
 

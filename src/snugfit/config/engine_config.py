@@ -90,6 +90,7 @@ class EngineConfig:
     scheduler: SchedulerConfig = SchedulerConfig(auto_num_seqs=True, auto_batched_tokens=True)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     draft_model: str | None = None
+    lora_modules: tuple[tuple[str, str], ...] = ()  # each adapter's name and path
     serving: bool = False  # a server's memory is planned too
 
     @classmethod
@@ -105,5 +106,6 @@ class EngineConfig:
             scheduler=SchedulerConfig(**values["scheduler"]),
             parallel=ParallelConfig(**values["parallel"]),
             draft_model=values["draft_model"],
+            lora_modules=tuple((name, path) for name, path in values["lora_modules"]),
             serving=values["serving"],
         )

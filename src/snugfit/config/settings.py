@@ -18,6 +18,7 @@ from snugfit.config.engine_config import (
     SchedulerConfig,
     default_disk_folder,
 )
+from snugfit.config.lora_modules import LoraModules, parse_lora_modules
 from snugfit.utils.errors import InputError, require_min
 from snugfit.utils.units import parse_sizes
 
@@ -69,6 +70,7 @@ class Settings:
     speculate: int | None = None
     draft_model: str | os.PathLike[str] | None = None
     round_activations: bool | None = None
+    lora_modules: LoraModules = ()
     serving: bool = False  # `serve` and `plan --for serve` set it
 
     def resolve(self) -> EngineConfig:
@@ -80,6 +82,7 @@ class Settings:
             scheduler=self._scheduler_config(),
             parallel=self._parallel_config(),
             draft_model=os.fspath(self.draft_model) if self.draft_model else None,
+            lora_modules=parse_lora_modules(self.lora_modules),
             serving=bool(self.serving),
         )
         if config.scheduler.max_num_seqs > MAX_SEQUENCES or config.parallel.world_size > MAX_RANKS:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from snugfit.chat.parts import Part
+from snugfit.checkpoint.reference import reference
 from snugfit.config.settings import Settings
 from snugfit.data import Message
 from snugfit.data.tools import to_tools
@@ -40,6 +41,7 @@ class GenerationOptions(TypedDict, total=False):
     ignore_eos: bool
     stop: str | list[str] | None
     schema: dict[str, Any] | None  # a JSON schema for the answer's text
+    adapter: str | list[str | None] | None  # a name of `lora_modules`. `generate` also takes one for each prompt.
 
 
 class ChatOptions(GenerationOptions, total=False):
@@ -59,13 +61,19 @@ class _Request:
     on_reasoning: Callable[[str], None] | None
 
 
-def load(model: str | os.PathLike[str], **memory: Any) -> "Model":
+def load(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    base_model: str | os.PathLike[str] | None = None,
+    **memory: Any,
+) -> "Model":
     """Loads a model from a folder or the Hugging Face hub. The keywords are the memory flags of the command line.
 
     With dtype="float32" nothing is rounded: that is the reference path.
     """
     config = Settings(**memory).resolve()
-    return Model(load_engine(model, config))
+    return Model(load_engine(reference(model, revision, base_model), config))
 
 
 class Model:
@@ -75,7 +83,8 @@ class Model:
         self.plan = loaded.plan
         self._close = weakref.finalize(self, loaded.exit_stack.close)
         self._input_processor: InputProcessor | None = InputProcessor(loaded.engine, loaded.config.model)
-        self._default_sampling = default_sampling(self._input_processor.meta_model)
+        processors = [self._input_processor, *self._input_processor.adapters.values()]
+        self._default_sampling = {inputs.adapter: default_sampling(inputs.meta_model) for inputs in processors}
 
     def close(self) -> None:
         """Stops the workers, and frees the memory."""
@@ -119,7 +128,14 @@ class Model:
     def generate(self, prompt: str | list[str], **options: Unpack[GenerationOptions]) -> Answer | list[Answer]:
         """Continues text, with no chat template. Several prompts run as one batch."""
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        answers = self._complete([self._text_request(text, options) for text in prompts])
+        given = options.get("adapter")
+        adapters = given if isinstance(given, list) else [given] * len(prompts)
+        if len(adapters) != len(prompts):
+            raise InputError(f"There are {len(adapters)} adapters for {len(prompts)} prompts.")
+        requests = []
+        for text, adapter in zip(prompts, adapters, strict=True):
+            requests.append(self._text_request(text, {**options, "adapter": adapter}))
+        answers = self._complete(requests)
         return answers[0] if isinstance(prompt, str) else answers
 
     def stream(self, prompt: str | list[Message], **options: Unpack[ChatOptions]) -> Generator[str, None, Answer]:
@@ -129,7 +145,13 @@ class Model:
         return self._stream(self._chat_request(prompt, options))
 
     def logits(
-        self, input_ids: Any, pixel_values: Tensor | None = None, image_sizes: Tensor | None = None, **inputs: Any
+        self,
+        input_ids: Any,
+        pixel_values: Tensor | None = None,
+        image_sizes: Tensor | None = None,
+        *,
+        adapter: str | None = None,
+        **inputs: Any,
     ) -> Tensor:
         """Returns float32 logits of [batch, tokens, vocabulary] for ids of [batch, tokens].
 
@@ -142,42 +164,58 @@ class Model:
         ids = torch.as_tensor(input_ids, device="cpu")
         if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or (inputs and len(ids) > 1):
             raise InputError("input_ids must be [1, tokens] of integers.")
+        prompts = self._prompts_of(adapter)
         logits = []
         for tokens in ids.tolist():
-            prompt = self._prompts.ids(tokens, inputs)
-            logits.append(self._engine.logits(prompt.tokens, prompt.multimodal_items, prompt.position_ids))
+            prompt = prompts.ids(tokens, inputs)
+            logits.append(
+                self._engine.logits(prompt.tokens, prompt.multimodal_items, prompt.position_ids, prompts.adapter)
+            )
         return torch.stack(logits)
+
+    def _prompts_of(self, adapter: object) -> InputProcessor:
+        if adapter is None:
+            return self._prompts
+        adapters = self._prompts.adapters
+        if not isinstance(adapter, str) or adapter not in adapters:
+            raise InputError(f"There is no adapter {adapter!r}. lora_modules gave {', '.join(adapters) or 'none'}.")
+        return adapters[adapter]
 
     def _text_request(self, text: str, options: GenerationOptions) -> _Request:
         if not isinstance(text, str):
             raise InputError("generate takes a string or a list of strings. For messages, use chat.")
         given = _given(options, GenerationOptions)
-        prompt = self._prompts.text(text)
-        answering = Answering(self._prompts.tokenizer, prompt.tokens, _take_structure(given))
-        return self._request(prompt, answering, given)
+        prompts = self._prompts_of(given.pop("adapter", None))
+        prompt = prompts.text(text)
+        answering = Answering(prompts.tokenizer, prompt.tokens, _take_structure(given))
+        return self._request(prompts, prompt, answering, given)
 
     def _chat_request(self, messages: list[Message], options: ChatOptions) -> _Request:
         given = _given(options, ChatOptions)
-        prompt, answering = self._prompts.chat(_take_chat(messages, given))
-        return self._request(prompt, answering, given)
+        prompts = self._prompts_of(given.pop("adapter", None))
+        prompt, answering = prompts.chat(_take_chat(messages, given))
+        return self._request(prompts, prompt, answering, given)
 
-    def _request(self, prompt: Prompt, answering: Answering, given: dict[str, Any]) -> _Request:
+    def _request(
+        self, prompts: InputProcessor, prompt: Prompt, answering: Answering, given: dict[str, Any]
+    ) -> _Request:
         max_tokens = given.pop("max_tokens", sys.maxsize)
         require_min(1, max_tokens=max_tokens)
         seed = given.pop("seed", None)
         stop = given.pop("stop", [])
         on_reasoning = given.pop("on_reasoning", None)
-        stop_tokens = frozenset() if given.pop("ignore_eos", False) else self._prompts.stop_tokens
-        grammar = self._prompts.grammars.compile(answering.structure) if answering.structure else None
+        stop_tokens = frozenset() if given.pop("ignore_eos", False) else prompts.stop_tokens
+        grammar = prompts.grammars.compile(answering.structure) if answering.structure else None
         sequence = Sequence(
             prompt.tokens,
             max_tokens=max_tokens,
-            sampling=replace(self._default_sampling, **given),
+            sampling=replace(self._default_sampling[prompts.adapter], **given),
             stop_tokens=stop_tokens,
             rng=random.Random(seed),
             multimodal_items=prompt.multimodal_items,
             position_ids=prompt.position_ids,
             grammar=answering.constraint(grammar, stop_tokens),
+            adapter=prompts.adapter,
         )
         stops = [stop] if isinstance(stop, str) else stop
         if stops:  # so that it ends at once, though another request's steps carry it along

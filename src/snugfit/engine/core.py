@@ -59,6 +59,11 @@ class Engine:
             images = replace(images, two_way_masks={}).part(range(len(tokens)))
         scheduled = ScheduledSequence(tokens, start=0, seq_len=len(tokens), pages=[0], sliding_pages=[0], images=images)
         self.runner.forward([scheduled], [-1])
+        slots = [adapter.slot for adapter in self.runner.meta_model.adapters if adapter.slot]
+        if slots and not images:
+            single = scheduled.part(0, 1)
+            for slot in slots:  # each beside the base, as in a mixed batch
+                self.runner.forward([single, replace(single, adapter=slot, id=-1)], [-1])
 
     def capture_graphs(self) -> None:
         """Call it before any request."""
@@ -66,9 +71,9 @@ class Engine:
         if self.proposer and self.proposer.draft:
             self.proposer.draft.capture_graphs()
 
-    def encode_images(self, inputs: dict[str, Any]) -> EncodedImages:
+    def encode_images(self, inputs: dict[str, Any], adapter: int = 0) -> EncodedImages:
         with self._lock:
-            encoded = self.runner.encode_images(inputs)
+            encoded = self.runner.encode_images(inputs, adapter)
             return_freed_memory()
             return encoded
 
@@ -132,6 +137,7 @@ class Engine:
         tokens: list[int],
         multimodal_items: tuple[MultimodalItem, ...] = (),
         position_ids: list[list[int]] | None = None,
+        adapter: int = 0,
     ) -> Tensor:
         """The logits of a whole prompt: [tokens, vocabulary], on the CPU."""
 
@@ -139,7 +145,12 @@ class Engine:
             result[start : start + len(logits)].copy_(logits)
 
         sequence = Sequence(
-            tokens, max_tokens=0, multimodal_items=multimodal_items, position_ids=position_ids, on_prompt_logits=store
+            tokens,
+            max_tokens=0,
+            multimodal_items=multimodal_items,
+            position_ids=position_ids,
+            on_prompt_logits=store,
+            adapter=adapter,
         )
         self.fit_to_context(sequence)  # before the result is allocated
         result = torch.empty(len(tokens), self.runner.vocab_size, device="cpu")

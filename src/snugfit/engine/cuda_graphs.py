@@ -10,6 +10,7 @@ from torch import Tensor
 from snugfit.config.constants import PAGE_SIZE
 from snugfit.distributed.group import ProcessGroup
 from snugfit.kernels.transfers import Upload
+from snugfit.model.adapters.selection import Selection
 from snugfit.model.forward_context import ScheduledSequence
 from snugfit.model.hoisting import HoistedCall
 from snugfit.model.pass_inputs import ALL_ROWS, PassInputs
@@ -32,7 +33,11 @@ class _CapturedGraph(NamedTuple):
 class CudaGraphs:
     """A graph goes from token ids to logits. Each of its rows is one token, so draft tokens are rows like any other."""
 
-    def __init__(self, stage: Stage, group: ProcessGroup, max_pages: int, can_replay: Callable[[], bool]) -> None:
+    def __init__(
+        self, stage: Stage, group: ProcessGroup, max_pages: int, can_replay: Callable[[], bool], adapters: set[int]
+    ) -> None:
+        """`adapters` are the slots that a row may have."""
+        self._adapters = adapters
         self.captured: dict[int, _CapturedGraph] = {}  # by batch size
         self._stage = stage
         self._group = group
@@ -53,6 +58,8 @@ class CudaGraphs:
         num_tokens = sum(len(scheduled.tokens) for scheduled in batch)
         if len(rows) != num_tokens or num_tokens > max(self.captured, default=0):
             return False
+        if any(scheduled.adapter not in self._adapters for scheduled in batch):
+            return False
         # Ranks must all choose alike, so they keep to what their kernels' checks said at start-up.
         return all(map(_is_plain_text, batch)) and (self._group.world_size > 1 or self._can_replay())
 
@@ -67,6 +74,9 @@ class CudaGraphs:
         inputs = self._stage.upload_inputs(padded, ALL_ROWS, upload, last_tokens)
         captured.inputs.input_ids.copy_(inputs.input_ids)
         captured.inputs.position_ids.copy_(inputs.position_ids)
+        if captured.inputs.adapters.token_slots is not None:
+            assert inputs.adapters.token_slots is not None
+            captured.inputs.adapters.token_slots.copy_(inputs.adapters.token_slots)
         for is_sliding, metadata in inputs.metadata.items():
             captured.inputs.metadata[is_sliding].copy_from(metadata)
         self._stage.context.begin(padded)
@@ -79,6 +89,7 @@ class CudaGraphs:
         stage = self._stage
         batch = self._probe_batch(size, shift=0)
         inputs = stage.upload_inputs(batch, ALL_ROWS, Upload(stage.home.device))
+        inputs = replace(inputs, adapters=Selection.of(self._adapters, inputs.adapters.token_slots))
         for metadata in inputs.metadata.values():
             metadata.widen(self._max_pages)  # a graph's page table cannot change its shape
 
@@ -112,11 +123,12 @@ class CudaGraphs:
     def _probe_batch(self, size: int, shift: int) -> list[ScheduledSequence]:
         """The first tokens of one sequence, over and over. Rows at one position have one token."""
         first_token = self._stage.spec.vocab_size // 2 + shift
+        adapter = max(self._adapters) if shift else 0
         batch = []
         for row in range(size):
             position = (row + shift) % PAGE_SIZE
             token = (first_token + position) % self._stage.spec.vocab_size
-            batch.append(ScheduledSequence([token], position, seq_len=position + 1, pages=[0], sliding_pages=[0]))
+            batch.append(ScheduledSequence([token], position, position + 1, [0], sliding_pages=[0], adapter=adapter))
         return batch
 
     def _agree(self, failure: str | None) -> None:

@@ -3,9 +3,12 @@
 import os
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import torch
 
+from snugfit.architectures.adapters.opening import unmerged_model
+from snugfit.architectures.adapters.unmerged import with_named_adapters
 from snugfit.architectures.described import refuse_before_download
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
@@ -67,7 +70,7 @@ def load_engine(model: str | os.PathLike[str], config: EngineConfig) -> LoadedEn
 
 def open_meta_model(model: str | os.PathLike[str]) -> MetaModel:
     refuse_before_download(model, must_run=True)
-    meta_model = MetaModel(Checkpoint(model))
+    meta_model = unmerged_model(Checkpoint(model))
     meta_model.require_runnable()
     return meta_model
 
@@ -78,6 +81,8 @@ def load_rank(
     """Plans the memory and loads this rank's shard. Every rank makes the same plan, from the budgets of all."""
     group = rank_info.group
     exit_stack.callback(group.close)
+    if config.lora_modules:
+        meta_model = all_or_none(group, partial(with_named_adapters, meta_model, config.lora_modules))
     keep_heap_small()
     return_freed_memory()  # that of the dry pass, which would count as resident
 
@@ -101,6 +106,9 @@ def load_rank(
     first_device = next(iter(budget.gpus), CPU)
     group.connect(torch.device(first_device))
     slow_paths = SlowPathLog(plan.slow_paths)
+    for adapter in meta_model.adapters:
+        if adapter.runs_apart:
+            slow_paths.report(f"The adapter {adapter.name} takes passes of its own: {adapter.runs_apart}.")
     runner = _load_runner(meta_model, placement, rank_info, exit_stack, slow_paths)
 
     # A rank may have found more as it loaded its blocks.

@@ -16,6 +16,7 @@ from snugfit.distributed.group import ProcessGroup
 from snugfit.engine.cuda_graphs import CaptureError, CudaGraphs
 from snugfit.engine.non_finite import NonFiniteTracer
 from snugfit.kernels.transfers import Upload
+from snugfit.model.adapters.selection import Selection
 from snugfit.model.encoded_images import EncodedImages
 from snugfit.model.forward_context import ScheduledSequence
 from snugfit.model.pass_inputs import ALL_ROWS
@@ -58,6 +59,7 @@ class ModelRunner:
         self.model = PlacedModel(meta_model, self.device_map, placement.config, group, self.slow_paths, exit_stack)
         self.context = self.model.context
         self.stage = Stage(self.model, group)
+        self.slots_apart = frozenset(adapter.slot for adapter in meta_model.adapters if adapter.runs_apart)
         self.graphs: CudaGraphs | None = None
         self._replayed_logits: Tensor | None = None  # of every token, if the last step was a graph's
         self.can_overlap = self.head_is_on_gpu and not overlap_obstacle(placement)
@@ -109,7 +111,8 @@ class ModelRunner:
             return
 
         max_pages = pages_for(self.cache_size.max_model_len)
-        graphs = CudaGraphs(self.stage, self.group, max_pages, lambda: kernels.can_replay)
+        slots = {0, *(adapter.slot for adapter in self.meta_model.adapters)} - self.slots_apart
+        graphs = CudaGraphs(self.stage, self.group, max_pages, lambda: kernels.can_replay, slots)
         scheduler = replace(self.placement.config.scheduler, max_num_seqs=self.placement.max_num_seqs)
         try:
             graphs.capture(captured_sizes(scheduler.max_logit_rows))
@@ -144,9 +147,14 @@ class ModelRunner:
         return tracer.explain(self.group)
 
     @torch.inference_mode()
-    def encode_images(self, inputs: dict[str, Any]) -> EncodedImages:
+    def encode_images(self, inputs: dict[str, Any], adapter: int = 0) -> EncodedImages:
         assert self.model.image_encoder
+        self.context.adapters.begin_pass(Selection((adapter,)))
         return self.model.image_encoder.encode(inputs)
+
+    def pass_of(self, adapter: int) -> int:
+        """Adapters that may share a pass get the same number."""
+        return adapter if adapter in self.slots_apart else 0
 
     def _keep_state_of(self, sequence_ids: set[int]) -> None:
         caches = self.context.caches
@@ -169,15 +177,18 @@ class ModelRunner:
         return self._run_pass(last_pass, ALL_ROWS if has_all_rows else rows, unfused, upload, last_tokens)
 
     def _passes(self, batch: list[ScheduledSequence]) -> Iterator[list[ScheduledSequence]]:
-        """Text is packed into one pass. Images take passes of their own, as does all on the general path."""
+        """Text is packed into one pass. Images and some adapters take passes of their own, as does the general path."""
         if self.spec.general_reason:
             yield from ([chunk] for scheduled in batch for chunk in self._general_chunks(scheduled))
             return
-        for has_images, sequences in groupby(batch, key=lambda scheduled: scheduled.images is not None):
+        for (has_images, _), sequences in groupby(batch, key=self._pass_key):
             if has_images:
                 yield from ([scheduled] for scheduled in sequences)
             else:
                 yield list(sequences)
+
+    def _pass_key(self, scheduled: ScheduledSequence) -> tuple[bool, int]:
+        return scheduled.images is not None, self.pass_of(scheduled.adapter)
 
     def _general_chunks(self, scheduled: ScheduledSequence) -> Iterator[ScheduledSequence]:
         start = scheduled.start

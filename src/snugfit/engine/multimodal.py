@@ -21,7 +21,8 @@ class _ProcessedImage(NamedTuple):
 
 
 class ItemFactory:
-    def __init__(self, engine: Engine, processor: ImageProcessor, max_pixels: int) -> None:
+    def __init__(self, engine: Engine, processor: ImageProcessor, max_pixels: int, adapter: int) -> None:
+        self.adapter = adapter
         self.engine = engine
         self.processor = processor
         self.max_pixels = max_pixels
@@ -45,7 +46,7 @@ class ItemFactory:
 
     def _encode_whole(self, layout: PromptLayout, sources: list[ImageSource]) -> EncodedImages:
         images = [open_image(source, self.max_pixels) for source in sources]
-        return self.engine.encode_images(self.processor.prompt_inputs(layout.text, images, layout.tokens))
+        return self.engine.encode_images(self.processor.prompt_inputs(layout.text, images, layout.tokens), self.adapter)
 
     def _encode_part(self, image: ImageSource, positions: list[range], index: int) -> EncodedImages:
         if not self._current_image or self._current_image.image is not image:
@@ -59,7 +60,7 @@ class ItemFactory:
             raise InputError(
                 "An image's pixels do not have the size or orientation that its header states. Save it again."
             )
-        return self.engine.encode_images(parts[index])
+        return self.engine.encode_images(parts[index], self.adapter)
 
 
 def whole_prompt_item(

@@ -2,12 +2,14 @@
 
 import logging
 import os
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from PIL import Image
 
+from snugfit.architectures.adapters.unmerged import UnmergedAdapter
 from snugfit.config.engine_config import ModelConfig
 from snugfit.data.windows import MultimodalWindow, Window
 from snugfit.engine.answering import ChatAnswering
@@ -40,8 +42,14 @@ class InputProcessor:
         self.engine = engine
         self.meta_model = engine.runner.meta_model
         self.max_pixels = config.max_image_pixels
+        self.adapter = 0  # the slot of the adapter that its prompts are for
         if engine.runner.spec.vision:
             self._warm_up()
+
+    @cached_property
+    def adapters(self) -> dict[str, "InputProcessor"]:
+        """A processor for each adapter that requests choose by its name."""
+        return {adapter.name: _AdapterInputs(self, adapter) for adapter in self.meta_model.adapters if adapter.slot}
 
     @cached_property
     def tokenizer(self) -> ChatTokenizer:
@@ -57,7 +65,7 @@ class InputProcessor:
 
     @cached_property
     def _items(self) -> ItemFactory:
-        return ItemFactory(self.engine, self.tokenizer.image_processor, self.max_pixels)
+        return ItemFactory(self.engine, self.tokenizer.image_processor, self.max_pixels, self.adapter)
 
     def text(self, text: str, images: list[ImageSource] | None = None) -> Prompt:
         """Makes a prompt of a text, which has <image> or the model's own mark where each image goes."""
@@ -91,7 +99,7 @@ class InputProcessor:
         self.require_vision()
         ids = self._with_token_for_each_feature([token if token >= 0 else token_id for token in tokens], inputs)
         inputs = inputs | {"input_ids": torch.tensor([ids], device="cpu")}
-        encoded = self.engine.encode_images(inputs)
+        encoded = self.engine.encode_images(inputs, self.adapter)
         digest = os.urandom(32)  # these images are not hashed, and so must never match in the prefix cache
         item = whole_prompt_item(self.engine, digest, len(ids), encode=lambda: encoded)
         return Prompt(with_image_tokens(ids, token_id), (item,), position_ids_of(self.meta_model.model, inputs))
@@ -129,3 +137,26 @@ class InputProcessor:
             self.engine.warm_up(self.engine.encode_images(first_part))
         except InputError as error:
             log.info("Images will be refused. %s", error)
+
+
+class _AdapterInputs(InputProcessor):
+    """It shares the base's tokenizer, unless the adapter has its own chat template or special tokens."""
+
+    def __init__(self, base: InputProcessor, adapter: UnmergedAdapter) -> None:
+        self.engine = base.engine
+        self.max_pixels = base.max_pixels
+        self.adapter = adapter.slot
+        self.meta_model = base.meta_model
+        self._shared = None if adapter.prompt_folder else base
+        if adapter.prompt_folder:
+            self.meta_model = copy(base.meta_model)
+            self.meta_model.checkpoint = copy(base.meta_model.checkpoint)
+            self.meta_model.checkpoint.folder = adapter.prompt_folder
+
+    @cached_property
+    def tokenizer(self) -> ChatTokenizer:
+        return self._shared.tokenizer if self._shared else super().tokenizer
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return self._shared.grammars if self._shared else super().grammars

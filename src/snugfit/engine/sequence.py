@@ -48,6 +48,7 @@ class Sequence:
     on_prompt_logits: Callable[[int, Tensor], None] | None = None
     ends_with: Callable[[int], bool] | None = None  # called with each token of the answer; True ends it
     cache_salt: bytes = b""  # only sequences with the same salt share cached pages
+    adapter: int = 0  # its slot. Sequences of different adapters share nothing that is cached.
 
     def __post_init__(self) -> None:
         self.id = next(_ids)
@@ -63,7 +64,8 @@ class Sequence:
         self.num_cached_tokens = 0  # that came from the prefix cache
         self.num_observed_tokens = 0  # prompt tokens whose logits `on_prompt_logits` has had, or does not want
         self.encoder_cache: dict[MultimodalItem, EncodedImages] = {}  # an image that prefill has yet to finish
-        self._page_hashes = [hashlib.sha256(self.cache_salt).digest()]  # that of the salt, then one for each page
+        salt = self.adapter.to_bytes(4, "little") + self.cache_salt
+        self._page_hashes = [hashlib.sha256(salt).digest()]  # that of the salt, then one for each page
         self._uniforms = array("d")  # one for each token of the answer
 
         self.logprobs: list[Logprob] = []
@@ -123,6 +125,7 @@ class Sequence:
             sliding_pages=self.sliding_pages,
             id=self.id,
             position_ids=position_ids,
+            adapter=self.adapter,
         )
 
     def append(self, token: int) -> None:

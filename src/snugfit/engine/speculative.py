@@ -68,9 +68,9 @@ class Proposer:
 
 
 def _as_text(scheduled: ScheduledSequence, vocab_size: int) -> ScheduledSequence:
-    """The draft model sees no images, and its vocabulary may be padded less than the target's."""
+    """The draft model has no images or adapters, and its vocabulary may be padded less than the target's."""
     tokens = [token if 0 <= token < vocab_size else 0 for token in scheduled.tokens]
-    return replace(scheduled, tokens=tokens, position_ids=None)
+    return replace(scheduled, tokens=tokens, position_ids=None, adapter=0)
 
 
 def ngram_lookup(tokens: list[int], count: int) -> list[int]:

@@ -84,6 +84,9 @@ class Stepper:
             except (InputError, NumericalError) as error:
                 del scheduled_sequences[sequence]
                 self._fail(sequence, error)
+        if self.runner.slots_apart:  # neighbours share a pass
+            in_order = sorted(scheduled_sequences, key=lambda sequence: self.runner.pass_of(sequence.adapter))
+            scheduled_sequences = {sequence: scheduled_sequences[sequence] for sequence in in_order}
         proposals = {}
         if self.proposer and scheduled_sequences:
             proposals = self.proposer.propose(scheduled_sequences, self.scheduler)

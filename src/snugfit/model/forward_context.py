@@ -10,6 +10,7 @@ from torch import Tensor
 from snugfit.architectures.mixers import MixerCache
 from snugfit.config.constants import pages_for
 from snugfit.kernels.interface import BatchMetadata, Span
+from snugfit.model.adapters.selection import ActiveAdapters, Selection
 from snugfit.model.devices import to_device
 from snugfit.model.encoded_images import EncodedImages
 from snugfit.utils.units import ceil_div
@@ -30,6 +31,7 @@ class ScheduledSequence:
     position_ids: list[list[int]] | None = None
     images: EncodedImages | None = None  # where the tokens are those of images
     token_row: int | None = None  # if the last token is still on the device, its row among the last step's tokens
+    adapter: int = 0  # its slot
 
     @property
     def end(self) -> int:
@@ -65,6 +67,7 @@ class ForwardContext:
     def __init__(self, config: Any) -> None:
         self.config = config
         self.caches: dict[int, Any] = {}  # each sequence's state outside pages, by its id
+        self.adapters = ActiveAdapters()
         self.begin([])
 
     def begin(self, batch: list[ScheduledSequence], unfused: bool = False) -> None:
@@ -104,11 +107,15 @@ class ForwardContext:
 
     def each_mixer_cache(self) -> Iterator[MixerCache]:
         """Yields each sequence's cache. Until the next is taken, attention is given that sequence alone."""
+        selection = self.adapters.selection
         for index, scheduled in enumerate(self.batch):
             if scheduled.id not in self.caches:
                 self.caches[scheduled.id] = MixerCache(config=self.config)
             cache = self.caches[scheduled.id]
             cache.start = scheduled.start
             self._attending = range(index, index + 1)
+            if selection.is_mixed:
+                self.adapters.selection = Selection((scheduled.adapter,))
             yield cache
         self._attending = range(len(self.batch))
+        self.adapters.selection = selection

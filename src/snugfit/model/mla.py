@@ -10,12 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.model.adapters.layers import LowRankStack
+
 
 class MLAAttention(nn.Module):
     """Takes the place of kv_b_proj, and holds its weight. It is never called as a layer."""
 
-    def __init__(self, kv_b_weight: Tensor, qk_nope_head_dim: int, v_head_dim: int) -> None:
+    def __init__(
+        self, kv_b_weight: Tensor, qk_nope_head_dim: int, v_head_dim: int, adapters: LowRankStack | None = None
+    ) -> None:
         super().__init__()
+        self.adapters = adapters
         by_head = kv_b_weight.unflatten(0, (-1, qk_nope_head_dim + v_head_dim))
         self.to_keys, self.to_values = by_head.split([qk_nope_head_dim, v_head_dim], 1)  # [heads, dim, kv_lora_rank]
 
@@ -26,9 +31,20 @@ class MLAAttention(nn.Module):
         nope_dim = self.to_keys.shape[1]
         query_nope = query[..., :nope_dim]
         query_rope = query[..., nope_dim:]
-        query = torch.cat([torch.einsum("thd,hdr->thr", query_nope, self.to_keys), query_rope], -1)
-        compressed_output = attend(query, key, value)
-        return torch.einsum("thr,hvr->thv", compressed_output, self.to_values)
+        compressed_query = torch.einsum("thd,hdr->thr", query_nope, self.to_keys)
+        adapters = self.adapters
+        span = adapters.span() if adapters else None
+        if adapters and span:
+            up = adapters.up[span].unflatten(1, (len(self.to_keys), -1))  # [the adapters' ranks, heads, dim]
+            hidden = adapters.masked(torch.einsum("thd,ahd->tha", query_nope, up[..., :nope_dim]), span)
+            compressed_query = compressed_query + hidden @ adapters.down[span]
+
+        compressed_output = attend(torch.cat([compressed_query, query_rope], -1), key, value)
+        output = torch.einsum("thr,hvr->thv", compressed_output, self.to_values)
+        if adapters and span:
+            hidden = adapters.masked(compressed_output @ adapters.down[span].T, span)
+            output = output + torch.einsum("tha,ahv->thv", hidden, up[..., nope_dim:])
+        return output
 
 
 def keep_kv_compressed(attention: Any) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from snugfit.kernels.interface import BatchMetadata
 from snugfit.kernels.transfers import Upload
+from snugfit.model.adapters.selection import Selection
 from snugfit.model.forward_context import ScheduledSequence
 
 ALL_ROWS = slice(None)
@@ -19,6 +20,7 @@ class PassInputs:
     position_ids: Tensor  # [1, tokens], or with M-RoPE [axes, 1, tokens]
     metadata: dict[bool, BatchMetadata]  # by whether the page table is that of sliding windows
     rows: Tensor | slice | None  # that get logits
+    adapters: Selection
 
 
 def upload_inputs(
@@ -28,6 +30,7 @@ def upload_inputs(
     image_id: int,
     upload: Upload,
     last_tokens: Tensor | None = None,
+    has_adapters: bool = False,
 ) -> PassInputs:
     """Sends the upload. `last_tokens` are those that the last step sampled, which the host may not know yet."""
     tokens = [token if token >= 0 else image_id for scheduled in batch for token in scheduled.tokens]
@@ -41,15 +44,21 @@ def upload_inputs(
     sources = None
     if last_tokens is not None and any(scheduled.token_row is not None for scheduled in batch):
         sources = upload.add_integers([_token_sources(batch)])
+    token_slots = None
+    if has_adapters and batch:
+        token_slots = upload.add_integers([scheduled.adapter for scheduled in batch for _ in scheduled.tokens])
     upload.send()
 
     ids = input_ids.tensor
     if sources and last_tokens is not None:
         ids = torch.where(sources.tensor >= 0, last_tokens[sources.tensor], ids)
+    adapters = Selection()
+    if token_slots:
+        adapters = Selection.of((scheduled.adapter for scheduled in batch), token_slots.tensor)
     if staged_rows:
-        return PassInputs(ids, position_ids.tensor, metadata, staged_rows.tensor)
+        return PassInputs(ids, position_ids.tensor, metadata, staged_rows.tensor, adapters)
     assert not isinstance(rows, list)
-    return PassInputs(ids, position_ids.tensor, metadata, rows)
+    return PassInputs(ids, position_ids.tensor, metadata, rows, adapters)
 
 
 def _token_sources(batch: list[ScheduledSequence]) -> list[int]:

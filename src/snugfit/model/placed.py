@@ -19,6 +19,7 @@ from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.kernels.bfloat16 import dtype_without_bfloat16, lacks_bfloat16
 from snugfit.kernels.dispatch import kernels_for
 from snugfit.kernels.interface import KVCache
+from snugfit.model.adapters.loading import AdapterLoader
 from snugfit.model.attention import PagedAttention
 from snugfit.model.blocks import FusedModule, PlacedBlock
 from snugfit.model.forward_context import ForwardContext
@@ -137,6 +138,7 @@ class PlacedModel:
             shard_plan=self.costs.shard_plan,
             collectives=self.collectives,
             store=store,
+            adapters=AdapterLoader(self.meta_model, device, dtype, self.context.adapters),
             prefetcher=self.prefetcher if on_host else None,
         )
 

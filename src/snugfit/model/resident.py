@@ -1,6 +1,7 @@
 """Loads a rank's shard of each module onto its device for the engine, one tensor at a time."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from snugfit.formats.layouts.compressed_tensors import activation_arguments
 from snugfit.formats.layouts.views import take_rows
 from snugfit.kernels.cpu.kernels import CpuKernels, JoinedLinear, PackedLinear
 from snugfit.kernels.interface import InputFormat
+from snugfit.model.adapters.loading import AdapterLoader
 from snugfit.model.lazy import look_up_on_disk
 from snugfit.model.loader import Loader, LookUp, look_up_rows
 from snugfit.model.mla import MLAAttention
@@ -74,6 +76,7 @@ class ResidentLoader(Loader):
     shard_plan: ShardPlan
     collectives: Collectives
     store: MemoryStore | DiskStore | None  # None on a GPU
+    adapters: AdapterLoader
     prefetcher: Prefetcher | None = None
 
     def block(self, index: int, num_offloaded_experts: int = 0) -> nn.Module:
@@ -129,7 +132,7 @@ class ResidentLoader(Loader):
             weight = tied.rows(chunk) if tied else self._read_slice(entry, chunk_rows, columns)
             chunk_bias = None if bias is None else bias[chunk_rows.start : chunk_rows.stop]
             layers.append(self._packed_layer(_quantize_if_float(weight, bits), chunk_bias, tied))
-        head = self._joined(layers)
+        head = self.adapters.linear(name, self._joined(layers), bias, Shard(rows, columns))
         if self.shard_plan.tp_size == 1:
             return head
         shard_sizes = [len(plan.vocab(entry.shape[0])) for plan in self.shard_plan.all_ranks()]
@@ -143,6 +146,13 @@ class ResidentLoader(Loader):
             return JoinedLinear(layers)
         return ConcatenatedLinear(layers)
 
+    def _fill(self, root: nn.Module, prefix: str, include: Callable[[str], bool] = lambda name: True) -> None:
+        super()._fill(root, prefix, include)
+        self.adapters.add_swaps(root, prefix)
+
+    def _set_table(self, embedding: Any, name: str, look_up: LookUp) -> None:
+        super()._set_table(embedding, name, self.adapters.table(name, look_up))
+
     def _table(self, module: str) -> LookUp:
         return self.table(module, range(self._entry(module).shape[0]))
 
@@ -154,10 +164,11 @@ class ResidentLoader(Loader):
         bias = self._tensor(f"{module}.bias")
         index, _, name = module.removeprefix(f"{self.meta_model.blocks_name}.").partition(".")
         if index.isdigit():
-            layer = self._block_linear(self.inventory.spec.blocks[int(index)], name, entry, bias)
+            layer = self._block_linear(self.inventory.spec.blocks[int(index)], module, name, bias)
         else:  # it is not sharded
             num_rows, num_columns = entry.shape
             layer = self._packed_layer(self._read_slice(entry, range(num_rows), range(num_columns)), bias)
+            layer = self.adapters.linear(module, layer, bias)
         if ".experts." not in module:
             view = self.weight_view(module)
             stored = vars(layer).get("stored")
@@ -167,14 +178,18 @@ class ResidentLoader(Loader):
             vars(layer).setdefault("bias", bias)
         return layer
 
-    def _block_linear(self, block: BlockSpec, name: str, entry: Entry, bias: Tensor | None) -> nn.Module:
+    def _block_linear(self, block: BlockSpec, module: str, name: str, bias: Tensor | None) -> nn.Module:
+        """`name` is the module's within its block."""
+        entry = self._entry(module)
         shard = self.shard_plan.shard(block, name, *entry.shape)
         for attention in block.attentions:
             if attention.mla and name == f"{attention.name}.kv_b_proj":
                 weight = self._shard_weight(entry, shard).dequantize(self.dtype).to(self.device, copy=True)
-                return MLAAttention(weight, attention.head_dim - attention.mla.qk_rope_head_dim, attention.value_dim)
+                nope_dim = attention.head_dim - attention.mla.qk_rope_head_dim
+                return MLAAttention(weight, nope_dim, attention.value_dim, self.adapters.absorbed(module, shard))
 
         layer = self._shard_layer(entry, shard, bias, is_expert=".experts." in f".{name}")
+        layer = self.adapters.linear(module, layer, bias, shard)
         style = self.shard_plan.style(block, name, *entry.shape)
         if style == COLWISE_GATHER_OUTPUT:
             shard_sizes = [plan.shard(block, name, *entry.shape).shape[0] for plan in self.shard_plan.all_ranks()]

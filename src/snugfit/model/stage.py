@@ -12,6 +12,7 @@ from snugfit.architectures.mixers import cache_keyword, new_cache
 from snugfit.architectures.stubs import BlockList, Stub, first_output
 from snugfit.distributed.group import ProcessGroup
 from snugfit.kernels.transfers import Upload
+from snugfit.model.adapters.selection import Selection
 from snugfit.model.blocks import PlacedBlock, advance_cache
 from snugfit.model.devices import to_device
 from snugfit.model.forward_context import ScheduledSequence
@@ -57,6 +58,8 @@ class Stage:
         self._image_id = image_token_id(meta_model) if has_cross_attention else 0
 
         self.hidden_states: list[Tensor] = []  # the inputs of the output layer, from each pass of a step
+        self._has_named_adapters = any(adapter.slot for adapter in meta_model.adapters)
+        self._step_adapters = Selection()  # of the tokens of `hidden_states`
         self._cache_keyword = cache_keyword(self.model)
         self._rows: Tensor | slice | None = None
         self._handover = Handover()
@@ -74,7 +77,8 @@ class Stage:
         last_tokens: Tensor | None = None,
     ) -> PassInputs:
         """`rows` are of `hidden_states`. Only rank 0 has `last_tokens`."""
-        inputs = upload_inputs(batch, rows, self._page_tables if batch else (), self._image_id, upload, last_tokens)
+        page_tables = self._page_tables if batch else ()
+        inputs = upload_inputs(batch, rows, page_tables, self._image_id, upload, last_tokens, self._has_named_adapters)
         if self.group.tp_size > 1 and any(scheduled.token_row is not None for scheduled in batch):
             input_ids = self.group.broadcast_from_driver(inputs.input_ids.to(self.group.device))
             return replace(inputs, input_ids=input_ids.to(self.home.device))
@@ -83,6 +87,7 @@ class Stage:
     def run(self, batch: list[ScheduledSequence], pass_inputs: PassInputs, unfused: bool = False) -> Tensor:
         """Runs one pass, and returns the logits at its rows."""
         self.context.begin(batch, unfused)
+        self.context.adapters.begin_pass(pass_inputs.adapters)
         for is_sliding, metadata in pass_inputs.metadata.items():
             self.context.set_metadata(self.home.device, is_sliding, metadata)
         self._rows = pass_inputs.rows
@@ -136,7 +141,10 @@ class Stage:
 
     def _run_head(self, hidden: Tensor) -> Tensor:
         self._send()
+        adapters = self.context.adapters
         if self.context.batch:
+            is_first_pass = not self.hidden_states
+            self._step_adapters = adapters.selection if is_first_pass else self._step_adapters.then(adapters.selection)
             self.hidden_states.append(hidden.flatten(0, -2))
         head = self.placed.head
         if head is None or self._rows is None:
@@ -144,6 +152,7 @@ class Stage:
         if len(self.hidden_states) > 1:
             self.hidden_states = [torch.cat(self.hidden_states)]
         (hidden,) = self.hidden_states
+        adapters.selection = self._step_adapters.at(self._rows)
         return head(hidden[self._rows].to(self.home.dtype)).float()[None]
 
     @property

@@ -45,7 +45,7 @@ def make_app(service: Service) -> FastAPI:
 
 @router.get("/v1/models")
 async def models(service: ServiceDep) -> Response:
-    names = service.config.names
+    names = list(service.models)
     cards = [_model_card(service, name) for name in names]
     page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}  # Anthropic's fields
     return json_response({"object": "list", "data": cards} | page)
@@ -76,11 +76,13 @@ async def plan(service: ServiceDep) -> Response:
 
 def _model_card(service: Service, name: str) -> dict[str, object]:
     """With OpenAI's fields, vLLM's, and then Anthropic's."""
+    is_adapter = name in service.processor.adapters
     return {
         "id": name,
         "object": "model",
         "created": int(_STARTED.timestamp()),
         "owned_by": "snugfit",
+        "parent": service.name if is_adapter else None,
         "max_model_len": service.plan.max_model_len,
         "type": "model",
         "display_name": name,

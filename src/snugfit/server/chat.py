@@ -7,10 +7,11 @@ from fastapi import APIRouter, Request, Response
 from snugfit.chat.parts import Part, merged, new_call_id, text_of, tool_calls_of
 from snugfit.engine.answering import ChatAnswering
 from snugfit.engine.prompts import Prompt
-from snugfit.server.chat_body import ChatBody, ChatFields
+from snugfit.server.chat_body import ChatBody, TokenizeBody
 from snugfit.server.errors import json_response
 from snugfit.server.generation import Delta, RunningRequest
 from snugfit.server.media import read_images
+from snugfit.server.served_model import ServedModel
 from snugfit.server.service import RequestOptions, Service, ServiceDep
 from snugfit.server.streaming import Choice, envelope, streaming_response
 from snugfit.utils.errors import InputError
@@ -25,18 +26,19 @@ async def chat(body: ChatBody, request: Request, service: ServiceDep) -> Respons
     if body.stream and body.prompt_logprobs is not None:
         raise InputError("prompt_logprobs cannot go with stream.")
     running = await start_chat(service, request, body)
-    formatter = _ChoiceFormatter(service, body)
+    model = service.model_of(body)
+    formatter = _ChoiceFormatter(model, body)
 
     if body.stream:
-        head = envelope("chatcmpl", "chat.completion.chunk", service.name)
+        head = envelope("chatcmpl", "chat.completion.chunk", model.name)
         return await streaming_response(running, body, head, formatter.chunk)
 
     results = await running.results()
-    content = envelope("chatcmpl", "chat.completion", service.name)
+    content = envelope("chatcmpl", "chat.completion", model.name)
 
     def build_response() -> Response:
         if body.prompt_logprobs is not None:
-            content["prompt_logprobs"] = service.logprob_formatter.for_prompt(running.generations[0].scored_prompt)
+            content["prompt_logprobs"] = model.logprob_formatter.for_prompt(running.generations[0].scored_prompt)
         content["choices"] = [formatter.whole(result) for result in results]
         content["usage"] = running.usage
         return json_response(content)
@@ -55,17 +57,19 @@ async def start_chat(service: Service, request: Request, body: ChatBody) -> Runn
     return await service.start(request, body, [(prompt, answering)], options)
 
 
-async def chat_prompt(service: Service, request: Request, fields: ChatFields) -> tuple[Prompt, ChatAnswering]:
+async def chat_prompt(
+    service: Service, request: Request, fields: ChatBody | TokenizeBody
+) -> tuple[Prompt, ChatAnswering]:
     """Reads the images of a chat, applies the chat template and tokenizes the result."""
     images = await read_images(fields.image_urls, service, request.state.reservation)
-    return await service.in_thread(lambda: service.processor.chat(fields.as_chat(images)))
+    return await service.in_thread(lambda: service.model_of(fields).processor.chat(fields.as_chat(images)))
 
 
 class _ChoiceFormatter:
     """Writes one request's deltas as OpenAI's choices."""
 
-    def __init__(self, service: Service, body: ChatBody) -> None:
-        self.service = service
+    def __init__(self, model: ServedModel, body: ChatBody) -> None:
+        self.model = model
         self.body = body
         self.num_calls: dict[int, int] = {}  # by the index of each choice that has begun
 
@@ -92,7 +96,7 @@ class _ChoiceFormatter:
         return None
 
     def _choice(self, delta: Delta) -> Choice:
-        logprobs = self.service.logprob_formatter.for_chat(delta.scored) if self.body.logprobs else None
+        logprobs = self.model.logprob_formatter.for_chat(delta.scored) if self.body.logprobs else None
         return {"index": delta.index, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
     def _reasoning(self, delta: Delta) -> dict[str, Any]:

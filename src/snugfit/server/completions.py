@@ -11,6 +11,7 @@ from snugfit.server.chat_body import TokenizeBody
 from snugfit.server.errors import json_response
 from snugfit.server.generation import Delta, Generation, RunningRequest
 from snugfit.server.requests import CompletionBody, DetokenizeBody
+from snugfit.server.served_model import ServedModel
 from snugfit.server.service import RequestOptions, Service, ServiceDep
 from snugfit.server.streaming import Choice, envelope, streaming_response
 from snugfit.utils.errors import InputError
@@ -27,9 +28,10 @@ async def complete(body: CompletionBody, request: Request, service: ServiceDep) 
     if body.best_of not in (None, body.n):
         raise InputError("best_of is not supported. Ask for n choices with logprobs.")
     running = await _start(service, request, body, raw_prompts)
-    formatter = _ChoiceFormatter(service, body, raw_prompts, running.generations)
+    model = service.model_of(body)
+    formatter = _ChoiceFormatter(model, body, raw_prompts, running.generations)
 
-    head = envelope("cmpl", "text_completion", service.name)
+    head = envelope("cmpl", "text_completion", model.name)
     if body.stream:
         return await streaming_response(running, body, head, formatter.choice)
 
@@ -62,9 +64,11 @@ async def _start(
         num_prompt_logprobs=num_prompt_logprobs,
     )
 
+    model = service.model_of(body)
+
     def encode_all() -> list[tuple[Prompt, Answering]]:
-        prompts = [_encode(service.processor, prompt, body.add_special_tokens) for prompt in raw_prompts]
-        return [(prompt, Answering(service.tokenizer, prompt.tokens, body.structure)) for prompt in prompts]
+        prompts = [_encode(model.processor, prompt, body.add_special_tokens) for prompt in raw_prompts]
+        return [(prompt, Answering(model.tokenizer, prompt.tokens, body.structure)) for prompt in prompts]
 
     prompts = await service.in_thread(encode_all)
     return await service.start(request, body, prompts, options)
@@ -82,9 +86,9 @@ class _ChoiceFormatter:
     """Writes one request's deltas as OpenAI's choices. The first of each choice carries what concerns the prompt."""
 
     def __init__(
-        self, service: Service, body: CompletionBody, raw_prompts: list[RawPrompt], generations: list[Generation]
+        self, model: ServedModel, body: CompletionBody, raw_prompts: list[RawPrompt], generations: list[Generation]
     ) -> None:
-        self.service = service
+        self.model = model
         self.body = body
         self.raw_prompts = raw_prompts
         self.generations = generations
@@ -105,7 +109,7 @@ class _ChoiceFormatter:
 
         logprobs = None
         if body.logprobs is not None:
-            logprobs = self.service.logprob_formatter.for_completion(scored, offset)
+            logprobs = self.model.logprob_formatter.for_completion(scored, offset)
             offset += sum(map(len, logprobs["tokens"]))
         self.offsets[delta.index] = offset
 
@@ -116,27 +120,28 @@ class _ChoiceFormatter:
             "finish_reason": delta.finish_reason,
         }
         if is_first and body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = self.service.logprob_formatter.for_prompt(generation.scored_prompt)
+            choice["prompt_logprobs"] = self.model.logprob_formatter.for_prompt(generation.scored_prompt)
         return choice
 
     def _prompt_text(self, index: int) -> str:
         prompt = self.raw_prompts[index // self.body.n]
         if isinstance(prompt, str):
             return prompt
-        return self.service.tokenizer.decode(prompt, skip_special=False)
+        return self.model.tokenizer.decode(prompt, skip_special=False)
 
     def _first_offset(self, text: str, first_token: int) -> int:
         """Negative if the prompt has a start token that the echoed text lacks, so that the next token is at 0."""
-        token_text = self.service.logprob_formatter.token_text(first_token)
+        token_text = self.model.logprob_formatter.token_text(first_token)
         return 0 if text.startswith(token_text) else -len(token_text)
 
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, request: Request, service: ServiceDep) -> Response:
     service.check(body)
+    model = service.model_of(body)
     text = body.prompt
     if text is not None:
-        encode = service.tokenizer.encode if body.add_special_tokens else service.tokenizer.encode_piece
+        encode = model.tokenizer.encode if body.add_special_tokens else model.tokenizer.encode_piece
         tokens = await service.in_thread(lambda: encode(text))
     elif body.messages:
         prompt, _ = await chat_prompt(service, request, body)
@@ -150,10 +155,11 @@ async def tokenize(body: TokenizeBody, request: Request, service: ServiceDep) ->
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, service: ServiceDep) -> Response:
     service.check(body)
+    model = service.model_of(body)
 
     def decode() -> str:
-        prompt = service.processor.ids(body.tokens)  # this refuses ids outside the vocabulary
-        return service.tokenizer.decode(prompt.tokens, skip_special=False)
+        prompt = model.processor.ids(body.tokens)  # this refuses ids outside the vocabulary
+        return model.tokenizer.decode(prompt.tokens, skip_special=False)
 
     text = await service.in_thread(decode)
     return json_response({"prompt": text})

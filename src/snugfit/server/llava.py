@@ -53,19 +53,23 @@ async def generate_stream(body: WorkerBody, request: Request, service: ServiceDe
 
 
 async def _start(service: Service, request: Request, body: WorkerBody) -> RunningRequest:
+    name = body.model if body.model in service.models else None  # LLaVA's clients may send any
+    model = service.models[name or service.name]
     text = body.prompt
     if service.use_im_start_end:
         text = text.replace(IMAGE_MARK, f"<im_start>{IMAGE_MARK}<im_end>")
     is_greedy = body.temperature <= 0.001 or not body.top_p
-    sampling = SamplingBody(temperature=0 if is_greedy else body.temperature, top_p=body.top_p or 1, stop=body.stop)
+    sampling = SamplingBody(
+        model=name, temperature=0 if is_greedy else body.temperature, top_p=body.top_p or 1, stop=body.stop
+    )
     service.check(sampling, num_sequences=1)
     check_images(service, len(body.images))
 
     def tokenize() -> Prompt:
-        return service.processor.text(text, [decode_base64(image) for image in body.images])
+        return model.processor.text(text, [decode_base64(image) for image in body.images])
 
     prompt = await service.in_thread(tokenize)
-    answering = Answering(service.tokenizer, prompt.tokens)
+    answering = Answering(model.tokenizer, prompt.tokens)
     return await service.start(request, sampling, [(prompt, answering)], RequestOptions(body.max_new_tokens))
 
 
@@ -115,7 +119,7 @@ class Heartbeat(threading.Thread):
 
 
 def _status(service: Service) -> dict[str, Any]:
-    return {"model_names": service.config.names, "speed": 1, "queue_length": service.num_unfinished}
+    return {"model_names": list(service.models), "speed": 1, "queue_length": service.num_unfinished}
 
 
 def _chunk(text: str, *, error_code: int) -> bytes:

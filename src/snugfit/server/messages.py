@@ -26,7 +26,7 @@ _DELTA_FIELDS = {
 async def messages(body: MessagesBody, request: Request, service: ServiceDep) -> Response:
     running = await start_chat(service, request, await service.in_thread(body.as_chat_body))
     respond = streamed_response if body.stream else whole_response
-    return await respond(running, _MessageWriter(service.name, body.max_tokens))
+    return await respond(running, _MessageWriter(service.model_of(body).name, body.max_tokens))
 
 
 @router.post("/v1/messages/count_tokens")

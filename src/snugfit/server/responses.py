@@ -30,7 +30,7 @@ _ECHOED_FIELDS = {
 @router.post("/v1/responses")
 async def responses(body: ResponsesBody, request: Request, service: ServiceDep) -> Response:
     chat_body = await service.in_thread(body.as_chat_body)
-    writer = _ResponseWriter(service.name, body)
+    writer = _ResponseWriter(service.model_of(body).name, body)
     try:
         running = await start_chat(service, request, chat_body)
     except ContextError as error:

@@ -7,13 +7,11 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
 from snugfit.engine.answering import Answering
-from snugfit.engine.defaults import default_sampling
 from snugfit.engine.grammar import Grammar
 from snugfit.engine.loading import LoadedEngine
 from snugfit.engine.prompts import InputProcessor, Prompt
@@ -25,9 +23,9 @@ from snugfit.server.errors import APIError
 from snugfit.server.generation import Generation, OutputQueue, RunningRequest
 from snugfit.server.grammars import GrammarCompiler
 from snugfit.server.guards import MemoryQuota
-from snugfit.server.logprobs import LogprobFormatter
 from snugfit.server.metrics import Metrics
 from snugfit.server.requests import MAX_CHOICES, Body, SamplingBody
+from snugfit.server.served_model import ServedModel
 from snugfit.utils.errors import InputError
 
 T = TypeVar("T")
@@ -77,14 +75,15 @@ class Service:
         self.memory_quota = MemoryQuota()
 
         meta_model = self.processor.meta_model
-        self.default_sampling = default_sampling(meta_model, always_samples=True)
+        self.models = dict.fromkeys(config.names, ServedModel(self.name, self.processor))
+        self.models |= {name: ServedModel(name, processor) for name, processor in self.processor.adapters.items()}
         self.image_token_id: Any = getattr(meta_model.model.config, "image_token_id", None)
         self.use_im_start_end = bool(meta_model.checkpoint.stored_config.get("mm_use_im_start_end"))
 
         self.metrics = Metrics(self.name, self.engine.scheduler)
         self.engine_loop = EngineLoop(self.engine, self.metrics)
         self.num_unfinished = 0  # sequences
-        self._grammar_compiler = GrammarCompiler(self.processor)
+        self._grammar_compiler = GrammarCompiler()
         self._rng = random.Random(config.seed)
         self._executor = ThreadPoolExecutor(1, "snugfit-prompts")  # one prompt's memory at a time
         self._disconnect_tasks: set[asyncio.Task[None]] = set()  # asyncio holds tasks only weakly
@@ -93,14 +92,17 @@ class Service:
     def tokenizer(self) -> ChatTokenizer:
         return self.processor.tokenizer
 
-    @cached_property
-    def logprob_formatter(self) -> LogprobFormatter:
-        return LogprobFormatter(self.processor)
+    def model_of(self, body: Body) -> ServedModel:
+        name = body.model or self.name
+        if name not in self.models:
+            served = ", ".join([self.name, *self.processor.adapters])
+            verb = "are" if self.processor.adapters else "is"
+            raise APIError(404, f"The model {name!r:.200} is not served here. {served} {verb}.", "model_not_found")
+        return self.models[name]
 
     def check(self, body: Body, num_sequences: int = 0) -> None:
         """Raises unless the body's model is served here, the engine is alive, and the queue takes the sequences."""
-        if body.model and body.model not in self.config.names:
-            raise APIError(404, f"The model {body.model!r:.200} is not served here. {self.name} is.", "model_not_found")
+        self.model_of(body)
         if self.engine_loop.fatal_error:
             raise APIError(503, str(self.engine_loop.fatal_error))
         capacity = self.config.max_queue + self.plan.max_num_seqs
@@ -121,7 +123,8 @@ class Service:
         _, answering = prompts[0]
         grammar = None
         if answering.structure:  # which all the prompts share
-            grammar = await self._grammar_compiler.compile(answering.structure, request.state.reservation)
+            processor = self.model_of(body).processor
+            grammar = await self._grammar_compiler.compile(processor, answering.structure, request.state.reservation)
         generations = await self.in_thread(lambda: self._make_generations(request, body, prompts, options, grammar))
         self.check(body, len(generations))  # again, since other requests may have filled the queue meanwhile
         running = RunningRequest(generations, OutputQueue(), choices_per_prompt=body.n)
@@ -152,11 +155,12 @@ class Service:
         options: RequestOptions,
         grammar: Grammar | None,
     ) -> list[Generation]:
-        self.processor.ids([*body.logit_bias, *body.stop_token_ids])  # this refuses ids outside the vocabulary
+        processor = self.model_of(body).processor
+        processor.ids([*body.logit_bias, *body.stop_token_ids])  # this refuses ids outside the vocabulary
         sampling = self._sampling_params(body)
         stop_tokens = frozenset(body.stop_token_ids)
         if not body.ignore_eos:
-            stop_tokens |= self.processor.stop_tokens
+            stop_tokens |= processor.stop_tokens
         stops = [body.stop] if isinstance(body.stop, str) else body.stop
         # Clients with different keys share no cached prefix.
         cache_salt = hashlib.sha256(request.state.api_key).digest() + body.cache_salt.encode(errors="replace")
@@ -176,6 +180,7 @@ class Service:
                     grammar=answering.constraint(grammar, stop_tokens),
                     num_logprobs=options.num_logprobs,
                     cache_salt=cache_salt,
+                    adapter=processor.adapter,
                 )
                 self.engine.fit_to_context(sequence)
                 request.state.reservation.reserve(_memory_of(sequence, options), "Its prompts and log-probabilities")
@@ -197,7 +202,7 @@ class Service:
             overrides["top_k"] = 0
         if body.top_p == 0:  # only the likeliest token is left
             overrides |= {"top_p": 1, "top_k": 1}
-        return replace(self.default_sampling, **overrides, logit_bias=tuple(body.logit_bias.items()))
+        return replace(self.model_of(body).default_sampling, **overrides, logit_bias=tuple(body.logit_bias.items()))
 
     def _seed(self, request_seed: int | None, choice: int) -> int:
         """The choice's number goes above the request's 64 bits, so that no two pairs of them give the same seed."""

@@ -23,6 +23,12 @@ from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
+# The other values of --quantization that vLLM takes for a format.
+_FORMAT_ALIASES = {
+    "modelopt": ("modelopt-fp4", "modelopt-mxfp8", "modelopt-mixed"),
+    "auto-round": ("inc", "gptq", "awq"),
+}
+
 
 @dataclass(frozen=True)
 class ServerConfig:
@@ -57,12 +63,11 @@ def serve(
         loaded = load_engine(model, config)
         exit_stack.enter_context(loaded.exit_stack)
         service = Service(loaded, service_config)
-        tokenizer = service.tokenizer
-        if template:
-            tokenizer.backend.chat_template = template
-            tokenizer.render(
-                [{"role": "user", "content": "Hi"}], add_generation_prompt=True
-            )  # a broken one is refused now
+        # A broken tokenizer or template is refused now.
+        for tokenizer in {served.tokenizer for served in service.models.values()}:
+            if template:
+                tokenizer.backend.chat_template = template
+                tokenizer.render([{"role": "user", "content": "Hi"}], add_generation_prompt=True)
         url = _local_url(address, port)
 
         def when_ready() -> None:
@@ -99,7 +104,7 @@ def _loads_in_4bit(model: str, quantization: str | None) -> bool:
     if stated == "bitsandbytes" and not catalog.quantized:
         log.warning("--quantization bitsandbytes runs as --load-in-4bit.")
         return True
-    if stated != catalog.format:
+    if stated not in (catalog.format, *_FORMAT_ALIASES.get(catalog.format, ())):
         raise InputError(f"--quantization {quantization}: the checkpoint is {catalog.format}. Leave the flag out.")
     log.warning("--quantization is not needed: the checkpoint says what it is.")
     return False

@@ -1,0 +1,1 @@
+"""What a PEFT adapter does to each parameter of a model, merged or not."""
