@@ -4,13 +4,15 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import build_glob_alternation
 
+from snugfit.architectures.adapters.merging import merge_adapter
+from snugfit.architectures.adapters.unmerged import UnmergedAdapter
 from snugfit.architectures.building import build_model, find_main_modules, takes_images
 from snugfit.architectures.context import DEFAULT_CONTEXT, stated_context
 from snugfit.architectures.dry_pass.model_spec import model_spec, require_runnable
@@ -35,7 +37,17 @@ _COMPUTED_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 class MetaModel:
     """Building one checks the config against the headers. It reads no weights."""
 
-    def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False, built: Any = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        trust_remote_code: bool = False,
+        built: Any = None,
+        replaced: dict[str, Entry] | None = None,
+    ) -> None:
+        """The checkpoint's adapter is merged into it, unless `replaced` gives the parameters that it replaces."""
+        if checkpoint.adapter and replaced is None and built is None:
+            merge_adapter(checkpoint, partial(MetaModel, trust_remote_code=trust_remote_code))
+        self.adapters: list[UnmergedAdapter] = []  # that the engine applies as it runs
         self.checkpoint = checkpoint
         self.trust_remote_code = trust_remote_code
         self.catalog = Catalog(checkpoint)
@@ -53,6 +65,9 @@ class MetaModel:
         stored = self.name_map.entries(self.catalog)
         if getattr(self.model.config, "tie_word_embeddings", False):  # custom code may not list its ties
             tie(stored, [f"{self.embedding_name}.weight", f"{self.head_name}.weight"])
+        if replaced:
+            added = {entry.name for entry in replaced.values()}
+            stored = {name: entry for name, entry in stored.items() if name not in added} | replaced
         if self._lacks_vision_weights(parameters, stored):
             log.warning("%s has no weights for its vision encoder, so the model takes only text.", checkpoint.folder)
             self.takes_images = False

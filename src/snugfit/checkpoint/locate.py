@@ -1,4 +1,4 @@
-"""Resolves MODEL to a local folder. It is a folder, a GGUF file or a Hugging Face name, perhaps with `:TYPE` after it."""
+"""Resolves MODEL to a local folder. It is a folder, a GGUF file or a Hugging Face name, perhaps with `:TYPE`."""
 
 import os
 import re

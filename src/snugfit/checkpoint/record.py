@@ -56,10 +56,11 @@ def _above_ceiling(kl: Any) -> list[str]:
 
 
 def changed_tensors(checkpoint: Checkpoint, record: dict[str, Any]) -> list[str]:
+    tensors = (checkpoint.base or checkpoint).tensors  # an adapter's record is its base's
     return [
         name
         for name, recorded in record["crc32"].items()
-        if name not in checkpoint.tensors or checkpoint.tensors[name].checksum() != recorded
+        if name not in tensors or tensors[name].checksum() != recorded
     ]
 
 

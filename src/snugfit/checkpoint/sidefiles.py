@@ -46,7 +46,7 @@ QUANTIZATION_CONFIGS = (
     "quantization_config.json",
     "hf_quant_config.json",
 )
-# The links to a GGUF's files, in the folder that is made for it. They must not look like more GGUF files to choose from.
+# The links to a GGUF's files, in the folder that is made for it. They must not look like GGUF files to choose from.
 GGUF_WEIGHTS = "gguf-part-{:05}"
 GGUF_PROJECTOR = "gguf-projector"
 ADAPTER = ("adapter_config.json", "adapter_model.*")

@@ -64,7 +64,7 @@ def _name_models(options: dict[str, Any]) -> None:
     """Gives --revision and --base-model to the names that they speak of."""
     revision = options.pop("revision", None)
     base_model = options.pop("base_model", None)
-    for key in ("model", "model_flag"):  # serve has both
+    for key in ("model", "named_model"):  # serve has both
         if isinstance(options.get(key), list):
             options[key] = references(options[key], revision, base_model)
         elif options.get(key):

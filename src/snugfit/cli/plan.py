@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 import snugfit
-from snugfit.cli.memory import add_memory_arguments
+from snugfit.cli.memory import add_lora_arguments, add_memory_arguments
 from snugfit.cli.terminal import print_json, show
 from snugfit.utils.units import format_size
 
@@ -27,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--bits", type=float, help="the same for mixed precision with this mean")
     add("--for", dest="engine", metavar="ENGINE", help="vllm prints the `vllm serve` line; serve counts our server")
     add("--nnodes", type=int, metavar="N", help="plan for N machines, each with the memory that the flags state")
+    add_lora_arguments(parser)
     add_memory_arguments(parser)
 
 

@@ -20,7 +20,7 @@ _MAX_BLOCKS = 4096
 _GEMMA_27B_BLOCKS = {"gemma2": 46, "gemma3": 62}  # only that size scales its queries by hidden_size over the heads
 
 
-def text_config(metadata: Metadata) -> Config:
+def require_known_architecture(metadata: Metadata) -> None:
     if metadata.get("general.type") == "adapter":
         raise InputError(f"{metadata.path} is an adapter in GGUF. Give the PEFT folder that it was converted from.")
     if metadata.architecture == "clip":
@@ -32,6 +32,9 @@ def text_config(metadata: Metadata) -> Config:
         )
     if metadata.get("attention.causal") is False:
         raise InputError(f"{metadata.path} is an embedding model, which does not generate text.")
+
+
+def text_config(metadata: Metadata) -> Config:
     config = _common(metadata)
     return config | _ARCHITECTURES[metadata.architecture](metadata, config)
 

@@ -3,16 +3,13 @@
 They are written to a temporary folder, which lasts as long as the process, and which has links to the GGUF's files.
 """
 
-import atexit
 import json
-import os
-import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from snugfit.checkpoint.gguf.config import text_config
+from snugfit.checkpoint.gguf.config import require_known_architecture, text_config
+from snugfit.checkpoint.gguf.fused import with_layers_apart
 from snugfit.checkpoint.gguf.header import GgufFile
 from snugfit.checkpoint.gguf.metadata import Metadata
 from snugfit.checkpoint.gguf.tensors import language_tensors
@@ -20,6 +17,7 @@ from snugfit.checkpoint.gguf.tokenizer import GgufTokenizer
 from snugfit.checkpoint.gguf.vision import vision_model
 from snugfit.checkpoint.header import FLOAT_DTYPES, TORCH_NAMES, StoredTensor
 from snugfit.checkpoint.sidefiles import GGUF_PROJECTOR, GGUF_WEIGHTS, gguf_links
+from snugfit.checkpoint.temporary import process_folder
 from snugfit.utils.errors import InputError
 
 _SAMPLING_KEYS = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
@@ -34,10 +32,7 @@ def gguf_folder(parts: Sequence[GgufFile], projector: GgufFile | None) -> Path:
     identity = tuple(map(_identity, files))
     if identity not in _folders:
         model = _Model(parts, projector)
-        parent = Path(tempfile.mkdtemp(prefix="snugfit-"))
-        atexit.register(_remove, parent, os.getpid())
-        folder = parent / parts[0].path.name
-        folder.mkdir()
+        folder = process_folder(parts[0].path.name)
         model.save(folder)
         for index, part in enumerate(parts):
             (folder / GGUF_WEIGHTS.format(index)).symlink_to(part.path.absolute())
@@ -82,6 +77,8 @@ class _Model:
 
     def _translate(self, projector: Metadata | None) -> None:
         self.tokenizer = GgufTokenizer(self.metadata)
+        require_known_architecture(self.metadata)
+        self.metadata.tensors = with_layers_apart(self.metadata)
         config = text_config(self.metadata)
         self.tensors = language_tensors(self.metadata, config)
         token_ids = {
@@ -121,8 +118,3 @@ def _identity(file: GgufFile) -> tuple[Any, ...]:
         return (file.path,)
     status = file.path.stat()
     return file.path.absolute(), status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # and not a process forked from it
-        shutil.rmtree(folder, ignore_errors=True)

@@ -26,15 +26,17 @@ _USUAL = (
     "pre_feedforward_layernorm",
     "post_feedforward_layernorm",
     *_within("self_attn", "q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm", "sinks"),
-    *_within("self_attn", "q_a_proj", "q_a_layernorm", "q_b_proj", "kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj"),
-    *_within("linear_attn", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "in_proj_ba", "conv1d", "norm"),
-    *_within("linear_attn", "out_proj", "dt_bias", "A_log"),
-    *_within("mamba", "in_proj", "conv1d", "norm", "out_proj", "dt_bias", "A_log", "D"),
     *_within("mlp", *_MLP, "gate", "gate.e_score_correction_bias", "shared_expert_gate"),
     *_within("mlp.shared_expert", *_MLP),
 )
 _GRANITE = ("block_sparse_moe.router", "shared_mlp.input_linear", "shared_mlp.output_linear")
-_DEEPSEEK = _within("mlp.shared_experts", *_MLP)
+_MAMBA = _within("mamba", "in_proj", "conv1d", "norm", "out_proj", "dt_bias", "A_log", "D")
+_DELTA_NET = _within("linear_attn", "conv1d", "norm", "out_proj", "dt_bias", "A_log")
+_QWEN3_5 = _DELTA_NET + _within("linear_attn", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+_SHARED_EXPERTS = _within("mlp.shared_experts", *_MLP)
+_MLA = _within(
+    "self_attn", "q_a_proj", "q_a_layernorm", "q_b_proj", "kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj"
+)
 _LFM2 = (
     "operator_norm",
     "ffn_norm",
@@ -53,19 +55,21 @@ _GEMMA4 = (
     *_within("router", "proj", "scale", "per_expert_scale"),
 )
 _PARTICULAR = {
-    "deepseek_v2": _DEEPSEEK,
-    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v2": _MLA + _SHARED_EXPERTS,
+    "deepseek_v3": _MLA + _SHARED_EXPERTS,
     "gemma4_text": _GEMMA4,
     "glm4": ("mlp.gate_up_proj", "post_self_attn_layernorm", "post_mlp_layernorm"),
-    "glm4_moe": _DEEPSEEK,
+    "glm4_moe": _SHARED_EXPERTS,
     "gpt_oss": ("mlp.router",),
     "granitemoe": _GRANITE[:1],
-    "granitemoehybrid": _GRANITE,
+    "granitemoehybrid": _GRANITE + _MAMBA,
     "granitemoeshared": _GRANITE,
     "lfm2": _LFM2,
     "lfm2_moe": _LFM2,
     "phi3": ("self_attn.qkv_proj", "mlp.gate_up_proj"),
-    "qwen3_next": ("linear_attn.in_proj_qkvz",),
+    "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_next": _DELTA_NET + _within("linear_attn", "in_proj_qkvz", "in_proj_ba"),
 }
 _EXPERTS_MODULES = {
     "gemma4_text": "experts",

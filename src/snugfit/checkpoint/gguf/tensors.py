@@ -207,12 +207,10 @@ def _shape(name: str, placement: Placement, parts: list[TensorInfo]) -> tuple[in
 
 
 def _refuse_left_over(metadata: Metadata, taken: set[str], num_blocks: int) -> None:
-    """Blocks after the last are for multi-token prediction. Any other tensor that is not read would change the model."""
+    """Blocks after the last are for multi-token prediction. Any other unread tensor would change the model."""
     read = {_stored_name(metadata, name) for name in taken} | set(rope.TABLES)
     extra_blocks = tuple(f"blk.{index}." for index in range(num_blocks, metadata["block_count"]))
     for name in metadata.tensors:
         is_second_copy = name.endswith("attn_kv_b.weight") and metadata.has("attn_k_b.weight")
         if name not in read and not name.startswith(extra_blocks) and not is_second_copy:
-            raise InputError(
-                f"{metadata.path} has {name}, which is no part of {metadata.architecture} as snugfit has it."
-            )
+            raise InputError(f"{metadata.path} has {name}, which snugfit cannot place in {metadata.architecture}.")

@@ -131,7 +131,7 @@ def _siglip(projector: Metadata, encoder: str, names: dict[str, str]) -> Tensors
 
 
 def _renamed(projector: Metadata, names: Mapping[str, str], blocks: str, in_block: Mapping[str, str]) -> Tensors:
-    """Both tables take a tensor's name or its module's. An empty name is for one that the caller makes a part of another."""
+    """Both tables take a tensor's name or its module's. They give an empty name to a part of another tensor."""
     tensors = {}
     for stored_name, info in projector.tensors.items():
         if stored_name.startswith(_NOT_FOR_IMAGES):

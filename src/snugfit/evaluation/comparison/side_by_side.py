@@ -11,6 +11,7 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from snugfit.architectures.meta_model import MetaModel
+from snugfit.checkpoint.locate import references
 from snugfit.config.engine_config import EngineConfig
 from snugfit.config.settings import Settings
 from snugfit.conversion.inspection import inspect

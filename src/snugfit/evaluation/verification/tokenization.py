@@ -79,7 +79,7 @@ def compare_tokenizers(model: MetaModel, source: MetaModel, findings: Findings) 
 
 
 def _compare_as_gguf(actual: _Behaviour, expected: _Behaviour, findings: Findings) -> None:
-    """GGUF has no normalizer, and its own rules for end tokens and for spaces. Only what plain chats meet is a problem."""
+    """GGUF has no normalizer, and its own rules for end tokens and for spaces. Only what plain chats meet fails it."""
     spelled = {index: token.replace(SPACE, " ") for token, index in actual.vocabulary.items()}
     moved = []
     for token, index in expected.vocabulary.items():
