@@ -11,6 +11,7 @@ from snugfit.utils.units import format_duration, format_size
 EXAMPLES = """
 snugfit compress HuggingFaceTB/SmolLM2-135M-Instruct out
 snugfit compress MODEL out --scheme W8A8 --data chats.jsonl --for vllm
+snugfit compress MODEL out.gguf --scheme Q5_K_M
 snugfit compress MODEL out --fit --gpu-memory 12
 snugfit compress MODEL out --max-memory 8GiB --dry-run
 """
@@ -18,11 +19,11 @@ snugfit compress MODEL out --max-memory 8GiB --dry-run
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("out", metavar="OUT", help="the folder to write")
+    add("out", metavar="OUT", help="the folder to write, or a file whose name ends in .gguf")
     add(
         "--scheme",
         help="W4A16 (default), W4A16_ASYM, W2A16 to W8A16, W8A8, W4A8, FP8, FP8_DYNAMIC, FP8_BLOCK, NVFP4, "
-        "NVFP4A16, MXFP4, MXFP4A16 or UNQUANTIZED",
+        "NVFP4A16, MXFP4, MXFP4A16 or UNQUANTIZED; in GGUF, Q4_K_M (default), Q3_K_M, IQ4_XS, Q5_K_M, Q6_K, Q8_0 and more",
     )
     add("--group-size", type=int, metavar="N", help="weights that share a scale: 128 (default), 64, 32, -1 for a row")
     add("--bits", type=float, help="mixed precision with this mean of bits a weight, scales included")
@@ -56,6 +57,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--gpu-memory-utilization", type=float, metavar="FRACTION")
     add("--disk", action="store_true", help=SUPPRESS)  # so that it is refused with the reason
     add("--copy", action="append", metavar="PATTERN", help="also copy these files of MODEL, which it does not need")
+    add("--push-to-hub", metavar="OWNER/NAME", help="upload the model to Hugging Face if it passes, as a private one")
+    add("--public", action="store_true", help="with --push-to-hub, publish it")
     add("--dry-run", action="store_true", help="only print the memory, disk and time; config.json is enough")
     add(
         "--overwrite",

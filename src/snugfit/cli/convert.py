@@ -9,7 +9,7 @@ from snugfit.utils.units import format_size
 
 EXAMPLES = """
 snugfit convert MODEL out --for vllm
-snugfit convert MODEL model.gguf --format gguf --allow-lossy
+snugfit convert MODEL model.gguf --allow-lossy
 """
 
 

@@ -14,8 +14,10 @@ from snugfit.compression.recipe import Selection
 from snugfit.compression.request import Request
 from snugfit.compression.selection import Selector
 from snugfit.compression.unreached import warn_of_unreached
+from snugfit.config.gguf_mixes import gguf_scheme
 from snugfit.config.presets import ENGINE_GROUP_SIZES, SCALE_DTYPES, has_free_groups, with_dividing_groups
 from snugfit.config.scheme import Scheme
+from snugfit.conversion.gguf import language_model
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.compressed_tensors import activation_arguments
@@ -42,12 +44,16 @@ def choose_layers(meta_model: MetaModel, request: Request) -> Layers:
     if recipe.method.kv_cache_scales:
         _check_kv_cache_scales(meta_model)
 
-    schemes = _assign_schemes(meta_model, request, selector, shapes, ignored)
+    if request.is_gguf:
+        schemes = _assign_gguf_types(meta_model, request, selector, shapes, ignored)
+    else:
+        schemes = _assign_schemes(meta_model, request, selector, shapes, ignored)
 
     pruned = set()
     if recipe.pruned:
         pruned = {name for name in selector.select(recipe.pruned, shapes) if shapes[name][1] % QUAD == 0}
-    already_pruned = _pruned_in_source(meta_model, [name for name in shapes if name in schemes and name not in pruned])
+    may_be_pruned = [name for name in shapes if name in schemes and name not in pruned]
+    already_pruned = set() if request.mix else _pruned_in_source(meta_model, may_be_pruned)  # a mix may have no zero
     if already_pruned:
         log.warning("%d layers of the source are 2:4 sparse, and stay so.", len(already_pruned))
     pruned |= already_pruned
@@ -133,6 +139,25 @@ def _assign_schemes(
     return schemes
 
 
+def _assign_gguf_types(
+    meta_model: MetaModel, request: Request, selector: Selector, shapes: Shapes, ignored: set[str]
+) -> dict[str, Scheme]:
+    """llama.cpp quantizes the embedding and the output layer too. Outside a mix they get 8 bits."""
+    from snugfit.compression.gguf_types import LayerTypes  # other runs do not load the gguf package
+
+    types = LayerTypes(language_model(meta_model))
+    ends = [name for name in types.vocabulary_layers if name not in ignored]
+    if request.mix:
+        return dict(types.in_mix(request.mix, [*shapes, *ends], coarse_ends=request.quantize_embedding))
+    selection, scheme = request.recipe.schemes[0]
+    main_type = gguf_scheme(scheme).type_name
+    schemes = types.in_mix(main_type if request.quantize_embedding else "Q8_0", ends, coarse_ends=True)
+    for name in selector.select(selection, shapes):
+        if nearest := types.nearest(name, main_type):
+            schemes[name] = nearest
+    return dict(schemes)
+
+
 def _with_scale_dtype(scheme: Scheme, meta_model: MetaModel, request: Request) -> Scheme:
     """Engines cast scales to the model's dtype, so a finer one would not survive loading."""
     default_dtype = "F32" if request.format == "fp8" else meta_model.catalog.model_dtype
@@ -175,18 +200,12 @@ def _schemes_outside_blocks(
         vocab_layers = {embedding}
     if request.quantize_embedding:
         vocab_layers.add(embedding)
-    if embedding in vocab_layers and not request.is_gguf:
+    if embedding in vocab_layers:
         log.warning("transformers does not load a quantized embedding.")
     vision_layers = _vision_layers(meta_model, request, selector, selection, explicit)
 
     weight_only = replace(scheme, activations=None, activation_config=None)
-    schemes = dict.fromkeys(sorted(vocab_layers) + vision_layers, weight_only)
-    if request.is_gguf:  # llama.cpp quantizes the embedding and the head too, and at 8 bits they lose next to nothing
-        vocab_scheme = weight_only if request.quantize_embedding else replace(weight_only, bits=8)
-        schemes[embedding] = vocab_scheme
-        if not is_tied:
-            schemes[head] = vocab_scheme
-    return schemes
+    return dict.fromkeys(sorted(vocab_layers) + vision_layers, weight_only)
 
 
 def _vision_layers(

@@ -113,8 +113,6 @@ class MemoryCost:
         """Rounding to nearest holds one whole layer, and copies of its result as that is joined and written."""
         layers = self.job.layers
         result_per_weight = 3 * self.workload.bytes_per_weight
-        if layers.request.is_gguf:
-            result_per_weight += 4
         largest_layer: float = 0
         for name in layers.tasks:
             entry = self.source.entries[f"{name}.weight"]

@@ -9,7 +9,7 @@ def disk_bytes(workload: Workload) -> int:
     destination = workload.job.destination
     side_files = destination.disk_bytes - destination.tensor_bytes
     tensors = workload.output_bytes
-    if workload.job.layers.request.is_gguf:  # it is repacked from a whole checkpoint
+    if workload.job.layers.request.is_gguf:  # it is put together from a whole checkpoint
         tensors *= 2
     scratch = max(_calibration_bytes(workload), _sensitivity_bytes(workload), _answering_bytes(workload))
     return side_files + tensors + scratch

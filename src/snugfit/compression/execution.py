@@ -14,7 +14,7 @@ from pathlib import Path
 
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.copying import copy_files
-from snugfit.checkpoint.output import claimed, is_occupied, make_empty_dir, publish, set_aside, work_dir_of
+from snugfit.checkpoint.output import GGUF_FILE, claimed, is_occupied, make_empty_dir, publish, set_aside, work_dir_of
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import write_record
@@ -31,10 +31,7 @@ from snugfit.compression.migration import side_files_at_version_1
 from snugfit.compression.mixed_precision import MixedPrecision, sensitivity_windows
 from snugfit.compression.quantize import Quantizer, StepResults
 from snugfit.compression.report import Report
-from snugfit.conversion.compatibility.plan import plan_conversion
-from snugfit.conversion.compatibility.targets import FORMATS
-from snugfit.conversion.convert import write_gguf
-from snugfit.conversion.gguf import gguf_file
+from snugfit.conversion.gguf import gguf_file, language_model
 from snugfit.data.windows import Window
 from snugfit.evaluation.verification.answers import Workspace
 from snugfit.evaluation.verification.verdict import Verdict
@@ -136,11 +133,10 @@ class Execution:
     def _choose_schemes(self, mixed_precision: MixedPrecision, windows: list[Window], journal: Journal) -> Layers:
         def choose() -> JournalEntry:
             sensitivity = self._measure_sensitivity(mixed_precision, windows, journal)
-            return {name: [s.bits, s.group_size] for name, s in mixed_precision.choose(sensitivity).items()}
+            return {name: mixed_precision.for_journal(s) for name, s in mixed_precision.choose(sensitivity).items()}
 
-        schemes = {}
-        for name, (bits, group_size) in journal.read_or_compute(MIXED_PRECISION_STEP, choose).items():
-            schemes[name] = replace(mixed_precision.options[name][0], bits=bits, group_size=group_size)
+        stored = journal.read_or_compute(MIXED_PRECISION_STEP, choose)
+        schemes = {name: mixed_precision.from_journal(name, scheme) for name, scheme in stored.items()}
         return mixed_precision.layers.with_schemes(schemes)
 
     def _measure_sensitivity(
@@ -173,16 +169,15 @@ class Execution:
         }
         write_record(folder, results.checksums, settings=settings)
         written = MetaModel(Checkpoint(folder), job.source.trust_remote_code)
-        workspace = Workspace(self.peak_memory_bytes, journal.work_dir)
-        with progress_bar("Verifying", self.progress) as update:
-            verdict = verify_loaded(written, job.source, job.verification_windows, self.ranks.device, update, workspace)
-
-        output_bytes = quantizer.destination.tensor_bytes
         if request.is_gguf:
             folder = make_empty_dir(journal.gguf_dir)
-            results = StepResults(fallbacks=results.fallbacks)
-            output_bytes = _repack_as_gguf(written, folder, verdict)
+            results = StepResults(fallbacks=results.fallbacks, expert_tokens=results.expert_tokens)
+            verdict = self._write_and_verify_gguf(written, folder / GGUF_FILE, journal)
+            output_bytes = (folder / GGUF_FILE).stat().st_size
             copy_files(job.side_files.folder, [*job.side_files.notices, *job.side_files.requested], folder)
+        else:
+            verdict = self._verify(written, journal)
+            output_bytes = quantizer.destination.tensor_bytes
 
         # The card inspects the record, and the final record has the card's digest. So the record is written twice.
         report = self._report(verdict, quantizer, results, windows, output_bytes)
@@ -203,6 +198,25 @@ class Execution:
         else:
             publish(folder, job.out, job.overwrite)
         return report
+
+    def _verify(self, written: MetaModel, journal: Journal) -> Verdict:
+        job = self.job
+        workspace = Workspace(self.peak_memory_bytes, journal.work_dir)
+        with progress_bar("Verifying", self.progress) as update:
+            return verify_loaded(written, job.source, job.verification_windows, self.ranks.device, update, workspace)
+
+    def _write_and_verify_gguf(self, blocks: MetaModel, path: Path, journal: Journal) -> Verdict:
+        """`blocks` is the checkpoint in the work folder, whose layers are GGUF's blocks already."""
+        request = self.job.layers.request
+        mix = None if request.bits else request.mix
+        model = language_model(blocks)
+        file = gguf_file(model, model.plan())
+        with progress_bar("Writing", self.progress) as update:
+            file.write(path, update, mix=mix)
+        verdict = self._verify(MetaModel(Checkpoint(path)), journal)
+        if not verdict.passed:  # the reasons go before the tensors, so all is written again
+            file.write(path, silent, verdict.problems, mix)
+        return verdict
 
     def _report(
         self, verdict: Verdict, quantizer: Quantizer, results: StepResults, windows: list[Window], output_bytes: int
@@ -233,10 +247,3 @@ def _warn_of_fallbacks(fallbacks: dict[str, str]) -> None:
     if fallbacks:
         layer, what = next(iter(fallbacks.items()))
         log.warning("%d layers were treated specially (%s: %s). The report lists them.", len(fallbacks), layer, what)
-
-
-def _repack_as_gguf(verified: MetaModel, folder: Path, verdict: Verdict) -> int:
-    """Returns the size. The verified compressed-tensors checkpoint is on GGUF's grid, so repacking it is exact."""
-    problems = [] if verdict.passed else verdict.problems
-    gguf = gguf_file(verified, plan_conversion(verified.catalog, FORMATS["gguf"]))
-    return write_gguf(verified, gguf, folder, silent, problems)

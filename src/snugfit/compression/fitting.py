@@ -23,6 +23,7 @@ _DEFAULT_CONTEXT = 4096
 _MARGIN_BITS = 0.05  # in mixed precision, some blocks are larger than the mean
 _STEPS_PER_BIT = 20  # mixed precision is tried in steps of 0.05 bits
 _SCALE_BITS = 16
+_MIN_GGUF_BITS = 3.0  # Q2_K's 2.625, and an output layer in Q6_K
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,9 @@ class Fit:
 def _choices(group_size: int | None, format: str | None, engine: str | None) -> list[Choice]:
     """All that the format and the engine allow, smallest first."""
     target = request_for(recipe_from_flags("W4A16"), format, engine, groups_are_stated=False).target
+    if target.format == "gguf":
+        steps = range(int(_MIN_GGUF_BITS * _STEPS_PER_BIT), 8 * _STEPS_PER_BIT + 1)
+        return [*(Choice("W4A16", step / _STEPS_PER_BIT) for step in steps), Choice("W8A16")]
     can_mix = target.format == "compressed-tensors" and str(engine).lower() != "lmdeploy"
 
     by_mean_bits = {}

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from snugfit.checkpoint.output import names_a_file
 from snugfit.compression.recipe import Recipe, recipe_from_flags
 from snugfit.compression.request import Request
+from snugfit.config.gguf_mixes import DEFAULT_MIX
 from snugfit.config.presets import check_mean_bits
 from snugfit.config.settings import Settings
+from snugfit.conversion.compatibility.rules import engine_named
 from snugfit.utils.errors import InputError
 
 ALGORITHMS = ("auto", "gptq", "rtn")
@@ -16,6 +19,14 @@ ALGORITHMS = ("auto", "gptq", "rtn")
 
 def flag_of(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")
+
+
+def implied_format(out: Path, format: str | None, engine: str | None) -> str | None:
+    """GGUF needs no --format if the output's name or the engine says it."""
+    if format:
+        return format
+    is_gguf = engine_named(engine) == "llama.cpp" if engine else names_a_file(out)
+    return "gguf" if is_gguf else None
 
 
 def check_fit(
@@ -56,6 +67,8 @@ def choose_recipe(
     """The recipe in the file `path` if there is one, and otherwise the recipe that the flags describe."""
     if not path:
         default_scheme = "FP8" if _is_fp8(format) else "W4A16"
+        if str(format).lower() == "gguf" and not group_size and not sparsity:
+            default_scheme = DEFAULT_MIX
         return recipe_from_flags(
             scheme or default_scheme,
             group_size=group_size,

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +14,7 @@ from snugfit.compression.calibration_data import DATA_SEQ_LEN, GENERATED_SEQ_LEN
 from snugfit.compression.layers import Layers
 from snugfit.compression.mixed_precision import MixedPrecision
 from snugfit.conversion.destination import Destination
+from snugfit.data.given import Data
 from snugfit.data.windows import MultimodalWindow, Window
 from snugfit.evaluation.verification.text import built_in_windows
 from snugfit.model.tokenizer import has_tokenizer
@@ -47,7 +47,7 @@ class Job:
         out: Path,
         overwrite: bool,
         seed: int,
-        data: str | os.PathLike[str] | None,
+        data: Data | None,
         data_column: str | None,
         samples: int | None,
         seq_len: int | None,

@@ -65,12 +65,11 @@ class Layers:
     def check_engine(self) -> None:
         """Raises if the engine that was asked for would not load the result. If none was, it warns for vLLM."""
         request = self.request
-        default_engine = "llama.cpp" if request.is_gguf else "vllm"
-        engine = request.engine or default_engine
+        engine = request.engine or "vllm"
         scales = {name: Entry(name, spec.shape, (name,)) for name, spec in self.plan.added.items()}
         facts = planned_facts(self.meta_model.checkpoint.config, request.target.format, self.plan.entries | scales)
         for rule in broken_rules(engine, facts):
-            if request.engine or request.is_gguf:
+            if request.engine:
                 raise InputError(f"{engine} would not load the result. {rule['reason']}")
             log.warning("vLLM will not load this. %s", rule["reason"])
         if request.engine:
@@ -116,7 +115,8 @@ class Layers:
         experts = meta_model.name_map.expert_parameters
         is_quantized = any(task.scheme for task in self.tasks.values()) or self.request.recipe.method.kv_cache_scales
         format = self.request.format if is_quantized else "float"
-        if separates_experts(meta_model.checkpoint.config, format, changes_experts=not changed.isdisjoint(experts)):
+        changes_experts = self.request.is_gguf or not changed.isdisjoint(experts)
+        if separates_experts(meta_model.checkpoint.config, format, changes_experts):
             changed |= experts
         if any(task.smoothed for task in self.tasks.values()):  # it scales other readers of a norm too, such as routers
             for name, entry in meta_model.entries.items():

@@ -4,15 +4,17 @@ import heapq
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from snugfit.checkpoint.header import DTYPE_BITS
 from snugfit.compression.calibration.sensitivity import Sensitivity
 from snugfit.compression.layers import Layers
+from snugfit.config.gguf_types import GgufScheme
 from snugfit.config.presets import ENGINE_GROUP_SIZES
 from snugfit.config.scheme import Scheme
 from snugfit.conversion.compatibility.targets import FORMATS, Target
 from snugfit.data.windows import MultimodalWindow, Window, take_tokens
+from snugfit.formats.codecs.gguf_blocks import BLOCK_TYPES
 from snugfit.formats.layouts.compressed_tensors import METHOD
 from snugfit.formats.layouts.names import fused_set
 from snugfit.utils.errors import InputError
@@ -51,17 +53,12 @@ class MixedPrecision:
         """Offers 4 and 8 bits if those are small enough, and otherwise all that the format and the engine take."""
         request = layers.request
         if request.target.format != METHOD:
-            raise InputError(f"--bits needs a bit width for each layer, which only the format {METHOD} holds.")
-        for target in (_FAST_TARGET, request.target):
-            mixed_precision = cls._for_target(layers, bits, target, groups_are_stated)
-            spare_bits = mixed_precision.budget - mixed_precision._size(mixed_precision.smallest)
-            if spare_bits >= 0:
-                return mixed_precision
-        num_weights = sum(prod(task.shape) for task in layers.tasks.values() if task.scheme)
-        min_bits = bits - spare_bits / num_weights + 0.005  # so that it is printed rounded up
-        raise InputError(
-            f"--bits {bits}: the least that {request.engine or METHOD} takes is {min_bits:.2f}, scales included."
-        )
+            raise InputError(f"--bits needs a bit width for each layer, which only {METHOD} and gguf hold.")
+        mixed_precision = cls._for_target(layers, bits, _FAST_TARGET, groups_are_stated)
+        if mixed_precision.spare_bits < 0:
+            mixed_precision = cls._for_target(layers, bits, request.target, groups_are_stated)
+        mixed_precision.require_enough(bits, request.engine or METHOD)
+        return mixed_precision
 
     @classmethod
     def _for_target(cls, layers: Layers, bits: float, target: Target, groups_are_stated: bool) -> "MixedPrecision":
@@ -73,7 +70,7 @@ class MixedPrecision:
                 continue
             budget += bits * prod(task.shape)
             if not name.startswith(layers.meta_model.blocks_name):  # it keeps its scheme
-                budget -= _size_in_bits(task.shape, scheme)
+                budget -= size_in_bits(task.shape, scheme)
                 continue
             group_sizes = [scheme.group_size] if groups_are_stated else _dividing_group_sizes(layers, name, target)
             options[name] = []
@@ -93,6 +90,24 @@ class MixedPrecision:
     @property
     def smallest(self) -> dict[str, Scheme]:
         return {name: self._smallest_of(name) for name in self.options}
+
+    @property
+    def spare_bits(self) -> float:
+        """What is left of the budget when each layer has its smallest scheme."""
+        return self.budget - self._size(self.smallest)
+
+    def require_enough(self, bits: float, holder: str) -> None:
+        if self.spare_bits < 0:
+            num_weights = sum(prod(task.shape) for task in self.layers.tasks.values() if task.scheme)
+            min_bits = bits - self.spare_bits / num_weights + 0.005  # so that it is printed rounded up
+            raise InputError(f"--bits {bits}: the least that {holder} takes is {min_bits:.2f}, scales included.")
+
+    def for_journal(self, scheme: Scheme) -> Any:
+        return [scheme.bits, scheme.group_size]
+
+    def from_journal(self, name: str, stored: Any) -> Scheme:
+        bits, group_size = stored
+        return replace(self.options[name][0], bits=bits, group_size=group_size)
 
     def choose(self, sensitivity: Sensitivity) -> dict[str, Scheme]:
         """Starts from the smallest schemes, and takes the upgrade that saves the most loss a bit, until none fits."""
@@ -129,20 +144,23 @@ class MixedPrecision:
         for scheme in self.options[names[0]]:
             if all(scheme in self.options[name] for name in names):
                 unit_sensitivity = sum(sensitivity[name][self._group_size(name, scheme)] for name in names)
-                loss = unit_sensitivity / 4**scheme.bits  # each bit halves the error, and the loss is its square
+                loss = unit_sensitivity * self._relative_error(scheme)
                 candidates.append(_Candidate(self._size(dict.fromkeys(names, scheme)), loss, scheme))
         return sorted(candidates, key=lambda candidate: (candidate.size, candidate.loss))
 
+    def _relative_error(self, scheme: Scheme) -> float:
+        return 1 / 4**scheme.bits  # each bit halves the error, and the loss is its square
+
     def _smallest_of(self, name: str) -> Scheme:
         shape = self.layers.tasks[name].shape
-        return min(self.options[name], key=lambda scheme: _size_in_bits(shape, scheme))
+        return min(self.options[name], key=lambda scheme: size_in_bits(shape, scheme))
 
     def _group_size(self, name: str, scheme: Scheme) -> int:
         _, columns = self.layers.tasks[name].shape
         return scheme.group_size or columns
 
     def _size(self, schemes: dict[str, Scheme]) -> int:
-        return sum(_size_in_bits(self.layers.tasks[name].shape, scheme) for name, scheme in schemes.items())
+        return sum(size_in_bits(self.layers.tasks[name].shape, scheme) for name, scheme in schemes.items())
 
 
 def sensitivity_windows(windows: list[Window]) -> list[Window]:
@@ -174,7 +192,10 @@ def _push_best_upgrade(
         heapq.heappush(heap, best)
 
 
-def _size_in_bits(shape: tuple[int, int], scheme: Scheme) -> int:
+def size_in_bits(shape: tuple[int, int], scheme: Scheme) -> int:
+    if isinstance(scheme, GgufScheme):
+        block_type = BLOCK_TYPES[scheme.type_name]
+        return prod(shape) // block_type.size * block_type.nbytes * 8
     bits_per_group = DTYPE_BITS[scheme.scale_dtype]
     if not scheme.symmetric:
         bits_per_group += scheme.bits  # its zero point

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from inspect import Parameter, signature
 from pathlib import Path
@@ -23,6 +23,7 @@ from snugfit.compression.calibration.data_parallel import join_data_parallel
 from snugfit.compression.documents.origin import Origin
 from snugfit.compression.execution import Execution
 from snugfit.compression.fitting import Fit
+from snugfit.compression.given_model import described, given_model, on_disk
 from snugfit.compression.job import Job
 from snugfit.compression.journal import TEXT_STEP, Journal
 from snugfit.compression.layers import Layers
@@ -30,8 +31,10 @@ from snugfit.compression.memory_limit import MemoryLimit
 from snugfit.compression.mixed_precision import MixedPrecision
 from snugfit.compression.report import Estimate, Report
 from snugfit.compression.request import request_for
+from snugfit.compression.upload import Upload
 from snugfit.config.settings import Settings
-from snugfit.conversion.gguf import gguf_file
+from snugfit.conversion.gguf import gguf_file, language_model
+from snugfit.data.given import as_data
 from snugfit.data.records import require_data
 from snugfit.utils.errors import InputError, require_min
 
@@ -44,9 +47,13 @@ _SPARE_GPU_FRACTION = 0.75
 
 @torch.no_grad()
 def compress(
-    model: PathLike,
+    model: PathLike | torch.nn.Module,
     out: PathLike,
     *,
+    revision: str | None = None,
+    base_model: PathLike | None = None,
+    tokenizer: Any = None,
+    processor: Any = None,
     scheme: str | None = None,
     group_size: int | None = None,
     bits: float | None = None,
@@ -61,7 +68,7 @@ def compress(
     quantize_embedding: bool = False,
     quantize_vision: bool = False,
     positive_scales: bool = False,
-    data: PathLike | None = None,
+    data: PathLike | Iterable[Any] | None = None,
     data_column: str | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
@@ -73,6 +80,8 @@ def compress(
     tensor_parallel_size: int = 1,
     copy: str | Sequence[str] = (),
     trust_remote_code: bool = False,
+    push_to_hub: str | None = None,
+    public: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
     progress: bool = True,
@@ -80,16 +89,24 @@ def compress(
 ) -> Report | Estimate:
     """Quantizes a model into the folder `out`, reads it back and compares it with the source.
 
+    `model` may be one that transformers or PEFT has loaded, and `data` an iterable of texts, chats or records.
     A model that fails the comparison is still written, but never over another. Check `passed` on the report.
     With `dry_run`, nothing is done, and the result is an Estimate.
     With `fit`, the memory options of `load` describe the machine that the result is for.
     """
+    data = as_data(data)
     stated_options = _stated_options(locals())
     started = time.perf_counter()
     out = Path(out).expanduser()
     require_min(1, samples=samples, tensor_parallel_size=tensor_parallel_size)
     require_min(3, seq_len=seq_len)
     require_data(data, data_column)
+    given = given_model(
+        model, revision=revision, base_model=base_model, tokenizer=tokenizer, processor=processor, copies=bool(copy)
+    )
+    upload = Upload.checked(push_to_hub, public, out, overwrite)
+
+    format = flags.implied_format(out, format, engine)
 
     # With --fit, the target machine decides the scheme.
     machine = Settings(**memory)
@@ -103,7 +120,8 @@ def compress(
             kv_cache_dtype=kv_cache_dtype or "auto",
         )
         fitting = Fit(machine.resolve())
-        choice = fitting.choose(model, group_size, format, engine)
+        with described(given) as name:
+            choice = fitting.choose(name, group_size, format, engine)
         scheme = choice.scheme
         bits = choice.bits
         # These two described the target machine, so they do not apply to this run.
@@ -142,16 +160,18 @@ def compress(
     if request.is_gguf:
         check_copy_target(out, copy_patterns)
 
-    with join_data_parallel(device) as ranks:
+    opened = described(given) if dry_run else on_disk(given, out, overwrite)
+    with join_data_parallel(device) as ranks, opened as name:
         memory_limit = MemoryLimit.of(max_memory, gpu_memory, ranks)
 
         # Open the source, and choose the files that are copied from it.
-        source = _open_source(model, trust_remote_code, dry_run)
+        source = _open_source(name, trust_remote_code, dry_run)
         if not dry_run:
-            input_files = [Path(path) for path in (data, recipe) if path]
-            check_output(out, source.checkpoint.folder, overwrite, *input_files, is_gguf=request.is_gguf)
+            input_files = [Path(path) for path in (data, recipe) if path and isinstance(path, str | os.PathLike)]
+            for folder in source.checkpoint.source_folders:
+                check_output(out, folder, overwrite, *input_files, is_gguf=request.is_gguf)
             require_unchanged(source.checkpoint)
-        fetch_requested(model, copy_patterns)
+        fetch_requested(name, copy_patterns)
         side_files = SideFiles.of(source.checkpoint, copy_patterns)
         is_single_file = request.is_gguf and names_a_file(out)
         if ranks.is_first and not is_single_file:
@@ -159,9 +179,7 @@ def compress(
 
         # Choose the layers and the text.
         layers = choose_layers(source, request)
-        mixed_precision = None
-        if bits is not None:
-            mixed_precision = MixedPrecision.of(layers, bits, groups_are_stated=bool(group_size))
+        mixed_precision = _mixed_precision(layers, groups_are_stated=bool(group_size))
         _check_result_loads(layers, mixed_precision)
         job = Job.of(
             layers,
@@ -192,7 +210,7 @@ def compress(
                 job=job,
                 ranks=ranks,
                 text_generator=text_generator,
-                origin=Origin.of(model, source.checkpoint.folder, stated_options),
+                origin=Origin.of(given, source.checkpoint, stated_options),
                 gpu_budget=int(_SPARE_GPU_FRACTION * spare_gpu_bytes),
                 peak_memory_bytes=estimate.peak_memory_bytes,
                 started=started,
@@ -202,6 +220,8 @@ def compress(
 
     if fitting and report.passed and ranks.is_first and not request.is_gguf:
         fitting.check(out)
+    if upload:
+        upload.send(report.passed)
     return report
 
 
@@ -240,11 +260,24 @@ def _open_source(model: PathLike, trust_remote_code: bool, dry_run: bool) -> Met
     return source
 
 
+def _mixed_precision(layers: Layers, groups_are_stated: bool) -> MixedPrecision | None:
+    request = layers.request
+    if not request.mix:
+        return None if request.bits is None else MixedPrecision.of(layers, request.bits, groups_are_stated)
+
+    from snugfit.compression.gguf_precision import GgufPrecision  # other runs do not load the gguf package
+
+    if request.bits is not None:
+        return GgufPrecision.for_bits(layers, request.bits)
+    return GgufPrecision.for_mix(layers, request.mix) if request.recipe.method.uses_gptq else None
+
+
 def _check_result_loads(layers: Layers, mixed_precision: MixedPrecision | None) -> None:
     """Refuses now what the engine would not load, or what could not be written as GGUF at the end."""
-    if mixed_precision:
+    if layers.request.is_gguf:
+        if not layers.meta_model.checkpoint.is_described:
+            gguf_file(language_model(layers.meta_model), layers.plan).log_notes()
+    elif mixed_precision:
         layers.with_schemes(mixed_precision.smallest).check_engine()
     else:
         layers.check_engine()
-    if layers.request.is_gguf and not layers.meta_model.checkpoint.is_described:
-        gguf_file(layers.meta_model, layers.plan)

@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass, replace
 
 from snugfit.compression.recipe import Recipe
+from snugfit.config.gguf_mixes import MIXES, mix_for_bits
+from snugfit.config.gguf_types import GgufScheme
 from snugfit.config.presets import has_free_groups, regrouped
 from snugfit.config.scheme import Scheme
 from snugfit.conversion.compatibility.rules import engine_named
@@ -31,8 +33,14 @@ class Request:
 
     @property
     def format(self) -> str:
-        """The format that is written and verified. GGUF is repacked from it."""
-        return DEFAULT_FORMAT if self.is_gguf else self.target.format
+        return self.target.format
+
+    @property
+    def mix(self) -> str | None:
+        """The GGUF mix that gives each layer its type, until mixed precision has chosen."""
+        if self.is_gguf and self.bits:
+            return mix_for_bits(self.bits)
+        return self.recipe.name if self.recipe.name in MIXES else None
 
     def columns_per_rank(self, layer: str, columns: int) -> int:
         """Tensor parallelism shards the columns of the layers that write to the residual stream."""
@@ -49,6 +57,12 @@ class Request:
                 raise InputError(f"{flag} cannot go with {self.recipe.name}.")
             if is_given and self.format == "fp8":
                 raise InputError(f"{flag} cannot go with the format fp8.")
+        if self.is_gguf and self.quantize_vision:
+            raise InputError("--quantize-vision cannot go with GGUF, in which snugfit writes only the language model.")
+        if self.mix and self.recipe.pruned:
+            raise InputError(f"--sparsity cannot go with {self.recipe.name}. In GGUF it goes with W4A16 or W8A16.")
+        if self.mix and self.recipe.method.positive_scales:
+            raise InputError(f"--positive-scales cannot go with {self.recipe.name}: llama.cpp reads either sign.")
         if self.recipe.method.positive_scales and not any(scheme.kind == "int" for scheme in schemes):
             log.warning("--positive-scales is not needed: only integer schemes have negative scales.")
 
@@ -59,6 +73,8 @@ def request_for(recipe: Recipe, format: str | None, engine: str | None, groups_a
         format = format_named(format)
     if engine:
         engine = engine_named(engine)
+    if recipe.name in MIXES and not format and not engine:
+        format = "gguf"
     targets = engine_targets(engine, format) if engine else [FORMATS[format or DEFAULT_FORMAT]]
     default_first = sorted(targets, key=lambda target: target.format != DEFAULT_FORMAT)
     for target in default_first:
@@ -70,6 +86,8 @@ def request_for(recipe: Recipe, format: str | None, engine: str | None, groups_a
     if recipe.method.kv_cache_scales:
         description += " with KV cache scales"
     advice = f"The format {DEFAULT_FORMAT} holds every scheme."
+    if any(isinstance(scheme, GgufScheme) for _, scheme in recipe.schemes):
+        advice = "It is a type of GGUF, for llama.cpp."
     if format == "bf16":
         advice = "`snugfit convert` writes bf16."
     raise InputError(f"{engine or format} does not take {recipe.name} ({description or 'floats'}). {advice}")
@@ -87,6 +105,8 @@ def _in_largest_groups(recipe: Recipe, target: Target) -> Recipe:
 def _holds(target: Target, recipe: Recipe) -> bool:
     schemes = [scheme for _, scheme in recipe.schemes]
     if not all(_holds_unchanged(target, scheme) for scheme in schemes):
+        return False
+    if target.format == "gguf" and any(scheme.kind == "mxfp4" for scheme in schemes):  # only `convert` keeps it
         return False
     if target.format != DEFAULT_FORMAT and len(set(schemes)) != 1:  # the other formats hold exactly one scheme
         return False

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from snugfit.config.gguf_mixes import MIXES
+from snugfit.config.gguf_types import GGUF_SCHEMES, GgufScheme
 from snugfit.config.scheme import Scheme
 from snugfit.utils.errors import InputError
 
@@ -29,6 +31,7 @@ SCHEMES: dict[str, Scheme | None] = {
     "UNQUANTIZED": None,
 }
 _ALIASES = {"INT8": "W8A8", "FP8_STATIC": "FP8", "NONE": "UNQUANTIZED", "W16A16": "UNQUANTIZED"}
+_ALIASES |= {f"Q{bits}_K": f"Q{bits}_K_M" for bits in (3, 4, 5)}  # as in llama.cpp
 
 
 def chosen_scheme(name: str, group_size: int | None) -> tuple[str, Scheme | None]:
@@ -45,17 +48,19 @@ def chosen_scheme(name: str, group_size: int | None) -> tuple[str, Scheme | None
 
 
 def scheme_named(name: str, where: str = "--scheme") -> tuple[str, Scheme | None]:
-    """Returns the canonical name and the scheme. `where` names the option in an error."""
+    """Returns the canonical name and the scheme. For a GGUF mix that is its main type. `where` is for an error."""
     key = str(name).strip().upper().replace("-", "_")
     key = _ALIASES.get(key, key)
+    if key in MIXES:
+        return key, GGUF_SCHEMES[MIXES[key]]
     if key not in SCHEMES:
-        raise InputError(f"{where} {name} is not known. Choose {', '.join(SCHEMES)}.")
+        raise InputError(f"{where} {name} is not known. Choose {', '.join(SCHEMES)}, or for GGUF {', '.join(MIXES)}.")
     return key, SCHEMES[key]
 
 
 def has_free_groups(scheme: Scheme) -> bool:
     """Whether the user may choose the scheme's group size."""
-    return scheme.group_size is not None and scheme.kind in ("int", "fp8")
+    return scheme.group_size is not None and scheme.kind in ("int", "fp8") and not isinstance(scheme, GgufScheme)
 
 
 def regrouped(scheme: Scheme, size: int) -> Scheme:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,26 +12,26 @@ import torch
 
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.copying import SideFiles, copy_files, fetch_requested
-from snugfit.checkpoint.output import check_copy_target, check_disk, check_output, names_a_file, staged
+from snugfit.checkpoint.header import TORCH_NAMES
+from snugfit.checkpoint.output import GGUF_FILE, check_copy_target, check_disk, check_output, names_a_file, staged
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD, recorded_failure, require_unchanged, write_record
+from snugfit.checkpoint.reference import reference
 from snugfit.conversion.compatibility.facts import planned_facts
 from snugfit.conversion.compatibility.plan import Plan, SourceEntries, plan_conversion, plan_for_engine
 from snugfit.conversion.compatibility.rules import broken_rules, engine_named
 from snugfit.conversion.compatibility.targets import FORMATS, format_named
 from snugfit.conversion.destination import Destination
-from snugfit.conversion.gguf import gguf_file
+from snugfit.conversion.gguf import gguf_file, language_model
 from snugfit.conversion.naming import converted_for, taken_apart, with_modules
 from snugfit.conversion.refresh import refresh
 from snugfit.conversion.regrid import checked_against_data, converted_weight
-from snugfit.formats.codecs import read_weight
 from snugfit.formats.codecs.finite import require_finite
 from snugfit.model.image_processor import save_processor
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.utils.errors import InputError
 from snugfit.utils.progress import ProgressCallback, progress_bar
-from snugfit.weights import Weight
 
 if TYPE_CHECKING:
     from snugfit.conversion.gguf.writer import GgufFile
@@ -66,6 +66,8 @@ def convert(
     bits: int | None = None,
     refresh_from: str | os.PathLike[str] | None = None,
     copy: str | Sequence[str] = (),
+    revision: str | None = None,
+    base_model: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
     overwrite: bool = False,
     progress: bool = True,
@@ -75,22 +77,29 @@ def convert(
     `refresh_from` takes the tokenizer, chat template and generation config from that model.
     `copy` names files of the source to copy beside those that the model needs.
     """
+    model = reference(model, revision, base_model)
     out = Path(out).expanduser()
     if format:
         format = format_named(format)
     if engine:
         engine = engine_named(engine)
+    if not (format or engine or refresh_from) and names_a_file(out):
+        format = "gguf"
     _check_options(format, engine, bits, is_refresh=bool(refresh_from))
 
     checkpoint = Checkpoint(model)
     patterns = (copy,) if isinstance(copy, str) else tuple(copy)
     is_gguf = format == "gguf" or engine == "llama.cpp"
-    check_output(out, checkpoint.folder, overwrite, is_gguf=is_gguf)
+    if is_gguf and (format not in (None, "gguf") or engine not in (None, "llama.cpp")):
+        raise InputError(
+            f"No conversion to {format} makes this load in {engine}. GGUF is for llama.cpp, which reads no other."
+        )
+    for source_folder in checkpoint.source_folders:
+        check_output(out, source_folder, overwrite, is_gguf=is_gguf)
     if is_gguf:
         check_copy_target(out, patterns)
     source = MetaModel(checkpoint, trust_remote_code)
-    if is_gguf:
-        _require_gguf_architecture(source)
+    gguf_model = language_model(source) if is_gguf else None
     require_unchanged(checkpoint)
     fetch_requested(model, patterns)
     failure = recorded_failure(checkpoint.folder)
@@ -98,27 +107,24 @@ def convert(
         log.warning("%s failed its verification, and the output is marked as failed too: %s", model, failure[0])
 
     if refresh_from:
+        if checkpoint.adapter:
+            raise InputError("--refresh-from copies the weights as they are, and MODEL is an adapter. Merge it first.")
         side_files = SideFiles.of(checkpoint, patterns)
         refresh(source, side_files, source=refresh_from, out=out, overwrite=overwrite)
         return Conversion(format=source.catalog.format, lossless=True, losses=[], bytes=checkpoint.nbytes)
 
-    converted = converted_for(engine, source)
-    entries = SourceEntries(
-        stacked=taken_apart(source, converted),
-        separated=taken_apart(source, converted | source.name_map.expert_parameters),
-    )
-    if engine:
-        plan = plan_for_engine(source.catalog, engine, format, bits, entries)
-    else:
-        plan = plan_conversion(source.catalog, FORMATS[str(format)], bits, source=entries)
+    if checkpoint.adapter:
+        dtype_name = TORCH_NAMES[source.catalog.model_dtype]
+        log.warning("The adapter is merged into its base, and the sums are rounded to %s.", dtype_name)
+    plan = gguf_model.plan(bits) if gguf_model else _plan(source, format, engine, bits)
     require_finite(checkpoint, source.entries.values())
     plan = with_modules(checked_against_data(checkpoint, plan), source)
     losses = _check_losses(plan, allow_lossy)
     _warn_about_schemes(plan, bits)
     _warn_about_format(source, plan)
 
-    if plan.format == "gguf":
-        write, disk_bytes = _prepare_gguf(source, plan, patterns, is_single_file=names_a_file(out))
+    if gguf_model:
+        write, disk_bytes = _prepare_gguf(gguf_file(gguf_model, plan), patterns, is_single_file=names_a_file(out))
     else:
         write, disk_bytes = _prepare_checkpoint(source, plan, patterns)
     if (checkpoint.folder / REPORT_PAGE).exists():
@@ -129,18 +135,15 @@ def convert(
     return Conversion(format=plan.format, lossless=not losses, losses=losses, bytes=size)
 
 
-def write_gguf(source: MetaModel, gguf: "GgufFile", folder: Path, update: ProgressCallback, failure: list[str]) -> int:
-    """Writes the GGUF file into `folder`, converting one weight at a time. Returns the file's size."""
-
-    def weights() -> Iterator[Weight]:
-        for index, move in enumerate(gguf.moves):
-            update(move.target.stem, index / len(gguf.moves))
-            if move.target.scheme:
-                yield converted_weight(source.checkpoint, move, move.target.scheme)
-            else:
-                yield read_weight(source.checkpoint, move.source)
-
-    return gguf.write(folder, weights(), failure=failure)
+def _plan(source: MetaModel, format: str | None, engine: str | None, bits: int | None) -> Plan:
+    converted = converted_for(engine, source)
+    entries = SourceEntries(
+        stacked=taken_apart(source, converted),
+        separated=taken_apart(source, converted | source.name_map.expert_parameters),
+    )
+    if engine:
+        return plan_for_engine(source.catalog, engine, format, bits, entries)
+    return plan_conversion(source.catalog, FORMATS[str(format)], bits, source=entries)
 
 
 def _check_options(format: str | None, engine: str | None, bits: int | None, is_refresh: bool) -> None:
@@ -150,12 +153,6 @@ def _check_options(format: str | None, engine: str | None, bits: int | None, is_
         raise InputError(f"--bits {bits}: weights that are rounded again get 4 or 8.")
     if is_refresh and (format or engine or bits):
         raise InputError("--refresh-from copies the weights as they are. Convert in a second step.")
-
-
-def _require_gguf_architecture(source: MetaModel) -> None:
-    """Refuses from the config, before any weight is read."""
-    for rule in broken_rules("llama.cpp", planned_facts(source.checkpoint.config, "gguf", {})):
-        raise InputError(f"GGUF cannot be written for {source.checkpoint.folder}. {rule['reason']}")
 
 
 def _check_losses(plan: Plan, allow_lossy: bool) -> list[str]:
@@ -204,20 +201,16 @@ def _warn_about_format(source: MetaModel, plan: Plan) -> None:
         facts = planned_facts(source.checkpoint.config, plan.format, plan.entries)
         for rule in broken_rules("vllm", facts):
             log.warning("vLLM will not load this. %s", rule["reason"])
-    elif source.unknown:
-        log.warning("GGUF has no place for these tensors: %s.", ", ".join(source.unknown[:5]))
 
 
-def _prepare_gguf(
-    source: MetaModel, plan: Plan, patterns: tuple[str, ...], is_single_file: bool
-) -> tuple[_WriteOutput, int]:
+def _prepare_gguf(gguf: "GgufFile", patterns: tuple[str, ...], is_single_file: bool) -> tuple[_WriteOutput, int]:
     """Makes every check that needs no writing. Returns the function that writes, and the disk space it needs."""
-    gguf = gguf_file(source, plan)
+    gguf.log_notes()
     if is_single_file:
-        return partial(write_gguf, source, gguf), gguf.nbytes
-    side_files = SideFiles.of(source.checkpoint, patterns, for_gguf=True)
+        return partial(_write_gguf, gguf), gguf.nbytes
+    side_files = SideFiles.of(gguf.model.source.checkpoint, patterns, for_gguf=True)
     side_files.note_left_out()
-    return partial(_write_gguf_folder, source, gguf, side_files), gguf.nbytes
+    return partial(_write_gguf_folder, gguf, side_files), gguf.nbytes
 
 
 def _prepare_checkpoint(source: MetaModel, plan: Plan, patterns: tuple[str, ...]) -> tuple[_WriteOutput, int]:
@@ -234,15 +227,14 @@ def _prepare_checkpoint(source: MetaModel, plan: Plan, patterns: tuple[str, ...]
     return partial(_write_checkpoint, source, destination, tokenizer, config_changes), destination.disk_bytes
 
 
+def _write_gguf(gguf: "GgufFile", folder: Path, update: ProgressCallback, failure: list[str]) -> int:
+    return gguf.write(folder / GGUF_FILE, update, failure)
+
+
 def _write_gguf_folder(
-    source: MetaModel,
-    gguf: "GgufFile",
-    side_files: SideFiles,
-    folder: Path,
-    update: ProgressCallback,
-    failure: list[str],
+    gguf: "GgufFile", side_files: SideFiles, folder: Path, update: ProgressCallback, failure: list[str]
 ) -> int:
-    size = write_gguf(source, gguf, folder, update, failure)
+    size = _write_gguf(gguf, folder, update, failure)
     copy_files(side_files.folder, side_files.paths, folder)
     _restore_source_card(folder)
     # snugfit.json lets --overwrite tell this model.gguf from one of the user's, which it must keep.

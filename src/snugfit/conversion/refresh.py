@@ -7,8 +7,9 @@ from typing import Any
 
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint import sidefiles
-from snugfit.checkpoint.copying import SideFiles, check_inside, copy_files
+from snugfit.checkpoint.copying import SideFiles, copy_files
 from snugfit.checkpoint.jsonfile import read_json, write_json
+from snugfit.checkpoint.links import check_inside
 from snugfit.checkpoint.localpaths import remove_local_paths
 from snugfit.checkpoint.locate import locate_without_weights
 from snugfit.checkpoint.modelcode import code_files

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from snugfit.checkpoint.reader import Checkpoint
+from snugfit.config.gguf_types import GgufScheme
 from snugfit.config.scheme import Scheme
 from snugfit.conversion.compatibility.plan import Move, Plan
 from snugfit.formats.codecs import read_weight
@@ -26,7 +27,7 @@ def converted_weight(source: Checkpoint, move: Move, scheme: Scheme) -> Weight:
     parts = []
     for entry in move.source.parts or [move.source]:
         part = read_weight(source, entry)
-        if isinstance(part, IntegerWeight):
+        if isinstance(part, IntegerWeight) and not isinstance(scheme, GgufScheme):
             part = _repacked(part, scheme, move)
         parts.append(part)
     first, *others = parts

@@ -24,6 +24,7 @@ class ActivationQuantizer:
     strategy: str  # tensor, token, group or tensor_group, as in compressed-tensors
     group_size: int | None = None
     symmetric: bool = True
+    has_power_scales: bool = False  # as in MXFP8
     stored: Mapping[str, Tensor] = field(default_factory=dict)  # static parameters by suffix, such as input_scale
 
     @classmethod
@@ -44,6 +45,7 @@ class ActivationQuantizer:
             strategy=strategy,
             group_size=group_size if "group" in strategy else None,
             symmetric=arguments.get("symmetric", True),
+            has_power_scales=arguments.get("scale_dtype") == "torch.uint8",
         )
 
     def calibrated(self, peak: Tensor, dtype: torch.dtype) -> "ActivationQuantizer":
@@ -93,6 +95,8 @@ class ActivationQuantizer:
             return nvfp4_scales(peaks / FLOAT4.high, stored["input_global_scale"])
         if self.levels == FLOAT4:
             return mxfp4_scales(peaks)
+        if self.has_power_scales:  # the least that clips nothing
+            return (peaks / FLOAT8.high).clamp_(min=MIN_SCALE).log2_().ceil_().exp2_()
         return (peaks / self._half_range).clamp_(min=MIN_SCALE)
 
 

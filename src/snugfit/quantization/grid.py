@@ -20,7 +20,7 @@ class QuantParams(NamedTuple):
     """Scales and zero points in float32, already rounded to the values that would be stored."""
 
     scales: Tensor
-    zero_points: Tensor | None = None  # signed, as the levels are; None on a symmetric grid
+    zero_points: Tensor | None = None  # in levels, and in GGUF not whole numbers; None on a symmetric grid
 
 
 class Grid(ABC):
@@ -36,6 +36,11 @@ class Grid(ABC):
         return True
 
     @property
+    def is_searched_without_data(self) -> bool:
+        """Whether rounding to nearest tries `candidates` too, or takes `min_max_params`."""
+        return False
+
+    @property
     def correction_strength(self) -> float:
         """The fraction of earlier layers' errors to make up for. Where they are mostly noise, 1 would overfit."""
         return 0.5
@@ -45,9 +50,17 @@ class Grid(ABC):
         """Rows must be quantized in multiples of this."""
         return 1
 
-    @abstractmethod
+    def fitted(self, values: Tensor) -> "Grid":
+        """The grid for these weights [rows, columns], if its groups share something that must be chosen first."""
+        return self
+
+    def of_group(self, number: int) -> "Grid":
+        """The part of a fitted grid that gives one group's candidates."""
+        return self
+
     def min_max_params(self, mins: Tensor, maxes: Tensor) -> QuantParams:
         """The parameters [rows, groups] that just cover each group's range, with no clipping."""
+        raise NotImplementedError
 
     def candidates(self, mins: Tensor, maxes: Tensor) -> QuantParams:
         """The parameters [candidates, rows] to try on one group, whose range in each row is given as [rows]."""
@@ -86,7 +99,7 @@ class IntegerGrid(Grid):
     def min_max_params(self, mins: Tensor, maxes: Tensor) -> QuantParams:
         if not self.symmetric:
             return self._asymmetric_params(mins, maxes, span=2**self.bits - 1)
-        finer, _ = self._signed_scales(mins, maxes)
+        finer, _ = signed_scales(mins, maxes, self.levels, self.positive_scales)
         return QuantParams(as_stored(finer, self.scale_dtype))
 
     def candidates(self, mins: Tensor, maxes: Tensor) -> QuantParams:
@@ -101,7 +114,7 @@ class IntegerGrid(Grid):
             highs = multiples(maxes, min_ratio, 1.05, count=6).repeat_interleave(6, 0)
             return self._asymmetric_params(lows, highs, span=2**self.bits - 0.5)
 
-        finer, coarser = self._signed_scales(mins, maxes)
+        finer, coarser = signed_scales(mins, maxes, self.levels, self.positive_scales)
         if self.bits == 8:
             # Clipping costs more here than a finer scale gains.
             scales = multiples(finer, 0.99, 1.06, count=6)
@@ -117,23 +130,6 @@ class IntegerGrid(Grid):
     def to_weight(self, levels: Tensor, params: QuantParams) -> IntegerWeight:
         return IntegerWeight.from_levels(levels, params.scales.to(self.scale_dtype), self.bits, params.zero_points)
 
-    def _signed_scales(self, mins: Tensor, maxes: Tensor) -> tuple[Tensor, Tensor]:
-        """The positive and the negative scale that just cover a group, with the one of smaller magnitude first.
-
-        The grid has one more level below zero than above. A negative scale turns that side to where it is needed.
-        """
-        # A value within half a level of the grid's end still rounds to it.
-        reach_below = 0.5 - self.levels.low
-        reach_above = 0.5 + self.levels.high
-        positive = torch.maximum(maxes / reach_above, -mins / reach_below).clamp(min=MIN_SCALE)
-        if self.positive_scales:
-            return positive, positive
-        negative = -torch.maximum(maxes / reach_below, -mins / reach_above).clamp(min=MIN_SCALE)
-        negative_is_finer = -negative < positive
-        finer = torch.where(negative_is_finer, negative, positive)
-        coarser = torch.where(negative_is_finer, positive, negative)
-        return finer, coarser
-
     def _asymmetric_params(self, mins: Tensor, maxes: Tensor, span: float) -> QuantParams:
         """Centres each range on the grid, and stretches it over `span` levels.
 
@@ -144,6 +140,24 @@ class IntegerGrid(Grid):
         scales = as_stored((maxes - mins) / span, self.scale_dtype)
         zero_points = (-0.5 - (mins + maxes) / (2 * scales)).round_()
         return QuantParams(scales, zero_points.clamp_(self.levels.low + 1, self.levels.high))
+
+
+def signed_scales(mins: Tensor, maxes: Tensor, levels: Levels, only_positive: bool = False) -> tuple[Tensor, Tensor]:
+    """The positive and the negative scale that just cover a group, with the one of smaller magnitude first.
+
+    The grid reaches further below zero than above. A negative scale turns that side to where it is needed.
+    """
+    # A value within half a level of the grid's end still rounds to it.
+    reach_below = 0.5 - levels.low
+    reach_above = 0.5 + levels.high
+    positive = torch.maximum(maxes / reach_above, -mins / reach_below).clamp(min=MIN_SCALE)
+    if only_positive:
+        return positive, positive
+    negative = -torch.maximum(maxes / reach_below, -mins / reach_above).clamp(min=MIN_SCALE)
+    negative_is_finer = -negative < positive
+    finer = torch.where(negative_is_finer, negative, positive)
+    coarser = torch.where(negative_is_finer, positive, negative)
+    return finer, coarser
 
 
 def multiples(values: Tensor, low: float, high: float, count: int) -> Tensor:

@@ -1,9 +1,11 @@
 """The grid that a scheme stands for."""
 
+from snugfit.config.gguf_types import GgufScheme
 from snugfit.config.scheme import Scheme
 from snugfit.formats.codecs.tensors import DTYPES
 from snugfit.quantization.floats import Float8Grid, Mxfp4Grid, Nvfp4Grid
 from snugfit.quantization.grid import Grid, IntegerGrid
+from snugfit.quantization.superblocks import SuperblockGrid
 
 
 def needs_peak(scheme: Scheme) -> bool:
@@ -14,6 +16,8 @@ def needs_peak(scheme: Scheme) -> bool:
 def grid_of(scheme: Scheme, columns: int, peak: float = 0.0, positive_scales: bool = False) -> Grid:
     """If the scheme `needs_peak`, `peak` must be the largest magnitude in the layers that share a scale."""
     group_size = scheme.group_size or columns
+    if isinstance(scheme, GgufScheme) and (scheme.superblock_size or scheme.kind == "iq4"):
+        return SuperblockGrid(scheme, group_size)
     scale_dtype = DTYPES[scheme.scale_dtype]
     if scheme.kind == "int":
         return IntegerGrid(

@@ -1,6 +1,6 @@
 """Chooses a group's scale by running GPTQ on the whole group under every candidate, and keeping the lowest loss."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -81,7 +81,9 @@ class Search:
         padded_rows = rows + padding
 
         def padded(tensor: Tensor | None) -> Tensor | None:
-            return None if tensor is None else pad(tensor, (0, padding), value=1.0).contiguous()
+            if tensor is None:
+                return None
+            return (pad(tensor, (0, padding), value=1.0) if padding else tensor).contiguous()
 
         levels = self.propagated.new_empty(columns, padded_rows)
         best_index = self.propagated.new_empty(padded_rows)
@@ -98,5 +100,8 @@ class Search:
         ]
         addresses = [0 if operand is None else operand.data_ptr() for operand in operands]
         _, cpu = native_cpu()
-        _native.search(cpu, columns, padded_rows, len(candidates.scales), addresses, astuple(self.levels))
+        grid = (self.levels.low, self.levels.high, self.levels.spacing, self.levels.min_normal)
+        codebook = self.levels.codebook_on(levels.device)
+        codebook_address = 0 if codebook is None else codebook.data_ptr()
+        _native.search(cpu, columns, padded_rows, len(candidates.scales), addresses, grid, codebook_address)
         return levels[:, :rows], best_index[:rows].long()

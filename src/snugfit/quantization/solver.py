@@ -61,12 +61,15 @@ def _quantize_columns(target: Tensor, factor: HessianFactor, grid: Grid, sparse:
     """Rounds `target` [columns, rows] one block of columns after another, and overwrites it."""
     inverse_order = factor.order.argsort()
     importance = factor.importance
+    in_stored_order = target[inverse_order].T
+    grid = grid.fitted(in_stored_order)
     if grid.is_searched:
         block_size = grid.group_size
         min_max = None
     else:
         block_size = _BLOCK_SIZE
-        min_max = min_max_params(target[inverse_order].T, grid)  # [rows, groups]
+        min_max = min_max_params(in_stored_order, grid)  # [rows, groups]
+    del in_stored_order
 
     levels = torch.empty_like(target)
     errors = target  # to save memory, a column is replaced by its error once it is rounded
@@ -82,7 +85,7 @@ def _quantize_columns(target: Tensor, factor: HessianFactor, grid: Grid, sparse:
             propagated = torch.addmm(from_earlier @ errors[:start], cholesky, target[block])  # [block, rows]
 
             if min_max is None:
-                candidates = _search_candidates(grid, propagated, cholesky)
+                candidates = _search_candidates(grid.of_group(group), propagated, cholesky)
             else:
                 candidates = _min_max_candidates(grid, min_max, group, chosen=group_params.get(group))
 

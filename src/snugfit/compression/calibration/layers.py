@@ -25,7 +25,7 @@ from snugfit.quantization.solver import row_slices, solve
 from snugfit.quantization.statistics import LayerStatistics
 from snugfit.utils.errors import InputError, NumericalError
 from snugfit.utils.machine import return_freed_memory
-from snugfit.weights import CodebookWeight, DenseWeight, IntegerWeight, Weight
+from snugfit.weights import CodebookWeight, DenseWeight, IntegerWeight, SuperblockWeight, Weight
 
 
 class LayerBatch(NamedTuple):
@@ -217,7 +217,9 @@ class LayerSolver:
 
 def _runnable_layer(weight: Weight, bias: Tensor | None, device: torch.device) -> nn.Module:
     # The packed kernels are faster than float32, and their int8 activations are lost in the error of 4 bits or fewer.
-    is_low_bit = isinstance(weight, CodebookWeight) or (isinstance(weight, IntegerWeight) and weight.bits <= 4)
+    is_low_bit = isinstance(weight, CodebookWeight)
+    if isinstance(weight, IntegerWeight | SuperblockWeight):
+        is_low_bit = weight.bits <= 4
     layer: nn.Module
     if device.type == "cpu" and is_low_bit:
         layer = CpuKernels().linear(weight, bias)

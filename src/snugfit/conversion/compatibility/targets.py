@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from snugfit.config.gguf_types import GgufScheme
 from snugfit.config.presets import WHOLE_ROW
 from snugfit.config.scheme import Scheme
 from snugfit.conversion.compatibility.rules import ENGINES
@@ -47,7 +48,7 @@ _TARGETS = (
     Target("awq", bits=(4,), zero_point_bits=(4,), scale_dtype="F16"),
     Target("fp8", kinds=("fp8",), activations=True),
     Target("bf16"),
-    Target("gguf", bits=(4, 8), group_sizes=(32,), scale_dtype="F16"),
+    Target("gguf", bits=(4, 5, 8), group_sizes=(32,), kinds=("mxfp4",), scale_dtype="F16"),
 )
 FORMATS = {target.format: target for target in _TARGETS}
 
@@ -74,6 +75,12 @@ def engine_targets(engine: str, format: str | None) -> list[Target]:
 
 def exact_scheme(scheme: Scheme, columns: int, target: Target) -> Scheme | str:
     """The target's scheme that holds exactly the same weights, or the reason why there is none."""
+    if isinstance(scheme, GgufScheme):
+        if target.format == "gguf":
+            return scheme
+        if scheme.superblock_size or scheme.kind == "iq4":
+            return f"{target.format} cannot hold {scheme}"
+        scheme = Scheme(scheme.bits, scheme.group_size, scheme.kind, scheme.scale_dtype)
     activations = scheme.activations if target.activations else None
     scheme = replace(scheme, sparse=False, activations=activations)
     if scheme.kind == "int":

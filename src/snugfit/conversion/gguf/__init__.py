@@ -1,15 +1,24 @@
-"""Writes GGUF files for llama.cpp, and checks that their tokenizer gives the same ids as transformers'."""
+"""Writes GGUF files for llama.cpp, and checks that their tokenizer gives the same ids as transformers'.
+
+The imports are deferred, so that only runs that write GGUF load the gguf package.
+"""
 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from snugfit.architectures.meta_model import MetaModel
     from snugfit.conversion.compatibility.plan import Plan
+    from snugfit.conversion.gguf.language_model import LanguageModel
     from snugfit.conversion.gguf.writer import GgufFile
 
 
-def gguf_file(source: "MetaModel", plan: "Plan") -> "GgufFile":
-    """Makes a `GgufFile`. The import is deferred, so that only runs that write GGUF load the gguf package."""
+def language_model(source: "MetaModel") -> "LanguageModel":
+    from snugfit.conversion.gguf.language_model import LanguageModel
+
+    return LanguageModel(source)
+
+
+def gguf_file(model: "LanguageModel", plan: "Plan") -> "GgufFile":
     from snugfit.conversion.gguf.writer import GgufFile
 
-    return GgufFile(source, plan)
+    return GgufFile(model, plan)

@@ -6,10 +6,11 @@ from gguf import TokenType
 from tokenizers import decoders
 from tokenizers.pre_tokenizers import ByteLevel
 
+from snugfit.checkpoint.gguf.tokenizer import END_NAMES, SPACE
 from snugfit.conversion.gguf import probes
-from snugfit.conversion.gguf.reference import END_NAMES, ReferenceTokenizer
+from snugfit.conversion.gguf.reference import ReferenceTokenizer
 from snugfit.conversion.gguf.translation import refuse
-from snugfit.conversion.gguf.vocabulary import SPACE, SPM, Vocabulary
+from snugfit.conversion.gguf.vocabulary import SPM, Vocabulary
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.utils.errors import InputError
 

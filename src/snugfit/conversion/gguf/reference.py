@@ -7,16 +7,10 @@ from math import inf
 
 from gguf import TokenType
 
-from snugfit.conversion.gguf.splitters import SPLITTERS
-from snugfit.conversion.gguf.vocabulary import SPACE, SPM, Vocabulary
+from snugfit.checkpoint.gguf.splitters import SPLITTERS
+from snugfit.checkpoint.gguf.tokenizer import END_NAMES, PHI3_UNSTRIPPED, SPACE
+from snugfit.conversion.gguf.vocabulary import SPM, Vocabulary
 
-# llama.cpp takes these for control tokens that end an answer, whatever the file says of them.
-END_NAMES = frozenset(
-    {"</s>", "<eos>", "<EOT>", "<end_of_turn>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"}
-    | {"<|eot_id|>", "<|eom_id|>", "<|im_end|>"}
-)
-# In a model named Phi-3, every special token but these takes the whitespace after it.
-PHI3_UNSTRIPPED = frozenset({"<unk>", "<s>", "<|endoftext|>"})
 _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 
 

@@ -11,10 +11,11 @@ from gguf import TokenType
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import decoders, models
 
+from snugfit.checkpoint.gguf.splitters import SPLITTERS, Splitter
+from snugfit.checkpoint.gguf.tokenizer import END_NAMES, PHI3_UNSTRIPPED, SPACE
 from snugfit.conversion.gguf.probes import ORDINARY, shuffled_texts
-from snugfit.conversion.gguf.reference import END_NAMES, PHI3_UNSTRIPPED, byte_token
-from snugfit.conversion.gguf.splitters import SPLITTERS, Splitter
-from snugfit.conversion.gguf.vocabulary import BPE, SPACE, SPM, Vocabulary
+from snugfit.conversion.gguf.reference import byte_token
+from snugfit.conversion.gguf.vocabulary import BPE, SPM, Vocabulary
 from snugfit.model.tokenizer import Tokenizer
 from snugfit.utils.errors import InputError
 

@@ -7,7 +7,6 @@ from gguf import TokenType
 
 SPM = "llama"
 BPE = "gpt2"
-SPACE = "▁"  # how SentencePiece spells a space
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.record import KL_CEILING
+from snugfit.config.gguf_types import GgufScheme
 from snugfit.config.scheme import Scheme
 
 FLOAT_LIMIT = 0.05  # of a tensor that was copied, and at most changed its dtype
 LAYERWISE_LIMIT = 0.01  # of the layerwise pass's logits, against those of the model's own forward
 # With no source to compare with: the fraction of a uniform distribution's loss, ln(vocabulary), that a model may reach.
 RANDOM_LOSS_LIMIT = 0.6
+_NEXT_GGUF_MIX = {2: "Q3_K_M", 3: "Q4_K_M", 4: "Q5_K_M", 5: "Q6_K"}  # by the bits of the main type
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,9 @@ def next_scheme(model: MetaModel, is_pruned: bool, is_calibrated: bool) -> str:
     if scheme is None or (bits == 8 and scheme.kind == "int" and not scheme.activations):
         return "No scheme is finer: use the source."
     name = f"W{min(bits + 1, 8)}A16"
-    if scheme.kind in ("nvfp4", "mxfp4") and scheme.activations:
+    if isinstance(scheme, GgufScheme):
+        name = _NEXT_GGUF_MIX.get(bits, "Q8_0")
+    elif scheme.kind in ("nvfp4", "mxfp4") and scheme.activations:
         name = f"{scheme.kind.upper()}A16"
     elif scheme.activations and bits < 8:
         name = "W8A8"
