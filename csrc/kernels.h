@@ -17,6 +17,7 @@ constexpr int kSearchRows = 128;  // weight rows in one call of the scale search
 constexpr int kQuadsPerRun = kRunSize / 4;
 // Multiplying a byte by this repeats it in each byte of a word.
 constexpr uint32_t kEachByte = 0x01010101;
+constexpr int kMinBits = 2;     // of a code
 constexpr int kNibbleZero = 8;  // the 4-bit code that stands for zero
 constexpr int kByteZero = 128;  // the same in 8 bits
 
@@ -107,13 +108,15 @@ struct Int16Tile {
   int32_t pairs[kInt16TileDepth / 2][kInt16TileRows];
 };
 
+// sums[token][kPanelRows] = activations[run][token] times the panel
+using Multiply = void (*)(const Panel& panel, const Run* activations, int tokens, float* sums);
+
 struct Kernels {
   const char* name;
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int size, float* out);
   void (*silu_and_mul)(const float* gate, const float* up, int size, float* out);
   void (*quantize)(const float* x, int runs, Run* out, int stride);
-  // sums[token][kPanelRows] = activations[run][token] times the panel
-  void (*multiply)(const Panel& panel, const Run* activations, int tokens, float* sums);
+  Multiply multiply;
   void (*attend)(const Queries& queries);
   // scratch: [columns][kSearchRows]
   void (*search)(const Search& group, int first_row, float* scratch);

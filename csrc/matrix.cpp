@@ -38,7 +38,7 @@ uint32_t read_quad(const int32_t* order, const uint8_t* row, size_t first_positi
 // Bits steps down until it equals matrix.bits, so that every shift and mask is a constant.
 template <int Bits = kMaxBits>
 void pack_run(const Matrix& matrix, const uint8_t* row, int run, uint32_t* out) {
-  if constexpr (Bits > 2) {
+  if constexpr (Bits > kMinBits) {
     if (matrix.bits < Bits) {
       pack_run<Bits - 1>(matrix, row, run, out);
       return;

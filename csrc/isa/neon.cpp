@@ -49,7 +49,6 @@ struct Dot {
 
 #include "../loops/activations.h"
 #include "../loops/attend.h"
-#include "../loops/tiles.h"
 #include "../loops/matmul.h"
 #include "../loops/search.h"
 

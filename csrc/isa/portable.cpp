@@ -99,7 +99,6 @@ struct Dot<8> {
 
 #include "../loops/activations.h"
 #include "../loops/attend.h"
-#include "../loops/tiles.h"
 #include "../loops/matmul.h"
 #include "../loops/search.h"
 

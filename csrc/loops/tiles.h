@@ -8,20 +8,23 @@
 //   finish(sum)                          the accumulator as int32
 #pragma once
 
-constexpr int kWordBytes = 4 * kPanelRows;  // one word of each row of a panel
-
 // Reads codes of Bits bits from their planes (see Panel in kernels.h).
 template <int Bits, int DotBits = Bits>
 struct Planes {
+  static constexpr int kBits = Bits;
+  static constexpr bool kPrefetches = true;
+  // One tile reads each code once, and so can unpack in its registers. With several tokens, they hold only one plane.
+  static constexpr int kDirectTokens = Bits == 4 || Bits == 8 ? kTileTokens : 1;
+
   // Four columns of each row, one in each byte, moved to the zero of Dot<DotBits>.
-  static INLINE Ints quad(const uint8_t* codes, int index) {
+  static INLINE Ints quad(RunCodes codes, int first_row, int index) {
     Words bytes = {};
     int done_bits = 0;
     UNROLLED for (int width = 8; width != 0; width /= 2) {
       if (!(Bits & width)) {
         continue;
       }
-      const Words word = load<Words>(codes + (done_bits + index * width / 8) * kWordBytes);
+      const Words word = load<Words>(codes.bytes + 4 * first_row + (done_bits + index * width / 8) * kWordBytes);
       const int shift = index * width % 8 - done_bits;
       const Words plane = shift >= 0 ? word >> shift : word << -shift;
       const uint32_t mask = ((1 << width) - 1) * kEachByte;
@@ -33,14 +36,26 @@ struct Planes {
     return (Ints)(bytes + (kZero - kStoredZero) * kEachByte);
   }
 };
-using Bytes = Planes<8>;
-using Nibbles = Planes<4>;
+
+// Reads 4-bit codes that index a table of bytes, as those of NF4, FP4 and IQ4 do.
+struct LookedUp : Planes<4> {
+  static constexpr int kDirectTokens = 1;
+
+  static INLINE Ints quad(RunCodes codes, int first_row, int index) {
+    return look_up(codes.table, Planes<4>::quad(codes, first_row, index));
+  }
+};
+
+// Codes that are in the cache already, one in each byte.
+struct CachedBytes : Planes<8> {
+  static constexpr bool kPrefetches = false;
+};
 
 // The quads of a run that share a weight scale: all of them, or one half.
 struct WholeRun {
   static constexpr int kIndex = 0;
   static constexpr int kQuads = kQuadsPerRun;
-  static constexpr bool kHasAddends = false;
+  static constexpr bool kHasMins = false;
 
   static INLINE int32_t offset(const Run& run) {
     return run.offset;
@@ -55,7 +70,7 @@ template <int Index>
 struct Half {
   static constexpr int kIndex = Index;
   static constexpr int kQuads = kQuadsPerRun / 2;
-  static constexpr bool kHasAddends = false;
+  static constexpr bool kHasMins = false;
 
   static INLINE int32_t offset(const Run& run) {
     return run.half_offsets[Index];
@@ -66,10 +81,16 @@ struct Half {
   }
 };
 
-// A part in which each row adds a float to its weights. That costs one product, with the sum of the activations.
-template <class Part>
-struct WithAddends : Part {
-  static constexpr bool kHasAddends = true;
+// A part in which each row takes a float from its weights. That costs one product, with the sum of the activations.
+// Codes of up to 4 bits fit int16 sums as they are. Wider ones lose Dot's ZeroCode, which the addend gives back.
+template <class Part, int ZeroCode = 0>
+struct WithMins : Part {
+  static constexpr bool kHasMins = true;
+  static constexpr int kZeroCode = ZeroCode;
+
+  static INLINE int32_t offset(const Run& run) {
+    return ZeroCode == 0 ? 0 : Part::offset(run);
+  }
 };
 
 // What turns the codes of each part of a run into weights.
@@ -80,10 +101,12 @@ struct RunScales {
 
 // Multiplies a part of one run of each of Tokens tokens by a whole panel, and adds to sums[token][kPanelRows].
 template <class Dot, class Codes, class Part, int Tokens>
-INLINE void add_tile(const uint8_t* codes, const RunScales& scales, const Run* runs, float* sums) {
+INLINE void add_tile(RunCodes codes, const RunScales& scales, const Run* runs, float* sums) {
   constexpr int kVectors = Dot::vectors(Tokens);
   constexpr int kFirstQuad = Part::kIndex * Part::kQuads;
-  NOT_UNROLLED for (int first_row = 0; first_row < kPanelRows; first_row += kVectors * kLanes) {
+  constexpr int kPasses = kPanelRows / (kVectors * kLanes);
+  NOT_UNROLLED for (int pass = 0; pass < kPasses; ++pass) {
+    const int first_row = pass * kVectors * kLanes;
     Ints dots[Tokens][kVectors];
     UNROLLED for (int t = 0; t < Tokens; ++t) {
       UNROLLED for (int v = 0; v < kVectors; ++v) {
@@ -91,9 +114,12 @@ INLINE void add_tile(const uint8_t* codes, const RunScales& scales, const Run* r
       }
     }
     UNROLLED for (int quad = kFirstQuad; quad < kFirstQuad + Part::kQuads; ++quad) {
+      if constexpr (Codes::kPrefetches) {
+        codes.prefetch<Codes::kBits, kPasses>(pass, quad);
+      }
       Ints weights[kVectors];
       UNROLLED for (int v = 0; v < kVectors; ++v) {
-        weights[v] = Codes::quad(codes + 4 * (first_row + v * kLanes), quad);
+        weights[v] = Codes::quad(codes, first_row + v * kLanes, quad);
       }
       UNROLLED for (int t = 0; t < Tokens; ++t) {
         const Ints activations = splat_int(load<int32_t>(runs[t].values + 4 * quad));
@@ -109,7 +135,7 @@ INLINE void add_tile(const uint8_t* codes, const RunScales& scales, const Run* r
         const int row = first_row + v * kLanes;
         float* out = sums + t * kPanelRows + row;
         Floats sum = load<Floats>(out);
-        if constexpr (Part::kHasAddends) {
+        if constexpr (Part::kHasMins) {
           sum += load<Floats>(scales.addends[Part::kIndex] + row) * activation_sum;
         }
         const Floats dot = __builtin_convertvector(Dot::finish(dots[t][v]), Floats);
@@ -123,7 +149,7 @@ INLINE void add_tile(const uint8_t* codes, const RunScales& scales, const Run* r
 
 // Covers any number of tokens with whole tiles, and then one smaller tile.
 template <class Dot, class Codes, class Part, int TileTokens = kTileTokens>
-INLINE void add_tokens(const uint8_t* codes, const RunScales& scales, const Run* runs, int tokens, float* sums) {
+INLINE void add_tokens(RunCodes codes, const RunScales& scales, const Run* runs, int tokens, float* sums) {
   while (tokens >= TileTokens) {
     add_tile<Dot, Codes, Part, TileTokens>(codes, scales, runs, sums);
     tokens -= TileTokens;
@@ -140,45 +166,35 @@ INLINE void add_tokens(const uint8_t* codes, const RunScales& scales, const Run*
 // Not inlined, so that one copy of the tiles serves every format that is unpacked to bytes first.
 template <class Dot, class Part>
 NOINLINE void add_bytes(const uint8_t* bytes, const RunScales& scales, const Run* runs, int tokens, float* sums) {
-  add_tokens<Dot, Bytes, Part>(bytes, scales, runs, tokens, sums);
+  add_tokens<Dot, CachedBytes, Part>({bytes, nullptr, nullptr}, scales, runs, tokens, sums);
 }
 
 // Writes one run of a panel in the layout of 8-bit codes.
-template <class ReadQuad>
-INLINE void unpack(const uint8_t* codes, uint8_t* bytes, ReadQuad read_quad) {
-  for (int i = 0; i < kWordBytes; i += sizeof(Ints)) {
+template <class Codes>
+INLINE void unpack(RunCodes codes, uint8_t* bytes) {
+  constexpr int kPasses = kPanelRows / kLanes;
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int first_row = pass * kLanes;
     UNROLLED for (int quad = 0; quad < kQuadsPerRun; ++quad) {
-      store(bytes + quad * kWordBytes + i, read_quad(codes + i, quad));
+      codes.prefetch<Codes::kBits, kPasses>(pass, quad);
+      store(bytes + quad * kWordBytes + 4 * first_row, Codes::quad(codes, first_row, quad));
     }
   }
 }
 
-// Adds a run of integer codes, part by part.
-template <int Bits, int DotBits, class... Parts>
-INLINE void add_integers(const uint8_t* codes, const RunScales& scales, const Run* runs, int tokens, float* sums) {
-  using Codes = Planes<Bits, DotBits>;
-  // One tile reads each code once, and so unpacks in its registers. Beyond one token, only nibbles leave enough.
-  constexpr int kMaxDirectTokens = Bits == 4 ? kTileTokens : 1;
-  if (tokens <= kMaxDirectTokens) {
-    (add_tokens<Dot<DotBits>, Codes, Parts, kMaxDirectTokens>(codes, scales, runs, tokens, sums), ...);
-    return;
+// Adds one run of a panel for any number of tokens, part by part.
+template <class Dot, class Codes, class... Parts>
+INLINE void add_run(RunCodes codes, const RunScales& scales, const Run* runs, int tokens, float* sums) {
+  if (tokens <= Codes::kDirectTokens) {
+    (add_tokens<Dot, Codes, Parts, Codes::kDirectTokens>(codes, scales, runs, tokens, sums), ...);
+  } else if constexpr (Codes::kBits == 8) {
+    // Only the first tile prefetches.
+    (add_tile<Dot, Codes, Parts, kTileTokens>(codes, scales, runs, sums), ...);
+    float* later_sums = sums + kTileTokens * kPanelRows;
+    (add_bytes<Dot, Parts>(codes.bytes, scales, runs + kTileTokens, tokens - kTileTokens, later_sums), ...);
+  } else {
+    alignas(64) uint8_t bytes[kPanelRows * kRunSize];
+    unpack<Codes>(codes, bytes);
+    (add_bytes<Dot, Parts>(bytes, scales, runs, tokens, sums), ...);
   }
-  const auto read_quad = [](const uint8_t* words, int quad) {
-    return Codes::quad(words, quad);
-  };
-  alignas(64) uint8_t bytes[kPanelRows * kRunSize];
-  unpack(codes, bytes, read_quad);
-  (add_bytes<Dot<DotBits>, Parts>(bytes, scales, runs, tokens, sums), ...);
-}
-
-// Adds a run of 4-bit codes that index a table of int8, such as NF4, FP4 and IQ4.
-template <class... Parts>
-INLINE void add_looked_up(const uint8_t* table, const uint8_t* codes, const RunScales& scales, const Run* runs,
-                          int tokens, float* sums) {
-  const auto read_quad = [=](const uint8_t* words, int quad) {
-    return look_up(table, Nibbles::quad(words, quad));
-  };
-  alignas(64) uint8_t bytes[kPanelRows * kRunSize];
-  unpack(codes, bytes, read_quad);
-  (add_bytes<Dot<8>, Parts>(bytes, scales, runs, tokens, sums), ...);
 }

@@ -47,7 +47,12 @@ void compare_matmul(int bits, Extra extra, bool has_table, int tokens, int subgr
   constexpr int kRows = 70;
   constexpr int kColumns = 128;
   const std::vector<uint8_t> codes = random_bytes(kRows * kColumns);
-  const std::vector<uint8_t> table = random_bytes(16);
+  std::vector<uint8_t> table = random_bytes(16);
+  if (tokens > 2) {  // a table of small values takes another product
+    for (uint8_t& value : table) {
+      value = kByteZero - 16 + value % 32;
+    }
+  }
   std::vector<uint16_t> qparams(kRows * 8);
   for (uint16_t& qparam : qparams) {
     qparam = 0x3800 | (rng() & 0x87ff);  // fp16 of either sign, from 0.5 to 2

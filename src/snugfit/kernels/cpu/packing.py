@@ -70,10 +70,10 @@ def _pack_codebook(weight: CodebookWeight, group_size: int, cpu: _native.Cpu) ->
 
 def _int8_table(codebook: Tensor) -> tuple[Tensor, Tensor]:
     """Rounds a codebook to int8 under the scale that suits it best, and returns both. FP4 is then exact."""
-    candidate_scales = codebook.abs().max() / torch.arange(64, _INT8_MAX + 1, device="cpu")[:, None]
+    candidate_scales = codebook.abs().max() / torch.arange(1, _INT8_MAX + 1, device="cpu")[:, None]
     levels = (codebook / candidate_scales).round()
     errors = (levels * candidate_scales - codebook).norm(dim=1)
-    best = errors.argmin()
+    best = errors.argmin()  # of exact tables the first, since small values multiply faster
     table = (levels[best] + BYTE_ZERO).to(torch.uint8)
     return table, candidate_scales[best]
 

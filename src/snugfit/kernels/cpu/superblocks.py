@@ -1,4 +1,4 @@
-"""Superblock weights in panels. A panel's group is a superblock, and its small scales take no more bits than they need."""
+"""Superblock weights in panels. A panel's group is a superblock, whose small scales take only the bits they need."""
 
 from dataclasses import dataclass, field
 
