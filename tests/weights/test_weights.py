@@ -7,7 +7,7 @@ from snugfit.weights import IntegerWeight
 from snugfit.weights.packing import pack, unpack
 
 sizes = st.integers(1, 70)
-bit_counts = st.sampled_from([2, 3, 4, 8])
+bit_counts = st.integers(2, 8)
 
 
 @given(bit_counts, sizes, sizes)

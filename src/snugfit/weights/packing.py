@@ -14,7 +14,11 @@ def pack(codes: Tensor, bits: int) -> Tensor:
         stream = _join(codes, bits, count=8 // bits)
     else:
         # Codes straddle bytes, but eight of them fill exactly `bits` bytes of an int64.
-        stream = _split(_join(codes.long(), bits, count=8), bits=8, count=bits).to(torch.uint8)
+        eights = codes.contiguous().view(torch.int64)
+        for count in (1, 2, 4):  # each step closes the gap between two stretches of so many codes
+            low = eights & _low_bits(count * bits, of_every=16 * count)
+            eights = ((eights ^ low) >> (count * (8 - bits))) | low
+        stream = eights.view(torch.uint8).unflatten(-1, (-1, 8))[..., :bits].contiguous().flatten(-2)
     return stream.view(torch.int32)[..., :num_words].contiguous()
 
 
@@ -24,8 +28,11 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     if 8 % bits == 0:
         return _split(stream, bits, count=8 // bits)[..., :count]
     padding = -stream.shape[-1] % bits
-    eight_codes = _join(pad(stream, (0, padding)).long(), bits=8, count=bits)
-    return _split(eight_codes, bits, count=8)[..., :count].to(torch.uint8)
+    eights = pad(pad(stream, (0, padding)).unflatten(-1, (-1, bits)), (0, 8 - bits)).flatten(-2).view(torch.int64)
+    for stretch in (4, 2, 1):
+        low = eights & _low_bits(stretch * bits, of_every=16 * stretch)
+        eights = ((eights ^ low) << (stretch * (8 - bits))) | low
+    return eights.view(torch.uint8)[..., :count]
 
 
 def slice_fields(words: Tensor, bits: int, fields: range) -> Tensor:
@@ -36,6 +43,11 @@ def slice_fields(words: Tensor, bits: int, fields: range) -> Tensor:
     if start_bit % word_bits == 0 and stop_bit % word_bits == 0:
         return words[..., start_bit // word_bits : stop_bit // word_bits]
     return pack(unpack(words, bits, fields.stop)[..., fields.start :], bits)
+
+
+def _low_bits(count: int, of_every: int) -> int:
+    """A mask for an int64."""
+    return sum((2**count - 1) << shift for shift in range(0, 64, of_every))
 
 
 def _join(fields: Tensor, bits: int, count: int) -> Tensor:
