@@ -5,11 +5,12 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from snugfit.checkpoint.reference import reference, revision_of
 from snugfit.config.engine_config import EngineConfig
 from snugfit.config.presets import check_mean_bits, chosen_scheme
 from snugfit.config.settings import Settings, note_unneeded_flags
 from snugfit.planner.budgets import Budget, stated_budgets
-from snugfit.planner.counting import inventory_of
+from snugfit.planner.counting import inventory_of, with_planned_adapters
 from snugfit.planner.inventory import Inventory
 from snugfit.planner.nodes import over_nodes
 from snugfit.planner.planner import Placement, Planner
@@ -28,12 +29,15 @@ def plan(
     bits: float | None = None,
     engine: str | None = None,
     nnodes: int = 1,
+    revision: str | None = None,
+    base_model: str | os.PathLike[str] | None = None,
     **memory: Any,
 ) -> Plan:
     """Plans for the model as it is, or as `compress` would leave it. It takes the memory options of `load`.
 
     With several nodes, those options describe each of them.
     """
+    model = reference(model, revision, base_model)
     if engine:
         engine = engine.lower()
     if engine not in (None, "vllm", "serve"):
@@ -54,6 +58,8 @@ def plan(
         _, target_scheme = chosen_scheme(scheme or "W4A16", group_size)
         inventory = inventory.in_scheme(target_scheme, bits)
 
+    inventory = with_planned_adapters(inventory, model, config, will_compress)
+
     has_gpu = bool(budgets[0].gpus)
     note_unneeded_flags(config, has_gpu, bool(inventory.schemes))
     if engine == "vllm" and has_gpu and not config.device.gpu_memory_utilization:
@@ -65,8 +71,12 @@ def plan(
     if engine != "vllm" or not placement.fits:
         return result
 
-    served_model = "OUT" if will_compress and inventory.schemes else str(model)
-    command, notes = vllm_command(served_model, placement, nnodes)
+    if will_compress and inventory.schemes:
+        command, notes = vllm_command("OUT", placement, nnodes)
+    else:
+        command, notes = vllm_command(str(model), placement, nnodes, revision_of(model))
+    if config.lora_modules:
+        notes.append("Add --enable-lora, --max-lora-rank and your --lora-modules to the command.")
     if "OUT" in command.split():
         notes.append("OUT stands for the folder that `snugfit compress` writes.")
     for note in notes:

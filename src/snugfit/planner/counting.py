@@ -7,19 +7,23 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from snugfit.architectures.adapters.opening import planned_model
 from snugfit.architectures.described import described_meta_model
 from snugfit.architectures.dry_pass.activations import activations_by_itemsize
 from snugfit.architectures.linears import linear_names
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.architectures.sampled import representative_experts, sampled_meta_model
+from snugfit.checkpoint.adapters.config import ADAPTER_CONFIG
 from snugfit.checkpoint.described import DescribedCheckpoint
 from snugfit.checkpoint.header import FLOAT_DTYPES
 from snugfit.checkpoint.locate import locate
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
+from snugfit.config.engine_config import EngineConfig
 from snugfit.config.presets import SCHEMES
 from snugfit.config.scheme import Scheme
 from snugfit.formats.layouts import Catalog
 from snugfit.formats.layouts.compressed_tensors import scheme_of
+from snugfit.planner.adapters import with_adapters, with_tables_of
 from snugfit.planner.inventory import (
     BUFFER,
     EXPERT,
@@ -42,6 +46,8 @@ _TOKENIZER_BYTES_PER_TOKEN = 64  # assumed where there is no tokenizer.json
 def inventory_of(model: str | os.PathLike[str]) -> Inventory:
     """The inventory of a folder or a Hugging Face name. No weights are downloaded."""
     folder = locate(model, weights=False)
+    if (folder / ADAPTER_CONFIG).is_file():  # the base is counted
+        folder = DescribedCheckpoint(model, separate_vision_encoder=False).folder
     described = DescribedCheckpoint(folder, separate_vision_encoder=False)
     header_error = None
     if _has_weights(described):
@@ -98,7 +104,7 @@ def built_inventory(meta_model: MetaModel, representatives: Mapping[int, int] | 
     # A head that is stored as a copy of the embedding is tied too. One that differs has untied the config.
     is_tied = head.name in meta_model.model.all_tied_weights_keys and head.shape == embedding.shape
     is_tied |= meta_model.entries[embedding.name] is meta_model.entries[head.name]
-    return Inventory(
+    inventory = Inventory(
         spec=spec,
         dtype=meta_model.catalog.model_dtype,
         blocks=tuple(blocks),
@@ -110,6 +116,15 @@ def built_inventory(meta_model: MetaModel, representatives: Mapping[int, int] | 
         activations=activations_by_itemsize(meta_model),
         tokenizer_bytes=tokenizer_bytes(meta_model.checkpoint, spec.vocab_size),
     )
+    return with_adapters(inventory, meta_model)
+
+
+def with_planned_adapters(
+    inventory: Inventory, model: str | os.PathLike[str], config: EngineConfig, will_compress: bool
+) -> Inventory:
+    """Adds to `inventory_of(model)` the adapters that will run unmerged. `compress` merges the model's own."""
+    adapted = planned_model(model, config.lora_modules, is_merged=will_compress)
+    return with_adapters(with_tables_of(inventory, adapted), adapted) if adapted else inventory
 
 
 def _parameters(meta_model: MetaModel) -> Iterator[ParameterInfo]:
@@ -154,6 +169,8 @@ def _has_weights(checkpoint: Checkpoint) -> bool:
 
 def _stated_scheme(catalog: Catalog) -> Scheme | None:
     """The scheme that the quantization config states, or the one with the most bits if it states several."""
+    if catalog.stated_schemes:
+        return max(catalog.stated_schemes, key=lambda scheme: scheme.bits)
     config = catalog.config
     if catalog.method == "bitsandbytes":
         if config.get("load_in_4bit"):

@@ -34,6 +34,7 @@ class ParameterInfo:
     mean_bits: float | None = None  # for mixed precision, where its own bits are yet to be chosen
     keeps_dtype: bool = False  # whatever dtype the model is computed in
     is_split: bool = False  # whether it is one piece of a fused layer that is stored split
+    is_adapter: bool = False  # whether it stands for all that unmerged adapters hold for one parameter
 
     @property
     def is_linear(self) -> bool:
@@ -75,7 +76,7 @@ class Inventory:
         total = sum(prod(matrix.shape) for matrix in matrices if matrix)
         for part, num_copies in parts.items():
             for parameter, count in part.items.items():
-                if parameter.role != BUFFER:
+                if parameter.role != BUFFER and not parameter.is_adapter:
                     total += num_copies * count * prod(parameter.shape)
         return total
 
@@ -121,7 +122,8 @@ class Inventory:
         def changed(block: Part) -> Part:
             counts = Counter[ParameterInfo]()
             for parameter, count in block.items.items():
-                counts[change(parameter) if parameter.is_linear else parameter] += count
+                is_layer = parameter.is_linear and not parameter.is_adapter
+                counts[change(parameter) if is_layer else parameter] += count
             return replace(block, items=counts)
 
         return replace(self, blocks=tuple(changed(block) for block in self.blocks))

@@ -23,6 +23,8 @@ def kernels_obstacle(config: ModelConfig, model_dtype: str, on_gpu: bool) -> str
 def fused_block_obstacle(block: Part, config: EngineConfig, on_gpu: bool) -> str | None:
     if not (block.block and block.block.plain):
         return "only blocks of Llama's structure have a fused kernel"
+    if any(parameter.is_adapter for parameter in block.items):
+        return "the fused kernel does not apply adapters"
     if any(parameter.is_split for parameter in block.items):
         return "the fused kernel does not take a layer that is stored split"
     if config.parallel.tensor_parallel_size > 1:
@@ -35,6 +37,8 @@ def fused_block_obstacle(block: Part, config: EngineConfig, on_gpu: bool) -> str
 
 
 def fused_experts_obstacle(moe: MoESpec, block: Part, config: ModelConfig, on_gpu: bool) -> str | None:
+    if any(layer.is_adapter for layer in _linear_layers(block, only_experts=True)):
+        return "the fused kernel does not apply adapters"
     if not moe.is_plain:
         return "the fused kernel has only SiLU-gated experts without biases"
     if not on_gpu:

@@ -18,7 +18,9 @@ def can_shard_heads(heads: int, kv_heads: int, ranks: int) -> bool:
     return heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
 
 
-def vllm_command(model: str, placement: Placement, nnodes: int = 1) -> tuple[str, list[str]]:
+def vllm_command(
+    model: str, placement: Placement, nnodes: int = 1, revision: str | None = None
+) -> tuple[str, list[str]]:
     """Returns a command line for each node, and a note for each way in which vLLM will differ from the plan."""
     spec = placement.ranks[0].costs.inventory.spec
     gpus = _used_gpus(placement.ranks)
@@ -33,7 +35,8 @@ def vllm_command(model: str, placement: Placement, nnodes: int = 1) -> tuple[str
         parallel = ParallelConfig(pipeline_parallel_size=parallel.world_size)
     notes += _differences(placement, gpus)
 
-    command = shlex.join(["vllm", "serve", model, *_flags(placement, parallel, num_gpus=len(gpus))])
+    revision_flags = ["--revision", revision] if revision else []
+    command = shlex.join(["vllm", "serve", model, *revision_flags, *_flags(placement, parallel, num_gpus=len(gpus))])
     node_gpus = _used_gpus(placement.ranks[: len(placement.ranks) // nnodes])  # all nodes are alike
     indices = [name.removeprefix("cuda:") for name in node_gpus]
     if indices != [str(index) for index in range(len(indices))]:
