@@ -102,8 +102,8 @@ def print_speeds(speeds_by_server: dict[str, Speeds]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a W4A16 checkpoint with groups of 32")
-    parser.add_argument("--gguf", type=Path, required=True, help="the same model as Q4_0")
+    parser.add_argument("model", help="a GGUF file for all the servers, or a W4A16 checkpoint with groups of 32")
+    parser.add_argument("--gguf", type=Path, help="for a checkpoint, the same model as Q4_0")
     parser.add_argument("--llama-server", type=Path, help="built for this CPU")
     parser.add_argument("--ik-server", type=Path, help="ik_llama.cpp's, built for this CPU")
     parser.add_argument(
@@ -115,6 +115,10 @@ def main() -> None:
     args = parser.parse_args()
     if not (args.llama_server or args.ik_server):
         parser.error("give --llama-server, --ik-server or both")
+    if args.gguf is None:
+        if not args.model.endswith(".gguf"):
+            parser.error("give --gguf, or a GGUF file as the model")
+        args.gguf = Path(args.model)
 
     speeds_by_server: dict[str, Speeds] = {}
     for _ in range(args.rounds):
