@@ -124,7 +124,7 @@ class Checkpoint:
         self.base = copy(self)
         self.base.tensors = dict(self.tensors)
         self.adapter = adapter
-        if adapter.weights_file:
+        if self.weight_files and adapter.weights_file:
             self.weight_files = [*self.weight_files, adapter.weights_file, ADAPTER_CONFIG]
         if not self._is_folder_of(adapter):
             self.folder = assembled_folder(adapter, self.folder)

@@ -59,11 +59,16 @@ class Engine:
             images = replace(images, two_way_masks={}).part(range(len(tokens)))
         scheduled = ScheduledSequence(tokens, start=0, seq_len=len(tokens), pages=[0], sliding_pages=[0], images=images)
         self.runner.forward([scheduled], [-1])
+        if not images:
+            self._warm_up_adapters(scheduled.part(0, 1))
+
+    def _warm_up_adapters(self, plain: ScheduledSequence) -> None:
+        """Each runs beside the base, as in a mixed batch."""
         slots = [adapter.slot for adapter in self.runner.meta_model.adapters if adapter.slot]
-        if slots and not images:
-            single = scheduled.part(0, 1)
-            for slot in slots:  # each beside the base, as in a mixed batch
-                self.runner.forward([single, replace(single, adapter=slot, id=-1)], [-1])
+        batch_size = max(1, self.scheduler.max_num_seqs - 1)
+        for start in range(0, len(slots), batch_size):
+            adapted = [replace(plain, adapter=slot, id=-slot) for slot in slots[start : start + batch_size]]
+            self.runner.forward([plain, *adapted], [-1])
 
     def capture_graphs(self) -> None:
         """Call it before any request."""

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.architectures.meta_model import MetaModel
 from snugfit.architectures.tensors import concatenate_tokens, slice_tokens
 
 _Spans = Callable[[], list[tuple[int, int]]]
@@ -52,11 +51,3 @@ def _per_sequence(
         lengths.append(length)
         start += length
     return concatenate_tokens(outputs, lengths)
-
-
-def frequency_divisors(meta_model: MetaModel, head_dim: int) -> Tensor:
-    """Returns the factor by which RoPE scaling divides each of a head's frequencies."""
-    scaled = meta_model.model.get_decoder().rotary_emb.inv_freq
-    exponents = torch.arange(0, head_dim, 2) / head_dim
-    unscaled = meta_model.config.rope_parameters["rope_theta"] ** -exponents
-    return unscaled / scaled

@@ -15,7 +15,7 @@ _COMPARED_ROWS = 1024
 
 @dataclass(frozen=True)
 class LowRank:
-    """Adds `up @ down`, which `read` gives in float32, as [rows, rank] and [rank, columns]. `up` has the scale."""
+    """Adds `up @ down`, which `read` gives in float32, as [rows, rank] and [rank, columns], scaled."""
 
     rank: int
     read: Callable[[], tuple[Tensor, Tensor]]

@@ -42,7 +42,7 @@ class _Matcher:
         self.changes: dict[str, Change] = defaultdict(Change)
         self.copied: set[str] = set()  # by modules_to_save, which ends a parameter's ties
         # The experts of a stack share their tensors, and a matrix is merged a few rows at a time.
-        self.read = lru_cache(maxsize=4)(lambda name: read_values(adapter.tensors[name]))
+        self.read = lru_cache(maxsize=4)(lambda name: read_values(adapter.tensors[name]).float())
         self.name_of = {id(tensor): name for name, tensor in adapter.tensors.items()}
 
     def match(self) -> dict[str, Change]:
@@ -148,7 +148,7 @@ class _Matcher:
         read_up = self._reader(up)
         read_down = self._reader(down)
         if is_table:
-            return LowRank(rank, lambda: (read_down().T.float(), scale * read_up().T.float()))
+            return LowRank(rank, lambda: (read_down().T, scale * read_up().T))
 
         bias = others.pop(names.UP_BIAS, None)
         magnitude = others.pop(names.MAGNITUDE, None) if self.config.use_dora else None
@@ -158,7 +158,7 @@ class _Matcher:
             self._check_shape(vector, vector.shape, (outputs,))
         return LowRank(
             rank=rank,
-            read=lambda: (read_up().float(), scale * read_down().float()),
+            read=lambda: (read_up(), scale * read_down()),
             read_bias=(lambda: scale * read_values(bias).float()) if bias else None,
             magnitude=magnitude,
         )
@@ -186,7 +186,7 @@ class _Matcher:
         def read(expert: int, rows: range) -> tuple[Tensor, Tensor]:
             expert_up = read_up()[rows.start : rows.stop : rows.step, expert::num_experts]
             expert_down = read_down()[expert * rank : (expert + 1) * rank]
-            return expert_up.float(), scale * expert_down.float()
+            return expert_up, scale * expert_down
 
         places = [(expert, rows) for expert in range(num_experts) for rows in stack.layer_rows(outputs)]
         for parameter, (expert, rows) in zip(stack.parameters, places, strict=True):

@@ -61,6 +61,7 @@ def with_own_adapter(checkpoint: Checkpoint, base: "MetaModel") -> "MetaModel":
     layers = _layers(base)
     checkpoint = copy(checkpoint)
     checkpoint.config = changed_config(base, changes, is_merged=False)
+    checkpoint.files = base.checkpoint.files
     checkpoint.tensors = dict(base.checkpoint.tensors)
     replaced = {}
     unmerged = {}
@@ -114,6 +115,8 @@ def _merged_tensor(base: "MetaModel", name: str, change: Change) -> StoredTensor
     if not (change.low_rank or change.token_rows):
         return change.saved
     require_no_bias(name, change)
+    if base.checkpoint.is_described:
+        return None
     values = ChangedParameter(base, name, change).merged().contiguous()
     return HeldTensor("F32", tuple(values.shape), base.checkpoint.folder, 0, bytes_of(values))
 

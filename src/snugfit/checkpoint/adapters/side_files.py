@@ -15,7 +15,7 @@ from snugfit.checkpoint.links import check_inside
 from snugfit.checkpoint.sidefiles import SETTINGS, TEMPLATES, TOKENIZER, files_named, is_named
 from snugfit.checkpoint.temporary import process_folder
 
-_PREFIX = "snugfit-adapter-"
+_PREFIX = "snugfit-adapter-with-base-"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _NOT_VOCABULARY = (_TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 _OF_BASE = ("config.json", "snugfit.json", "README.md", "SOURCE_README.md", "snugfit-report.html")
@@ -56,7 +56,7 @@ def _assemble(adapter: Path, weights_file: str | None, config: str, copies: _Cop
 
 
 def _sources(adapter: Path, base: Path) -> dict[Path, Path]:
-    """The adapter's files win. None of its code is taken, so --trust-remote-code runs only the base's."""
+    """The adapter's files win. Its Python files are not taken."""
     own = files_named(adapter, *TOKENIZER, *TEMPLATES, *SETTINGS)
     inherited = [*sidefiles.loading_files(base), *files_named(base, *_OF_BASE, *sidefiles.QUANTIZATION_CONFIGS)]
     # A file that is left over from the base would override the adapter's of another name.
