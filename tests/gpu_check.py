@@ -23,7 +23,7 @@ from snugfit.config.constants import CUDA_CONTEXT
 from snugfit.kernels.dispatch import NO_HUMMING_VARIABLE, kernels_for
 from snugfit.utils.slow_path_log import SlowPathLog
 from tests.helpers.gpu_cases import ATTENTIONS, LLAMA_8B, attention_error, experts_error, linear_error
-from tests.helpers.matrices import KINDS, of_kind
+from tests.helpers.matrices import GGUF_TYPES, KINDS, of_kind
 from tests.helpers.tiny import (
     FAMILIES,
     MOE_FAMILIES,
@@ -38,7 +38,7 @@ from tests.helpers.tiny import (
 GPU = torch.device("cuda:0")
 BYTES_PER_WORKER = 5 * 2**30
 FAILURE_PHRASES = ["The GPU kernel for", "gave another result", "does not run here", "GPUs take the reference path"]
-HUMMING_KINDS = ["int3 zeros", "int4", "int4 shuffled", "int8", "nvfp4", "mxfp4", "fp8"]
+HUMMING_KINDS = ["int3 zeros", "int4", "int4 shuffled", "int8", "nvfp4", "mxfp4", "fp8", "Q5_0"]
 SCHEMES = {name: {"scheme": name} for name in ["W4A16_ASYM", "W3A16", "W8A8", "FP8_BLOCK", "FP8", "NVFP4", "MXFP4A16"]}
 SCHEMES |= {"2:4 with an FP8 cache": {"sparsity": "2:4", "kv_cache_dtype": "fp8"}, "mixed precision": {"bits": 4.5}}
 
@@ -141,8 +141,8 @@ def all_checks():
     groups = [
         ("compress, run and offload", check_real_size, ["llama", "mixtral"]),
         ("humming", check_humming, HUMMING_KINDS if torch.version.cuda else []),
-        ("matmul", check_matmul, KINDS),
-        ("experts", check_experts, ["int4", "int4 shuffled", "nvfp4"]),
+        ("matmul", check_matmul, [*KINDS, *GGUF_TYPES]),
+        ("experts", check_experts, ["int4", "int4 shuffled", "nvfp4", "Q4_K"]),
         ("attention", check_attention, ATTENTIONS),
         ("scheme", check_scheme, SCHEMES),
         ("family", check_family, FAMILIES | MOE_FAMILIES),

@@ -23,6 +23,8 @@ MATMULS = [
     ("nf4", 1),
     ("mxfp4", 9),
     ("fp8", 9),
+    ("Q4_K", 1),
+    ("Q4_K", 9),
 ]
 launch = JITFunction.run
 

@@ -51,7 +51,7 @@ def launches(monkeypatch):
     return fake_humming.install(monkeypatch, sm_version=90)
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "int4 shuffled", "fp8 in 128s"])
+@pytest.mark.parametrize("kind", [*KINDS, "int4 shuffled", "fp8 in 128s", "Q4_0", "Q5_0", "Q8_0", "MXFP4"])
 def test_humming_reads_each_kind_of_weight_as_it_is_meant(launches, kind):
     weight = weight_of(kind)
     bias = torch.randn(96).half()
@@ -80,7 +80,7 @@ def test_inputs_have_8_bits_where_the_gpu_has_such_tensor_cores(monkeypatch, kin
     assert len(slow_paths) == (dtype == torch.float16)
 
 
-@pytest.mark.parametrize("kind", ["nf4", "int4 sharded", "fp8 blocks"])
+@pytest.mark.parametrize("kind", ["nf4", "int4 sharded", "fp8 blocks", "Q4_1", "Q6_K"])
 def test_a_weight_that_humming_cannot_take_stays_with_triton(launches, kind):
     weight = weight_of(kind, rows=32)
     layer, [sentence] = finished(weight)

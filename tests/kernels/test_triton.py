@@ -17,10 +17,10 @@ from snugfit.kernels.checks import PROBE_TOKENS
 from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
 from snugfit.kernels.triton import experts, matmul, tuning
 from snugfit.kernels.triton.kernels import TritonKernels
-from snugfit.kernels.triton.operands import operand_of
+from snugfit.kernels.triton.operands import arranged, operand_of
 from tests.gpu_check import is_kernel_failure
 from tests.helpers.gpu_cases import ATTENTIONS, attention_error, experts_error, linear_error, mxfp4_weight
-from tests.helpers.matrices import KINDS, of_kind
+from tests.helpers.matrices import GGUF_TYPES, KINDS, of_kind
 from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model, random_ids, relative_error
 
 # Tokens and columns that give a partial last tile, split columns, and two tiles of tokens.
@@ -62,7 +62,35 @@ def test_matmul_equals_the_reference(kind):
         assert linear_error(kind, 13, columns, tokens, torch.float16, CPU) < 2e-3
 
 
-@pytest.mark.parametrize("kind", ["int4 zeros", "int4 shuffled", "nvfp4"])
+@pytest.mark.slow
+@pytest.mark.parametrize("type_name", GGUF_TYPES)
+def test_matmul_takes_every_gguf_type(type_name):
+    for tokens, columns in [(1, 768), (19, 512)]:
+        assert linear_error(type_name, 13, columns, tokens, torch.float16, CPU) < 2e-3
+
+
+@pytest.mark.parametrize("type_name", ["Q4_K", "Q6_K"])
+def test_matmul_takes_a_shard_that_cuts_a_superblock(type_name):
+    weight = of_kind(type_name, 5, 256).slice_columns(range(32, 128))
+    for tokens in (1, 2):
+        x = torch.randn(tokens, 96).half()
+        actual = matmul.multiply(x, operand_of(arranged(weight)))
+        assert relative_error(actual.float(), x.float() @ weight.dequantize().T) < 2e-3
+
+
+def test_layers_of_mixed_types_are_merged_where_they_are_alike():
+    kernels = TritonKernels(torch.float16)
+    weights = [of_kind(type_name, 4, 256) for type_name in ("Q4_K", "Q4_K", "Q6_K")]
+    query, key, value = (kernels.linear(weight, None) for weight in weights)
+    merged = kernels.merge([query, key, value])
+    x = torch.randn(1, 256).half()
+    expected = x.float() @ torch.cat([weight.dequantize() for weight in weights]).T
+    assert relative_error(merged(x).float(), expected) < 2e-3
+    assert query.owner() is key.owner() is not None
+    assert list(kernels.checks.passed.values()) == [True, True]
+
+
+@pytest.mark.parametrize("kind", ["int4 zeros", "int4 shuffled", "nvfp4", "Q4_K"])
 def test_experts_equal_the_reference(kind):
     assert experts_error(kind, 256, torch.float16, CPU) < 2e-3
 

@@ -21,6 +21,8 @@ def obstacle(layout: Layout, is_stacked: bool) -> str | None:
     group_size = _group_size(layout)
     if layout.kind == "table":
         return "humming has no codebooks"
+    if layout.superblock_size:  # it would need rounded scales, and up to half as much memory again
+        return "humming has no superblocks or mins"
     if not layout.group_size or layout.columns % (group_size or 1):
         return "humming needs groups of one size"
     if group_size and (group_size.bit_count() > 1 or group_size < _MIN_GROUP_SIZE):

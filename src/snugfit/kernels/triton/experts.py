@@ -28,6 +28,8 @@ def moe_gemv_kernel(
     scales,
     zeros,
     lookup,
+    super_scales,
+    super_mins,
     LAYOUT: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -37,7 +39,7 @@ def moe_gemv_kernel(
     choice = tl.program_id(1)
     expert = tl.load(expert_ids + choice)
     if (expert >= 0) & (expert < expert_count):
-        expert_offsets = offsets + 4 * expert
+        expert_offsets = offsets + 6 * expert
         gemv_kernel(
             x=x + choice // CHOICES_PER_ROW * LAYOUT.columns,
             out=out + choice * LAYOUT.rows,
@@ -45,6 +47,8 @@ def moe_gemv_kernel(
             scales=scales + tl.load(expert_offsets + 1),
             zeros=None if zeros is None else zeros + tl.load(expert_offsets + 2),
             lookup=None if lookup is None else lookup + tl.load(expert_offsets + 3),
+            super_scales=None if super_scales is None else super_scales + tl.load(expert_offsets + 4),
+            super_mins=None if super_mins is None else super_mins + tl.load(expert_offsets + 5),
             global_scale=tl.load(global_scales + expert),
             LAYOUT=LAYOUT,
             BLOCK_N=BLOCK_N,
@@ -64,6 +68,8 @@ def moe_gemm_kernel(
     scales,
     zeros,
     lookup,
+    super_scales,
+    super_mins,
     LAYOUT: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -75,7 +81,7 @@ def moe_gemm_kernel(
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     start = tl.load(expert_starts + expert)
     end = tl.load(expert_starts + expert + 1)
-    expert_offsets = offsets + 4 * expert
+    expert_offsets = offsets + 6 * expert
     while start < end:
         m = start + tl.arange(0, BLOCK_M)
         choices = tl.load(sorted_choices + m, m < end, 0)
@@ -85,6 +91,8 @@ def moe_gemm_kernel(
             scales=scales + tl.load(expert_offsets + 1),
             zeros=None if zeros is None else zeros + tl.load(expert_offsets + 2),
             lookup=None if lookup is None else lookup + tl.load(expert_offsets + 3),
+            super_scales=None if super_scales is None else super_scales + tl.load(expert_offsets + 4),
+            super_mins=None if super_mins is None else super_mins + tl.load(expert_offsets + 5),
             n=n,
             first_column=0,
             LAYOUT=LAYOUT,
@@ -125,7 +133,7 @@ class Stack:
     """The same layer of every expert. Nothing is copied: the kernels find each weight by its offset from the first."""
 
     operands: list[Operand]
-    offsets: Tensor  # [experts, 4]: of the codes, scales, zeros and lookup, in elements
+    offsets: Tensor  # [experts, 6]: of each of an operand's tensors, in elements
     global_scales: Tensor
 
     @property
@@ -168,6 +176,8 @@ class Stack:
             "scales": first.scales,
             "zeros": first.zeros,
             "lookup": first.lookup,
+            "super_scales": first.super_scales,
+            "super_mins": first.super_mins,
             "LAYOUT": first.layout,
             "CHOICES_PER_ROW": choices // len(x),
             **config,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -183,14 +184,18 @@ class TritonKernels(reference.ReferenceKernels):
         return TritonBlock(self, plain)
 
     def merge(self, layers: Sequence[Any]) -> Layer:
-        """Merges layers that read one input into one launch, if they are alike."""
-        first, *others = layers
-        if not others:
-            return first
-        if not all(isinstance(layer, TritonLinear) and first.can_merge(layer) for layer in layers):
-            self.slow_paths.report("Some layers that read one input are launched separately: they cannot be merged.")
-            return lambda x: torch.cat([layer(x) for layer in layers], -1)
-        return first.merged(others)
+        """Merges layers that read one input into one launch for each stretch of them that are alike."""
+        stretches = [[layers[0]]]
+        for previous, layer in pairwise(layers):
+            if isinstance(previous, TritonLinear) and isinstance(layer, TritonLinear) and previous.can_merge(layer):
+                stretches[-1].append(layer)
+            else:
+                stretches.append([layer])
+        launches = [first.merged(others) if others else first for first, *others in stretches]
+        if len(launches) == 1:
+            return launches[0]
+        self.slow_paths.report("Some layers that read one input are launched separately: they cannot be merged.")
+        return lambda x: torch.cat([launch(x) for launch in launches], -1)
 
 
 class TritonBlock:

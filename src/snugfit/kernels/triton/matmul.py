@@ -16,10 +16,10 @@ from snugfit.kernels.triton.operands import Layout, Operand
 from snugfit.kernels.triton.tiles import (
     code_unit,
     column_factors,
-    decode_scales,
     dequantize_tile,
     in_bounds,
     load_qparams,
+    load_scales,
     raw_values,
     run_length,
 )
@@ -64,12 +64,14 @@ def gemv_kernel(
     scales,
     zeros,
     lookup,
+    super_scales,
+    super_mins,
     global_scale,
     LAYOUT: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    """One token. A weight costs one mask and one multiplication, as scales and zero points apply to whole runs."""
+    """One token. A weight costs one mask and one multiplication, as scales, zeros and mins apply to whole runs."""
     THREAD_COLUMNS: tl.constexpr = _columns_per_thread(LAYOUT)
     RUN: tl.constexpr = run_length(LAYOUT, THREAD_COLUMNS)
     RUNS: tl.constexpr = BLOCK_K // RUN
@@ -78,14 +80,17 @@ def gemv_kernel(
     for start in range(0, LAYOUT.columns, BLOCK_K):
         values = raw_values(codes, lookup, n, start, LAYOUT, BLOCK_K, WORD_BITS=32)
         values = tl.reshape(values, (BLOCK_N, RUNS, RUN))
-        scale = decode_scales(load_qparams(scales, lookup, n, start, LAYOUT, BLOCK_K, RUN, FLAT=True), LAYOUT)
+        scale = load_scales(scales, super_scales, lookup, n, start, LAYOUT, BLOCK_K, RUN, FLAT=True)
 
         thread_starts = start + tl.arange(0, BLOCK_K // THREAD_COLUMNS) * THREAD_COLUMNS
         inputs = _load_adjacent_inputs(x, lookup, thread_starts, LAYOUT, BLOCK_K, THREAD_COLUMNS)
         inputs = tl.reshape(inputs, (RUNS, RUN)).to(tl.float32)
         factors = tl.reshape(column_factors(LAYOUT, BLOCK_K, WORD_BITS=32), inputs.shape)
         dots = tl.sum(values * (inputs * factors)[None, :, :], 2)
-        if LAYOUT.kind == "integers":
+        if LAYOUT.has_mins:
+            mins = load_scales(zeros, super_mins, lookup, n, start, LAYOUT, BLOCK_K, RUN, FLAT=True)
+            sums -= mins * (tl.sum(inputs, 1) * code_unit(LAYOUT))[None, :]
+        elif LAYOUT.kind == "integers":
             if zeros is None:
                 zero = 1 << (LAYOUT.bits - 1)
             else:
@@ -102,6 +107,8 @@ def tile_product(
     scales,
     zeros,
     lookup,
+    super_scales,
+    super_mins,
     n,
     first_column,
     LAYOUT: tl.constexpr,
@@ -116,7 +123,9 @@ def tile_product(
     for offset in range(0, COLUMNS, BLOCK_K):
         start = first_column + offset
         inputs = _load_inputs(x_rows[:, None], lookup, start + tl.arange(0, BLOCK_K)[None, :], LAYOUT, BLOCK_K)
-        weights = dequantize_tile(codes, scales, zeros, lookup, n, start, LAYOUT, BLOCK_K, inputs.dtype)
+        weights = dequantize_tile(
+            codes, scales, zeros, lookup, super_scales, super_mins, n, start, LAYOUT, BLOCK_K, inputs.dtype
+        )
         sums = tl.dot(weights, tl.trans(inputs), sums)
     return sums
 
@@ -138,6 +147,8 @@ def gemm_kernel(
     scales,
     zeros,
     lookup,
+    super_scales,
+    super_mins,
     global_scale,
     LAYOUT: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -151,7 +162,9 @@ def gemm_kernel(
     n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     x_rows = x + tl.minimum(m, tokens - 1).to(tl.int64) * LAYOUT.columns
     first_column = tl.program_id(2) * SPLIT_COLUMNS if SPLIT_K > 1 else 0
-    sums = tile_product(x_rows, codes, scales, zeros, lookup, n, first_column, LAYOUT, SPLIT_COLUMNS, BLOCK_K)
+    sums = tile_product(
+        x_rows, codes, scales, zeros, lookup, super_scales, super_mins, n, first_column, LAYOUT, SPLIT_COLUMNS, BLOCK_K
+    )
     sums *= global_scale
     if SPLIT_K == 1:
         store_product(out, m, m < tokens, n, sums, LAYOUT)
@@ -183,10 +196,10 @@ def launch_config(layout: Layout, tokens: int) -> dict[str, Any]:
 
 def multiply(x: Tensor, weight: Operand, config: dict[str, Any] | None = None) -> Tensor:
     """Returns x [tokens, columns] times the transposed weight. `config` replaces `launch_config`'s."""
-    codes, scales, zeros, lookup, global_scale, layout = weight
-    if layout.is_sorted and lookup is not None:
+    layout = weight.layout
+    if layout.is_sorted and weight.lookup is not None:
         # The inputs are reordered once here, and not in every program.
-        x = x.index_select(1, lookup)
+        x = x.index_select(1, weight.lookup)
         layout = replace(layout, is_sorted=False)
     x = x.contiguous()
     tokens = x.shape[0]
@@ -196,7 +209,7 @@ def multiply(x: Tensor, weight: Operand, config: dict[str, Any] | None = None) -
 
     with torch.cuda.device_of(x):
         if "BLOCK_M" not in config:
-            gemv_kernel[(n_tiles,)](x, out, codes, scales, zeros, lookup, global_scale, layout, **config)
+            gemv_kernel[(n_tiles,)](x, out, *weight.tensors, weight.global_scale, layout, **config)
             return out
 
         m_tiles = ceil_div(tokens, config["BLOCK_M"])
@@ -207,19 +220,7 @@ def multiply(x: Tensor, weight: Operand, config: dict[str, Any] | None = None) -
         partials = x.new_empty(partial_elements, dtype=torch.float32)
         counters = _split_k_counters(x.device)
         gemm_kernel[(m_tiles, n_tiles, split_k)](
-            x,
-            out,
-            tokens,
-            partials,
-            counters,
-            codes,
-            scales,
-            zeros,
-            lookup,
-            global_scale,
-            layout,
-            SPLIT_K=split_k,
-            **config,
+            x, out, tokens, partials, counters, *weight.tensors, weight.global_scale, layout, SPLIT_K=split_k, **config
         )
     return out
 

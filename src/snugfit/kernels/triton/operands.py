@@ -1,12 +1,12 @@
 """A weight as the kernels take it: its tensors, and the constants that they are compiled for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight, Weight
+from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight, SuperblockWeight, Weight
 from snugfit.weights.codebook import float4_codebook
 from snugfit.weights.packing import pack
 
@@ -26,9 +26,11 @@ class Layout:
     row_words: int  # int32 words in a row of codes
     group_size: int  # 0 where `lookup` holds the group of each column
     scale_kind: str  # float, e4m3 or e8m0
-    row_stride: int  # of the scales, and of the zero points
+    row_stride: int  # of the scales, and of the zero points or mins
     group_stride: int
     is_sorted: bool  # whether `lookup` holds the input that each column takes
+    superblock_size: int = 0  # 0 where there are no super scales
+    has_mins: bool = False  # whether `zeros` holds mins
 
 
 class Operand(NamedTuple):
@@ -36,12 +38,14 @@ class Operand(NamedTuple):
     scales: Tensor
     zeros: Tensor | None
     lookup: Tensor | None  # a codebook, or an index for each column
+    super_scales: Tensor | None
+    super_mins: Tensor | None
     global_scale: float
     layout: Layout
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self.codes, self.scales, self.zeros, self.lookup
+        return self.codes, self.scales, self.zeros, self.lookup, self.super_scales, self.super_mins
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +82,8 @@ def operand_of(weight: Weight) -> Operand | None:
         return _integer_operand(weight)
     if isinstance(weight, CodebookWeight):
         return _codebook_operand(weight)
+    if isinstance(weight, SuperblockWeight):
+        return _superblock_operand(weight)
     if isinstance(weight, Float8Weight):
         return _operand(weight, weight.values, kind="e4m3", bits=8, group_size=weight.group_size)
     return None
@@ -110,8 +116,22 @@ def _codebook_operand(weight: CodebookWeight) -> Operand | None:
     )
 
 
+def _superblock_operand(weight: SuperblockWeight) -> Operand | None:
+    kind = "integers" if weight.codebook is None else "table"
+    operand = _operand(weight, weight.words, kind=kind, bits=weight.bits, group_size=weight.group_size)
+    if operand is None:
+        return None
+    return operand._replace(
+        zeros=weight.mins,
+        lookup=weight.codebook,
+        super_scales=weight.super_scales,
+        super_mins=weight.super_mins,
+        layout=replace(operand.layout, superblock_size=weight.superblock_size, has_mins=weight.mins is not None),
+    )
+
+
 def _operand(
-    weight: IntegerWeight | CodebookWeight | Float8Weight,
+    weight: IntegerWeight | CodebookWeight | Float8Weight | SuperblockWeight,
     codes: Tensor,
     *,
     kind: str,
@@ -140,4 +160,6 @@ def _operand(
     )
     if scales.dtype in _BYTE_SCALES:
         scales = scales.view(torch.uint8)
-    return Operand(codes, scales, zeros, lookup, global_scale, layout)
+    return Operand(
+        codes, scales, zeros, lookup, super_scales=None, super_mins=None, global_scale=global_scale, layout=layout
+    )

@@ -163,7 +163,35 @@ def load_qparams(
 
 
 @triton.jit
-def decode_scales(stored, LAYOUT: tl.constexpr):
+def _load_supers(supers, n, start, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, RUN: tl.constexpr, FLAT: tl.constexpr):
+    """Loads the super scale or the super min of each run."""
+    column = start + tl.arange(0, BLOCK_K // RUN) * RUN
+    mask = in_bounds(n, LAYOUT.rows, n.shape[0])[:, None] & in_bounds(column, LAYOUT.columns, BLOCK_K)[None, :]
+    offsets = n[:, None] * (LAYOUT.columns // LAYOUT.superblock_size) + (column // LAYOUT.superblock_size)[None, :]
+    return (_load_flat(supers, offsets, mask) if FLAT else tl.load(supers + offsets, mask, 0)).to(tl.float32)
+
+
+@triton.jit
+def load_scales(
+    qparams,
+    supers,
+    group_of,
+    n,
+    start,
+    LAYOUT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    RUN: tl.constexpr,
+    FLAT: tl.constexpr,
+):
+    """The scale or the min of each run, in float32."""
+    scales = _decode_scales(load_qparams(qparams, group_of, n, start, LAYOUT, BLOCK_K, RUN, FLAT), LAYOUT)
+    if supers is not None:
+        scales *= _load_supers(supers, n, start, LAYOUT, BLOCK_K, RUN, FLAT)
+    return scales
+
+
+@triton.jit
+def _decode_scales(stored, LAYOUT: tl.constexpr):
     if LAYOUT.scale_kind == "e4m3":
         scales = from_e4m3(stored)
     elif LAYOUT.scale_kind == "e8m0":
@@ -181,17 +209,30 @@ def _per_column(per_run, RUN: tl.constexpr):
 
 @triton.jit
 def dequantize_tile(
-    codes, scales, zeros, lookup, n, start, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, dtype: tl.constexpr
+    codes,
+    scales,
+    zeros,
+    lookup,
+    super_scales,
+    super_mins,
+    n,
+    start,
+    LAYOUT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    dtype: tl.constexpr,
 ):
     """The tile's weights in `dtype`. Tensor cores take two columns from each thread, so those are loaded together."""
     RUN: tl.constexpr = run_length(LAYOUT, BLOCK_K)
     WORD_BITS: tl.constexpr = 2 * LAYOUT.bits if LAYOUT.bits % 4 == 0 else 32
-    scale = decode_scales(load_qparams(scales, lookup, n, start, LAYOUT, BLOCK_K, RUN, FLAT=False), LAYOUT)
-    if zeros is None:
+    scale = load_scales(scales, super_scales, lookup, n, start, LAYOUT, BLOCK_K, RUN, FLAT=False)
+    if zeros is None or LAYOUT.has_mins:
         ZERO: tl.constexpr = 1 << (LAYOUT.bits - 1) if LAYOUT.kind == "integers" else 0
         zero = tl.full(scale.shape, ZERO, tl.float32)
     else:
         zero = load_qparams(zeros, lookup, n, start, LAYOUT, BLOCK_K, RUN, FLAT=False).to(tl.float32)
+    if LAYOUT.has_mins:
+        # The codes are still centred, so that no two large terms cancel in 16 bits. The addend gives that back.
+        addend = zero * scale - load_scales(zeros, super_mins, lookup, n, start, LAYOUT, BLOCK_K, RUN, FLAT=False)
 
     if LAYOUT.kind == "integers" and LAYOUT.bits == 4:
         # The codes become subnormals of 16 bits, so that one instruction serves two.
@@ -204,10 +245,14 @@ def dequantize_tile(
         values = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(dtype, bitcast=True)
         values = tl.fma(values, tl.full(values.shape, MAX_POWER, dtype), _per_column((zero * -UNIT).to(dtype), RUN))
         values *= _per_column((scale / UNIT).to(dtype), RUN)
+        if LAYOUT.has_mins:
+            values += _per_column(addend.to(dtype), RUN)
     else:
         values = raw_values(codes, lookup, n, start, LAYOUT, BLOCK_K, WORD_BITS)
         values *= column_factors(LAYOUT, BLOCK_K, WORD_BITS)[None, :]
         values -= _per_column(zero * code_unit(LAYOUT), RUN)
         values *= _per_column(scale / code_unit(LAYOUT), RUN)
+        if LAYOUT.has_mins:
+            values += _per_column(addend, RUN)
         values = values.to(dtype)
     return values
