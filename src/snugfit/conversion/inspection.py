@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.checkpoint.record import recorded_failure
+from snugfit.checkpoint.reference import base_model_of, reference, revision_of
 from snugfit.checkpoint.remote import open_headers
+from snugfit.checkpoint.sidefiles import gguf_links
 from snugfit.conversion.compatibility.facts import Facts, checkpoint_facts
 from snugfit.conversion.compatibility.plan import plan_for_engine
 from snugfit.conversion.compatibility.published_names import published
-from snugfit.conversion.compatibility.rules import ENGINES, broken_rules, conditions
+from snugfit.conversion.compatibility.rules import ENGINES, broken_rules, conditions, gguf_verdict
 from snugfit.formats.layouts import Catalog, Entry
 from snugfit.formats.layouts.duplicate_experts import expert_of, without_duplicate_experts
 from snugfit.formats.layouts.names import is_vision
@@ -23,6 +25,7 @@ from snugfit.formats.layouts.roles import is_prediction_layer
 from snugfit.utils.errors import InputError
 
 _REASONS_SHOWN = 5
+_ADAPTER_WARNING = "This is a LoRA adapter. The figures and verdicts are its base's. `convert` or `compress` merges it."
 # The ends of the names of tensors that are alike, and the config keys that give their shape.
 _SHAPE_KEYS = {
     ("embed_tokens.weight", "lm_head.weight"): ("vocab_size", "hidden_size"),
@@ -50,8 +53,11 @@ class Inspection:
         return asdict(self)
 
 
-def inspect(model: str | os.PathLike[str]) -> Inspection:
+def inspect(
+    model: str | os.PathLike[str], *, revision: str | None = None, base_model: str | os.PathLike[str] | None = None
+) -> Inspection:
     """Describes a checkpoint. For a Hugging Face name, only configs and headers are fetched."""
+    model = reference(model, revision, base_model)
     checkpoint = open_headers(model)
     # One expert stands for all of a block's experts that are stored alike, and is counted once for each.
     sample, duplicates = without_duplicate_experts(checkpoint)
@@ -77,35 +83,48 @@ def inspect(model: str | os.PathLike[str]) -> Inspection:
     return Inspection(
         architecture=str(architectures[0]),
         model_type=str(config.get("model_type")),
-        format=catalog.format,
+        format="gguf" if checkpoint.is_gguf else catalog.format,
         schemes=dict(schemes),
         parameters=sum(copies(entry) * prod(entry.shape) for entry in parameters),
         bits_per_weight=8 * measured_bytes / max(1, measured_weights),
         bytes=checkpoint.nbytes,
         problems=[*problems, *_failure(checkpoint.folder)],  # a model that failed verification may still load
-        warnings=catalog.warnings,
-        engines={engine: _verdict(engine, catalog, facts, problems, str(model)) for engine in ENGINES},
+        warnings=[_ADAPTER_WARNING, *catalog.warnings] if checkpoint.adapter else catalog.warnings,
+        engines={engine: _verdict(engine, catalog, facts, problems, model) for engine in ENGINES},
     )
 
 
-def _verdict(engine: str, catalog: Catalog, facts: Facts, problems: list[str], model: str) -> dict[str, Any]:
+def _verdict(
+    engine: str, catalog: Catalog, facts: Facts, problems: list[str], model: str | os.PathLike[str]
+) -> dict[str, Any]:
     """Whether the engine loads the checkpoint, why, and the command that would make it load."""
-    reasons = problems[:1] + [rule["reason"] for rule in broken_rules(engine, facts)]
+    if catalog.checkpoint.is_gguf:
+        refusals, needs = gguf_verdict(engine, facts, num_files=len(gguf_links(catalog.checkpoint.folder)))
+    else:
+        refusals = [rule["reason"] for rule in broken_rules(engine, facts)]
+        needs = conditions(engine, facts)
+    reasons = problems[:1] + refusals
     verdict = {"ok": not reasons, "reason": " ".join(reasons), "fix": None, "version": ENGINES[engine]["version"]}
     if not reasons:
-        verdict["reason"] = ", ".join(["It loads", *conditions(engine, facts)]) + "."
+        verdict["reason"] = ", ".join(["It loads", *needs]) + "."
     elif problems == catalog.problems:  # no conversion mends tensors that contradict the config
         verdict["fix"] = _convert_command(engine, catalog, model)
     return verdict
 
 
-def _convert_command(engine: str, catalog: Catalog, model: str) -> str | None:
+def _convert_command(engine: str, catalog: Catalog, model: str | os.PathLike[str]) -> str | None:
     try:
         plan = plan_for_engine(catalog, engine)
     except InputError:
         return None
-    command = f"snugfit convert {shlex.quote(model)} OUT --for {engine}"
-    return f"{command} --allow-lossy" if plan.looks_lossy else command
+    argv = ["snugfit", "convert", os.fspath(model), "OUT", "--for", engine]
+    if revision := revision_of(model):
+        argv += ["--revision", revision]
+    if base_model := base_model_of(model):
+        argv += ["--base-model", base_model]
+    if plan.looks_lossy:
+        argv.append("--allow-lossy")
+    return shlex.join(argv)
 
 
 def _failure(folder: Path) -> list[str]:

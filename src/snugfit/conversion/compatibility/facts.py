@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from snugfit.checkpoint import modelopt
 from snugfit.checkpoint.reader import CONFIG, STANDARD_WEIGHTS
 from snugfit.config.scheme import Scheme
 from snugfit.conversion.compatibility import architectures
 from snugfit.conversion.compatibility.architectures import Config
 from snugfit.conversion.compatibility.layers import LayerFacts, layer_facts
 from snugfit.conversion.compatibility.published_names import published
-from snugfit.formats.layouts import Catalog, Entry
+from snugfit.formats.layouts import Catalog, Entry, auto_round
 from snugfit.formats.layouts.compressed_tensors import PACKED
 from snugfit.formats.layouts.gptq import label
 from snugfit.formats.layouts.names import CACHE_SCALES, fused_set, is_stack_of_experts, is_vision
@@ -51,6 +52,7 @@ def planned_facts(config: Config, format: str, entries: Mapping[str, Entry]) -> 
     class_names = architectures.class_names(config)
     model = {
         "architecture": class_names[0] if class_names else "none",
+        "text_model_type": architectures.model_types(config)[1],
         "rope": _rope_type(text_config),
         "vllm_code": architectures.vllm_code(config),
         "vllm_quantizes_embedding": architectures.vllm_quantizes_embedding(config),
@@ -77,6 +79,11 @@ def checkpoint_facts(catalog: Catalog) -> Facts:
         model["method"] = str(quantization["quant_method"])
     if catalog.format == "awq":
         model["awq_version"] = str(quantization.get("version"))
+    if catalog.method == auto_round.METHOD:
+        model["packing_format"] = auto_round.packing_format(quantization)
+    if catalog.method == modelopt.METHOD:
+        model["quant_algo"] = quantization["quant_algo"]
+        model["config_file"] = str(catalog.config_file)
     faults = set(facts.faults)
     faults.update(_quantization_config_faults(catalog))
     faults.update(_checkpoint_faults(catalog))
@@ -94,7 +101,8 @@ def _rope_type(text_config: Config) -> str:
 def _quantization_config_faults(catalog: Catalog) -> Iterator[str]:
     checkpoint = catalog.checkpoint
     config = catalog.config
-    has_standard_files = catalog.config_file == CONFIG and checkpoint.weight_files[0] in STANDARD_WEIGHTS
+    is_in_usual_place = catalog.config_file in (CONFIG, modelopt.CONFIG_FILE)
+    has_standard_files = is_in_usual_place and checkpoint.weight_files[0] in STANDARD_WEIGHTS
     if catalog.quantized and not (catalog.method and has_standard_files):
         yield "old-config"
     if "compression_config" in checkpoint.config and "quantization_config" not in checkpoint.config:

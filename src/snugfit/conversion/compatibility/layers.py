@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from snugfit.config.presets import WHOLE_ROW
 from snugfit.config.scheme import Scheme
 from snugfit.formats.layouts import Entry
-from snugfit.formats.layouts.compressed_tensors import activation_arguments
+from snugfit.formats.layouts.compressed_tensors import activation_arguments, kind_of
 from snugfit.formats.layouts.names import fused_set
 from snugfit.formats.layouts.roles import role_of
 
@@ -49,7 +49,7 @@ def layer_facts(name: str, entry: Entry, scheme: Scheme) -> LayerFacts:
         name=stem.rpartition(".")[2],
         role=role_of(name),
         layout=entry.parts[0].layout if entry.parts else entry.layout,
-        kind=scheme.kind,
+        kind=kind_of(scheme),
         bits=scheme.bits,
         symmetric=scheme.symmetric,
         grid=str(scheme.bits) if scheme.symmetric else f"{scheme.bits}z",

@@ -127,10 +127,11 @@ def _candidate_targets(catalog: Catalog, engine: str, format: str | None) -> lis
     return targets
 
 
-def _cost(plan: Plan) -> tuple[bool, bool, int]:
-    """Requantizing is worst, then any other loss, and then repacking into more bits."""
+def _cost(plan: Plan) -> tuple[int, bool, int]:
+    """Each layer that is requantized is worst, then any other loss, and then repacking into more bits."""
     repacked_bits = [move.target.scheme.bits for move in plan.moves if move.target.scheme and not move.requantize]
-    return plan.requantizes, bool(plan.losses), max(repacked_bits, default=0)
+    requantized = [move for move in plan.moves if move.requantize]
+    return len(requantized), bool(plan.losses), max(repacked_bits, default=0)
 
 
 def plan_conversion(

@@ -29,6 +29,16 @@ def conditions(engine: str, facts: Facts) -> list[str]:
     return [rule["text"] for rule in ENGINES[engine].get("conditions", []) if _applies(rule, facts)]
 
 
+def gguf_verdict(engine: str, facts: Facts, num_files: int) -> tuple[list[str], list[str]]:
+    """Why the engine does not load a GGUF file, and what it needs if it does."""
+    support = ENGINES[engine].get("gguf")
+    if support is None:  # the format is its own
+        return [], []
+    if num_files == 1 and facts.model["model_type"] in support.get("model_types", ()):
+        return [], [support["condition"]]
+    return [support["reason"]], []
+
+
 def _applies(rule: Rule, facts: Facts) -> bool:
     """The model alone, or one layer, must match the whole rule. Facts of different layers are never combined."""
     if "faults" in rule and not facts.faults.intersection(rule["faults"]):

@@ -8,6 +8,7 @@ from snugfit.formats.codecs.fp8 import one_per_block
 from snugfit.formats.codecs.tensors import LayerTensors
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.compressed_tensors import LOOSE
+from snugfit.formats.layouts.mxfp8 import Mxfp8Scheme
 from snugfit.utils.errors import InputError
 from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight, Weight
 from snugfit.weights.codebook import float4_codebook
@@ -40,7 +41,7 @@ def read_plain(tensors: LayerTensors, scheme: Scheme) -> Weight:
 
 def from_values(values: Tensor, tensors: LayerTensors, scheme: Scheme) -> Weight:
     """Builds a weight from unpacked int8 or float8 `values` [rows, columns] and the layer's stored scales."""
-    scales = tensors.per_row("weight_scale", scheme)
+    scales = tensors.float_scales("weight_scale", scheme)
     if scheme.kind == "fp8":
         return Float8Weight(values, scales, scheme.group_size or tensors.columns)
     midpoint = 2 ** (scheme.bits - 1)
@@ -56,6 +57,8 @@ def from_values(values: Tensor, tensors: LayerTensors, scheme: Scheme) -> Weight
 
 def encode_plain(weight: IntegerWeight | Float8Weight, entry: Entry) -> dict[str, Tensor]:
     scales = one_per_block(weight.scales, entry)
+    if isinstance(entry.scheme, Mxfp8Scheme):
+        scales = scales.to(torch.float8_e8m0fnu).view(torch.uint8)
     if isinstance(weight, Float8Weight):
         return {"weight_scale": scales, "weight": weight.values}
     midpoint = 2 ** (weight.bits - 1)

@@ -10,7 +10,7 @@ from snugfit.weights import Float8Weight
 
 def read(tensors: LayerTensors, scheme: Scheme) -> Float8Weight:
     scale_suffix = "weight_scale_inv" if scheme.group_size else "weight_scale"
-    scales = tensors.per_row(scale_suffix, scheme)
+    scales = tensors.float_scales(scale_suffix, scheme)
     return Float8Weight(tensors["weight"], scales, scheme.group_size or tensors.columns)
 
 

@@ -11,6 +11,7 @@ from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.config.scheme import Scheme
 from snugfit.formats.layouts import Entry
+from snugfit.formats.layouts.mxfp8 import EXPONENT_DTYPES
 from snugfit.formats.layouts.views import take_rows
 from snugfit.utils.errors import InputError
 
@@ -90,6 +91,12 @@ class LayerTensors:
                 f"{self.checkpoint.folder}: {self.entry.stem}.{suffix} points to groups that have no scale."
             )
         return indices
+
+    def float_scales(self, suffix: str, scheme: Scheme) -> Tensor:
+        """As `per_row`, for scales that may be stored as their exponents."""
+        if self.checkpoint.tensors[f"{self.entry.stem}.{suffix}"].dtype not in EXPONENT_DTYPES:
+            return self.per_row(suffix, scheme)
+        return self.per_row(suffix, scheme).view(torch.float8_e8m0fnu).to(DTYPES[scheme.scale_dtype])
 
     def per_row(self, suffix: str, scheme: Scheme) -> Tensor:
         """Scales or zero points as [rows, groups], repeated where several rows share them."""

@@ -22,6 +22,7 @@ def describe(layer: StoredLayer, config: dict[str, Any]) -> Entry:
     stated = {
         "bits": config.get("bits", config.get("w_bit", 4)),
         "group_size": config.get("group_size", config.get("q_group_size")),
+        "extra_config": config.get("extra_config"),
     }
     group_size = checked_group_size(layer, stated, bits=4, columns=columns, groups=groups)
     # The config cannot say that a grid is symmetric, but the zero points can. The first few usually settle it.

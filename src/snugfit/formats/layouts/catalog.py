@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TORCH_NAMES
 from snugfit.checkpoint.jsonfile import read_json
+from snugfit.checkpoint.modelopt import CONFIG_FILE as MODELOPT_FILE
+from snugfit.checkpoint.modelopt import METHOD as MODELOPT
+from snugfit.checkpoint.modelopt import has_other_cache, modelopt_config
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.checkpoint.ties import stated_tie
+from snugfit.config.scheme import Scheme
 from snugfit.formats.layouts import (
+    auto_round,
     awq,
     bitsandbytes,
     compressed_tensors,
@@ -17,7 +22,9 @@ from snugfit.formats.layouts import (
     fp8,
     gguf,
     gptq,
+    modelopt,
     mxfp4,
+    mxfp8,
 )
 from snugfit.formats.layouts.entry import Entry, StoredLayer
 from snugfit.formats.layouts.ignore_list import IgnoreCheck, check_ignore_list
@@ -26,8 +33,9 @@ from snugfit.utils.errors import InputError
 
 Describe = Callable[[StoredLayer, dict[str, Any]], Entry]
 
-OLD_CONFIGS = ("quantize_config.json", "quant_config.json")
-METHODS = ("gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8", "mxfp4", "gguf")
+OLD_CONFIGS = ("quantize_config.json", "quant_config.json", MODELOPT_FILE)
+_BORROWING_METHODS = (MODELOPT, auto_round.METHOD, mxfp8.METHOD)  # these store layers in the layouts of others
+METHODS = ("gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8", "mxfp4", "gguf", *_BORROWING_METHODS)
 _METHOD_ALIASES = {"sparseml": "compressed-tensors", "compressed_tensors": "compressed-tensors", "fbgemm_fp8": "fp8"}
 _FLOAT_NAMES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 _NOT_PARAMETERS = ("_scale", "_zero_point", "inv_freq", "position_ids")
@@ -44,6 +52,8 @@ class Catalog:
         self.checkpoint = checkpoint
         self.config, self.config_file = _quantization_config(checkpoint)
         self.method = self._stated_method()
+        if self.method == MODELOPT:
+            modelopt.require_readable(checkpoint, self.config)
         self.quantized = [self._describe(StoredLayer(checkpoint, stem)) for stem in _quantized_stems(checkpoint)]
         if checkpoint.tensors and not self.quantized and self._promises_quantized_weights():
             raise InputError(f"{checkpoint.folder}: the config says {self.method}, but no tensor is quantized.")
@@ -68,6 +78,16 @@ class Catalog:
             return self.method or _method_of(self.quantized[0].layout)
         largest = max(self.checkpoint.tensors.values(), key=lambda tensor: tensor.nbytes)
         return _FLOAT_NAMES.get(largest.dtype, largest.dtype.lower())
+
+    @cached_property
+    def stated_schemes(self) -> list[Scheme]:
+        """Those that the config names, for the methods that have no layout of their own."""
+        if self.method == MODELOPT:
+            return modelopt.stated_schemes(self.config)
+        if self.method == mxfp8.METHOD:
+            return [mxfp8.Mxfp8Scheme(activations="dynamic")]
+        scheme = auto_round.stated_scheme(self.config) if self.method == auto_round.METHOD else None
+        return [scheme] if scheme else []
 
     @cached_property
     def model_dtype(self) -> str:
@@ -131,6 +151,8 @@ class Catalog:
         stale_patterns = self._ignore_check.stale_patterns
         if stale_patterns:
             warnings.append(f"The config skips layers that do not exist: {', '.join(stale_patterns[:5])}.")
+        if self.method == MODELOPT and has_other_cache(self.config):
+            warnings.append(f"The KV cache's scales are for {self.config['kv_cache_quant_algo']}, and are left out.")
         if stated_tie(self.checkpoint.stored_config) and not stated_tie(self.checkpoint.config):
             warnings.append(
                 "The config sets tie_word_embeddings, but the stored output layer differs from the embedding. "
@@ -154,8 +176,6 @@ class Catalog:
         stated = str(self.config.get("quant_method") or "").lower()
         if not stated and (self.config.get("load_in_4bit") or self.config.get("load_in_8bit")):
             stated = "bitsandbytes"
-        if stated == "auto-round":  # it writes one of these two layouts
-            stated = "awq" if "awq" in str(self.config.get("packing_format")) else "gptq"
         method = _METHOD_ALIASES.get(stated, stated)
         if method and method not in METHODS:
             raise InputError(
@@ -166,6 +186,8 @@ class Catalog:
     def _promises_quantized_weights(self) -> bool:
         if self.method == compressed_tensors.METHOD:  # it may describe only sparsity or the KV cache
             return bool(self.config.get("config_groups"))
+        if self.method == MODELOPT:  # it too may describe only the KV cache
+            return bool(self.stated_schemes)
         return self.method is not None
 
     def _describe(self, layer: StoredLayer) -> Entry:
@@ -176,13 +198,17 @@ class Catalog:
             raise
         except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
             raise InputError(f"{self.checkpoint.folder}: the quantization config is malformed ({error!r}).") from error
-        if self.method and _method_of(entry.layout) != self.method:
+        if self.method not in (None, *_BORROWING_METHODS, _method_of(entry.layout)):
             raise layer.error(f"the config says {self.method}, but the tensors are {_method_of(entry.layout)}")
         return entry
 
     def _describer_for(self, layer: StoredLayer) -> Describe:
         if self.method == gguf.METHOD:
             return gguf.describe
+        if self.method == MODELOPT:
+            return partial(modelopt.describe, schemes=self.stated_schemes)
+        if self.method == auto_round.METHOD:
+            return auto_round.describe
         if layer.stem + mxfp4.BLOCKS in self.checkpoint.tensors:
             return mxfp4.describe
         if layer.has("qweight"):
@@ -224,6 +250,11 @@ def _quantized_stems(checkpoint: Checkpoint) -> list[str]:
 
 def _quantization_config(checkpoint: Checkpoint) -> tuple[dict[str, Any], str | None]:
     """The quantization config, and the name of the file that holds it."""
+    stated, file = _stated_config(checkpoint)
+    return modelopt_config(checkpoint.config, checkpoint.folder, checkpoint.files) or stated, file
+
+
+def _stated_config(checkpoint: Checkpoint) -> tuple[dict[str, Any], str | None]:
     for section in (checkpoint.config, checkpoint.config.get("text_config")):
         if not isinstance(section, dict):
             continue

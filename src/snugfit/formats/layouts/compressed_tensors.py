@@ -7,6 +7,7 @@ from typing import Any
 from snugfit.checkpoint.header import TensorSpec
 from snugfit.config.scheme import Scheme
 from snugfit.formats.layouts.entry import Entry
+from snugfit.formats.layouts.mxfp8 import Mxfp8Scheme
 from snugfit.formats.layouts.roles import role_of
 from snugfit.utils.units import ceil_div
 
@@ -20,8 +21,13 @@ BITMASK = "ct-bitmask"
 MARLIN_24 = "ct-marlin-24"
 
 ACTIVATION_PARTS = ("input_scale", "input_zero_point", "input_global_scale")
-_FLOAT_FORMATS = {"fp8": "float-quantized", "nvfp4": "nvfp4-pack-quantized", "mxfp4": "mxfp4-pack-quantized"}
-_STATED_SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8"}
+_FLOAT_FORMATS = {
+    "fp8": "float-quantized",
+    "nvfp4": "nvfp4-pack-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+    "mxfp8": "mxfp8-quantized",
+}
+_STATED_SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8", "mxfp8": "torch.uint8"}
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -73,6 +79,11 @@ def scheme_of(group: dict[str, Any]) -> Scheme:
     )
 
 
+def kind_of(scheme: Scheme) -> str:
+    """As engines tell them apart."""
+    return "mxfp8" if isinstance(scheme, Mxfp8Scheme) else scheme.kind
+
+
 def layout_for(scheme: Scheme) -> str:
     """The layout to write. Integers are packed, except in W8A8, whose kernels read one weight from each byte."""
     if scheme.kind == "int":
@@ -93,7 +104,8 @@ def words_for(num_codes: int, bits: int, layout: str) -> int:
 def specs(entry: Entry, scheme: Scheme) -> dict[str, TensorSpec]:
     rows, columns = entry.shape
     scale_shape = scheme.scale_shape(rows, columns) if scheme.block_rows else (1,)
-    tensors = {"weight_scale": TensorSpec(scheme.scale_dtype, scale_shape)}
+    scale_dtype = "U8" if isinstance(scheme, Mxfp8Scheme) else scheme.scale_dtype
+    tensors = {"weight_scale": TensorSpec(scale_dtype, scale_shape)}
     if entry.layout == PACKED:
         tensors["weight_packed"] = TensorSpec("I32", (rows, words_for(columns, scheme.bits, PACKED)))
         tensors["weight_shape"] = TensorSpec("I64", (2,))
@@ -138,7 +150,7 @@ def config(layers: dict[Scheme, list[Entry]], float_layers: list[str]) -> dict[s
 
 def _format_name(scheme: Scheme, layout: str) -> str:
     if scheme.kind in _FLOAT_FORMATS:
-        return _FLOAT_FORMATS[scheme.kind]
+        return _FLOAT_FORMATS[kind_of(scheme)]
     return "int-quantized" if layout == PLAIN else "pack-quantized"
 
 
@@ -181,8 +193,8 @@ def _weight_arguments(scheme: Scheme) -> dict[str, Any]:
     arguments["dynamic"] = False
     if scheme.shuffled:
         arguments["actorder"] = "group"
-    if scheme.kind in _STATED_SCALE_DTYPES:
-        arguments["scale_dtype"] = _STATED_SCALE_DTYPES[scheme.kind]
+    if kind_of(scheme) in _STATED_SCALE_DTYPES:
+        arguments["scale_dtype"] = _STATED_SCALE_DTYPES[kind_of(scheme)]
     return arguments
 
 
@@ -192,7 +204,7 @@ def activation_arguments(scheme: Scheme, example: Entry) -> dict[str, Any] | Non
         return None
     if scheme.activation_config:
         return json.loads(scheme.activation_config)
-    if scheme.kind in ("nvfp4", "mxfp4"):
+    if kind_of(scheme) in _STATED_SCALE_DTYPES:
         return _weight_arguments(scheme) | {"dynamic": "local" if scheme.kind == "nvfp4" else True}
     is_dynamic = scheme.activations == "dynamic"
     arguments: dict[str, Any] = {

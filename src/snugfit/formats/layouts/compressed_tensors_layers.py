@@ -10,11 +10,12 @@ from typing import Any
 from snugfit.checkpoint.header import FLOAT_DTYPES
 from snugfit.config.scheme import Scheme
 from snugfit.formats.layouts import compressed_tensors as ct
+from snugfit.formats.layouts import mxfp8
 from snugfit.formats.layouts.entry import Entry, StoredLayer
 from snugfit.utils.errors import InputError
 from snugfit.utils.units import ceil_div
 
-_SCALE_DTYPES = {"nvfp4": ("F8_E4M3", *FLOAT_DTYPES), "mxfp4": ("U8", "F8_E8M0")}
+_SCALE_DTYPES = {"nvfp4": ("F8_E4M3", *FLOAT_DTYPES), "mxfp4": mxfp8.EXPONENT_DTYPES}
 
 
 def describe(layer: StoredLayer, config: dict[str, Any]) -> Entry:
@@ -24,7 +25,7 @@ def describe(layer: StoredLayer, config: dict[str, Any]) -> Entry:
     for scheme in _candidate_schemes(config, layer.stem):
         attempt = StoredLayer(layer.checkpoint, layer.stem)  # so that a failed attempt leaves no claims
         try:
-            return _describe_as(attempt, scheme)
+            return describe_as(attempt, scheme)
         except InputError as error:
             errors.append(f"{error} The config says {scheme}.")
 
@@ -50,13 +51,18 @@ def _candidate_schemes(config: dict[str, Any], stem: str) -> list[Scheme]:
     return [ct.scheme_of(group) for group in sorted(groups.values(), key=priority) if group.get("weights")]
 
 
-def _describe_as(layer: StoredLayer, scheme: Scheme) -> Entry:
+def describe_as(layer: StoredLayer, scheme: Scheme) -> Entry:
     """Raises InputError if the layer's tensors do not fit `scheme`."""
     if layer.has("scale_packed"):
         return _describe_marlin_24(layer, scheme)
     layout, shape = _claim_codes(layer, scheme)
-    scales = layer.claim("weight_scale", _SCALE_DTYPES.get(scheme.kind, FLOAT_DTYPES))
-    scheme = replace(scheme, scale_dtype=scales.dtype, shuffled=layer.has("weight_g_idx"), sparse=layout == ct.BITMASK)
+    if _is_mxfp8(layer, scheme):
+        scales = layer.claim("weight_scale", mxfp8.EXPONENT_DTYPES)
+        scheme = mxfp8.Mxfp8Scheme(activations=scheme.activations, activation_config=scheme.activation_config)
+    else:
+        scales = layer.claim("weight_scale", _SCALE_DTYPES.get(scheme.kind, FLOAT_DTYPES))
+        scheme = replace(scheme, scale_dtype=scales.dtype)
+    scheme = replace(scheme, shuffled=layer.has("weight_g_idx"), sparse=layout == ct.BITMASK)
 
     for suffix, spec in ct.specs(layer.entry(shape, scheme, layout), scheme).items():
         if suffix in ("weight", "weight_packed", "weight_shape"):
@@ -73,6 +79,13 @@ def _describe_as(layer: StoredLayer, scheme: Scheme) -> Entry:
         layer.claim("weight_zero_point")
     layer.claim_if_present(*ct.ACTIVATION_PARTS)
     return layer.entry(shape, scheme, layout)
+
+
+def _is_mxfp8(layer: StoredLayer, scheme: Scheme) -> bool:
+    if isinstance(scheme, mxfp8.Mxfp8Scheme):
+        return True
+    has_its_groups = (scheme.kind, scheme.block_rows, scheme.group_size) == ("fp8", 1, mxfp8.GROUP_SIZE)
+    return has_its_groups and layer.claim("weight_scale").dtype in mxfp8.EXPONENT_DTYPES
 
 
 def _claim_codes(layer: StoredLayer, scheme: Scheme) -> tuple[str, tuple[int, ...]]:

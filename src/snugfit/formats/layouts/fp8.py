@@ -1,10 +1,12 @@
 """`quant_method: fp8`, which has one scale for each tensor, row or block."""
 
+from dataclasses import replace
 from typing import Any
 
 from snugfit.checkpoint.header import FLOAT_DTYPES, TensorSpec
 from snugfit.config.scheme import Scheme
 from snugfit.formats.layouts.entry import Entry, StoredLayer
+from snugfit.formats.layouts.mxfp8 import EXPONENT_DTYPES, GROUP_SIZE, Mxfp8Scheme
 
 LAYOUT = "fp8"
 
@@ -18,7 +20,7 @@ def describe(layer: StoredLayer, config: dict[str, Any]) -> Entry:
     block_rows: int | None
     if has_blocks:
         block_rows, group_size = _block_size(layer, config)
-        scale = layer.claim("weight_scale_inv", FLOAT_DTYPES)
+        scale = layer.claim("weight_scale_inv", FLOAT_DTYPES + EXPONENT_DTYPES)
     else:
         scale = layer.claim("weight_scale", FLOAT_DTYPES)
         if scale.shape not in ((), (1,), (rows, 1)):
@@ -27,6 +29,9 @@ def describe(layer: StoredLayer, config: dict[str, Any]) -> Entry:
         group_size = None
 
     scheme = Scheme(8, group_size, kind="fp8", scale_dtype=scale.dtype, block_rows=block_rows, activations=activations)
+    if scale.dtype in EXPONENT_DTYPES:
+        is_mxfp8 = (block_rows, group_size) == (1, GROUP_SIZE)
+        scheme = Mxfp8Scheme(activations=activations) if is_mxfp8 else replace(scheme, scale_dtype="F32")
     if has_blocks:
         layer.claim("weight_scale_inv", shape=scheme.scale_shape(rows, columns))
     return layer.entry((rows, columns), scheme, LAYOUT)

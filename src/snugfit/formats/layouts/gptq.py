@@ -66,7 +66,8 @@ def checked_group_size(layer: StoredLayer, config: dict[str, Any], bits: int, co
 
 def _bits(layer: StoredLayer, config: dict[str, Any], rows: int, zero_words: int) -> int:
     # With few rows, as in a router, several bit widths fill the same number of words.
-    possible = [bits for bits in (2, 3, 4, 8) if ceil_div(rows * bits, 32) == zero_words]
+    widths = range(2, 9) if config.get("quant_method") == "auto-round" else (2, 3, 4, 8)
+    possible = [bits for bits in widths if ceil_div(rows * bits, 32) == zero_words]
     if not possible or label(config) not in ("gptq", "gptq_v2"):
         raise layer.error(f"GPTQ of {32 * zero_words // rows} bits in the {label(config)} layout cannot be read")
     if config.get("bits") in possible:
