@@ -1,5 +1,6 @@
 """Each kind of weight on the native kernels: random matrices of a 1.7B model's shape, more than CPU caches hold."""
 
+import argparse
 import statistics
 import sys
 import time
@@ -13,7 +14,7 @@ from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.model.offload import MemoryStore
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.helpers.matrices import KINDS, of_kind
+from tests.helpers.matrices import GGUF_TYPES, KINDS, of_kind
 
 ROWS = 8192
 COLUMNS = 2048
@@ -45,7 +46,7 @@ def make_case(kind: str, kernels: CpuKernels, store: MemoryStore) -> Case:
     weight = of_kind(kind, ROWS, columns)
     packed = kernels.pack(weight)
     layers = [kernels.linear(store.keep(packed), None) for _ in range(MATRICES)]
-    return Case(layers, weight.nbytes)
+    return Case(layers, packed.nbytes if kind in GGUF_TYPES else weight.nbytes)
 
 
 def seconds_per_layer(layers: list[torch.nn.Module], tokens: int) -> float:
@@ -57,9 +58,12 @@ def seconds_per_layer(layers: list[torch.nn.Module], tokens: int) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gguf", action="store_true", help="GGUF's types, beside int4")
+    kinds = ["int4", *GGUF_TYPES] if parser.parse_args().gguf else KINDS
     kernels = CpuKernels()
     store = MemoryStore()
-    cases = {kind: make_case(kind, kernels, store) for kind in KINDS if "sharded" not in kind}
+    cases = {kind: make_case(kind, kernels, store) for kind in kinds if "sharded" not in kind}
     for _ in range(ROUNDS):
         for case in cases.values():
             case.decode_seconds.append(seconds_per_layer(case.layers, 1))

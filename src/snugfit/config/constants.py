@@ -64,14 +64,27 @@ def general_chunk_size(num_heads: int, seq_len: int) -> int:
     return max(1, GENERAL_SCORES // max(1, num_heads * seq_len))
 
 
-def has_native_kernel(scheme: Scheme) -> bool:
+def has_native_kernel(scheme: Scheme, shard: range = range(0)) -> bool:
+    """`shard` is a rank's columns, if it has only some. Groups are made small enough to end where those do."""
     if scheme.kind == "float":
         return False
-    if isinstance(scheme, GgufScheme) or scheme.kind == "fp8" or scheme.shuffled or not scheme.group_size:
+    if scheme.kind == "fp8" or scheme.shuffled or not scheme.group_size:
+        return True
+    group_size = _size_within(shard, scheme.group_size)
+    if isinstance(scheme, GgufScheme) and scheme.superblock_size:
+        has_whole_runs = _size_within(shard, scheme.superblock_size) % ACTIVATION_GROUP_SIZE == 0
+        return has_whole_runs and group_size == scheme.group_size
+    if scheme.kind == "int" and group_size == len(shard):  # one scale a row
         return True
     if scheme.bits == 4 and scheme.symmetric:
-        return scheme.group_size % (ACTIVATION_GROUP_SIZE // 2) == 0
-    return scheme.group_size % ACTIVATION_GROUP_SIZE == 0
+        return group_size % (ACTIVATION_GROUP_SIZE // 2) == 0
+    return group_size % ACTIVATION_GROUP_SIZE == 0
+
+
+def _size_within(shard: range, group_size: int) -> int:
+    if shard and shard.start // group_size == shard[-1] // group_size:
+        return len(shard)
+    return math.gcd(group_size, shard.start, shard.stop)
 
 
 def scheme_on_loading(bits: int, columns: int) -> Scheme:

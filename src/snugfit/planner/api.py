@@ -7,11 +7,13 @@ from typing import Any
 
 from snugfit.checkpoint.reference import reference, revision_of
 from snugfit.config.engine_config import EngineConfig
+from snugfit.config.gguf_mixes import MIXES
 from snugfit.config.presets import check_mean_bits, chosen_scheme
 from snugfit.config.settings import Settings, note_unneeded_flags
 from snugfit.planner.budgets import Budget, stated_budgets
 from snugfit.planner.counting import inventory_of, with_planned_adapters
 from snugfit.planner.inventory import Inventory
+from snugfit.planner.mixes import in_mix
 from snugfit.planner.nodes import over_nodes
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan
@@ -55,8 +57,9 @@ def plan(
         check_mean_bits(bits, scheme_name, [base_scheme])
     will_compress = bool(scheme or group_size is not None or bits)
     if will_compress:
-        _, target_scheme = chosen_scheme(scheme or "W4A16", group_size)
-        inventory = inventory.in_scheme(target_scheme, bits)
+        target_name, target_scheme = chosen_scheme(scheme or "W4A16", group_size)
+        is_mix = target_name in MIXES and not bits
+        inventory = in_mix(inventory, target_name) if is_mix else inventory.in_scheme(target_scheme, bits)
 
     inventory = with_planned_adapters(inventory, model, config, will_compress)
 

@@ -8,6 +8,8 @@ from math import prod
 
 from snugfit.architectures.spec import ActivationSpec, BlockSpec, ModelSpec
 from snugfit.config.constants import scheme_on_loading
+from snugfit.config.gguf_mixes import FALLBACKS
+from snugfit.config.gguf_types import GGUF_SCHEMES, GgufScheme
 from snugfit.config.presets import SCALE_DTYPES, with_dividing_groups
 from snugfit.config.scheme import Scheme
 
@@ -88,7 +90,7 @@ class Inventory:
         self, scheme: Scheme | None, mean_bits: float | None = None, only_experts: bool = False
     ) -> "Inventory":
         """The model as `compress` would leave it. With no scheme, its layers are float."""
-        if scheme:
+        if scheme and not isinstance(scheme, GgufScheme):
             in_features = []
             for block, num_copies in Counter(self.blocks).items():
                 for layer, count in block.items.items():
@@ -100,12 +102,21 @@ class Inventory:
         def compressed(layer: ParameterInfo) -> ParameterInfo:
             if only_experts and layer.role != EXPERT:
                 return layer
-            if scheme and layer.shape[1] % (scheme.group_size or 1) == 0:
-                return replace(layer, scheme=scheme, mean_bits=mean_bits)
-            float_dtype = self.dtype if layer.scheme else layer.dtype
-            return replace(layer, dtype=float_dtype, scheme=None, mean_bits=None)
+            return self.layer_in_scheme(layer, scheme, mean_bits)
 
         return self._map_linears(compressed)
+
+    def layer_in_scheme(
+        self, layer: ParameterInfo, scheme: Scheme | None, mean_bits: float | None = None
+    ) -> ParameterInfo:
+        """A layer whose rows are not whole groups is float, and one without whole superblocks has a plainer type."""
+        columns = layer.shape[1]
+        if isinstance(scheme, GgufScheme) and columns % (scheme.superblock_size or 1):
+            scheme = GGUF_SCHEMES[FALLBACKS.get(scheme.type_name, scheme.type_name)]
+        if scheme and columns % (scheme.group_size or 1) == 0:
+            return replace(layer, scheme=scheme, mean_bits=mean_bits)
+        float_dtype = self.dtype if layer.scheme else layer.dtype
+        return replace(layer, dtype=float_dtype, scheme=None, mean_bits=None)
 
     def rounded_on_loading(self, bits: int) -> "Inventory":
         """The model as --load-in-4bit or --load-in-8bit would load it."""

@@ -216,6 +216,23 @@ def _slow_layers(placement: Placement) -> Iterator[str]:
                 f"Layers of {scheme} take the reference path: "
                 f"the native kernels need groups of a multiple of {ACTIVATION_GROUP_SIZE}."
             )
+    for name in sorted({name for rank in placement.ranks for name in _layers_with_cut_groups(rank)}):
+        yield (
+            f"Shards of {name} take the reference path: "
+            "their borders leave groups that are too small for the native kernels."
+        )
+
+
+def _layers_with_cut_groups(rank: DeviceMap) -> Iterator[str]:
+    """Shards follow the heads, which may be too few to end where a group does."""
+    for part in set(rank.costs.inventory.blocks):
+        for layer in part.items:
+            if not (part.block and layer.is_linear and layer.scheme and has_native_kernel(layer.scheme)):
+                continue
+            name = layer.name.removesuffix(".weight")
+            columns = rank.costs.shard_plan.shard(part.block, name, *layer.shape).columns
+            if len(columns) < layer.shape[1] and not has_native_kernel(layer.scheme, columns):
+                yield name
 
 
 def _replicated_layers(placement: Placement) -> Iterator[str]:
