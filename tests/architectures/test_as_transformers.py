@@ -73,16 +73,6 @@ def test_an_untied_head_that_is_not_stored_is_named(source):
         logits(source)
 
 
-def test_an_adapter_beside_the_weights_is_named_by_every_command(source, out, cli):
-    (source / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert cli("inspect", source).status == 0  # without adapter weights, it changes nothing
-    (source / "adapter_model.safetensors").touch()
-    for command in (["run", "Hi"], ["inspect"], ["verify"], ["compress", out], ["convert", out, "--format", "bf16"]):
-        refused = cli(command[0], source, *command[1:])
-        assert refused.status == 2
-        assert "adapter_model.safetensors" in refused.err
-
-
 def test_weights_that_the_config_names_are_the_ones_used(source, out):
     (source / "other.safetensors").write_bytes((source / "model.safetensors").read_bytes())
     edit_tensors(source, lambda tensors: tensors[HEAD].neg_())

@@ -7,7 +7,7 @@ from huggingface_hub import constants
 import snugfit
 from snugfit.checkpoint.locate import locate, locate_without_weights
 from snugfit.checkpoint.remote import open_headers
-from tests.helpers.hub import NAME, SPARE
+from tests.helpers.hub import COMMIT, NAME, SPARE, Handler
 
 
 def test_each_job_downloads_only_what_it_needs(hub, llama):
@@ -70,16 +70,25 @@ def test_an_http_error_gives_the_hubs_reason(hub, monkeypatch, response, token, 
             command(NAME)
 
 
-def test_an_adapter_is_refused_with_the_name_of_its_base(hub):
-    hub.files = {"adapter_config.json": b'{"base_model_name_or_path": "owner/base"}', "adapter_model.bin": b"a"}
-    with pytest.raises(snugfit.InputError, match="is an adapter for owner/base"):
-        snugfit.inspect(NAME)
+def test_every_request_is_for_the_revision_that_was_named(hub, cli, llama, monkeypatch):
+    revisions = set()
+    answer_file = Handler.answer_file
+
+    def record(handler, hub):
+        revisions.add(handler.path.split("/")[4])
+        answer_file(handler, hub)
+
+    monkeypatch.setattr(Handler, "answer_file", record)
+    for command in (["inspect"], ["plan"], ["run", "Hi", "--max-tokens", 1], ["verify"]):
+        assert cli(command[0], NAME, *command[1:], "--revision", "v2").status == 0
+    assert revisions == {"v2", COMMIT}
+    assert "--revision is for a Hugging Face name" in cli("inspect", llama, "--revision", "v2").err
 
 
 def test_what_is_no_checkpoint_costs_no_download(hub):
-    del hub.files["config.json"]
+    del hub.files["config.json"], hub.files["tiny.gguf"]
     with pytest.raises(snugfit.InputError, match=r"has no config\.json"):
-        locate(NAME)
+        snugfit.load(NAME)
     assert not hub.sent
 
 

@@ -79,19 +79,22 @@ def hub_errors(name: str) -> Iterator[None]:
 
 
 def _snapshot_folder(name: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    """GGUF files and adapters come without a config.json. The client notes the commit all the same."""
+    from huggingface_hub import constants, errors, hf_hub_download
+    from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 
     try:
         return Path(hf_hub_download(name, "config.json", revision=revision)).parent
-    except errors.RemoteEntryNotFoundError:  # GGUF files and adapters come without one
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[]))
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
-    except errors.LocalEntryNotFoundError as error:
-        try:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
-        except errors.LocalEntryNotFoundError:
-            raise error from error.__cause__
+    except errors.EntryNotFoundError:
+        storage = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+        revision = revision or "main"
+        ref = storage / "refs" / revision
+        commit = ref.read_text() if ref.is_file() else revision
+        if not REGEX_COMMIT_HASH.fullmatch(commit):
+            raise
+    folder = storage / "snapshots" / commit
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def explain_error(name: str, error: BaseException) -> str:

@@ -45,6 +45,7 @@ def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
     repository = open_repository(model)
     if names_gguf(model, repository.files):
         return _gguf_on_hub(model, repository, weights)
+    _require_config(repository)
     if weights:
         fetch_small_files(repository)
         fetch_weights(repository)
@@ -60,6 +61,7 @@ def locate_without_weights(model: str | os.PathLike[str]) -> Path:
     repository = open_repository(model)
     if names_gguf(model, repository.files):
         return _gguf_on_hub(model, repository, weights=False)
+    _require_config(repository)
     fetch_small_files(repository)
     return repository.folder
 
@@ -71,6 +73,12 @@ def names_gguf(model: str | os.PathLike[str], files: list[str]) -> bool:
         return True
     has_other_weights = any(fnmatch(file, pattern) for file in files for pattern in _OTHER_WEIGHTS)
     return has_gguf_model(files) and not (has_other_weights and "config.json" in files)
+
+
+def _require_config(repository: Repository) -> None:
+    if not {"config.json", "adapter_config.json"}.intersection(repository.files):
+        cause = repository.failure or "It has no config.json and no GGUF file, so it is not a checkpoint."
+        raise InputError(f"{repository.name} cannot be opened. {cause}")
 
 
 def _with_choice_apart(model: str | os.PathLike[str]) -> tuple[str, str | None]:

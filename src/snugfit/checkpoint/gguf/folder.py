@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from snugfit.checkpoint.gguf.classes import class_name
 from snugfit.checkpoint.gguf.config import require_known_architecture, text_config
 from snugfit.checkpoint.gguf.fused import with_layers_apart
 from snugfit.checkpoint.gguf.header import GgufFile
@@ -96,6 +97,7 @@ class _Model:
             self.named_tokens = vision.named_tokens
             self.files["preprocessor_config.json"] = vision.image_settings
             self.files["processor_config.json"] = vision.processor_settings
+        config["architectures"] = [class_name(config["model_type"])]
         if is_quantized:
             config["quantization_config"] = {"quant_method": "gguf"}
         self.files["config.json"] = config

@@ -8,7 +8,6 @@ _OUTER = (
     "model.embed_tokens_per_layer",
     "model.per_layer_model_projection",
     "model.per_layer_projection_norm",
-    "model.embedding_norm",
     "model.norm",
     "lm_head",
 )
@@ -89,6 +88,8 @@ def possible_names(config: Mapping[str, Any], num_experts: int) -> Iterator[str]
         in_block += _within(f"{experts}.{index}", *_MLP)
 
     yield from _parameters(_OUTER)
+    if model_type.startswith("lfm2"):
+        yield "model.embedding_norm.weight"
     for index in range(config["num_hidden_layers"]):
         yield from _parameters(_within(f"model.layers.{index}", *in_block))
 

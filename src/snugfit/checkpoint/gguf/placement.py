@@ -55,8 +55,9 @@ _TILED_VALUE_HEADS = ("qwen35", "qwen35moe")
 _IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"(?:\w+\.)?experts\.(\d+)\.(\w+)\.(weight|bias)")
 _EXPERT_LAYERS = {"w1": "gate", "w2": "down", "w3": "up", "gate_proj": "gate", "down_proj": "down", "up_proj": "up"}
-# The tensors of a block that the gguf library's table does not name.
+# The tensors that the gguf library's table does not name, or names differently from one version to the next.
 _UNLISTED = {
+    "model.embedding_norm.weight": "token_embd_norm.weight",
     "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
     "mamba.dt_bias": "ssm_dt.bias",
     "linear_attn.dt_bias": "ssm_dt.bias",
@@ -111,7 +112,7 @@ def placement_of(name: str, config: Mapping[str, Any]) -> Placement | None:
         placement = _in_block(match[2], architecture, config)
     else:
         prefix = ""
-        placement = _whole(_listed_name(name, architecture))
+        placement = _whole(_UNLISTED.get(name) or _listed_name(name, architecture))
     if placement is None:
         return None
     if architecture in _NORMS_PLUS_ONE and name.endswith("norm.weight") and ".linear_attn." not in name:

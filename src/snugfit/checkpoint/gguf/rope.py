@@ -74,7 +74,7 @@ def _long_rope(metadata: Metadata) -> dict[str, Any]:
 def _from_factors(metadata: Metadata, factors: NDArray[np.float32], theta: float) -> dict[str, Any]:
     """The file has only what each frequency is divided by. Known rules are tried, and long RoPE holds any other."""
     is_rotated = factors < _UNROTATED
-    if (factors[is_rotated] == 1).all():
+    if np.allclose(factors[is_rotated], 1, rtol=1e-5):
         return {"rope_type": "proportional", "partial_rotary_factor": float(is_rotated.mean())}
     largest = shortest_float(factors.max())
     if np.allclose(factors, _llama3_factors(theta, len(factors), largest), rtol=1e-4):

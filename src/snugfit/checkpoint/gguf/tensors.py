@@ -26,12 +26,13 @@ from snugfit.checkpoint.gguf.rows import (
     gathered_rows,
     stored_rows,
 )
-from snugfit.checkpoint.header import FLOAT_DTYPES, StoredTensor
+from snugfit.checkpoint.header import FLOAT_DTYPES, HeldTensor, StoredTensor
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
 _PACKED_TYPES = re.compile("Q[45]_[01]|Q8_0|Q[2-6]_K|IQ4_NL|IQ4_XS|MXFP4")
+_GROUP_SIZE = 32  # the most columns that share a scale
 _FUSED_EXPERTS = "ffn_gate_up_exps"
 
 
@@ -52,6 +53,10 @@ def language_tensors(metadata: Metadata, config: Mapping[str, Any]) -> dict[str,
         parts = [_part(metadata, piece) for piece in placement.pieces]
         _check_rows(metadata, placement, parts)
         type_name = parts[0].type.name
+        if _has_heads_within_blocks(placement, parts[0]):  # bytes cannot be put in order, so the decoder does it
+            order = np.argsort(np.asarray(placement.column_heads))
+            tensors[f"{name}_head_order"] = HeldTensor("I64", order.shape, metadata.path, 0, order.data.cast("B"))
+            placement = replace(placement, column_heads=None)
         if not _keeps_its_bytes(placement, parts):
             tensors[name] = _in_floats(placement, parts)
             unpacked.update({part.type.name for part in parts}.difference(FLOAT_DTYPES))
@@ -110,6 +115,14 @@ def _check_rows(metadata: Metadata, placement: Placement, parts: list[TensorInfo
             raise InputError(
                 f"{metadata.path}: {piece.name} has {num_rows} rows, but the file's keys call for {len(piece.rows)}."
             )
+
+
+def _has_heads_within_blocks(placement: Placement, part: TensorInfo) -> bool:
+    if placement.column_heads is None or not _PACKED_TYPES.fullmatch(part.type.name):
+        return False
+    block_size, _ = GGML_QUANT_SIZES[part.type]
+    head_dim = part.shape[-1] // len(placement.column_heads)
+    return head_dim % block_size != 0 and head_dim % _GROUP_SIZE == 0
 
 
 def _keeps_its_bytes(placement: Placement, parts: list[TensorInfo]) -> bool:

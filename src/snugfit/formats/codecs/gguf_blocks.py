@@ -124,9 +124,13 @@ def _read_planes(block_type: BlockType, blocks: Tensor) -> dict[str, Tensor]:
     """Each kind's values, as uint8 [rows, blocks, values]."""
     parts = defaultdict(list)
     for plane, data in zip(block_type.planes, blocks.split([p.nbytes for p in block_type.planes], -1), strict=True):
-        data = data.unflatten(-1, (-1, 1, plane.stride))
-        bits = (data >> _shifts(plane, data.device)) & (2**plane.width - 1)
-        parts[plane.kind].append(bits.flatten(-3) << plane.shift)
+        data = data.unflatten(-1, (-1, plane.stride)).contiguous()
+        mask = 2**plane.width - 1
+        if plane.stride % 8 == 0 and plane.width < 8:  # eight bytes at a time is faster
+            data = data.view(torch.int64)
+            mask *= 0x0101010101010101
+        bits = [((data >> shift) & mask) << plane.shift for shift in range(0, 8, plane.width)]
+        parts[plane.kind].append(torch.stack(bits, -2).flatten(-3).view(torch.uint8))
     return {kind: sum(others, first) for kind, (first, *others) in parts.items()}
 
 

@@ -1,5 +1,7 @@
 """GGUF's blocks. A layer is one tensor of bytes, `weight_<TYPE>`, with a row for each row of the matrix."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 from snugfit.checkpoint.header import TensorSpec
@@ -9,6 +11,7 @@ from snugfit.formats.layouts.entry import Entry, StoredLayer
 
 METHOD = "gguf"
 LAYOUT = "gguf"
+HEAD_ORDER = "weight_head_order"  # where the columns are heads, stored in another order: the place of each
 SUFFIXES = {f"weight_{type_name}": scheme for type_name, scheme in GGUF_SCHEMES.items()}
 
 
@@ -21,7 +24,11 @@ def describe(layer: StoredLayer, config: dict[str, Any]) -> Entry:
     block_size, block_bytes = _block_sizes(scheme)
     if row_bytes % block_bytes:
         raise layer.error(f"a row of {row_bytes} bytes is not whole blocks of {scheme}")
-    return layer.entry((rows, row_bytes // block_bytes * block_size), scheme, LAYOUT)
+    columns = row_bytes // block_bytes * block_size
+    if layer.has(HEAD_ORDER):
+        (num_heads,) = layer.claim(HEAD_ORDER, ("I64",), (None,)).shape
+        scheme = replace(scheme, superblock_size=math.gcd(block_size, columns // num_heads))
+    return layer.entry((rows, columns), scheme, LAYOUT)
 
 
 def specs(entry: Entry, scheme: Scheme) -> dict[str, TensorSpec]:
