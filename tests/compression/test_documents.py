@@ -71,10 +71,11 @@ def test_a_licence_is_read_from_a_card_however_it_was_saved(tmp_path, text, lice
     assert inherited_metadata(tmp_path / "README.md").get("license") == licence
 
 
-def test_a_source_in_the_hub_cache_is_named_with_its_revision(tmp_path):
-    folder = tmp_path / "models--owner--a--b/snapshots" / ("1f" * 20)
-    origin = Origin.of(folder, folder, {"data": "org/set:en"})
-    assert (origin.revision, origin.command) == ("1f" * 20, "snugfit compress owner/a--b OUT --data org/set:en")
+def test_a_source_in_the_hub_cache_is_named_with_its_revision(llama, tmp_path):
+    commit = "1f" * 20
+    folder = shutil.copytree(llama, tmp_path / "models--owner--a--b/snapshots" / commit)
+    origin = Origin.of(folder, Checkpoint(folder), {"data": "org/set:en"})
+    assert origin.command == f"snugfit compress owner/a--b OUT --revision {commit} --data org/set:en"
 
 
 @pytest.mark.browser

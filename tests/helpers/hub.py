@@ -49,9 +49,9 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(404, b"", {"x-error-code": "EntryNotFound"})
             return
         content = hub.files[name]
-        byte_range = re.fullmatch(r"bytes=0-(\d+)", self.headers.get("range", ""))
+        byte_range = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("range", ""))
         if byte_range:
-            self.answer(206, content[: int(byte_range[1]) + 1], {})
+            self.answer(206, content[int(byte_range[1]) : int(byte_range[2]) + 1], {})
             return
         if self.command == "GET":
             hub.sent.add(name)
@@ -71,16 +71,23 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(llama, tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    files = {path.name: path.read_bytes() for path in llama.iterdir()} | {"LICENSE": b"Free."}
+    files |= {name: name.encode() for name in SPARE}
+    hub = SimpleNamespace(files=files, sent=set(), error_response=None)
+    yield from serve_hub(hub, Handler, tmp_path, monkeypatch)
+
+
+def serve_hub(hub, handler, tmp_path, monkeypatch):
+    """Points the hub's client at a new server, and yields `hub`, which the handler finds on that server."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop():
         server.shutdown()
         server.server_close()
 
-    files = {path.name: path.read_bytes() for path in llama.iterdir()} | {"LICENSE": b"Free."}
-    files |= {name: name.encode() for name in SPARE}
-    server.hub = SimpleNamespace(files=files, sent=set(), error_response=None, stop=stop)
+    server.hub = hub
+    hub.stop = stop
     endpoint = f"http://127.0.0.1:{server.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

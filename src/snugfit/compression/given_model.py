@@ -1,6 +1,7 @@
 """The model that `compress` is given: a name, or a loaded model, which is written beside the output for the run."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -58,5 +59,8 @@ def on_disk(model: GivenModel, out: Path, overwrite: bool) -> Iterator[PathLike]
             check_output(out, model.original_folder or folder, overwrite, is_gguf=out.suffix == ".gguf")
             check_disk(out, model.weights.nbytes)
             yield model.write(folder)
+        except InputError as error:  # it must not point to files that are about to go
+            error.args = (re.sub(rf"{re.escape(str(folder))}/?[\w./-]*\w", "the loaded model", str(error)),)
+            raise
         finally:
             shutil.rmtree(folder, ignore_errors=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 from snugfit.checkpoint import sidefiles
 from snugfit.checkpoint.copying import listed
-from snugfit.checkpoint.hub import _explain_error as explain_error
+from snugfit.checkpoint.hub import explain_error
 from snugfit.checkpoint.output import names_a_file
 from snugfit.checkpoint.ownership import GGUF_FILE, checkpoint_files
 from snugfit.checkpoint.reader import CONFIG

@@ -10,15 +10,16 @@ from typing import Any
 
 import yaml
 
-from snugfit.checkpoint.locate import is_hub_name, locate
+from snugfit.checkpoint.locate import is_hub_name
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.checkpoint.reference import base_model_of
+from snugfit.checkpoint.sidefiles import gguf_links
 from snugfit.compression.given_model import GivenModel
 from snugfit.data.given import GivenData
 from snugfit.data.records import HUB_NAME
 from snugfit.model.loaded.model import LoadedModel
 
-_SNAPSHOT = re.compile(
-    r"models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)/snapshots/(?P<revision>[0-9a-f]{40})(?P<rest>/.*)?$"
-)
+_SNAPSHOT = re.compile(r"models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)/snapshots/(?P<revision>[0-9a-f]{40})")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 _FRONT_MATTER_CHARACTERS = 2**18
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
@@ -33,15 +34,18 @@ class ModelName:
     revision: str | None  # the commit
 
     @classmethod
-    def find(cls, model: str | os.PathLike[str], folder: Path | None = None) -> "ModelName":
+    def find(cls, model: str | os.PathLike[str], folder: Path) -> "ModelName":
         """`folder` is where the model was opened. In the hub's cache, it is named after the commit."""
         if is_hub_name(model):
-            folder = folder or locate(model, weights=False)
-            snapshot = _SNAPSHOT.search(folder.absolute().as_posix())
+            if links := gguf_links(folder):
+                folder = (folder / links[0]).readlink()
+            snapshot = _SNAPSHOT.search(folder.as_posix())
             return cls(str(model), is_on_hub=True, revision=snapshot["revision"] if snapshot else None)
-        path = Path(model).expanduser().resolve()
-        snapshot = _SNAPSHOT.search(path.as_posix())
-        if snapshot and not snapshot["rest"]:
+        path = Path(model).expanduser()
+        if path.is_dir():  # a file in the cache is a link to a checksum
+            path = path.resolve()
+        snapshot = _SNAPSHOT.fullmatch("/".join(path.parts[-3:]))
+        if snapshot:
             return cls(f"{snapshot['owner']}/{snapshot['name']}", is_on_hub=True, revision=snapshot["revision"])
         return cls(path.name, is_on_hub=False, revision=None)
 
@@ -57,7 +61,7 @@ class Origin(ModelName):
     repository: str | None  # that it is uploaded to
 
     @classmethod
-    def of(cls, model: GivenModel, folder: Path | None, options: Mapping[str, Any]) -> "Origin":
+    def of(cls, model: GivenModel, checkpoint: Checkpoint, options: Mapping[str, Any]) -> "Origin":
         """`options` are the keywords of `compress` that affect its result."""
         repeated = {option: _without_path(option, value) for option, value in options.items()}
         repeated = {option: value for option, value in repeated.items() if option not in _NOT_REPEATED}
@@ -66,8 +70,11 @@ class Origin(ModelName):
             source = replace(ModelName.find(model.name, Path()), revision=None)
             has_adapter = model.adapter is not None
         else:
-            source = ModelName.find(model, folder)
-            has_adapter = False
+            source = ModelName.find(model, checkpoint.source_folders[0])
+            has_adapter = checkpoint.adapter is not None
+            base = _base_of(checkpoint)
+            if base and base_model_of(model):
+                repeated = {"base_model": base.name} | repeated
             if source.revision:
                 repeated = {"revision": source.revision} | repeated
 
@@ -91,6 +98,13 @@ class Origin(ModelName):
             base=base,
             repository=options.get("push_to_hub"),
         )
+
+
+def _base_of(checkpoint: Checkpoint) -> ModelName | None:
+    """None unless the model is an adapter that lies apart from its base."""
+    if not checkpoint.base or not checkpoint.base_name:
+        return None
+    return ModelName.find(checkpoint.base_name, checkpoint.base.folder)
 
 
 def recipe_text(path: Path) -> str:

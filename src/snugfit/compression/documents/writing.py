@@ -4,6 +4,7 @@ import re
 import shutil
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,10 @@ from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD
 from snugfit.compression.documents.origin import Origin, inherited_metadata
 from snugfit.compression.documents.plots import heat_maps
 from snugfit.compression.documents.summary import Summary
+from snugfit.conversion.compatibility.plan import plan_for_engine
 from snugfit.conversion.inspection import inspect
+from snugfit.conversion.regrid import checked_against_data
+from snugfit.utils.errors import InputError
 from snugfit.utils.units import format_size
 
 _CONTROL_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # Cf has the marks that reverse the direction of text
@@ -56,7 +60,7 @@ def write_documents(
         "source_card": source_card_name,
         "front_matter": _front_matter(metadata),
         "licence": licence if isinstance(licence, str) else ", ".join(licence),
-        "engines": {} if report["format"] == "gguf" else inspect(folder).engines,
+        "engines": {} if report["format"] == "gguf" else _engines(verified),
         "task": "image-text-to-text" if verified.takes_images else "text-generation",
         "maps": heat_maps(report, verified),
     }
@@ -64,6 +68,18 @@ def write_documents(
     for name, template in _TEMPLATES.items():
         text = environment.get_template(template).render(context)
         (folder / name).write_text(text, encoding="utf-8", errors="replace")
+
+
+def _engines(written: MetaModel) -> dict[str, dict[str, Any]]:
+    """Each engine's verdict, with the flags of the conversion that mends it. Only the scales show some losses."""
+    engines = inspect(written.checkpoint.folder).engines
+    for name, verdict in engines.items():
+        verdict["flags"] = None
+        if verdict["fix"]:
+            with suppress(InputError):  # the scales rule it out
+                plan = checked_against_data(written.checkpoint, plan_for_engine(written.catalog, name))
+                verdict["flags"] = f"--for {name} --allow-lossy" if plan.losses else f"--for {name}"
+    return engines
 
 
 def _lineage(origin: Origin) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Takes apart a model that PEFT has put its layers into: the base's tensors under their own names, and the adapter."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ def active_adapter(model: Any) -> str | None:
         merged.update(layer.merged_adapters)
         if not layer.merged and not layer.disable_adapters:
             pending.update(layer.active_adapters)
+            _require_stated_scale(layer)
     if pending and merged:
         raise InputError("The model's adapter is merged into only some layers. Call unmerge_adapter() first.")
     if len(pending) > 1:
@@ -36,6 +38,17 @@ def active_adapter(model: Any) -> str | None:
             "Choose one with set_adapter(), or join them with add_weighted_adapter()."
         )
     return pending.pop() if pending else None
+
+
+def _require_stated_scale(layer: Any) -> None:
+    """An adapter's config cannot tell of a scale that was changed on its layers."""
+    for adapter, scale in getattr(layer, "scaling", {}).items():
+        if adapter not in layer.active_adapters or adapter not in getattr(layer, "use_rslora", {}):
+            continue
+        rank = layer.r[adapter]
+        divisor = math.sqrt(rank) if layer.use_rslora[adapter] else rank
+        if not math.isclose(scale, layer.lora_alpha[adapter] / divisor):
+            raise InputError("The adapter's scale was changed after it was made. Pass model.merge_and_unload().")
 
 
 def base_names(model: Any, names: list[str]) -> dict[str, str]:

@@ -51,7 +51,7 @@ class LoadedWeights:
         for number, names in enumerate(blocks.values(), 1):
             file = f"model-{number:05}-of-{len(blocks):05}.safetensors"
             weight_map |= dict.fromkeys(self._write_block(names, folder / file), file)
-        write_json(folder / INDEX, {"weight_map": weight_map})
+        write_json(folder / INDEX, {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map})
 
     def _write_block(self, names: list[str], path: Path) -> list[str]:
         block = {name: self._on_cpu(self.names[name]) for name in names}
