@@ -55,6 +55,11 @@ class NameMap:
                 return name, None
         return self._expert_beside_stack(stored_name) or renamed, None
 
+    def is_stacked_by_transformers(self, stored_name: str) -> bool:
+        """Whether transformers' own loader puts this tensor of one expert into its stack."""
+        converted, _ = self._rename(stored_name, self.renamings, self.converters)
+        return converted in self.stacks
+
     def _expert_beside_stack(self, stored_name: str) -> str | None:
         """Reads `moe.experts.0.up_proj.weight` where transformers knows only the stack, `moe.up_proj.weight`."""
         match = _EXPERT_LAYER.fullmatch(stored_name)

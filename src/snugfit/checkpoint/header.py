@@ -6,7 +6,7 @@ import operator
 import os
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -50,11 +50,20 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class Dequantized:
+    """How a tensor that is given in floats lies in its file."""
+
+    type_name: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
 class StoredTensor(TensorSpec):
     """A tensor whose data starts at `offset` in a file, and is read on demand."""
 
     path: Path
     offset: int
+    dequantized: Dequantized | None = field(default=None, kw_only=True)
 
     def read_into(self, buffer: memoryview, start: int) -> None:
         with self.path.open("rb") as file:

@@ -18,6 +18,7 @@ _CAUSAL = {
     "lfm2_moe": "Lfm2Moe",
     "llama": "Llama",
     "ministral3": "Ministral3",
+    "mistral": "Mistral",
     "mixtral": "Mixtral",
     "phi3": "Phi3",
     "qwen2": "Qwen2",

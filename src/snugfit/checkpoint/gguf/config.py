@@ -67,13 +67,22 @@ def _common(metadata: Metadata) -> Config:
     return config
 
 
-def _named(model_type: str, metadata: Metadata, config: Config) -> Config:
-    return {"model_type": model_type}
+def _gemma(metadata: Metadata, config: Config) -> Config:
+    return {"model_type": "gemma"}
+
+
+def _qwen(model_type: str, metadata: Metadata, config: Config) -> Config:
+    if not metadata.get("attention.sliding_window"):
+        return {"model_type": model_type}
+    return {"model_type": model_type, "use_sliding_window": True, **_sliding_layers(metadata, config, period=0)}
 
 
 def _llama(metadata: Metadata, config: Config) -> Config:
+    window = metadata.get("attention.sliding_window") or None
     if metadata.get("expert_count"):
-        return {"model_type": "mixtral", **_experts(metadata, "num_local_experts")}
+        return {"model_type": "mixtral", "sliding_window": window, **_experts(metadata, "num_local_experts")}
+    if window:
+        return {"model_type": "mistral", "sliding_window": window}
     return {"model_type": "llama", "mlp_bias": metadata.has("ffn_up.bias")}
 
 
@@ -307,7 +316,7 @@ def _grouped_experts(metadata: Metadata) -> Config:
 
 
 def _sliding_layers(metadata: Metadata, config: Config, period: int) -> Config:
-    """The file gives a flag for each block, or a period whose last block has full attention."""
+    """A flag for each block, or a period whose last block has full attention. With a period of 0, none has."""
     window = metadata.get("attention.sliding_window")
     if not window:
         return {"layer_types": ["full_attention"] * config["num_hidden_layers"]}
@@ -331,7 +340,7 @@ def _layer_types(config: Config, kind: str, blocks: list[int]) -> list[str]:
 # With text alone, the M-RoPE of Qwen's vision-language models is plain RoPE.
 _ARCHITECTURES: dict[str, Callable[[Metadata, Config], Config]] = {
     "deepseek2": _deepseek2,
-    "gemma": partial(_named, "gemma"),
+    "gemma": _gemma,
     "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
@@ -346,15 +355,15 @@ _ARCHITECTURES: dict[str, Callable[[Metadata, Config], Config]] = {
     "llama": _llama,
     "mistral3": _mistral3,
     "phi3": _phi3,
-    "qwen2": partial(_named, "qwen2"),
+    "qwen2": partial(_qwen, "qwen2"),
     "qwen2moe": partial(_qwen_moe, "qwen2_moe"),
-    "qwen2vl": partial(_named, "qwen2"),
-    "qwen3": partial(_named, "qwen3"),
+    "qwen2vl": partial(_qwen, "qwen2"),
+    "qwen3": partial(_qwen, "qwen3"),
     "qwen35": partial(_gated_delta_net, "qwen3_5_text"),
     "qwen35moe": partial(_gated_delta_net, "qwen3_5_moe_text"),
     "qwen3moe": partial(_qwen_moe, "qwen3_moe"),
     "qwen3next": partial(_gated_delta_net, "qwen3_next"),
-    "qwen3vl": partial(_named, "qwen3"),
+    "qwen3vl": partial(_qwen, "qwen3"),
     "qwen3vlmoe": partial(_qwen_moe, "qwen3_moe"),
     "smollm3": _smollm3,
 }

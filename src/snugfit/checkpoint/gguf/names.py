@@ -65,6 +65,7 @@ _PARTICULAR = {
     "granitemoeshared": _GRANITE,
     "lfm2": _LFM2,
     "lfm2_moe": _LFM2,
+    "mixtral": ("block_sparse_moe.gate",),
     "phi3": ("self_attn.qkv_proj", "mlp.gate_up_proj"),
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
@@ -76,6 +77,7 @@ _EXPERTS_MODULES = {
     "granitemoehybrid": "block_sparse_moe.experts",
     "granitemoeshared": "block_sparse_moe.experts",
     "lfm2_moe": "feed_forward.experts",
+    "mixtral": "block_sparse_moe.experts",
 }
 _BARE_PARAMETERS = ("sinks", "_bias", "A_log", ".D", "scale", "layer_scalar")
 
@@ -84,8 +86,9 @@ def possible_names(config: Mapping[str, Any], num_experts: int) -> Iterator[str]
     model_type = config["model_type"]
     experts = _EXPERTS_MODULES.get(model_type, "mlp.experts")
     in_block = [*_PARTICULAR.get(model_type, ()), *_USUAL]
+    layers = ("w1", "w2", "w3") if model_type in ("lfm2_moe", "mixtral") else _MLP
     for index in range(num_experts):
-        in_block += _within(f"{experts}.{index}", *_MLP)
+        in_block += _within(f"{experts}.{index}", *layers)
 
     yield from _parameters(_OUTER)
     if model_type.startswith("lfm2"):

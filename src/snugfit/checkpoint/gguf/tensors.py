@@ -26,7 +26,7 @@ from snugfit.checkpoint.gguf.rows import (
     gathered_rows,
     stored_rows,
 )
-from snugfit.checkpoint.header import FLOAT_DTYPES, HeldTensor, StoredTensor
+from snugfit.checkpoint.header import FLOAT_DTYPES, Dequantized, HeldTensor, StoredTensor
 from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -170,7 +170,12 @@ def _in_floats(placement: Placement, parts: list[TensorInfo]) -> StoredTensor:
     def read_rows(start: int, stop: int) -> NDArray[np.float32]:
         return placement.from_gguf(np.asarray(read_stored(start, stop), np.float32))
 
-    return DerivedTensor("F32", _shape("", placement, matrices), parts[0].file.path, parts[0].offset, read_rows)
+    shape = _shape("", placement, matrices)
+    coarsest = min(parts, key=lambda part: part.nbytes / math.prod(part.shape))
+    tensor = DerivedTensor("F32", shape, parts[0].file.path, parts[0].offset, read_rows)
+    if coarsest.type.name in FLOAT_DTYPES:
+        return tensor
+    return replace(tensor, dequantized=Dequantized(coarsest.type.name, sum(part.nbytes for part in parts)))
 
 
 def _transposed_heads(part: TensorInfo) -> RowReader:

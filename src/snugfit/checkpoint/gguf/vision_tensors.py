@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from snugfit.checkpoint.gguf.header import TensorInfo
 from snugfit.checkpoint.gguf.metadata import Metadata
 from snugfit.checkpoint.gguf.rows import DerivedTensor, all_floats, computed_rows
-from snugfit.checkpoint.header import FLOAT_DTYPES, StoredTensor
+from snugfit.checkpoint.header import FLOAT_DTYPES, Dequantized, StoredTensor
 from snugfit.utils.errors import InputError
 
 Tensors = dict[str, StoredTensor]
@@ -162,7 +163,10 @@ def _computed(projector: Metadata, names: list[str], change: Callable[..., Float
     parts: list[TensorInfo] = [projector.tensors[name] for name in names]
     shape = change(*(np.zeros(part.shape, np.bool_) for part in parts)).shape
     read_rows = computed_rows(lambda: change(*map(all_floats, parts)))
-    return DerivedTensor("F32", shape, projector.path, parts[0].offset, read_rows)
+    tensor = DerivedTensor("F32", shape, projector.path, parts[0].offset, read_rows)
+    if parts[0].type.name in FLOAT_DTYPES:
+        return tensor
+    return replace(tensor, dequantized=Dequantized(parts[0].type.name, sum(part.nbytes for part in parts)))
 
 
 def _within(module: str, names: Mapping[str, str]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """A GGUF beside its source. It may hold only the language model, and it states only a part of the config."""
 
 import copy
+import math
 import re
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,9 @@ import torch
 from snugfit.architectures.building import has_text_class
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
+from snugfit.config.scheme import Scheme
 from snugfit.evaluation.verification.findings import Findings
+from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.names import is_vision
 
 _LANGUAGE_MODEL = re.compile(r"^(model\.(language_model|text_model)\.|language_model\.model\.)")
@@ -31,6 +34,15 @@ def comparable_source(model: MetaModel, source: MetaModel) -> MetaModel:
     if checkpoint is source.checkpoint:
         return source
     return MetaModel(checkpoint, source.trust_remote_code)
+
+
+def stored_scheme(model: MetaModel, entry: Entry) -> Scheme | None:
+    """The entry's scheme, or one as precise as the GGUF type that it was dequantized from."""
+    tensor = model.checkpoint.tensors.get(entry.tensors[0]) if entry.tensors else None
+    if entry.scheme or tensor is None or tensor.dequantized is None:
+        return entry.scheme
+    bits = 8 * tensor.dequantized.nbytes // math.prod(tensor.shape)
+    return Scheme(bits=min(max(bits, 2), 8), group_size=None)
 
 
 def compare_stated_configs(model: MetaModel, source: MetaModel, findings: Findings) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.data.windows import MultimodalWindow, Window
 from snugfit.evaluation.verification.folded import FoldedBlock, changed_norms
+from snugfit.evaluation.verification.gguf_source import stored_scheme
 from snugfit.evaluation.verification.layers import isolated_errors, relative_error
 from snugfit.evaluation.verification.tensors import tensor_errors
 from snugfit.formats.layouts.names import CACHE_SCALES
@@ -202,7 +203,7 @@ def _covered_tensors(model: MetaModel, index: int, sparse: list[str], errors: _B
         elif layer not in errors.layers:
             # No text reaches some layers, such as the experts that a model's own code runs.
             covered.discard(weight)
-        elif entry.scheme or not model.is_quantized:
+        elif stored_scheme(model, entry) or not model.is_quantized:
             # A model that is all floats may have been dequantized. Beside quantized layers, a float one is a copy.
             covered.add(weight)
     return covered

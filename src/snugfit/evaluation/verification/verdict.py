@@ -11,6 +11,7 @@ from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.record import KL_CEILING
 from snugfit.evaluation.verification.answers import GreedyAnswer
 from snugfit.evaluation.verification.findings import Findings
+from snugfit.evaluation.verification.gguf_source import stored_scheme
 from snugfit.evaluation.verification.limits import (
     FLOAT_LIMIT,
     LAYERWISE_LIMIT,
@@ -128,12 +129,13 @@ def damaged_parts(model: MetaModel, measured: Measurements) -> list[str]:
     problems = []
     for name, error in measured.layer_errors.items():
         entry = model.entries[f"{name}.weight"]
-        limit = LIMITS[precision(entry.scheme, name in measured.pruned)].layer_error
+        limit = LIMITS[precision(stored_scheme(model, entry), name in measured.pruned)].layer_error
         if not error <= limit:
             problems.append(f"{entry.stem} is off by {error:.2f} times the source's output; the limit is {limit}.")
     for name, error in measured.tensor_errors.items():
         entry = model.entries[name]
-        limit = LIMITS[precision(entry.scheme)].layer_error if entry.scheme else FLOAT_LIMIT
+        scheme = stored_scheme(model, entry)
+        limit = LIMITS[precision(scheme)].layer_error if scheme else FLOAT_LIMIT
         if not error <= limit:
             problems.append(f"{entry.name} differs from the source's by {error:.2g} at worst; the limit is {limit}.")
     # AutoAWQ leaves routers out of its folds, which costs about what its rounding does.
