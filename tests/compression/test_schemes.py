@@ -231,8 +231,8 @@ def test_flags_that_could_have_no_effect_together_are_refused(llama, out, fails_
 
 
 def test_what_gguf_cannot_hold_is_refused_before_any_work(tmp_path, out, fails_before_output):
-    source = make_model(tmp_path / "source", rope_parameters={"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4})
-    with pytest.raises(snugfit.InputError, match="yarn rope scaling"):
+    source = make_model(tmp_path / "source", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    with pytest.raises(snugfit.InputError, match="dynamic rope scaling"):
         snugfit.compress(source, out, format="gguf")
 
 

@@ -144,7 +144,7 @@ def test_compress_writes_other_formats(llama, out, options, format, group_size):
         ("llama", {"format": "awq", "scheme": "W8A16"}, "awq does not take W8A16"),
         ("llama", {"engine": "vllm", "group_size": 8}, "Groups must be a multiple of 16"),
         ("phi3", {"engine": "lmdeploy"}, "TurboMind does not run this architecture"),
-        ("gemma2", {"format": "gguf"}, "GGUF only for Llama"),
+        ("gemma2", {"format": "gguf"}, "its query_pre_attn_scalar is 256"),
     ],
 )
 def test_compress_refuses_what_the_target_would_not_load(tmp_path, out, fails_before_output, family, options, message):
@@ -175,7 +175,7 @@ def test_gguf_holds_the_same_weights_as_the_gguf_library_and_transformers_read_t
 
 
 def test_compress_writes_gguf_with_8_bit_ends(llama, out):
-    report = snugfit.compress(llama, out, format="gguf", **QUICK)
+    report = snugfit.compress(llama, out, format="gguf", scheme="W4A16", **QUICK)
     assert (report.passed, report.group_size, report.bytes) == (True, 32, (out / "model.gguf").stat().st_size)
     assert sorted(path.name for path in out.iterdir()) == [
         "README.md",

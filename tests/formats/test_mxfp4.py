@@ -2,6 +2,7 @@
 
 import shutil
 
+import gguf
 import pytest
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -102,10 +103,13 @@ def test_convert_to_bf16_writes_the_stacks_that_transformers_reads(packed, unpac
     assert_same_weights(tensors_of(out), tensors_of(unpacked))
 
 
-def test_gguf_is_refused_before_any_weight_is_read(packed, out, monkeypatch):
-    monkeypatch.setattr(Checkpoint, "pieces", None)
-    with pytest.raises(snugfit.InputError, match="GGUF only for Llama"):
-        snugfit.convert(packed, out, format="gguf")
+def test_gguf_keeps_the_experts_in_mxfp4(packed, unpacked, tmp_path):
+    assert snugfit.convert(packed, tmp_path / "model.gguf", progress=False).lossless
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    up = tensors["blk.1.ffn_up_exps.weight"]
+    expected = tensors_of(unpacked)["model.layers.1.mlp.experts.gate_up_proj"][..., 1::2].transpose(1, 2)
+    assert up.tensor_type.name == "MXFP4"
+    assert torch.equal(torch.tensor(gguf.dequantize(up.data, up.tensor_type)), expected.float())
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--scheme",
         help="W4A16 (default), W4A16_ASYM, W2A16 to W8A16, W8A8, W4A8, FP8, FP8_DYNAMIC, FP8_BLOCK, NVFP4, "
-        "NVFP4A16, MXFP4, MXFP4A16 or UNQUANTIZED; in GGUF, Q4_K_M (default), Q3_K_M, IQ4_XS, Q5_K_M, Q6_K, Q8_0 and more",
+        "NVFP4A16, MXFP4, MXFP4A16 or UNQUANTIZED; in GGUF, Q4_K_M (default), Q3_K_M, IQ4_XS, Q5_K_M, Q6_K or Q8_0",
     )
     add("--group-size", type=int, metavar="N", help="weights that share a scale: 128 (default), 64, 32, -1 for a row")
     add("--bits", type=float, help="mixed precision with this mean of bits a weight, scales included")

@@ -17,7 +17,7 @@ from snugfit.compression.unreached import warn_of_unreached
 from snugfit.config.gguf_mixes import gguf_scheme
 from snugfit.config.presets import ENGINE_GROUP_SIZES, SCALE_DTYPES, has_free_groups, with_dividing_groups
 from snugfit.config.scheme import Scheme
-from snugfit.conversion.gguf import language_model
+from snugfit.conversion.gguf import language_model_of
 from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.compressed_tensors import activation_arguments
@@ -145,7 +145,7 @@ def _assign_gguf_types(
     """llama.cpp quantizes the embedding and the output layer too. Outside a mix they get 8 bits."""
     from snugfit.compression.gguf_types import LayerTypes  # other runs do not load the gguf package
 
-    types = LayerTypes(language_model(meta_model))
+    types = LayerTypes(language_model_of(meta_model))
     ends = [name for name in types.vocabulary_layers if name not in ignored]
     if request.mix:
         return dict(types.in_mix(request.mix, [*shapes, *ends], coarse_ends=request.quantize_embedding))

@@ -31,7 +31,7 @@ from snugfit.compression.migration import side_files_at_version_1
 from snugfit.compression.mixed_precision import MixedPrecision, sensitivity_windows
 from snugfit.compression.quantize import Quantizer, StepResults
 from snugfit.compression.report import Report
-from snugfit.conversion.gguf import gguf_file, language_model
+from snugfit.conversion.gguf import gguf_file, language_model_of
 from snugfit.data.windows import Window
 from snugfit.evaluation.verification.answers import Workspace
 from snugfit.evaluation.verification.verdict import Verdict
@@ -209,7 +209,7 @@ class Execution:
         """`blocks` is the checkpoint in the work folder, whose layers are GGUF's blocks already."""
         request = self.job.layers.request
         mix = None if request.bits else request.mix
-        model = language_model(blocks)
+        model = language_model_of(blocks)
         file = gguf_file(model, model.plan())
         with progress_bar("Writing", self.progress) as update:
             file.write(path, update, mix=mix)

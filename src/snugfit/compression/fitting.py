@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from snugfit.compression.recipe import recipe_from_flags
 from snugfit.compression.request import request_for
 from snugfit.config.engine_config import EngineConfig
+from snugfit.config.gguf_mixes import mix_for_bits
 from snugfit.config.presets import chosen_scheme
 from snugfit.planner.budgets import stated_budgets
 from snugfit.planner.costs import KVCacheSize
 from snugfit.planner.counting import inventory_of
 from snugfit.planner.inventory import Inventory
+from snugfit.planner.mixes import in_mix
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan, shortage
 from snugfit.utils.errors import DoesNotFitError
@@ -52,7 +54,12 @@ class Fit:
         def place(choice: Choice) -> tuple[Planner, Placement]:
             _, scheme = chosen_scheme(choice.scheme, group_size)
             mean_bits = choice.bits + _MARGIN_BITS if choice.bits else None
-            return self._place(inventory.in_scheme(scheme, mean_bits))
+            if str(format).lower() != "gguf":
+                return self._place(inventory.in_scheme(scheme, mean_bits))
+            if choice.bits is None:
+                return self._place(in_mix(inventory, choice.scheme))
+            with_quantized_ends = in_mix(inventory, mix_for_bits(choice.bits))
+            return self._place(with_quantized_ends.in_scheme(scheme, mean_bits))
 
         def is_too_large(choice: Choice) -> bool:
             _, placement = place(choice)
@@ -89,7 +96,7 @@ def _choices(group_size: int | None, format: str | None, engine: str | None) -> 
     target = request_for(recipe_from_flags("W4A16"), format, engine, groups_are_stated=False).target
     if target.format == "gguf":
         steps = range(int(_MIN_GGUF_BITS * _STEPS_PER_BIT), 8 * _STEPS_PER_BIT + 1)
-        return [*(Choice("W4A16", step / _STEPS_PER_BIT) for step in steps), Choice("W8A16")]
+        return [*(Choice("W4A16", step / _STEPS_PER_BIT) for step in steps), Choice("Q8_0")]
     can_mix = target.format == "compressed-tensors" and str(engine).lower() != "lmdeploy"
 
     by_mean_bits = {}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from snugfit.compression.gguf_types import LayerTypes
+from snugfit.compression.gguf_types import FLOAT_BITS, LayerTypes
 from snugfit.compression.layers import Layers
 from snugfit.compression.mixed_precision import MixedPrecision, size_in_bits
 from snugfit.config.gguf_mixes import MIXES
@@ -42,25 +42,30 @@ class GgufPrecision(MixedPrecision):
                 budget += bits * prod(task.shape)
                 if not name.startswith(layers.meta_model.blocks_name):  # it keeps its type
                     budget -= size_in_bits(task.shape, task.scheme)
-        precision = cls._among(layers, (*_K_TYPES, "IQ4_XS"), budget)
+        precision = cls._among(layers, LayerTypes(LanguageModel(layers.meta_model)), (*_K_TYPES, "IQ4_XS"), budget)
         precision.require_enough(bits, "GGUF")
         return precision
 
     @classmethod
     def for_mix(cls, layers: Layers, mix: str) -> "GgufPrecision | None":
-        """The same size as `layers`, with none below the main type. None if that leaves little to choose."""
+        """The size of llama.cpp's mix, with no layer below the main type. None if that leaves little to choose."""
         if not mix.endswith(("_M", "_L")) and mix != "Q2_K":
             return None
+        meta_model = layers.meta_model
+        types = LayerTypes(LanguageModel(meta_model))
         budget = 0
-        for name, task in layers.tasks.items():
-            if task.scheme and name.startswith(layers.meta_model.blocks_name):
-                budget += size_in_bits(task.shape, task.scheme)
-        precision = cls._among(layers, _K_TYPES[_K_TYPES.index(MIXES[mix]) :], budget)
+        for index, block_name in enumerate(meta_model.block_names):
+            for local_name, entry in meta_model.linears(index):
+                name = f"{block_name}.{local_name}"
+                if name in layers.tasks:
+                    budget += types.bits_in_llama_cpp(mix, name)
+                elif not layers.request.ignore:  # the others pay for a layer that snugfit leaves in float
+                    budget += types.bits_in_llama_cpp(mix, name) - FLOAT_BITS * prod(entry.shape)
+        precision = cls._among(layers, types, _K_TYPES[_K_TYPES.index(MIXES[mix]) :], budget)
         return precision if precision.spare_bits > 0 else None
 
     @classmethod
-    def _among(cls, layers: Layers, type_names: tuple[str, ...], budget: float) -> "GgufPrecision":
-        types = LayerTypes(LanguageModel(layers.meta_model))
+    def _among(cls, layers: Layers, types: LayerTypes, type_names: tuple[str, ...], budget: float) -> "GgufPrecision":
         options: dict[str, list[Scheme]] = {}
         for name, task in layers.tasks.items():
             if task.scheme and name.startswith(layers.meta_model.blocks_name):

@@ -1,16 +1,19 @@
 """The GGUF type of each layer, in a named mix."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
 
+from snugfit.compression.mixed_precision import size_in_bits
 from snugfit.config.gguf_mixes import FALLBACKS, MIXES, TensorRole, type_in_mix
 from snugfit.config.gguf_types import GGUF_SCHEMES, GgufScheme
 from snugfit.conversion.gguf.language_model import LanguageModel
 from snugfit.conversion.gguf.tensors import stays_packed
+from snugfit.formats.codecs.gguf_blocks import BLOCK_TYPES
 
 log = logging.getLogger(__name__)
 
+FLOAT_BITS = 16
 _KINDS = {
     "token_embd": "embedding",
     "per_layer_token_embd": "embedding",
@@ -53,7 +56,7 @@ class LayerTypes:
     def in_mix(self, mix: str, layers: Collection[str], coarse_ends: bool) -> dict[str, GgufScheme]:
         """With `coarse_ends`, the output layer has the main type too. It warns of layers that cannot have theirs."""
         schemes = {}
-        replaced: dict[str, str] = {}
+        replaced: dict[tuple[str, str], list[str]] = defaultdict(list)
         for layer in layers:
             is_coarse = coarse_ends and self.kinds[layer] == "output"
             type_name = MIXES[mix] if is_coarse else type_in_mix(mix, self._role(layer))
@@ -61,18 +64,20 @@ class LayerTypes:
             if scheme:
                 schemes[layer] = scheme
             if str(scheme) != type_name:
-                replaced[layer] = f"{scheme or 'floats'} for {type_name}"
-        if replaced:
-            counts = ", ".join(f"{count} have {what}" for what, count in Counter(replaced.values()).items())
-            example = next(iter(replaced))
-            log.warning(
-                "Of the layers, %s: their rows cannot be stored in that type's blocks, of 256 weights for a K-quant. "
-                "One is %s, with rows of %d.",
-                counts,
-                example,
-                self._columns(example),
-            )
+                replaced[type_name, str(scheme or "float")].append(layer)
+        for (type_name, replacement), names in replaced.items():
+            cause = self._why_not(names[0], type_name)
+            log.warning("%d layers fall back from %s to %s: %s.", len(names), type_name, replacement, cause)
         return schemes
+
+    def bits_in_llama_cpp(self, mix: str, layer: str) -> int:
+        """Its quantizer rounds a weight after rearranging it, so only the rows' length limits the type."""
+        rows, columns = self.model.source.entries[f"{layer}.weight"].shape
+        wanted = type_in_mix(mix, self._role(layer))
+        for type_name in (wanted, FALLBACKS.get(wanted, wanted)):
+            if columns % BLOCK_TYPES[type_name].size == 0:
+                return size_in_bits((rows, columns), GGUF_SCHEMES[type_name])
+        return rows * columns * FLOAT_BITS
 
     def nearest(self, layer: str, type_name: str) -> GgufScheme | None:
         """The type if the layer can have it, and otherwise the one that llama.cpp falls back to, if that will do."""
@@ -85,6 +90,13 @@ class LayerTypes:
     def tensor_of(self, layer: str) -> str:
         """The layers of one tensor, which are a block's experts, must share a type."""
         return self.model.placements[f"{layer}.weight"].pieces[0].name
+
+    def _why_not(self, layer: str, type_name: str) -> str:
+        columns = self._columns(layer)
+        block_size = BLOCK_TYPES[type_name].size
+        if columns % block_size:
+            return f"{layer} has rows of {columns}, which are no multiple of {block_size}"
+        return f"llama.cpp stores {layer} in another order, which would cut through the blocks"
 
     def _columns(self, layer: str) -> int:
         return self.model.source.entries[f"{layer}.weight"].shape[1]

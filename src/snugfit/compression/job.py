@@ -79,6 +79,8 @@ class Job:
                 f"{source.spec.refusal}. Pass --data, or --algorithm rtn."
             )
 
+        if layers.request.is_gguf:  # the file has no vision encoder
+            held_out = [window for window in held_out if not isinstance(window, MultimodalWindow)]
         has_image = any(isinstance(window, MultimodalWindow) for window in held_out)
         needs_image = layers.request.quantize_vision and not has_image
         return cls(

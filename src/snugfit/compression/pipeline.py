@@ -14,7 +14,7 @@ import torch
 from snugfit.architectures.described import meta_model_without_download, refuse_before_download
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.copying import SideFiles, fetch_requested
-from snugfit.checkpoint.output import check_copy_target, check_output, names_a_file, work_dir_of
+from snugfit.checkpoint.output import GGUF_FILE, check_copy_target, check_output, names_a_file, work_dir_of
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import recorded_failure, require_unchanged
 from snugfit.compression import flags
@@ -33,7 +33,7 @@ from snugfit.compression.report import Estimate, Report
 from snugfit.compression.request import request_for
 from snugfit.compression.upload import Upload
 from snugfit.config.settings import Settings
-from snugfit.conversion.gguf import gguf_file, language_model
+from snugfit.conversion.gguf import gguf_file, language_model_of
 from snugfit.data.given import as_data
 from snugfit.data.records import require_data
 from snugfit.utils.errors import InputError, require_min
@@ -218,8 +218,8 @@ def compress(
             )
             report = execution.run()
 
-    if fitting and report.passed and ranks.is_first and not request.is_gguf:
-        fitting.check(out)
+    if fitting and report.passed and ranks.is_first:
+        fitting.check(out / GGUF_FILE if request.is_gguf and out.is_dir() else out)
     if upload:
         upload.send(report.passed)
     return report
@@ -276,7 +276,7 @@ def _check_result_loads(layers: Layers, mixed_precision: MixedPrecision | None) 
     """Refuses now what the engine would not load, or what could not be written as GGUF at the end."""
     if layers.request.is_gguf:
         if not layers.meta_model.checkpoint.is_described:
-            gguf_file(language_model(layers.meta_model), layers.plan).log_notes()
+            gguf_file(language_model_of(layers.meta_model), layers.plan).log_notes()
     elif mixed_precision:
         layers.with_schemes(mixed_precision.smallest).check_engine()
     else:

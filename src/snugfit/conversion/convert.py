@@ -23,10 +23,11 @@ from snugfit.conversion.compatibility.plan import Plan, SourceEntries, plan_conv
 from snugfit.conversion.compatibility.rules import broken_rules, engine_named
 from snugfit.conversion.compatibility.targets import FORMATS, format_named
 from snugfit.conversion.destination import Destination
-from snugfit.conversion.gguf import gguf_file, language_model
+from snugfit.conversion.gguf import gguf_file, language_model_of
 from snugfit.conversion.naming import converted_for, taken_apart, with_modules
 from snugfit.conversion.refresh import refresh
 from snugfit.conversion.regrid import checked_against_data, converted_weight
+from snugfit.conversion.stacking import with_experts_stacked
 from snugfit.formats.codecs.finite import require_finite
 from snugfit.model.image_processor import save_processor
 from snugfit.model.tokenizer import Tokenizer
@@ -91,15 +92,13 @@ def convert(
     patterns = (copy,) if isinstance(copy, str) else tuple(copy)
     is_gguf = format == "gguf" or engine == "llama.cpp"
     if is_gguf and (format not in (None, "gguf") or engine not in (None, "llama.cpp")):
-        raise InputError(
-            f"No conversion to {format} makes this load in {engine}. GGUF is for llama.cpp, which reads no other."
-        )
+        raise InputError(f"No conversion to {format} makes this load in {engine}. llama.cpp alone goes with GGUF.")
     for source_folder in checkpoint.source_folders:
         check_output(out, source_folder, overwrite, is_gguf=is_gguf)
     if is_gguf:
         check_copy_target(out, patterns)
     source = MetaModel(checkpoint, trust_remote_code)
-    gguf_model = language_model(source) if is_gguf else None
+    gguf_model = language_model_of(source) if is_gguf else None
     require_unchanged(checkpoint)
     fetch_requested(model, patterns)
     failure = recorded_failure(checkpoint.folder)
@@ -119,6 +118,8 @@ def convert(
     plan = gguf_model.plan(bits) if gguf_model else _plan(source, format, engine, bits)
     require_finite(checkpoint, source.entries.values())
     plan = with_modules(checked_against_data(checkpoint, plan), source)
+    if not gguf_model:
+        plan = with_experts_stacked(plan, source)
     losses = _check_losses(plan, allow_lossy)
     _warn_about_schemes(plan, bits)
     _warn_about_format(source, plan)

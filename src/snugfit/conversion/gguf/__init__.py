@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from snugfit.conversion.gguf.writer import GgufFile
 
 
-def language_model(source: "MetaModel") -> "LanguageModel":
+def language_model_of(source: "MetaModel") -> "LanguageModel":
     from snugfit.conversion.gguf.language_model import LanguageModel
 
     return LanguageModel(source)

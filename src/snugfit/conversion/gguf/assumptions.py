@@ -12,7 +12,7 @@ _ATTENTION_AND_MLP = (*_QKV, "attn_output", "ffn_gate", "ffn_up", "ffn_down")
 # The biases that an architecture reads, if it reads any.
 _BIASES = {
     **dict.fromkeys(("llama", "mistral3", "granite", "granitemoe"), _ATTENTION_AND_MLP),
-    **dict.fromkeys(("qwen2", "qwen2moe", "glm4"), _QKV),
+    **dict.fromkeys(("qwen2", "qwen2vl", "qwen2moe", "glm4"), _QKV),
     **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), ("ssm_dt",)),
     **dict.fromkeys(("deepseek2", "lfm2moe"), ("exp_probs_b",)),
     "glm4moe": (*_QKV, "exp_probs_b"),
@@ -35,9 +35,7 @@ def check_assumptions(model: LanguageModel, tensor_names: Collection[str]) -> No
     has_experts = [f"blk.{index}.ffn_down_exps.weight" in tensor_names for index in range(len(model.source.blocks))]
     may_lead_with_dense = architecture in ("deepseek2", "glm4moe", "lfm2moe")
     if len(set(has_experts)) > 1 and not (may_lead_with_dense and has_experts == sorted(has_experts)):
-        model.refuse(
-            f"block {has_experts.index(False)} has no experts, and llama.cpp's {architecture} needs them there"
-        )
+        model.refuse(f"block {has_experts.index(False)} has no experts, which llama.cpp's {architecture} needs there")
 
 
 def _assumed_values(model: LanguageModel) -> dict[str, tuple[Any, ...]]:

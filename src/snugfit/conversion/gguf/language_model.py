@@ -12,6 +12,14 @@ from snugfit.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
+# Language models with M-RoPE: the model type that has the same tensors, and GGUF's architecture.
+_WITH_MROPE = {
+    "qwen2_vl_text": ("qwen2", "qwen2vl"),
+    "qwen2_5_vl_text": ("qwen2", "qwen2vl"),
+    "qwen3_vl_text": ("qwen3", "qwen3vl"),
+    "qwen3_vl_moe_text": ("qwen3_moe", "qwen3vlmoe"),
+}
+
 
 class LanguageModel:
     """The constructor refuses a model whose type or tensors GGUF has no name for. It reads no weights."""
@@ -20,8 +28,12 @@ class LanguageModel:
         self.source = source
         self.config: dict[str, Any] = source.config.to_dict()
         model_type = self.config["model_type"]
-        if model_type not in ARCHITECTURES:
-            self.refuse(f"it is {model_type}, and snugfit writes {', '.join(ARCHITECTURES)}")
+        if model_type in _WITH_MROPE:
+            self.config["model_type"], self.architecture = _WITH_MROPE[model_type]
+        elif model_type in ARCHITECTURES:
+            self.architecture = _architecture_of(self.config)
+        else:
+            self.refuse(f"it is {model_type}, and snugfit writes {', '.join([*ARCHITECTURES, *_WITH_MROPE])}")
         self.decoder_name = source.blocks_name.rpartition(".")[0]
         self.is_tied = source.entries[f"{source.head_name}.weight"] == source.entries[f"{source.embedding_name}.weight"]
 
@@ -32,15 +44,8 @@ class LanguageModel:
                 continue
             placement = placement_of(name, self.config)
             if placement is None:
-                self.refuse(f"llama.cpp's {ARCHITECTURES[model_type]} has no place for {parameter}")
+                self.refuse(f"llama.cpp's {self.architecture} has no place for {parameter}")
             self.placements[parameter] = placement
-
-    @property
-    def architecture(self) -> str:
-        architecture = ARCHITECTURES[self.config["model_type"]]
-        if architecture == "granitehybrid" and set(self.config["layer_types"]) <= {"attention", "full_attention"}:
-            return "granitemoe" if self.config["num_local_experts"] else "granite"
-        return architecture
 
     @property
     def is_whole_model(self) -> bool:
@@ -61,9 +66,16 @@ class LanguageModel:
 
     def note_what_is_left_out(self) -> None:
         if not self.is_whole_model:
-            log.warning("The GGUF holds only the language model. snugfit writes no mmproj file, so it takes no images.")
+            log.warning("The GGUF holds only the language model. For images it needs an mmproj file from elsewhere.")
         if self.source.unknown:
             log.warning("GGUF has no place for these tensors: %s.", ", ".join(self.source.unknown[:5]))
 
     def refuse(self, reason: str) -> NoReturn:
         raise InputError(f"GGUF cannot be written for {self.source.checkpoint.folder}: {reason}.")
+
+
+def _architecture_of(config: dict[str, Any]) -> str:
+    architecture = ARCHITECTURES[config["model_type"]]
+    if architecture == "granitehybrid" and set(config["layer_types"]) <= {"attention", "full_attention"}:
+        return "granitemoe" if config["num_local_experts"] else "granite"
+    return architecture

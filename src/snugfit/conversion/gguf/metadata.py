@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import gguf
-from gguf import ExpertGatingFuncType, Keys
+from gguf import ExpertGatingFuncType, GGUFValue, GGUFValueType, GGUFWriter, Keys
 
 from snugfit.conversion.gguf.assumptions import check_assumptions
 from snugfit.conversion.gguf.language_model import LanguageModel
 from snugfit.conversion.gguf.rope import Rope
+from snugfit.model.generation_config import generation_config
 
 Values = dict[str, Any]  # by key, with {arch} in it. A key whose value is None is left out.
 
@@ -24,6 +24,12 @@ _FACTORS = {
     "residual_multiplier": Keys.LLM.RESIDUAL_SCALE,
     "logits_scaling": Keys.LLM.LOGIT_SCALE,
     "routed_scaling_factor": Keys.LLM.EXPERT_WEIGHTS_SCALE,
+}
+_SAMPLING = {
+    "temperature": "general.sampling.temp",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
 }
 
 
@@ -42,16 +48,22 @@ class Metadata:
         self.notes = rope.notes
         self.values = self._sizes() | rope.values | self._sliding_window() | self._experts()
         self.values |= self._latent_attention() | self._recurrent_layers() | self._per_layer_settings()
+        self.values |= _sampling(generation_config(model.source))
+        if self.architecture.startswith("qwen3vl"):
+            vision_config = model.source.model.config.vision_config
+            self.values[Keys.LLM.NUM_DEEPSTACK_LAYERS] = len(vision_config.deepstack_visual_indexes)
         for name, key in _FACTORS.items():
             if self.config.get(name) is not None:
                 self.values[key] = float(self.config[name])
 
-    def add_to(self, writer: gguf.GGUFWriter) -> None:
-        adders = {bool: writer.add_bool, float: writer.add_float32, str: writer.add_string, list: writer.add_array}
+    def add_to(self, writer: GGUFWriter) -> None:
         for key, value in self.values.items():
-            if value is not None:
-                add: Any = adders.get(type(value), writer.add_uint32)
-                add(key.format(arch=self.architecture), value)
+            if value is None:
+                continue
+            if not isinstance(value, GGUFValue):
+                is_count = type(value) is int
+                value = GGUFValue(value, GGUFValueType.UINT32 if is_count else GGUFValueType.get_type(value))
+            writer.add_key_value(key.format(arch=self.architecture), value.value, value.type)
 
     def _sizes(self) -> Values:
         config = self.config
@@ -84,14 +96,13 @@ class Metadata:
     def _sliding_window(self) -> Values:
         window = self.config.get("sliding_window")
         slides = [kind == "sliding_attention" for kind in self.layer_types]
+        values = {Keys.Attention.SLIDING_WINDOW: window, Keys.Attention.SLIDING_WINDOW_PATTERN: slides or None}
         if self.architecture in _WITH_SLIDING_WINDOWS:
-            return {Keys.Attention.SLIDING_WINDOW: window, Keys.Attention.SLIDING_WINDOW_PATTERN: slides}
+            return values
         if not window or window >= self.config["max_position_embeddings"] or (slides and not any(slides)):
             return {}
-        self.notes.append(
-            f"llama.cpp's {self.architecture} has no sliding window, so the context ends at the window's {window} tokens."
-        )
-        return {Keys.LLM.CONTEXT_LENGTH: window}
+        self.notes.append(f"llama.cpp's {self.architecture} has no sliding window, so the context is cut to {window}.")
+        return values | {Keys.LLM.CONTEXT_LENGTH: window}
 
     def _experts(self) -> Values:
         config = self.config
@@ -159,7 +170,7 @@ class Metadata:
         }
 
     def _per_layer_settings(self) -> Values:
-        """Gemma 4's two kinds of attention differ in their heads, and its last blocks may read an earlier one's keys."""
+        """Gemma 4's two kinds of attention have different heads, and its last blocks may share an earlier cache."""
         if self.architecture != "gemma4":
             return {}
         kv_heads = {}
@@ -178,6 +189,17 @@ class Metadata:
 
     def _in_each_block(self, layer: str) -> list[tuple[int, ...] | None]:
         return [self.shapes.get(f"blk.{index}.{layer}.weight") for index in range(self.num_blocks)]
+
+
+def _sampling(generation: dict[str, Any]) -> Values:
+    """The defaults of generation_config.json, which llama.cpp's programs take too."""
+    values: Values = {}
+    for name, key in _SAMPLING.items():
+        if isinstance(generation.get(name), int | float):
+            values[key] = float(generation[name])
+    if isinstance(generation.get("top_k"), int):
+        values["general.sampling.top_k"] = GGUFValue(generation["top_k"], GGUFValueType.INT32)
+    return values
 
 
 def _one_or_each(values: list[Any]) -> Any:

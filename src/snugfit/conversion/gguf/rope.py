@@ -10,10 +10,13 @@ from torch import Tensor
 from snugfit.conversion.gguf.language_model import LanguageModel
 
 _YARN_TRUNCATE = "{arch}.rope.scaling.yarn_truncate"
+_BETAS = {
+    "beta_fast": (Keys.Rope.SCALING_YARN_BETA_FAST, 32),
+    "beta_slow": (Keys.Rope.SCALING_YARN_BETA_SLOW, 1),
+}
 _NOT_ROTATED = 1e30  # as a frequency's divisor
 # The kinds of scaling that are stored as tensors, and the architectures that read those.
 _AS_TENSORS = {"llama3": ("llama", "granite", "granitemoe"), "longrope": ("phi3",), "proportional": ("gemma4",)}
-_DEFAULT_SECTIONS = [11, 11, 10]  # Qwen3.5's, which llama.cpp asks for even though text does not depend on them
 
 
 class Rope:
@@ -32,8 +35,9 @@ class Rope:
             self.values[Keys.Rope.SCALING_FINETUNED] = self.module is not None  # there it says whether RoPE is used
         self.values[Keys.Rope.FREQ_BASE] = float(self.parameters["rope_theta"])
         self.values[Keys.Rope.DIMENSION_COUNT] = self._num_dimensions()
-        if model.architecture in ("qwen35", "qwen35moe"):
-            self.values[Keys.Rope.DIMENSION_SECTIONS] = [*self.parameters.get("mrope_section", _DEFAULT_SECTIONS), 0]
+        sections = getattr(self.module, "mrope_section", None) or self.parameters.get("mrope_section")
+        if sections:  # text does not depend on them, but llama.cpp asks for them
+            self.values[Keys.Rope.DIMENSION_SECTIONS] = [*sections, 0]
         if self.prefix:
             self._add_sliding(parameters.get("sliding_attention") or self.parameters)
         self._add_scaling(self.parameters["rope_type"])
@@ -74,20 +78,14 @@ class Rope:
     def _add_yarn(self) -> None:
         parameters = self.parameters
         architecture = self.model.architecture
-        betas = {
-            "beta_fast": (Keys.Rope.SCALING_YARN_BETA_FAST, 32),
-            "beta_slow": (Keys.Rope.SCALING_YARN_BETA_SLOW, 1),
-        }
-        for name, (key, default) in betas.items():
+        for name, (key, default) in _BETAS.items():
             beta = parameters.get(name) or default
             if beta != default and architecture != "mistral3":
                 self.model.refuse(f"YaRN's {name} is {beta}, and llama.cpp's {architecture} takes it to be {default}")
             self.values[key] = float(beta)
         if not parameters.get("truncate", True):
             self.values[_YARN_TRUNCATE] = False
-            self.notes.append(
-                "llama.cpp rounds the ends of YaRN's ramp, which this model does not. Its logits differ a little."
-            )
+            self.notes.append("llama.cpp rounds the ends of YaRN's ramp, unlike this model, so logits differ a little.")
 
         # What llama.cpp multiplies cos and sin by, unless it is told of a further factor.
         assumed_scaling = 1 + 0.1 * math.log(max(self._factor(), 1))

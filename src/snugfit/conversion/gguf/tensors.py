@@ -89,9 +89,7 @@ def gguf_tensors(model: LanguageModel, plan: Plan) -> dict[str, GgufTensor]:
             type_name = _type_of(part)
             tensor = tensors.setdefault(piece.name, GgufTensor(piece.name, type_name))
             if tensor.type_name != type_name:
-                model.refuse(
-                    f"a block's experts must share a type, and {parameter} is {type_name} among {tensor.type_name}"
-                )
+                model.refuse(f"experts must share a type, and {parameter} is {type_name} among {tensor.type_name}")
             tensor.parts.append(part)
     return tensors
 

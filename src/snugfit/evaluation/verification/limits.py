@@ -11,6 +11,7 @@ from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.record import KL_CEILING
 from snugfit.config.gguf_types import GgufScheme
 from snugfit.config.scheme import Scheme
+from snugfit.evaluation.verification.gguf_source import stored_scheme
 
 FLOAT_LIMIT = 0.05  # of a tensor that was copied, and at most changed its dtype
 LAYERWISE_LIMIT = 0.01  # of the layerwise pass's logits, against those of the model's own forward
@@ -64,8 +65,9 @@ def model_precision(model: MetaModel, pruned: set[str]) -> int:
     sizes: Counter[int] = Counter()
     for name, entry in model.entries.items():
         is_pruned = name.removesuffix(".weight") in pruned
-        if is_pruned or entry.scheme:
-            sizes[precision(entry.scheme, is_pruned)] += math.prod(entry.shape)
+        scheme = stored_scheme(model, entry)
+        if is_pruned or scheme:
+            sizes[precision(scheme, is_pruned)] += math.prod(entry.shape)
     error = sum(size * 4 ** (8 - bits) for bits, size in sizes.items())
     return max(bits for bits in LIMITS if sizes.total() * 4 ** (8 - bits) >= error)
 
