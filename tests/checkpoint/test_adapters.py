@@ -105,7 +105,7 @@ def test_the_base_may_be_on_the_hub(hub, adapter, llama, saved):
 def test_an_adapter_on_the_hub_cannot_name_a_folder_of_this_machine(hub, saved, llama):
     hub.files = {path.name: path.read_bytes() for path in saved.iterdir()}
     for command in (snugfit.inspect, snugfit.plan, snugfit.load):
-        with pytest.raises(snugfit.InputError, match="not a Hugging Face name. Give the base with --base-model"):
+        with pytest.raises(snugfit.InputError, match="which is not a Hugging Face name"):
             command(NAME)
     assert snugfit.plan(NAME, base_model=llama).fits
     with snugfit.load(NAME, base_model=llama, dtype="float32") as model:

@@ -106,7 +106,7 @@ def test_code_is_copied_as_the_configs_name_it_with_all_that_it_imports(source):
 
 def test_patterns_are_a_shells_and_never_take_what_describes_the_weights(source):
     before = copied(source)
-    fill(source, dict.fromkeys([".env", "a.csv", "b[1].txt", "data/b.csv", "data/.token", *ABOUT_WEIGHTS], b""))
+    fill(source, dict.fromkeys([".env", "a.csv", "b[1].txt", "data/b.csv", "data/.token", *ABOUT_WEIGHTS], b"{}"))
     assert copied(source, "*.csv", "b[1].txt") - before == {"a.csv", "b[1].txt"}
     assert copied(source, "**/*.csv") - before == {"a.csv", "data/b.csv"}
     assert copied(source, "*") - before == {"a.csv", "b[1].txt", "data/b.csv"}

@@ -73,7 +73,7 @@ def test_adapters_share_a_pass_and_never_a_cached_prefix(family, monkeypatch):
 
         ids = torch.tensor([PROMPT])
         assert relative_error(model.logits(ids, adapter="dora"), logits_of(family.models[3], ids)) < 1e-4
-        with pytest.raises(snugfit.InputError, match="no adapter 'other'. lora_modules gave tables, saved, dora"):
+        with pytest.raises(snugfit.InputError, match=r"no adapter 'other'\. lora_modules gave tables, saved, dora"):
             model.generate("a", adapter="other")
 
 

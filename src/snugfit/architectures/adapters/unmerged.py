@@ -63,7 +63,7 @@ def with_own_adapter(checkpoint: Checkpoint, base: "MetaModel") -> "MetaModel":
     checkpoint.config = changed_config(base, changes, is_merged=False)
     checkpoint.files = base.checkpoint.files
     checkpoint.tensors = dict(base.checkpoint.tensors)
-    replaced = {}
+    replaced: dict[str, Entry] = {}
     unmerged = {}
     for name, change in changes.items():
         if name in layers:

@@ -85,9 +85,9 @@ def _chat_template(folder: Path) -> Any:
 
 def _prompt_settings(folder: Path) -> dict[str, Any]:
     added_tokens = _json(folder / "tokenizer.json").get("added_tokens")
-    settings = {
-        name: _json(folder / name) | {"transformers_version": None} for name in SETTINGS if _json(folder / name)
-    }
+    settings: dict[str, Any] = {}
+    for name in SETTINGS:
+        settings[name] = {key: value for key, value in _json(folder / name).items() if key != "transformers_version"}
     settings |= {key: _tokenizer_option(folder, key) for key in ("bos_token", "eos_token", "response_template")}
     settings |= {"chat_template": _chat_template(folder), "added_tokens": added_tokens}
     return {key: value for key, value in settings.items() if value}
