@@ -57,7 +57,8 @@ def test_every_rule_asks_about_a_fact_that_exists(shared):
     model = checkpoint_facts(Catalog(Checkpoint(shared / "checkpoints/llama-awq"))).model
     rules = [rule for engine in ENGINES.values() for rule in engine["rules"] + engine.get("conditions", [])]
     asked = {key for rule in rules for key in rule.get("when", {}) | rule.get("only", {})}
-    assert asked <= model.keys() | {field.name for field in fields(LayerFacts)}
+    of_other_writers = {"packing_format", "quant_algo", "config_file"}  # test_other_writers.py has their verdicts
+    assert asked - of_other_writers <= model.keys() | {field.name for field in fields(LayerFacts)}
 
 
 def test_the_table_of_transformers_is_that_of_the_version_named():

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
 
 import snugfit
@@ -187,6 +188,12 @@ def test_nvfp4_experts_and_cache_scales_run_verify_and_convert(tmp_path, out):
     assert not (out / "hf_quant_config.json").exists()
 
 
+def test_vllm_takes_modelopts_mxfp8_only_from_config_json(source):
+    quantize(source, mxfp8, None)
+    (source / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "MXFP8"}}))
+    assert "only from config.json" in snugfit.inspect(source).engines["vllm"]["reason"]
+
+
 def test_the_scales_of_a_cache_in_another_type_are_left_out(source):
     quantize(source, fp8_by_tensor, modelopt("FP8", kv_cache_scheme="NVFP4"), cache_scales=True)
     assert "are left out" in snugfit.inspect(source).warnings[0]
@@ -224,3 +231,27 @@ def test_what_cannot_be_read_is_refused_by_name(source, config, added, message):
         edit_tensors(source, lambda tensors: tensors.update({added: torch.ones(128)}))
     with pytest.raises(snugfit.InputError, match=message):
         snugfit.inspect(source)
+
+
+def test_a_gguf_is_judged_as_one_and_its_fix_works(llama, tmp_path, out):
+    file = tmp_path / "tiny.gguf"
+    snugfit.convert(llama, file, format="gguf", progress=False)
+    found = snugfit.inspect(file)
+    assert found.format == "gguf"
+    assert {engine for engine, verdict in found.engines.items() if verdict["ok"]} == {"llama.cpp", "transformers"}
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, dtype=torch.float32)
+    assert relative_error(loaded(IDS).logits, stock_logits(llama, IDS)) < 0.01
+    assert found.engines["vllm"]["fix"] == f"snugfit convert {file} OUT --for vllm"
+    snugfit.convert(file, out, engine="vllm", progress=False)
+    assert snugfit.inspect(out).engines["vllm"]["ok"]
+
+
+def test_a_gguf_of_several_types_gets_one_width_for_vllm(tmp_path, out):
+    file = tmp_path / "tiny.gguf"
+    source = make_model(tmp_path / "source", hidden_size=256)
+    snugfit.compress(source, file, scheme="Q4_K_M", algorithm="rtn", progress=False)
+    found = snugfit.inspect(file)
+    assert found.schemes.keys() >= {"Q4_K", "Q6_K"} and found.engines["vllm"]["fix"].endswith("--allow-lossy")
+    snugfit.convert(file, out, engine="vllm", allow_lossy=True, progress=False)
+    converted = snugfit.inspect(out)
+    assert converted.engines["vllm"]["ok"] and list(converted.schemes) == ["int8, groups of 32"]

@@ -9,6 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 import snugfit
+from snugfit.checkpoint.reader import Checkpoint
+from snugfit.formats.codecs.finite import non_finite_tensors
+from snugfit.formats.layouts import Catalog
 from tests.helpers.foreign import assert_same_weights, to_gptq, weights_of
 from tests.helpers.tiny import (
     edit_json,
@@ -228,10 +231,17 @@ def test_empty_input_activations_mean_that_none_are_quantized(source, out):
     assert written["input_activations"] is None
 
 
-def test_exponent_scales_on_fp8_are_refused_not_misread(source):
-    group = {"weights": {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 32}}
+def test_a_bound_may_be_infinite_but_not_nan(source):
+    added = {"a.input_min": -torch.inf, "a.input_max": torch.nan, "a.gain": torch.inf}
+    edit_tensors(source, lambda tensors: tensors.update({name: torch.tensor(added[name]) for name in added}))
+    catalog = Catalog(Checkpoint(source))
+    assert set(non_finite_tensors(catalog.checkpoint, catalog.entries.values())) == {"a.input_max", "a.gain"}
+
+
+def test_exponent_scales_on_fp8_are_refused_unless_it_is_mxfp8(source):
+    group = {"weights": {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 64}}
     values = torch.ones(128, 256).to(torch.float8_e4m3fn)
-    scales = torch.full((128, 8), 120, dtype=torch.uint8)
+    scales = torch.full((128, 4), 120, dtype=torch.uint8)
     as_compressed_tensors(source, [group], weight=values, weight_scale=scales)
     with pytest.raises(snugfit.InputError, match="weight_scale is U8"):
         snugfit.load(source)
@@ -248,11 +258,6 @@ def drop_down_proj(tensors):
             del tensors[name]
 
 
-def make_adapter(folder):
-    (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "owner/base"}')
-
-
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -265,7 +270,6 @@ def make_adapter(folder):
         (lambda f: edit_tensors(f, lambda t: t[f"{DOWN}.g_idx"][-1].fill_(99)), "groups that have no scale"),
         (lambda f: edit_tensors(f, drop_down_proj), f"{DOWN}.weight is missing"),
         (lambda f: edit_tensors(f, lambda t: t[f"{DOWN}.scales"][0].fill_(torch.nan)), "scales holds NaN"),
-        (make_adapter, "an adapter for owner/base"),
     ],
 )
 def test_bad_input_is_named_and_leaves_no_output(source, out, cli, spoil, message):

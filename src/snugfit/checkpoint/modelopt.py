@@ -33,7 +33,7 @@ class _Reciprocal(StoredTensor):
 def modelopt_config(config: Mapping[str, Any], folder: Path, files: Collection[str]) -> dict[str, Any] | None:
     """ModelOpt's description of the model, in one form wherever it is stored. None if another tool wrote the model."""
     text_config = config.get("text_config")
-    stated = config.get("quantization_config")
+    stated: Any = config.get("quantization_config")
     if not stated and isinstance(text_config, dict):
         stated = text_config.get("quantization_config")
     if not stated and CONFIG_FILE in files:

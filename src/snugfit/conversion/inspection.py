@@ -4,12 +4,13 @@ import os
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from math import prod
 from pathlib import Path
 from typing import Any
 
+from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import recorded_failure
 from snugfit.checkpoint.reference import base_model_of, reference, revision_of
 from snugfit.checkpoint.remote import open_headers
@@ -67,13 +68,16 @@ def inspect(
         return 1 + duplicates[expert_of(entry.name)]
 
     schemes: Counter[str] = Counter()
-    for entry in catalog.quantized:
-        schemes[str(entry.scheme)] += copies(entry)
+    quantized = []
+    for entry in catalog.entries.values():
+        if scheme := _scheme_name(checkpoint, entry):
+            schemes[scheme] += copies(entry)
+            quantized.append(entry)
     parameters = catalog.parameters
     measured_bytes = 0
     measured_weights = 0
-    for entry in catalog.quantized or parameters:
-        measured_bytes += copies(entry) * sum(checkpoint.tensors[name].nbytes for name in entry.tensors)
+    for entry in quantized or parameters:
+        measured_bytes += copies(entry) * _stored_bytes(checkpoint, entry.tensors)
         measured_weights += copies(entry) * prod(entry.shape)
 
     problems = [*catalog.problems, *_contradictions(catalog, duplicates)]
@@ -87,11 +91,24 @@ def inspect(
         schemes=dict(schemes),
         parameters=sum(copies(entry) * prod(entry.shape) for entry in parameters),
         bits_per_weight=8 * measured_bytes / max(1, measured_weights),
-        bytes=checkpoint.nbytes,
+        bytes=_stored_bytes(checkpoint, checkpoint.tensors),
         problems=[*problems, *_failure(checkpoint.folder)],  # a model that failed verification may still load
         warnings=[_ADAPTER_WARNING, *catalog.warnings] if checkpoint.adapter else catalog.warnings,
         engines={engine: _verdict(engine, catalog, facts, problems, model) for engine in ENGINES},
     )
+
+
+def _scheme_name(checkpoint: Checkpoint, entry: Entry) -> str | None:
+    """Some of GGUF's types are given as floats, and are counted as they are stored."""
+    if entry.scheme:
+        return str(entry.scheme)
+    dequantized = checkpoint.tensors[entry.tensors[0]].dequantized
+    return dequantized.type_name if dequantized else None
+
+
+def _stored_bytes(checkpoint: Checkpoint, names: Iterable[str]) -> int:
+    tensors = (checkpoint.tensors[name] for name in names)
+    return sum((tensor.dequantized or tensor).nbytes for tensor in tensors)
 
 
 def _verdict(

@@ -49,7 +49,8 @@ def as_data(data: str | os.PathLike[str] | Iterable[Any] | None) -> Data | None:
     is_iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")  # as torch's Dataset is
     if not is_iterable or isinstance(data, bytes) or type(data) is dict:
         raise InputError(
-            f"data has the type {type(data).__name__}. Give a file, a data set, or an iterable of texts, chats or records."
+            f"data has the type {type(data).__name__}. "
+            "Give a file, a data set, or an iterable of texts, chats or records."
         )
     return GivenData(data)
 

@@ -89,9 +89,10 @@ def plan_for_engine(
 ) -> Plan:
     """The plan that loses least among those whose output the engine loads. Of equals, the engine's first target."""
     for rule in broken_rules(engine, checkpoint_facts(catalog)):
-        if rule.get("final"):
+        is_mended_by_one_width = catalog.checkpoint.is_gguf and "mixed-mlp" in rule.get("faults", ())
+        if rule.get("final") and not is_mended_by_one_width:
             raise InputError(f"No conversion makes this load in {engine}. {rule['reason']}")
-    targets = _candidate_targets(catalog, engine, format)
+    targets = _candidate_targets(catalog, engine, format, bits)
     float_role_choices: list[tuple[str, ...]] = [_DEFAULT_FLOAT_ROLES]
     if any(role_of(entry.name) == "embedding" for entry in catalog.quantized):  # the engine may load it quantized
         float_role_choices.append(("router", "vision"))
@@ -115,13 +116,16 @@ def plan_for_engine(
     return min(plans, key=_cost)
 
 
-def _candidate_targets(catalog: Catalog, engine: str, format: str | None) -> list[Target]:
+def _candidate_targets(catalog: Catalog, engine: str, format: str | None, bits: int | None) -> list[Target]:
     """The engine's targets. If no format is asked for, the source's format is tried before them."""
     targets = engine_targets(engine, format)
     if format is not None or engine == "llama.cpp":
         return targets
     if not catalog.quantized or catalog.format == mxfp4.METHOD:
         return [Target(catalog.format), *targets]
+    if catalog.checkpoint.is_gguf:  # its layers differ in type, and engines fuse only those that are alike
+        one_width = Target("compressed-tensors", bits=(bits or 8,), group_sizes=(32,), kinds=("mxfp4",))
+        return [one_width, *targets]
     if catalog.format in FORMATS:
         return [FORMATS[catalog.format], *targets]
     return targets
@@ -259,6 +263,8 @@ class _MovePlanner:
         else:
             dtype = self.catalog.model_dtype
         keeps_float32 = dtype == "F32" and stays_float32(name, checkpoint.config)
+        if checkpoint.is_gguf and self.catalog.format == "bf16":  # a GGUF has its norms in float32 whatever its type
+            keeps_float32 = dtype == "F32"
         if self.target.format == "bf16" and dtype in FLOAT_DTYPES and dtype != "BF16" and not keeps_float32:
             loss = loss or f"bf16 has fewer digits than {dtype}"
             dtype = "BF16"

@@ -36,7 +36,7 @@ def non_finite_tensors(
         for piece in checkpoint.pieces(name):
             if on_bytes is not None:
                 on_bytes(piece)
-            if is_float and not _is_finite(piece, dtype):
+            if is_float and not _is_finite(piece, dtype) and not _is_open_bound(name, piece, dtype):
                 is_finite = False
         if not is_finite:
             non_finite.append(name)
@@ -67,6 +67,14 @@ def require_finite_fp8(checkpoint: Checkpoint, entry: Entry, weight: Weight) -> 
             if not _is_finite(bytes_of(rows.contiguous()), "F8_E4M3"):
                 raise InputError(f"{checkpoint.folder}: {entry.name} holds NaN. The model is damaged.")
     return weight
+
+
+def _is_open_bound(name: str, piece: memoryview, dtype: str) -> bool:
+    """A layer that clamps its inputs or outputs stores infinity for no bound, as in Gemma 4's vision encoder."""
+    if not name.endswith(("_min", "_max")) or dtype not in FLOAT_DTYPES:
+        return False
+    values = torch.frombuffer(piece, dtype=DTYPES[dtype])
+    return values.numel() == 1 and bool(values.isinf())
 
 
 def _is_finite(piece: memoryview, dtype: str) -> bool:

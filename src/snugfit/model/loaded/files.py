@@ -9,9 +9,10 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from transformers.dynamic_module_utils import custom_object_save
 
 from snugfit.checkpoint import sidefiles
-from snugfit.checkpoint.copying import check_inside, copy_files
+from snugfit.checkpoint.copying import copy_files
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.legal import legal_files
+from snugfit.checkpoint.links import check_inside
 from snugfit.checkpoint.locate import locate_without_weights
 from snugfit.checkpoint.reader import CONFIG
 from snugfit.checkpoint.record import CARD, REPORT_PAGE, SOURCE_CARD

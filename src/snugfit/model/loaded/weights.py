@@ -47,7 +47,7 @@ class LoadedWeights:
         for name in self.names:
             match = _BLOCK.match(name)
             blocks[match[0] if match else ""].append(name)
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(blocks.values(), 1):
             file = f"model-{number:05}-of-{len(blocks):05}.safetensors"
             weight_map |= dict.fromkeys(self._write_block(names, folder / file), file)
