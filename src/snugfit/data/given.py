@@ -4,7 +4,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,9 @@ class GivenData:
 
     def __str__(self) -> str:
         return "data"
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
 
     def rows(self, column: str | None) -> Rows:
         datasets = sys.modules.get("datasets")  # a caller who has a data set has imported the library
