@@ -120,7 +120,7 @@ def _fused_step(costs: Costs, num_tokens: int) -> int:
     qkv_size = _qkv_size(costs)
     intermediate_size = _intermediate_size(costs)
     projections = max(2 * intermediate_size, qkv_size)  # one buffer takes q, k and v, and later gate and up
-    quantized_inputs = 0.4 * intermediate_size  # int8, with their scales
+    quantized_inputs = 0.44 * intermediate_size  # int8, with their scales and sums
     attention = qkv_size
     hidden_states = 4 * spec.hidden_size
     experts = 2 * intermediate_size + 2 * spec.hidden_size if any(block.moe for block in spec.blocks) else 0

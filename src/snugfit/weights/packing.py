@@ -14,7 +14,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
         stream = _join(codes, bits, count=8 // bits)
     else:
         # Codes straddle bytes, but eight of them fill exactly `bits` bytes of an int64.
-        eights = codes.contiguous().view(torch.int64)
+        eights = _viewed(codes, torch.int64)
         for count in (1, 2, 4):  # each step closes the gap between two stretches of so many codes
             low = eights & _low_bits(count * bits, of_every=16 * count)
             eights = ((eights ^ low) >> (count * (8 - bits))) | low
@@ -28,7 +28,8 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     if 8 % bits == 0:
         return _split(stream, bits, count=8 // bits)[..., :count]
     padding = -stream.shape[-1] % bits
-    eights = pad(pad(stream, (0, padding)).unflatten(-1, (-1, bits)), (0, 8 - bits)).flatten(-2).view(torch.int64)
+    by_eight_codes = pad(stream, (0, padding)).unflatten(-1, (-1, bits))
+    eights = _viewed(pad(by_eight_codes, (0, 8 - bits)).flatten(-2), torch.int64)
     for stretch in (4, 2, 1):
         low = eights & _low_bits(stretch * bits, of_every=16 * stretch)
         eights = ((eights ^ low) << (stretch * (8 - bits))) | low
@@ -43,6 +44,11 @@ def slice_fields(words: Tensor, bits: int, fields: range) -> Tensor:
     if start_bit % word_bits == 0 and stop_bit % word_bits == 0:
         return words[..., start_bit // word_bits : stop_bit // word_bits]
     return pack(unpack(words, bits, fields.stop)[..., fields.start :], bits)
+
+
+def _viewed(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """Bytes as a wider type. Flat, since `contiguous` leaves a dimension of size 1 with a stride that `view` refuses."""
+    return data.reshape(-1).view(dtype).view(*data.shape[:-1], data.shape[-1] // dtype.itemsize)
 
 
 def _low_bits(count: int, of_every: int) -> int:
