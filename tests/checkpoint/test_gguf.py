@@ -83,6 +83,9 @@ def test_other_types_are_read_as_floats_with_a_note(wide, tmp_path, caplog):
     assert relative_error(logits(path), library_logits(wide, path)) < 1e-5
     assert "cannot stay packed" in caplog.text
     assert "2 in IQ3_S" in caplog.text
+    inspection = snugfit.inspect(path)
+    assert inspection.schemes["IQ2_XS"] == 2
+    assert inspection.bytes == sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
 
 
 def test_a_split_file_opens_by_any_part_or_by_its_folder(llama, tmp_path):
@@ -116,6 +119,8 @@ def test_verify_and_eval_tell_a_good_file_from_a_bad_one(q8, llama, tmp_path):
     coarse = write_llama(llama, tmp_path / "coarse.gguf", lambda name: "Q4_0")
     _, good, worse = snugfit.eval([llama, q8, coarse], progress=False).models
     assert 0 < 20 * good.kl < worse.kl
+    ternary = write_llama(llama, tmp_path / "t.gguf", lambda name: "TQ2_0" if "0.ffn_down" in name else "Q8_0")
+    assert not any("differs from" in line for line in snugfit.verify(ternary, against=llama, progress=False).problems)
     other_rope = write_llama(llama, tmp_path / "rope.gguf", edit=lambda writer: writer.add_rope_freq_base(10100.0))
     assert "RoPE has other frequencies" in snugfit.verify(other_rope, against=llama, progress=False).problems[0]
 
@@ -128,7 +133,7 @@ def test_a_hub_name_with_a_type_downloads_only_that_file(hub, q8, llama, monkeyp
     assert not hub.sent
     expected = logits(name)
     assert hub.sent == {"tiny-Q8_0.gguf"}
-    with pytest.raises(snugfit.InputError, match="has no Q4_K_M. Name one of Q4_0, Q8_0"):
+    with pytest.raises(snugfit.InputError, match=r"has no Q4_K_M\. Name one of Q4_0, Q8_0"):
         snugfit.inspect(NAME)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert torch.equal(logits(name), expected)

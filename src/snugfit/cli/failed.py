@@ -3,6 +3,8 @@
 from argparse import ArgumentParser
 from typing import Any
 
+from snugfit.checkpoint.adapters.config import ADAPTER_CONFIG
+from snugfit.checkpoint.described import DescribedCheckpoint
 from snugfit.checkpoint.locate import locate
 from snugfit.checkpoint.record import recorded_failure
 from snugfit.utils.errors import InputError
@@ -16,6 +18,9 @@ def refuse_failed(model: str, options: dict[str, Any]) -> None:
     """Takes --allow-failed out of `options`. No weights are downloaded."""
     if options.pop("allow_failed", False):
         return
-    failure = recorded_failure(locate(model, weights=False))
+    folder = locate(model, weights=False)
+    if (folder / ADAPTER_CONFIG).is_file():  # the record is its base's
+        folder = DescribedCheckpoint(model, separate_vision_encoder=False).folder
+    failure = recorded_failure(folder)
     if failure:
         raise InputError(f"{model} failed its verification. {failure[0]}\nPass --allow-failed to use it all the same.")

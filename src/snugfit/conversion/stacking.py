@@ -18,6 +18,8 @@ from snugfit.formats.layouts import Entry
 def with_experts_stacked(plan: Plan, model: MetaModel) -> Plan:
     """transformers gives random weights to the experts that it does not find, with no error."""
     move_of = {move.source: move for move in plan.moves}
+    stacked: set[Entry] = set()
+    stacks = []
     for name, stack in model.name_map.stacks.items():
         entries = [model.entries[parameter] for parameter in stack.parameters]
         moves = [move_of[entry] for entry in entries if entry in move_of]
@@ -28,10 +30,9 @@ def with_experts_stacked(plan: Plan, model: MetaModel) -> Plan:
         compute = partial(_stacked, model.checkpoint, stack, entries, DTYPES[dtype])
         tensors = tuple(tensor for entry in entries for tensor in entry.tensors)
         source = Entry(name, stack.shape, tensors, compute=compute)
-        for entry in entries:
-            del move_of[entry]
-        move_of[source] = Move(source, Entry(name, stack.shape, (name,)), dtype, loss=moves[0].loss)
-    return replace(plan, moves=list(move_of.values()))
+        stacks.append(Move(source, Entry(name, stack.shape, (name,)), dtype, loss=moves[0].loss))
+        stacked.update(entries)
+    return replace(plan, moves=[move for move in plan.moves if move.source not in stacked] + stacks)
 
 
 def _stacked(checkpoint: Checkpoint, stack: Stack, entries: list[Entry], dtype: torch.dtype) -> Tensor:

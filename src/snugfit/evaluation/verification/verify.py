@@ -9,7 +9,7 @@ from snugfit.architectures.described import refuse_before_download
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import changed_tensors, read_record, recorded_failure
-from snugfit.checkpoint.reference import reference
+from snugfit.checkpoint.reference import base_model_of, reference
 from snugfit.data.records import require_data
 from snugfit.data.windows import Window
 from snugfit.evaluation.verification.answers import GreedyAnswer, Workspace, compare_answers
@@ -56,6 +56,8 @@ def verify(
 ) -> Verdict:
     """Is this checkpoint sound, and how far is it from the model that it was made from?"""
     model = reference(model, revision, base_model)
+    if against:
+        against = reference(against, base_model=base_model_of(model))
     require_data(data, data_column)
     compute_device = choose_device(device)
     refuse_before_download(model, must_run=False, trust_remote_code=trust_remote_code)
