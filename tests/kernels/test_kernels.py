@@ -255,7 +255,7 @@ def test_neon_equals_the_portable_kernels_under_qemu(tmp_path):
         pytest.skip(reason)
     native = Path(__file__).parents[2] / "csrc"
     sources = [native / f"{name}.cpp" for name in ("matrix", "project", "attention", "isa/portable", "isa/neon")]
-    flags = ["-O1", "-static", "-std=c++17", "-march=armv8.2-a+dotprod", "-I", native, "-o", tmp_path / "neon"]
+    flags = ["-O0", "-static", "-std=c++17", "-march=armv8.2-a+dotprod", "-I", native, "-o", tmp_path / "neon"]
     subprocess.run([compiler, *flags, Path(__file__).with_name("neon.cpp"), *sources], check=True)
     lines = subprocess.check_output(["qemu-aarch64", tmp_path / "neon"], text=True).splitlines()
     assert len(lines) == 63

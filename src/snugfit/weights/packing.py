@@ -47,7 +47,7 @@ def slice_fields(words: Tensor, bits: int, fields: range) -> Tensor:
 
 
 def _viewed(data: Tensor, dtype: torch.dtype) -> Tensor:
-    """Bytes as a wider type. Flat, since `contiguous` leaves a dimension of size 1 with a stride that `view` refuses."""
+    """Bytes as a wider type. `contiguous` can leave a dimension of size 1 with a stride that `view` refuses."""
     return data.reshape(-1).view(dtype).view(*data.shape[:-1], data.shape[-1] // dtype.itemsize)
 
 
