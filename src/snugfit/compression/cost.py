@@ -122,6 +122,11 @@ class MemoryCost:
             if move.dtype and move.source.scheme:  # a quantized weight of the source, which is written as floats
                 largest_layer = max(largest_layer, 3 * FLOAT32_BYTES * prod(move.source.shape))
         temporaries = 6 * FLOAT32_BYTES * chunk_elements(False)
+        if layers.solved_head:
+            solver_elements = CPU_ELEMENTS if self.workload.on_cpu else GPU_ELEMENTS
+            solver_elements = min(solver_elements, prod(layers.tasks[layers.solved_head].shape))
+            statistics = 2 * self.workload.embedding_size**2
+            temporaries = max(temporaries, FLOAT32_BYTES * (statistics + 7 * solver_elements))
         return largest_layer + temporaries
 
     def _sensitivity(self) -> float:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from snugfit.checkpoint.output import names_a_file
-from snugfit.compression.recipe import Recipe, recipe_from_flags
+from snugfit.compression.calibration.tasks import Method
+from snugfit.compression.recipe import Recipe, Selection, recipe_from_flags
 from snugfit.compression.request import Request
 from snugfit.config.gguf_mixes import DEFAULT_MIX
 from snugfit.config.presets import check_mean_bits
@@ -15,6 +16,7 @@ from snugfit.conversion.compatibility.rules import engine_named
 from snugfit.utils.errors import InputError
 
 ALGORITHMS = ("auto", "gptq", "rtn")
+_MIX_SHRINKAGE = 0.8
 
 
 def flag_of(keyword: str) -> str:
@@ -108,6 +110,16 @@ def with_bits(request: Request, bits: float) -> Request:
     if request.engine == "lmdeploy":
         raise InputError("--bits cannot go with --for lmdeploy, which reads all layers in one scheme.")
     return replace(request, bits=bits, recipe=replace(request.recipe, name="mixed"))
+
+
+def with_mix_defaults(request: Request, smoothing_is_stated: bool) -> Request:
+    """A calibrated mix is smoothed, since llama.cpp rounds the inputs of K-quants to 8 bits in blocks of 256."""
+    recipe = request.recipe
+    if not request.mix or not recipe.method.uses_gptq:
+        return request
+    if not smoothing_is_stated:
+        recipe = replace(recipe.with_method(smoothing=Method.smoothing), smoothed=Selection())
+    return replace(request, recipe=recipe.with_method(shrinkage=_MIX_SHRINKAGE))
 
 
 def _is_fp8(format: str | None) -> bool:

@@ -44,6 +44,18 @@ class Layers:
         commonest = max(counts, key=lambda size: counts[size], default=None)
         return commonest or WHOLE_ROW
 
+    @property
+    def solved_head(self) -> str | None:
+        """The output layer, or the embedding that serves as one, where it is solved rather than rounded."""
+        meta_model = self.meta_model
+        if not (self.request.mix and self.request.recipe.method.uses_gptq):
+            return None
+        head = meta_model.entries[f"{meta_model.head_name}.weight"]
+        for name in (meta_model.head_name, meta_model.embedding_name):
+            if name in self.tasks and meta_model.entries[f"{name}.weight"] == head:
+                return name
+        return None
+
     @cached_property
     def plan(self) -> Plan:
         added = {scale.name: scale.spec for scale in self._scales.values()}

@@ -155,6 +155,7 @@ def compress(
         log.warning("--bits chooses the bit widths. --scheme says only whether there are zero points.")
     if bits is not None:
         request = flags.with_bits(request, bits)
+    request = flags.with_mix_defaults(request, smoothing_is_stated=smoothing is not None or bool(recipe))
     request.check_flags()
     copy_patterns = _as_tuple(copy)
     if request.is_gguf:

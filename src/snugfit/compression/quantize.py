@@ -1,7 +1,8 @@
 """Quantizes the model block by block. Each layer is written once it is solved, and each block is then journaled.
 
 Step 0 is all that lies outside the blocks, and step N is the Nth block. Each step leaves two streams of hidden states
-on disk for the next: those of the original model, and those of the model as quantized so far.
+on disk for the next: those of the original model, and those of the model as quantized so far. An output layer that is
+solved belongs to the last step.
 """
 
 import logging
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from snugfit.checkpoint.output import make_empty_dir
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.compression.calibration.block import BlockCalibration
-from snugfit.compression.calibration.layers import LayerSolver
+from snugfit.compression.calibration.layers import LayerBatch, LayerSolver
 from snugfit.compression.calibration.spill import BatchFiles, Scratch, Table
 from snugfit.compression.calibration.streams import Stream
 from snugfit.compression.journal import Journal, block_step
@@ -106,8 +107,9 @@ class Quantizer:
 
     def _round_outside_blocks(self) -> None:
         blocks_name = self.source.blocks_name
-        tasks = {name: task for name, task in self.layers.tasks.items() if not name.startswith(blocks_name)}
-        self._solver(self.loader.layers(tasks), prefix="").round_remaining()
+        names = [name for name in self.layers.tasks if not name.startswith(blocks_name)]
+        names = [name for name in names if name != self.layers.solved_head]
+        self._solver(self.loader.layers(names), prefix="").round_remaining()
 
     def _embed_text(self, layerwise: LayerwiseRunner) -> None:
         with Scratch(self.journal.scratch_dir, layerwise) as files:
@@ -140,6 +142,16 @@ class Quantizer:
             BlockCalibration(original, quantized, solver, scratch).run(original_outputs, quantized_outputs)
             original_outputs.sync()
             quantized_outputs.sync()
+            if self.layers.solved_head and index == self.num_blocks - 1:
+                del block, solver, original, quantized
+                self._solve_head(self.layers.solved_head, self.layerwise, quantized_outputs)
+
+    def _solve_head(self, name: str, layerwise: LayerwiseRunner, hidden: Table) -> None:
+        """It makes up for no error of the blocks, since it may be the embedding too."""
+        handovers = self._handovers("quantized", self.num_blocks).source
+        inputs = (layerwise.head_inputs(batch, hidden[batch.rows], handovers) for batch in layerwise.batches)
+        solver = self._solver(self.loader.layers([name]), prefix="")
+        solver.quantize([name], (LayerBatch(x, targets=x) for x in inputs), targets_are_outputs=False)
 
     def _handovers(self, stream: str, step: int) -> Handovers:
         """Their files are named as the streams' are, and so are recycled with them."""

@@ -48,20 +48,28 @@ class HessianFactor:
 
 
 def factorize(
-    hessian: Tensor, tokens: int, group_size: int, run_length: int = 1, dampening: float = DEFAULT_DAMPENING
+    hessian: Tensor,
+    tokens: int,
+    group_size: int,
+    run_length: int = 1,
+    dampening: float = DEFAULT_DAMPENING,
+    shrinkage: float = 0.0,
 ) -> HessianFactor | None:
     """Overwrites `hessian` with its factor. Returns None if no dampening makes it positive definite.
 
     Activation order keeps each run of `run_length` adjacent columns together, as 2:4 sparsity needs.
+    With `shrinkage`, the diagonal is raised further where there are few tokens a column: correlations are then noisy.
     """
     order, groups = _activation_order(hessian.diagonal(), group_size, run_length)
     _permute_in_place(hessian, order)
     diagonal = hessian.diagonal().clone()
 
     # Fewer tokens than columns leave directions that the data says nothing about.
-    dampening *= max(1.0, len(hessian) / max(tokens, 1))
+    columns_per_token = len(hessian) / max(tokens, 1)
+    dampening *= max(1.0, columns_per_token)
+    diagonal_raise = max(_DIAGONAL_RAISE, shrinkage * min(columns_per_token, 1.0))
     for attempt in (dampening, dampening * 10, dampening * 100):
-        added_diagonal = (1 + _DIAGONAL_RAISE) * attempt * diagonal.mean() + _DIAGONAL_RAISE * diagonal
+        added_diagonal = (1 + diagonal_raise) * attempt * diagonal.mean() + diagonal_raise * diagonal
         if _cholesky_in_place(hessian, diagonal + added_diagonal):
             cholesky_diagonal = hessian.diagonal().clone()
             return HessianFactor(

@@ -146,6 +146,7 @@ class LayerSolver:
                 group_size=ordering.group_size,
                 run_length=ordering.run_length,
                 dampening=self.method.dampening,
+                shrinkage=self.method.shrinkage,
             )
 
     def _solve(
