@@ -45,7 +45,7 @@ gpu-wheels: $(BIN)/pip
 test-avx512-emulated: .venv/.installed-dev
 	rm -f .venv/.installed .venv/.installed-dev
 	$(BIN)/pip install --no-deps -Ccmake.define.SNUGFIT_EMULATE_AVX512=ON -e .
-	$(BIN)/pytest tests/kernels/test_kernels.py tests/architectures/test_families.py -k avx512
+	$(BIN)/pytest tests/kernels/test_kernels.py tests/kernels/test_gguf_types.py tests/architectures/test_families.py -k avx512
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

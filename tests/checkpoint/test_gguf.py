@@ -15,6 +15,7 @@ from snugfit.checkpoint.gguf.files import choose_files
 from snugfit.checkpoint.gguf.header import GgufFile, read_header
 from snugfit.checkpoint.gguf.metadata import Metadata
 from snugfit.checkpoint.gguf.tokenizer import GgufTokenizer
+from snugfit.checkpoint.locate import locate
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.gguf_types import GGUF_SCHEMES
 from tests.helpers.gguf_files import write_idefics3_projector, write_llama
@@ -112,6 +113,30 @@ def test_every_command_takes_a_file(q8, llama, cli, out):
     assert q8.read_bytes() == before
 
 
+def test_a_files_failure_and_licence_are_kept(llama, tmp_path, cli, out):
+    def edit(writer):
+        writer.add_array("snugfit.problems", ["It is too lossy."])
+        writer.add_license("cc-by-nc-4.0")
+
+    home = tmp_path / "home"
+    home.mkdir()
+    (home / "LICENSE").write_text("Not for sale.")
+    path = write_llama(llama, home / "tiny.gguf", edit=edit)
+    assert "failed its verification. It is too lossy." in cli("run", path, "Hi").err
+    assert not (Checkpoint(path).folder / "LICENSE").exists()  # a file may lie among anything
+    snugfit.convert(home, out, format="bf16", allow_lossy=True, progress=False)
+    assert snugfit.inspect(out).problems
+    assert (out / "LICENSE").read_text() == "Not for sale."
+    assert "license: cc-by-nc-4.0" in (out / "README.md").read_text()
+
+
+def test_an_adapter_beside_a_gguf_is_not_passed_over(q8, tmp_path):
+    shutil.copy(q8, tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    (tmp_path / "adapter_model.safetensors").touch()
+    assert locate(tmp_path) == tmp_path
+
+
 def test_verify_and_eval_tell_a_good_file_from_a_bad_one(q8, llama, tmp_path):
     verdict = snugfit.verify(q8, against=llama, progress=False)
     assert verdict.passed
@@ -176,6 +201,8 @@ def test_an_mmproj_beside_the_file_gives_the_originals_logits_for_an_image(tmp_p
         ("m.Q6_K m.Q6_K_L m.BF16 m.F16", "F16", "m.F16", None),
         ("Q8/m-Q8_0-00002-of-00002 Q8/m-Q8_0-00001-of-00002", "Q8_0", "Q8/m-Q8_0-00001-of-00002", None),
         ("a-4b-Q8_0 b-4b-Q8_0 mmproj-b-4b-f16 mmproj-F16", "a-4b-Q8_0.gguf", "a-4b-Q8_0", None),
+        ("gemma-3-4b-it-q4_0 mmproj-model-f16-4B", None, "gemma-3-4b-it-q4_0", "mmproj-model-f16-4B"),
+        ("m-Q8_0-imatrix eagle3-m-Q8_0 mmproj-F16", "Q8_0", "m-Q8_0-imatrix", "mmproj-F16"),
         ("a-4b-Q8_0 b-4b-Q8_0 mmproj-b-4b-f16", "b-4b-Q8_0.gguf", "b-4b-Q8_0", "mmproj-b-4b-f16"),
     ],
 )

@@ -1,10 +1,11 @@
 """Resolves MODEL to a local folder. It is a folder, a GGUF file or a Hugging Face name, perhaps with `:TYPE`."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatch
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from snugfit.checkpoint.downloads import fetch_configs, fetch_small_files, fetch_weights
@@ -13,7 +14,12 @@ from snugfit.checkpoint.hub import Repository
 from snugfit.checkpoint.reference import reference, revision_of
 from snugfit.utils.errors import InputError
 
+log = logging.getLogger(__name__)
+
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_HOST = re.compile(r"^(https://)?(hf|huggingface)\.co/")  # as Ollama and llama.cpp take a name
+_CONFIGS = {"config.json", "adapter_config.json"}
+_LEGAL_NAME = re.compile(r"[^/]*(licen[cs]e|notice|policy)[^/]*(?<!\.gguf)", re.IGNORECASE)
 _OTHER_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 
 
@@ -72,17 +78,19 @@ def names_gguf(model: str | os.PathLike[str], files: list[str]) -> bool:
     if choice:
         return True
     has_other_weights = any(fnmatch(file, pattern) for file in files for pattern in _OTHER_WEIGHTS)
-    return has_gguf_model(files) and not (has_other_weights and "config.json" in files)
+    return has_gguf_model(files) and not (has_other_weights and _CONFIGS.intersection(files))
 
 
 def _require_config(repository: Repository) -> None:
-    if not {"config.json", "adapter_config.json"}.intersection(repository.files):
+    if not _CONFIGS.intersection(repository.files):
         cause = repository.failure or "It has no config.json and no GGUF file, so it is not a checkpoint."
         raise InputError(f"{repository.name} cannot be opened. {cause}")
 
 
 def _with_choice_apart(model: str | os.PathLike[str]) -> tuple[str, str | None]:
     name = os.fspath(model)
+    if isinstance(model, str):
+        name = _HUB_HOST.sub("", name)
     place, colon, choice = name.rpartition(":")
     if not colon or not choice or os.path.lexists(Path(name).expanduser()):
         return name, None
@@ -102,7 +110,7 @@ def _locate_here(model: str | os.PathLike[str]) -> Path:
         files = _files_in(path)
         if not names_gguf(model, files):
             return path
-        return _open_gguf(path, choose_files(name, files, choice))
+        return _open_gguf(path, choose_files(name, files, choice), is_home=True)
     if is_gguf(name):
         return _open_gguf(path.parent, choose_files(str(path.parent), _files_in(path.parent), path.name))
     with path.open("rb") as file:
@@ -123,13 +131,18 @@ def _gguf_on_hub(model: str | os.PathLike[str], repository: Repository, weights:
         if repository.failure:
             raise InputError(f"The cache lacks weights of {model}. {repository.failure}") from error
         raise
+    if repository.failure and not choice:
+        log.warning("Taking %s, which is in the cache.", chosen.parts[0])
     if weights:
-        repository.fetch(filter(None, [*chosen.parts, chosen.projector]))
-    return _open_gguf(repository.folder, chosen, repository.read_range)
+        licences = filter(_LEGAL_NAME.fullmatch, repository.files)
+        repository.fetch(filter(None, [*chosen.parts, chosen.projector, *licences]))
+    return _open_gguf(repository.folder, chosen, is_home=weights, read_range=repository.read_range)
 
 
-def _open_gguf(folder: Path, chosen: GgufFiles, read_range: Callable[[str, int, int], bytes] | None = None) -> Path:
-    """A file that has not been downloaded is read by `read_range`."""
+def _open_gguf(
+    folder: Path, chosen: GgufFiles, is_home: bool = False, read_range: Callable[[str, int, int], bytes] | None = None
+) -> Path:
+    """`is_home` if the folder itself was named. A file that has not been downloaded is read by `read_range`."""
     # These import the gguf library, which takes as long as all of `inspect`.
     from snugfit.checkpoint.gguf.folder import gguf_folder
     from snugfit.checkpoint.gguf.header import GgufFile
@@ -139,5 +152,12 @@ def _open_gguf(folder: Path, chosen: GgufFiles, read_range: Callable[[str, int, 
             return GgufFile(folder / name, partial(read_range, name))
         return GgufFile.local(folder / name)
 
+    if chosen.unmatched_projectors:
+        _note_unmatched(folder / chosen.parts[0], chosen.unmatched_projectors[0])
     projector = opened(chosen.projector) if chosen.projector else None
-    return gguf_folder([opened(name) for name in chosen.parts], projector)
+    return gguf_folder([opened(name) for name in chosen.parts], projector, folder if is_home else None)
+
+
+@cache  # a command opens its model several times
+def _note_unmatched(model: Path, projector: str) -> None:
+    log.warning("%s is not used, as it is not named after %s. If it is that model's, rename it.", projector, model.name)

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from snugfit.checkpoint.jsonfile import read_json
 from snugfit.checkpoint.reader import CONFIG
-from snugfit.checkpoint.sidefiles import TEMPLATES, TOKENIZER, files_named, is_gguf_folder
+from snugfit.checkpoint.sidefiles import FROM_GGUF, TEMPLATES, TOKENIZER, files_named
 from snugfit.checkpoint.textfiles import mirror, needs_recoding, read_unicode
 from snugfit.utils.errors import InputError
 
@@ -40,7 +40,8 @@ def load_tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Any:
 def _load_as_utf8(folder: Path, files: list[Path], **options: Any) -> Any:
     """transformers reads only plain UTF-8. If a file is in another encoding, a recoded copy of the folder is loaded."""
     recoded = [path for path in [*files, *files_named(folder, CONFIG)] if needs_recoding(folder / path)]
-    if is_gguf_folder(folder):  # AutoTokenizer would put its own rules for some architectures in place of the file's
+    config_file = folder / "tokenizer_config.json"
+    if config_file.is_file() and read_json(config_file).get(FROM_GGUF):  # AutoTokenizer would apply its own rules
         return TokenizersBackend.from_pretrained(folder)
     if not recoded:
         return AutoTokenizer.from_pretrained(folder, **options)

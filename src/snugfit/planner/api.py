@@ -5,7 +5,10 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from snugfit.checkpoint.adapters.config import ADAPTER_CONFIG
+from snugfit.checkpoint.locate import locate
 from snugfit.checkpoint.reference import reference, revision_of
+from snugfit.checkpoint.sidefiles import is_gguf_folder
 from snugfit.config.engine_config import EngineConfig
 from snugfit.config.gguf_mixes import MIXES
 from snugfit.config.presets import check_mean_bits, chosen_scheme
@@ -76,15 +79,22 @@ def plan(
 
     if will_compress and inventory.schemes:
         command, notes = vllm_command("OUT", placement, nnodes)
+        notes.append("OUT stands for the folder that `snugfit compress` writes.")
+    elif _is_adapter_or_gguf(model):
+        command, notes = vllm_command("OUT", placement, nnodes)
+        notes.append("OUT stands for the folder that `snugfit convert --for vllm` writes. Plan again for its size.")
     else:
         command, notes = vllm_command(str(model), placement, nnodes, revision_of(model))
     if config.lora_modules:
         notes.append("Add --enable-lora, --max-lora-rank and your --lora-modules to the command.")
-    if "OUT" in command.split():
-        notes.append("OUT stands for the folder that `snugfit compress` writes.")
     for note in notes:
         log.warning("%s", note)
     return replace(result, vllm_command=command)
+
+
+def _is_adapter_or_gguf(model: str | os.PathLike[str]) -> bool:
+    folder = locate(model, weights=False)
+    return is_gguf_folder(folder) or (folder / ADAPTER_CONFIG).is_file()
 
 
 def _planner_for_vllm(inventory: Inventory, config: EngineConfig, budgets: list[Budget]) -> Planner:

@@ -11,7 +11,7 @@ from snugfit.utils.errors import InputError
 DEFAULT_TYPE = "Q4_K_M"  # as in llama.cpp
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TYPE = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|MXFP4\w*|NVFP4)(?![a-z0-9])", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf|^(imatrix|mtp-|ggml-vocab|\.)", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|^(mtp-|dflash-|dspark-|eagle3-|ggml-vocab|\.)", re.IGNORECASE)
 _PROJECTOR_TYPES = ("F16", "BF16", "F32", "Q8_0")  # in order of preference
 
 
@@ -19,6 +19,7 @@ _PROJECTOR_TYPES = ("F16", "BF16", "F32", "Q8_0")  # in order of preference
 class GgufFiles:
     parts: tuple[str, ...]
     projector: str | None  # the mmproj file
+    unmatched_projectors: tuple[str, ...] = ()  # if none is the model's
 
 
 def is_gguf(name: str) -> bool:
@@ -42,14 +43,16 @@ def choose_files(place: str, files: list[str], wanted: str | None) -> GgufFiles:
         found = models[chosen]
     projectors = [file for file in files if is_gguf(file) and "mmproj" in _base_name(file).lower()]
     projector = _projector_for(chosen, list(models), [file for file in projectors if file != wanted])
-    return GgufFiles(_all_parts(place, found), projector)
+    unused = () if projector else tuple(projectors)
+    return GgufFiles(_all_parts(place, found), projector, unused)
 
 
 def _models(files: Iterable[str]) -> dict[str, list[str]]:
     """The files of each model, by the name that it would have in one part."""
     models = defaultdict(list)
     for file in sorted(files):
-        if is_gguf(file) and not _NOT_A_MODEL.search(_base_name(file)):
+        is_importance_matrix = "imatrix" in _base_name(file).lower() and not _type_of(file)
+        if is_gguf(file) and not is_importance_matrix and not _NOT_A_MODEL.search(_base_name(file)):
             models[_PART.sub("", file)].append(file)
     return models
 
@@ -87,7 +90,7 @@ def _projector_for(model: str, models: list[str], projectors: list[str]) -> str 
     """One that is named after the model. One that names no model is taken only if the folder has no other model."""
     own = [file for file in projectors if _family(file) == _family(model)]
     if not own and all(_family(other) == _family(model) for other in models):
-        own = [file for file in projectors if _family(file) in ("", "model") or _family(file) in _family(model)]
+        own = [file for file in projectors if _family(file).removeprefix("model") in _family(model)]
     for type_name in _PROJECTOR_TYPES:
         for file in own:
             if _type_of(file) == type_name:

@@ -8,33 +8,54 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from snugfit.checkpoint.copying import copy_files
 from snugfit.checkpoint.gguf.classes import class_name
 from snugfit.checkpoint.gguf.config import require_known_architecture, text_config
 from snugfit.checkpoint.gguf.fused import with_layers_apart
 from snugfit.checkpoint.gguf.header import GgufFile
-from snugfit.checkpoint.gguf.metadata import Metadata
+from snugfit.checkpoint.gguf.metadata import PROBLEMS_KEY, Metadata
 from snugfit.checkpoint.gguf.tensors import language_tensors
 from snugfit.checkpoint.gguf.tokenizer import GgufTokenizer
 from snugfit.checkpoint.gguf.vision import vision_model
-from snugfit.checkpoint.header import FLOAT_DTYPES, TORCH_NAMES, StoredTensor
+from snugfit.checkpoint.header import FLOAT_DTYPES, StoredTensor
+from snugfit.checkpoint.legal import legal_files
+from snugfit.checkpoint.links import check_inside
+from snugfit.checkpoint.record import CARD, write_record
 from snugfit.checkpoint.sidefiles import GGUF_PROJECTOR, GGUF_WEIGHTS, gguf_links
 from snugfit.checkpoint.temporary import process_folder
 from snugfit.utils.errors import InputError
 
-_SAMPLING_KEYS = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-_SAMPLING_KEYS["penalty_repeat"] = "repetition_penalty"
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+_LICENCE_KEYS = {
+    "license": "general.license",
+    "license_name": "general.license.name",
+    "license_link": "general.license.link",
+}
 
 _folders: dict[tuple[Any, ...], Path] = {}
 _tensors: dict[Path, dict[str, StoredTensor]] = {}
 
 
-def gguf_folder(parts: Sequence[GgufFile], projector: GgufFile | None) -> Path:
+def gguf_folder(parts: Sequence[GgufFile], projector: GgufFile | None, home: Path | None) -> Path:
+    """`home` is the folder that was named as the model, if one was. The licences there are the model's."""
     files = [*parts, projector] if projector else parts
-    identity = tuple(map(_identity, files))
+    licences = legal_files(home) if home else []
+    identity = (*map(_identity, files), *licences)
     if identity not in _folders:
         model = _Model(parts, projector)
         folder = process_folder(parts[0].path.name)
         model.save(folder)
+        if home:
+            check_inside(home, licences)
+            copy_files(home, licences, folder)
         for index, part in enumerate(parts):
             (folder / GGUF_WEIGHTS.format(index)).symlink_to(part.path.absolute())
         if projector:
@@ -69,6 +90,13 @@ class _Model:
     def save(self, folder: Path) -> None:
         for name, content in self.files.items():
             (folder / name).write_text(json.dumps(content, indent=2))
+        problems = self.metadata.get(PROBLEMS_KEY)
+        if problems:
+            write_record(folder, checksums={}, report={"passed": False, "problems": problems})
+        stated = {name: self.metadata.get(key) for name, key in _LICENCE_KEYS.items()}
+        licence = {name: str(value) for name, value in stated.items() if value}
+        if licence:
+            (folder / CARD).write_text(f"---\n{yaml.safe_dump(licence)}---\n")
         try:
             self.tokenizer.save(folder, self.named_tokens)
         except InputError:
@@ -104,10 +132,9 @@ class _Model:
         self.files["generation_config.json"] = token_ids | {"eos_token_id": self.tokenizer.end_ids()} | self._sampling()
 
     def _dtype(self) -> str:
-        """A file in floats keeps their type. A quantized one does not say what its original had."""
-        largest = max(self.metadata.tensors.values(), key=lambda tensor: tensor.nbytes)
-        is_float = all(tensor.type.name in FLOAT_DTYPES for tensor in self.metadata.tensors.values())
-        return TORCH_NAMES[largest.type.name if is_float else "BF16"]
+        """A file does not say what its original had. Most in F16 were bfloat16, and some overflow in float16."""
+        is_float32 = all(tensor.type.name == "F32" for tensor in self.metadata.tensors.values())
+        return "float32" if is_float32 else "bfloat16"
 
     def _sampling(self) -> dict[str, Any]:
         stated = {name: self.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}

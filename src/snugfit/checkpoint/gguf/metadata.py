@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from snugfit.checkpoint.gguf.header import GgufFile, read_header
 from snugfit.utils.errors import InputError
 
+PROBLEMS_KEY = "snugfit.problems"  # the reasons why a file failed its verification
 _MAX_TABLE_BYTES = 2**20
 
 

@@ -81,6 +81,8 @@ def _placement_in(metadata: Metadata, name: str, config: Mapping[str, Any]) -> P
     first = placement.pieces[0]
     if first.transposed_heads and first.name not in metadata.tensors:  # early files have MLA's matrix whole
         placement = Placement((Piece(first.name.replace("attn_k_b", "attn_kv_b")),))
+    if name.endswith("in_proj_qkvz.weight") and first.name not in metadata.tensors:  # and Qwen3-Next's
+        placement = Placement((Piece(first.name.replace("attn_qkv", "ssm_in")),))
     is_held = all(_stored_name(metadata, piece.name) in metadata.tensors for piece in placement.pieces)
     return placement if is_held else None
 

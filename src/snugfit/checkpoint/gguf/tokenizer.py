@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pro
 
 from snugfit.checkpoint.gguf.metadata import Metadata
 from snugfit.checkpoint.gguf.splitters import splitter_named
+from snugfit.checkpoint.sidefiles import FROM_GGUF
 from snugfit.utils.errors import InputError
 
 SPACE = "▁"  # how SentencePiece spells a space
@@ -62,6 +63,7 @@ class GgufTokenizer:
             str(folder / "tokenizer.json"), False
         )
         config |= {"tokenizer_class": "TokenizersBackend", "extra_special_tokens": dict(named_tokens)}
+        config[FROM_GGUF] = True
         config["chat_template"] = self._templates()
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
@@ -149,7 +151,10 @@ class GgufTokenizer:
         special_tokens = []
         for role, default, position in (("bos", adds_bos, 0), ("eos", False, 2)):
             index = self.id_of(role)
-            if index is not None and self.metadata.get(f"tokenizer.ggml.add_{role}_token", default):
+            is_added = self.metadata.get(f"tokenizer.ggml.add_{role}_token", default)
+            if role == "bos" and self.kind == "gemma4":  # early files say otherwise, and llama.cpp overrules them
+                is_added = True
+            if index is not None and is_added:
                 pieces.insert(position, role)
                 special_tokens.append({"id": role, "ids": [index], "tokens": [self.tokens[index]]})
         return processors.TemplateProcessing(single=pieces, pair=[*pieces, "$B:1"], special_tokens=special_tokens)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from snugfit.checkpoint.gguf import vision_tensors
-from snugfit.checkpoint.gguf.config import Config
+from snugfit.checkpoint.gguf.families.common import Config
 from snugfit.checkpoint.gguf.metadata import Metadata
 from snugfit.checkpoint.header import StoredTensor
 from snugfit.utils.errors import InputError

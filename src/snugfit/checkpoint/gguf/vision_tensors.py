@@ -90,7 +90,9 @@ def pixtral(projector: Metadata) -> Tensors:
 
 def qwen2_5(projector: Metadata) -> Tensors:
     names = {"v.post_ln": "visual.merger.ln_q", "mm.0": "visual.merger.mlp.0", "mm.2": "visual.merger.mlp.2"}
-    tensors = _qwen(projector, names, _within("mlp", _GATED_MLP) | dict.fromkeys(_QKV, ""))
+    first, second = _mlp_layers(projector)
+    mlp = {"ffn_gate": "mlp.gate_proj", first: "mlp.up_proj", second: "mlp.down_proj"}
+    tensors = _qwen(projector, names, mlp | dict.fromkeys(_QKV, ""))
     for index in range(projector["vision.block_count"]):
         for kind in ("weight", "bias"):
             parts = [f"v.blk.{index}.{layer}.{kind}" for layer in _QKV]
@@ -117,10 +119,15 @@ def _qwen(projector: Metadata, names: dict[str, str], in_block: dict[str, str]) 
     return tensors
 
 
+def _mlp_layers(projector: Metadata) -> tuple[str, str]:
+    """The names of the layer that widens, and of the one that narrows."""
+    if projector.shape("v.blk.0.ffn_up.weight")[0] == intermediate_size(projector):
+        return "ffn_up", "ffn_down"
+    return "ffn_down", "ffn_up"
+
+
 def _siglip(projector: Metadata, encoder: str, names: dict[str, str]) -> Tensors:
-    first, second = "ffn_up", "ffn_down"
-    if projector.shape("v.blk.0.ffn_up.weight")[0] != intermediate_size(projector):
-        first, second = second, first
+    first, second = _mlp_layers(projector)
     in_block = _within("self_attn", _QKV | {"attn_out": "out_proj"})
     in_block |= {"ln1": "layer_norm1", "ln2": "layer_norm2", first: "mlp.fc1", second: "mlp.fc2"}
     outer = {

@@ -29,6 +29,8 @@ def comparable_source(model: MetaModel, source: MetaModel) -> MetaModel:
     checkpoint = source.checkpoint
     if "text_config" in checkpoint.config and not model.takes_images:
         checkpoint = _language_model(checkpoint, source.config, model.config.model_type)
+    elif checkpoint.config.get("audio_config"):
+        checkpoint = _without_audio(source)
     if model.config.vocab_size < source.config.vocab_size:
         checkpoint = _with_vocabulary(checkpoint, model.config.vocab_size)
     if checkpoint is source.checkpoint:
@@ -76,6 +78,13 @@ def _language_model(checkpoint: Checkpoint, text_config: Any, model_type: str) -
     for name, tensor in checkpoint.tensors.items():
         if not is_vision(name):
             result.tensors[_LANGUAGE_MODEL.sub("model.", name).removeprefix("language_model.")] = tensor
+    return result
+
+
+def _without_audio(source: MetaModel) -> Checkpoint:
+    result = copy.copy(source.checkpoint)
+    result.config = result.config | {"audio_config": None}
+    result.tensors = {name: tensor for name, tensor in result.tensors.items() if not source.spec.is_audio(name)}
     return result
 
 

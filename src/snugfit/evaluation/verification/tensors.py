@@ -38,6 +38,9 @@ def _worst_row_error(model: MetaModel, source: MetaModel, name: str) -> float:
     sizes = []
     source_chunks = _row_chunks(source.checkpoint, source.entries[name])
     for actual, expected in zip(_row_chunks(model.checkpoint, entry), source_chunks, strict=True):
+        is_same_infinity = expected.isinf() & (actual == expected)  # as a bound that is not set
+        actual = actual.masked_fill(is_same_infinity, 0)
+        expected = expected.masked_fill(is_same_infinity, 0)
         error = (actual - expected).norm(dim=1)
         if len(entry.shape) == 1 and name.endswith(".weight"):
             # Gemma's norms multiply by 1 + weight. llm-compressor rounds that sum, and stores it less 1.
