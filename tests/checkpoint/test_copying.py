@@ -210,7 +210,7 @@ def test_the_original_llava_layout_keeps_its_mark(tmp_path, out):
 
 def test_a_gguf_file_that_compress_fails_holds_the_reasons(llama, tmp_path, monkeypatch):
     def faulty_write(writer, tensors, write=destination.write_tensors):
-        write(writer, {name: t * 8 if name.endswith("down_proj.weight_scale") else t for name, t in tensors.items()})
+        write(writer, {name: t.flip(0) if "down_proj.weight_Q" in name else t for name, t in tensors.items()})
 
     monkeypatch.setattr(destination, "write_tensors", faulty_write)
     report = snugfit.compress(llama, tmp_path / "a.gguf", format="gguf", algorithm="rtn", progress=False)

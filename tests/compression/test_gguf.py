@@ -83,6 +83,7 @@ def test_bits_chooses_a_type_for_each_tensor(wide, file, data):
     assert len({kind for name, kind in types_in(file).items() if name.startswith("blk.")}) > 1
 
 
+@pytest.mark.slow
 def test_a_stopped_run_writes_the_same_file(wide, file, data, tmp_path, monkeypatch):
     stop_at(monkeypatch, "block-2", wide, file, data=data)
     assert snugfit.compress(wide, file, data=data, **QUICK).resumed_layers == 1
@@ -102,6 +103,7 @@ def test_verification_finds_a_fault_that_only_the_file_has(llama, file, monkeypa
     assert not report.passed and "layers.1.mlp.up_proj" in report.problems[0]
 
 
+@pytest.mark.slow
 def test_a_hybrid_with_experts_is_calibrated_and_each_stack_has_one_type(file, data, tmp_path, caplog):
     model_type, config = GGUF_FAMILIES["qwen3_5_moe"]
     source = make_model(tmp_path / "source", model_type, **config | {"linear_num_value_heads": 8})

@@ -12,16 +12,10 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import snugfit
-from snugfit.architectures.meta_model import MetaModel
-from snugfit.checkpoint.reader import Checkpoint
-from snugfit.conversion.compatibility.plan import plan_conversion
-from snugfit.conversion.compatibility.targets import FORMATS
-from snugfit.conversion.gguf import gguf_file
 from snugfit.conversion.gguf import writer as gguf_module
 from snugfit.conversion.gguf.probes import ORDINARY
 from snugfit.conversion.gguf.reference import ReferenceTokenizer
 from snugfit.conversion.gguf.vocabulary import Vocabulary
-from snugfit.formats.codecs import read_weight
 from tests.helpers.tiny import TEMPLATE, edit_json, make_model
 
 SIZE = 400
@@ -326,10 +320,3 @@ def test_the_comparison_finds_a_wrong_field(model, monkeypatch, make, damage):
     save(make(), model)
     with pytest.raises(snugfit.InputError, match="transformers gives"):
         fields_of(model)
-
-
-def test_a_failed_verification_is_stored(weights, tmp_path):
-    source = MetaModel(Checkpoint(weights))
-    file = gguf_file(source, plan_conversion(source.catalog, FORMATS["gguf"]))
-    file.write(tmp_path, (read_weight(source.checkpoint, move.source) for move in file.moves), ["too lossy"])
-    assert gguf.GGUFReader(tmp_path / "model.gguf").fields["snugfit.problems"].contents() == ["too lossy"]

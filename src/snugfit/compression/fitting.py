@@ -95,8 +95,8 @@ def _choices(group_size: int | None, format: str | None, engine: str | None) -> 
     """All that the format and the engine allow, smallest first."""
     target = request_for(recipe_from_flags("W4A16"), format, engine, groups_are_stated=False).target
     if target.format == "gguf":
-        steps = range(int(_MIN_GGUF_BITS * _STEPS_PER_BIT), 8 * _STEPS_PER_BIT + 1)
-        return [*(Choice("W4A16", step / _STEPS_PER_BIT) for step in steps), Choice("Q8_0")]
+        all_steps = range(int(_MIN_GGUF_BITS * _STEPS_PER_BIT), 8 * _STEPS_PER_BIT + 1)
+        return [*(Choice("W4A16", steps / _STEPS_PER_BIT) for steps in all_steps), Choice("Q8_0")]
     can_mix = target.format == "compressed-tensors" and str(engine).lower() != "lmdeploy"
 
     by_mean_bits = {}

@@ -96,8 +96,8 @@ class SuperblockGrid(Grid):
         effort = self._effort
         if self.scheme.symmetric:
             both_signs = signed_scales(mins, maxes, self.levels)
-            scales = [multiples(each, effort.min_ratio, effort.max_ratio, effort.num_scales) for each in both_signs]
-            return QuantParams(self._stored_scales(torch.cat(scales)))
+            by_sign = [multiples(each, effort.min_ratio, effort.max_ratio, effort.num_scales) for each in both_signs]
+            return QuantParams(self._stored_scales(torch.cat(by_sign)))
 
         mins = mins.clamp(max=0)  # a min is only ever subtracted
         covering = (maxes - mins) / 2**self.scheme.bits

@@ -71,7 +71,7 @@ class Metadata:
         kv_heads = [num_kv_heads] * self.num_blocks
         if self.architecture in ("granitehybrid", "lfm2", "lfm2moe"):  # a block with none is taken to be recurrent
             kv_heads = [num_kv_heads if shape else 0 for shape in self._in_each_block("attn_q")]
-        intermediate_sizes = [shape[-1] for shape in self._in_each_block("ffn_down") if shape]
+        intermediate_sizes: list[int | None] = [shape[-1] for shape in self._in_each_block("ffn_down") if shape]
         if len(intermediate_sizes) < self.num_blocks:
             intermediate_sizes = intermediate_sizes[:1] or [config.get("intermediate_size")]
         return {
