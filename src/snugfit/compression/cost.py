@@ -157,7 +157,10 @@ class MemoryCost:
         largest_block = max(sum(map(in_both_models, set(block))) for block in workload.blocks)
         activations = max(self._activations(sublayer, lengths) for sublayer in workload.distinct_sublayers)
         logit_rows = min(workload.verification_tokens, verification_rows(workload.vocab_size))
-        return max(largest_block + 1.5 * activations, self._logits(logit_rows))
+        peak = max(largest_block + 1.5 * activations, self._logits(logit_rows))
+        if self.job.layers.request.is_gguf:  # the file's vocabulary, and the heap that decoding its blocks leaves
+            peak += self._tokenizer() + 8 * FLOAT32_BYTES * chunk_elements(False)
+        return peak
 
     def _vision_encoder(self) -> float:
         if not self._has_images:

@@ -41,7 +41,7 @@ from snugfit.model.layerwise import LayerwiseRunner
 from snugfit.model.loader import LazyLoader
 from snugfit.utils.errors import DoesNotFitError, InputError, NumericalError
 from snugfit.utils.machine import peak_memory, return_freed_memory
-from snugfit.utils.progress import progress_bar, silent
+from snugfit.utils.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -210,12 +210,16 @@ class Execution:
         request = self.job.layers.request
         mix = None if request.bits else request.mix
         model = language_model_of(blocks)
-        file = gguf_file(model, model.plan())
-        with progress_bar("Writing", self.progress) as update:
-            file.write(path, update, mix=mix)
+
+        def write(failure: list[str]) -> None:
+            with progress_bar("Writing", self.progress) as update:
+                gguf_file(model, model.plan()).write(path, update, failure, mix)
+            return_freed_memory()
+
+        write(failure=[])
         verdict = self._verify(MetaModel(Checkpoint(path)), journal)
         if not verdict.passed:  # the reasons go before the tensors, so all is written again
-            file.write(path, silent, verdict.problems, mix)
+            write(failure=verdict.problems)
         return verdict
 
     def _report(
