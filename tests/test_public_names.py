@@ -17,6 +17,7 @@ import snugfit
 from snugfit.cli.main import main
 from snugfit.compression.journal import Journal
 from snugfit.compression.modifiers import MODIFIERS
+from snugfit.config.gguf_mixes import MIXES
 from snugfit.config.presets import SCHEMES
 from snugfit.config.settings import Settings
 from snugfit.kernels.dispatch import kernels_for
@@ -74,7 +75,7 @@ def test_commands_and_flags(capsys):
 
 def test_schemes_recipe_keys_and_extras():
     found = {name: modifier.model_fields for name, modifier in MODIFIERS.items()}
-    found["schemes"] = SCHEMES
+    found["schemes"] = [*SCHEMES, *MIXES]
     found["extras"] = metadata.metadata("snugfit").get_all("Provides-Extra")
     assert_pinned("options", found)
 

@@ -3,6 +3,7 @@
 import json
 import tarfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from safetensors.torch import load_file
@@ -58,6 +59,15 @@ def test_a_run_resumes_and_publishes_none_of_its_earlier_copies(runs, name):
     assert (report.passed, report.resumed_layers) == (True, 1)
     assert first_block.items() <= read_record(Path(name))["crc32"].items()
     assert names_in(name) == PUBLISHED and not work_dir.exists()
+
+
+def test_a_gguf_run_is_finished_in_the_scheme_that_it_began_with(runs, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("snugfit.compression.execution.verify_loaded", Mock(side_effect=KeyboardInterrupt))
+        snugfit.compress("source", "gguf", **runs["gguf"])
+    report = snugfit.compress("source", "gguf", **runs["gguf"])
+    assert (report.passed, report.resumed_layers) == (True, 2)
+    assert snugfit.inspect("gguf").schemes == {"Q4_0": 14, "Q8_0": 2}
 
 
 def test_a_run_resumes_with_the_files_that_it_now_has_to_ask_for(runs):

@@ -10,11 +10,11 @@ from snugfit.engine.sequence import Sequence
 from snugfit.model.adapters.layers import AdaptedLinear
 from tests.engine.test_overlap import on_gpu
 from tests.helpers import vision_families
-from tests.helpers.adapters import logits_of, make_adapter
+from tests.helpers.adapters import IDS, logits_of, make_adapter
 from tests.helpers.device_maps import offload_experts, place_on
 from tests.helpers.gpus import fake_gpus
 from tests.helpers.layer_kinds import make_kind
-from tests.helpers.tiny import MOE_FAMILIES, make_model, random_ids, relative_error, stock
+from tests.helpers.tiny import MOE_FAMILIES, QUICK, make_model, random_ids, relative_error, stock
 
 PROMPT = random_ids(40)[0].tolist()
 OPTIONS = {"dtype": "float32", "max_model_len": 256}
@@ -171,3 +171,17 @@ def test_what_cannot_be_served_beside_others_is_named(llama, tmp_path):
         snugfit.load(tmp_path / "larger", lora_modules={"a": tmp_path / "larger"})
     with pytest.raises(snugfit.InputError, match="is not a PEFT adapter"):
         snugfit.load(llama, lora_modules={"a": llama})
+
+
+def test_an_adapter_of_the_original_is_refused_over_a_smoothed_base(llama, tmp_path, data):
+    adapter = tmp_path / "adapter"
+    make_adapter(llama, adapter)
+    smoothed = tmp_path / "smoothed.gguf"
+    snugfit.compress(llama, smoothed, data=data, **QUICK)
+    snugfit.convert(smoothed, tmp_path / "floats", format="bf16", allow_lossy=True, progress=False)
+    for base in (smoothed, tmp_path / "floats"):
+        with pytest.raises(snugfit.InputError, match="was smoothed"):
+            snugfit.load(adapter, base_model=base)
+    trained_on_it = make_adapter(tmp_path / "floats", tmp_path / "own")
+    with snugfit.load(tmp_path / "own", **OPTIONS) as model:
+        assert relative_error(model.logits(IDS), logits_of(trained_on_it)) < 1e-4

@@ -25,6 +25,7 @@ RUNS = {
     "own-text": {"group_size": 32},
     "bits": {"data": "data.jsonl", "bits": 6.5},
     "w4a8": {"data": "data.jsonl", "scheme": "W4A8", "group_size": 32},
+    "gguf": {"data": "data.jsonl", "format": "gguf"},
 }
 REAL_WRITE = Journal.write
 

@@ -49,6 +49,7 @@ QUANTIZATION_CONFIGS = (
 # The links to a GGUF's files, in the folder that is made for it. They must not look like GGUF files to choose from.
 GGUF_WEIGHTS = "gguf-part-{:05}"
 GGUF_PROJECTOR = "gguf-projector"
+SMOOTHED = "_smoothed"  # a key of the config: the inputs of layers are scaled unlike the original model's
 FROM_GGUF = "from_gguf"  # a key of the tokenizer's config: its tokenizer.json is to be taken as it is
 ADAPTER = ("adapter_config.json", "adapter_model.*")
 CONSOLIDATED = ("consolidated*.safetensors*", "consolidated*.pth")  # Mistral's and Meta's, which vLLM may prefer

@@ -44,7 +44,7 @@ def choose_layers(meta_model: MetaModel, request: Request) -> Layers:
     if recipe.method.kv_cache_scales:
         _check_kv_cache_scales(meta_model)
 
-    if request.is_gguf:
+    if request.is_gguf and not request.is_repacked:
         schemes = _assign_gguf_types(meta_model, request, selector, shapes, ignored)
     else:
         schemes = _assign_schemes(meta_model, request, selector, shapes, ignored)
@@ -200,12 +200,16 @@ def _schemes_outside_blocks(
         vocab_layers = {embedding}
     if request.quantize_embedding:
         vocab_layers.add(embedding)
-    if embedding in vocab_layers:
+    if embedding in vocab_layers and not request.is_repacked:
         log.warning("transformers does not load a quantized embedding.")
     vision_layers = _vision_layers(meta_model, request, selector, selection, explicit)
 
     weight_only = replace(scheme, activations=None, activation_config=None)
-    return dict.fromkeys(sorted(vocab_layers) + vision_layers, weight_only)
+    schemes = dict.fromkeys(sorted(vocab_layers) + vision_layers, weight_only)
+    if request.is_repacked:
+        vocab_scheme = weight_only if request.quantize_embedding else replace(weight_only, bits=8)
+        schemes |= dict.fromkeys([embedding] if is_tied else [embedding, head], vocab_scheme)
+    return schemes
 
 
 def _vision_layers(

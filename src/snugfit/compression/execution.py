@@ -27,7 +27,7 @@ from snugfit.compression.documents.writing import write_documents
 from snugfit.compression.job import Job
 from snugfit.compression.journal import MIXED_PRECISION_STEP, TEXT_STEP, Journal, JournalEntry
 from snugfit.compression.layers import Layers
-from snugfit.compression.migration import side_files_at_version_1
+from snugfit.compression.migration import REPACKED_STEP, side_files_at_version_1
 from snugfit.compression.mixed_precision import MixedPrecision, sensitivity_windows
 from snugfit.compression.quantize import Quantizer, StepResults
 from snugfit.compression.report import Report
@@ -97,6 +97,8 @@ class Execution:
             fingerprint = job.fingerprint(source_checksum, ranks.world_size, side_files)
             journal = Journal(work_dir, ranks)
             journal.open(fingerprint, job.overwrite, fingerprint_at_version_1)
+            if job.layers.request.is_repacked:
+                journal.write(REPACKED_STEP, {})
             try:
                 yield journal
             except BaseException as error:

@@ -1,11 +1,16 @@
-"""What is needed to recognize an unfinished run whose journal is at version 1."""
+"""What is needed to recognize and finish an unfinished run whose journal is at version 1."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
+from snugfit.checkpoint.jsonfile import read_json
+from snugfit.checkpoint.output import work_dir_of
 from snugfit.checkpoint.reader import CONFIG, INDEX, Checkpoint
 from snugfit.checkpoint.record import CARD, RECORD, REPORT_PAGE
 from snugfit.checkpoint.sidefiles import is_named
+from snugfit.utils.errors import InputError
+
+REPACKED_STEP = "repacked"  # marks such a run once its journal is at a later version
 
 # These lists are part of that version's format, so they do not follow today's.
 _SKIPPED_FOLDERS = (".git", ".cache")
@@ -20,6 +25,18 @@ _SKIPPED_PATTERNS = (
     "original/*.pth",
     "original/*.safetensors*",
 )
+
+
+def has_repacked_gguf_run(out: Path) -> bool:
+    """Whether an unfinished run makes its GGUF by way of compressed-tensors, as those of that version do."""
+    entries_dir = work_dir_of(out) / "journal"
+    if (entries_dir / f"{REPACKED_STEP}.json").exists():
+        return True
+    try:
+        settings = read_json(entries_dir / "settings.json")
+    except (InputError, OSError):
+        return False
+    return settings.get("version") == 1 and "gguf" in settings.get("the format", ())
 
 
 def side_files_at_version_1(source: Checkpoint) -> list[Path]:

@@ -28,6 +28,7 @@ from snugfit.compression.job import Job
 from snugfit.compression.journal import TEXT_STEP, Journal
 from snugfit.compression.layers import Layers
 from snugfit.compression.memory_limit import MemoryLimit
+from snugfit.compression.migration import has_repacked_gguf_run
 from snugfit.compression.mixed_precision import MixedPrecision
 from snugfit.compression.report import Estimate, Report
 from snugfit.compression.request import request_for
@@ -132,6 +133,9 @@ def compress(
         raise InputError(f"{flag} goes with --fit. The memory limit of this run is --max-memory.")
 
     # Resolve the flags into a request, before the model is opened.
+    is_repacked = not overwrite and has_repacked_gguf_run(out)
+    if is_repacked and not (scheme or recipe):
+        scheme = "W4A16"  # the default when that run began
     chosen_recipe = flags.choose_recipe(
         recipe,
         scheme=scheme,
@@ -150,8 +154,9 @@ def compress(
         quantize_embedding=quantize_embedding,
         quantize_vision=quantize_vision,
         tensor_parallel_size=tensor_parallel_size,
+        is_repacked=is_repacked and request.is_gguf and not request.mix,
     )
-    if bits and scheme and not fit:
+    if bits and scheme and not (fit or is_repacked):
         log.warning("--bits chooses the bit widths. --scheme says only whether there are zero points.")
     if bits is not None:
         request = flags.with_bits(request, bits)

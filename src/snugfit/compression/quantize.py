@@ -13,6 +13,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from snugfit.checkpoint.output import make_empty_dir
+from snugfit.checkpoint.sidefiles import SMOOTHED
 from snugfit.checkpoint.writer import ShardWriter
 from snugfit.compression.calibration.block import BlockCalibration
 from snugfit.compression.calibration.layers import LayerBatch, LayerSolver
@@ -93,7 +94,8 @@ class Quantizer:
         for path in self.journal.scratch_dir.glob("images*"):
             path.unlink()
         if self.writer:
-            self.destination.finish(self.writer)
+            is_smoothed = any(task.smoothed for task in self.layers.tasks.values())
+            self.destination.finish(self.writer, **{SMOOTHED: True} if is_smoothed else {})
 
     def _begin(self) -> None:
         """Step 0: starts the checkpoint, rounds the layers outside the blocks, and embeds the text."""

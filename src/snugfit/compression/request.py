@@ -26,6 +26,7 @@ class Request:
     quantize_vision: bool = False
     bits: float | None = None  # in mixed precision, the limit on the mean bits a weight
     tensor_parallel_size: int = 1  # that the result will be run with
+    is_repacked: bool = False  # a GGUF that is made from compressed-tensors, to finish a run of an earlier release
 
     @property
     def is_gguf(self) -> bool:
@@ -33,12 +34,12 @@ class Request:
 
     @property
     def format(self) -> str:
-        return self.target.format
+        return DEFAULT_FORMAT if self.is_repacked else self.target.format
 
     @property
     def mix(self) -> str | None:
         """The GGUF mix that gives each layer its type, until mixed precision has chosen."""
-        if self.is_gguf and self.bits:
+        if self.is_gguf and self.bits and not self.is_repacked:
             return mix_for_bits(self.bits)
         return self.recipe.name if self.recipe.name in MIXES else None
 

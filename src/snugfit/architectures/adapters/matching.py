@@ -10,6 +10,7 @@ from torch import Tensor
 from snugfit.architectures.adapters import names
 from snugfit.architectures.adapters.changes import Change, LowRank, TokenRows, read_values
 from snugfit.architectures.adapters.names import TensorName, has_ending, target_of
+from snugfit.architectures.adapters.smoothed import check_not_smoothed
 from snugfit.architectures.stacks import Stack
 from snugfit.checkpoint.adapters.adapter import Adapter
 from snugfit.checkpoint.header import FLOAT_DTYPES, StoredTensor
@@ -23,6 +24,7 @@ _Factors = dict[str, StoredTensor]  # a module's tensors, by their roles
 
 def changes_of(adapter: Adapter, base: "MetaModel") -> dict[str, Change]:
     """By the names of the base's parameters. Tied parameters each have their own."""
+    check_not_smoothed(adapter, base)
     return _Matcher(adapter, base).match()
 
 

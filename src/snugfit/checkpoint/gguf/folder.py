@@ -15,7 +15,7 @@ from snugfit.checkpoint.gguf.classes import class_name
 from snugfit.checkpoint.gguf.config import require_known_architecture, text_config
 from snugfit.checkpoint.gguf.fused import with_layers_apart
 from snugfit.checkpoint.gguf.header import GgufFile
-from snugfit.checkpoint.gguf.metadata import PROBLEMS_KEY, Metadata
+from snugfit.checkpoint.gguf.metadata import PROBLEMS_KEY, SMOOTHED_KEY, Metadata
 from snugfit.checkpoint.gguf.tensors import language_tensors
 from snugfit.checkpoint.gguf.tokenizer import GgufTokenizer
 from snugfit.checkpoint.gguf.vision import vision_model
@@ -23,7 +23,7 @@ from snugfit.checkpoint.header import FLOAT_DTYPES, StoredTensor
 from snugfit.checkpoint.legal import legal_files
 from snugfit.checkpoint.links import check_inside
 from snugfit.checkpoint.record import CARD, write_record
-from snugfit.checkpoint.sidefiles import GGUF_PROJECTOR, GGUF_WEIGHTS, gguf_links
+from snugfit.checkpoint.sidefiles import GGUF_PROJECTOR, GGUF_WEIGHTS, SMOOTHED, gguf_links
 from snugfit.checkpoint.temporary import process_folder
 from snugfit.utils.errors import InputError
 
@@ -126,6 +126,8 @@ class _Model:
             self.files["preprocessor_config.json"] = vision.image_settings
             self.files["processor_config.json"] = vision.processor_settings
         config["architectures"] = [class_name(config["model_type"])]
+        if self.metadata.get(SMOOTHED_KEY):
+            config[SMOOTHED] = True
         if is_quantized:
             config["quantization_config"] = {"quant_method": "gguf"}
         self.files["config.json"] = config

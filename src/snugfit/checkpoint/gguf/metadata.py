@@ -11,6 +11,7 @@ from snugfit.checkpoint.gguf.header import GgufFile, read_header
 from snugfit.utils.errors import InputError
 
 PROBLEMS_KEY = "snugfit.problems"  # the reasons why a file failed its verification
+SMOOTHED_KEY = "snugfit.smoothed"
 _MAX_TABLE_BYTES = 2**20
 
 

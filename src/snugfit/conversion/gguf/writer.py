@@ -9,6 +9,8 @@ from typing import BinaryIO
 import gguf
 import numpy as np
 
+from snugfit.checkpoint.gguf.metadata import PROBLEMS_KEY, SMOOTHED_KEY
+from snugfit.checkpoint.sidefiles import SMOOTHED
 from snugfit.conversion.compatibility.plan import Plan
 from snugfit.conversion.gguf.comparison import compare
 from snugfit.conversion.gguf.language_model import LanguageModel
@@ -21,8 +23,6 @@ from snugfit.model.tokenizer import Tokenizer
 from snugfit.utils.progress import ProgressCallback
 
 log = logging.getLogger(__name__)
-
-PROBLEMS_KEY = "snugfit.problems"
 
 
 class GgufFile:
@@ -66,6 +66,8 @@ class GgufFile:
         self.metadata.add_to(writer)
         writer.add_file_type(self._file_type(mix))
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        if self.model.source.checkpoint.config.get(SMOOTHED):
+            writer.add_bool(SMOOTHED_KEY, True)
         if failure:
             writer.add_array(PROBLEMS_KEY, list(failure))
         self.vocabulary.add_to(writer)
