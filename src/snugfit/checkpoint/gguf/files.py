@@ -19,7 +19,7 @@ _PROJECTOR_TYPES = ("F16", "BF16", "F32", "Q8_0")  # in order of preference
 class GgufFiles:
     parts: tuple[str, ...]
     projector: str | None  # the mmproj file
-    unmatched_projectors: tuple[str, ...] = ()  # if none is the model's
+    unmatched_projectors: tuple[str, ...] = ()  # if none is the model's: those that are no other model's either
 
 
 def is_gguf(name: str) -> bool:
@@ -43,7 +43,8 @@ def choose_files(place: str, files: list[str], wanted: str | None) -> GgufFiles:
         found = models[chosen]
     projectors = [file for file in files if is_gguf(file) and "mmproj" in _base_name(file).lower()]
     projector = _projector_for(chosen, list(models), [file for file in projectors if file != wanted])
-    unused = () if projector else tuple(projectors)
+    families = set(map(_family, models))
+    unused = () if projector else tuple(file for file in projectors if _family(file) not in families)
     return GgufFiles(_all_parts(place, found), projector, unused)
 
 
