@@ -39,7 +39,7 @@ _FUSED_EXPERTS = "ffn_gate_up_exps"
 def language_tensors(metadata: Metadata, config: Mapping[str, Any]) -> dict[str, StoredTensor]:
     """A packed layer is a tensor of bytes, named `weight_<TYPE>`. Any other is in floats."""
     num_experts = metadata.shape("ffn_down_exps.weight")[0] if metadata.has("ffn_down_exps.weight") else 0
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     taken: set[tuple[str, int | None]] = set()
     unpacked: Counter[str] = Counter()
     for name in possible_names(config, num_experts):

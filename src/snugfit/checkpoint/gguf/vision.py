@@ -158,7 +158,7 @@ def _idefics3(parts: _Parts) -> VisionModel:
 
 
 def _pixtral(parts: _Parts) -> VisionModel:
-    encoder = parts.encoder_config() | {"model_type": "pixtral"}
+    encoder: Config = parts.encoder_config() | {"model_type": "pixtral"}
     encoder["head_dim"] = encoder["hidden_size"] // encoder["num_attention_heads"]
     encoder["hidden_act"] = "gelu" if parts.projector.get("use_gelu") else "silu"
     merge_size = parts.get("spatial_merge_size", 1)

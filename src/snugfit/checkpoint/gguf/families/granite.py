@@ -5,7 +5,7 @@ from snugfit.checkpoint.gguf.metadata import Metadata
 
 
 def granite(metadata: Metadata, config: Config) -> Config:
-    result = {
+    result: Config = {
         "model_type": "granite",
         "mlp_bias": metadata.has("ffn_up.bias"),
         "attention_multiplier": metadata.get("attention.scale") or config["head_dim"] ** -0.5,
@@ -27,7 +27,7 @@ def granite(metadata: Metadata, config: Config) -> Config:
 
 def _granite_hybrid(metadata: Metadata, config: Config) -> Config:
     mamba_blocks = blocks_with(metadata, config, "ssm_out.weight")
-    result = {
+    result: Config = {
         "model_type": "granitemoehybrid",
         "layer_types": layer_types(config, "linear_attention", mamba_blocks),
     }
