@@ -190,15 +190,17 @@ void pack_int16_matrix(const Int16Matrix& matrix, const Cpu& cpu, Address x, siz
   matrix.pack(cpu, at<float>(x), row_stride, depth_stride);
 }
 
-void run_product(const Cpu& cpu, const Int16Matrix& a, const Int16Matrix& b, bool upper, Address out) {
-  add_product(cpu, a, b, upper, at<float>(out));
+void run_product(const Cpu& cpu, const Int16Matrix& a, const Int16Matrix& b, Address out, size_t row_stride,
+                 bool accumulates, bool upper) {
+  product(cpu, a, b, {at<float>(out), row_stride, accumulates, upper});
 }
 
 void bind_product(py::module_& m) {
   py::class_<Int16Matrix>(m, "Int16Matrix")
       .def(py::init(&make_int16_matrix), "rows"_a, "depth"_a, "tiles"_a)
       .def("pack", pack_int16_matrix, "cpu"_a, "x"_a, "row_stride"_a, "depth_stride"_a);
-  m.def("add_product", run_product, "cpu"_a, "a"_a, "b"_a, "upper"_a, "out"_a, WithoutGil());
+  m.def("product", run_product, "cpu"_a, "a"_a, "b"_a, "out"_a, "row_stride"_a, "accumulates"_a, "upper"_a,
+        WithoutGil());
 }
 
 void run_search(const Cpu& cpu, int columns, int rows, int candidates, std::array<Address, 8> tensors,

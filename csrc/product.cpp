@@ -1,8 +1,28 @@
 #include "product.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace snugfit {
+namespace {
+
+constexpr size_t kBandTiles = 4;  // rows of tiles that share each tile of b while it is in the cache
+
+typedef float Quad __attribute__((vector_size(16)));
+
+// Writes the 4 by 4 values at `from` to `to`, transposed.
+inline void transpose_quads(const float* from, size_t from_stride, float* to) {
+  Quad rows[4];
+  for (int row = 0; row < 4; ++row) {
+    std::memcpy(&rows[row], from + row * from_stride, sizeof(Quad));
+  }
+  for (int k = 0; k < 4; ++k) {
+    const Quad column = {rows[0][k], rows[1][k], rows[2][k], rows[3][k]};
+    std::memcpy(to + k * kInt16TileRows, &column, sizeof(Quad));
+  }
+}
+
+}  // namespace
 
 void Int16Matrix::pack(const Cpu& cpu, const float* x, size_t row_stride, size_t depth_stride) const {
   const int depth_tiles = ceil_div(depth, kInt16TileDepth);
@@ -22,6 +42,12 @@ void Int16Matrix::pack(const Cpu& cpu, const float* x, size_t row_stride, size_t
       for (int k = 0; k < tile_depth; ++k) {
         std::copy_n(corner + k * depth_stride, tile_rows, transposed[k]);
       }
+    } else if (depth_stride == 1 && tile_rows % 4 == 0 && tile_depth % 4 == 0) {
+      for (int row = 0; row < tile_rows; row += 4) {
+        for (int k = 0; k < tile_depth; k += 4) {
+          transpose_quads(corner + row * row_stride + k, row_stride, &transposed[k][row]);
+        }
+      }
     } else {
       for (int row = 0; row < tile_rows; ++row) {
         for (int k = 0; k < tile_depth; ++k) {
@@ -33,15 +59,16 @@ void Int16Matrix::pack(const Cpu& cpu, const float* x, size_t row_stride, size_t
   }
 }
 
-void add_product(const Cpu& cpu, const Int16Matrix& a, const Int16Matrix& b, bool upper, float* out) {
+void product(const Cpu& cpu, const Int16Matrix& a, const Int16Matrix& b, const ProductOutput& out) {
   const size_t depth_tiles = ceil_div(a.depth, kInt16TileDepth);
   const size_t row_tiles = ceil_div(a.rows, kInt16TileRows);
   const size_t column_tiles = ceil_div(b.rows, kInt16TileRows);
-#pragma omp parallel for num_threads(cpu.threads) schedule(dynamic, 4)
-  for (size_t task = 0; task < row_tiles * column_tiles; ++task) {
-    const size_t i = task / column_tiles;
-    const size_t j = task % column_tiles;
-    if (upper && j < i) {
+  const size_t band_tasks = kBandTiles * column_tiles;
+#pragma omp parallel for num_threads(cpu.threads) schedule(dynamic, kBandTiles)
+  for (size_t task = 0; task < ceil_div(row_tiles, kBandTiles) * band_tasks; ++task) {
+    const size_t i = task / band_tasks * kBandTiles + task % kBandTiles;
+    const size_t j = task % band_tasks / kBandTiles;
+    if (i >= row_tiles || (out.upper && j < i)) {
       continue;
     }
     alignas(64) float sums[kInt16TileRows][kInt16TileRows] = {};
@@ -54,7 +81,11 @@ void add_product(const Cpu& cpu, const Int16Matrix& a, const Int16Matrix& b, boo
     const size_t rows = std::min<size_t>(kInt16TileRows, a.rows - first_row);
     const size_t columns = std::min<size_t>(kInt16TileRows, b.rows - first_column);
     for (size_t row = 0; row < rows; ++row) {
-      float* out_row = out + (first_row + row) * b.rows + first_column;
+      float* out_row = out.values + (first_row + row) * out.row_stride + first_column;
+      if (!out.accumulates) {
+        std::copy_n(sums[row], columns, out_row);
+        continue;
+      }
       for (size_t column = 0; column < columns; ++column) {
         out_row[column] += sums[row][column];
       }

@@ -13,7 +13,14 @@ struct Int16Matrix {
   void pack(const Cpu& cpu, const float* x, size_t row_stride, size_t depth_stride) const;
 };
 
-// out[a.rows][b.rows] += a times b transposed. With `upper`, tiles wholly below the diagonal are left out.
-void add_product(const Cpu& cpu, const Int16Matrix& a, const Int16Matrix& b, bool upper, float* out);
+struct ProductOutput {
+  float* values;  // [a.rows][b.rows]
+  size_t row_stride;
+  bool accumulates;  // whether the product is added to the values
+  bool upper;        // whether tiles wholly below the diagonal are left out
+};
+
+// a times b transposed.
+void product(const Cpu& cpu, const Int16Matrix& a, const Int16Matrix& b, const ProductOutput& out);
 
 }  // namespace snugfit

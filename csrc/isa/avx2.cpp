@@ -7,6 +7,8 @@ namespace {
 
 constexpr int kLanes = 8;
 constexpr int kTileTokens = 4;
+constexpr int kProductRows = 6;
+constexpr int kProductVectors = 2;
 #include "../loops/vectors.h"
 
 INLINE Floats from_fp16(const void* from) {

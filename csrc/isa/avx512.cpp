@@ -20,6 +20,8 @@ namespace {
 
 constexpr int kLanes = 16;
 constexpr int kTileTokens = 6;
+constexpr int kProductRows = 8;
+constexpr int kProductVectors = 3;
 #include "../loops/vectors.h"
 
 INLINE Floats from_fp16(const void* from) {
@@ -36,6 +38,14 @@ INLINE Ints look_up(const uint8_t* table, Ints codes) {
 
 INLINE int32_t run_offset(int low, int high) {
   return low + high;
+}
+
+INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
+  sum = (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#ifndef SNUGFIT_EMULATE_AVX512
+  asm volatile("" : "+v"(sum));  // left alone, GCC moves the sums between registers
+#endif
+  return sum;
 }
 
 // A tile is 6 tokens by a whole panel: 24 of the 32 registers hold sums.
@@ -62,10 +72,12 @@ struct Dot {
 #include "../loops/activations.h"
 #include "../loops/attend.h"
 #include "../loops/matmul.h"
+#include "../loops/product.h"
 #include "../loops/search.h"
 
 }  // namespace
 
-const Kernels avx512_kernels = {"avx512", rms_norm, silu_and_mul, quantize, multiply, attend<>, search};
+const Kernels avx512_kernels = {"avx512", rms_norm, silu_and_mul,    quantize,         multiply,
+                                attend<>, search,   pack_int16_tile, add_int16_product};
 
 }  // namespace snugfit

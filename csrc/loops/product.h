@@ -1,4 +1,4 @@
-// Float matrices multiplied in int16, which AVX2 does faster. Each row of a tile has a scale.
+// Float matrices multiplied in int16, which x86 does twice as fast. Each row of a tile has a scale.
 #pragma once
 
 constexpr float kMaxLevel = 4095;  // kInt16TileDepth products of two of these fit in int32
@@ -25,8 +25,8 @@ void pack_int16_tile(const float* x, Int16Tile* out) {
 // sums[row of a][row of b] += their dot product.
 void add_int16_product(const Int16Tile& a, const Int16Tile& b, float* sums) {
   // So many rows, and vectors of columns, are summed in registers at a time.
-  constexpr int kRows = 6;
-  constexpr int kVectors = 2;
+  constexpr int kRows = kProductRows;
+  constexpr int kVectors = kProductVectors;
   for (int row = 0; row < kInt16TileRows; row += kRows) {
     for (int column = 0; column < kInt16TileRows; column += kVectors * kLanes) {
       Ints dots[kRows][kVectors] = {};

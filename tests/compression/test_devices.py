@@ -37,7 +37,7 @@ def test_nor_is_one_by_any_scheme_or_by_experts(tmp_path, out, data, options, mo
 
 
 def test_fast_matmuls_are_for_calibration_and_are_put_back(llama, out, data, monkeypatch):
-    monkeypatch.setattr(devices, "has_fast_bfloat16", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
     backend = torch.backends.mkldnn.matmul
     cpu = torch.device("cpu")
     before = backend.fp32_precision
@@ -49,11 +49,11 @@ def test_fast_matmuls_are_for_calibration_and_are_put_back(llama, out, data, mon
     assert backend.fp32_precision == before
 
 
-@pytest.mark.skipif("avx2" not in instruction_sets(), reason="only AVX2 has them")
+@pytest.mark.skipif("avx2" not in instruction_sets(), reason="only x86 has them")
 @pytest.mark.parametrize(("capability", "rounds"), [("AVX2", True), ("AVX512", False)])
 def test_products_are_rounded_only_where_torch_has_no_wider_ones(monkeypatch, capability, rounds):
     monkeypatch.setenv("SNUGFIT_ISA", "avx2")
-    monkeypatch.setattr(devices, "has_fast_bfloat16", lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     with devices.matmul_precision(torch.device("cpu"), fast=True):
         assert bool(Int16Matrix.if_faster(torch.ones(256, 256))) == rounds

@@ -16,6 +16,7 @@ from snugfit.config.constants import ACTIVATION_GROUP_SIZE, PAGE_SIZE, PANEL_ROW
 from snugfit.kernels import _native
 from snugfit.kernels.cpu.kernels import CpuKernels, PackedLinear, instruction_sets, native_cpu
 from snugfit.kernels.cpu.products import Int16Matrix
+from snugfit.kernels.exact import exact_linear
 from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.weights import DenseWeight, IntegerWeight
@@ -187,10 +188,10 @@ def test_paged_attention_equals_the_reference_on_odd_shapes(
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.skipif("avx2" not in instruction_sets(), reason="only AVX2 has it")
-@given(rows=st.integers(1, 110), columns=st.integers(1, 110), depth=st.integers(1, 300), transposed=st.booleans())
-def test_rounded_products_are_close_on_odd_shapes_and_never_overflow(rows, columns, depth, transposed):
-    _, cpu = native_cpu("avx2")
+@pytest.mark.parametrize("isa", [isa for isa in instruction_sets() if isa.startswith("avx")])
+@given(rows=st.integers(1, 300), columns=st.integers(1, 110), depth=st.integers(1, 300), transposed=st.booleans())
+def test_rounded_products_are_close_on_odd_shapes_and_never_overflow(isa, rows, columns, depth, transposed):
+    _, cpu = native_cpu(isa)
     a = torch.randn(depth, rows).T if transposed else torch.randn(rows, depth)
     b = torch.randn(depth, columns).T if transposed else torch.randn(columns, depth)
     a[0] = 3.0
@@ -198,8 +199,18 @@ def test_rounded_products_are_close_on_odd_shapes_and_never_overflow(rows, colum
     left = Int16Matrix(a, cpu)
     assert relative_error(left.add_product(torch.ones(rows, columns), Int16Matrix(b, cpu)), 1 + a @ b.T) < 5e-4
     assert relative_error(left.add_product(torch.zeros(rows, rows), left).triu(), (a @ a.T).triu()) < 5e-4
+    wider = torch.full((rows, columns + 3), 7.0)
+    left.product(Int16Matrix(b, cpu), wider[:, 1:-2])
+    assert relative_error(wider[:, 1:-2], a @ b.T) < 5e-4 and (wider[:, [0, -2, -1]] == 7).all()
     b[-1, -1] = torch.nan
     assert left.add_product(torch.zeros(rows, columns), Int16Matrix(b, cpu))[:, -1].isnan().all()
+
+
+def test_large_float32_products_are_exact_whatever_the_strides():
+    x = torch.randn(2, 256, 700)[..., :600]
+    bias = torch.randn(300)
+    for weight in (torch.randn(300, 600), torch.randn(600, 300).T, torch.randn(300, 900)[:, 300:]):
+        assert relative_error(exact_linear(x, weight, bias), x.double() @ weight.double().T + bias) < 1e-6
 
 
 def test_a_float_weight_of_several_uneven_chunks_gives_the_plain_product_and_gradient():

@@ -61,7 +61,7 @@ def test_each_api_answers_as_the_adapter_that_is_named(tmp_path):
     ],
 )
 def test_bad_lora_modules_are_named(cli, llama, modules, message):
-    peers = ["--enable-lora", "--max-lora-rank", 64, "--max-loras", 4]
+    peers = ["--enable-lora", "--max-lora-rank", 64, "--max-loras", 4, "--max-cpu-loras", 4]
     refused = cli("serve", llama, "--served-model-name", "m", *peers, "--lora-modules", *modules)
     assert refused.status == 2
     assert message in refused.err

@@ -5,9 +5,10 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad, scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from snugfit.config.constants import PAGE_SIZE, chunk_elements, pages_for
+from snugfit.kernels.exact import exact_linear
 from snugfit.kernels.interface import AttentionParams, BatchMetadata, Kernels, KVCache
 from snugfit.weights import DenseWeight, Weight
 
@@ -52,9 +53,9 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.stored, DenseWeight) and self.stored.values.dtype == x.dtype:
-            return linear(x, self.stored.values, self.bias)
+            return exact_linear(x, self.stored.values, self.bias)
         # Unlike a loop variable, `map` frees each chunk before the next is made.
-        out = torch.cat(list(map(partial(linear, x), self._weight_chunks(x))), -1)
+        out = torch.cat(list(map(partial(exact_linear, x), self._weight_chunks(x))), -1)
         return out if self.bias is None else out.add_(self.bias)
 
     def _weight_chunks(self, x: Tensor) -> Iterator[Tensor]:

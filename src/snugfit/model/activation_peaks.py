@@ -33,7 +33,8 @@ class ActivationPeaks:
         # A layer's input counts too: the MLP's gated product is the output of no module.
         for value in (*inputs[:1], output):
             if isinstance(value, Tensor) and value.is_floating_point() and value.numel():
-                peak = value.abs().max().item()
+                low, high = value.aminmax()
+                peak = high.maximum(-low).item()
                 if math.isnan(peak):
                     peak = math.inf
                 self.by_layer[name] = max(self.by_layer.get(name, 0.0), peak)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snugfit.architectures.tensors import map_tensors
-from snugfit.kernels.cpu.kernels import has_fast_bfloat16, native_cpu
+from snugfit.kernels.cpu.kernels import native_cpu
 from snugfit.kernels.cpu.products import rounding_cpu
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, cpu_quota
@@ -66,14 +66,14 @@ def matmul_precision(device: torch.device, *, fast: bool) -> Iterator[None]:
         fast_precision = "tf32"
     else:
         backend = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-        fast_precision = "bf16" if has_fast_bfloat16() else "ieee"
+        fast_precision = "bf16" if torch.cpu._is_amx_tile_supported() else "ieee"
     previous_precision = backend.fp32_precision
     backend.fp32_precision = fast_precision if fast else "ieee"
 
     isa, cpu = native_cpu()
     # Where torch has AVX-512, its float32 products beat our int16 ones, whose AVX2 vectors are half as wide.
     only_avx2 = isa == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512"
-    use_int16 = fast and only_avx2 and fast_precision == "ieee"
+    use_int16 = fast and (only_avx2 or isa == "avx512") and fast_precision == "ieee"
     token = rounding_cpu.set(cpu if use_int16 else None)
     try:
         yield

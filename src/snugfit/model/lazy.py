@@ -6,14 +6,13 @@ from functools import reduce
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.config.constants import chunk_elements
 from snugfit.formats.codecs.rows import read_quantized_rows
 from snugfit.formats.codecs.tensors import read_dense, read_rows
 from snugfit.formats.layouts import Entry
-from snugfit.kernels.cpu.products import Int16Matrix
+from snugfit.kernels.cpu.products import Int16Matrix, matmul
 from snugfit.kernels.reference import Linear
 from snugfit.model.weight_view import WeightView
 from snugfit.weights import Weight
@@ -46,22 +45,20 @@ class LazyLinear(nn.Module):
         if not x_int16:
             return Linear(weight, self.bias)(x)
 
-        outputs = [_int16_product(x, x_int16, chunk.dequantize()) for chunk in weight.row_chunks(_CHUNK_ELEMENTS)]
-        out = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
+        out = x.new_empty(*x.shape[:-1], weight.shape[0])
+        chunks = list(weight.row_chunks(_CHUNK_ELEMENTS))
+        pieces = out.flatten(0, -2).split([chunk.shape[0] for chunk in chunks], -1)
+        for chunk, piece in zip(chunks, pieces, strict=True):
+            x_int16.product(Int16Matrix(chunk.dequantize(), x_int16.cpu), piece)
         return out if self.bias is None else out.add_(self.bias)
 
     def transposed(self, y: Tensor) -> Tensor:
         """Returns `y @ weight`, which is the layer's backward pass."""
         weight = self.held or self.read()
         chunks = list(weight.row_chunks(_CHUNK_ELEMENTS))
-        pieces = y.split([chunk.shape[0] for chunk in chunks], -1)
-        products = (piece @ chunk.dequantize() for piece, chunk in zip(pieces, chunks, strict=True))
-        return reduce(torch.add, products)
-
-
-def _int16_product(x: Tensor, x_int16: Int16Matrix, weight: Tensor) -> Tensor:
-    out = x.new_zeros(*x.shape[:-1], len(weight))
-    return x_int16.add_product(out, Int16Matrix(weight, x_int16.cpu))
+        pieces = y.flatten(0, -2).split([chunk.shape[0] for chunk in chunks], -1)
+        products = (matmul(piece, chunk.dequantize()) for piece, chunk in zip(pieces, chunks, strict=True))
+        return reduce(torch.add, products).view(*y.shape[:-1], weight.shape[1])
 
 
 @contextmanager
@@ -114,14 +111,16 @@ class StoredHead(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         vocab_size = self.entry.shape[0]
         chunk_rows = self._chunk_rows
-        out = x.new_empty(*x.shape[:-1], vocab_size)
+        tokens = x.flatten(0, -2)
+        out = x.new_empty(len(tokens), vocab_size)
         for start in range(0, vocab_size, chunk_rows):
-            out[..., start : start + chunk_rows] = linear(x, self.rows(start, chunk_rows))
+            out[..., start : start + chunk_rows] = matmul(tokens, self.rows(start, chunk_rows).T)
+        out = out.view(*x.shape[:-1], vocab_size)
         return out if self.bias is None else out.add_(self.bias)
 
     def transposed(self, y: Tensor) -> Tensor:
         """Returns `y @ weight`, which is the layer's backward pass."""
         chunk_rows = self._chunk_rows
-        pieces = y.split(chunk_rows, -1)
-        products = (piece @ self.rows(index * chunk_rows, chunk_rows) for index, piece in enumerate(pieces))
-        return reduce(torch.add, products)
+        pieces = y.flatten(0, -2).split(chunk_rows, -1)
+        products = (matmul(piece, self.rows(index * chunk_rows, chunk_rows)) for index, piece in enumerate(pieces))
+        return reduce(torch.add, products).view(*y.shape[:-1], self.entry.shape[1])

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from snugfit.kernels.cpu.products import matmul
+
 DEFAULT_DAMPENING = 0.01  # the fraction of the mean diagonal that is added to the diagonal
 _DIAGONAL_RAISE = 0.02  # the dampened diagonal then grows by this fraction of itself
 _BLOCK_SIZE = 256  # rows or columns of the Hessian that are handled at a time
@@ -42,9 +44,19 @@ class HessianFactor:
 
     def solve(self, right_side: Tensor) -> Tensor:
         """Multiplies `right_side` [columns, rows] by the inverse of the dampened Hessian."""
-        halfway = torch.linalg.solve_triangular(self.unit_cholesky, right_side, upper=True, unitriangular=True)
-        halfway /= self.cholesky_diagonal.square()[:, None]
-        return torch.linalg.solve_triangular(self.unit_cholesky.T, halfway, upper=False, unitriangular=True)
+        solution = right_side.clone(memory_format=torch.contiguous_format)
+        blocks = [slice(start, start + _BLOCK_SIZE) for start in range(0, len(solution), _BLOCK_SIZE)]
+        # By blocks, nearly all the work is in matrix products, which are faster than torch's triangular solves.
+        for block in reversed(blocks):
+            solution[block] -= matmul(self.unit_cholesky[block, block.stop :], solution[block.stop :])
+            corner = self.unit_cholesky[block, block]
+            solution[block] = torch.linalg.solve_triangular(corner, solution[block], upper=True, unitriangular=True)
+        solution /= self.cholesky_diagonal.square()[:, None]
+        for block in blocks:
+            solution[block] -= matmul(self.unit_cholesky[: block.start, block].T, solution[: block.start])
+            corner = self.unit_cholesky[block, block].T
+            solution[block] = torch.linalg.solve_triangular(corner, solution[block], upper=False, unitriangular=True)
+        return solution
 
 
 def factorize(

@@ -1,4 +1,4 @@
-"""Calibration's products on a CPU with AVX2 alone, where 16 bits are faster than float32."""
+"""Calibration's matrix products and attention, which are rounded to 16 bits on a CPU where that is faster."""
 
 from contextvars import ContextVar
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from snugfit.config.constants import pages_for
 from snugfit.kernels import _native
 from snugfit.kernels.cpu.kernels import CpuKernels
+from snugfit.kernels.exact import exact_linear
 from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
 from snugfit.kernels.reference import causal_attention
 from snugfit.utils.units import ceil_div
@@ -52,7 +53,25 @@ class Int16Matrix:
             return None
         return cls(x, cpu)
 
-    def add_product(self, out: Tensor, other: "Int16Matrix") -> Tensor:
-        """Adds `self @ other.T` to a contiguous `out`. If `other` is `self`, only the upper triangle is complete."""
-        _native.add_product(self.cpu, self.native, other.native, upper=other is self, out=out.data_ptr())
+    def product(self, other: "Int16Matrix", out: Tensor) -> Tensor:
+        """Writes `self @ other.T` to `out`, whose rows must be contiguous."""
+        _native.product(
+            self.cpu, self.native, other.native, out.data_ptr(), out.stride(0), accumulates=False, upper=False
+        )
         return out
+
+    def add_product(self, out: Tensor, other: "Int16Matrix") -> Tensor:
+        """Adds `self @ other.T` to `out`. If `other` is `self`, only the upper triangle is complete."""
+        _native.product(
+            self.cpu, self.native, other.native, out.data_ptr(), out.stride(0), accumulates=True, upper=other is self
+        )
+        return out
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for two matrices, rounded if `rounding_cpu` is set."""
+    left_int16 = Int16Matrix.if_faster(left) if right.shape[1] >= _MIN_SIDE else None
+    if left_int16 is None:
+        return exact_linear(left, right.T)
+    out = left.new_empty(len(left), right.shape[1])
+    return left_int16.product(Int16Matrix(right.T, left_int16.cpu), out)
