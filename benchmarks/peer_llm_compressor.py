@@ -1,4 +1,4 @@
-"""llm-compressor's default GPTQ for one scheme. It runs in llm-compressor's own environment."""
+"""llm-compressor's default GPTQ or AutoRound for one scheme. It runs in llm-compressor's own environment."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 import llmcompressor
 from compressed_tensors.quantization import preset_name_to_scheme
 from datasets import Dataset
+from llmcompressor.modifiers.autoround import AutoRoundModifier
 from llmcompressor.modifiers.quantization import GPTQModifier
 from llmcompressor.modifiers.transform import SmoothQuantModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -26,7 +27,8 @@ def make_recipe(args: argparse.Namespace) -> list[object]:
     recipe = []
     if args.scheme == "W8A8":
         recipe.append(SmoothQuantModifier(smoothing_strength=0.8))  # as in llm-compressor's example
-    recipe.append(GPTQModifier(config_groups={"group_0": scheme}, ignore=["lm_head"], kv_cache_scheme=kv_cache_scheme))
+    modifier = AutoRoundModifier if args.autoround else GPTQModifier
+    recipe.append(modifier(config_groups={"group_0": scheme}, ignore=["lm_head"], kv_cache_scheme=kv_cache_scheme))
     return recipe
 
 
@@ -39,6 +41,7 @@ def main() -> None:
     parser.add_argument("--scheme", default="W4A16")
     parser.add_argument("--group-size", type=int)
     parser.add_argument("--kv-cache-dtype")
+    parser.add_argument("--autoround", action="store_true")
     args = parser.parse_args()
 
     windows = json.loads(args.windows.read_text())

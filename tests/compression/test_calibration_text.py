@@ -105,6 +105,7 @@ def test_the_model_writes_half_chat_and_half_free_text(meta_model):
     windows = generate_windows(
         meta_model,
         size=CalibrationSize(samples=6, seq_len=40, samples_are_stated=True),
+        examples=[],
         seed=0,
         ranks=DataParallelGroup(CPU),
         generator=TextGenerator(bits=8, batch_size=4),

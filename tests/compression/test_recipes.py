@@ -1,5 +1,7 @@
 """llm-compressor's recipes."""
 
+import json
+
 import pytest
 
 import snugfit
@@ -42,6 +44,23 @@ def test_the_recipes_that_users_have_run(shared, tmp_path, out, data, name, sche
     assert (report.passed, report.schemes, report.sparsity) == (True, {scheme: 32}, sparsity)
     norm = "model.layers.0.input_layernorm.weight"
     assert tensors_of(out)[norm].equal(tensors_of(source)[norm]) == ("smoothed" not in name)
+
+
+@pytest.mark.parametrize(
+    ("modifiers", "note"),
+    [
+        ("AutoRoundModifier: {scheme: W4A16, iters: 200, batch_size: 4}", "runs as snugfit's solver at --effort high"),
+        ("SpinQuantModifier: {rotations: [R1, R2, R4], transform_block_size: 128}", "rotates no weights"),
+        ("QuIPModifier: {rotations: [v, u], transform_type: random-hadamard, ignore: lm_head}", "rotates no weights"),
+    ],
+)
+def test_autoround_and_rotations_run_at_high_effort_and_say_so(llama, out, data, saved, caplog, modifiers, note):
+    if "scheme" not in modifiers:
+        modifiers += "\n    QuantizationModifier: {scheme: W4A16}"
+    recipe = saved(f"stage:\n  some_modifiers:\n    {modifiers}\n")
+    report = snugfit.compress(llama, out, recipe=recipe, data=data, **QUICK)
+    assert report.passed and report.schemes == {"int4, groups of 128": 14} and note in caplog.text
+    assert json.loads((out / "snugfit.json").read_text())["settings"]["effort"] == "high"
 
 
 def test_patterns_take_precedence_over_classes_and_ignored_layers_stay_float(llama, out, data, saved, caplog):
@@ -111,7 +130,7 @@ def test_a_recipe_as_people_save_it_reads_as_the_clean_one(saved, text, encoding
         (PLAIN + "      scheme: W8A8\n", "scheme is given twice"),
         (PLAIN + "      dampening_frac: much\n", "dampening_frac is wrong"),
         (PLAIN + "      kv_cache_scheme: {num_bits: 4}\n", "kv_cache_scheme must be"),
-        (PLAIN.replace("GPTQ", "SpinQuant"), "SpinQuantModifier is not known"),
+        (PLAIN.replace("GPTQ", "Distillation"), "DistillationModifier is not known"),
         (PLAIN.replace("W4A16", "W9"), "the scheme W9 is not known"),
         (PLAIN.replace("  some", "\tsome"), "line 2 has a tab"),
         (SPARSE.replace("2:4", "0:0"), "only sparsity 0.5 with mask_structure"),

@@ -67,7 +67,13 @@ def test_a_killed_process_is_resumed_by_the_same_command(deep, out, work_dir, da
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [{"scheme": "FP8", "kv_cache_dtype": "fp8"}, {"bits": 4.5}, {"data": None}, {"algorithm": "rtn"}],
+    [
+        {"scheme": "FP8", "kv_cache_dtype": "fp8"},
+        {"bits": 4.5},
+        {"data": None},
+        {"algorithm": "rtn"},
+        {"effort": "high"},
+    ],
     ids=str,
 )
 def test_scales_folds_mixed_precision_generated_text_and_the_report_survive(tmp_path, out, data, monkeypatch, options):
@@ -129,15 +135,16 @@ def test_damaged_work_is_done_again(llama, out, work_dir, data, tmp_path, monkey
 
 
 @pytest.mark.slow
-def test_two_ranks_give_one_ranks_result(tmp_path, out, data):
+@pytest.mark.parametrize("effort", ["default", "high"])
+def test_two_ranks_give_one_ranks_result(tmp_path, out, data, effort):
     source = make_model(tmp_path / "source", "mixtral", **MOE_FAMILIES["mixtral"])
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
-    options = ["--data", data, "--scheme", "FP8", "--smoothing", "0.5", *FLAGS]
+    options = ["--data", data, "--scheme", "FP8", "--smoothing", "0.5", "--effort", effort, *FLAGS]
     command = [*launch, "--master-port", str(20000 + os.getpid() % 9000), "-m", "snugfit", "compress", source, out]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None
     finished = subprocess.run([*command, *options], stdout=subprocess.PIPE, check=True, env=environment)
     two = json.loads(finished.stdout)
-    one = snugfit.compress(source, tmp_path / "one", scheme="FP8", smoothing=0.5, data=data, **QUICK)
+    one = snugfit.compress(source, tmp_path / "one", scheme="FP8", smoothing=0.5, effort=effort, data=data, **QUICK)
     assert two["passed"] and two["kl"] == pytest.approx(one.kl, rel=0.2)
     assert sum(tokens["routed"] for tokens in two["expert_tokens"].values()) == 4 * one.calibration_tokens
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one", "out", "source"]

@@ -168,13 +168,13 @@ def test_a_channel_that_is_massive_at_few_tokens_is_smoothed(source, out, data):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("bits", "allowed_bits"), [(3.5, {2, 3, 4, 5, 6, 7, 8}), (4.5, {4, 8})])
-def test_bits_go_where_they_matter_within_the_size_and_what_the_engine_loads(source, out, data, bits, allowed_bits):
+@pytest.mark.parametrize("bits", [3.5, 4.5])
+def test_bits_go_where_they_matter_within_the_size_and_what_the_engine_loads(source, out, data, bits):
     edit_tensors(source, lambda tensors: tensors["model.layers.1.self_attn.o_proj.weight"].mul_(12))
     report = snugfit.compress(source, out, bits=bits, data=data, **QUICK)
     chosen = {e.stem: e.scheme.bits for e in MetaModel(Checkpoint(out)).catalog.quantized}
     assert report.passed and bits - 0.1 < report.bits_per_weight <= bits
-    assert set(chosen.values()) <= allowed_bits and chosen["model.layers.1.self_attn.o_proj"] > bits
+    assert set(chosen.values()) - {4, 8} and chosen["model.layers.1.self_attn.o_proj"] > bits
     assert snugfit.inspect(out).engines["vllm"]["ok"]
     assert relative_error(snugfit.load(out, dtype="float32").logits(IDS), stock_logits(out, IDS)) < 1e-4
 

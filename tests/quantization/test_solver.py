@@ -1,5 +1,7 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from snugfit.kernels.cpu.kernels import instruction_sets
 from snugfit.quantization.factor import factorize
@@ -7,6 +9,7 @@ from snugfit.quantization.floats import Float8Grid, Mxfp4Grid, Nvfp4Grid
 from snugfit.quantization.grid import IntegerGrid
 from snugfit.quantization.levels import FLOAT4, FLOAT8
 from snugfit.quantization.nearest import round_to_nearest
+from snugfit.quantization.row_feedback import MAX_FEEDBACK_ROWS, RowFactor, feedback_slices
 from snugfit.quantization.search import Search
 from snugfit.quantization.solver import solve
 from snugfit.quantization.statistics import LayerStatistics
@@ -34,12 +37,13 @@ def correlated(tokens, columns=128):
     return torch.randn(tokens, 16) @ torch.randn(16, columns) + 0.5 * torch.randn(tokens, columns)
 
 
-def solved(weight, inputs, grid=GRID, targets=None, sparse=False):
+def solved(weight, inputs, grid=GRID, targets=None, sparse=False, output_hessian=None):
     targets = inputs @ weight.T if targets is None else targets
     tokens, columns = inputs.shape
     group_size = grid.group_size if grid else columns
     factor = factorize(inputs.T @ inputs, tokens, group_size, run_length=4 if sparse else 1)
-    return solve(weight, targets.T @ inputs, factor, grid, sparse)
+    row_factor = None if output_hessian is None else RowFactor.of(output_hessian, weight.square().mean(1))
+    return solve(weight, targets.T @ inputs, factor, grid, sparse, row_factor)
 
 
 def output_error(quantized, weight, inputs):
@@ -189,3 +193,36 @@ def test_dampening_rises_until_the_factorization_succeeds():
 
 def test_inputs_that_are_all_zero_give_no_factor():
     assert factorize(torch.zeros(128, 128), tokens=500, group_size=32) is None
+
+
+@pytest.mark.parametrize("grid", [grid for grid in GRIDS if grid.rows_per_scale == 1], ids=str)
+def test_feedback_between_rows_moves_errors_to_where_the_output_is_least_sensitive(grid):
+    weight = torch.randn(100, 384)
+    inputs = correlated(2000, 384)
+    gradients = torch.randn(1000, 8) @ torch.randn(8, 100) + 0.5 * torch.randn(1000, 100)
+
+    def loss(quantized):
+        return (gradients @ (quantized.dequantize() - weight) @ inputs.T).square().mean()
+
+    with_feedback = solved(weight, inputs, grid, output_hessian=gradients.T @ gradients)
+    assert loss(with_feedback) < 0.5 * loss(solved(weight, inputs, grid))
+
+
+def test_rows_that_do_not_interact_are_rounded_as_without_feedback_and_stay_sparse():
+    weight = torch.randn(50, 128)
+    inputs = correlated(1000)
+    with_feedback = solved(weight, inputs, sparse=True, output_hessian=torch.rand(50).diag()).dequantize()
+    assert (with_feedback == solved(weight, inputs, sparse=True).dequantize()).float().mean() > 0.98
+    assert ((with_feedback.view(-1, 4) == 0).sum(1) >= 2).all()
+
+
+@pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
+def test_an_output_hessian_with_no_information_gives_no_factor(value):
+    assert RowFactor.of(torch.full((8, 8), value), torch.ones(8)) is None
+
+
+@given(rows=st.integers(1, 60000))
+def test_feedback_slices_cover_each_row_once_within_their_limit(rows):
+    slices = feedback_slices(rows)
+    assert [row for part in slices for row in range(part.start, part.stop)] == list(range(rows))
+    assert all(part.stop - part.start <= MAX_FEEDBACK_ROWS for part in slices)

@@ -1,5 +1,6 @@
 """Quantize a model, write it, and prove that it still works."""
 
+import os
 from argparse import SUPPRESS, ArgumentParser
 from typing import Any
 
@@ -11,6 +12,7 @@ from snugfit.utils.units import format_duration, format_size
 EXAMPLES = """
 snugfit compress HuggingFaceTB/SmolLM2-135M-Instruct out
 snugfit compress MODEL out --scheme W8A8 --data chats.jsonl --for vllm
+snugfit compress MODEL out --effort high --data texts.jsonl
 snugfit compress MODEL out.gguf --scheme Q5_K_M
 snugfit compress MODEL out --fit --gpu-memory 12
 snugfit compress MODEL out --max-memory 8GiB --dry-run
@@ -34,6 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--format", help="compressed-tensors (default), gptq, awq, fp8 or gguf")
     add("--for", dest="engine", metavar="ENGINE", help="whatever it loads: vllm, lmdeploy, transformers or llama.cpp")
     add("--algorithm", help="auto (default) calibrates; rtn rounds to nearest, which is quick and less exact")
+    add("--effort", help="high loses less than the default, and takes about 4 times as long")
     add("--ignore", action="extend", nargs="+", metavar="PATTERN", help="layers to leave in float: a name, glob or re:")
     add("--quantize-embedding", action="store_true", help="quantize the embedding too, which few engines load")
     add("--quantize-vision", action="store_true", help="quantize the vision encoder and projector too")
@@ -68,6 +71,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(options: dict[str, Any], as_json: bool) -> int:
+    # torch reads this as it starts. In small pages, faults on fresh activations take a fifth of a large model's run.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     result: Any = snugfit.compress(**options)
     is_dry_run = options.get("dry_run")
     if is_first_rank():

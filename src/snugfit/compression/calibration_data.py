@@ -28,6 +28,7 @@ from snugfit.planner.inventory import Inventory
 from snugfit.planner.planner import Placement, Planner
 from snugfit.utils.errors import InputError
 from snugfit.utils.progress import ProgressCallback
+from snugfit.utils.units import ceil_div
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ DATA_SEQ_LEN = 512
 GENERATED_SEQ_LEN = 256
 _MIN_SAMPLES = 64
 _TOKENS_PER_COLUMN = 8  # of the widest layer, for a well-conditioned Hessian
+_HIGH_EFFORT_SAMPLES = 4  # times the default number, where the model writes all of them
+_PROMPT_FRACTION = 0.25  # of a window that continues the user's text
 _HELD_OUT_TOKENS = 1024
 _HELD_OUT_RECORDS = 8
 _MAX_CPU_BATCH_SIZE = 32
@@ -58,6 +61,20 @@ class CalibrationSize:
         max_columns = max((entry.shape[1] for _, entry in meta_model.linears(0)), default=0)
         default_samples = max(_MIN_SAMPLES, _TOKENS_PER_COLUMN * max_columns // seq_len)
         return cls(samples or default_samples, seq_len, samples_are_stated=samples is not None)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.seq_len] * self.samples
+
+    def at_high_effort(self) -> "CalibrationSize":
+        if self.samples_are_stated:
+            return self
+        return replace(self, samples=_HIGH_EFFORT_SAMPLES * self.samples)
+
+    def own_samples_beside(self, data_tokens: int) -> "CalibrationSize":
+        """The model's own samples at high effort: as many tokens again as the user gave."""
+        seq_len = min(self.seq_len, GENERATED_SEQ_LEN)
+        return replace(self, samples=ceil_div(data_tokens, seq_len), seq_len=seq_len)
 
 
 def read_windows(
@@ -140,6 +157,7 @@ def text_generators(device: torch.device, samples: int) -> list[TextGenerator]:
 def generate_windows(
     meta_model: MetaModel,
     size: CalibrationSize,
+    examples: list[Window],
     seed: int,
     ranks: DataParallelGroup,
     generator: TextGenerator,
@@ -148,7 +166,7 @@ def generate_windows(
     rng = random.Random(seed)
     sampling = SamplingParams(temperature=1.0)
     sequences = []
-    for prompt in _prompts(meta_model, size, rng):
+    for prompt in _prompts(meta_model, size, examples, rng):
         max_tokens = size.seq_len - len(prompt)
         sequences.append(Sequence(prompt, max_tokens, sampling, rng=random.Random(rng.random())))
     label = f"the model at {generator.bits} bits" if generator.bits else "the model"
@@ -168,8 +186,8 @@ def generate_windows(
     return ranks.map_sharded(generate, sequences)
 
 
-def _prompts(meta_model: MetaModel, size: CalibrationSize, rng: random.Random) -> list[Window]:
-    """Half of the prompts open a user's turn, for chat. The others are one random token, for all other text."""
+def _prompts(meta_model: MetaModel, size: CalibrationSize, examples: list[Window], rng: random.Random) -> list[Window]:
+    """Half of the prompts open a user's turn. The others are passages of the examples, or else one random token."""
     start: Window = []
     user_turn: Window = []
     if has_tokenizer(meta_model.checkpoint.folder):
@@ -178,11 +196,18 @@ def _prompts(meta_model: MetaModel, size: CalibrationSize, rng: random.Random) -
         if tokenizer.has_template:
             user_turn = tokenizer.open_user_turn()
     can_chat = 0 < len(user_turn) < size.seq_len
+    texts = [window[len(start) :] for window in examples if not isinstance(window, MultimodalWindow)]
+    texts = [text for text in texts if text]
+    passage_length = int(_PROMPT_FRACTION * size.seq_len)
 
     prompts = []
     for index in range(size.samples):
         if can_chat and index % 2 == 1:
             prompts.append(user_turn)
+        elif texts and passage_length > 0:
+            text = texts[index // 2 % len(texts)]
+            first = rng.randrange(max(1, len(text) - passage_length))
+            prompts.append([*start, *text[first : first + passage_length]])
         else:
             prompts.append([*start, rng.randrange(meta_model.config.vocab_size)])
     return prompts

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import torch
 
 from snugfit.checkpoint.header import HeldTensor
-from snugfit.compression.calibration.sensitivity import LOGIT_ROWS
+from snugfit.compression.calibration.backward import BACKWARD_SEQ_LEN, LOGIT_ROWS
 from snugfit.compression.calibration_data import TextGenerator
-from snugfit.compression.mixed_precision import SENSITIVITY_SEQ_LEN
 from snugfit.compression.workload import SublayerSize, Workload
 from snugfit.config.constants import CUBLAS_WORKSPACES, CUDA_CONTEXT, FLOAT32_BYTES, GPU_SLACK, MIB, chunk_elements
 from snugfit.data.windows import MultimodalWindow
@@ -21,6 +20,7 @@ from snugfit.planner.budgets import CPU, Budget
 from snugfit.planner.costs import PER_TOKENIZER_BYTE
 from snugfit.planner.counting import built_inventory, tokenizer_bytes
 from snugfit.planner.inventory import Inventory
+from snugfit.quantization.row_feedback import MAX_FEEDBACK_ROWS
 from snugfit.quantization.solver import CPU_ELEMENTS, GPU_ELEMENTS
 from snugfit.utils.machine import resident_memory
 from snugfit.utils.units import ceil_div
@@ -56,7 +56,7 @@ class MemoryCost:
         largest_phase = max(
             max(map(self._calibration, workload.distinct_sublayers), default=0),
             self._rounding(),
-            self._sensitivity(),
+            self._backward_pass(),
             self._verification(),
             self._vision_encoder(),
             self._text_generation(text_generator),
@@ -103,6 +103,11 @@ class MemoryCost:
             largest_layer *= 2
         solver_elements = min(sublayer.largest_matrix, CPU_ELEMENTS if workload.on_cpu else GPU_ELEMENTS)
         solving = 2 * quantized_weights + largest_layer + 7 * FLOAT32_BYTES * solver_elements
+        if workload.method.high_effort:  # its slices of rows are larger, and have a Hessian of their own
+            rows = min(MAX_FEEDBACK_ROWS, max(sublayer.projected_size, workload.hidden_size))
+            columns = max(sublayer.input_size, sublayer.intermediate_size)
+            slice_elements = min(sublayer.largest_matrix, rows * columns)
+            solving += FLOAT32_BYTES * (7 * max(0, slice_elements - solver_elements) + 4 * rows**2)
 
         largest_block = max(sum(map(self._source_weights, set(block))) for block in workload.blocks)
         tracing = largest_block + self._activations(sublayer, self.job.lengths)
@@ -129,20 +134,21 @@ class MemoryCost:
             temporaries = max(temporaries, FLOAT32_BYTES * (statistics + 7 * solver_elements))
         return largest_layer + temporaries
 
-    def _sensitivity(self) -> float:
-        """Measuring for mixed precision, in which autograd keeps a whole block's activations."""
+    def _backward_pass(self) -> float:
+        """For mixed precision and for output Hessians. Autograd keeps a whole block's activations."""
         workload = self.workload
-        if not self.job.mixed_precision:
+        if not self.job.mixed_precision and not workload.method.high_effort:
             return 0
         lengths = workload.local_lengths
         if not self._has_images:
-            lengths = [min(length, SENSITIVITY_SEQ_LEN) for length in lengths]
+            lengths = [min(length, BACKWARD_SEQ_LEN) for length in lengths]
 
         def with_activations(sublayer: SublayerSize) -> float:
             copies = workload.top_k if sublayer.is_expert else 1.5
             return sublayer.stored_bytes + self._activations(sublayer, lengths) * copies
 
         largest_block = max(sum(map(with_activations, set(block))) for block in workload.blocks)
+        largest_block += FLOAT32_BYTES * max(workload.output_hessian_elements)
         largest_layer = 3 * FLOAT32_BYTES * max(sublayer.largest_matrix for sublayer in workload.distinct_sublayers)
         return max(largest_block, largest_layer, self._logits(LOGIT_ROWS))
 
@@ -173,10 +179,10 @@ class MemoryCost:
         return weights + decoding + activations
 
     def _text_generation(self, text_generator: TextGenerator | None) -> float:
-        if not text_generator:
+        if not text_generator or not self.job.generated_size:
             return 0
         device = self.workload.ranks.device
-        placement = text_generator.placement(self._inventory, self.job.calibration_size.seq_len, device)
+        placement = text_generator.placement(self._inventory, self.job.generated_size.seq_len, device)
         usage = placement.ranks[0].usage[str(device)]
         engine = usage.total - usage.overhead
         if self.workload.on_cpu:

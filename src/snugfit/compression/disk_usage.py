@@ -1,8 +1,9 @@
 """The disk that a job takes: its output, and the scratch files of the phase that has the largest."""
 
-from snugfit.compression.mixed_precision import SENSITIVITY_SEQ_LEN, SENSITIVITY_TOKENS
 from snugfit.compression.workload import Workload
 from snugfit.config.constants import FLOAT32_BYTES
+
+_FLOAT16_BYTES = 2
 
 
 def disk_bytes(workload: Workload) -> int:
@@ -11,7 +12,14 @@ def disk_bytes(workload: Workload) -> int:
     tensors = workload.output_bytes
     if workload.job.layers.request.is_gguf:  # it is put together from a whole checkpoint
         tensors *= 2
-    scratch = max(_calibration_bytes(workload), _sensitivity_bytes(workload), _answering_bytes(workload))
+    calibration = _calibration_bytes(workload)
+    backward = _backward_bytes(workload)
+    if workload.method.high_effort:  # its backward pass comes after the text is embedded, and leaves its Hessians
+        hessians = _FLOAT16_BYTES * sum(workload.output_hessian_elements) * workload.ranks.world_size
+        embedded = 2 * sum(workload.job.lengths) * workload.hidden_size * FLOAT32_BYTES
+        calibration += hessians
+        backward += hessians + embedded
+    scratch = max(calibration, backward, _answering_bytes(workload))
     return side_files + tensors + scratch
 
 
@@ -28,11 +36,9 @@ def _calibration_bytes(workload: Workload) -> int:
     return sum(workload.job.lengths) * (floats_per_token * FLOAT32_BYTES + handed_on)
 
 
-def _sensitivity_bytes(workload: Workload) -> int:
+def _backward_bytes(workload: Workload) -> int:
     """The hidden states before and after every block, which the backward pass reads."""
-    if not workload.job.mixed_precision:
-        return 0
-    tokens_per_rank = min(workload.local_tokens, SENSITIVITY_TOKENS + SENSITIVITY_SEQ_LEN)
+    tokens_per_rank = max(workload.backward_tokens, default=0)
     num_tables = len(workload.blocks) + 1
     return tokens_per_rank * workload.ranks.world_size * workload.hidden_size * num_tables * FLOAT32_BYTES
 

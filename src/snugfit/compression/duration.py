@@ -4,7 +4,6 @@ import torch
 
 from snugfit.compression.calibration.experts import TOKENS_PER_COLUMN
 from snugfit.compression.calibration_data import TextGenerator
-from snugfit.compression.mixed_precision import SENSITIVITY_TOKENS
 from snugfit.compression.workload import SublayerSize, Workload
 from snugfit.kernels.peaks import best_seconds
 from snugfit.model.devices import matmul_precision
@@ -29,6 +28,7 @@ def expected_seconds(workload: Workload, text_generator: TextGenerator | None) -
     operations += (
         4 * workload.vocab_size * workload.embedding_size * workload.verification_tokens
     )  # both models' logits
+    operations += sum(workload.output_hessian_elements) * max(workload.backward_tokens, default=0)
     if text_generator:
         operations += _generation_operations(workload, text_generator)
 
@@ -50,8 +50,7 @@ def _sublayer_operations(workload: Workload, sublayer: SublayerSize, routed_frac
         calibrated_tokens = min(workload.local_tokens, max(routed_tokens, min_tokens))
         forward_tokens += 2 * calibrated_tokens
     forward_tokens += 2.5 * workload.verification_tokens * routed_fraction
-    if workload.job.mixed_precision:
-        forward_tokens += 3 * SENSITIVITY_TOKENS * routed_fraction
+    forward_tokens += 3 * sum(workload.backward_tokens) * routed_fraction
 
     operations = 2 * sublayer.num_weights * forward_tokens
     if sublayer.is_attention:
@@ -78,7 +77,8 @@ def _generation_operations(workload: Workload, text_generator: TextGenerator) ->
             routed_fraction = workload.top_k / len(block) if sublayer.is_expert else 1
             active_weights += sublayer.num_weights * routed_fraction
     slowdown = max(1, 16 / text_generator.batch_size)  # a smaller batch is bound by memory bandwidth
-    return 2 * active_weights * workload.local_tokens * slowdown
+    generated_tokens = workload.local_tokens - sum(workload.ranks.shard(workload.job.data_lengths))
+    return 2 * active_weights * generated_tokens * slowdown
 
 
 def _operations_per_second(device: torch.device) -> float:

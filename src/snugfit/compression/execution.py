@@ -18,8 +18,9 @@ from snugfit.checkpoint.output import GGUF_FILE, claimed, is_occupied, make_empt
 from snugfit.checkpoint.ownership import file_digests
 from snugfit.checkpoint.reader import Checkpoint
 from snugfit.checkpoint.record import write_record
+from snugfit.compression.calibration.backward import backward_windows
 from snugfit.compression.calibration.data_parallel import DataParallelGroup
-from snugfit.compression.calibration.sensitivity import Sensitivity, measure_sensitivity
+from snugfit.compression.calibration.sensitivity import SENSITIVITY_TOKENS, Sensitivity, measure_sensitivity
 from snugfit.compression.calibration.spill import Scratch
 from snugfit.compression.calibration_data import TextGenerator, generate_windows
 from snugfit.compression.documents.origin import Origin
@@ -28,7 +29,7 @@ from snugfit.compression.job import Job
 from snugfit.compression.journal import MIXED_PRECISION_STEP, TEXT_STEP, Journal, JournalEntry
 from snugfit.compression.layers import Layers
 from snugfit.compression.migration import REPACKED_STEP, side_files_at_version_1
-from snugfit.compression.mixed_precision import MixedPrecision, sensitivity_windows
+from snugfit.compression.mixed_precision import MixedPrecision
 from snugfit.compression.quantize import Quantizer, StepResults
 from snugfit.compression.report import Report
 from snugfit.conversion.gguf import gguf_file, language_model_of
@@ -65,8 +66,8 @@ class Execution:
 
         with self._open_journal(source_checksum) as journal:
             windows = job.windows
-            if job.generates_text:
-                windows = journal.read_or_compute(TEXT_STEP, self._generate_text)["windows"]
+            if job.generated_size:
+                windows = windows + journal.read_or_compute(TEXT_STEP, self._generate_text)["windows"]
 
             layers = job.layers
             destination = job.destination
@@ -75,8 +76,7 @@ class Execution:
                 destination = replace(destination, plan=layers.plan)
 
             quantizer = Quantizer(layers, destination, windows, journal)
-            with progress_bar("Quantizing", self.progress) as update:
-                quantizer.run(update, self.gpu_budget)
+            quantizer.run(self.progress, self.gpu_budget, job.seed)
             _warn_of_fallbacks(quantizer.total.fallbacks)
 
             return self.ranks.run_on_first_rank(lambda: self._verify_and_publish(quantizer, windows, journal))
@@ -118,12 +118,15 @@ class Execution:
 
     def _generate_text(self) -> JournalEntry:
         job = self.job
-        if not self.text_generator:
+        if not self.text_generator and job.windows:  # the model does not fit, and the user's text is enough
+            return {"windows": []}
+        if not self.text_generator or not job.generated_size:
             raise InputError(f"The unfinished run in {work_dir_of(job.out)} is damaged. Pass --overwrite.")
         with progress_bar("Writing calibration text", self.progress) as update:
             windows = generate_windows(
                 job.source,
-                size=job.calibration_size,
+                size=job.generated_size,
+                examples=job.windows,
                 seed=job.seed,
                 ranks=self.ranks,
                 generator=self.text_generator,
@@ -145,10 +148,14 @@ class Execution:
         self, mixed_precision: MixedPrecision, windows: list[Window], journal: Journal
     ) -> Sensitivity:
         """Each rank measures on its shard of the text, and all get the sum."""
-        local_windows = sensitivity_windows(self.ranks.shard(windows))
+        local_windows = backward_windows(self.ranks.shard(windows), SENSITIVITY_TOKENS)
         layerwise = LayerwiseRunner(LazyLoader.of(self.job.source, self.ranks.device), local_windows)
+        recipe = mixed_precision.layers.request.recipe
+        are_solved = recipe.method.uses_gptq and not recipe.smoothed
         with Scratch(journal.scratch_dir, layerwise) as scratch, progress_bar("Measuring", self.progress) as update:
-            local = measure_sensitivity(layerwise, mixed_precision.group_sizes, scratch, self.job.seed, update)
+            local = measure_sensitivity(
+                layerwise, mixed_precision.group_sizes, are_solved, scratch, self.job.seed, update
+            )
             by_rank = self.ranks.all_gather_object(local)
         total = {}
         for name, group_sizes in by_rank[0].items():
@@ -165,6 +172,7 @@ class Execution:
         # Verification reads the checkpoint back from disk, and checks the tensors against the record.
         settings = {
             "algorithm": "auto" if request.recipe.method.uses_gptq else "rtn",
+            "effort": "high" if request.recipe.method.high_effort else "default",
             "positive_scales": request.recipe.method.positive_scales,
             "seed": job.seed,
             "samples": len(windows),

@@ -16,6 +16,7 @@ from snugfit.conversion.compatibility.rules import engine_named
 from snugfit.utils.errors import InputError
 
 ALGORITHMS = ("auto", "gptq", "rtn")
+EFFORTS = ("default", "high")
 _MIX_SHRINKAGE = 0.8
 
 
@@ -102,6 +103,17 @@ def with_algorithm(recipe: Recipe, algorithm: str, positive_scales: bool, has_da
     if name == "auto":
         uses_gptq = recipe.method.uses_gptq or has_data
     return recipe.with_method(uses_gptq=uses_gptq, positive_scales=positive_scales)
+
+
+def with_effort(recipe: Recipe, effort: str, algorithm: str) -> Recipe:
+    name = str(effort).lower()
+    if name not in EFFORTS:
+        raise InputError(f"--effort {effort} is not known. Choose {' or '.join(EFFORTS)}.")
+    if name == "default":  # a recipe may have asked for more
+        return recipe.with_method(high_effort=recipe.method.high_effort and recipe.method.uses_gptq)
+    if algorithm.lower() == "rtn":
+        raise InputError("--effort high cannot go with --algorithm rtn, which does not calibrate.")
+    return recipe.with_method(high_effort=True, uses_gptq=True)
 
 
 def with_bits(request: Request, bits: float) -> Request:

@@ -31,11 +31,11 @@ class Job:
     out: Path
     overwrite: bool
     seed: int
-    calibration_size: CalibrationSize
     windows: list[Window]  # the calibration text from --data
     verification_windows: list[Window]
+    data_lengths: list[int]  # of those windows, or what they will be if a dry run cannot read them
     needs_text: bool
-    generates_text: bool  # text is needed, and there is no --data
+    generated_size: CalibrationSize | None  # of the calibration text that the model writes
 
     @classmethod
     def of(
@@ -79,6 +79,18 @@ class Job:
                 f"{source.spec.refusal}. Pass --data, or --algorithm rtn."
             )
 
+        data_lengths = [len(window) for window in windows]
+        if needs_text and data and not windows:
+            data_lengths = calibration_size.lengths
+
+        generated_size = None
+        if needs_text and not data:
+            generated_size = calibration_size.at_high_effort() if method.high_effort else calibration_size
+        elif method.high_effort and source.spec.refusal:
+            log.warning("The engine cannot run this model, so --effort high adds none of its own samples to --data.")
+        elif method.high_effort:
+            generated_size = calibration_size.own_samples_beside(sum(data_lengths))
+
         if layers.request.is_gguf:  # the file has no vision encoder
             held_out = [window for window in held_out if not isinstance(window, MultimodalWindow)]
         has_image = any(isinstance(window, MultimodalWindow) for window in held_out)
@@ -90,11 +102,11 @@ class Job:
             out=out,
             overwrite=overwrite,
             seed=seed,
-            calibration_size=calibration_size,
             windows=windows,
+            data_lengths=data_lengths,
             verification_windows=built_in_windows(source, image=needs_image) + held_out,
             needs_text=needs_text,
-            generates_text=needs_text and not data,
+            generated_size=generated_size,
         )
 
     @property
@@ -109,11 +121,7 @@ class Job:
     @cached_property
     def lengths(self) -> list[int]:
         """The lengths of the calibration windows, also of those that are yet to be generated."""
-        if self.windows:
-            return [len(window) for window in self.windows]
-        if self.needs_text:
-            return [self.calibration_size.seq_len] * self.calibration_size.samples
-        return []
+        return self.data_lengths + (self.generated_size.lengths if self.generated_size else [])
 
     def fingerprint(self, source_checksum: int, world_size: int, side_files: list[Path]) -> dict[str, Any]:
         """All that affects the output, under names that tell a user what changed.
@@ -132,6 +140,7 @@ class Job:
                 method.smoothing,
                 method.positive_scales,
                 method.kv_cache_scales,
+                *(["high effort"] if method.high_effort else []),
             ],
             "the calibration text": self._text_digest(),
             "the number of ranks": world_size,

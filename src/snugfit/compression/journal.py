@@ -23,6 +23,8 @@ TEXT_STEP = "text"
 MIXED_PRECISION_STEP = "widths"
 _SETTINGS = "settings"
 
+OUTPUT_HESSIANS_STEP = "output-hessians"
+
 
 def block_step(number: int) -> str:
     return f"block-{number}"
@@ -54,7 +56,7 @@ class Journal:
 
     @property
     def has_progress(self) -> bool:
-        return self.has(TEXT_STEP) or self.has(MIXED_PRECISION_STEP) or self.has(block_step(1))
+        return any(map(self.has, (TEXT_STEP, MIXED_PRECISION_STEP, OUTPUT_HESSIANS_STEP, block_step(1))))
 
     def has(self, name: str) -> bool:
         """Whether the entry is on this rank's disk."""

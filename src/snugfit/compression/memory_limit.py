@@ -10,7 +10,7 @@ import torch
 
 from snugfit.checkpoint.output import disk_shortage
 from snugfit.compression.calibration.data_parallel import DataParallelGroup
-from snugfit.compression.calibration_data import TextGenerator, text_generators
+from snugfit.compression.calibration_data import CalibrationSize, TextGenerator, text_generators
 from snugfit.compression.cost import Memory, MemoryCost
 from snugfit.compression.disk_usage import disk_bytes
 from snugfit.compression.duration import expected_seconds
@@ -67,8 +67,14 @@ class MemoryLimit:
         cost = MemoryCost(workload, peak_so_far)
 
         text_generator = None
-        if job.generates_text and not has_text:
-            text_generator = self._choose_text_generator(job, cost)
+        if job.generated_size and not has_text:
+            text_generator = self._choose_text_generator(job.generated_size, cost)
+        if text_generator and job.data_lengths and not self._holds(cost.peak(text_generator)):
+            text_generator = None
+            if self._holds(cost.peak(None)):
+                log.warning(
+                    "The model does not fit in memory, so --effort high adds none of its own samples to --data."
+                )
         memory = cost.peak(text_generator)
         problem = None
         if not self._holds(memory):
@@ -113,9 +119,9 @@ class MemoryLimit:
         if self.host_is_stated and was_within_limit and peak_memory() > self.host:
             log.warning("The run passed --max-memory, and reached %s. This is a fault.", format_size(peak_memory()))
 
-    def _choose_text_generator(self, job: Job, cost: MemoryCost) -> TextGenerator:
+    def _choose_text_generator(self, size: CalibrationSize, cost: MemoryCost) -> TextGenerator:
         """The best generator that fits, or the smallest if none does."""
-        samples_per_rank = ceil_div(job.calibration_size.samples, self.ranks.world_size)
+        samples_per_rank = ceil_div(size.samples, self.ranks.world_size)
         generators = text_generators(self.ranks.device, samples_per_rank)
         for generator in generators:
             if self._holds(cost.peak(generator)):

@@ -12,18 +12,13 @@ from snugfit.compression.layers import Layers
 from snugfit.config.gguf_types import GgufScheme
 from snugfit.config.presets import ENGINE_GROUP_SIZES
 from snugfit.config.scheme import Scheme
-from snugfit.conversion.compatibility.targets import FORMATS, Target
-from snugfit.data.windows import MultimodalWindow, Window, take_tokens
+from snugfit.conversion.compatibility.targets import Target
 from snugfit.formats.codecs.gguf_blocks import BLOCK_TYPES
 from snugfit.formats.layouts.compressed_tensors import METHOD
 from snugfit.formats.layouts.names import fused_set
 from snugfit.utils.errors import InputError
 
-SENSITIVITY_TOKENS = 4096  # for each rank
-SENSITIVITY_SEQ_LEN = 1024
 _HEADER_BITS = 128  # a layer's weight_shape
-# What engines have their fastest kernels for, such as vLLM's Marlin.
-_FAST_TARGET = replace(FORMATS[METHOD], bits=(4, 8), zero_point_bits=(4,))
 
 
 class _Candidate(NamedTuple):
@@ -50,18 +45,10 @@ class MixedPrecision:
 
     @classmethod
     def of(cls, layers: Layers, bits: float, groups_are_stated: bool) -> "MixedPrecision":
-        """Offers 4 and 8 bits if those are small enough, and otherwise all that the format and the engine take."""
-        request = layers.request
-        if request.target.format != METHOD:
+        """Offers every bit width and group size that the format and the engine take."""
+        target = layers.request.target
+        if target.format != METHOD:
             raise InputError(f"--bits needs a bit width for each layer, which only {METHOD} and gguf hold.")
-        mixed_precision = cls._for_target(layers, bits, _FAST_TARGET, groups_are_stated)
-        if mixed_precision.spare_bits < 0:
-            mixed_precision = cls._for_target(layers, bits, request.target, groups_are_stated)
-        mixed_precision.require_enough(bits, request.engine or METHOD)
-        return mixed_precision
-
-    @classmethod
-    def _for_target(cls, layers: Layers, bits: float, target: Target, groups_are_stated: bool) -> "MixedPrecision":
         options: dict[str, list[Scheme]] = {}
         budget = 0.0
         for name, task in layers.tasks.items():
@@ -77,7 +64,9 @@ class MixedPrecision:
             allowed_bits = target.bits if scheme.symmetric else target.zero_point_bits
             for num_bits in allowed_bits:
                 options[name] += [replace(scheme, bits=num_bits, group_size=size) for size in group_sizes]
-        return cls(layers, options, budget)
+        mixed_precision = cls(layers, options, budget)
+        mixed_precision.require_enough(bits, layers.request.engine or METHOD)
+        return mixed_precision
 
     @property
     def group_sizes(self) -> dict[str, set[int]]:
@@ -161,12 +150,6 @@ class MixedPrecision:
 
     def _size(self, schemes: dict[str, Scheme]) -> int:
         return sum(size_in_bits(self.layers.tasks[name].shape, scheme) for name, scheme in schemes.items())
-
-
-def sensitivity_windows(windows: list[Window]) -> list[Window]:
-    """The start of the calibration text. A window with an image cannot be truncated."""
-    truncated = (window if isinstance(window, MultimodalWindow) else window[:SENSITIVITY_SEQ_LEN] for window in windows)
-    return take_tokens(truncated, SENSITIVITY_TOKENS)
 
 
 def _dividing_group_sizes(layers: Layers, name: str, target: Target) -> list[int]:

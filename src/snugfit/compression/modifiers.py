@@ -200,6 +200,45 @@ class AWQModifier(QuantizationModifier):
         return _with_solver(super().added_to(recipe), dampening=None)
 
 
+class AutoRoundModifier(QuantizationModifier):
+    not_needed: ClassVar[tuple[str, ...]] = (
+        *QuantizationModifier.not_needed,
+        *_MACHINERY,
+        "iters",
+        "lr",
+        "batch_size",
+        "enable_torch_compile",
+        "device_ids",
+        "disable_opt_rtn",
+    )
+
+    def added_to(self, recipe: Recipe) -> Recipe:
+        log.warning("AutoRoundModifier runs as snugfit's solver at --effort high.")
+        return super().added_to(recipe).with_method(uses_gptq=True, high_effort=True)
+
+
+class RotationModifier(Modifier):
+    """SpinQuant or QuIP. Their rotations would untie the embedding, or need kernels that few engines have."""
+
+    not_needed: ClassVar[tuple[str, ...]] = (
+        *_BOOKKEEPING,
+        "rotations",
+        "transform_type",
+        "transform_block_size",
+        "transform_config",
+        "randomize",
+        "learnable",
+        "precision",
+        "mappings",
+        "norm_mappings",
+        "requires_calibration_data",
+    )
+
+    def added_to(self, recipe: Recipe) -> Recipe:
+        log.warning("snugfit rotates no weights. In place of the recipe's rotations, its solver runs at --effort high.")
+        return recipe.with_method(uses_gptq=True, high_effort=True)
+
+
 class SmoothQuantModifier(Modifier):
     not_needed: ClassVar[tuple[str, ...]] = (
         *_BOOKKEEPING,
@@ -236,6 +275,9 @@ MODIFIERS: dict[str, type[Modifier]] = {
     "QuantizationModifier": QuantizationModifier,
     "GPTQModifier": GPTQModifier,
     "AWQModifier": AWQModifier,
+    "AutoRoundModifier": AutoRoundModifier,
+    "SpinQuantModifier": RotationModifier,
+    "QuIPModifier": RotationModifier,
     "SmoothQuantModifier": SmoothQuantModifier,
     "SparseGPTModifier": SparseGPTModifier,
 }

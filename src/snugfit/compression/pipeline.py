@@ -65,6 +65,7 @@ def compress(
     format: str | None = None,
     engine: str | None = None,
     algorithm: str = "auto",
+    effort: str = "default",
     ignore: str | Sequence[str] = (),
     quantize_embedding: bool = False,
     quantize_vision: bool = False,
@@ -147,6 +148,7 @@ def compress(
         format=format,
     )
     chosen_recipe = flags.with_algorithm(chosen_recipe, algorithm, positive_scales, has_data=bool(data))
+    chosen_recipe = flags.with_effort(chosen_recipe, effort, algorithm)
     request = request_for(chosen_recipe, format, engine, groups_are_stated=bool(recipe or group_size))
     request = replace(
         request,
@@ -240,8 +242,8 @@ def _stated_options(arguments: dict[str, Any]) -> dict[str, Any]:
     stated |= arguments["memory"]
 
     without_effect = {"device", "overwrite", "progress"}
-    # Without data, the memory limits choose the precision of the model that generates the text.
-    if arguments["data"]:
+    # The memory limits choose the precision of the model that generates text.
+    if arguments["data"] and "effort" not in stated:
         without_effect.add("max_memory")
         if not arguments["fit"]:
             without_effect.add("gpu_memory")

@@ -6,6 +6,7 @@ solved belongs to the last step.
 """
 
 import logging
+import shutil
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -15,11 +16,13 @@ from torch import Tensor, nn
 from snugfit.checkpoint.output import make_empty_dir
 from snugfit.checkpoint.sidefiles import SMOOTHED
 from snugfit.checkpoint.writer import ShardWriter
+from snugfit.compression.calibration.backward import backward_windows
 from snugfit.compression.calibration.block import BlockCalibration
 from snugfit.compression.calibration.layers import LayerBatch, LayerSolver
+from snugfit.compression.calibration.output_hessians import OUTPUT_HESSIAN_TOKENS, OutputHessians
 from snugfit.compression.calibration.spill import BatchFiles, Scratch, Table
 from snugfit.compression.calibration.streams import Stream
-from snugfit.compression.journal import Journal, block_step
+from snugfit.compression.journal import OUTPUT_HESSIANS_STEP, Journal, block_step
 from snugfit.compression.layers import Layers
 from snugfit.config.constants import FLOAT32_BYTES
 from snugfit.conversion.destination import Destination
@@ -30,7 +33,7 @@ from snugfit.model.layerwise import Handovers, LayerwiseRunner
 from snugfit.model.loader import LazyLoader
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import return_freed_memory
-from snugfit.utils.progress import ProgressCallback
+from snugfit.utils.progress import progress_bar
 from snugfit.weights import Weight
 
 log = logging.getLogger(__name__)
@@ -66,12 +69,16 @@ class Quantizer:
             self.layerwise = LayerwiseRunner(
                 self.loader, self.ranks.shard(windows), BatchFiles(journal.scratch_dir, "images")
             )
+        self.windows = windows
+        self.output_hessians: OutputHessians | None = None
+        if layers.request.recipe.method.high_effort:
+            self.output_hessians = OutputHessians(journal.scratch_dir / OUTPUT_HESSIANS_STEP, layers.tasks, self.ranks)
         self.writer: ShardWriter | None = None  # only the first rank writes
         self.total = StepResults()
         self._current = StepResults()
         self.resumed_layers = 0
 
-    def run(self, update: ProgressCallback, gpu_budget: int) -> None:
+    def run(self, progress: bool, gpu_budget: int, seed: int) -> None:
         """`gpu_budget` is the number of bytes that activations may take on the GPU."""
         finished_steps = self._resume()
         if finished_steps == 0:
@@ -80,11 +87,17 @@ class Quantizer:
         self.resumed_layers = first_block
         if first_block > 0:
             log.warning("Resuming after layer %d of %d.", first_block, self.num_blocks)
+        if self.output_hessians and first_block < self.num_blocks:
+            self._measure_output_hessians(self.output_hessians, progress, seed)
 
         scratch = None
         if self.layerwise:
             scratch = Scratch(self.journal.scratch_dir, self.layerwise, gpu_budget)
-        with scratch or nullcontext(), matmul_precision(self.ranks.device, fast=True):
+        with (
+            scratch or nullcontext(),
+            matmul_precision(self.ranks.device, fast=True),
+            progress_bar("Quantizing", progress) as update,
+        ):
             for index in range(first_block, self.num_blocks):
                 fraction_done = (index - first_block) / (self.num_blocks - first_block)
                 update(f"layer {index + 1}/{self.num_blocks}", fraction_done)
@@ -93,6 +106,8 @@ class Quantizer:
 
         for path in self.journal.scratch_dir.glob("images*"):
             path.unlink()
+        if self.output_hessians:
+            shutil.rmtree(self.output_hessians.folder, ignore_errors=True)
         if self.writer:
             is_smoothed = any(task.smoothed for task in self.layers.tasks.values())
             self.destination.finish(self.writer, **{SMOOTHED: True} if is_smoothed else {})
@@ -122,11 +137,22 @@ class Quantizer:
             original.sync()
             quantized.sync()
 
+    def _measure_output_hessians(self, hessians: OutputHessians, progress: bool, seed: int) -> None:
+        is_intact = self.journal.read(OUTPUT_HESSIANS_STEP) is not None and hessians.folder.is_dir()
+        if all(self.ranks.all_gather_object(is_intact)):
+            return
+        local_tokens = OUTPUT_HESSIAN_TOKENS // self.ranks.world_size
+        layerwise = LayerwiseRunner(self.loader, backward_windows(self.ranks.shard(self.windows), local_tokens))
+        with Scratch(self.journal.scratch_dir, layerwise) as scratch, progress_bar("Gradients", progress) as update:
+            hessians.measure(layerwise, scratch, seed, update)
+        self.journal.write(OUTPUT_HESSIANS_STEP, {})
+
     def _quantize_block(self, index: int, scratch: Scratch | None) -> None:
         """A block that a looped model runs again is solved on its first inputs. Later both streams run the source's."""
         steps = self.source.spec.steps
         block = self.loader.block(steps[index])
         solver = self._solver(block, prefix=f"{self.source.block_names[steps[index]]}.")
+        solver.output_hessians = self.output_hessians
         if steps[index] in steps[:index]:
             solver.tasks = {}
         if self.layerwise is None or scratch is None:  # without text, weights are rounded to nearest

@@ -11,11 +11,15 @@ from snugfit.architectures.dry_pass.activations import activations_by_itemsize
 from snugfit.architectures.experts import experts_in
 from snugfit.architectures.linears import linear_names
 from snugfit.architectures.spec import ActivationSpec, BlockSpec
+from snugfit.compression.calibration.backward import BACKWARD_SEQ_LEN
 from snugfit.compression.calibration.data_parallel import DataParallelGroup
+from snugfit.compression.calibration.output_hessians import OUTPUT_HESSIAN_TOKENS, hessian_name
+from snugfit.compression.calibration.sensitivity import SENSITIVITY_TOKENS
 from snugfit.compression.job import Job
 from snugfit.config.constants import FLOAT32_BYTES
 from snugfit.evaluation.verification.verdict import is_toy
 from snugfit.formats.layouts import Entry
+from snugfit.quantization.row_feedback import feedback_slices
 
 _FLOAT_WEIGHT_BYTES = 2
 _SCALE_BYTES_PER_WEIGHT = 0.1
@@ -78,6 +82,30 @@ class Workload:
         quantized_weights = sum(prod(task.shape) for task in self.job.layers.tasks.values() if task.scheme)
         extra_bits = mean_bits - destination.bits_per_weight
         return destination.tensor_bytes + int(quantized_weights * extra_bits / 8)
+
+    @cached_property
+    def output_hessian_elements(self) -> list[int]:
+        """The size of each block's output Hessians."""
+        if not self.method.high_effort:
+            return [0]
+        tasks = self.job.layers.tasks
+        sizes = []
+        for index, block_name in enumerate(self.source.block_names):
+            layers = [f"{block_name}.{layer}" for layer, _ in self.source.linears(index)]
+            rows = {hessian_name(layer, tasks[layer]): tasks[layer].shape[0] for layer in layers if layer in tasks}
+            rows.pop(None, None)
+            sizes.append(sum((part.stop - part.start) ** 2 for size in rows.values() for part in feedback_slices(size)))
+        return sizes
+
+    @cached_property
+    def backward_tokens(self) -> list[int]:
+        """The tokens of each backward pass on this rank."""
+        limits = []
+        if self.job.mixed_precision:
+            limits.append(SENSITIVITY_TOKENS)
+        if self.method.high_effort:
+            limits.append(OUTPUT_HESSIAN_TOKENS // self.ranks.world_size)
+        return [min(self.local_tokens, limit + BACKWARD_SEQ_LEN) for limit in limits]
 
     @cached_property
     def checks_answers(self) -> bool:

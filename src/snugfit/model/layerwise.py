@@ -147,28 +147,44 @@ class LayerwiseRunner:
         """Runs the block of `step` on the output of the step before. `handovers` matter if the model hands on."""
         hidden = hidden.to(self.device)
         handover = Handover()
-        if handovers and self.spec.hands_on and step > 0:
-            handover = Handover.from_bytes(handovers.source[batch.rows.start], like=hidden)
-        arguments = self._arguments(step, batch, hidden, handover)
-        if arguments:
-            args, kwargs = arguments
-            visible = self.images.two_way_masks(batch.windows[0], batch.rows.start).get(step)
-            for attention in self._block_spec(step).attentions:
-                handler = WholeAttention(attention, batch.lengths, visible, round_cache)
-                set_handler(block.get_submodule(attention.name), handler)
-            output = block(*args, **kwargs)
-            hidden = _to_rows(first_output(output), batch.tokens)
-            handover = handover.after(step, self.spec, args, kwargs, output)
+        if handovers and step > 0:
+            handover = self.read_handover(handovers.source, batch, like=hidden)
+        hidden, handover = self.run_with_handover(block, step, batch, hidden, handover, round_cache)
         if handovers and handovers.target is not None and self.spec.hands_on:
             handovers.target[batch.rows.start] = handover.to_bytes()
         return hidden
 
+    def read_handover(self, store: BytesStore, batch: Batch, like: Tensor) -> Handover:
+        if not self.spec.hands_on:
+            return Handover()
+        return Handover.from_bytes(store[batch.rows.start], like)
+
+    def run_with_handover(
+        self,
+        block: nn.Module,
+        step: int,
+        batch: Batch,
+        hidden: Tensor,
+        handover: Handover,
+        round_cache: RoundCache | None = None,
+    ) -> tuple[Tensor, Handover]:
+        arguments = self._arguments(step, batch, hidden, handover)
+        if not arguments:
+            return hidden, handover
+        args, kwargs = arguments
+        visible = self.images.two_way_masks(batch.windows[0], batch.rows.start).get(step)
+        for attention in self._block_spec(step).attentions:
+            handler = WholeAttention(attention, batch.lengths, visible, round_cache)
+            set_handler(block.get_submodule(attention.name), handler)
+        output = block(*args, **kwargs)
+        return _to_rows(first_output(output), batch.tokens), handover.after(step, self.spec, args, kwargs, output)
+
     def head_inputs(self, batch: Batch, hidden: Tensor, handovers: BytesStore) -> Tensor:
         """Runs the code between the last block, whose output `hidden` is, and the output layer."""
         hidden = hidden.to(self.device)
-        handover = Handover()
-        if self.spec.hands_on:
-            handover = Handover.from_bytes(handovers[batch.rows.start], like=hidden)
+        return self.head_inputs_with_handover(batch, hidden, self.read_handover(handovers, batch, like=hidden))
+
+    def head_inputs_with_handover(self, batch: Batch, hidden: Tensor, handover: Handover) -> Tensor:
         self._on_block = partial(self._replay, hidden, handover)
         args, _ = arguments_of(self.model, self.meta_model.head_name, lambda: self._forward(batch))
         return args[0].flatten(0, -2)

@@ -48,9 +48,8 @@ class ActivationQuantizer:
             has_power_scales=arguments.get("scale_dtype") == "torch.uint8",
         )
 
-    def calibrated(self, peak: Tensor, dtype: torch.dtype) -> "ActivationQuantizer":
-        """A copy with the static scale for activations whose largest magnitude is `peak`."""
-        headroom = _HEADROOM if self.levels.is_float else 1.0
+    def calibrated(self, peak: Tensor, dtype: torch.dtype, headroom: float = _HEADROOM) -> "ActivationQuantizer":
+        """A copy with the static scale for activations of up to `headroom` times `peak`."""
         peak = peak.view(1).clamp(min=MIN_SCALE) * headroom
         if self.strategy == "tensor_group":
             return replace(self, stored={"input_global_scale": FLOAT8.high * FLOAT4.high / peak})

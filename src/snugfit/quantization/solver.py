@@ -14,10 +14,12 @@ import math
 import torch
 from torch import Tensor
 
+from snugfit.kernels.cpu.products import matmul
 from snugfit.quantization.factor import HessianFactor
 from snugfit.quantization.grid import Grid, QuantParams
 from snugfit.quantization.nearest import min_max_params
 from snugfit.quantization.pruning import prune_with_error_propagation
+from snugfit.quantization.row_feedback import RowFactor
 from snugfit.quantization.search import Search
 from snugfit.utils.units import ceil_div
 from snugfit.weights import DenseWeight, Weight
@@ -30,18 +32,40 @@ _BLOCK_SIZE = 128  # columns between matrix products, where scales are not searc
 _ROW_ALIGNMENT = 128
 
 
-def solve(weight: Tensor, cross: Tensor, factor: HessianFactor, grid: Grid | None, sparse: bool = False) -> Weight:
+def solve(
+    weight: Tensor,
+    cross: Tensor,
+    factor: HessianFactor,
+    grid: Grid | None,
+    sparse: bool = False,
+    row_factor: RowFactor | None = None,
+) -> Weight:
     """Finds the Q on `grid`, near `weight`, that minimizes |X Q^T - T|. With no grid, Q stays in float.
 
     X is the layer's inputs, whose Hessian `factor` holds, and T is the outputs that it should give.
-    `weight` and `cross` = T^T X are [rows, columns].
+    `weight` and `cross` = T^T X are [rows, columns]. With `row_factor`, the norm is that of the output Hessian.
     """
     target = _least_squares_weight(weight, cross, factor)
+    if not sparse and grid is not None and grid.correction_strength < 1:
+        target.lerp_(weight[:, factor.order].T, 1 - grid.correction_strength)
+    if row_factor is None:
+        return _round(target, factor, grid, sparse)
+
+    errors = target[:, row_factor.order]  # a row is replaced by its error once it is rounded
+    del target
+    pieces = []
+    for step in row_factor.steps:
+        adjusted = matmul(errors[:, : step.start], row_factor.feedback(step)).add_(errors[:, step])
+        piece = _round(adjusted, factor, grid, sparse)
+        errors[:, step] -= piece.dequantize()[:, factor.order].T
+        pieces.append(piece)
+    return pieces[0].joined(pieces[1:]).rows(row_factor.order.argsort())
+
+
+def _round(target: Tensor, factor: HessianFactor, grid: Grid | None, sparse: bool) -> Weight:
+    """Prunes and quantizes `target` [columns, rows], and overwrites it."""
     if sparse:
         target = prune_with_error_propagation(target, factor.unit_cholesky, factor.importance)
-    elif grid is not None and grid.correction_strength < 1:
-        target.lerp_(weight[:, factor.order].T, 1 - grid.correction_strength)
-
     if grid is None:
         return DenseWeight(target[factor.order.argsort()].T.contiguous())
     return _quantize_columns(target, factor, grid, sparse)
@@ -53,8 +77,7 @@ def _least_squares_weight(weight: Tensor, cross: Tensor, factor: HessianFactor) 
     Dampening pulls it towards `weight`, not towards zero. So if T is the layer's own output, it is `weight`.
     """
     order = factor.order
-    solution = factor.solve(cross[:, order].addcmul_(weight[:, order], factor.added_diagonal).T)
-    return solution.contiguous()
+    return factor.solve(cross[:, order].addcmul_(weight[:, order], factor.added_diagonal).T)
 
 
 def _quantize_columns(target: Tensor, factor: HessianFactor, grid: Grid, sparse: bool) -> Weight:

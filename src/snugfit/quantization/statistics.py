@@ -22,19 +22,21 @@ class LayerStatistics:
         """The tensors that data-parallel ranks must all-reduce."""
         return self._hessian, self.cross
 
-    def add(self, inputs: Tensor, targets: Tensor) -> None:
+    def add(self, inputs: Tensor, targets: Tensor | None = None) -> None:
         """Adds a batch of inputs [tokens, input_size] and targets [tokens, target_size]."""
         self.tokens += len(inputs)
         int16_inputs = Int16Matrix.if_faster(inputs.T)
         if int16_inputs is not None:
             int16_inputs.add_product(self._hessian, int16_inputs)
-            int16_targets = Int16Matrix(targets.T.float(), int16_inputs.cpu)
-            int16_targets.add_product(self.cross, int16_inputs)
+            if targets is not None:
+                int16_targets = Int16Matrix(targets.T.float(), int16_inputs.cpu)
+                int16_targets.add_product(self.cross, int16_inputs)
             return
         for start in range(0, inputs.shape[1], _BLOCK_SIZE):
             block = slice(start, start + _BLOCK_SIZE)
             self._hessian[block, start:].addmm_(inputs[:, block].T, inputs[:, start:])
-        self.cross.addmm_(targets.T, inputs)
+        if targets is not None:
+            self.cross.addmm_(targets.T, inputs)
 
     def hessian(self) -> Tensor:
         """Mirrors the upper triangle into the lower one, and returns the Hessian itself, not a copy."""

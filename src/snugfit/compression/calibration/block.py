@@ -7,6 +7,7 @@ from torch import Tensor
 
 from snugfit.compression.calibration.experts import calibrate_experts
 from snugfit.compression.calibration.layers import LayerBatch, LayerSolver
+from snugfit.compression.calibration.residual import residual_factors
 from snugfit.compression.calibration.smoothing import Smoother
 from snugfit.compression.calibration.spill import Scratch
 from snugfit.compression.calibration.streams import Stream
@@ -16,6 +17,7 @@ from snugfit.model.sublayers import Sublayer, find_sublayers
 from snugfit.quantization.activations import KVCacheQuantizer
 
 _PROBE_TOKENS = 13  # of the short run that shows the block's structure, and that checks smoothing
+_RESIDUAL_CORRECTION = 0.5  # the fraction of the residual stream's error that a sublayer aims to cancel; 1 overfits
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,12 @@ class BlockCalibration:
         sublayers = find_sublayers(self.original.block, lambda: self.original.output(probe), probe.tokens)
         if any(task.smoothed for task in self.solver.tasks.values()):
             Smoother(self.original, self.solver, probe).smooth(sublayers)
+        factors = residual_factors(self.original, sublayers, probe)
         release(self.original.block)
 
         for sublayer in sublayers:
             if sublayer.stages:
-                self._quantize_sublayer(sublayer)
+                self._quantize_sublayer(sublayer, factors)
             else:
                 calibrate_experts(sublayer, self.original, self.quantized, self.solver, self.scratch)
         self.solver.round_remaining("the block does not pass every token through it once")
@@ -61,7 +64,7 @@ class BlockCalibration:
     def _batches(self) -> list[Batch]:
         return self.original.layerwise.batches
 
-    def _quantize_sublayer(self, sublayer: Sublayer) -> None:
+    def _quantize_sublayer(self, sublayer: Sublayer, factors: dict[str, float]) -> None:
         """Quantizes attention or an MLP. A stage is the layers that read one input, such as q, k and v."""
         has_output_projection = sublayer.writes
         input_stages = sublayer.stages[:-1] if has_output_projection else sublayer.stages
@@ -72,7 +75,7 @@ class BlockCalibration:
         if self.solver.method.kv_cache_scales and any(attention.name == sublayer.name for attention in attentions):
             self._calibrate_kv_cache(sublayer)
         if has_output_projection:
-            self._quantize_output_projection(sublayer)
+            self._quantize_output_projection(sublayer, factors)
         release(self.original.block)
 
     def _quantize_stage(self, stage: tuple[str, ...]) -> None:
@@ -86,10 +89,11 @@ class BlockCalibration:
         layers = self.solver.quantize(stage, map(layer_batch, self._batches), targets_are_outputs=False)
         self.quantized.replacements.update(layers)
 
-    def _quantize_output_projection(self, sublayer: Sublayer) -> None:
+    def _quantize_output_projection(self, sublayer: Sublayer, factors: dict[str, float]) -> None:
         """Quantizes o_proj or down_proj, and saves its outputs so that the sublayer need not run again.
 
-        The targets are the original model's outputs. They are narrower than the inputs, so their sums cost less.
+        The targets are the original model's outputs, with a part of what the residual stream has lost so far.
+        They are narrower than the inputs, so their sums cost less.
         """
         (name,) = sublayer.stages[-1]
         layerwise = self.original.layerwise
@@ -108,6 +112,9 @@ class BlockCalibration:
                 saved_inputs[batch.rows] = inputs
             if original_layer.bias is not None:
                 outputs = outputs - original_layer.bias
+            if sublayer.name in factors:
+                lost = self.original.residual(batch, factors).sub_(self.quantized.residual(batch, factors))
+                outputs.add_(lost, alpha=_RESIDUAL_CORRECTION / factors[sublayer.name])
             return LayerBatch(inputs, targets=outputs)
 
         layer_batches = map(layer_batch, self._batches)

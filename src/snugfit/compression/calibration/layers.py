@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.compression.calibration.data_parallel import DataParallelGroup
+from snugfit.compression.calibration.output_hessians import OutputHessians, hessian_name
 from snugfit.compression.calibration.tasks import Method, Results, Task
 from snugfit.formats.layouts.names import fused_set
 from snugfit.kernels.cpu.kernels import CpuKernels
+from snugfit.kernels.cpu.products import matmul
 from snugfit.model.devices import matmul_precision
 from snugfit.model.lazy import LazyLinear, release
 from snugfit.model.weight_view import WeightView
@@ -20,8 +22,10 @@ from snugfit.quantization.factor import HessianFactor, factorize
 from snugfit.quantization.grid import Grid
 from snugfit.quantization.nearest import largest_magnitude, round_to_nearest
 from snugfit.quantization.pruning import QUAD
+from snugfit.quantization.row_feedback import RowFactor, feedback_slices
 from snugfit.quantization.schemes import grid_of, needs_peak
 from snugfit.quantization.solver import row_slices, solve
+from snugfit.quantization.static_scales import InputSample, best_headroom
 from snugfit.quantization.statistics import LayerStatistics
 from snugfit.utils.errors import InputError, NumericalError
 from snugfit.utils.machine import return_freed_memory
@@ -54,6 +58,8 @@ class LayerSolver:
     ranks: DataParallelGroup
     results: Results
     dtype: torch.dtype  # that engines will run the model in
+    output_hessians: OutputHessians | None = None
+    row_scales: dict[str, Tensor] = field(default_factory=dict)  # what smoothing has multiplied a layer's rows by
     done: set[str] = field(default_factory=set)
 
     def quantize(
@@ -68,7 +74,8 @@ class LayerSolver:
             return {}
         to_solve = [name for name in names if self._needs_solver(name)]
         statistics = self._empty_statistics(names[0], targets_are_outputs) if to_solve else None
-        input_peak = self._accumulate(names[0], batches, statistics)
+        sample = InputSample(self.ranks.device, keeps_tokens=any(self.tasks[name].has_static_scale for name in names))
+        self._accumulate(names[0], batches, statistics, sample)
         release(self.root)
         return_freed_memory()
 
@@ -86,7 +93,7 @@ class LayerSolver:
                 weight = self._solve(name, weight, statistics.cross, factors[ordering], grid, targets_are_outputs)
             else:
                 weight = round_to_nearest(weight, grid, sparse)
-            self._save(name, weight, input_peak)
+            self._save(name, weight, sample)
             layers[name] = _runnable_layer(weight, self._module(name).bias, self.ranks.device)
         return layers
 
@@ -111,12 +118,12 @@ class LayerSolver:
         target_size = rows if targets_are_outputs else columns
         return LayerStatistics(columns, target_size, self.ranks.device)
 
-    def _accumulate(self, name: str, batches: Iterable[LayerBatch], statistics: LayerStatistics | None) -> Tensor:
-        """Adds every rank's batches to `statistics`, and returns the largest magnitude among the inputs."""
-        peak = torch.zeros((), device=self.ranks.device)
+    def _accumulate(
+        self, name: str, batches: Iterable[LayerBatch], statistics: LayerStatistics | None, sample: InputSample
+    ) -> None:
+        """Adds every rank's batches to `statistics` and to the peak of `sample`."""
         for inputs, targets, token_weights in batches:
-            batch_peak = torch.stack(inputs.aminmax()).abs().max()
-            peak = torch.maximum(peak, batch_peak.nan_to_num(nan=torch.inf, posinf=torch.inf))
+            sample.add(inputs)
             if statistics is not None:
                 if token_weights is None:
                     statistics.add(inputs, targets)
@@ -127,13 +134,12 @@ class LayerSolver:
         if statistics is not None:
             self.ranks.all_reduce(*statistics.sums)
             statistics.tokens = sum(self.ranks.all_gather_object(statistics.tokens))
-        peak = self.ranks.all_reduce_max(peak)
-        if not peak.isfinite() or (statistics is not None and not statistics.is_finite()):
+        self.ranks.all_reduce_max(sample.peak)
+        if not sample.peak.isfinite() or (statistics is not None and not statistics.is_finite()):
             raise NumericalError(
                 f"The activations at {self.prefix}{name} are not finite, though the weights are: the source model "
                 "overflows float32 on the calibration text."
             )
-        return peak
 
     def _factorize(self, statistics: LayerStatistics, ordering: _Ordering, keep_hessian: bool) -> HessianFactor | None:
         hessian = statistics.hessian()
@@ -167,22 +173,41 @@ class LayerSolver:
         if factor.dampening != self.method.dampening:
             self.results.fallback(self.prefix + name, f"damping raised to {factor.dampening:.3g}")
 
+        has_feedback = self.output_hessians is not None and hessian_name(self.prefix + name, self.tasks[name])
+
         def solve_rows(rows: slice) -> Weight:
             values = weight.rows(rows).dequantize()
             # The solver needs T^T X for the original outputs T. Those are the original inputs times the weight.
-            output_cross = cross[rows] if targets_are_outputs else values @ cross
-            solved = solve(values, output_cross, factor, grid, sparse)
+            output_cross = cross[rows] if targets_are_outputs else matmul(values, cross)
+            row_factor = self._row_factor(name, rows, values) if has_feedback else None
+            solved = solve(values, output_cross, factor, grid, sparse, row_factor)
             del output_cross
             if grid is None:
                 solved = DenseWeight(solved.dequantize(self.dtype))
             return solved.to(torch.device("cpu"))
 
-        slices = row_slices(weight.shape, grid, device, self.ranks.world_size)
+        if has_feedback:
+            slices = feedback_slices(weight.shape[0])
+        else:
+            slices = row_slices(weight.shape, grid, device, self.ranks.world_size)
         with matmul_precision(device, fast=False):
             pieces = self.ranks.map_sharded(lambda local_slices: [solve_rows(rows) for rows in local_slices], slices)
         return pieces[0].joined(pieces[1:]).to(device)
 
-    def _save(self, name: str, weight: Weight, input_peak: Tensor) -> None:
+    def _row_factor(self, name: str, rows: slice, values: Tensor) -> RowFactor | None:
+        assert self.output_hessians is not None
+        hessian = self.output_hessians.read(self.prefix + name, rows)
+        if name in self.row_scales:  # the Hessian is of the outputs before smoothing
+            scales = self.row_scales[name][rows]
+            hessian.div_(scales).div_(scales.T)
+        row_factor = RowFactor.of(hessian, values.square().mean(1))
+        if row_factor is None:
+            self.results.fallback(
+                self.prefix + name, "solved at the default effort: its outputs had no usable gradient"
+            )
+        return row_factor
+
+    def _save(self, name: str, weight: Weight, sample: InputSample) -> None:
         """Hands the weight to `results`, with the static scale of its inputs if it has one."""
         task = self.tasks[name]
         self.done.add(name)
@@ -190,8 +215,12 @@ class LayerSolver:
         input_quantizer = task.input_quantizer
         if input_quantizer is None:
             return
-        if task.has_static_scale:
-            input_quantizer = input_quantizer.calibrated(input_peak, self.dtype)
+        if task.has_static_scale and input_quantizer.strategy == "tensor":
+            errors = sample.errors(input_quantizer, self.dtype)
+            self.ranks.all_reduce(errors)
+            input_quantizer = input_quantizer.calibrated(sample.peak, self.dtype, best_headroom(errors))
+        elif task.has_static_scale:  # each group has a dynamic scale under it
+            input_quantizer = input_quantizer.calibrated(sample.peak, self.dtype)
         for suffix, scale in input_quantizer.stored.items():
             self.results.scale(f"{self.prefix}{name}.{suffix}", scale)
 

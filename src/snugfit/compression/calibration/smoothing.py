@@ -198,6 +198,9 @@ class Smoother:
                 if all(self.solver.ranks.all_gather_object(is_exact)):
                     undo.pop_all()
                     expected.layers.update(outputs.layers)  # a fold into a layer's rows changes its output
+                    for name, factors in fold.weight_factors.items():
+                        if factors.ndim == 2:
+                            self.solver.row_scales[name] = factors
                     for name, values in fold.parameters.items():
                         self.solver.results.weight(self.solver.prefix + name, DenseWeight(values))
                     return True

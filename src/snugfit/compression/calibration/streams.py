@@ -43,6 +43,15 @@ class Stream:
         """The input of the layer `name`, as [tokens, features]."""
         return self.arguments_of(batch, name)[0].flatten(0, -2)
 
+    def residual(self, batch: Batch, factors: dict[str, float]) -> Tensor:
+        """The residual stream after the sublayers whose outputs are saved, given their `residual_factors`."""
+        device = self.layerwise.device
+        residual = self.hidden[batch.rows].to(device)
+        for sublayer, outputs in self.saved_outputs:
+            if sublayer.name in factors:
+                residual.add_(outputs[batch.rows].to(device), alpha=factors[sublayer.name])
+        return residual
+
     def layer(self, name: str) -> nn.Module:
         if name in self.replacements:
             return self.replacements[name]
