@@ -1,6 +1,5 @@
 """`--effort high`, and the correction of the residual stream that every effort has."""
 
-import shutil
 from contextlib import nullcontext
 
 import pytest
@@ -74,9 +73,10 @@ def test_output_hessians_are_those_of_the_gradients_in_transformers(tmp_path, ou
     ],
     ids=str,
 )
-def test_high_effort_goes_with_other_schemes(llama, out, data, options):
+def test_high_effort_goes_with_other_schemes(llama, out, data, options, caplog):
     report = snugfit.compress(llama, out, effort="high", **{"data": data} | options, **QUICK)
     assert report.passed and not report.fallbacks
+    assert ("adds only samples" in caplog.text) == (options.get("scheme") == "FP8_BLOCK")
 
 
 @pytest.mark.slow
@@ -95,8 +95,19 @@ def test_high_effort_is_refused_without_calibration_and_under_other_names(llama,
 def test_a_model_too_large_to_write_samples_is_calibrated_on_the_data_alone(llama, out, data, monkeypatch, caplog):
     peak = MemoryCost.peak
     monkeypatch.setattr(MemoryCost, "peak", lambda self, generator: Memory(2**60, 0) if generator else peak(self, None))
-    report = snugfit.compress(llama, out, data=data, effort="high", **QUICK)
-    assert report.passed and report.calibration_tokens == 8 * 48 and "adds none of its own samples" in caplog.text
+    options = {"data": data, "effort": "high"}
+    assert snugfit.compress(llama, out, dry_run=True, **options, **QUICK).calibration_tokens == 8 * 48
+    stop_at(monkeypatch, "block-2", llama, out, **options)
+    assert "adds none of its own samples" in caplog.text
+    monkeypatch.setattr(MemoryCost, "peak", peak)
+    report = snugfit.compress(llama, out, **options, **QUICK)
+    assert (report.passed, report.calibration_tokens, report.resumed_layers) == (True, 8 * 48, 1)
+
+
+def test_the_backward_pass_gets_both_kinds_of_generated_window():
+    windows = [[index % 2] * 16 for index in range(256)]
+    chosen = backward.backward_windows(windows, tokens=1024)
+    assert len(chosen) == 64 and 20 < sum(window[0] for window in chosen) < 44
 
 
 @pytest.mark.slow
@@ -108,7 +119,7 @@ def test_output_hessians_are_measured_again_only_if_they_are_lost(llama, out, da
     with monkeypatch.context() as patch:
         patch.setattr(OutputHessians, "measure", lambda *_: pytest.fail("they were measured again"))
         stop_at(monkeypatch, "block-2", llama, out, **options)
-    shutil.rmtree(out.with_name(".out.partial") / "rank-0/output-hessians")
+    max((out.with_name(".out.partial") / "rank-0/output-hessians").iterdir()).write_bytes(b"cut")
     assert snugfit.compress(llama, out, **options, **QUICK).resumed_layers == 1
     snugfit.compress(llama, tmp_path / "unbroken", **options, **QUICK)
     assert weights(out) == weights(tmp_path / "unbroken")

@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--format", help="compressed-tensors (default), gptq, awq, fp8 or gguf")
     add("--for", dest="engine", metavar="ENGINE", help="whatever it loads: vllm, lmdeploy, transformers or llama.cpp")
     add("--algorithm", help="auto (default) calibrates; rtn rounds to nearest, which is quick and less exact")
-    add("--effort", help="high loses less than the default, and takes about 4 times as long")
+    add("--effort", help="high loses less than the default, and takes about 3 times as long")
     add("--ignore", action="extend", nargs="+", metavar="PATTERN", help="layers to leave in float: a name, glob or re:")
     add("--quantize-embedding", action="store_true", help="quantize the embedding too, which few engines load")
     add("--quantize-vision", action="store_true", help="quantize the vision encoder and projector too")

@@ -40,7 +40,8 @@ def _backward_bytes(workload: Workload) -> int:
     """The hidden states before and after every block, which the backward pass reads."""
     tokens_per_rank = max(workload.backward_tokens, default=0)
     num_tables = len(workload.blocks) + 1
-    return tokens_per_rank * workload.ranks.world_size * workload.hidden_size * num_tables * FLOAT32_BYTES
+    token_bytes = num_tables * workload.hidden_size * FLOAT32_BYTES + (num_tables + 1) * workload.activations.handed_on
+    return tokens_per_rank * workload.ranks.world_size * token_bytes
 
 
 def _answering_bytes(workload: Workload) -> int:

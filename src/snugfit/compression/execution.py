@@ -68,6 +68,8 @@ class Execution:
             windows = job.windows
             if job.generated_size:
                 windows = windows + journal.read_or_compute(TEXT_STEP, self._generate_text)["windows"]
+            elif job.layers.request.recipe.method.high_effort:  # so that a run that resumes this one adds none either
+                journal.write(TEXT_STEP, {"windows": []})
 
             layers = job.layers
             destination = job.destination
@@ -118,8 +120,6 @@ class Execution:
 
     def _generate_text(self) -> JournalEntry:
         job = self.job
-        if not self.text_generator and job.windows:  # the model does not fit, and the user's text is enough
-            return {"windows": []}
         if not self.text_generator or not job.generated_size:
             raise InputError(f"The unfinished run in {work_dir_of(job.out)} is damaged. Pass --overwrite.")
         with progress_bar("Writing calibration text", self.progress) as update:

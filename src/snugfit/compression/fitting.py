@@ -110,7 +110,7 @@ def _choices(group_size: int | None, format: str | None, engine: str | None) -> 
         min_steps = _STEPS_PER_BIT * min(target.bits) + scale_steps + 1
         for steps in range(min_steps, 8 * _STEPS_PER_BIT + 1):
             mean_bits = steps / _STEPS_PER_BIT
-            # Above 4 bits, mixed precision beats W4A16 only once it can afford smaller groups.
+            # Near its size, W4A16 is offered instead: engines have their fastest kernels for it.
             if not 4.05 < mean_bits < 4.35:
                 by_mean_bits[mean_bits] = Choice("W4A16", mean_bits)
     return [by_mean_bits[mean_bits] for mean_bits in sorted(by_mean_bits)]

@@ -109,10 +109,11 @@ def with_effort(recipe: Recipe, effort: str, algorithm: str) -> Recipe:
     name = str(effort).lower()
     if name not in EFFORTS:
         raise InputError(f"--effort {effort} is not known. Choose {' or '.join(EFFORTS)}.")
-    if name == "default":  # a recipe may have asked for more
-        return recipe.with_method(high_effort=recipe.method.high_effort and recipe.method.uses_gptq)
+    if name == "default" and not recipe.method.high_effort:
+        return recipe
     if algorithm.lower() == "rtn":
-        raise InputError("--effort high cannot go with --algorithm rtn, which does not calibrate.")
+        asker = "--effort high" if name == "high" else "This recipe"
+        raise InputError(f"{asker} cannot go with --algorithm rtn, which does not calibrate.")
     return recipe.with_method(high_effort=True, uses_gptq=True)
 
 

@@ -167,7 +167,9 @@ class Job:
             if isinstance(window, MultimodalWindow):
                 for image in window.images:
                     image_digests.append(_digest(image) if isinstance(image, bytes) else file_digest(Path(image)))
-        return _digest([self.lengths, self.windows, image_digests, self.seed])
+        # The model's own samples beside --data depend on the memory, which may change between runs.
+        lengths = self.data_lengths or self.lengths
+        return _digest([lengths, self.windows, image_digests, self.seed])
 
 
 def _digest(value: object) -> str:

@@ -58,23 +58,25 @@ class MemoryLimit:
         gpu = _gpu_limit(gpu_memory, ranks)
         return cls(ranks, host=host, gpu=gpu, host_is_stated=host_is_stated, earlier_peak=peak_memory())
 
+    def fitted(self, job: Job) -> Job:
+        """The job without the model's own samples, if the user gave text and some rank cannot hold the model."""
+        if not job.generated_size or not job.data_lengths:
+            return job
+        cost = self._cost(job)
+        fits = self._holds(cost.peak(self._choose_text_generator(job.generated_size, cost)))
+        if all(self.ranks.all_gather_object(fits)):
+            return job
+        log.warning("The model does not fit in memory, so --effort high adds none of its own samples to --data.")
+        return replace(job, generated_size=None)
+
     def estimate(self, job: Job, has_text: bool, dry_run: bool) -> tuple[Estimate, TextGenerator | None]:
         """Returns what the job takes, and how the model generates its calibration text if it has to."""
-        peak_so_far = peak_memory()  # reading the data may have raised it
-        if peak_so_far <= self.earlier_peak:
-            peak_so_far = 0
-        workload = Workload(job, self.ranks)
-        cost = MemoryCost(workload, peak_so_far)
+        cost = self._cost(job)
+        workload = cost.workload
 
         text_generator = None
         if job.generated_size and not has_text:
             text_generator = self._choose_text_generator(job.generated_size, cost)
-        if text_generator and job.data_lengths and not self._holds(cost.peak(text_generator)):
-            text_generator = None
-            if self._holds(cost.peak(None)):
-                log.warning(
-                    "The model does not fit in memory, so --effort high adds none of its own samples to --data."
-                )
         memory = cost.peak(text_generator)
         problem = None
         if not self._holds(memory):
@@ -118,6 +120,12 @@ class MemoryLimit:
                 torch.cuda.set_per_process_memory_fraction(1.0, device.index)
         if self.host_is_stated and was_within_limit and peak_memory() > self.host:
             log.warning("The run passed --max-memory, and reached %s. This is a fault.", format_size(peak_memory()))
+
+    def _cost(self, job: Job) -> MemoryCost:
+        peak_so_far = peak_memory()  # reading the data may have raised it
+        if peak_so_far <= self.earlier_peak:
+            peak_so_far = 0
+        return MemoryCost(Workload(job, self.ranks), peak_so_far)
 
     def _choose_text_generator(self, size: CalibrationSize, cost: MemoryCost) -> TextGenerator:
         """The best generator that fits, or the smallest if none does."""

@@ -97,7 +97,7 @@ def compress(
     With `fit`, the memory options of `load` describe the machine that the result is for.
     """
     data = as_data(data)
-    stated_options = _stated_options(locals())
+    arguments = dict(locals())
     started = time.perf_counter()
     out = Path(out).expanduser()
     require_min(1, samples=samples, tensor_parallel_size=tensor_parallel_size)
@@ -204,9 +204,10 @@ def compress(
         )
 
         # Estimate the job. An unfinished run may have generated the text already, which saves memory.
-        has_text = False
-        if not overwrite:
-            has_text = ranks.run_on_first_rank(lambda: Journal(work_dir_of(out), ranks).has(TEXT_STEP))
+        journal = Journal(work_dir_of(out), ranks)
+        has_text = not overwrite and ranks.run_on_first_rank(lambda: journal.has(TEXT_STEP))
+        if not has_text:
+            job = memory_limit.fitted(job)
         estimate, text_generator = memory_limit.estimate(job, has_text, dry_run)
         if dry_run:
             return estimate
@@ -218,7 +219,9 @@ def compress(
                 job=job,
                 ranks=ranks,
                 text_generator=text_generator,
-                origin=Origin.of(given, source.checkpoint, stated_options),
+                origin=Origin.of(
+                    given, source.checkpoint, _stated_options(arguments, request.recipe.method.high_effort)
+                ),
                 gpu_budget=int(_SPARE_GPU_FRACTION * spare_gpu_bytes),
                 peak_memory_bytes=estimate.peak_memory_bytes,
                 started=started,
@@ -233,7 +236,7 @@ def compress(
     return report
 
 
-def _stated_options(arguments: dict[str, Any]) -> dict[str, Any]:
+def _stated_options(arguments: dict[str, Any], high_effort: bool) -> dict[str, Any]:
     """The arguments of `compress` that differ from their defaults and affect the result, for the model card."""
     stated = {}
     for name, parameter in signature(compress).parameters.items():
@@ -243,7 +246,7 @@ def _stated_options(arguments: dict[str, Any]) -> dict[str, Any]:
 
     without_effect = {"device", "overwrite", "progress"}
     # The memory limits choose the precision of the model that generates text.
-    if arguments["data"] and "effort" not in stated:
+    if arguments["data"] and not high_effort:
         without_effect.add("max_memory")
         if not arguments["fit"]:
             without_effect.add("gpu_memory")

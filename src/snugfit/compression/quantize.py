@@ -19,7 +19,7 @@ from snugfit.checkpoint.writer import ShardWriter
 from snugfit.compression.calibration.backward import backward_windows
 from snugfit.compression.calibration.block import BlockCalibration
 from snugfit.compression.calibration.layers import LayerBatch, LayerSolver
-from snugfit.compression.calibration.output_hessians import OUTPUT_HESSIAN_TOKENS, OutputHessians
+from snugfit.compression.calibration.output_hessians import OUTPUT_HESSIAN_TOKENS, OutputHessians, hessian_name
 from snugfit.compression.calibration.spill import BatchFiles, Scratch, Table
 from snugfit.compression.calibration.streams import Stream
 from snugfit.compression.journal import OUTPUT_HESSIANS_STEP, Journal, block_step
@@ -71,7 +71,7 @@ class Quantizer:
             )
         self.windows = windows
         self.output_hessians: OutputHessians | None = None
-        if layers.request.recipe.method.high_effort:
+        if layers.request.recipe.method.high_effort and self._has_output_hessians():
             self.output_hessians = OutputHessians(journal.scratch_dir / OUTPUT_HESSIANS_STEP, layers.tasks, self.ranks)
         self.writer: ShardWriter | None = None  # only the first rank writes
         self.total = StepResults()
@@ -137,15 +137,22 @@ class Quantizer:
             original.sync()
             quantized.sync()
 
+    def _has_output_hessians(self) -> bool:
+        if any(hessian_name(name, task) for name, task in self.layers.tasks.items()):
+            return True
+        log.warning("In this scheme --effort high adds only samples: its rows are not quantized one by one.")
+        return False
+
     def _measure_output_hessians(self, hessians: OutputHessians, progress: bool, seed: int) -> None:
-        is_intact = self.journal.read(OUTPUT_HESSIANS_STEP) is not None and hessians.folder.is_dir()
+        is_intact = self.journal.read(OUTPUT_HESSIANS_STEP) == hessians.file_sizes()
         if all(self.ranks.all_gather_object(is_intact)):
             return
         local_tokens = OUTPUT_HESSIAN_TOKENS // self.ranks.world_size
-        layerwise = LayerwiseRunner(self.loader, backward_windows(self.ranks.shard(self.windows), local_tokens))
+        windows = backward_windows(self.ranks.shard(self.windows), local_tokens)
+        layerwise = LayerwiseRunner(self.loader, windows, BatchFiles(self.journal.scratch_dir, "images-backward"))
         with Scratch(self.journal.scratch_dir, layerwise) as scratch, progress_bar("Gradients", progress) as update:
             hessians.measure(layerwise, scratch, seed, update)
-        self.journal.write(OUTPUT_HESSIANS_STEP, {})
+        self.journal.write(OUTPUT_HESSIANS_STEP, hessians.file_sizes())
 
     def _quantize_block(self, index: int, scratch: Scratch | None) -> None:
         """A block that a looped model runs again is solved on its first inputs. Later both streams run the source's."""

@@ -71,7 +71,7 @@ def matmul_precision(device: torch.device, *, fast: bool) -> Iterator[None]:
     backend.fp32_precision = fast_precision if fast else "ieee"
 
     isa, cpu = native_cpu()
-    # Where torch has AVX-512, its float32 products beat our int16 ones, whose AVX2 vectors are half as wide.
+    # On AVX-512 without VNNI, torch's float32 products beat our int16 ones, whose AVX2 vectors are half as wide.
     only_avx2 = isa == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512"
     use_int16 = fast and (only_avx2 or isa == "avx512") and fast_precision == "ieee"
     token = rounding_cpu.set(cpu if use_int16 else None)

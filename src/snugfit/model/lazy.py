@@ -112,10 +112,9 @@ class StoredHead(nn.Module):
         vocab_size = self.entry.shape[0]
         chunk_rows = self._chunk_rows
         tokens = x.flatten(0, -2)
-        out = x.new_empty(len(tokens), vocab_size)
+        out = x.new_empty(*x.shape[:-1], vocab_size)
         for start in range(0, vocab_size, chunk_rows):
-            out[..., start : start + chunk_rows] = matmul(tokens, self.rows(start, chunk_rows).T)
-        out = out.view(*x.shape[:-1], vocab_size)
+            out.view(-1, vocab_size)[:, start : start + chunk_rows] = matmul(tokens, self.rows(start, chunk_rows).T)
         return out if self.bias is None else out.add_(self.bias)
 
     def transposed(self, y: Tensor) -> Tensor:

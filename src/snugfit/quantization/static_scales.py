@@ -9,6 +9,7 @@ MAX_SAMPLE_TOKENS = 256
 _HEADROOMS = [2 ** (step / 4) for step in range(-4, 5)]  # the largest value that a scale holds, over the largest seen
 _GROWTHS = (1.0, 1.4, 2.0)  # of the largest value, on other text
 _CLIPPING_WEIGHT = 0.02  # of that value's relative error, beside the mean over the tokens
+_MASSIVE = 4  # times the largest value of the sampled tokens. A model depends on such a value, so it is never clipped.
 
 
 class InputSample:
@@ -35,15 +36,18 @@ class InputSample:
     def errors(self, quantizer: ActivationQuantizer, dtype: torch.dtype) -> Tensor:
         """The loss under each headroom. All tokens count alike, however large they are."""
         errors = torch.zeros(len(_HEADROOMS), device=self.peak.device)
+        if self.tokens is None or len(self.tokens) == 0:  # this rank gave an expert no token
+            return errors
+        is_massive = self.peak > _MASSIVE * self.tokens.abs().max()
+        squared_sizes = self.tokens.square().sum(1).clamp(min=1e-30)
         for index, headroom in enumerate(_HEADROOMS):
-            clipping = sum(max(0.0, 1 - headroom / growth) ** 2 for growth in _GROWTHS) / len(_GROWTHS)
-            errors[index] = _CLIPPING_WEIGHT * clipping
-            if headroom < 1 and quantizer.levels.is_float:  # only a massive value would be clipped, and it matters
+            if headroom < 1 and (is_massive or quantizer.levels.is_float):
                 errors[index] = torch.inf
-            elif self.tokens is not None and len(self.tokens) > 0:
-                rounded = quantizer.calibrated(self.peak, dtype, headroom)(self.tokens)
-                squared_errors = rounded.sub_(self.tokens).square_().sum(1)
-                errors[index] += (squared_errors / self.tokens.square().sum(1).clamp(min=1e-30)).mean()
+                continue
+            rounded = quantizer.calibrated(self.peak, dtype, headroom)(self.tokens)
+            rounding = (rounded.sub_(self.tokens).square_().sum(1) / squared_sizes).mean()
+            clipping = sum(max(0.0, 1 - headroom / growth) ** 2 for growth in _GROWTHS) / len(_GROWTHS)
+            errors[index] = rounding + _CLIPPING_WEIGHT * clipping
         return errors
 
 

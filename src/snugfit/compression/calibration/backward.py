@@ -3,6 +3,7 @@
 The outer products of those gradients estimate the Hessian of the KL divergence from this model.
 """
 
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -95,9 +96,8 @@ class _Gradients:
 def backward_windows(windows: list[Window], tokens: int) -> list[Window]:
     """About so many tokens, from all over the text. A window with an image cannot be truncated."""
     truncated = [window if isinstance(window, MultimodalWindow) else window[:BACKWARD_SEQ_LEN] for window in windows]
-    stride = max(1, sum(map(len, truncated)) // tokens)
-    spread = (window for start in range(stride) for window in truncated[start::stride])
-    return take_tokens(spread, tokens)
+    random.Random(0).shuffle(truncated)
+    return take_tokens(iter(truncated), tokens)
 
 
 def backward_pass(

@@ -112,7 +112,7 @@ class BlockCalibration:
                 saved_inputs[batch.rows] = inputs
             if original_layer.bias is not None:
                 outputs = outputs - original_layer.bias
-            if sublayer.name in factors:
+            if sublayer.name in factors and self.solver.method.uses_gptq:
                 lost = self.original.residual(batch, factors).sub_(self.quantized.residual(batch, factors))
                 outputs.add_(lost, alpha=_RESIDUAL_CORRECTION / factors[sublayer.name])
             return LayerBatch(inputs, targets=outputs)

@@ -175,11 +175,14 @@ class LayerSolver:
 
         has_feedback = self.output_hessians is not None and hessian_name(self.prefix + name, self.tasks[name])
 
+        lacks_gradient = []
+
         def solve_rows(rows: slice) -> Weight:
             values = weight.rows(rows).dequantize()
             # The solver needs T^T X for the original outputs T. Those are the original inputs times the weight.
             output_cross = cross[rows] if targets_are_outputs else matmul(values, cross)
             row_factor = self._row_factor(name, rows, values) if has_feedback else None
+            lacks_gradient.append(row_factor is None)
             solved = solve(values, output_cross, factor, grid, sparse, row_factor)
             del output_cross
             if grid is None:
@@ -192,6 +195,8 @@ class LayerSolver:
             slices = row_slices(weight.shape, grid, device, self.ranks.world_size)
         with matmul_precision(device, fast=False):
             pieces = self.ranks.map_sharded(lambda local_slices: [solve_rows(rows) for rows in local_slices], slices)
+        if has_feedback and any(self.ranks.all_gather_object(any(lacks_gradient))):
+            self.results.fallback(self.prefix + name, "solved at the default effort: its outputs had no gradient")
         return pieces[0].joined(pieces[1:]).to(device)
 
     def _row_factor(self, name: str, rows: slice, values: Tensor) -> RowFactor | None:
@@ -200,12 +205,7 @@ class LayerSolver:
         if name in self.row_scales:  # the Hessian is of the outputs before smoothing
             scales = self.row_scales[name][rows]
             hessian.div_(scales).div_(scales.T)
-        row_factor = RowFactor.of(hessian, values.square().mean(1))
-        if row_factor is None:
-            self.results.fallback(
-                self.prefix + name, "solved at the default effort: its outputs had no usable gradient"
-            )
-        return row_factor
+        return RowFactor.of(hessian, values.square().mean(1))
 
     def _save(self, name: str, weight: Weight, sample: InputSample) -> None:
         """Hands the weight to `results`, with the static scale of its inputs if it has one."""

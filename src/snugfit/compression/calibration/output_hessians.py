@@ -60,12 +60,13 @@ class OutputHessians:
     ranks: DataParallelGroup
 
     def measure(self, layerwise: LayerwiseRunner, scratch: Scratch, seed: int, update: ProgressCallback) -> None:
-        """`folder` appears once it is complete."""
-        partial_folder = make_empty_dir(self.folder.with_suffix(".partial"))
-        for backward in backward_pass(layerwise, scratch, seed, update):
-            self._measure_block(layerwise, backward, partial_folder)
         make_empty_dir(self.folder)
-        partial_folder.replace(self.folder)
+        for backward in backward_pass(layerwise, scratch, seed, update):
+            self._measure_block(layerwise, backward)
+
+    def file_sizes(self) -> dict[str, int]:
+        """By which a run that resumes tells that none is missing or cut short."""
+        return {path.name: path.stat().st_size for path in self.folder.glob("*")}
 
     def read(self, layer: str, rows: slice) -> Tensor:
         """The Hessian [rows, rows] of one of the layer's `feedback_slices`."""
@@ -73,7 +74,7 @@ class OutputHessians:
         stored = torch.load(self.folder / f"{name}-{rows.start}", map_location=self.ranks.device, weights_only=True)
         return stored["correlation"].float() * stored["sizes"] * stored["sizes"][:, None]
 
-    def _measure_block(self, layerwise: LayerwiseRunner, backward: BlockBackward, folder: Path) -> None:
+    def _measure_block(self, layerwise: LayerwiseRunner, backward: BlockBackward) -> None:
         prefix = f"{layerwise.meta_model.block_names[backward.block_index]}."
         products: dict[str, _GradientProducts] = {}
         observers: dict[str, Observer] = {}
@@ -91,7 +92,7 @@ class OutputHessians:
             for rows, statistics in zip(product.slices, product.statistics, strict=True):
                 hessian = statistics.hessian()
                 self.ranks.all_reduce(hessian)
-                _save(hessian, folder / f"{name}-{rows.start}")
+                _save(hessian, self.folder / f"{name}-{rows.start}")
 
 
 def _save(hessian: Tensor, path: Path) -> None:

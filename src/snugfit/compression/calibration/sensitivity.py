@@ -37,7 +37,7 @@ class _Fisher:
         row_fractions = self.row_sums / self.row_sums.sum()
         column_sums = self.column_sums
         if is_solved:  # the strongest columns are rounded first, and the others make up for nearly all their error
-            column_sums = column_sums.clamp(max=_MAX_SOLVED_COLUMN * column_sums.median())
+            column_sums = column_sums.clamp(max=_MAX_SOLVED_COLUMN * column_sums[column_sums > 0].median())
         group_sums = column_sums.view(-1, group_size).sum(1)
         return float(row_fractions @ squared_peaks @ group_sums)
 
