@@ -30,7 +30,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--group-size", type=int, metavar="N", help="weights that share a scale: 128 (default), 64, 32, -1 for a row")
     add("--bits", type=float, help="mixed precision with this mean of bits a weight, scales included")
     add("--sparsity", metavar="2:4", help="prune two of every four weights; alone, with --scheme UNQUANTIZED")
-    add("--smoothing", type=float, metavar="STRENGTH", help="0 to 1 (default: 0.5 where activations need it)")
+    add(
+        "--smoothing",
+        type=float,
+        metavar="STRENGTH",
+        help="0 to 1 (default: 0.5 where activations need it, 0.4 in GGUF)",
+    )
     add("--kv-cache-dtype", metavar="fp8", help="also write the scales of an FP8 KV cache")
     add("--recipe", metavar="FILE", help="llm-compressor's YAML, in place of the flags above")
     add("--format", help="compressed-tensors (default), gptq, awq, fp8 or gguf")

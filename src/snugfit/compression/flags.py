@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from snugfit.checkpoint.output import names_a_file
-from snugfit.compression.calibration.tasks import Method
 from snugfit.compression.recipe import Recipe, Selection, recipe_from_flags
 from snugfit.compression.request import Request
 from snugfit.config.gguf_mixes import DEFAULT_MIX
@@ -18,6 +17,7 @@ from snugfit.utils.errors import InputError
 ALGORITHMS = ("auto", "gptq", "rtn")
 EFFORTS = ("default", "high")
 _MIX_SHRINKAGE = 0.8
+_MIX_SMOOTHING = 0.4  # less than for W8A8, since the weights lose more than the inputs
 
 
 def flag_of(keyword: str) -> str:
@@ -131,7 +131,7 @@ def with_mix_defaults(request: Request, smoothing_is_stated: bool) -> Request:
     if not request.mix or not recipe.method.uses_gptq:
         return request
     if not smoothing_is_stated:
-        recipe = replace(recipe.with_method(smoothing=Method.smoothing), smoothed=Selection())
+        recipe = replace(recipe.with_method(smoothing=_MIX_SMOOTHING), smoothed=Selection())
     return replace(request, recipe=recipe.with_method(shrinkage=_MIX_SHRINKAGE))
 
 

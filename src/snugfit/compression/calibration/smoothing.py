@@ -157,7 +157,8 @@ class Smoother:
 
         weight_sizes = self._weight_sizes(stage)
         divisors = smoothing_divisors(per_kv_head(input_sizes), per_kv_head(weight_sizes), self.solver.method.smoothing)
-        divisors = divisors.log2().round().exp2()  # with powers of two, the divided bias is stored exactly
+        if self._module(producer).bias is not None:  # with powers of two, the divided bias is stored exactly
+            divisors = divisors.log2().round().exp2()
         row_divisors = nn.functional.pad(divisors, (fused_rows, 0), value=1.0)
         column_divisors = divisors.view(-1, 1, head_dim).expand(-1, queries_per_kv, -1).flatten()
         weight_factors = dict.fromkeys(stage, column_divisors)
