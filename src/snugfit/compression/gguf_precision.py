@@ -13,7 +13,7 @@ from snugfit.config.scheme import Scheme
 from snugfit.conversion.gguf.language_model import LanguageModel
 
 _MEASURED_GROUP_SIZE = 32
-_K_TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+_TYPES = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")  # by rising size
 # The mean squared error that the search leaves on normal weights, in thousandths of their variance.
 _ERRORS = {
     "Q2_K": 69.0,
@@ -42,7 +42,7 @@ class GgufPrecision(MixedPrecision):
                 budget += bits * prod(task.shape)
                 if not name.startswith(layers.meta_model.blocks_name):  # it keeps its type
                     budget -= size_in_bits(task.shape, task.scheme)
-        precision = cls._among(layers, LayerTypes(LanguageModel(layers.meta_model)), (*_K_TYPES, "IQ4_XS"), budget)
+        precision = cls._among(layers, LayerTypes(LanguageModel(layers.meta_model)), _TYPES, budget)
         precision.require_enough(bits, "GGUF")
         return precision
 
@@ -61,7 +61,7 @@ class GgufPrecision(MixedPrecision):
                     budget += types.bits_in_llama_cpp(mix, name)
                 elif not layers.request.ignore:  # the others pay for a layer that snugfit leaves in float
                     budget += types.bits_in_llama_cpp(mix, name) - FLOAT_BITS * prod(entry.shape)
-        precision = cls._among(layers, types, _K_TYPES[_K_TYPES.index(MIXES[mix]) :], budget)
+        precision = cls._among(layers, types, _TYPES[_TYPES.index(MIXES[mix]) :], budget)
         return precision if precision.spare_bits > 0 else None
 
     @classmethod
