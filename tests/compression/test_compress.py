@@ -192,7 +192,7 @@ def test_an_infinite_activation_is_named_as_the_cause(source, out, tmp_path):
         ({"kv_cache_dtype": "int4"}, "only for fp8"),
         ({"kv_cache_dtype": "fp8", "format": "awq"}, "with KV cache scales"),
         ({"bits": 2.05, "engine": "vllm"}, "the least that vllm takes is 2.1"),
-        ({"bits": 4.5, "format": "gptq"}, "only the format compressed-tensors"),
+        ({"bits": 4.5, "format": "gptq"}, "only compressed-tensors and gguf hold"),
         ({"bits": 4.5, "scheme": "FP8"}, "cannot go with FP8"),
         ({"bits": 4.5, "recipe": "r.yaml"}, "--bits cannot go with --recipe"),
         ({"recipe": "absent.yaml"}, "absent.yaml: No such file"),

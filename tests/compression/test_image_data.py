@@ -95,9 +95,9 @@ def test_a_step_encodes_one_tile_and_cached_tiles_are_not_encoded_again(smolvlm)
         tiles_by_step.append(0)
         return step()
 
-    def counting_encode(inputs):
+    def counting_encode(inputs, adapter):
         tiles_by_step[-1] += inputs["pixel_values"].shape[1]
-        return encode_images(inputs)
+        return encode_images(inputs, adapter)
 
     engine.step = counting_step
     engine.encode_images = counting_encode

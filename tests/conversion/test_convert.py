@@ -148,8 +148,9 @@ def test_compress_writes_other_formats(llama, out, options, format, group_size):
     ],
 )
 def test_compress_refuses_what_the_target_would_not_load(tmp_path, out, fails_before_output, family, options, message):
+    source = make_model(tmp_path / "source", family, head_dim=32)
     with pytest.raises(snugfit.InputError, match=message):
-        snugfit.compress(make_model(tmp_path / "source", family), out, **options)
+        snugfit.compress(source, out, **options)
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from snugfit.quantization.activations import KVCacheQuantizer
 
 _PROBE_TOKENS = 13  # of the short run that shows the block's structure, and that checks smoothing
 _RESIDUAL_CORRECTION = 0.5  # the fraction of the residual stream's error that a sublayer aims to cancel; 1 overfits
+_MAX_CORRECTION = 0.5  # of a token's output, so that a layer that adds little stays the layer that it was
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,8 @@ class BlockCalibration:
                 outputs = outputs - original_layer.bias
             if sublayer.name in factors and self.solver.method.uses_gptq:
                 lost = self.original.residual(batch, factors).sub_(self.quantized.residual(batch, factors))
-                outputs.add_(lost, alpha=_RESIDUAL_CORRECTION / factors[sublayer.name])
+                correction = lost.mul_(_RESIDUAL_CORRECTION / factors[sublayer.name])
+                outputs.add_(_limited(correction, _MAX_CORRECTION * outputs.norm(dim=1, keepdim=True)))
             return LayerBatch(inputs, targets=outputs)
 
         layer_batches = map(layer_batch, self._batches)
@@ -150,3 +152,9 @@ class BlockCalibration:
         key_scale, value_scale = quantizer.scales
         self.solver.results.scale(f"{self.solver.prefix}{attention.name}.k_scale", key_scale)
         self.solver.results.scale(f"{self.solver.prefix}{attention.name}.v_scale", value_scale)
+
+
+def _limited(vectors: Tensor, max_norms: Tensor) -> Tensor:
+    """Shortens each of `vectors` [tokens, features] that is longer than its limit [tokens, 1]."""
+    norms = vectors.norm(dim=1, keepdim=True).clamp_(min=1e-30)
+    return vectors.mul_((max_norms / norms).clamp_(max=1))
