@@ -1,7 +1,7 @@
 import torch
 
 from snugfit.quantization.activations import ActivationQuantizer
-from snugfit.quantization.levels import FLOAT8, Levels
+from snugfit.quantization.levels import Levels
 from snugfit.quantization.static_scales import MAX_SAMPLE_TOKENS, InputSample, best_headroom
 
 
@@ -15,11 +15,6 @@ def headroom_for(levels, first_token_peak, ordinary_peak=0):
         sample.add(inputs)
     assert MAX_SAMPLE_TOKENS // 2 <= len(sample.tokens) <= MAX_SAMPLE_TOKENS and sample.peak == first_token_peak
     return best_headroom(sample.errors(ActivationQuantizer(levels, "tensor"), torch.float32))
-
-
-def test_fp8_leaves_room_for_other_text_unless_a_massive_value_would_push_the_rest_to_zero():
-    assert headroom_for(FLOAT8, 20) == 2
-    assert headroom_for(FLOAT8, 200_000) == 1
 
 
 def test_int8_leaves_room_where_that_is_cheap_and_clips_where_it_is_not():

@@ -1,4 +1,4 @@
-"""Chooses the static scale of a layer's inputs by the error that it gives."""
+"""Chooses the static scale of a layer's integer inputs by the error that it gives."""
 
 import torch
 from torch import Tensor
@@ -41,7 +41,7 @@ class InputSample:
         is_massive = self.peak > _MASSIVE * self.tokens.abs().max()
         squared_sizes = self.tokens.square().sum(1).clamp(min=1e-30)
         for index, headroom in enumerate(_HEADROOMS):
-            if headroom < 1 and (is_massive or quantizer.levels.is_float):
+            if headroom < 1 and is_massive:
                 errors[index] = torch.inf
                 continue
             rounded = quantizer.calibrated(self.peak, dtype, headroom)(self.tokens)

@@ -215,11 +215,11 @@ class LayerSolver:
         input_quantizer = task.input_quantizer
         if input_quantizer is None:
             return
-        if task.has_static_scale and input_quantizer.strategy == "tensor":
+        if task.has_static_scale and not input_quantizer.levels.is_float:
             errors = sample.errors(input_quantizer, self.dtype)
             self.ranks.all_reduce(errors)
             input_quantizer = input_quantizer.calibrated(sample.peak, self.dtype, best_headroom(errors))
-        elif task.has_static_scale:  # each group has a dynamic scale under it
+        elif task.has_static_scale:
             input_quantizer = input_quantizer.calibrated(sample.peak, self.dtype)
         for suffix, scale in input_quantizer.stored.items():
             self.results.scale(f"{self.prefix}{name}.{suffix}", scale)
