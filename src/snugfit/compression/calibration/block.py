@@ -39,7 +39,7 @@ class BlockCalibration:
         sublayers = find_sublayers(self.original.block, lambda: self.original.output(probe), probe.tokens)
         if any(task.smoothed for task in self.solver.tasks.values()):
             Smoother(self.original, self.solver, probe).smooth(sublayers)
-        factors = residual_factors(self.original, sublayers, probe)
+        factors = residual_factors(self.original, sublayers, probe) if self.solver.method.uses_gptq else {}
         release(self.original.block)
 
         for sublayer in sublayers:
@@ -113,7 +113,7 @@ class BlockCalibration:
                 saved_inputs[batch.rows] = inputs
             if original_layer.bias is not None:
                 outputs = outputs - original_layer.bias
-            if sublayer.name in factors and self.solver.method.uses_gptq:
+            if sublayer.name in factors:
                 lost = self.original.residual(batch, factors).sub_(self.quantized.residual(batch, factors))
                 correction = lost.mul_(_RESIDUAL_CORRECTION / factors[sublayer.name])
                 outputs.add_(_limited(correction, _MAX_CORRECTION * outputs.norm(dim=1, keepdim=True)))

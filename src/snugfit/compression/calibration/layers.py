@@ -74,7 +74,8 @@ class LayerSolver:
             return {}
         to_solve = [name for name in names if self._needs_solver(name)]
         statistics = self._empty_statistics(names[0], targets_are_outputs) if to_solve else None
-        sample = InputSample(self.ranks.device, keeps_tokens=any(self.tasks[name].has_static_scale for name in names))
+        keeps_tokens = any(self.tasks[name].has_static_integer_scale for name in names)
+        sample = InputSample(self.ranks.device, keeps_tokens)
         self._accumulate(names[0], batches, statistics, sample)
         release(self.root)
         return_freed_memory()
@@ -215,7 +216,7 @@ class LayerSolver:
         input_quantizer = task.input_quantizer
         if input_quantizer is None:
             return
-        if task.has_static_scale and not input_quantizer.levels.is_float:
+        if task.has_static_integer_scale:
             errors = sample.errors(input_quantizer, self.dtype)
             self.ranks.all_reduce(errors)
             input_quantizer = input_quantizer.calibrated(sample.peak, self.dtype, best_headroom(errors))

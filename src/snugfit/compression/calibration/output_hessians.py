@@ -1,6 +1,5 @@
 """For `--effort high`: how the model's KL depends on errors in each layer's outputs, measured once and kept on disk."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from snugfit.architectures.tensors import from_bytes, to_bytes
 from snugfit.checkpoint.output import make_empty_dir
 from snugfit.compression.calibration.backward import BlockBackward, Observer, backward_pass
 from snugfit.compression.calibration.data_parallel import DataParallelGroup
-from snugfit.compression.calibration.spill import Scratch
+from snugfit.compression.calibration.spill import BatchFiles, Scratch
 from snugfit.compression.calibration.tasks import Task
 from snugfit.model.layerwise import LayerwiseRunner
 from snugfit.quantization.row_feedback import feedback_slices
@@ -71,8 +71,10 @@ class OutputHessians:
     def read(self, layer: str, rows: slice) -> Tensor:
         """The Hessian [rows, rows] of one of the layer's `feedback_slices`."""
         name = hessian_name(layer, self.tasks[layer])
-        stored = torch.load(self.folder / f"{name}-{rows.start}", map_location=self.ranks.device, weights_only=True)
-        return stored["correlation"].float() * stored["sizes"] * stored["sizes"][:, None]
+        stored = from_bytes(BatchFiles(self.folder, f"{name}-")[rows.start])
+        correlation = stored["correlation"].to(self.ranks.device)
+        sizes = stored["sizes"].to(self.ranks.device)
+        return correlation.float() * sizes * sizes[:, None]
 
     def _measure_block(self, layerwise: LayerwiseRunner, backward: BlockBackward) -> None:
         prefix = f"{layerwise.meta_model.block_names[backward.block_index]}."
@@ -92,14 +94,11 @@ class OutputHessians:
             for rows, statistics in zip(product.slices, product.statistics, strict=True):
                 hessian = statistics.hessian()
                 self.ranks.all_reduce(hessian)
-                _save(hessian, self.folder / f"{name}-{rows.start}")
+                BatchFiles(self.folder, f"{name}-")[rows.start] = _encoded(hessian)
 
 
-def _save(hessian: Tensor, path: Path) -> None:
+def _encoded(hessian: Tensor) -> bytes:
     """Correlations are precise enough in float16, which halves the disk."""
     sizes = hessian.diagonal().sqrt()
     correlation = hessian.div_(sizes).div_(sizes[:, None]).nan_to_num_(0.0).half()  # a row may have had no gradient
-    with path.open("wb") as file:
-        torch.save({"correlation": correlation.cpu(), "sizes": sizes.cpu()}, file)
-        file.flush()
-        os.fsync(file.fileno())
+    return to_bytes({"correlation": correlation, "sizes": sizes})

@@ -25,6 +25,11 @@ class Task:
     def has_static_scale(self) -> bool:
         return self.scheme is not None and self.scheme.activations == "static"
 
+    @property
+    def has_static_integer_scale(self) -> bool:
+        """Such a scale is chosen by its error on a sample of the inputs."""
+        return self.has_static_scale and self.input_quantizer is not None and not self.input_quantizer.levels.is_float
+
 
 @dataclass(frozen=True)
 class Method:
