@@ -9,6 +9,7 @@ from snugfit.quantization.floats import Float8Grid, Mxfp4Grid, Nvfp4Grid
 from snugfit.quantization.grid import IntegerGrid
 from snugfit.quantization.levels import FLOAT4, FLOAT8
 from snugfit.quantization.nearest import round_to_nearest
+from snugfit.quantization.regression import ridge_regression
 from snugfit.quantization.row_feedback import MAX_FEEDBACK_ROWS, RowFactor, feedback_slices
 from snugfit.quantization.search import Search
 from snugfit.quantization.solver import solve
@@ -38,12 +39,14 @@ def correlated(tokens, columns=128):
 
 
 def solved(weight, inputs, grid=GRID, targets=None, sparse=False, output_hessian=None):
-    targets = inputs @ weight.T if targets is None else targets
     tokens, columns = inputs.shape
+    if targets is not None:
+        with ridge_regression(inputs.T @ inputs, tokens) as regression:
+            weight = regression.fit(targets.T @ inputs, weight)
     group_size = grid.group_size if grid else columns
     factor = factorize(inputs.T @ inputs, tokens, group_size, run_length=4 if sparse else 1)
     row_factor = None if output_hessian is None else RowFactor.of(output_hessian, weight.square().mean(1))
-    return solve(weight, targets.T @ inputs, factor, grid, sparse, row_factor)
+    return solve(weight, factor, grid, sparse, row_factor)
 
 
 def output_error(quantized, weight, inputs):
@@ -185,7 +188,7 @@ def test_dampening_rises_until_the_factorization_succeeds():
     hessian[1, 0] = 1.08
     hessian[5, 299] = 0.5
     hessian[299, 5] = 0.5
-    factor = factorize(hessian.clone(), tokens=1000, group_size=300)
+    factor = factorize(hessian.clone(), tokens=100_000, group_size=300)
     upper = factor.unit_cholesky * factor.cholesky_diagonal
     assert factor.dampening == pytest.approx(0.1)
     torch.testing.assert_close(upper @ upper.T, hessian + factor.added_diagonal.diag())

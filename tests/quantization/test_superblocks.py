@@ -36,7 +36,7 @@ def as_read(type_name, weight):
 def solved(type_name, weight, inputs):
     hessian = inputs.T @ inputs
     factor = factorize(hessian.clone(), len(inputs), grid(type_name).group_size)
-    return as_read(type_name, solve(weight, weight @ hessian, factor, grid(type_name)))
+    return as_read(type_name, solve(weight, factor, grid(type_name)))
 
 
 def rounded(type_name, weight):

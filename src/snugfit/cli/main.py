@@ -1,6 +1,7 @@
 """Parses the command line, runs one command, and turns errors into messages and exit statuses."""
 
 import argparse
+import gc
 import io
 import logging
 import signal
@@ -33,12 +34,15 @@ _COMMANDS = {
 }
 _PATH_METAVARS = ("MODEL", "OUT", "ORIGINAL", "SOURCE", "FILE", "FOLDER")
 _MODEL_HELP = "a folder, a .gguf file, or a Hugging Face name such as owner/name or owner/name:Q4_K_M"
+_FULL_COLLECTION_INTERVAL = 200  # younger collections between two full ones; Python has 10
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character must not cost a run its result
         sys.stdout.reconfigure(errors="replace")
+    # Importing torch and transformers would start a dozen full collections, which take seconds and free nothing.
+    gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_INTERVAL)
     options = _parse(sys.argv[1:] if argv is None else argv)
     command = _COMMANDS[options.pop("command")]
     debug = options.pop("debug", False)

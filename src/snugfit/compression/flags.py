@@ -16,7 +16,6 @@ from snugfit.utils.errors import InputError
 
 ALGORITHMS = ("auto", "gptq", "rtn")
 EFFORTS = ("default", "high")
-_MIX_SHRINKAGE = 0.8
 _MIX_SMOOTHING = 0.4  # less than for W8A8, since the weights lose more than the inputs
 
 
@@ -132,7 +131,7 @@ def with_mix_defaults(request: Request, smoothing_is_stated: bool) -> Request:
         return request
     if not smoothing_is_stated:
         recipe = replace(recipe.with_method(smoothing=_MIX_SMOOTHING), smoothed=Selection())
-    return replace(request, recipe=recipe.with_method(shrinkage=_MIX_SHRINKAGE))
+    return replace(request, recipe=recipe)
 
 
 def _is_fp8(format: str | None) -> bool:

@@ -1,7 +1,4 @@
-"""Puts a layer's Hessian in activation order, dampens it and takes its Cholesky factor.
-
-All of it happens in place, because the Hessian of a 70B model's widest layer takes 3 GB.
-"""
+"""Puts a layer's Hessian in activation order, dampens it and takes its Cholesky factor, all in place."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,11 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from snugfit.kernels.cpu.products import matmul
+from snugfit.quantization.cholesky import blocks_of, cholesky_in_place
 
 DEFAULT_DAMPENING = 0.01  # the fraction of the mean diagonal that is added to the diagonal
-_DIAGONAL_RAISE = 0.02  # the dampened diagonal then grows by this fraction of itself
-_BLOCK_SIZE = 256  # rows or columns of the Hessian that are handled at a time
+# The dampened diagonal then grows by a fraction of itself. With few tokens a column, correlations are noisy.
+_MIN_SHRINKAGE = 0.02
+_MAX_SHRINKAGE = 0.8  # at one token a column
 
 
 class ColumnGroup(NamedTuple):
@@ -42,22 +40,6 @@ class HessianFactor:
         """How much each column's squared rounding error adds to the loss, relative to the largest: [columns]."""
         return (self.cholesky_diagonal / self.cholesky_diagonal.max()).square()
 
-    def solve(self, right_side: Tensor) -> Tensor:
-        """Multiplies `right_side` [columns, rows] by the inverse of the dampened Hessian."""
-        solution = right_side.clone(memory_format=torch.contiguous_format)
-        blocks = [slice(start, start + _BLOCK_SIZE) for start in range(0, len(solution), _BLOCK_SIZE)]
-        # By blocks, nearly all the work is in matrix products, which are faster than torch's triangular solves.
-        for block in reversed(blocks):
-            solution[block] -= matmul(self.unit_cholesky[block, block.stop :], solution[block.stop :])
-            corner = self.unit_cholesky[block, block]
-            solution[block] = torch.linalg.solve_triangular(corner, solution[block], upper=True, unitriangular=True)
-        solution /= self.cholesky_diagonal.square()[:, None]
-        for block in blocks:
-            solution[block] -= matmul(self.unit_cholesky[: block.start, block].T, solution[: block.start])
-            corner = self.unit_cholesky[block, block].T
-            solution[block] = torch.linalg.solve_triangular(corner, solution[block], upper=False, unitriangular=True)
-        return solution
-
 
 def factorize(
     hessian: Tensor,
@@ -65,12 +47,10 @@ def factorize(
     group_size: int,
     run_length: int = 1,
     dampening: float = DEFAULT_DAMPENING,
-    shrinkage: float = 0.0,
 ) -> HessianFactor | None:
     """Overwrites `hessian` with its factor. Returns None if no dampening makes it positive definite.
 
     Activation order keeps each run of `run_length` adjacent columns together, as 2:4 sparsity needs.
-    With `shrinkage`, the diagonal is raised further where there are few tokens a column: correlations are then noisy.
     """
     order, groups = _activation_order(hessian.diagonal(), group_size, run_length)
     _permute_in_place(hessian, order)
@@ -79,10 +59,10 @@ def factorize(
     # Fewer tokens than columns leave directions that the data says nothing about.
     columns_per_token = len(hessian) / max(tokens, 1)
     dampening *= max(1.0, columns_per_token)
-    diagonal_raise = max(_DIAGONAL_RAISE, shrinkage * min(columns_per_token, 1.0))
+    shrinkage = max(_MIN_SHRINKAGE, _MAX_SHRINKAGE * min(columns_per_token, 1.0))
     for attempt in (dampening, dampening * 10, dampening * 100):
-        added_diagonal = (1 + diagonal_raise) * attempt * diagonal.mean() + diagonal_raise * diagonal
-        if _cholesky_in_place(hessian, diagonal + added_diagonal):
+        added_diagonal = (1 + shrinkage) * attempt * diagonal.mean() + shrinkage * diagonal
+        if cholesky_in_place(hessian, diagonal + added_diagonal):
             cholesky_diagonal = hessian.diagonal().clone()
             return HessianFactor(
                 order=order,
@@ -121,35 +101,8 @@ def _activation_order(diagonal: Tensor, group_size: int, run_length: int) -> tup
 
 def _permute_in_place(hessian: Tensor, order: Tensor) -> None:
     """Gives hessian[order][:, order] without a second matrix."""
-    blocks = [slice(start, start + _BLOCK_SIZE) for start in range(0, len(hessian), _BLOCK_SIZE)]
+    blocks = blocks_of(len(hessian))
     for block in blocks:
         hessian[block] = hessian[block].index_select(1, order)
     for block in blocks:
         hessian[:, block] = hessian[:, block].index_select(0, order)
-
-
-def _cholesky_in_place(matrix: Tensor, diagonal: Tensor) -> bool:
-    """Writes U into the upper triangle, where U U^T is `matrix` with this diagonal. Returns whether that worked.
-
-    The values are read from below the diagonal, and stay there for an attempt with more dampening.
-    """
-    for start in reversed(range(0, len(matrix), _BLOCK_SIZE)):
-        end = min(start + _BLOCK_SIZE, len(matrix))
-        block = slice(start, end)
-
-        # The panel [end, block] is these columns down to the diagonal, less what U's later columns account for.
-        below_diagonal = matrix[block, block].tril(-1)
-        diagonal_block = below_diagonal + below_diagonal.T + diagonal[block].diag()
-        above_block = matrix[block, :start].T  # by symmetry, from the lower triangle
-        panel = torch.cat([above_block, diagonal_block])
-        later_columns = matrix[:end, end:]
-        panel.addmm_(later_columns, later_columns[block].T, alpha=-1)
-
-        # torch gives L L^T. Reversing the rows and columns before and after turns that into U U^T.
-        lower, failed = torch.linalg.cholesky_ex(panel[block].flip(0, 1))
-        if failed:
-            return False
-        upper = lower.flip(0, 1)
-        matrix[:start, block] = torch.linalg.solve_triangular(upper.T, panel[:start], upper=False, left=False)
-        matrix[block, block] = upper + below_diagonal
-    return True

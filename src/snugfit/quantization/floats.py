@@ -34,10 +34,6 @@ class Float8Grid(Grid):
         return False  # floats gain nothing by clipping
 
     @property
-    def correction_strength(self) -> float:
-        return 0.0 if self.block_rows is None else 0.5
-
-    @property
     def rows_per_scale(self) -> int:
         return self.block_rows or 1
 
@@ -69,10 +65,6 @@ class Nvfp4Grid(Grid):
     @property
     def levels(self) -> Levels:
         return FLOAT4
-
-    @property
-    def correction_strength(self) -> float:
-        return 1.0
 
     @property
     def global_scale(self) -> float:

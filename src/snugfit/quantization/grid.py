@@ -41,11 +41,6 @@ class Grid(ABC):
         return False
 
     @property
-    def correction_strength(self) -> float:
-        """The fraction of earlier layers' errors to make up for. Where they are mostly noise, 1 would overfit."""
-        return 0.5
-
-    @property
     def rows_per_scale(self) -> int:
         """Rows must be quantized in multiples of this."""
         return 1
@@ -91,10 +86,6 @@ class IntegerGrid(Grid):
     def is_searched(self) -> bool:
         # In long groups a search costs much, and at 8 bits it gains little.
         return self.bits < 8 or self.group_size <= _LONG_GROUP
-
-    @property
-    def correction_strength(self) -> float:
-        return 0.5 if self.bits == 8 else 1.0
 
     def min_max_params(self, mins: Tensor, maxes: Tensor) -> QuantParams:
         if not self.symmetric:

@@ -1,4 +1,4 @@
-"""GPTQ, aimed at the original model's outputs, with each group's scale searched under error propagation.
+"""GPTQ, with each group's scale searched under error propagation.
 
 Weights come and go as [rows, columns]. In between they are [columns, rows], with the columns in activation order.
 
@@ -33,21 +33,13 @@ _ROW_ALIGNMENT = 128
 
 
 def solve(
-    weight: Tensor,
-    cross: Tensor,
-    factor: HessianFactor,
-    grid: Grid | None,
-    sparse: bool = False,
-    row_factor: RowFactor | None = None,
+    weight: Tensor, factor: HessianFactor, grid: Grid | None, sparse: bool = False, row_factor: RowFactor | None = None
 ) -> Weight:
-    """Finds the Q on `grid`, near `weight`, that minimizes |X Q^T - T|. With no grid, Q stays in float.
+    """Finds the Q on `grid` that minimizes |X (Q - weight)^T|. With no grid, Q stays in float.
 
-    X is the layer's inputs, whose Hessian `factor` holds, and T is the outputs that it should give.
-    `weight` and `cross` = T^T X are [rows, columns]. With `row_factor`, the norm is that of the output Hessian.
+    X is the layer's inputs, whose Hessian `factor` holds. With `row_factor`, the norm is that of the output Hessian.
     """
-    target = _least_squares_weight(weight, cross, factor)
-    if not sparse and grid is not None and grid.correction_strength < 1:
-        target.lerp_(weight[:, factor.order].T, 1 - grid.correction_strength)
+    target = weight.T.contiguous()[factor.order]
     if row_factor is None:
         return _round(target, factor, grid, sparse)
 
@@ -69,15 +61,6 @@ def _round(target: Tensor, factor: HessianFactor, grid: Grid | None, sparse: boo
     if grid is None:
         return DenseWeight(target[factor.order.argsort()].T.contiguous())
     return _quantize_columns(target, factor, grid, sparse)
-
-
-def _least_squares_weight(weight: Tensor, cross: Tensor, factor: HessianFactor) -> Tensor:
-    """The float weight [columns, rows] that best gives T, which makes up for the errors of earlier layers.
-
-    Dampening pulls it towards `weight`, not towards zero. So if T is the layer's own output, it is `weight`.
-    """
-    order = factor.order
-    return factor.solve(cross[:, order].addcmul_(weight[:, order], factor.added_diagonal).T)
 
 
 def _quantize_columns(target: Tensor, factor: HessianFactor, grid: Grid, sparse: bool) -> Weight:

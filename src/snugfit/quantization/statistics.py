@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from snugfit.kernels.cpu.products import Int16Matrix
-
-_BLOCK_SIZE = 256  # rows of the Hessian that are handled at a time
+from snugfit.quantization.cholesky import blocks_of, mirror_upper_triangle
 
 
 class LayerStatistics:
@@ -32,21 +31,15 @@ class LayerStatistics:
                 int16_targets = Int16Matrix(targets.T.float(), int16_inputs.cpu)
                 int16_targets.add_product(self.cross, int16_inputs)
             return
-        for start in range(0, inputs.shape[1], _BLOCK_SIZE):
-            block = slice(start, start + _BLOCK_SIZE)
-            self._hessian[block, start:].addmm_(inputs[:, block].T, inputs[:, start:])
+        for block in blocks_of(inputs.shape[1]):
+            self._hessian[block, block.start :].addmm_(inputs[:, block].T, inputs[:, block.start :])
         if targets is not None:
             self.cross.addmm_(targets.T, inputs)
 
     def hessian(self) -> Tensor:
         """Mirrors the upper triangle into the lower one, and returns the Hessian itself, not a copy."""
-        hessian = self._hessian
-        for start in range(0, len(hessian), _BLOCK_SIZE):
-            end = start + _BLOCK_SIZE
-            diagonal_block = hessian[start:end, start:end]
-            hessian[start:end, start:end] = diagonal_block.triu() + diagonal_block.triu(1).T
-            hessian[end:, start:end] = hessian[start:end, end:].clone().T
-        return hessian
+        mirror_upper_triangle(self._hessian)
+        return self._hessian
 
     def is_finite(self) -> bool:
         for total in self.sums:

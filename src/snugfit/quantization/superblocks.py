@@ -63,10 +63,6 @@ class SuperblockGrid(Grid):
     def is_searched_without_data(self) -> bool:
         return True  # as llama.cpp does
 
-    @property
-    def correction_strength(self) -> float:
-        return 1.0
-
     def fitted(self, values: Tensor) -> "SuperblockGrid":
         max_multiple = self._effort.max_multiple
         if max_multiple is None:

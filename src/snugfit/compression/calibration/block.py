@@ -17,8 +17,7 @@ from snugfit.model.sublayers import Sublayer, find_sublayers
 from snugfit.quantization.activations import KVCacheQuantizer
 
 _PROBE_TOKENS = 13  # of the short run that shows the block's structure, and that checks smoothing
-_RESIDUAL_CORRECTION = 0.5  # the fraction of the residual stream's error that a sublayer aims to cancel; 1 overfits
-_MAX_CORRECTION = 0.5  # of a token's output, so that a layer that adds little stays the layer that it was
+_MAX_CORRECTION = 1.0  # of a token's output, so that a layer that adds little stays the layer that it was
 
 
 @dataclass(frozen=True)
@@ -40,11 +39,12 @@ class BlockCalibration:
         if any(task.smoothed for task in self.solver.tasks.values()):
             Smoother(self.original, self.solver, probe).smooth(sublayers)
         factors = residual_factors(self.original, sublayers, probe) if self.solver.method.uses_gptq else {}
+        own_norms = {sublayer.name: self.original.own_norms(sublayer, probe) for sublayer in sublayers}
         release(self.original.block)
 
         for sublayer in sublayers:
             if sublayer.stages:
-                self._quantize_sublayer(sublayer, factors)
+                self._quantize_sublayer(sublayer, factors, own_norms[sublayer.name])
             else:
                 calibrate_experts(sublayer, self.original, self.quantized, self.solver, self.scratch)
         self.solver.round_remaining("the block does not pass every token through it once")
@@ -65,7 +65,7 @@ class BlockCalibration:
     def _batches(self) -> list[Batch]:
         return self.original.layerwise.batches
 
-    def _quantize_sublayer(self, sublayer: Sublayer, factors: dict[str, float]) -> None:
+    def _quantize_sublayer(self, sublayer: Sublayer, factors: dict[str, float], own_norms: list[str]) -> None:
         """Quantizes attention or an MLP. A stage is the layers that read one input, such as q, k and v."""
         has_output_projection = sublayer.writes
         input_stages = sublayer.stages[:-1] if has_output_projection else sublayer.stages
@@ -76,7 +76,7 @@ class BlockCalibration:
         if self.solver.method.kv_cache_scales and any(attention.name == sublayer.name for attention in attentions):
             self._calibrate_kv_cache(sublayer)
         if has_output_projection:
-            self._quantize_output_projection(sublayer, factors)
+            self._quantize_output_projection(sublayer, factors, own_norms)
         release(self.original.block)
 
     def _quantize_stage(self, stage: tuple[str, ...]) -> None:
@@ -90,10 +90,10 @@ class BlockCalibration:
         layers = self.solver.quantize(stage, map(layer_batch, self._batches), targets_are_outputs=False)
         self.quantized.replacements.update(layers)
 
-    def _quantize_output_projection(self, sublayer: Sublayer, factors: dict[str, float]) -> None:
+    def _quantize_output_projection(self, sublayer: Sublayer, factors: dict[str, float], own_norms: list[str]) -> None:
         """Quantizes o_proj or down_proj, and saves its outputs so that the sublayer need not run again.
 
-        The targets are the original model's outputs, with a part of what the residual stream has lost so far.
+        The targets are the original model's outputs, with what the residual stream has lost so far.
         They are narrower than the inputs, so their sums cost less.
         """
         (name,) = sublayer.stages[-1]
@@ -115,7 +115,7 @@ class BlockCalibration:
                 outputs = outputs - original_layer.bias
             if sublayer.name in factors:
                 lost = self.original.residual(batch, factors).sub_(self.quantized.residual(batch, factors))
-                correction = lost.mul_(_RESIDUAL_CORRECTION / factors[sublayer.name])
+                correction = lost.div_(factors[sublayer.name])
                 outputs.add_(_limited(correction, _MAX_CORRECTION * outputs.norm(dim=1, keepdim=True)))
             return LayerBatch(inputs, targets=outputs)
 
@@ -131,8 +131,8 @@ class BlockCalibration:
             quantized_outputs[batch.rows] = quantized_layer(inputs)
             del inputs  # before the next batch's are made
         self.quantized.replacements.update(layers)
-        self.original.save_outputs(sublayer, original_outputs)
-        self.quantized.save_outputs(sublayer, quantized_outputs)
+        self.original.save_outputs(sublayer, original_outputs, own_norms)
+        self.quantized.save_outputs(sublayer, quantized_outputs, own_norms)
 
     def _calibrate_kv_cache(self, attention: Sublayer) -> None:
         """Finds the static scales of an FP8 KV cache. From here on the quantized stream rounds its keys and values."""

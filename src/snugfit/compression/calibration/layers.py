@@ -11,17 +11,18 @@ from torch import Tensor, nn
 
 from snugfit.compression.calibration.data_parallel import DataParallelGroup
 from snugfit.compression.calibration.output_hessians import OutputHessians, hessian_name
+from snugfit.compression.calibration.runnable import runnable_layer
 from snugfit.compression.calibration.tasks import Method, Results, Task
 from snugfit.formats.layouts.names import fused_set
-from snugfit.kernels.cpu.kernels import CpuKernels
 from snugfit.kernels.cpu.products import matmul
 from snugfit.model.devices import matmul_precision
-from snugfit.model.lazy import LazyLinear, release
-from snugfit.model.weight_view import WeightView
+from snugfit.model.lazy import release
+from snugfit.quantization.activations import ActivationQuantizer
 from snugfit.quantization.factor import HessianFactor, factorize
 from snugfit.quantization.grid import Grid
 from snugfit.quantization.nearest import largest_magnitude, round_to_nearest
 from snugfit.quantization.pruning import QUAD
+from snugfit.quantization.regression import ridge_regression
 from snugfit.quantization.row_feedback import RowFactor, feedback_slices
 from snugfit.quantization.schemes import grid_of, needs_peak
 from snugfit.quantization.solver import row_slices, solve
@@ -29,7 +30,7 @@ from snugfit.quantization.static_scales import InputSample, best_headroom
 from snugfit.quantization.statistics import LayerStatistics
 from snugfit.utils.errors import InputError, NumericalError
 from snugfit.utils.machine import return_freed_memory
-from snugfit.weights import CodebookWeight, DenseWeight, IntegerWeight, SuperblockWeight, Weight
+from snugfit.weights import DenseWeight, Weight
 
 
 class LayerBatch(NamedTuple):
@@ -79,6 +80,8 @@ class LayerSolver:
         self._accumulate(names[0], batches, statistics, sample)
         release(self.root)
         return_freed_memory()
+        if statistics is not None:
+            self._regress(statistics, self._module(names[0]).read() if targets_are_outputs else None)
 
         factors: dict[_Ordering, HessianFactor | None] = {}  # the layers nearly always share one
         layers = {}
@@ -94,8 +97,8 @@ class LayerSolver:
                 weight = self._solve(name, weight, statistics.cross, factors[ordering], grid, targets_are_outputs)
             else:
                 weight = round_to_nearest(weight, grid, sparse)
-            self._save(name, weight, sample)
-            layers[name] = _runnable_layer(weight, self._module(name).bias, self.ranks.device)
+            self._save(name, weight, self._input_quantizer(name, sample))
+            layers[name] = runnable_layer(weight, self._module(name).bias, self.ranks.device)
         return layers
 
     def round_remaining(self, why: str | None = None) -> None:
@@ -142,6 +145,28 @@ class LayerSolver:
                 "overflows float32 on the calibration text."
             )
 
+    def _regress(self, statistics: LayerStatistics, weight: Weight | None) -> None:
+        """Overwrites `statistics.cross` with the matrix that predicts the targets from the inputs.
+
+        `weight` is the layer's if the targets are its outputs. The rows are divided among the ranks.
+        """
+        cross = statistics.cross
+        device = self.ranks.device
+        slices = row_slices((len(cross), cross.shape[1]), None, device, self.ranks.world_size)
+        local_slices = self.ranks.shard(slices)
+        with matmul_precision(device, fast=False), ridge_regression(statistics.hessian(), statistics.tokens) as ridge:
+            for rows in slices:
+                if rows not in local_slices:
+                    cross[rows] = 0
+                    continue
+                if weight is None:
+                    prior = torch.zeros_like(cross[rows])
+                    prior.diagonal(rows.start).fill_(1)
+                else:
+                    prior = weight.rows(rows).dequantize()
+                cross[rows] = ridge.fit(cross[rows], prior) if ridge else prior
+        self.ranks.all_reduce(cross)
+
     def _factorize(self, statistics: LayerStatistics, ordering: _Ordering, keep_hessian: bool) -> HessianFactor | None:
         hessian = statistics.hessian()
         if keep_hessian:  # factorizing overwrites it, and another layer may need another ordering
@@ -153,14 +178,13 @@ class LayerSolver:
                 group_size=ordering.group_size,
                 run_length=ordering.run_length,
                 dampening=self.method.dampening,
-                shrinkage=self.method.shrinkage,
             )
 
     def _solve(
         self,
         name: str,
         weight: Weight,
-        cross: Tensor,
+        regressed: Tensor,
         factor: HessianFactor | None,
         grid: Grid | None,
         targets_are_outputs: bool,
@@ -180,12 +204,12 @@ class LayerSolver:
 
         def solve_rows(rows: slice) -> Weight:
             values = weight.rows(rows).dequantize()
-            # The solver needs T^T X for the original outputs T. Those are the original inputs times the weight.
-            output_cross = cross[rows] if targets_are_outputs else matmul(values, cross)
+            target = regressed[rows] if targets_are_outputs else matmul(values, regressed)
             row_factor = self._row_factor(name, rows, values) if has_feedback else None
             lacks_gradient.append(row_factor is None)
-            solved = solve(values, output_cross, factor, grid, sparse, row_factor)
-            del output_cross
+            del values
+            solved = solve(target, factor, grid, sparse, row_factor)
+            del target
             if grid is None:
                 solved = DenseWeight(solved.dequantize(self.dtype))
             return solved.to(torch.device("cpu"))
@@ -208,22 +232,24 @@ class LayerSolver:
             hessian.div_(scales).div_(scales.T)
         return RowFactor.of(hessian, values.square().mean(1))
 
-    def _save(self, name: str, weight: Weight, sample: InputSample) -> None:
-        """Hands the weight to `results`, with the static scale of its inputs if it has one."""
+    def _input_quantizer(self, name: str, sample: InputSample) -> ActivationQuantizer | None:
+        """How engines will round the layer's inputs, with its static scale if it has one."""
         task = self.tasks[name]
+        quantizer = task.input_quantizer
+        if quantizer is None or not task.has_static_scale:
+            return quantizer
+        if not task.has_static_integer_scale:
+            return quantizer.calibrated(sample.peak, self.dtype)
+        errors = sample.errors(quantizer, self.dtype)
+        self.ranks.all_reduce(errors)
+        return quantizer.calibrated(sample.peak, self.dtype, best_headroom(errors))
+
+    def _save(self, name: str, weight: Weight, input_quantizer: ActivationQuantizer | None) -> None:
         self.done.add(name)
         self.results.weight(f"{self.prefix}{name}.weight", weight)
-        input_quantizer = task.input_quantizer
-        if input_quantizer is None:
-            return
-        if task.has_static_integer_scale:
-            errors = sample.errors(input_quantizer, self.dtype)
-            self.ranks.all_reduce(errors)
-            input_quantizer = input_quantizer.calibrated(sample.peak, self.dtype, best_headroom(errors))
-        elif task.has_static_scale:
-            input_quantizer = input_quantizer.calibrated(sample.peak, self.dtype)
-        for suffix, scale in input_quantizer.stored.items():
-            self.results.scale(f"{self.prefix}{name}.{suffix}", scale)
+        if input_quantizer:
+            for suffix, scale in input_quantizer.stored.items():
+                self.results.scale(f"{self.prefix}{name}.{suffix}", scale)
 
     def _grid(self, name: str) -> Grid | None:
         task = self.tasks[name]
@@ -244,20 +270,3 @@ class LayerSolver:
 
     def _module(self, name: str) -> Any:
         return self.root.get_submodule(name)
-
-
-def _runnable_layer(weight: Weight, bias: Tensor | None, device: torch.device) -> nn.Module:
-    # The packed kernels are faster than float32, and their int8 activations are lost in the error of 4 bits or fewer.
-    is_low_bit = isinstance(weight, CodebookWeight)
-    if isinstance(weight, IntegerWeight | SuperblockWeight):
-        is_low_bit = weight.bits <= 4
-    layer: nn.Module
-    if device.type == "cpu" and is_low_bit:
-        layer = CpuKernels().linear(weight, bias)
-        packed: Any = layer.stored
-        vars(layer)["weight"] = WeightView(weight.shape, torch.float32, device, read=packed.dequantize)
-    else:
-        layer = LazyLinear(lambda: weight, bias, holds=False)
-    rows, columns = weight.shape
-    vars(layer).update(in_features=columns, out_features=rows)
-    return layer

@@ -1,11 +1,12 @@
 """Runs the calibration text through one block of one model: the original, or the one quantized so far."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
-from snugfit.architectures.stubs import arguments_of, replacing
+from snugfit.architectures.stubs import Stub, arguments_of, replacing
 from snugfit.model.attention import RoundCache
 from snugfit.model.layerwise import Batch, Handovers, LayerwiseRunner, Rows
 from snugfit.model.sublayers import Sublayer
@@ -57,13 +58,30 @@ class Stream:
             return self.replacements[name]
         return self.block.get_submodule(name)
 
-    def save_outputs(self, sublayer: Sublayer, outputs: Rows) -> None:
+    def own_norms(self, sublayer: Sublayer, probe: Batch) -> list[str]:
+        """The norms that only this sublayer reads, and that so need not run while it is replayed."""
+        if self.layerwise.spec.hands_on or not sublayer.writes:
+            return []
+        module = self.block.get_submodule(sublayer.name)
+        (last_layer,) = sublayer.stages[-1]
+        replay = sublayer.replay(self.layer(last_layer)(self.input_of(probe, last_layer)), module)
+        with replacing(self.block, {sublayer.name: replay}):
+            expected = self.output(probe)
+            norms = [name for name in sublayer.norms.values() if not name.startswith(f"{sublayer.name}.")]
+            with replacing(self.block, self._skipped(norms)):
+                return norms if self.output(probe).equal(expected) else []
+
+    def save_outputs(self, sublayer: Sublayer, outputs: Rows, own_norms: Sequence[str] = ()) -> None:
         """Later runs replay these final outputs instead of running the sublayer, so its layers are dropped."""
         if self.layerwise.spec.hands_on and sublayer.stages:  # a replay would hand nothing on
             return
         self.saved_outputs.append((sublayer, outputs))
         prefix = f"{sublayer.name}."
         self.replacements = {name: layer for name, layer in self.replacements.items() if not name.startswith(prefix)}
+        self.replacements |= self._skipped(own_norms)
+
+    def _skipped(self, norms: Sequence[str]) -> dict[str, nn.Module]:
+        return {name: Stub(lambda x, *_, **__: x, self.block.get_submodule(name)) for name in norms}
 
     def _stand_ins(self, batch: Batch) -> dict[str, nn.Module]:
         stand_ins = dict(self.replacements)

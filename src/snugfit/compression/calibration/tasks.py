@@ -38,7 +38,6 @@ class Method:
     uses_gptq: bool = True  # with GPTQ; otherwise weights are rounded to nearest
     high_effort: bool = False  # with output Hessians, and the model's own samples beside the user's
     dampening: float = DEFAULT_DAMPENING
-    shrinkage: float = 0.0  # of a Hessian towards its diagonal, at one token a column
     smoothing: float = 0.5  # SmoothQuant's strength, for the layers that are smoothed
     positive_scales: bool = False
     kv_cache_scales: bool = False  # whether to calibrate scales for an FP8 KV cache
