@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := pyproject.toml CMakeLists.txt constraints.txt $(wildcard packaging/* csrc/*.* csrc/*/*.*)
+NATIVE := pyproject.toml CMakeLists.txt constraints.txt $(wildcard packaging/* csrc/*.* csrc/*/*.* csrc/*/*/*.*)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 GPU_PYTHON_VERSION ?= 3.12
 

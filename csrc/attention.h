@@ -26,11 +26,15 @@ struct Attention {
   float scale;
   float softcap;  // 0 for none
   size_t pages;
-  uint16_t* keys;    // bf16 [kv_heads][pages][dim][kPageSize]
-  uint16_t* values;  // bf16 [kv_heads][pages][kPageSize][padded_dim]
+  void* keys;    // [kv_heads][pages][dim][kPageSize]
+  void* values;  // [kv_heads][pages][kPageSize][padded_dim]; null in MLA
 
   int chunk = 0;                 // of chunked attention; 0 for none
   const float* sinks = nullptr;  // [heads]; null for none
+  int mla_rank = 0;              // in MLA, the values are so many elements of the keys
+  bool is_fp8 = false;           // otherwise the cache is bfloat16
+  float key_scale = 1;
+  float value_scale = 1;
 
   // The first position that a query at `position` attends to.
   int first_visible(int position) const {
@@ -46,12 +50,32 @@ struct Attention {
     return ceil_div(dim, kPageSize) * kPageSize;
   }
 
+  int value_dim() const {
+    return mla_rank ? mla_rank : dim;
+  }
+
   size_t qkv_width() const {
-    return size_t(heads + 2 * kv_heads) * dim;
+    const int value_heads = mla_rank ? 0 : kv_heads;
+    return size_t(heads + kv_heads + value_heads) * dim;
+  }
+
+  HeadCache head_cache(int kv_head) const {
+    const size_t element_size = is_fp8 ? 1 : 2;
+    const size_t offset = kv_head * pages * kPageSize * element_size;
+    HeadCache cache;
+    cache.keys = static_cast<char*>(keys) + offset * dim;
+    cache.values = mla_rank ? nullptr : static_cast<char*>(values) + offset * padded_dim();
+    cache.dim = dim;
+    cache.value_dim = value_dim();
+    cache.padded_dim = padded_dim();
+    cache.is_fp8 = is_fp8;
+    cache.key_scale = key_scale;
+    cache.value_scale = value_scale;
+    return cache;
   }
 };
 
-// Stores the keys and values of qkv [tokens][qkv_width], then fills out [tokens][heads * dim].
+// Stores the keys and values of qkv [tokens][qkv_width], then fills out [tokens][heads * value_dim].
 void attend(const Cpu& cpu, const Attention& attention, const BatchMetadata& metadata, const float* qkv, float* out);
 
 }  // namespace snugfit

@@ -5,7 +5,7 @@
 namespace snugfit {
 namespace {
 
-constexpr size_t kMaxSerialRopeTokens = 4;  // so few are not worth waking the other threads
+constexpr size_t kMaxSerialTokens = 4;  // so few are not worth waking the other threads
 
 void rotate(float* __restrict head, const float* cos, const float* sin, int dim) {
   const int half = dim / 2;
@@ -20,7 +20,7 @@ void rotate(float* __restrict head, const float* cos, const float* sin, int dim)
 // Applies the query and key norms, if the block has them, and then RoPE to qkv in place.
 void apply_rope(const Cpu& cpu, const Block& block, const Attention& attention, const Rotary& rotary, size_t tokens,
                 float* qkv) {
-#pragma omp parallel for num_threads(cpu.threads) if (tokens > kMaxSerialRopeTokens)
+#pragma omp parallel for num_threads(cpu.threads) if (tokens > kMaxSerialTokens)
   for (size_t token = 0; token < tokens; ++token) {
     for (int index = 0; index < attention.heads + attention.kv_heads; ++index) {
       float* head = qkv + token * attention.qkv_width() + index * attention.dim;
@@ -29,6 +29,26 @@ void apply_rope(const Cpu& cpu, const Block& block, const Attention& attention, 
         cpu.kernels->rms_norm(head, norm.weight.data(), norm.epsilon, attention.dim, head);
       }
       rotate(head, rotary.cos + token * rotary.dim, rotary.sin + token * rotary.dim, rotary.dim);
+    }
+  }
+}
+
+// Adds a sublayer's output to `hidden`, through the norm if there is one. `run` writes that output where it is told.
+template <class Sublayer>
+void add_sublayer(const Cpu& cpu, const Block& block, const Norm& norm, size_t tokens, float* scratch, float* hidden,
+                  Sublayer run) {
+  if (norm.weight.empty()) {
+    run(Output::added(hidden, block.residual_multiplier));
+    return;
+  }
+  run(Output{scratch});
+  const size_t hidden_size = norm.weight.size();
+#pragma omp parallel for num_threads(cpu.threads) if (tokens > kMaxSerialTokens)
+  for (size_t token = 0; token < tokens; ++token) {
+    float* row = scratch + token * hidden_size;
+    cpu.kernels->rms_norm(row, norm.weight.data(), norm.epsilon, hidden_size, row);
+    for (size_t i = 0; i < hidden_size; ++i) {
+      hidden[token * hidden_size + i] += block.residual_multiplier * row[i];
     }
   }
 }
@@ -60,21 +80,26 @@ void Block::forward(const Cpu& cpu, const Attention& attention, const BatchMetad
   thread_local std::vector<float> projected_buffer;
   thread_local std::vector<float> context_buffer;
   const size_t tokens = metadata.tokens;
+  const int hidden_size = total_rows(out);
   // It holds the queries, keys and values, and later a dense MLP's gate and up.
-  float* projected = grow_to(projected_buffer, tokens * std::max(total_rows(qkv), total_rows(mlp.experts[0].gate_up)));
-  float* context = grow_to(context_buffer, tokens * attention.heads * attention.dim);
-  const Output residual_stream = Output::added(hidden, residual_multiplier);
+  const int projected_size = std::max({total_rows(qkv), total_rows(mlp.experts[0].gate_up), hidden_size});
+  float* projected = grow_to(projected_buffer, tokens * projected_size);
+  float* context = grow_to(context_buffer, tokens * std::max(attention.heads * attention.dim, hidden_size));
 
   project(cpu, qkv, Input::normalized(hidden, attention_norm), tokens, Output{projected});
   apply_rope(cpu, *this, attention, rotary, tokens, projected);
   attend(cpu, attention, metadata, projected, context);
-  project(cpu, out, Input{context}, tokens, residual_stream);
+  add_sublayer(cpu, *this, attention_output_norm, tokens, /*scratch=*/projected, hidden, [&](const Output& output) {
+    project(cpu, out, Input{context}, tokens, output);
+  });
 
-  if (router.top_k == 0) {
-    mlp.experts[0].forward(cpu, Input::normalized(hidden, mlp_norm), tokens, projected, residual_stream);
-  } else {
+  if (router.top_k != 0) {
     add_moe(cpu, *this, tokens, context_buffer, hidden);
+    return;
   }
+  add_sublayer(cpu, *this, mlp_output_norm, tokens, /*scratch=*/context, hidden, [&](const Output& output) {
+    mlp.experts[0].forward(cpu, Input::normalized(hidden, mlp_norm), tokens, projected, output);
+  });
 }
 
 }  // namespace snugfit

@@ -1,4 +1,4 @@
-// The common transformer block in one call: RMS norm, attention with RoPE, RMS norm, and a SiLU-gated MLP or MoE.
+// The common transformer block in one call: RMS norm, attention with RoPE, RMS norm, and a gated MLP or MoE.
 #pragma once
 #include "attention.h"
 #include "moe.h"
@@ -16,6 +16,9 @@ struct Block {
   Norm query_norm;
   Norm key_norm;
   Norm mlp_norm;
+  // With sandwich norms, which only a dense block may have, each sublayer's output is normalized too.
+  Norm attention_output_norm;
+  Norm mlp_output_norm;
   Matrices qkv;
   Matrices out;
   MoE mlp;                    // a dense block has one expert

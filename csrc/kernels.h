@@ -62,21 +62,77 @@ struct Panel {
   Subscales subscales;
 };
 
+// Where the sums of a panel go. A row's output is its sum times its multiplier, plus its bias.
+struct PanelOutput {
+  int rows;
+  const float* multipliers;
+  const float* bias;
+  float residual_multiplier;  // 0 overwrites the values; otherwise the output times this is added to them
+  float* values;              // [tokens][stride]
+  size_t stride;
+};
+
+enum class Activation { kSilu, kGeluTanh };
+
+// The pages of one KV head, in bfloat16 or FP8.
+struct HeadCache {
+  void* keys;    // [page][dim][kPageSize]
+  void* values;  // [page][kPageSize][padded_dim]; null in MLA, whose values are the first elements of its keys
+  int dim;
+  int value_dim;
+  int padded_dim;
+  bool is_fp8;
+  float key_scale;  // what the stored elements are multiplied by
+  float value_scale;
+};
+
 // Up to kMaxQueries query vectors of one sequence that read one KV head.
 struct Queries {
   int count;
-  const float* vectors;      // [count][dim], already scaled
+  const float* vectors[kMaxQueries];  // [dim] each
   const int* positions;      // ascending
   const int* first_visible;  // the first position that each attends to, ascending
   const float* sinks;        // [count], a logit that joins each softmax and has no value; may be null
   const int64_t* pages;
-  const uint16_t* keys;    // bf16 [page][dim][kPageSize]
-  const uint16_t* values;  // bf16 [page][kPageSize][padded_dim]
-  int dim;
-  int padded_dim;
+  float scale;
   float softcap;
-  float* scores;  // scratch: [count][context rounded up to pages]
-  float* out;     // [count][padded_dim]
+  float* scratch;           // [count][2 * padded_dim + context rounded up to pages]
+  float* out[kMaxQueries];  // [value_dim] each
+};
+
+// One sequence's tokens in a batch, and its state in one mixer, which is updated in place.
+struct MixerSequence {
+  int first_token;
+  int tokens;
+  float* state;
+};
+
+// A causal convolution of each channel. The state is the last inputs: [width - 1][channels].
+struct Convolution {
+  int channels;
+  int width;
+  bool has_silu;
+  const float* weight;  // [width][channels]
+  const float* bias;    // may be null
+  const float* x;       // [tokens][x_stride]
+  size_t x_stride;
+  float* out;  // [tokens][channels]
+};
+
+// For each token, state = decay * state + key update^T, and out = query^T state.
+// The state is [heads][key_dim][value_dim]. In Mamba-2 the update is the value. In a gated delta net it is
+// beta * (value - key^T decayed state).
+struct Recurrence {
+  int heads;
+  int key_heads;
+  int key_dim;
+  int value_dim;
+  const float* query;  // [tokens][key_heads][key_dim]
+  const float* key;    // the same
+  const float* value;  // [tokens][heads][value_dim]
+  const float* decay;  // [tokens][heads]
+  const float* beta;   // the same; null in Mamba-2
+  float* out;          // [tokens][heads][value_dim]
 };
 
 // One group of the quantizer's scale search. quantization/search.py has the same in torch, and explains it.
@@ -114,10 +170,14 @@ using Multiply = void (*)(const Panel& panel, const Run* activations, int tokens
 struct Kernels {
   const char* name;
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int size, float* out);
-  void (*silu_and_mul)(const float* gate, const float* up, int size, float* out);
+  void (*activate_and_mul)(Activation activation, const float* gate, const float* up, int size, float* out);
   void (*quantize)(const float* x, int runs, Run* out, int stride);
   Multiply multiply;
-  void (*attend)(const Queries& queries);
+  void (*write_sums)(const float* sums, int tokens, const PanelOutput& output);
+  void (*store_token)(const HeadCache& cache, int64_t slot, const float* key, const float* value);
+  void (*attend)(const HeadCache& cache, const Queries& queries);
+  void (*convolve)(const Convolution& conv, const MixerSequence& sequence, int first_channel, int end_channel);
+  void (*recur)(const Recurrence& recurrence, const MixerSequence& sequence, int head);
   // scratch: [columns][kSearchRows]
   void (*search)(const Search& group, int first_row, float* scratch);
 
@@ -130,7 +190,11 @@ struct Kernels {
 
 extern const Kernels portable_kernels;
 extern const Kernels avx2_kernels;
+extern const Kernels avxvnni_kernels;
+extern const Kernels avx512bw_kernels;
 extern const Kernels avx512_kernels;
+extern const Kernels amx_kernels;
 extern const Kernels neon_kernels;
+extern const Kernels i8mm_kernels;
 
 }  // namespace snugfit

@@ -2,11 +2,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#if defined(SNUGFIT_ARM) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
-
 #include "block.h"
+#include "cpu_features.h"
+#include "mixers.h"
 #include "product.h"
 
 namespace py = pybind11;
@@ -21,43 +19,6 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 template <class T>
 T* at(Address address) {
   return reinterpret_cast<T*>(address);
-}
-
-#if defined(SNUGFIT_ARM) && defined(__linux__)
-bool has_dot_products() {
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-}
-#elif defined(SNUGFIT_ARM)
-bool has_dot_products() {
-  return true;  // as every Mac with an Arm CPU does
-}
-#endif
-
-// The instruction sets that this CPU has, fastest first.
-std::vector<const Kernels*> supported_kernels() {
-  std::vector<const Kernels*> found;
-#ifdef SNUGFIT_X86
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#ifdef SNUGFIT_EMULATE_AVX512
-  const bool has_avx512 = has_avx2;
-#else
-  const bool has_avx512 =
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-#endif
-  if (has_avx512) {
-    found.push_back(&avx512_kernels);
-  }
-  if (has_avx2) {
-    found.push_back(&avx2_kernels);
-  }
-#endif
-#ifdef SNUGFIT_ARM
-  if (has_dot_products()) {
-    found.push_back(&neon_kernels);
-  }
-#endif
-  found.push_back(&portable_kernels);
-  return found;
 }
 
 void bind_machine(py::module_& m) {
@@ -126,10 +87,15 @@ BatchMetadata make_metadata(int tokens, int sequences, int page_table_width, Add
 }
 
 Attention make_attention(int heads, int kv_heads, int dim, int window, float scale, float softcap, size_t pages,
-                         Address keys, Address values, int chunk, Address sinks) {
-  Attention attention{heads, kv_heads, dim, window, scale, softcap, pages, at<uint16_t>(keys), at<uint16_t>(values)};
+                         Address keys, Address values, int chunk, Address sinks, int mla_rank, bool is_fp8,
+                         float key_scale, float value_scale) {
+  Attention attention{heads, kv_heads, dim, window, scale, softcap, pages, at<void>(keys), at<void>(values)};
   attention.chunk = chunk;
   attention.sinks = at<float>(sinks);
+  attention.mla_rank = mla_rank;
+  attention.is_fp8 = is_fp8;
+  attention.key_scale = key_scale;
+  attention.value_scale = value_scale;
   return attention;
 }
 
@@ -144,12 +110,16 @@ void bind_attention(py::module_& m) {
            "slot_mapping"_a, "page_table"_a);
   py::class_<Attention>(m, "Attention")
       .def(py::init(&make_attention), "heads"_a, "kv_heads"_a, "dim"_a, "window"_a, "scale"_a, "softcap"_a, "pages"_a,
-           "keys"_a, "values"_a, "chunk"_a = 0, "sinks"_a = 0);
+           "keys"_a, "values"_a, "chunk"_a, "sinks"_a, "mla_rank"_a, "is_fp8"_a, "key_scale"_a, "value_scale"_a);
   m.def("attend", run_attention, "cpu"_a, "attention"_a, "metadata"_a, "qkv"_a, "out"_a, WithoutGil());
 }
 
 Router make_router(Address weight, int top_k, bool renormalizes) {
   return {at<float>(weight), top_k, renormalizes};
+}
+
+Expert make_expert(Matrices gate_up, Matrices down, bool is_gelu) {
+  return {std::move(gate_up), std::move(down), is_gelu ? Activation::kGeluTanh : Activation::kSilu};
 }
 
 void run_moe(const MoE& moe, const Cpu& cpu, Address x, int tokens, int top_k, Address topk_ids, Address topk_weights,
@@ -159,7 +129,7 @@ void run_moe(const MoE& moe, const Cpu& cpu, Address x, int tokens, int top_k, A
 }
 
 void bind_moe(py::module_& m) {
-  py::class_<Expert>(m, "Expert").def(py::init<Matrices, Matrices>(), "gate_up"_a, "down"_a);
+  py::class_<Expert>(m, "Expert").def(py::init(&make_expert), "gate_up"_a, "down"_a, "is_gelu"_a = false);
   py::class_<Router>(m, "Router").def(py::init(&make_router), "weight"_a, "top_k"_a, "renormalizes"_a);
   py::class_<MoE>(m, "MoE")
       .def(py::init<std::vector<Expert>>(), "experts"_a)
@@ -176,10 +146,43 @@ void run_block(const Block& block, const Cpu& cpu, const Attention& attention, c
 void bind_block(py::module_& m) {
   py::class_<Norm>(m, "Norm").def(py::init<std::vector<float>, float>(), "weight"_a, "epsilon"_a);
   py::class_<Block>(m, "Block")
-      .def(py::init<Norm, Norm, Norm, Norm, Matrices, Matrices, MoE, Router, float>(), "attention_norm"_a,
-           "query_norm"_a, "key_norm"_a, "mlp_norm"_a, "qkv"_a, "out"_a, "mlp"_a, "router"_a, "residual_multiplier"_a)
+      .def(py::init<Norm, Norm, Norm, Norm, Norm, Norm, Matrices, Matrices, MoE, Router, float>(), "attention_norm"_a,
+           "query_norm"_a, "key_norm"_a, "mlp_norm"_a, "attention_output_norm"_a, "mlp_output_norm"_a, "qkv"_a, "out"_a,
+           "mlp"_a, "router"_a, "residual_multiplier"_a)
       .def("forward", run_block, "cpu"_a, "attention"_a, "metadata"_a, "cos"_a, "sin"_a, "rotary_dim"_a, "hidden"_a,
            WithoutGil());
+}
+
+std::vector<MixerSequence> mixer_sequences(const std::vector<int>& lengths, const std::vector<Address>& states) {
+  std::vector<MixerSequence> sequences;
+  int first_token = 0;
+  for (size_t index = 0; index < lengths.size(); ++index) {
+    sequences.push_back({first_token, lengths[index], at<float>(states.at(index))});
+    first_token += lengths[index];
+  }
+  return sequences;
+}
+
+void run_convolution(const Cpu& cpu, const std::vector<int>& lengths, const std::vector<Address>& states, int channels,
+                     int width, bool has_silu, Address weight, Address bias, Address x, size_t x_stride, Address out) {
+  const Convolution conv{channels,        width,        has_silu, at<float>(weight),
+                         at<float>(bias), at<float>(x), x_stride, at<float>(out)};
+  convolve(cpu, conv, mixer_sequences(lengths, states));
+}
+
+void run_recurrence(const Cpu& cpu, const std::vector<int>& lengths, const std::vector<Address>& states,
+                    std::array<int, 4> sizes, std::array<Address, 6> tensors) {
+  const auto [heads, key_heads, key_dim, value_dim] = sizes;
+  const auto [query, key, value, decay, beta, out] = tensors;
+  const Recurrence recurrence{heads,          key_heads,        key_dim,          value_dim,       at<float>(query),
+                              at<float>(key), at<float>(value), at<float>(decay), at<float>(beta), at<float>(out)};
+  recur(cpu, recurrence, mixer_sequences(lengths, states));
+}
+
+void bind_mixers(py::module_& m) {
+  m.def("convolve", run_convolution, "cpu"_a, "lengths"_a, "states"_a, "channels"_a, "width"_a, "has_silu"_a,
+        "weight"_a, "bias"_a, "x"_a, "x_stride"_a, "out"_a, WithoutGil());
+  m.def("recur", run_recurrence, "cpu"_a, "lengths"_a, "states"_a, "sizes"_a, "tensors"_a, WithoutGil());
 }
 
 Int16Matrix make_int16_matrix(int rows, int depth, Address tiles) {
@@ -245,6 +248,7 @@ PYBIND11_MODULE(_native, m) {
   bind_attention(m);
   bind_moe(m);
   bind_block(m);
+  bind_mixers(m);
   bind_product(m);
   bind_search(m);
 }

@@ -31,7 +31,7 @@ void run_batch(const Cpu& cpu, const std::vector<Assignment>& batch, size_t batc
   for (const auto& [expert, choices] : batch) {
     const int tokens = choices->size();
     gate_up.push_back({&expert->gate_up, Input{row}, tokens, Output{intermediate}});
-    down.push_back({&expert->down, Input::gated(intermediate), tokens, Output{row}});
+    down.push_back({&expert->down, Input::gated(intermediate, expert->activation), tokens, Output{row}});
     for (const int choice : *choices) {
       const int token = choice / routing.top_k;
       std::copy_n(x + token * hidden_size, hidden_size, row);

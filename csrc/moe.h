@@ -1,4 +1,4 @@
-// A MoE layer of SiLU-gated experts. Each expert runs once a forward pass, on all the tokens that chose it.
+// A MoE layer of gated experts. Each expert runs once a forward pass, on all the tokens that chose it.
 #pragma once
 #include "project.h"
 
@@ -8,11 +8,12 @@ namespace snugfit {
 struct Expert {
   Matrices gate_up;
   Matrices down;
+  Activation activation;
 
   // intermediate: scratch [tokens][rows of gate_up]
   void forward(const Cpu& cpu, const Input& input, int tokens, float* intermediate, const Output& output) const {
     project(cpu, gate_up, input, tokens, Output{intermediate});
-    project(cpu, down, Input::gated(intermediate), tokens, output);
+    project(cpu, down, Input::gated(intermediate, activation), tokens, output);
   }
 };
 

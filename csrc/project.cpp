@@ -8,6 +8,7 @@ namespace {
 // Tokens that are multiplied by a panel together. Their sums and one unpacked run stay in L1.
 // Tiles of 4 and of 6 tokens divide it.
 constexpr int kChunkTokens = 72;
+constexpr int kCacheLineFloats = 16;
 
 // A projection's input in int8, for the matrices that take its columns in the same order as `matrix`.
 // It lies in the activation buffer from `first_run`, as [chunk][run][token].
@@ -77,7 +78,7 @@ struct Schedule {
 void read_row(const Kernels& kernels, const Input& input, size_t token, int columns, float* out) {
   if (input.is_gated) {
     const float* gate = input.rows + token * columns * 2;
-    kernels.silu_and_mul(gate, gate + columns, columns, out);
+    kernels.activate_and_mul(input.activation, gate, gate + columns, columns, out);
   } else if (input.norm) {
     kernels.rms_norm(input.rows + token * columns, input.norm->weight.data(), input.norm->epsilon, columns, out);
   } else {
@@ -109,31 +110,31 @@ void quantize_token(const Kernels& kernels, const QuantizedInput& input, int tok
   kernels.quantize(row, matrix.runs(), out, input.chunk_tokens(first_token));
 }
 
-// Applies the multipliers and the bias to sums [tokens][kPanelRows], and writes or adds them to the output.
-void write_sums(const MultiplyTask& task, const float* sums, int tokens, const Projection& projection) {
+PanelOutput output_of(const MultiplyTask& task, const Projection& projection) {
   const int first_row = task.panel * kPanelRows;
-  const int rows = std::min(kPanelRows, task.matrix->rows - first_row);
-  const float* multipliers = task.matrix->multipliers + first_row;
-  const float* bias = task.matrix->bias + first_row;
-  const float residual_multiplier = projection.output.residual_multiplier;
-  const size_t stride = total_rows(*projection.matrices);
-  float* out = projection.output.rows + task.first_token * stride + task.first_output + first_row;
-  for (int token = 0; token < tokens; ++token) {
-    for (int i = 0; i < rows; ++i) {
-      const float result = sums[i] * multipliers[i] + bias[i];
-      out[i] = residual_multiplier != 0 ? out[i] + residual_multiplier * result : result;
-    }
-    sums += kPanelRows;
-    out += stride;
-  }
+  PanelOutput output;
+  output.rows = std::min(kPanelRows, task.matrix->rows - first_row);
+  output.multipliers = task.matrix->multipliers + first_row;
+  output.bias = task.matrix->bias + first_row;
+  output.residual_multiplier = projection.output.residual_multiplier;
+  output.stride = total_rows(*projection.matrices);
+  output.values = projection.output.rows + task.first_token * output.stride + task.first_output + first_row;
+  return output;
 }
 
 void multiply_chunk(const Kernels& kernels, const QuantizedInput& input, const MultiplyTask& task,
                     const Run* activations) {
   const int tokens = input.chunk_tokens(task.first_token);
+  const PanelOutput output = output_of(task, *input.projection);
+  // The output's rows lie too far apart for the CPU to foresee them.
+  for (int token = 0; token < tokens; ++token) {
+    for (int row = 0; row < output.rows; row += kCacheLineFloats) {
+      __builtin_prefetch(output.values + token * output.stride + row, /*for writing*/ 1, /*into L2*/ 2);
+    }
+  }
   alignas(64) float sums[kChunkTokens * kPanelRows];
   kernels.multiply(task.matrix->panel(task.panel), activations + input.chunk_offset(task.first_token), tokens, sums);
-  write_sums(task, sums, tokens, *input.projection);
+  kernels.write_sums(sums, tokens, output);
 }
 
 }  // namespace

@@ -13,15 +13,16 @@ struct Input {
   const float* rows;
   const Norm* norm = nullptr;
   bool is_gated = false;
+  Activation activation = Activation::kSilu;
 
   // Each row goes through an RMS norm first.
   static Input normalized(const float* rows, const Norm& norm) {
     return {rows, &norm, false};
   }
 
-  // Each row is [gate, up], and the layer reads silu(gate) * up.
-  static Input gated(const float* rows) {
-    return {rows, nullptr, true};
+  // Each row is [gate, up], and the layer reads activation(gate) * up.
+  static Input gated(const float* rows, Activation activation) {
+    return {rows, nullptr, true, activation};
   }
 };
 

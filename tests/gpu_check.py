@@ -90,7 +90,8 @@ def check_inference(folder, gpu_memory=8, **options):
         assert model.plan.offloaded == ("gpu_layers" in options)
         if not model.plan.offloaded:
             assert runner.graphs.captured
-        should_fuse = runner.spec.blocks[-1].plain is not None and "kv_cache_dtype" not in options
+        plain = runner.spec.blocks[-1].plain
+        should_fuse = plain is not None and plain.is_llama_like and "kv_cache_dtype" not in options
         assert (runner.model.blocks[-1].fused is not None) == should_fuse
         peak = torch.cuda.max_memory_allocated(GPU) - before
         assert_below(peak, model.plan.devices[0]["total_bytes"] - CUDA_CONTEXT)

@@ -1,59 +1,13 @@
-#include <arm_neon.h>
-
-#include "../kernels.h"
+// NEON with dot products, as on a Graviton 2 or an Apple M1.
+#include "arm/neon.h"
 
 namespace snugfit {
 namespace {
 
-constexpr int kLanes = 4;
-constexpr int kTileTokens = 6;
-#include "../loops/vectors.h"
-
-INLINE Floats from_fp16(const void* from) {
-  return (Floats)vcvt_f32_f16(load<float16x4_t>(from));
-}
-
-INLINE Floats from_bf16(const void* from) {
-  return (Floats)vshll_n_u16(load<uint16x4_t>(from), 16);
-}
-
-INLINE Ints look_up(const uint8_t* table, Ints codes) {
-  return (Ints)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes);
-}
-
-INLINE int32_t run_offset(int low, int high) {
-  return low + high;
-}
-
-// Both sides of the product are signed. Narrow codes already are, and bytes lose 128 by a flip of the top bit.
-template <int Bits>
-struct Dot {
-  static constexpr int vectors(int tokens) {
-    return tokens <= 2 ? 8 : 4;
-  }
-
-  static INLINE Ints start(int32_t offset) {
-    return splat_int(Bits == 8 ? 0 : offset * (1 << (Bits - 4)));
-  }
-
-  static INLINE Ints accumulate(Ints sum, Ints codes, Ints activations) {
-    constexpr uint32_t kFlippedBits = Bits == 8 ? kByteZero * kEachByte : 0;
-    const int8x16_t weights = (int8x16_t)((Words)codes ^ kFlippedBits);
-    return (Ints)vdotq_s32((int32x4_t)sum, weights, (int8x16_t)activations);
-  }
-
-  static INLINE Ints finish(Ints sum) {
-    return sum;
-  }
-};
-
-#include "../loops/activations.h"
-#include "../loops/attend.h"
-#include "../loops/matmul.h"
-#include "../loops/search.h"
+#include "../loops/all.h"
 
 }  // namespace
 
-const Kernels neon_kernels = {"neon", rms_norm, silu_and_mul, quantize, multiply, attend<>, search};
+const Kernels neon_kernels = make_kernels("neon");
 
 }  // namespace snugfit

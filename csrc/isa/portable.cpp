@@ -6,10 +6,9 @@ namespace {
 
 constexpr int kLanes = 4;
 constexpr int kTileTokens = 4;
+constexpr int kCachedTileTokens = 4;
 #include "../loops/vectors.h"
 
-typedef int16_t Shorts __attribute__((vector_size(16)));
-typedef uint16_t Halves __attribute__((vector_size(16)));
 typedef uint16_t FourHalves __attribute__((vector_size(8)));
 
 INLINE Words extend(const void* from) {
@@ -58,7 +57,7 @@ INLINE Shorts pair_products(Ints codes, int16_t zero, Ints activations) {
   return even_weights * even_activations + odd_weights * odd_activations;
 }
 
-// The sums are int16, as in avx2.cpp.
+// The sums are int16, as in x86/dot_by_pairs.h.
 template <int Bits>
 struct Dot {
   static constexpr int vectors(int) {
@@ -97,13 +96,10 @@ struct Dot<8> {
   }
 };
 
-#include "../loops/activations.h"
-#include "../loops/attend.h"
-#include "../loops/matmul.h"
-#include "../loops/search.h"
+#include "../loops/all.h"
 
 }  // namespace
 
-const Kernels portable_kernels = {"portable", rms_norm, silu_and_mul, quantize, multiply, attend<>, search};
+const Kernels portable_kernels = make_kernels("portable");
 
 }  // namespace snugfit

@@ -91,3 +91,17 @@ void multiply(const Panel& panel, const Run* activations, int tokens, float* sum
   __builtin_memset(sums, 0, sizeof(float) * kPanelRows * tokens);
   multiply_for(panel)(panel, activations, tokens, sums);
 }
+
+void write_sums(const float* __restrict sums, int tokens, const PanelOutput& output) {
+  const float* __restrict multipliers = output.multipliers;
+  const float* __restrict bias = output.bias;
+  const float residual_multiplier = output.residual_multiplier;
+  const int rows = output.rows;
+  for (int token = 0; token < tokens; ++token) {
+    float* __restrict out = output.values + token * output.stride;
+    for (int i = 0; i < rows; ++i) {
+      const float result = sums[token * kPanelRows + i] * multipliers[i] + bias[i];
+      out[i] = residual_multiplier != 0 ? out[i] + residual_multiplier * result : result;
+    }
+  }
+}

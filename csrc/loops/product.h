@@ -51,3 +51,9 @@ void add_int16_product(const Int16Tile& a, const Int16Tile& b, float* sums) {
     }
   }
 }
+
+constexpr Kernels with_int16_products(Kernels kernels) {
+  kernels.pack_int16_tile = pack_int16_tile;
+  kernels.add_int16_product = add_int16_product;
+  return kernels;
+}

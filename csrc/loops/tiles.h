@@ -99,6 +99,28 @@ struct RunScales {
   alignas(64) float addends[2][kPanelRows];
 };
 
+// What a token's run brings to the scaling. It is copied, since the compiler cannot tell that no store changes it.
+struct RunFactors {
+  float scale;
+  float sum;
+};
+
+template <class Part>
+INLINE RunFactors factors_of(const Run& run) {
+  return {run.scale, Part::sum(run)};
+}
+
+// Scales the integer products of one token with the vector of rows at `row`, and adds them to sums[kPanelRows].
+template <class Part>
+INLINE void add_scaled(Ints dots, const RunScales& scales, RunFactors factors, int row, float* sums) {
+  Floats sum = load<Floats>(sums + row);
+  if constexpr (Part::kHasMins) {
+    sum += load<Floats>(scales.addends[Part::kIndex] + row) * factors.sum;
+  }
+  const Floats scale = load<Floats>(scales.scales[Part::kIndex] + row) * factors.scale;
+  store(sums + row, sum + __builtin_convertvector(dots, Floats) * scale);
+}
+
 // Multiplies a part of one run of each of Tokens tokens by a whole panel, and adds to sums[token][kPanelRows].
 template <class Dot, class Codes, class Part, int Tokens>
 INLINE void add_tile(RunCodes codes, const RunScales& scales, const Run* runs, float* sums) {
@@ -129,17 +151,9 @@ INLINE void add_tile(RunCodes codes, const RunScales& scales, const Run* runs, f
       }
     }
     UNROLLED for (int t = 0; t < Tokens; ++t) {
-      const float activation_scale = runs[t].scale;
-      const float activation_sum = Part::sum(runs[t]);
+      const RunFactors factors = factors_of<Part>(runs[t]);
       UNROLLED for (int v = 0; v < kVectors; ++v) {
-        const int row = first_row + v * kLanes;
-        float* out = sums + t * kPanelRows + row;
-        Floats sum = load<Floats>(out);
-        if constexpr (Part::kHasMins) {
-          sum += load<Floats>(scales.addends[Part::kIndex] + row) * activation_sum;
-        }
-        const Floats dot = __builtin_convertvector(Dot::finish(dots[t][v]), Floats);
-        store(out, sum + dot * (load<Floats>(scales.scales[Part::kIndex] + row) * activation_scale));
+        add_scaled<Part>(Dot::finish(dots[t][v]), scales, factors, first_row + v * kLanes, sums + t * kPanelRows);
       }
     }
     // Keeps the compiler from hoisting every broadcast out of this loop and spilling them.
@@ -148,7 +162,7 @@ INLINE void add_tile(RunCodes codes, const RunScales& scales, const Run* runs, f
 }
 
 // Covers any number of tokens with whole tiles, and then one smaller tile.
-template <class Dot, class Codes, class Part, int TileTokens = kTileTokens>
+template <class Dot, class Codes, class Part, int TileTokens>
 INLINE void add_tokens(RunCodes codes, const RunScales& scales, const Run* runs, int tokens, float* sums) {
   while (tokens >= TileTokens) {
     add_tile<Dot, Codes, Part, TileTokens>(codes, scales, runs, sums);
@@ -163,10 +177,20 @@ INLINE void add_tokens(RunCodes codes, const RunScales& scales, const Run* runs,
   }
 }
 
+// An instruction set with a matrix unit defines this. It takes the first tokens, and returns how many.
+template <class Dot, class Part>
+INLINE int add_by_matrix_unit(const uint8_t* bytes, const RunScales& scales, const Run* runs, int tokens, float* sums);
+
 // Not inlined, so that one copy of the tiles serves every format that is unpacked to bytes first.
 template <class Dot, class Part>
 NOINLINE void add_bytes(const uint8_t* bytes, const RunScales& scales, const Run* runs, int tokens, float* sums) {
-  add_tokens<Dot, CachedBytes, Part>({bytes, nullptr, nullptr}, scales, runs, tokens, sums);
+#ifdef SNUGFIT_HAS_MATRIX_UNIT
+  const int taken = add_by_matrix_unit<Dot, Part>(bytes, scales, runs, tokens, sums);
+  runs += taken;
+  tokens -= taken;
+  sums += taken * kPanelRows;
+#endif
+  add_tokens<Dot, CachedBytes, Part, kCachedTileTokens>({bytes, nullptr, nullptr}, scales, runs, tokens, sums);
 }
 
 // Writes one run of a panel in the layout of 8-bit codes.

@@ -10,6 +10,8 @@
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
 
 // The parts of a float32.
 constexpr int32_t kMagnitudeMask = 0x7fffffff;
@@ -51,11 +53,12 @@ INLINE Floats select(Ints mask, Floats if_set, Floats if_clear) {
 }
 
 INLINE float sum_lanes(Floats x) {
-  float sum = 0;
-  for (int i = 0; i < kLanes; ++i) {
-    sum += x[i];
+  typedef float Quad __attribute__((vector_size(16)));
+  Quad sum = {};
+  UNROLLED for (int i = 0; i < kLanes; i += 4) {
+    sum += Quad{x[i], x[i + 1], x[i + 2], x[i + 3]};
   }
-  return sum;
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
 // exp(x) = 2^n exp(r), with r small enough for six terms of the series. NaN stays NaN.

@@ -33,7 +33,9 @@ def spec_of(tmp_path, monkeypatch):
         pytest.param("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}, [False, False], id="a norm over all heads"),
         pytest.param("helium", {"head_dim": 32}, [False, False], id="interleaved RoPE"),
         pytest.param("ministral3", {"max_position_embeddings": 2**18}, [False, False], id="far queries are scaled"),
-        pytest.param("gemma", {"head_dim": 32, "hidden_act": "silu"}, [False, False], id="norms add one"),
+        pytest.param("gemma", {"head_dim": 32, "hidden_act": "silu"}, [True, True], id="norms add one"),
+        pytest.param("gemma3_text", {"head_dim": 32}, [True, True], id="sandwich norms and GELU with tanh"),
+        pytest.param("olmo2", {}, [False, False], id="norms after the sublayers alone"),
     ],
 )
 def test_only_a_block_of_the_kernels_formula_is_plain(spec_of, model_type, config, is_plain):

@@ -33,12 +33,11 @@ def test_the_reference_path_gives_stock_logits(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("isa", instruction_sets())
-def test_the_fast_path_is_near_the_reference_and_fused_where_it_can_be(case, isa, monkeypatch):
+def test_the_fast_path_is_near_the_reference_and_fused(case, isa, monkeypatch):
     monkeypatch.setenv("SNUGFIT_ISA", isa)
     model = snugfit.load(case.out, device="cpu")
     assert relative_error(model.logits(IDS), snugfit.load(case.out, dtype="float32").logits(IDS)) < 0.03
-    fused = [block.fused is not None for block in model._engine.runner.model.blocks]
-    assert fused == [not case.family.startswith("gemma")] * 2
+    assert all(block.fused for block in model._engine.runner.model.blocks)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from snugfit.kernels.interface import BatchMetadata, KVCache, Norm, Span
+from snugfit.kernels.triton.mixers import TritonMixers
 from snugfit.kernels.triton.rows import add_rms_norm, rope_and_cache, silu_and_mul
 from tests.helpers.gpu_cases import attention_error, experts_error, linear_error
 
@@ -65,6 +66,12 @@ def compile_for_h100():
     cache = KVCache.empty(1, 1, 32, x.dtype, CPU)
     metadata = BatchMetadata([Span(0, 1, [0])], CPU)
     rope_and_cache(x, query_norm=norm, key_norm=None, cos=x[:, :8], sin=x[:, :8], cache=cache, metadata=metadata)
+
+    state = torch.zeros(3, 96)
+    TritonMixers().convolve([1], [state], x, weight=x.expand(4, -1), bias=x[0], has_silu=True)
+    heads = x.view(1, 2, 48)
+    for beta in (None, x[:, :2]):
+        TritonMixers().recur([1], [state], heads, heads, heads, decay=x[:, :2], beta=beta)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from snugfit.kernels.cpu.kernels import CpuKernels, instruction_sets, native_cpu
 from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
 
 CPU = torch.device("cpu")
+FLOAT8 = torch.float8_e4m3fn
 every_path = pytest.mark.parametrize("path", ["reference", *instruction_sets()])
 SINKS = torch.tensor([-torch.inf, -2.0, 0.0, 1.5, 4.0, 200.0])
 RULES = {
@@ -177,3 +178,35 @@ def test_a_mask_of_visible_keys_that_does_not_fit_is_refused():
     metadata = BatchMetadata([Span(0, 2, [0]), Span(0, 2, [1])], CPU)
     with pytest.raises(ValueError, match="one sequence, not 2"):
         reference.paged_attention(query, key, value, params, cache_of_nan(key, 2), metadata, torch.ones(4, 4).bool())
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(("dtype", "mla_rank"), [(FLOAT8, 0), (FLOAT8, 30), (torch.bfloat16, 30)])
+def test_native_fp8_and_mla_caches_hold_the_bytes_and_give_the_result_of_torch(instruction_set, rule, dtype, mla_rank):
+    query, key, value = random_qkv(600, kv_heads=1 if mla_rank else 2, dim=42)
+    key *= torch.logspace(-4, 0, 42)  # down to FP8's subnormals
+    key[5, :, :2] = torch.tensor([1000.0, -1000.0])  # beyond its range
+    query[..., :2] = 0
+    if mla_rank:
+        value = key[..., :mla_rank]
+    params = AttentionParams(6, 0.2, **RULES[rule])
+    pages = list(reversed(range(19)))
+
+    def run(attend):
+        if mla_rank:
+            cache = KVCache.for_mla(19, 42, mla_rank, dtype, CPU)
+        else:
+            cache = replace(KVCache.empty(2, 19, 42, dtype, CPU), scales=(0.5, 0.3))
+        cache.keys.fill_(torch.nan)
+        cache.values.fill_(torch.nan)
+        outputs = []
+        for start, end in ((0, 598), (598, 599), (599, 600)):
+            metadata = BatchMetadata([Span(start, end, pages)], CPU)
+            outputs.append(attend(query[start:end], key[start:end], value[start:end], params, cache, metadata))
+        return torch.cat(outputs), cache.keys.view(torch.uint8)
+
+    actual, actual_bytes = run(CpuKernels(instruction_set).attend)
+    expected, expected_bytes = run(reference.paged_attention)
+    assert torch.equal(actual_bytes, expected_bytes)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3)

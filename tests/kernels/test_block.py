@@ -55,7 +55,7 @@ def test_a_block_follows_new_parameters_and_a_new_cache_and_keeps_no_cache_alive
 @pytest.mark.parametrize(
     ("params", "dtype", "message"),
     [
-        (AttentionParams(4, 0.25), torch.float8_e4m3fn, "bfloat16 KV cache"),
+        (AttentionParams(4, 0.25), torch.float16, "bfloat16 or FP8 KV cache"),
         (AttentionParams(6, 0.25), torch.bfloat16, "the block projects 128"),
         (AttentionParams(3, 0.25), torch.bfloat16, "cannot serve 3 query heads"),
         (AttentionParams(4, 0.25, sinks=torch.ones(2)), torch.bfloat16, "float32 rows of 4"),

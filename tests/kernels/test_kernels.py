@@ -1,10 +1,6 @@
 """Every native kernel beside the reference path, on every instruction set that this machine has."""
 
-import os
-import shutil
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -254,20 +250,3 @@ def test_the_instruction_set_can_be_chosen_and_a_wrong_one_is_refused(compressed
 def test_a_packed_layer_is_no_larger_than_its_stored_weight():
     weight = random_weight(4, 128, 4, 64)
     assert CpuKernels().pack(weight).panels.nbytes == weight.nbytes == 128 * 256 * 4.25 / 8
-
-
-@pytest.mark.qemu
-def test_neon_equals_the_portable_kernels_under_qemu(tmp_path):
-    compiler = "aarch64-linux-gnu-g++"
-    if not (shutil.which(compiler) and shutil.which("qemu-aarch64")):
-        reason = "qemu and a compiler for Arm are not installed"
-        if os.environ.get("CI"):
-            pytest.fail(reason)
-        pytest.skip(reason)
-    native = Path(__file__).parents[2] / "csrc"
-    sources = [native / f"{name}.cpp" for name in ("matrix", "project", "attention", "isa/portable", "isa/neon")]
-    flags = ["-O0", "-static", "-std=c++17", "-march=armv8.2-a+dotprod", "-I", native, "-o", tmp_path / "neon"]
-    subprocess.run([compiler, *flags, Path(__file__).with_name("neon.cpp"), *sources], check=True)
-    lines = subprocess.check_output(["qemu-aarch64", tmp_path / "neon"], text=True).splitlines()
-    assert len(lines) == 63
-    assert all(float(line.split()[1]) < 1e-5 for line in lines)

@@ -290,6 +290,8 @@ def test_every_kernel_compiles_for_sm_90():
         "add_rms_norm_kernel",
         "silu_and_mul_kernel",
         "rope_and_cache_kernel",
+        "convolve_kernel",
+        "recur_kernel",
     }
 
 

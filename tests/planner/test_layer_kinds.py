@@ -46,8 +46,7 @@ def test_qwen3_5_35b_has_pages_in_ten_blocks_and_state_in_thirty():
     recurrent_state = 32 * 128 * 128
     convolution_state = (2 * 16 + 32) * 128 * 4
     assert total(plan, "cache") == pages + (16 + plan.snapshots) * 30 * (recurrent_state + convolution_state) * FLOAT32
-    assert plan.paths["packed"] == list(range(3, 40, 4))
-    assert len(plan.paths["general"]) == 30
+    assert plan.paths == {"packed": list(range(40))}
 
 
 @pytest.mark.slow
@@ -101,7 +100,9 @@ def peak_of_tensors(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind for kind in LAYER_KINDS if kind != "Mamba-1"])
-def test_a_full_context_takes_no_more_cache_and_scratch_than_planned(tmp_path, kind):
+def test_a_full_context_takes_no_more_cache_and_scratch_than_planned(tmp_path, kind, monkeypatch):
+    # The plan is for a mixer's own code, which runs if its kernels fail their check.
+    monkeypatch.setattr("snugfit.model.mixers._TOLERANCE", -1)
     with snugfit.load(make_kind(tmp_path, kind), max_model_len=1024, max_num_seqs=1, load_in_8bit=True) as model:
         runner = model._engine.runner
         prompt = ("The quick brown fox jumps over 13 lazy dogs. " * 30)[:1022]  # a token for each byte
@@ -116,6 +117,16 @@ def test_a_full_context_takes_no_more_cache_and_scratch_than_planned(tmp_path, k
         assert cache <= total(model.plan, "cache") <= 1.01 * cache
         scratch = step_scratch(runner.device_map.costs, on_gpu=False)
         assert activations <= scratch <= 3 * activations  # the profiler does not see a fused block's buffers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Mamba-2", "gated delta net", "convolution"])
+def test_a_mixer_takes_no_more_on_its_kernels(tmp_path, kind):
+    with snugfit.load(make_kind(tmp_path, kind), max_model_len=1024, max_num_seqs=1, load_in_8bit=True) as model:
+        model._engine.scheduler.snapshots = None
+        peak = peak_of_tensors(lambda: model.generate("x" * 1022, max_tokens=1))
+        assert cache_bytes(model) <= total(model.plan, "cache")
+        assert peak <= step_scratch(model._engine.runner.device_map.costs, on_gpu=False)
 
 
 def test_shared_kv_has_pages_again_on_a_device_without_its_source(tmp_path, monkeypatch):

@@ -23,12 +23,12 @@ def sentences_with(plan, words):
     [
         ("llama", {}, ROUNDED, None),
         ("mixtral", {}, ROUNDED, None),
+        ("gemma2", {}, ROUNDED, None),
+        ("llama", {}, ROUNDED | {"kv_cache_dtype": "fp8"}, None),
         ("llama", {}, {}, "needs quantized weights"),
         ("mixtral", {}, {}, "needs quantized weights"),
         ("llama", {"hidden_act": "gelu"}, ROUNDED, "Llama's structure"),
         ("mixtral", {"hidden_act": "gelu"}, ROUNDED, "Llama's structure"),
-        ("llama", {}, ROUNDED | {"kv_cache_dtype": "fp8"}, "FP8 KV cache"),
-        ("gemma2", {}, ROUNDED, "Llama's structure"),
         ("deepseek_v2", MOE_FAMILIES["deepseek_v2"], ROUNDED, "Llama's structure"),
     ],
 )
@@ -67,12 +67,12 @@ def test_a_slow_path_that_is_found_while_loading_joins_the_plan(compressed, monk
 def test_the_plan_and_the_log_say_each_blocks_path(tmp_path, cli, caplog):
     folder = make_kind(tmp_path, "convolution", num_hidden_layers=4)
     line = "Blocks: 3 general (0, 2-3), 1 packed (1)."
-    plan = snugfit.load(folder).plan
+    plan = snugfit.load(folder, dtype="float32").plan
     assert line in caplog.text
-    assert line in cli("plan", folder).out
+    assert line in cli("plan", folder, "--dtype", "float32").out
     assert plan.paths == {"general": [0, 2, 3], "packed": [1]}
     assert sentences_with(plan, "In 3 of 4 blocks, conv takes the general path")
-    assert sentences_with(plan, "1 of 4 blocks run unfused")
+    assert snugfit.plan(folder).paths == {"packed": [0, 1, 2, 3]}
 
 
 def test_a_model_on_the_general_path_is_not_also_called_unfused(tmp_path):
@@ -96,7 +96,6 @@ def test_what_tensor_parallelism_leaves_whole_is_named(tmp_path, llama):
     ("options", "words"),
     [
         ({"dtype": "float32"}, "take the reference path: --dtype float32"),
-        ({"kv_cache_dtype": "fp8"}, "take the reference attention"),
         ({"tensor_parallel_size": 2}, "tensor-parallel ranks"),
         ({"gpu_memory": 8, "enforce_eager": True}, "without CUDA graphs: --enforce-eager"),
         ({"gpu_memory": "8,8", "pipeline_parallel_size": 2}, "without CUDA graphs: the blocks are split"),

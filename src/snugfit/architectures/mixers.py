@@ -16,6 +16,10 @@ class MixerCache(DynamicCache):  # type: ignore[misc]
 
     start = 0  # the position of the first token that the present step computes
 
+    def __init__(self, config: Any) -> None:
+        super().__init__(config=config)
+        self.kernel_states: dict[tuple[str, str], Tensor] = {}  # of the mixers that run on snugfit's kernels
+
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return key_states, value_states
 

@@ -52,11 +52,12 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class MixerSpec:
-    """A module that keeps state in transformers' cache, and so is called for one sequence at a time."""
+    """A module that keeps state in transformers' cache, and so without kernels takes one sequence at a time."""
 
     name: str
     cache_argument: int | str  # the position or the keyword at which it takes the cache
     has_state: bool  # if not, it only reads the sequence's length
+    has_kernels: bool = False  # whether the kernels' convolution and recurrence do all that keeps state
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,16 @@ class PlainBlockSpec:
     renormalizes: bool
     residual: float
     rotary_dim: int
+    attention_output_norm: str | None  # these two are sandwich norms
+    mlp_output_norm: str | None
+    sinks: str | None  # a parameter
+    norm_offset: float = 0.0  # is added to the weights of every norm, as in Gemma
+    is_gelu: bool = False
+
+    @property
+    def is_llama_like(self) -> bool:
+        """Whether a GPU's fused kernel takes it too."""
+        return not (self.attention_output_norm or self.sinks or self.norm_offset or self.is_gelu)
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class Model:
 
     @property
     def kernels(self) -> str:
-        """The kernels on the fastest device: triton, avx512, avx2, neon, portable or reference."""
+        """The kernels on the fastest device: humming, triton, reference, or a CPU's instruction set."""
         return self._engine.runner.kernels_name
 
     @property

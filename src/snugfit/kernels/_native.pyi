@@ -44,7 +44,7 @@ class Int16Matrix:
     def pack(self, cpu: Cpu, x: int, row_stride: int, depth_stride: int) -> None: ...
 
 class Expert:
-    def __init__(self, gate_up: list[Matrix], down: list[Matrix]) -> None: ...
+    def __init__(self, gate_up: list[Matrix], down: list[Matrix], is_gelu: bool = False) -> None: ...
 
 class Router:
     def __init__(self, weight: int, top_k: int, renormalizes: bool) -> None: ...
@@ -79,8 +79,12 @@ class Attention:
         pages: int,
         keys: int,
         values: int,
-        chunk: int = 0,
-        sinks: int = 0,
+        chunk: int,
+        sinks: int,
+        mla_rank: int,
+        is_fp8: bool,
+        key_scale: float,
+        value_scale: float,
     ) -> None: ...
 
 class Block:
@@ -90,6 +94,8 @@ class Block:
         query_norm: Norm,
         key_norm: Norm,
         mlp_norm: Norm,
+        attention_output_norm: Norm,
+        mlp_output_norm: Norm,
         qkv: list[Matrix],
         out: list[Matrix],
         mlp: MoE,
@@ -113,3 +119,20 @@ def search(
 
     `grid` is low, high, spacing and min_normal.
     """
+
+def convolve(
+    cpu: Cpu,
+    lengths: list[int],
+    states: list[int],
+    channels: int,
+    width: int,
+    has_silu: bool,
+    weight: int,
+    bias: int,
+    x: int,
+    x_stride: int,
+    out: int,
+) -> None: ...
+def recur(
+    cpu: Cpu, lengths: list[int], states: list[int], sizes: tuple[int, int, int, int], tensors: list[int]
+) -> None: ...

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -145,7 +145,7 @@ class MoE(NamedTuple):
 
 
 class PlainBlock(NamedTuple):
-    """Attention and a SiLU-gated MLP, which each read through an RMS norm and add to the residual stream."""
+    """Attention and a gated MLP, which each read through an RMS norm and add to the residual stream."""
 
     attention_norm: Norm
     query_norm: Norm | None
@@ -154,12 +154,38 @@ class PlainBlock(NamedTuple):
     attention: Stages
     mlp: Stages | MoE
     residual: float  # multiplies what attention and the MLP add
+    # Only the CPU's kernels take these, and only in a dense block.
+    attention_output_norm: Norm | None = None
+    mlp_output_norm: Norm | None = None
+    is_gelu: bool = False  # the form with tanh, in place of SiLU
+
+
+class MixerKernels(Protocol):
+    """Each sequence has a float32 state, which is updated in place. csrc/kernels.h gives the formulas."""
+
+    def convolve(
+        self, lengths: list[int], states: list[Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, has_silu: bool
+    ) -> Tensor:
+        """`x` and the result are [tokens, channels], `weight` [width, channels], and a state [width - 1, channels]."""
+
+    def recur(
+        self,
+        lengths: list[int],
+        states: list[Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        decay: Tensor,
+        beta: Tensor | None,
+    ) -> Tensor:
+        """`value` and the result are [tokens, heads, value_dim], and a state is [heads, key_dim, value_dim]."""
 
 
 class Kernels(ABC):
     name: str
     cache_dtype: torch.dtype
     can_fuse = False  # whether `experts` and `block` may return something
+    mixers: MixerKernels | None = None
 
     @property
     def can_replay(self) -> bool:

@@ -14,6 +14,9 @@ from snugfit.kernels.cpu.products import rounding_cpu
 from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, cpu_quota
 
+_AVX2_SETS = ("avx2", "avxvnni")
+_AVX512_SETS = ("avx512bw", "avx512", "amx")
+
 
 def choose_device(name: str) -> torch.device:
     limit_threads_to_quota()
@@ -71,9 +74,9 @@ def matmul_precision(device: torch.device, *, fast: bool) -> Iterator[None]:
     backend.fp32_precision = fast_precision if fast else "ieee"
 
     isa, cpu = native_cpu()
-    # On AVX-512 without VNNI, torch's float32 products beat our int16 ones, whose AVX2 vectors are half as wide.
-    only_avx2 = isa == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512"
-    use_int16 = fast and (only_avx2 or isa == "avx512") and fast_precision == "ieee"
+    # Our int16 products beat torch's float32 ones unless their vectors are narrower.
+    is_wide_enough = isa in _AVX512_SETS or (isa in _AVX2_SETS and torch.backends.cpu.get_cpu_capability() != "AVX512")
+    use_int16 = fast and is_wide_enough and fast_precision == "ieee"
     token = rounding_cpu.set(cpu if use_int16 else None)
     try:
         yield

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -82,7 +83,8 @@ def fuse(block: nn.Module, attention: PagedAttention, loader: Loader, slow_paths
     if not kernel:
         slow_paths.report("Some blocks run unfused: no fused kernel takes their weights as they are stored.")
         return None
-    fused = FusedBlock(kernel, attention_params(attention.spec, attention.spec.num_heads), attention)
+    sinks = attrgetter(spec.plain.sinks)(block) if spec.plain.sinks else None
+    fused = FusedBlock(kernel, attention_params(attention.spec, attention.spec.num_heads, sinks), attention)
 
     rng = torch.Generator().manual_seed(index)
     hidden = torch.randn(1, _PROBE_TOKENS, meta_model.spec.hidden_size, generator=rng, device="cpu") * _PROBE_SCALE
@@ -125,7 +127,8 @@ def _as_plain_block(block: Any, plain: PlainBlockSpec, moe: MoESpec | None) -> P
         if name is None:
             return None
         module = block.get_submodule(name)
-        return Norm(module.weight, norm_epsilon(module) or 0.0)
+        weight = module.weight + plain.norm_offset if plain.norm_offset else module.weight
+        return Norm(weight, norm_epsilon(module) or 0.0)
 
     mlp: Stages | MoE
     if moe:
@@ -147,6 +150,9 @@ def _as_plain_block(block: Any, plain: PlainBlockSpec, moe: MoESpec | None) -> P
         attention=_stage_layers(block, (plain.qkv, (plain.out,))),
         mlp=mlp,
         residual=plain.residual,
+        attention_output_norm=norm(plain.attention_output_norm),
+        mlp_output_norm=norm(plain.mlp_output_norm),
+        is_gelu=plain.is_gelu,
     )
 
 

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -11,8 +11,7 @@ from torch import nn
 
 from snugfit.architectures.attention import set_handler
 from snugfit.architectures.meta_model import MetaModel
-from snugfit.architectures.mixers import run_per_sequence
-from snugfit.architectures.spec import AttentionSpec, MixerSpec
+from snugfit.architectures.spec import AttentionSpec
 from snugfit.config.engine_config import EngineConfig
 from snugfit.distributed.group import ProcessGroup
 from snugfit.formats.codecs.tensors import DTYPES
@@ -25,6 +24,7 @@ from snugfit.model.blocks import FusedModule, PlacedBlock
 from snugfit.model.forward_context import ForwardContext
 from snugfit.model.fused import FusedBlock, fuse, fuse_experts
 from snugfit.model.loader import LookUp
+from snugfit.model.mixers import MixerInstaller
 from snugfit.model.mla import keep_kv_compressed
 from snugfit.model.offload import DiskStore, MemoryStore
 from snugfit.model.parallel import Collectives
@@ -82,6 +82,7 @@ class PlacedModel:
         if self.costs.has_embedding_and_head:
             self._load_tables_and_head()
         self._kv_caches: dict[tuple[int, str], KVCache] = {}  # by block and attention module
+        self._mixer_installer = MixerInstaller(self.context, slow_paths)
         self.blocks = [self._load_block(index) for index in self.costs.blocks]
         self.snapshots = SnapshotStore(self.costs, self._sliding_caches(), self.context)
         self.image_encoder = None
@@ -159,8 +160,7 @@ class PlacedModel:
         block = loader.block(index, offloaded.num_experts if offloaded else 0)
         attentions = [self._add_paged_attention(block, index, attention) for attention in spec.attentions]
         for mixer in spec.mixers:
-            module = block.get_submodule(mixer.name)
-            module.forward = partial(_run_mixer, self.context, module.forward, mixer)
+            self._mixer_installer.install(block, index, mixer, loader)
 
         fused: FusedBlock | FusedModule | None = None
         obstacles = block_obstacles(self.device_map, self.config, index)
@@ -253,10 +253,6 @@ class PlacedModel:
             for module in (block.module, block.fused):
                 if isinstance(module, nn.Module):
                     disk.read_ahead_at(module, _weights_of(next_block.module, experts=False))
-
-
-def _run_mixer(context: ForwardContext, forward: Any, mixer: MixerSpec, /, *args: Any, **kwargs: Any) -> Any:
-    return run_per_sequence(forward, mixer, context.lengths, context.each_mixer_cache(), args, kwargs)
 
 
 def _weights_of(block: nn.Module, experts: bool = True) -> list[Weight]:

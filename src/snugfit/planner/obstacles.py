@@ -2,10 +2,10 @@
 
 from functools import lru_cache
 
-from snugfit.architectures.spec import AttentionSpec, ModelSpec, MoESpec
+from snugfit.architectures.spec import ModelSpec, MoESpec
 from snugfit.checkpoint.header import TORCH_NAMES
 from snugfit.config.constants import ACTIVATION_GROUP_SIZE, has_native_kernel
-from snugfit.config.engine_config import CacheConfig, EngineConfig, ModelConfig
+from snugfit.config.engine_config import EngineConfig, ModelConfig
 from snugfit.planner.inventory import EXPERT, ParameterInfo, Part
 
 STATE_OBSTACLE = "the model keeps state outside pages, which cannot be rewound"
@@ -22,18 +22,18 @@ def kernels_obstacle(config: ModelConfig, model_dtype: str, on_gpu: bool) -> str
 
 def fused_block_obstacle(block: Part, config: EngineConfig, on_gpu: bool) -> str | None:
     if not (block.block and block.block.plain):
-        return "only blocks of Llama's structure have a fused kernel"
+        return "only blocks of Llama's structure, or on a CPU of Gemma's, have a fused kernel"
+    if on_gpu and not block.block.plain.is_llama_like:
+        return "on a GPU, only blocks of Llama's structure have a fused kernel"
     if any(parameter.is_adapter for parameter in block.items):
         return "the fused kernel does not apply adapters"
     if any(parameter.is_split for parameter in block.items):
         return "the fused kernel does not take a layer that is stored split"
     if config.parallel.tensor_parallel_size > 1:
         return "the fused kernel does not sum over tensor-parallel ranks"
-    if config.cache.dtype:
-        return "the fused kernel does not write an FP8 KV cache"
-    if on_gpu:
-        return None
-    return _native_obstacle(block, config.model.round_activations, only_experts=False)
+    if not on_gpu:
+        return _native_obstacle(block, config.model.round_activations, only_experts=False)
+    return "the fused kernel does not write an FP8 KV cache" if config.cache.dtype else None
 
 
 def fused_experts_obstacle(moe: MoESpec, block: Part, config: ModelConfig, on_gpu: bool) -> str | None:
@@ -47,14 +47,6 @@ def fused_experts_obstacle(moe: MoESpec, block: Part, config: ModelConfig, on_gp
         obstacle = _quantized_obstacle(layer, config.round_activations)
         if obstacle:
             return obstacle
-    return None
-
-
-def native_attention_obstacle(attention: AttentionSpec, config: CacheConfig) -> str | None:
-    if attention.mla:
-        return "the native kernel has no MLA"
-    if config.dtype:
-        return "the native kernel does not read an FP8 KV cache"
     return None
 
 

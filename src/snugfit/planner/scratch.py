@@ -15,7 +15,6 @@ from snugfit.config.constants import (
 )
 from snugfit.planner.costs import Costs, PartName
 from snugfit.planner.inventory import HEAD, VISION_ENCODER
-from snugfit.planner.obstacles import native_attention_obstacle
 from snugfit.planner.sizes import part_size
 from snugfit.utils.units import ceil_div
 
@@ -228,7 +227,7 @@ def _reference_attention(costs: Costs, on_gpu: bool) -> int:
 
 def _gathered_attention(costs: Costs, block: BlockSpec, attention: AttentionSpec, on_gpu: bool) -> int:
     """The reference path gathers a sequence's keys and values, and makes its scores a chunk at a time."""
-    if costs.mode(on_gpu).is_native and not native_attention_obstacle(attention, costs.config.cache):
+    if costs.mode(on_gpu).is_native:
         return 0
     kv_len = costs.sliding_pages * PAGE_SIZE if costs.is_sliding(attention) else costs.cache_size.max_model_len
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from snugfit.architectures.spec import ModelSpec
+from snugfit.architectures.spec import MixerSpec
 from snugfit.config.constants import ACTIVATION_GROUP_SIZE, MAX_CAPTURED_BATCH, has_native_kernel
 from snugfit.config.engine_config import EngineConfig
 from snugfit.planner import obstacles
@@ -30,7 +30,7 @@ class BlockObstacles:
     kernels: str | None = None
     fused_block: str | None = None
     fused_experts: str | None = None
-    attention: str | None = None
+    general_mixers: tuple[MixerSpec, ...] = ()  # those that take one sequence at a time
 
 
 def block_obstacles(device_map: DeviceMap, config: EngineConfig, index: int) -> BlockObstacles:
@@ -40,8 +40,10 @@ def block_obstacles(device_map: DeviceMap, config: EngineConfig, index: int) -> 
     device = device_map.devices[index]
     on_gpu = device not in (CPU, DISK)
     reason = obstacles.kernels_obstacle(config.model, inventory.dtype, on_gpu)
+    mixers = spec.blocks[index].mixers
     if reason:
-        return BlockObstacles(kernels=reason)
+        return BlockObstacles(kernels=reason, general_mixers=mixers)
+    mixers = tuple(mixer for mixer in mixers if not mixer.has_kernels)
 
     fused_experts = None
     if moe := spec.blocks[index].moe:
@@ -52,14 +54,9 @@ def block_obstacles(device_map: DeviceMap, config: EngineConfig, index: int) -> 
             fused_experts = "offloaded experts are sent to the GPU one at a time"
 
     fused_block = obstacles.fused_block_obstacle(block, config, on_gpu)
-    if on_gpu:
-        return BlockObstacles(fused_block=fused_block, fused_experts=fused_experts)
-    attentions = spec.blocks[index].attentions
-    return BlockObstacles(
-        fused_block=fused_block or fused_experts,  # the native block runs its experts itself
-        fused_experts=fused_experts,
-        attention=obstacles.native_attention_obstacle(attentions[0], config.cache) if attentions else None,
-    )
+    if not on_gpu:  # the native block runs its experts itself
+        fused_block = fused_block or fused_experts
+    return BlockObstacles(fused_block=fused_block, fused_experts=fused_experts, general_mixers=mixers)
 
 
 def host_experts_obstacle(device_map: DeviceMap, config: EngineConfig, index: int) -> str | None:
@@ -82,8 +79,10 @@ def cuda_graphs_obstacle(placement: Placement) -> str | None:
     if placement.has_offloaded_experts:
         return "some experts run on the CPU"
     spec = device_map.costs.inventory.spec
-    if spec.general_reason or any(block.mixers for block in spec.blocks):
+    if spec.general_reason or any(not mixer.has_kernels for block in spec.blocks for mixer in block.mixers):
         return "some layers run one sequence at a time"
+    if spec.has_state:
+        return "some layers keep state outside pages"
     if config.parallel.pipeline_parallel_size > 1:
         return "the blocks are split between ranks"
     return next(filter(None, (_rank_graphs_obstacle(rank, config) for rank in placement.ranks)), None)
@@ -119,6 +118,7 @@ def paths_of(placement: Placement, unfused: Collection[int] = ()) -> dict[str, l
     """The blocks that take each path. `unfused` are those that turned out so as they loaded."""
     spec = placement.ranks[0].costs.inventory.spec
     all_unfused = set(unfused)
+    general_mixers = _general_mixers(placement)
     for device_map in placement.ranks:
         for index in device_map.costs.blocks:
             found = block_obstacles(device_map, placement.config, index)
@@ -127,7 +127,7 @@ def paths_of(placement: Placement, unfused: Collection[int] = ()) -> dict[str, l
 
     paths: dict[str, list[int]] = {GENERAL: [], PACKED: [], FUSED: []}
     for index in range(spec.num_layers):
-        if _is_general(spec, index):
+        if spec.general_reason or general_mixers[index]:
             paths[GENERAL].append(index)
         elif index in all_unfused:
             paths[PACKED].append(index)
@@ -136,8 +136,13 @@ def paths_of(placement: Placement, unfused: Collection[int] = ()) -> dict[str, l
     return {path: blocks for path, blocks in paths.items() if blocks}
 
 
-def _is_general(spec: ModelSpec, index: int) -> bool:
-    return bool(spec.general_reason or spec.blocks[index].mixers)
+def _general_mixers(placement: Placement) -> dict[int, set[MixerSpec]]:
+    """By block, those that take one sequence at a time on any rank."""
+    mixers: dict[int, set[MixerSpec]] = defaultdict(set)
+    for device_map in placement.ranks:
+        for index in device_map.costs.blocks:
+            mixers[index].update(block_obstacles(device_map, placement.config, index).general_mixers)
+    return mixers
 
 
 def slow_paths_of(placement: Placement) -> list[str]:
@@ -176,8 +181,9 @@ def _general_paths(placement: Placement) -> Iterator[str]:
     spec = placement.ranks[0].costs.inventory.spec
     if spec.general_reason:
         yield f"The model takes the general path, one sequence at a time: {spec.general_reason}."
-    counts = Counter((mixer.name, mixer.has_state) for block in spec.blocks for mixer in block.mixers)
-    for (name, has_state), count in counts.items():
+    by_block = _general_mixers(placement).values()
+    counts = Counter((mixer.name, mixer.has_state) for mixers in by_block for mixer in mixers)
+    for (name, has_state), count in sorted(counts.items()):
         reason = "it keeps state from token to token" if has_state else "it reads the sequence's length"
         where = f"In {count} of {spec.num_layers} blocks"
         yield f"{where}, {name} takes the general path, one sequence at a time: {reason}."
@@ -191,9 +197,8 @@ def _slow_blocks(placement: Placement) -> Iterator[str]:
             found = block_obstacles(device_map, placement.config, index)
             paths = {
                 "take the reference path": found.kernels,
-                "run unfused": None if _is_general(spec, index) else found.fused_block,
+                "run unfused": None if spec.general_reason or found.general_mixers else found.fused_block,
                 "run their experts one by one": found.fused_experts,
-                "take the reference attention": found.attention,
             }
             if index in device_map.offloaded_experts:
                 paths["run their offloaded experts one by one"] = host_experts_obstacle(

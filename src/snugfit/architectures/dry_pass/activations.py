@@ -15,9 +15,9 @@ log = logging.getLogger(__name__)
 
 
 def activations_by_itemsize(meta_model: MetaModel) -> dict[int, ActivationSpec]:
-    """It is empty for a model of plain blocks, whose activations follow from their layers' sizes."""
+    """It is empty for a model of blocks like Llama's, whose activations follow from their layers' sizes."""
     spec = meta_model.spec
-    if spec.is_chained and all(block.plain for block in spec.blocks):
+    if spec.is_chained and all(block.plain and block.plain.is_llama_like for block in spec.blocks):
         return {}
     try:
         in_float32 = measure_activations(meta_model, torch.float32)

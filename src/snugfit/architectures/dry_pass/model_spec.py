@@ -14,6 +14,7 @@ from snugfit.architectures.building import build_model, find_main_modules, is_in
 from snugfit.architectures.context import DEFAULT_CONTEXT, long_rope_threshold, stated_context
 from snugfit.architectures.dry_pass import data_flow
 from snugfit.architectures.dry_pass.caching import Unsupported, try_cache
+from snugfit.architectures.dry_pass.mixer_kernels import has_mixer_kernels
 from snugfit.architectures.dry_pass.packing import PackedModel, find_mixers
 from snugfit.architectures.dry_pass.paged_attention import describe_attentions
 from snugfit.architectures.dry_pass.plain_block import plain_block_of
@@ -25,7 +26,7 @@ from snugfit.architectures.experts import experts_class, has_plain_gate
 from snugfit.architectures.linears import is_plain_linear
 from snugfit.architectures.mixers import new_cache
 from snugfit.architectures.processors import image_settings
-from snugfit.architectures.spec import BlockSpec, CacheSpec, ModelSpec, MoESpec
+from snugfit.architectures.spec import BlockSpec, CacheSpec, MixerSpec, ModelSpec, MoESpec
 from snugfit.architectures.stubs import first_output
 from snugfit.checkpoint.reader import CONFIG, Checkpoint
 from snugfit.utils.errors import InputError
@@ -218,7 +219,8 @@ class _DryPass:
                 if len(block.attentions) == 1:
                     qkv = packed.attention_inputs[f"{call.name}.{block.attentions[0].name}"]
                     block = replace(block, plain=plain_block_of(module, call, block, qkv))
-                blocks.append(block)
+                mixers = tuple(_with_kernels(mixer, module, call) for mixer in block.mixers)
+                blocks.append(replace(block, mixers=mixers))
         finally:
             self.weights.gain = 1.0
         blocks = with_sharded_heads(self.model, calls, blocks)
@@ -253,6 +255,13 @@ class _DryPass:
             if not is_called and next(module.parameters(), None) is not None:
                 names.append(name)
         return tuple(names)
+
+
+def _with_kernels(mixer: MixerSpec, block: Any, block_call: Call) -> MixerSpec:
+    calls = [call for call in block_call.children if call.name == f"{block_call.name}.{mixer.name}"]
+    if not mixer.has_state or len(calls) != 1:
+        return mixer
+    return replace(mixer, has_kernels=has_mixer_kernels(block.get_submodule(mixer.name), calls[0], block_call.input))
 
 
 def _passes_hidden_states(call: Call) -> bool:

@@ -18,9 +18,9 @@ def float_rows(x: Tensor, width: int) -> Tensor:
 
 
 def is_native_cache(cache: KVCache) -> bool:
-    """Whether the native attention can read the cache, as it cannot one of FP8 or for MLA."""
     keys = cache.keys
-    return keys.dtype is torch.bfloat16 and keys.is_cpu and keys.is_contiguous() and cache.values.is_contiguous()
+    is_contiguous = keys.is_contiguous() and (cache.is_mla or cache.values.is_contiguous())
+    return keys.dtype in (torch.bfloat16, torch.float8_e4m3fn) and keys.is_cpu and is_contiguous
 
 
 class LayerAttention:
@@ -32,8 +32,12 @@ class LayerAttention:
             raise ValueError(f"{kv_heads} KV heads cannot serve {params.heads} query heads")
         self.params = params
         self.cache = weakref.ref(cache)  # so that a block does not keep the memory of a cache that was replaced
-        self.qkv_width = (params.heads + 2 * kv_heads) * dim
+        mla_rank = cache.values.shape[-1] if cache.is_mla else 0
+        value_heads = 0 if cache.is_mla else kv_heads
+        self.qkv_width = (params.heads + kv_heads + value_heads) * dim
+        self.value_dim = mla_rank or dim
         self.sinks = None if params.sinks is None else float_rows(params.sinks, params.heads)
+        key_scale, value_scale = cache.scales
         self.native = _native.Attention(
             params.heads,
             kv_heads,
@@ -46,6 +50,10 @@ class LayerAttention:
             cache.values.data_ptr(),
             params.chunk or 0,
             0 if self.sinks is None else self.sinks.data_ptr(),
+            mla_rank,
+            cache.keys.dtype is torch.float8_e4m3fn,
+            key_scale,
+            value_scale,
         )
 
 

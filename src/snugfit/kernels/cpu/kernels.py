@@ -1,4 +1,4 @@
-"""The C++ kernels in csrc/: packed weights, int8 activations and a bfloat16 KV cache.
+"""The C++ kernels in csrc/: packed weights, int8 activations and a bfloat16 or FP8 KV cache.
 
 A call that runs for every layer passes its arguments by position, because pybind11 is slower with keywords.
 """
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from snugfit.kernels import _native, reference
 from snugfit.kernels.cpu.arguments import LayerAttention, float_rows, is_native_cache, native_metadata
+from snugfit.kernels.cpu.mixers import NativeMixers
 from snugfit.kernels.cpu.packing import pack_panels
 from snugfit.kernels.cpu.panels import PanelWeight
 from snugfit.kernels.interface import (
@@ -67,6 +68,7 @@ class CpuKernels(Kernels):
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self.name, self.cpu = native_cpu(instruction_set)
+        self.mixers = NativeMixers(self.cpu)
 
     def pack(self, weight: Weight) -> Weight:
         return pack_panels(weight, self.cpu)
@@ -91,8 +93,9 @@ class CpuKernels(Kernels):
         if not is_native_cache(cache):
             return reference.paged_attention(query, key, value, params, cache, metadata)
         attention = LayerAttention(params, cache)
-        qkv = float_rows(torch.cat([query, key, value], 1).flatten(1), attention.qkv_width)
-        out = qkv.new_empty(query.shape)
+        heads = [query, key] if cache.is_mla else [query, key, value]
+        qkv = float_rows(torch.cat(heads, 1).flatten(1), attention.qkv_width)
+        out = qkv.new_empty(len(query), params.heads, attention.value_dim)
         _native.attend(self.cpu, attention.native, native_metadata(metadata), qkv.data_ptr(), out.data_ptr())
         return out
 
@@ -106,7 +109,7 @@ class CpuKernels(Kernels):
         if isinstance(plain.mlp, MoE):
             mlp = plain.mlp.experts
         elif _are_packed(plain.mlp):
-            mlp = PackedExperts(self, [plain.mlp])
+            mlp = PackedExperts(self, [plain.mlp], plain.is_gelu)
         if isinstance(mlp, PackedExperts) and _are_packed(plain.attention):
             return PackedBlock(self, plain, mlp)
         return None
@@ -156,12 +159,12 @@ class Bfloat16Linear(reference.Linear):
 
 
 class PackedExperts:
-    """SiLU-gated experts in one native call. It uses the matrices of their layers, and copies none."""
+    """Gated experts in one native call. It uses the matrices of their layers, and copies none."""
 
-    def __init__(self, kernels: CpuKernels, experts: Sequence[Stages]) -> None:
+    def __init__(self, kernels: CpuKernels, experts: Sequence[Stages], is_gelu: bool = False) -> None:
         self.cpu = kernels.cpu
         self.experts = experts  # keeps the matrices' memory alive
-        self.moe = _native.MoE([_native_expert(stages) for stages in experts])
+        self.moe = _native.MoE([_native_expert(stages, is_gelu) for stages in experts])
 
     def __call__(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         tokens, top_k = topk_ids.shape
@@ -196,6 +199,8 @@ class PackedBlock:
             query_norm=_native_norm(plain.query_norm),
             key_norm=_native_norm(plain.key_norm),
             mlp_norm=_native_norm(plain.mlp_norm),
+            attention_output_norm=_native_norm(plain.attention_output_norm),
+            mlp_output_norm=_native_norm(plain.mlp_output_norm),
             qkv=_matrices(qkv),
             out=_matrices(out),
             mlp=mlp.moe,
@@ -223,7 +228,7 @@ class PackedBlock:
 
     def _checked_attention(self, params: AttentionParams, cache: KVCache) -> LayerAttention:
         if not is_native_cache(cache):
-            raise ValueError("a fused block needs a contiguous bfloat16 KV cache on the CPU")
+            raise ValueError("a fused block needs a contiguous bfloat16 or FP8 KV cache on the CPU")
         attention = LayerAttention(params, cache)
         if attention.qkv_width != self.qkv_width:
             raise ValueError(f"the heads have {attention.qkv_width} elements, but the block projects {self.qkv_width}")
@@ -238,11 +243,11 @@ def _matrices(layers: Sequence[Any]) -> list[_native.Matrix]:
     return [layer.matrix for layer in layers]
 
 
-def _native_expert(stages: Stages) -> _native.Expert:
+def _native_expert(stages: Stages, is_gelu: bool) -> _native.Expert:
     if not stages:  # another rank holds it
         return _native.Expert(gate_up=[], down=[])
     gate_up, down = stages
-    return _native.Expert(gate_up=_matrices(gate_up), down=_matrices(down))
+    return _native.Expert(gate_up=_matrices(gate_up), down=_matrices(down), is_gelu=is_gelu)
 
 
 def _native_norm(norm: Norm | None) -> _native.Norm:

@@ -28,6 +28,7 @@ from snugfit.kernels.interface import (
 from snugfit.kernels.triton import attention
 from snugfit.kernels.triton.layers import ExpertMatrices, Layer, Tiles, TritonExperts, TritonLinear, stack_of, tile_key
 from snugfit.kernels.triton.matmul import launch_config, multiply
+from snugfit.kernels.triton.mixers import TritonMixers
 from snugfit.kernels.triton.operands import arranged, operand_of
 from snugfit.kernels.triton.rows import add_rms_norm, rope_and_cache, silu_and_mul
 from snugfit.kernels.triton.tuning import MIN_TUNED_ELEMENTS, Tuner
@@ -41,6 +42,7 @@ _PROBE_QUERY_LENS = (1, attention.MAX_SPLIT_QUERY_LEN, 70)  # decode, draft toke
 class TritonKernels(reference.ReferenceKernels):
     name = "triton"
     can_fuse = True
+    mixers = TritonMixers()
 
     def __init__(self, dtype: torch.dtype, slow_paths: SlowPathLog | None = None) -> None:
         super().__init__(dtype)
@@ -180,7 +182,9 @@ class TritonKernels(reference.ReferenceKernels):
             return None
         return TritonExperts(self.checks, layers, stacks, first_expert=local_ids[0], one_by_one=one_by_one)
 
-    def block(self, plain: PlainBlock) -> Block:
+    def block(self, plain: PlainBlock) -> Block | None:
+        if plain.attention_output_norm or plain.is_gelu:
+            return None
         return TritonBlock(self, plain)
 
     def merge(self, layers: Sequence[Any]) -> Layer:

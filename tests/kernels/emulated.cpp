@@ -1,4 +1,4 @@
-// Prints the relative difference of each NEON kernel from the portable one, which other tests compare with torch.
+// Prints the relative difference of each TESTED kernel from the portable one, which other tests compare with torch.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -11,6 +11,7 @@ using namespace snugfit;
 using Floats = std::vector<float>;
 
 std::mt19937 rng;
+const Kernels* tested;
 
 Floats normals(size_t size) {
   Floats values(size);
@@ -32,7 +33,7 @@ template <class Kernel>
 void compare(const char* name, size_t size, Kernel run) {
   Floats actual(size);
   Floats expected(size);
-  run(Cpu{&neon_kernels, 1}, actual.data());
+  run(Cpu{tested, 1}, actual.data());
   run(Cpu{&portable_kernels, 1}, expected.data());
   double error = 0;
   double norm = 0;
@@ -40,7 +41,7 @@ void compare(const char* name, size_t size, Kernel run) {
     error += std::pow(actual[i] - expected[i], 2);
     norm += std::pow(expected[i], 2);
   }
-  std::printf("%s %g\n", name, std::sqrt(error / norm));
+  std::printf("%s %s %g\n", tested->name, name, std::sqrt(error / norm));
 }
 
 void compare_matmul(int bits, Extra extra, bool has_table, int tokens, int subgroups_per_run = 0) {
@@ -86,15 +87,17 @@ void compare_matmul(int bits, Extra extra, bool has_table, int tokens, int subgr
 
 void compare_activations(const Floats& x) {
   constexpr int kSize = 99;
-  compare("silu_and_mul", kSize, [&](const Cpu& cpu, float* out) {
-    cpu.kernels->silu_and_mul(&x[0], &x[kSize], kSize, out);
-  });
+  for (Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+    compare("activate_and_mul", kSize, [&](const Cpu& cpu, float* out) {
+      cpu.kernels->activate_and_mul(activation, &x[0], &x[kSize], kSize, out);
+    });
+  }
   compare("rms_norm", kSize, [&](const Cpu& cpu, float* out) {
     cpu.kernels->rms_norm(&x[0], &x[kSize], 1e-6f, kSize, out);
   });
 }
 
-void compare_attention(const Floats& qkv, int tokens) {
+void compare_attention(const Floats& qkv, int tokens, bool is_fp8, int mla_rank) {
   Attention attention{};
   attention.heads = 3;
   attention.kv_heads = 1;
@@ -104,6 +107,8 @@ void compare_attention(const Floats& qkv, int tokens) {
   attention.softcap = 5;
   attention.pages = 2;
   attention.chunk = 27;
+  attention.is_fp8 = is_fp8;
+  attention.mla_rank = mla_rank;
   const Floats sinks = normals(attention.heads);
   attention.sinks = sinks.data();
   std::vector<uint16_t> keys(attention.pages * kPageSize * attention.dim);
@@ -124,13 +129,13 @@ void compare_attention(const Floats& qkv, int tokens) {
   metadata.slot_mapping = positions.data();
   metadata.page_table = page_table.data();
 
-  compare("attention", tokens * attention.heads * attention.dim, [&](const Cpu& cpu, float* out) {
+  compare("attention", tokens * attention.heads * attention.value_dim(), [&](const Cpu& cpu, float* out) {
     attend(cpu, attention, metadata, qkv.data(), out);
   });
 }
 
-int main() {
-  for (int tokens : {1, 2, 5, 13}) {
+void compare_all() {
+  for (int tokens : {1, 2, 5, 13, 57}) {
     for (int bits = 2; bits <= 8; ++bits) {
       const Extra extra = bits % 2 == 1 ? Extra::kZeros : Extra::kNone;
       compare_matmul(bits, extra, /*has_table=*/false, tokens);
@@ -151,5 +156,15 @@ int main() {
   constexpr int kQkvWidth = 240;
   const Floats x = normals(kTokens * kQkvWidth);
   compare_activations(x);
-  compare_attention(x, kTokens);
+  for (bool is_fp8 : {false, true}) {
+    compare_attention(x, kTokens, is_fp8, /*mla_rank=*/0);
+    compare_attention(x, kTokens, is_fp8, /*mla_rank=*/30);
+  }
+}
+
+int main() {
+  for (const Kernels* kernels : {TESTED}) {
+    tested = kernels;
+    compare_all();
+  }
 }

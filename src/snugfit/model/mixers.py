@@ -1,0 +1,93 @@
+"""Gives each loaded mixer its forward: on kernels for the whole batch, or else for one sequence at a time."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.architectures.batched_mixers import batched_forward
+from snugfit.architectures.mixers import run_per_sequence
+from snugfit.architectures.spec import MixerSpec
+from snugfit.kernels.checks import does_not_run
+from snugfit.kernels.interface import MixerKernels
+from snugfit.model.forward_context import ForwardContext, ScheduledSequence
+from snugfit.model.loader import Loader
+from snugfit.utils.slow_path_log import SlowPathLog
+
+_PROBE_STEPS = (range(4), range(4, 5), range(5, 7))  # a prefill, a decode and a further chunk
+_TOLERANCE = 0.03  # as for a fused block
+
+
+@dataclass(frozen=True)
+class _KernelScans:
+    name: str  # of the mixer, under which each sequence keeps its states
+    kernels: MixerKernels
+    context: ForwardContext
+
+    def convolve(self, index: int, x: Tensor, weight: Tensor, bias: Tensor | None, has_silu: bool) -> Tensor:
+        width, channels = weight.shape
+        states = self._states(f"convolution {index}", (width - 1, channels), x.device)
+        return self.kernels.convolve(self.context.lengths, states, x, weight, bias, has_silu)
+
+    def recur(self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None) -> Tensor:
+        _, heads, value_dim = value.shape
+        states = self._states("recurrence", (heads, key.shape[-1], value_dim), value.device)
+        return self.kernels.recur(self.context.lengths, states, query, key, value, decay, beta)
+
+    def _states(self, kind: str, shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
+        key = (self.name, kind)
+        states = []
+        for cache in self.context.each_mixer_cache():
+            if key not in cache.kernel_states:
+                cache.kernel_states[key] = torch.zeros(shape, dtype=torch.float32, device=device)
+            states.append(cache.kernel_states[key])
+        return states
+
+
+class MixerInstaller:
+    def __init__(self, context: ForwardContext, slow_paths: SlowPathLog) -> None:
+        self.context = context
+        self.slow_paths = slow_paths
+        # transformers' own scan is too slow to check every block.
+        self._faults: dict[tuple[type, torch.device], str | None] = {}
+
+    def install(self, block: nn.Module, index: int, mixer: MixerSpec, loader: Loader) -> None:
+        module = block.get_submodule(mixer.name)
+        kernels = loader.kernels.mixers
+        if kernels and mixer.has_kernels:
+            kind = (type(module), loader.device)
+            if kind not in self._faults:
+                self._faults[kind] = self._fault_of(module, kernels, loader)
+            if self._faults[kind] is None:
+                module.forward = batched_forward(module, _KernelScans(f"{index}.{mixer.name}", kernels, self.context))
+                return
+            self.slow_paths.report(f"{mixer.name} takes one sequence at a time: its kernel {self._faults[kind]}.")
+        module.forward = partial(_run_per_sequence, self.context, module.forward, mixer)
+
+    def _fault_of(self, module: nn.Module, kernels: MixerKernels, loader: Loader) -> str | None:
+        """Compares the kernels, step by step, with one pass of the mixer's own code."""
+        rng = torch.Generator().manual_seed(0)
+        num_tokens = _PROBE_STEPS[-1].stop
+        hidden = torch.randn(1, num_tokens, loader.meta_model.spec.hidden_size, generator=rng, device="cpu")
+        hidden = hidden.to(loader.device, loader.dtype)
+        expected = module(hidden).float()
+
+        context = ForwardContext(self.context.config)
+        forward = batched_forward(module, _KernelScans("probe", kernels, context))
+        outputs = []
+        try:
+            for step in _PROBE_STEPS:
+                context.begin([ScheduledSequence([0] * len(step), step.start, num_tokens, pages=[], sliding_pages=[])])
+                outputs.append(forward(hidden[:, step.start : step.stop]))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:
+            return does_not_run(failure)
+        errors = (torch.cat(outputs, 1) - expected).norm(dim=-1)
+        return None if (errors <= _TOLERANCE * expected.norm(dim=-1)).all() else "gave another result"
+
+
+def _run_per_sequence(context: ForwardContext, forward: Any, mixer: MixerSpec, /, *args: Any, **kwargs: Any) -> Any:
+    return run_per_sequence(forward, mixer, context.lengths, context.each_mixer_cache(), args, kwargs)
