@@ -50,7 +50,7 @@ def llama_server(program: Path, gguf: Path, context: int, flags: str) -> Iterato
 def make_servers(args: argparse.Namespace) -> dict[str, AbstractContextManager[tuple[str, int]]]:
     """The servers of one round, by name. Each starts when its context is entered."""
     context = max(1024, args.prompt_tokens + 128)
-    servers = {"snugfit": serving(args.model, "--max-model-len", str(context))}
+    servers = {"snugfit": serving(args.model, "--max-model-len", str(context), "--speculate", "0")}
     if args.llama_server:
         for flags in args.llama_flags:
             server = llama_server(args.llama_server, args.gguf, context, f"--kv-unified {flags}")

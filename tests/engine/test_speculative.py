@@ -1,13 +1,14 @@
 """Speculative decoding gives the very tokens that plain decoding gives, in fewer steps."""
 
 import json
+import random
 from unittest import mock
 
 import pytest
 
 import snugfit
 from snugfit.engine.page_pool import PagePool
-from snugfit.engine.speculative import ngram_lookup
+from snugfit.engine.prompt_lookup import PromptLookup
 from tests.helpers.tiny import FAMILIES, make_model
 
 PROMPTS = ["abc " * 30, "x", "some words, " * 45]
@@ -24,7 +25,7 @@ def generate_and_count_steps(model, **options):
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_k": 3, "seed": 1, "repetition_penalty": 1.1}])
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
 def test_draft_tokens_change_no_token(llama, compressed, sampling, dtype):
-    plain = snugfit.load(llama, dtype=dtype, load_in_8bit=True)
+    plain = snugfit.load(llama, dtype=dtype, load_in_8bit=True, speculate=0)
     expected, plain_steps = generate_and_count_steps(plain, **sampling)
     for options in ({"speculate": 5}, {"draft_model": compressed}):
         model = snugfit.load(llama, dtype=dtype, load_in_8bit=True, **options)
@@ -68,7 +69,46 @@ def test_a_draft_with_another_vocabulary_is_refused(llama, tmp_path):
     [([1, 2, 3, 4, 9, 3, 4, 8, 1, 2, 3, 4], [9, 3, 4]), ([5, 6, 5, 6], [5, 6, 5]), ([1, 2, 3], []), ([1], [])],
 )
 def test_the_longest_match_gives_the_draft_tokens(tokens, draft_tokens):
-    assert ngram_lookup(tokens, 3) == draft_tokens
+    assert PromptLookup().propose(tokens, 3) == draft_tokens
+
+
+def drafted_and_accepted(prompt, answer):
+    """Decodes `answer` as the engine would, and counts the draft tokens and those that were right."""
+    lookup = PromptLookup()
+    tokens = list(prompt)
+    whole = prompt + answer
+    drafted = 0
+    accepted = 0
+    while len(tokens) < len(whole):
+        draft_tokens = lookup.propose(tokens, 15, min_probability=0.2)
+        right = len(draft_tokens)
+        while draft_tokens[:right] != whole[len(tokens) : len(tokens) + right]:
+            right -= 1
+        drafted += len(draft_tokens)
+        accepted += right
+        tokens = whole[: len(tokens) + right + 1]
+    return drafted, accepted
+
+
+def test_lookup_drafts_a_copy_and_soon_stops_where_matches_do_not_go_on():
+    rng = random.Random(0)
+    text = rng.choices(range(1000), k=600)
+    drafted, accepted = drafted_and_accepted(text, [*text[:300], 1000, *text[310:]])
+    assert accepted > max(500, 0.9 * drafted)
+    # With so few kinds of token nearly every step has a match, and one in 16 goes on.
+    drafted, _ = drafted_and_accepted(rng.choices(range(16), k=600), rng.choices(range(16), k=600))
+    assert drafted < 120
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_k": 2, "seed": 1}])
+def test_a_quantized_model_on_a_cpu_drafts_by_default_and_gives_the_same_tokens(compressed, sampling):
+    expected, plain_steps = generate_and_count_steps(snugfit.load(compressed, speculate=0), **sampling)
+    tokens, steps = generate_and_count_steps(snugfit.load(compressed), **sampling)
+    assert tokens == expected
+    assert plain_steps >= 70
+    assert steps <= plain_steps
+    if not sampling:
+        assert steps < plain_steps
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def add_memory_arguments(parser: ArgumentParser) -> None:
         "--speculate",
         type=int,
         metavar="N",
-        help="speculative decoding with N draft tokens, from the text so far or from --draft-model",
+        help="always N draft tokens, from the text so far or --draft-model; by default a CPU drafts where it pays",
     )
     add(
         "--draft-model",

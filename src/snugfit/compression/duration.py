@@ -65,8 +65,9 @@ def _solver_operations(workload: Workload, sublayer: SublayerSize, tokens: float
     input_size = sublayer.input_size
     intermediate_size = sublayer.intermediate_size
     hessians = tokens * (3 * input_size**2 + intermediate_size**2 + 2 * intermediate_size * workload.hidden_size)
-    cholesky = (input_size**3 + intermediate_size**3) / 3
-    solving = 5 * sublayer.projected_size * input_size**2 + 3 * workload.hidden_size * intermediate_size**2
+    cholesky = 2 * (input_size**3 + intermediate_size**3) / 3
+    solving = (3 * sublayer.projected_size + 2 * input_size) * input_size**2
+    solving += 3 * workload.hidden_size * intermediate_size**2
     return hessians + cholesky + solving / workload.ranks.world_size
 
 

@@ -61,7 +61,8 @@ class SchedulerConfig:
 
     max_num_seqs: int = DEFAULT_NUM_SEQS
     max_batched_tokens: int = MAX_BATCHED_TOKENS  # the token budget
-    num_draft_tokens: int = 0  # for each sequence; 0 turns speculative decoding off
+    num_draft_tokens: int = 0  # for each sequence; 0 turns speculative decoding off, unless it is automatic
+    auto_draft_tokens: bool = False  # whether the engine may use prompt lookup where that pays
     # Whether the planner may raise each limit, since the user has not stated it.
     auto_num_seqs: bool = False
     auto_batched_tokens: bool = False
@@ -87,7 +88,7 @@ class EngineConfig:
     model: ModelConfig = field(default_factory=ModelConfig)
     device: DeviceConfig = field(default_factory=DeviceConfig)
     cache: CacheConfig = field(default_factory=CacheConfig)
-    scheduler: SchedulerConfig = SchedulerConfig(auto_num_seqs=True, auto_batched_tokens=True)
+    scheduler: SchedulerConfig = SchedulerConfig(auto_draft_tokens=True, auto_num_seqs=True, auto_batched_tokens=True)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     draft_model: str | None = None
     lora_modules: tuple[tuple[str, str], ...] = ()  # each adapter's name and path

@@ -184,6 +184,7 @@ class Settings:
             max_num_seqs=max_num_seqs,
             max_batched_tokens=max_batched_tokens,
             num_draft_tokens=num_draft_tokens,
+            auto_draft_tokens=self.speculate is None and not self.draft_model,
             auto_num_seqs=self.max_num_seqs is None,
             auto_batched_tokens=self.max_num_batched_tokens is None,
         )

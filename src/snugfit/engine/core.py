@@ -40,14 +40,7 @@ class Engine:
             enable_prefix_caching=config.cache.enable_prefix_caching and not runner.prefix_caching_obstacle,
             snapshots=SnapshotPool(cache_size.num_snapshots) if cache_size.num_snapshots else None,
         )
-        self.proposer = None
-        if config.scheduler.num_draft_tokens and not runner.spec.has_state:
-            threshold = runner.spec.long_rope_threshold
-            if threshold and threshold < self.max_model_len:
-                raise InputError(
-                    f"With this model's long RoPE, speculative decoding needs --max-model-len {threshold} or less."
-                )
-            self.proposer = Proposer(config.scheduler, runner.spec.vocab_size, draft)
+        self.proposer = Proposer.of(runner, config.scheduler, draft)
         self.stepper = Stepper(runner, self.scheduler, self.proposer)
         self._lock = threading.RLock()
 

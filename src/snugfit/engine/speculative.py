@@ -1,19 +1,25 @@
-"""Proposes draft tokens for speculative decoding, from a draft model or by n-gram lookup.
+"""Proposes draft tokens for speculative decoding, from a draft model or by prompt lookup.
 
 Draft tokens only save steps: every token is still sampled from the target model's logits.
 """
 
-from array import array
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 from snugfit.config.engine_config import SchedulerConfig
 from snugfit.engine.model_runner import ModelRunner
+from snugfit.engine.prompt_lookup import PromptLookup
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
 from snugfit.model.forward_context import ScheduledSequence
+from snugfit.planner.obstacles import long_rope_obstacle
+from snugfit.utils.errors import InputError
 
-_NGRAM_SIZES = (4, 3, 2)  # in the order in which they are tried
+_MAX_AUTO_DRAFT_TOKENS = 15
+# On a CPU, what one more token adds to a step of one token. In an MoE it also reads other experts.
+_DENSE_TOKEN_COST = 0.2
+_MOE_TOKEN_COST = 0.45
 
 
 @dataclass(frozen=True)
@@ -21,18 +27,53 @@ class Proposer:
     config: SchedulerConfig
     vocab_size: int  # of the target model
     draft: ModelRunner | None
+    token_cost: float = 0.0  # as a fraction of a step of one token. At 0, every match is proposed.
+    _lookups: WeakKeyDictionary[Sequence, PromptLookup] = field(default_factory=WeakKeyDictionary)
+
+    @classmethod
+    def of(cls, runner: ModelRunner, config: SchedulerConfig, draft: ModelRunner | None) -> "Proposer | None":
+        spec = runner.spec
+        if spec.has_state:
+            return None
+        passes_long_rope = long_rope_obstacle(spec, runner.cache_size.max_model_len) is not None
+        if config.num_draft_tokens:
+            if passes_long_rope:
+                limit = spec.long_rope_threshold
+                raise InputError(
+                    f"With this model's long RoPE, speculative decoding needs --max-model-len {limit} or less."
+                )
+            return cls(config, spec.vocab_size, draft)
+        if not config.auto_draft_tokens or passes_long_rope or not _are_tokens_cheap(runner):
+            return None
+        # It takes only the rows of logits that the plan has for sequences that are not there.
+        num_seqs = runner.placement.max_num_seqs
+        config = replace(config, max_num_seqs=num_seqs, num_draft_tokens=min(_MAX_AUTO_DRAFT_TOKENS, num_seqs - 1))
+        is_moe = any(block.moe for block in spec.blocks)
+        return cls(config, spec.vocab_size, draft=None, token_cost=_MOE_TOKEN_COST if is_moe else _DENSE_TOKEN_COST)
 
     def propose(self, batch: dict[Sequence, ScheduledSequence], scheduler: Scheduler) -> dict[Sequence, list[int]]:
         """Returns draft tokens for the sequences that will sample a token in this step."""
-        counts = self._allocate_draft_tokens(batch, scheduler)
+        counts = self._max_counts(batch)
         if self.draft:
+            counts = {sequence: count for sequence, count in counts.items() if scheduler.allocate(sequence, count)}
             return self._run_draft_model(self.draft, batch, counts)
-        return {sequence: ngram_lookup(sequence.tokens, count) for sequence, count in counts.items()}
 
-    def _allocate_draft_tokens(
-        self, batch: dict[Sequence, ScheduledSequence], scheduler: Scheduler
-    ) -> dict[Sequence, int]:
-        """Divides what is left of the step's budgets evenly, and returns the counts that the KV cache has pages for."""
+        # A draft token pays if it is likelier to be accepted than its cost is to that of the step's mean token.
+        num_tokens = sum(len(scheduled.tokens) for scheduled in batch.values())
+        mean_cost = (1 + (num_tokens - 1) * self.token_cost) / num_tokens
+        proposals = {}
+        for sequence, count in counts.items():
+            if sequence not in self._lookups:
+                self._lookups[sequence] = PromptLookup()
+            tokens = self._lookups[sequence].propose(
+                sequence.tokens, count, min_probability=self.token_cost / mean_cost
+            )
+            if tokens and scheduler.allocate(sequence, len(tokens)):
+                proposals[sequence] = tokens
+        return proposals
+
+    def _max_counts(self, batch: dict[Sequence, ScheduledSequence]) -> dict[Sequence, int]:
+        """Divides what is left of the step's budgets evenly."""
         sampling = [sequence for sequence, scheduled in batch.items() if scheduled.end == len(sequence.tokens)]
         num_scheduled_tokens = sum(len(scheduled.tokens) for scheduled in batch.values())
         token_budget = self.config.max_batched_tokens - num_scheduled_tokens
@@ -43,7 +84,7 @@ class Proposer:
         for sequence in sampling:
             tokens_left = sequence.max_tokens - len(sequence.answer) - 1  # the step yields one without any draft
             count = min(self.config.num_draft_tokens, budget // len(sampling), tokens_left)
-            if count > 0 and scheduler.allocate(sequence, num_draft_tokens=count):
+            if count > 0:
                 counts[sequence] = count
         return counts
 
@@ -73,17 +114,8 @@ def _as_text(scheduled: ScheduledSequence, vocab_size: int) -> ScheduledSequence
     return replace(scheduled, tokens=tokens, position_ids=None, adapter=0)
 
 
-def ngram_lookup(tokens: list[int], count: int) -> list[int]:
-    """Finds the sequence's last n-gram earlier in it, and proposes the `count` tokens that followed there."""
-    packed = array("i", tokens)
-    token_size = packed.itemsize
-    data = packed.tobytes()  # bytes.rfind is far faster than a loop over tokens
-    for ngram_size in _NGRAM_SIZES:
-        ngram = data[-ngram_size * token_size :]
-        offset = data.rfind(ngram, 0, -token_size)
-        if offset >= 0 and offset % token_size == 0:
-            start = offset // token_size + ngram_size
-            following = tokens[start : start + count]
-            proposal = (following * count)[:count]  # a match near the end is a repetition, which goes on
-            return [max(0, token) for token in proposal]  # image tokens are negative
-    return []
+def _are_tokens_cheap(runner: ModelRunner) -> bool:
+    """They are on the native kernels. On a GPU, drafting would end the overlap of steps."""
+    inventory = runner.device_map.costs.inventory
+    is_native = not runner.head_is_on_gpu and not runner.placement.config.model.dtype
+    return is_native and any(scheme.kind != "float" for scheme in inventory.schemes)

@@ -4,7 +4,7 @@ import os
 import random
 import statistics
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from math import prod
 from typing import Any
 
@@ -69,6 +69,7 @@ def bench(
     config = Settings(**memory).resolve()
     if config.scheduler.num_draft_tokens:
         raise InputError("--speculate and --draft-model cannot go with bench: random tokens say nothing of them.")
+    config = replace(config, scheduler=replace(config.scheduler, auto_draft_tokens=False))
     measured = _run_rounds(reference(model, revision, base_model), config, prompt_tokens, decode_tokens, rounds)
 
     # The model is gone by now, so the probes can use its memory.
