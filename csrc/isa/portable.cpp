@@ -19,13 +19,14 @@ INLINE Floats from_bf16(const void* from) {
   return (Floats)(extend(from) << 16);
 }
 
-// Scales are finite, so moving the bits and correcting the exponent's bias is the whole conversion.
+// Moves the bits, and corrects the exponent's bias. Infinity and NaN keep an exponent of all ones.
 INLINE Floats from_fp16(const void* from) {
   constexpr float kBiasCorrection = 0x1p112f;
   const Words half = extend(from);
   const Words sign = (half & 0x8000) << 16;
   const Words magnitude = (half & 0x7fff) << 13;
-  return (Floats)(sign | magnitude) * kBiasCorrection;
+  const Ints is_special = (half & 0x7c00) == 0x7c00;
+  return (Floats)((Ints)((Floats)(sign | magnitude) * kBiasCorrection) | (is_special & kExponentMask));
 }
 
 INLINE Ints look_up(const uint8_t* table, Ints codes) {

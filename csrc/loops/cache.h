@@ -26,11 +26,13 @@ struct Fp8 {
   static INLINE Floats read(const Element* from) {
     typedef int8_t Codes __attribute__((vector_size(kLanes)));
     typedef uint16_t Fp16s __attribute__((vector_size(2 * kLanes)));
-    const Fp16s halves = (__builtin_convertvector(load<Codes>(from), Fp16s) << 7) & 0xbf80;
+    Fp16s halves = (__builtin_convertvector(load<Codes>(from), Fp16s) << 7) & 0xbf80;
+    halves |= (halves + 0x80) & 0x4000;  // only NaN carries into that bit, which makes it a float16 NaN
     return from_fp16(&halves);
   }
 
   static INLINE Element round(float x) {
+    constexpr Element kNan = 0x7f;
     constexpr float kMax = 448;
     constexpr float kMinNormal = 0x1p-6f;
     constexpr int kFp8Bias = 7;
@@ -44,7 +46,8 @@ struct Fp8 {
     const float shifted = magnitude + kSubnormalRounder;
     const uint32_t subnormal = load<uint32_t>(&shifted) & 0xf;
     const uint32_t sign = (load<uint32_t>(&x) >> 24) & 0x80;
-    return sign | (magnitude < kMinNormal ? subnormal : normal);
+    const uint32_t code = magnitude < kMinNormal ? subnormal : normal;
+    return x != x ? kNan : sign | code;
   }
 };
 

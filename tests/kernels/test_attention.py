@@ -210,3 +210,14 @@ def test_native_fp8_and_mla_caches_hold_the_bytes_and_give_the_result_of_torch(i
     expected, expected_bytes = run(reference.paged_attention)
     assert torch.equal(actual_bytes, expected_bytes)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+def test_nan_stays_nan_in_a_native_fp8_cache(instruction_set):
+    query, key, value = random_qkv(4)
+    value[2, 0, 5] = torch.nan
+    cache = KVCache.empty(2, 1, 24, FLOAT8, CPU)
+    metadata = BatchMetadata([Span(0, 4, [0])], CPU)
+    out = CpuKernels(instruction_set).attend(query, key, value, AttentionParams(6, 0.2), cache, metadata)
+    assert out[2:, :3, 5].isnan().all()
+    assert out[:, 3:].isfinite().all()

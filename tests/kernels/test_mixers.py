@@ -111,3 +111,13 @@ def test_kernels_that_give_another_result_are_reported_and_not_used(tmp_path, mo
     assert "conv takes one sequence at a time: its kernel gave another result." in model.plan.slow_paths
     ids = torch.randint(3, 200, (1, 20))
     assert relative_error(model.logits(ids), snugfit.load(folder, dtype="float32").logits(ids)) < 0.03
+
+
+@pytest.mark.slow
+def test_two_ranks_on_the_kernels_give_what_one_gives(tmp_path):
+    model_type, config = LAYER_KINDS["gated delta net"]
+    folder = make_model(tmp_path, model_type, **config)
+    ids = torch.randint(3, 200, (1, 20))
+    with snugfit.load(folder, tensor_parallel_size=2) as model:
+        assert not any("one sequence at a time" in sentence for sentence in model.plan.slow_paths)
+        assert relative_error(model.logits(ids), snugfit.load(folder).logits(ids)) < 0.03

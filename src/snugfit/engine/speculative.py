@@ -12,6 +12,7 @@ from snugfit.engine.model_runner import ModelRunner
 from snugfit.engine.prompt_lookup import PromptLookup
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
+from snugfit.kernels.cpu.kernels import has_fast_bfloat16
 from snugfit.model.forward_context import ScheduledSequence
 from snugfit.planner.obstacles import long_rope_obstacle
 from snugfit.utils.errors import InputError
@@ -117,5 +118,9 @@ def _as_text(scheduled: ScheduledSequence, vocab_size: int) -> ScheduledSequence
 def _are_tokens_cheap(runner: ModelRunner) -> bool:
     """They are on the native kernels. On a GPU, drafting would end the overlap of steps."""
     inventory = runner.device_map.costs.inventory
-    is_native = not runner.head_is_on_gpu and not runner.placement.config.model.dtype
-    return is_native and any(scheme.kind != "float" for scheme in inventory.schemes)
+    if runner.head_is_on_gpu or runner.placement.config.model.dtype:
+        return False
+    layers = [parameter for block in inventory.blocks for parameter in block.items if parameter.is_linear]
+    are_quantized = [layer.scheme is not None and layer.scheme.kind != "float" for layer in layers]
+    # On older CPUs, a float layer takes a slower path for more than a few tokens.
+    return any(are_quantized) if has_fast_bfloat16() else all(are_quantized)
