@@ -32,6 +32,7 @@ BOTH_TOOLS = [
 SNUGFIT_ONLY = [
     "--sparsity 2:4 --scheme UNQUANTIZED",
     "--sparsity 2:4 --scheme W4A16 --group-size 64",
+    "--scheme FP8 --smoothing 0.5",
     "--scheme W4A16 --group-size 32",
     "--bits 4.5",
 ]
