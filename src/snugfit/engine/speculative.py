@@ -121,6 +121,6 @@ def _are_tokens_cheap(runner: ModelRunner) -> bool:
     if runner.head_is_on_gpu or runner.placement.config.model.dtype:
         return False
     layers = [parameter for block in inventory.blocks for parameter in block.items if parameter.is_linear]
-    are_quantized = [layer.scheme is not None and layer.scheme.kind != "float" for layer in layers]
+    are_quantized = [layer.is_quantized for layer in layers]
     # On older CPUs, a float layer takes a slower path for more than a few tokens.
     return any(are_quantized) if has_fast_bfloat16() else all(are_quantized)

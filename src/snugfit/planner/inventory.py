@@ -42,6 +42,10 @@ class ParameterInfo:
     def is_linear(self) -> bool:
         return self.role in (LINEAR, EXPERT)
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.scheme is not None and self.scheme.kind != "float"
+
 
 @dataclass(frozen=True, eq=False)
 class Part:

@@ -69,9 +69,9 @@ def _native_obstacle(block: Part, round_activations: bool, only_experts: bool) -
 
 
 def _quantized_obstacle(layer: ParameterInfo, round_activations: bool) -> str | None:
-    if not layer.scheme or layer.scheme.kind == "float":
+    if not layer.is_quantized:
         return "the fused kernel needs quantized weights"
-    if round_activations and layer.scheme.activations:
+    if round_activations and layer.scheme and layer.scheme.activations:
         return "--round-activations rounds each layer's input"
     return None
 

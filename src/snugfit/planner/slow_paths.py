@@ -118,16 +118,18 @@ def paths_of(placement: Placement, unfused: Collection[int] = ()) -> dict[str, l
     """The blocks that take each path. `unfused` are those that turned out so as they loaded."""
     spec = placement.ranks[0].costs.inventory.spec
     all_unfused = set(unfused)
-    general_mixers = _general_mixers(placement)
+    with_general_mixer = set()
     for device_map in placement.ranks:
         for index in device_map.costs.blocks:
             found = block_obstacles(device_map, placement.config, index)
             if found.kernels or found.fused_block:
                 all_unfused.add(index)
+            if found.general_mixers:
+                with_general_mixer.add(index)
 
     paths: dict[str, list[int]] = {GENERAL: [], PACKED: [], FUSED: []}
     for index in range(spec.num_layers):
-        if spec.general_reason or general_mixers[index]:
+        if spec.general_reason or index in with_general_mixer:
             paths[GENERAL].append(index)
         elif index in all_unfused:
             paths[PACKED].append(index)
