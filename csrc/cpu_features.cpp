@@ -126,6 +126,15 @@ KernelList vector_kernels() {
 
 }  // namespace
 
+// On Intel's CPUs it also bypasses L2, without which a core cannot keep enough reads in flight.
+bool has_fast_transient_prefetch() {
+#ifdef SNUGFIT_X86
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 const KernelList& supported_kernels() {
   static const KernelList found = [] {
     KernelList kernels = vector_kernels();

@@ -60,6 +60,8 @@ struct Panel {
   Extra extra;
   const uint8_t* table;  // the value of each 4-bit code, plus 128; null for integers
   Subscales subscales;
+  const uint8_t* next;  // the bytes of the panel that is read after this one
+  bool is_transient;    // whether its bytes are to be kept out of the larger caches
 };
 
 // Where the sums of a panel go. A row's output is its sum times its multiplier, plus its bias.

@@ -2,6 +2,10 @@
 #pragma once
 #include <vector>
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
 #include "kernels.h"
 
 namespace snugfit {
@@ -10,6 +14,14 @@ struct Cpu {
   const Kernels* kernels;
   int threads;
 };
+
+inline int thread_index() {
+#ifdef _OPENMP
+  return omp_get_thread_num();
+#else
+  return 0;
+#endif
+}
 
 inline int ceil_div(int size, int divisor) {
   return (size + divisor - 1) / divisor;

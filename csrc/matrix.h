@@ -47,7 +47,8 @@ struct Matrix {
   }
 
   Panel panel(int index) const {
-    return {bytes + index * panel_bytes(), bits, runs(), runs_per_group, extra, table, subscales};
+    const uint8_t* start = bytes + index * panel_bytes();
+    return {start, bits, runs(), runs_per_group, extra, table, subscales, start + panel_bytes(), false};
   }
 
   // Writes the panels. codes: [rows][row_bytes] of bit streams, low bits first.

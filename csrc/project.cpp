@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "cpu_features.h"
+#include "task_ranges.h"
+
 namespace snugfit {
 namespace {
 
@@ -122,18 +125,31 @@ PanelOutput output_of(const MultiplyTask& task, const Projection& projection) {
   return output;
 }
 
-void multiply_chunk(const Kernels& kernels, const QuantizedInput& input, const MultiplyTask& task,
-                    const Run* activations) {
-  const int tokens = input.chunk_tokens(task.first_token);
-  const PanelOutput output = output_of(task, *input.projection);
-  // The output's rows lie too far apart for the CPU to foresee them.
-  for (int token = 0; token < tokens; ++token) {
-    for (int row = 0; row < output.rows; row += kCacheLineFloats) {
+// Its parts lie too far apart for the CPU to foresee them.
+void prefetch_output(const PanelOutput& output, int tokens) {
+  for (int row = 0; row < output.rows; row += kCacheLineFloats) {
+    __builtin_prefetch(output.multipliers + row);
+    __builtin_prefetch(output.bias + row);
+    for (int token = 0; token < tokens; ++token) {
       __builtin_prefetch(output.values + token * output.stride + row, /*for writing*/ 1, /*into L2*/ 2);
     }
   }
+}
+
+// `next` is the task that the thread expects after this one, or null.
+void multiply_chunk(const Kernels& kernels, const QuantizedInput& input, const MultiplyTask& task,
+                    const MultiplyTask* next, const Run* activations) {
+  const int tokens = input.chunk_tokens(task.first_token);
+  const PanelOutput output = output_of(task, *input.projection);
+  prefetch_output(output, tokens);
+  Panel panel = task.matrix->panel(task.panel);
+  const bool is_read_once = tokens == input.projection->tokens;
+  panel.is_transient = is_read_once && has_fast_transient_prefetch();
+  if (next) {
+    panel.next = next->matrix->panel(next->panel).bytes;
+  }
   alignas(64) float sums[kChunkTokens * kPanelRows];
-  kernels.multiply(task.matrix->panel(task.panel), activations + input.chunk_offset(task.first_token), tokens, sums);
+  kernels.multiply(panel, activations + input.chunk_offset(task.first_token), tokens, sums);
   kernels.write_sums(sums, tokens, output);
 }
 
@@ -146,6 +162,8 @@ void project(const Cpu& cpu, const std::vector<Projection>& projections) {
   }
   thread_local std::vector<Run> buffer;
   Run* activations = grow_to(buffer, schedule.runs);
+  const std::vector<MultiplyTask>& tasks = schedule.multiply_tasks;
+  TaskRanges ranges(tasks.size(), cpu.threads);
 
 #pragma omp parallel num_threads(cpu.threads)
   {
@@ -154,11 +172,11 @@ void project(const Cpu& cpu, const std::vector<Projection>& projections) {
       const QuantizeTask& task = schedule.quantize_tasks[index];
       quantize_token(*cpu.kernels, schedule.inputs[task.input], task.token, activations);
     }
-    // Guided, so that a thread reads on through adjacent panels, which it has prefetched.
-#pragma omp for schedule(guided) nowait
-    for (size_t index = 0; index < schedule.multiply_tasks.size(); ++index) {
-      const MultiplyTask& task = schedule.multiply_tasks[index];
-      multiply_chunk(*cpu.kernels, schedule.inputs[task.input], task, activations);
+    const int thread = thread_index();
+    for (int index = ranges.take(thread); index != TaskRanges::kNone; index = ranges.take(thread)) {
+      const int next_index = ranges.peek(thread);
+      const MultiplyTask* next = next_index == TaskRanges::kNone ? nullptr : &tasks[next_index];
+      multiply_chunk(*cpu.kernels, schedule.inputs[tasks[index].input], tasks[index], next, activations);
     }
   }
 }

@@ -7,11 +7,20 @@ constexpr int kFp16Bytes = 2;
 // A core with AVX-512 uses codes up sooner, so it must ask further ahead. These suit a Zen 5 and a Zen 3.
 constexpr int kPrefetchBytes = kLanes == 16 ? 4608 : 2304;
 
+INLINE void prefetch_line(const uint8_t* line, bool is_transient) {
+  if (is_transient) {
+    __builtin_prefetch(line, /*for reading*/ 0, /*no locality*/ 0);
+  } else {
+    __builtin_prefetch(line);
+  }
+}
+
 // The codes of one run, and as many bytes that are to be prefetched while they are read.
 struct RunCodes {
   const uint8_t* bytes;
   const uint8_t* ahead;
   const uint8_t* table;  // if the codes index one
+  bool is_transient;
 
   // A run is read in Passes over its quads, and each step asks for its share: a core keeps up with a steady
   // trickle of prefetches far better than with a burst.
@@ -20,7 +29,7 @@ struct RunCodes {
     constexpr int kPassBytes = Bits * kWordBytes / Passes;
     constexpr int kLines = (kPassBytes + kCacheLineBytes - 1) / kCacheLineBytes;
     UNROLLED for (int line = quad * kLines / kQuadsPerRun; line < (quad + 1) * kLines / kQuadsPerRun; ++line) {
-      __builtin_prefetch(ahead + pass * kPassBytes + line * kCacheLineBytes);
+      prefetch_line(ahead + pass * kPassBytes + line * kCacheLineBytes, is_transient);
     }
   }
 };
@@ -30,8 +39,9 @@ struct RunCodes {
 struct Stream {
   const uint8_t* next;
   const uint8_t* end;
-  // At its end, the second stream runs on into the next panel. The first skips to that one's middle.
-  size_t skip;
+  // At its end, the second stream skips to the next panel, and the first to that one's middle.
+  ptrdiff_t skip;
+  bool is_transient;
 
   // Returns the next bytes, for the caller to prefetch.
   INLINE const uint8_t* advance(int size) {
@@ -43,8 +53,12 @@ struct Stream {
   INLINE void prefetch(int size) {
     const uint8_t* ahead = advance(size);
     for (int i = 0; i < size; i += kCacheLineBytes) {
-      __builtin_prefetch(ahead + i);
+      prefetch_line(ahead + i, is_transient);
     }
+  }
+
+  INLINE RunCodes run(const uint8_t* codes, int size, const uint8_t* table) {
+    return {codes, advance(size), table, is_transient};
   }
 };
 
@@ -56,6 +70,8 @@ struct Groups {
   int qparam_bytes;
   int header_bytes;  // all that comes before a group's codes
   size_t group_bytes;
+  const uint8_t* next_panel;
+  bool is_transient;
 
   INLINE explicit Groups(const Panel& panel) {
     bytes = panel.bytes;
@@ -64,6 +80,8 @@ struct Groups {
     qparam_bytes = kFp16Bytes * (panel.extra == Extra::kNone ? kPanelRows : 2 * kPanelRows);
     header_bytes = qparam_bytes + panel.subscales.words * kWordBytes;
     group_bytes = header_bytes + size_t(panel.runs_per_group) * panel.bits * kWordBytes;
+    next_panel = panel.next;
+    is_transient = panel.is_transient;
   }
 
   INLINE const uint8_t* start(int group) const {
@@ -72,8 +90,8 @@ struct Groups {
 
   INLINE Stream stream_from(int group) const {
     const bool is_first = group < half;
-    const size_t skip = is_first ? count * group_bytes : 0;
-    return {start(group) + kPrefetchBytes, start(is_first ? half : count), skip};
+    const ptrdiff_t skip = next_panel - start(is_first ? 0 : count);
+    return {start(group) + kPrefetchBytes, start(is_first ? half : count), skip, is_transient};
   }
 
   // Converts a group's scales, and then its extras if it has any.

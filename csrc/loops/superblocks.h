@@ -77,7 +77,7 @@ void multiply_superblocks(const Panel& panel, const Run* activations, int tokens
         Superblock& superblock = superblocks[index];
         const size_t group = turn + index * groups.half;
         superblock.stream.prefetch(header_share);
-        const RunCodes codes{superblock.codes + run * kRunBytes, superblock.stream.advance(kRunBytes), panel.table};
+        const RunCodes codes = superblock.stream.run(superblock.codes + run * kRunBytes, kRunBytes, panel.table);
         (superblock.read_scales<Parts>(panel, run, scales), ...);
         const Run* runs = activations + (group * panel.runs_per_group + run) * tokens;
         add_run<Dot, Codes, Parts...>(codes, scales, runs, tokens, sums);

@@ -190,7 +190,7 @@ NOINLINE void add_bytes(const uint8_t* bytes, const RunScales& scales, const Run
   tokens -= taken;
   sums += taken * kPanelRows;
 #endif
-  add_tokens<Dot, CachedBytes, Part, kCachedTileTokens>({bytes, nullptr, nullptr}, scales, runs, tokens, sums);
+  add_tokens<Dot, CachedBytes, Part, kCachedTileTokens>({bytes, nullptr, nullptr, false}, scales, runs, tokens, sums);
 }
 
 // Writes one run of a panel in the layout of 8-bit codes.
