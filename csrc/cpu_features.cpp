@@ -55,7 +55,7 @@ KernelList vector_kernels() {
     return {};
   }
 #ifdef SNUGFIT_EMULATE_AVX512
-  return {&avx512_kernels, &avx512bw_kernels, &avx2_kernels};
+  return {&avx512_kernels, &zen_kernels, &avx512bw_kernels, &avx2_kernels};
 #else
   const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
   const bool has_avx512_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
@@ -65,8 +65,10 @@ KernelList vector_kernels() {
     found.push_back(&amx_kernels);
   }
 #endif
-  if (has_avx512_vnni) {
-    found.push_back(&avx512_kernels);
+  if (has_avx512_vnni && __builtin_cpu_is("amd")) {
+    found.insert(found.end(), {&zen_kernels, &avx512_kernels});
+  } else if (has_avx512_vnni) {
+    found.insert(found.end(), {&avx512_kernels, &zen_kernels});
   }
   if (has_avx512) {
     found.push_back(&avx512bw_kernels);

@@ -29,6 +29,7 @@ struct Run {
   int32_t half_offsets[2];  // the same for each half of the values
   float sum;                // of the rounded activations, for zero points and mins
   float first_half_sum;
+  int32_t winograd_offset;  // see isa/x86/winograd.h
 };
 
 // What a panel stores after the scales of each group.
@@ -195,6 +196,7 @@ extern const Kernels avx2_kernels;
 extern const Kernels avxvnni_kernels;
 extern const Kernels avx512bw_kernels;
 extern const Kernels avx512_kernels;
+extern const Kernels zen_kernels;
 extern const Kernels amx_kernels;
 extern const Kernels neon_kernels;
 extern const Kernels i8mm_kernels;

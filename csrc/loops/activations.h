@@ -1,7 +1,7 @@
 // What happens to a row of activations before a matrix multiplies it.
 #pragma once
 
-constexpr float kMaxInt8 = 127.f;
+constexpr int kMaxInt8 = 127;
 
 void rms_norm(const float* x, const float* weight, float epsilon, int size, float* out) {
   Floats squares = {};
@@ -105,6 +105,7 @@ INLINE void quantize_run(const float* __restrict x, float scale, float inverse, 
 }
 
 // Rounds x to int8, with a scale for each run. The results lie `stride` runs apart.
+template <int MaxLevel>
 void quantize(const float* x, int runs, Run* out, int stride) {
   // A vector of runs shares its two divisions.
   for (int first = 0; first < runs; first += kLanes) {
@@ -113,7 +114,7 @@ void quantize(const float* x, int runs, Run* out, int stride) {
     for (int i = 0; i < count; ++i) {
       peaks[i] = max_magnitude_of_run(x + (first + i) * kRunSize);
     }
-    const Floats scales = load<Floats>(peaks) / kMaxInt8;
+    const Floats scales = load<Floats>(peaks) / float(MaxLevel);
     const Floats inverses = select(scales > kMinScale, 1.f / scales, Floats{});
     for (int i = 0; i < count; ++i) {
       quantize_run(x + (first + i) * kRunSize, scales[i], inverses[i], out + size_t(first + i) * stride);

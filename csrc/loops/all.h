@@ -13,7 +13,7 @@ constexpr Kernels make_kernels(const char* name) {
   kernels.name = name;
   kernels.rms_norm = rms_norm;
   kernels.activate_and_mul = activate_and_mul;
-  kernels.quantize = quantize;
+  kernels.quantize = quantize<kMaxInt8>;
   kernels.multiply = multiply;
   kernels.write_sums = write_sums;
   kernels.store_token = store_token;

@@ -37,7 +37,7 @@ void multiply_groups(const Panel& panel, const Run* activations, int tokens, flo
         add_zero_points(scales.scales[0], scales.scales[1], runs, panel.runs_per_group, tokens, sums);
       }
       for (int remaining = panel.runs_per_group; remaining != 0; --remaining) {
-        add_run<Dot, Codes, Parts...>(stream.run(codes, kRunBytes, panel.table), scales, runs, tokens, sums);
+        add_run<Codes, Parts...>(Dot{}, stream.run(codes, kRunBytes, panel.table), scales, runs, tokens, sums);
         codes += kRunBytes;
         runs += tokens;
       }

@@ -80,7 +80,7 @@ void multiply_superblocks(const Panel& panel, const Run* activations, int tokens
         const RunCodes codes = superblock.stream.run(superblock.codes + run * kRunBytes, kRunBytes, panel.table);
         (superblock.read_scales<Parts>(panel, run, scales), ...);
         const Run* runs = activations + (group * panel.runs_per_group + run) * tokens;
-        add_run<Dot, Codes, Parts...>(codes, scales, runs, tokens, sums);
+        add_run<Codes, Parts...>(Dot{}, codes, scales, runs, tokens, sums);
       }
     }
   }

@@ -16,21 +16,25 @@ struct Planes {
   // One tile reads each code once, and so can unpack in its registers. With several tokens, they hold only one plane.
   static constexpr int kDirectTokens = Bits == 4 || Bits == 8 ? kTileTokens : 1;
 
+  // The plane of Width bits, if the codes have one, moved to its place in each byte.
+  template <int Width>
+  static INLINE Words plane(RunCodes codes, int first_row, int index) {
+    if constexpr (!(Bits & Width)) {
+      return Words{};
+    }
+    constexpr int kLowerBits = Bits & ~(2 * Width - 1);  // those of the wider planes
+    constexpr uint32_t kMask = ((1 << Width) - 1) * kEachByte;
+    const Words word = load<Words>(codes.bytes + 4 * first_row + (kLowerBits + index * Width / 8) * kWordBytes);
+    const int shift = index * Width % 8 - kLowerBits;
+    return (shift >= 0 ? word >> shift : word << -shift) & (kMask << kLowerBits);
+  }
+
   // Four columns of each row, one in each byte, moved to the zero of Dot<DotBits>.
   static INLINE Ints quad(RunCodes codes, int first_row, int index) {
-    Words bytes = {};
-    int done_bits = 0;
-    UNROLLED for (int width = 8; width != 0; width /= 2) {
-      if (!(Bits & width)) {
-        continue;
-      }
-      const Words word = load<Words>(codes.bytes + 4 * first_row + (done_bits + index * width / 8) * kWordBytes);
-      const int shift = index * width % 8 - done_bits;
-      const Words plane = shift >= 0 ? word >> shift : word << -shift;
-      const uint32_t mask = ((1 << width) - 1) * kEachByte;
-      bytes |= plane & (mask << done_bits);
-      done_bits += width;
-    }
+    Words bytes = plane<8>(codes, first_row, index);
+    bytes |= plane<4>(codes, first_row, index);
+    bytes |= plane<2>(codes, first_row, index);
+    bytes |= plane<1>(codes, first_row, index);
     constexpr int kStoredZero = 1 << (Bits - 1);
     constexpr int kZero = 1 << (DotBits - 1);
     return (Ints)(bytes + (kZero - kStoredZero) * kEachByte);
@@ -206,9 +210,9 @@ INLINE void unpack(RunCodes codes, uint8_t* bytes) {
   }
 }
 
-// Adds one run of a panel for any number of tokens, part by part.
-template <class Dot, class Codes, class... Parts>
-INLINE void add_run(RunCodes codes, const RunScales& scales, const Run* runs, int tokens, float* sums) {
+// Adds one run of a panel for any number of tokens, part by part. A Dot may overload this.
+template <class Codes, class... Parts, class Dot>
+INLINE void add_run(Dot, RunCodes codes, const RunScales& scales, const Run* runs, int tokens, float* sums) {
   if (tokens <= Codes::kDirectTokens) {
     (add_tokens<Dot, Codes, Parts, Codes::kDirectTokens>(codes, scales, runs, tokens, sums), ...);
   } else if constexpr (Codes::kBits == 8) {

@@ -7,6 +7,7 @@ import torch
 
 from snugfit.config.gguf_types import GGUF_SCHEMES
 from snugfit.formats.codecs.gguf_blocks import BLOCK_TYPES, decode_blocks
+from snugfit.kernels.cpu.kernels import native_cpu
 from snugfit.utils.units import ceil_div
 from snugfit.weights import CodebookWeight, Float8Weight, IntegerWeight
 from snugfit.weights.codebook import float4_codebook
@@ -28,10 +29,16 @@ KINDS = [*INTEGERS, "nf4", "nvfp4", "mxfp4", "fp8", "fp8 blocks"]
 GGUF_TYPES = list(GGUF_SCHEMES)
 
 
-def on_the_int8_grid(tokens, columns):
+def max_level(isa=None):
+    """The largest magnitude that the kernels round an activation to."""
+    return 120 if native_cpu(isa)[0] == "zen" else 127
+
+
+def on_the_int8_grid(tokens, columns, isa=None):
     """Activations that int8 holds exactly, so that any difference from the reference is a fault."""
-    runs = torch.randint(-127, 128, (tokens, ceil_div(columns, 32), 32)).float()
-    runs[..., 0] = 127
+    peak = max_level(isa)
+    runs = torch.randint(-peak, peak + 1, (tokens, ceil_div(columns, 32), 32)).float()
+    runs[..., 0] = peak
     return (runs * torch.rand(*runs.shape[:2], 1)).flatten(1)[:, :columns]
 
 

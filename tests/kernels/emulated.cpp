@@ -5,10 +5,16 @@
 #include <numeric>
 #include <random>
 
-#include "block.h"
+#include "attention.h"
+#include "cpu_features.h"
+#include "project.h"
 
 using namespace snugfit;
 using Floats = std::vector<float>;
+
+bool snugfit::has_fast_transient_prefetch() {
+  return true;
+}
 
 std::mt19937 rng;
 const Kernels* tested;

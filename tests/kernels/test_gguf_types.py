@@ -41,7 +41,7 @@ def test_a_layer_multiplies_by_the_values_of_the_gguf_library(isa, type_name):
         layer = CpuKernels(isa).linear(weight, bias)
         assert isinstance(layer, PackedLinear)
         for tokens in (1, 2, 3, 4, 5, 6, 7, 75):
-            x = on_the_int8_grid(tokens, columns)
+            x = on_the_int8_grid(tokens, columns, isa)
             assert relative_error(layer(x), x @ values.T + bias) < 2e-6
 
 
@@ -89,7 +89,7 @@ def test_layers_of_every_type_share_one_input():
     kernels = CpuKernels()
     weights, values = zip(*(weight_and_values(name, 20, 256) for name in GGUF_TYPES), strict=True)
     joined = JoinedLinear([kernels.linear(weight, None) for weight in weights])
-    x = on_the_int8_grid(5, 256)
+    x = on_the_int8_grid(5, 256, isa)
     assert relative_error(joined(x), x @ torch.cat(values).T) < 2e-6
 
 

@@ -17,7 +17,7 @@ from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, S
 from snugfit.kernels.reference import ReferenceKernels
 from snugfit.weights import DenseWeight, IntegerWeight
 from tests.helpers.gpu_cases import mxfp4_weight
-from tests.helpers.matrices import KINDS, of_kind, on_the_int8_grid, random_weight
+from tests.helpers.matrices import KINDS, max_level, of_kind, on_the_int8_grid, random_weight
 from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model, random_ids, relative_error
 
 CPU = torch.device("cpu")
@@ -57,7 +57,7 @@ def test_linear_equals_the_reference_on_odd_shapes(isa, bits, zeros, rows, group
     torch.manual_seed(rows)
     weight = random_weight(bits, rows, *grouping, scale, zeros)
     bias = torch.randn(rows) * scale if rows % 2 else None
-    actual, expected = native_and_reference(isa, weight, bias, on_the_int8_grid(tokens, weight.shape[1]))
+    actual, expected = native_and_reference(isa, weight, bias, on_the_int8_grid(tokens, weight.shape[1], isa))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=scale * 2**bits * 0.01)
 
 
@@ -119,8 +119,8 @@ def test_native_experts_give_what_they_give_one_by_one(isa, family, tmp_path, mo
 def test_extreme_codes_and_activations_do_not_saturate(isa, bits, tokens):
     levels = torch.tensor([[-(2 ** (bits - 1))], [2 ** (bits - 1) - 1]]).expand(2, 256)
     weight = IntegerWeight.from_levels(levels, torch.ones(2, 2).bfloat16(), bits)
-    for sign in (1, -1):
-        actual, expected = native_and_reference(isa, weight, None, torch.full((tokens, 256), sign * 127.0))
+    for sign in (1.0, -1.0):
+        actual, expected = native_and_reference(isa, weight, None, torch.full((tokens, 256), sign * max_level(isa)))
         assert torch.equal(actual, expected)
 
 

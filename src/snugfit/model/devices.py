@@ -15,7 +15,7 @@ from snugfit.utils.errors import InputError
 from snugfit.utils.machine import available_memory, cpu_quota
 
 _AVX2_SETS = ("avx2", "avxvnni")
-_AVX512_SETS = ("avx512bw", "avx512", "amx")
+_AVX512_SETS = ("avx512bw", "avx512", "zen", "amx")
 
 
 def choose_device(name: str) -> torch.device:
