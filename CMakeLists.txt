@@ -26,8 +26,10 @@ find_package(OpenMP)
 
 # Link-time optimisation is off (NO_EXTRAS): it could carry wide instructions into code that every CPU runs.
 pybind11_add_module(_native NO_EXTRAS
-  csrc/module.cpp csrc/matrix.cpp csrc/project.cpp csrc/attention.cpp csrc/moe.cpp csrc/block.cpp
-  csrc/mixers.cpp csrc/product.cpp csrc/cpu_features.cpp csrc/isa/portable.cpp)
+  csrc/module.cpp csrc/matrix.cpp csrc/project.cpp csrc/attention.cpp csrc/moe.cpp csrc/router.cpp
+  csrc/mixers.cpp csrc/product.cpp csrc/float_product.cpp csrc/cpu_features.cpp csrc/isa/portable.cpp
+  csrc/sublayers/residual.cpp csrc/sublayers/self_attention.cpp csrc/sublayers/mla.cpp csrc/sublayers/delta_net.cpp
+  csrc/sublayers/feed_forward.cpp)
 target_compile_options(_native PRIVATE -O3 -Wall -ffp-contract=fast)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)

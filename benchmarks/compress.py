@@ -11,7 +11,7 @@ from common import Run, describe_machine, measure, print_table
 from judge import all_samples, count_tokens, describe_sets, evaluation_sets, log_probabilities, mean_kl
 from quality import make_parser, peer_command, snugfit_command, write_peer_windows
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.kernels.cpu.kernels import has_fast_bfloat16
+from snugfit.kernels.cpu.layers import has_fast_bfloat16
 
 
 def run_tools(args: Namespace, source: Checkpoint) -> dict[str, Run]:

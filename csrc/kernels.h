@@ -75,7 +75,13 @@ struct PanelOutput {
   size_t stride;
 };
 
-enum class Activation { kSilu, kGeluTanh };
+enum class Activation { kSilu, kGeluTanh, kSigmoid };
+
+struct FloatMatrix {
+  const float* values;  // [rows][columns]
+  int rows;
+  int columns;
+};
 
 // The pages of one KV head, in bfloat16 or FP8.
 struct HeadCache {
@@ -136,6 +142,8 @@ struct Recurrence {
   const float* decay;  // [tokens][heads]
   const float* beta;   // the same; null in Mamba-2
   float* out;          // [tokens][heads][value_dim]
+  size_t key_stride;   // from one token's queries or keys to the next's
+  size_t value_stride;
 };
 
 // One group of the quantizer's scale search. quantization/search.py has the same in torch, and explains it.
@@ -177,6 +185,8 @@ struct Kernels {
   void (*quantize)(const float* x, int runs, Run* out, int stride);
   Multiply multiply;
   void (*write_sums)(const float* sums, int tokens, const PanelOutput& output);
+  void (*multiply_floats)(const FloatMatrix& matrix, const float* x, size_t x_stride, int tokens, float* out,
+                          size_t out_stride);
   void (*store_token)(const HeadCache& cache, int64_t slot, const float* key, const float* value);
   void (*attend)(const HeadCache& cache, const Queries& queries);
   void (*convolve)(const Convolution& conv, const MixerSequence& sequence, int first_channel, int end_channel);

@@ -1,5 +1,6 @@
 // The instruction set and threads that a call runs on, and its scratch memory.
 #pragma once
+#include <cmath>
 #include <vector>
 
 #ifdef _OPENMP
@@ -25,6 +26,10 @@ inline int thread_index() {
 
 inline int ceil_div(int size, int divisor) {
   return (size + divisor - 1) / divisor;
+}
+
+inline float sigmoid(float x) {
+  return 1 / (1 + std::exp(-x));
 }
 
 // Meant for thread_local buffers, which stop allocating once they have grown to fit the largest batch.

@@ -30,6 +30,10 @@ struct Matrix {
     return groups * runs_per_group;
   }
 
+  bool reads_input_as(const Matrix& other) const {
+    return !order && !other.order && runs() == other.runs();
+  }
+
   // The fp16 values that each row has in each group: a scale, and perhaps an extra.
   int qparams_per_group() const {
     return extra == Extra::kNone ? 1 : 2;

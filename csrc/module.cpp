@@ -1,11 +1,15 @@
 // Python bindings. Tensors arrive as addresses, so nothing links against torch; kernels/cpu/ checks their shapes.
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "block.h"
 #include "cpu_features.h"
 #include "mixers.h"
 #include "product.h"
+#include "sublayers/delta_net.h"
+#include "sublayers/feed_forward.h"
+#include "sublayers/mla.h"
+#include "sublayers/self_attention.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;
@@ -114,10 +118,6 @@ void bind_attention(py::module_& m) {
   m.def("attend", run_attention, "cpu"_a, "attention"_a, "metadata"_a, "qkv"_a, "out"_a, WithoutGil());
 }
 
-Router make_router(Address weight, int top_k, bool renormalizes) {
-  return {at<float>(weight), top_k, renormalizes};
-}
-
 Expert make_expert(Matrices gate_up, Matrices down, bool is_gelu) {
   return {std::move(gate_up), std::move(down), is_gelu ? Activation::kGeluTanh : Activation::kSilu};
 }
@@ -130,26 +130,9 @@ void run_moe(const MoE& moe, const Cpu& cpu, Address x, int tokens, int top_k, A
 
 void bind_moe(py::module_& m) {
   py::class_<Expert>(m, "Expert").def(py::init(&make_expert), "gate_up"_a, "down"_a, "is_gelu"_a = false);
-  py::class_<Router>(m, "Router").def(py::init(&make_router), "weight"_a, "top_k"_a, "renormalizes"_a);
   py::class_<MoE>(m, "MoE")
       .def(py::init<std::vector<Expert>>(), "experts"_a)
       .def("forward", run_moe, "cpu"_a, "x"_a, "tokens"_a, "top_k"_a, "topk_ids"_a, "topk_weights"_a, "out"_a,
-           WithoutGil());
-}
-
-void run_block(const Block& block, const Cpu& cpu, const Attention& attention, const BatchMetadata& metadata,
-               Address cos, Address sin, int rotary_dim, Address hidden) {
-  const Rotary rotary{at<float>(cos), at<float>(sin), rotary_dim};
-  block.forward(cpu, attention, metadata, rotary, at<float>(hidden));
-}
-
-void bind_block(py::module_& m) {
-  py::class_<Norm>(m, "Norm").def(py::init<std::vector<float>, float>(), "weight"_a, "epsilon"_a);
-  py::class_<Block>(m, "Block")
-      .def(py::init<Norm, Norm, Norm, Norm, Norm, Norm, Matrices, Matrices, MoE, Router, float>(), "attention_norm"_a,
-           "query_norm"_a, "key_norm"_a, "mlp_norm"_a, "attention_output_norm"_a, "mlp_output_norm"_a, "qkv"_a, "out"_a,
-           "mlp"_a, "router"_a, "residual_multiplier"_a)
-      .def("forward", run_block, "cpu"_a, "attention"_a, "metadata"_a, "cos"_a, "sin"_a, "rotary_dim"_a, "hidden"_a,
            WithoutGil());
 }
 
@@ -174,8 +157,15 @@ void run_recurrence(const Cpu& cpu, const std::vector<int>& lengths, const std::
                     std::array<int, 4> sizes, std::array<Address, 6> tensors) {
   const auto [heads, key_heads, key_dim, value_dim] = sizes;
   const auto [query, key, value, decay, beta, out] = tensors;
-  const Recurrence recurrence{heads,          key_heads,        key_dim,          value_dim,       at<float>(query),
-                              at<float>(key), at<float>(value), at<float>(decay), at<float>(beta), at<float>(out)};
+  Recurrence recurrence{heads, key_heads, key_dim, value_dim};
+  recurrence.query = at<float>(query);
+  recurrence.key = at<float>(key);
+  recurrence.value = at<float>(value);
+  recurrence.key_stride = key_heads * key_dim;
+  recurrence.value_stride = heads * value_dim;
+  recurrence.decay = at<float>(decay);
+  recurrence.beta = at<float>(beta);
+  recurrence.out = at<float>(out);
   recur(cpu, recurrence, mixer_sequences(lengths, states));
 }
 
@@ -183,6 +173,69 @@ void bind_mixers(py::module_& m) {
   m.def("convolve", run_convolution, "cpu"_a, "lengths"_a, "states"_a, "channels"_a, "width"_a, "has_silu"_a,
         "weight"_a, "bias"_a, "x"_a, "x_stride"_a, "out"_a, WithoutGil());
   m.def("recur", run_recurrence, "cpu"_a, "lengths"_a, "states"_a, "sizes"_a, "tensors"_a, WithoutGil());
+}
+
+template <class Sublayer>
+void run_attention_sublayer(const Sublayer& sublayer, const Cpu& cpu, const Attention& attention,
+                            const BatchMetadata& metadata, Address cos, Address sin, int rotary_dim, Address hidden) {
+  const Rotary rotary{at<float>(cos), at<float>(sin), rotary_dim};
+  sublayer.forward(cpu, attention, metadata, rotary, at<float>(hidden));
+}
+
+MLA make_mla(Residual residual, Matrices inputs, Matrices query_up, Matrices out, Norm query_norm, Norm kv_norm,
+             Address to_keys, Address to_values, int nope_dim, int value_dim, bool is_interleaved) {
+  return {residual,           inputs,   query_up,  out,           query_norm, kv_norm, at<float>(to_keys),
+          at<float>(to_values), nope_dim, value_dim, is_interleaved};
+}
+
+DeltaNet make_delta_net(Residual residual, Matrices inputs, Matrices out, int key_heads, int key_dim, int conv_width,
+                        Address conv_weight, std::vector<float> decay_rates, std::vector<float> time_step_bias,
+                        Norm norm) {
+  return {residual, inputs, out, key_heads, key_dim, conv_width, at<float>(conv_weight), decay_rates, time_step_bias,
+          norm};
+}
+
+void run_delta_net(const DeltaNet& delta_net, const Cpu& cpu, const std::vector<int>& lengths,
+                   const std::vector<Address>& conv_states, const std::vector<Address>& states, Address hidden) {
+  delta_net.forward(cpu, mixer_sequences(lengths, conv_states), mixer_sequences(lengths, states), at<float>(hidden));
+}
+
+Router make_router(int experts, int top_k, Address weight, Address shared_gate, Address choice_bias, bool is_sigmoid,
+                   bool renormalizes, float multiplier, int groups, int top_groups) {
+  return {experts,    top_k,        at<float>(weight), at<float>(shared_gate), at<float>(choice_bias),
+          is_sigmoid, renormalizes, multiplier,        groups,                 top_groups};
+}
+
+template <class Sublayer>
+void run_feed_forward(const Sublayer& sublayer, const Cpu& cpu, int tokens, Address hidden) {
+  sublayer.forward(cpu, tokens, at<float>(hidden));
+}
+
+void bind_sublayers(py::module_& m) {
+  py::class_<Norm>(m, "Norm").def(py::init<std::vector<float>, float>(), "weight"_a, "epsilon"_a);
+  py::class_<Residual>(m, "Residual")
+      .def(py::init<Norm, Norm, float, AllReduce>(), "input_norm"_a, "output_norm"_a, "multiplier"_a, "all_reduce"_a);
+  py::class_<SelfAttention>(m, "SelfAttention")
+      .def(py::init<Residual, Matrices, Matrices, Norm, Norm, bool>(), "residual"_a, "qkv"_a, "out"_a, "query_norm"_a,
+           "key_norm"_a, "has_gate"_a)
+      .def("forward", run_attention_sublayer<SelfAttention>, WithoutGil());
+  py::class_<MLA>(m, "MLA")
+      .def(py::init(&make_mla), "residual"_a, "inputs"_a, "query_up"_a, "out"_a, "query_norm"_a, "kv_norm"_a,
+           "to_keys"_a, "to_values"_a, "nope_dim"_a, "value_dim"_a, "is_interleaved"_a)
+      .def("forward", run_attention_sublayer<MLA>, WithoutGil());
+  py::class_<DeltaNet>(m, "DeltaNet")
+      .def(py::init(&make_delta_net), "residual"_a, "inputs"_a, "out"_a, "key_heads"_a, "key_dim"_a, "conv_width"_a,
+           "conv_weight"_a, "decay_rates"_a, "time_step_bias"_a, "norm"_a)
+      .def("forward", run_delta_net, WithoutGil());
+  py::class_<DenseMLP>(m, "DenseMLP")
+      .def(py::init<Residual, Expert>(), "residual"_a, "mlp"_a)
+      .def("forward", run_feed_forward<DenseMLP>, WithoutGil());
+  py::class_<Router>(m, "Router")
+      .def(py::init(&make_router), "experts"_a, "top_k"_a, "weight"_a, "shared_gate"_a, "choice_bias"_a, "is_sigmoid"_a,
+           "renormalizes"_a, "multiplier"_a, "groups"_a, "top_groups"_a);
+  py::class_<SparseMLP>(m, "SparseMLP")
+      .def(py::init<Residual, Router, MoE>(), "residual"_a, "router"_a, "moe"_a)
+      .def("forward", run_feed_forward<SparseMLP>, WithoutGil());
 }
 
 Int16Matrix make_int16_matrix(int rows, int depth, Address tiles) {
@@ -247,8 +300,8 @@ PYBIND11_MODULE(_native, m) {
   bind_linear(m);
   bind_attention(m);
   bind_moe(m);
-  bind_block(m);
   bind_mixers(m);
+  bind_sublayers(m);
   bind_product(m);
   bind_search(m);
 }

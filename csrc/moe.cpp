@@ -1,7 +1,6 @@
 #include "moe.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace snugfit {
 namespace {
@@ -19,10 +18,13 @@ struct Assignment {
 void run_batch(const Cpu& cpu, const std::vector<Assignment>& batch, size_t batch_rows, const float* x,
                const Routing& routing, const Output& output) {
   const size_t hidden_size = batch[0].expert->gate_up[0].columns;
-  const size_t gate_up_size = total_rows(batch[0].expert->gate_up);
+  size_t intermediate_size = 0;
+  for (const auto& [expert, choices] : batch) {
+    intermediate_size += choices->size() * total_rows(expert->gate_up);
+  }
   thread_local std::vector<float> buffer;
   // The experts' outputs overwrite their inputs in these rows.
-  float* const rows = grow_to(buffer, batch_rows * (hidden_size + gate_up_size));
+  float* const rows = grow_to(buffer, batch_rows * hidden_size + intermediate_size);
 
   std::vector<Projection> gate_up;
   std::vector<Projection> down;
@@ -37,7 +39,7 @@ void run_batch(const Cpu& cpu, const std::vector<Assignment>& batch, size_t batc
       std::copy_n(x + token * hidden_size, hidden_size, row);
       row += hidden_size;
     }
-    intermediate += tokens * gate_up_size;
+    intermediate += tokens * total_rows(expert->gate_up);
   }
   project(cpu, gate_up);
   project(cpu, down);
@@ -57,41 +59,6 @@ void run_batch(const Cpu& cpu, const std::vector<Assignment>& batch, size_t batc
 }
 
 }  // namespace
-
-void Router::route(const float* x, int hidden_size, int experts, int64_t* topk_ids, float* topk_weights) const {
-  thread_local std::vector<float> buffer;
-  float* scores = grow_to(buffer, experts);
-  for (int expert = 0; expert < experts; ++expert) {
-    const float* row = weight + size_t(expert) * hidden_size;
-    float logit = 0;
-#pragma omp simd reduction(+ : logit) simdlen(16)
-    for (int i = 0; i < hidden_size; ++i) {
-      logit += x[i] * row[i];
-    }
-    scores[expert] = logit;
-  }
-
-  const float max_logit = *std::max_element(scores, scores + experts);
-  float total = 0;
-  for (int expert = 0; expert < experts; ++expert) {
-    scores[expert] = std::exp(scores[expert] - max_logit);
-    total += scores[expert];
-  }
-
-  float topk_total = 0;
-  for (int k = 0; k < top_k; ++k) {
-    float* best = std::max_element(scores, scores + experts);
-    topk_ids[k] = best - scores;
-    topk_weights[k] = *best;
-    topk_total += topk_weights[k];
-    *best = -1;  // so that it is not chosen again
-  }
-
-  const float divisor = renormalizes ? topk_total : total;
-  for (int k = 0; k < top_k; ++k) {
-    topk_weights[k] /= divisor;
-  }
-}
 
 void MoE::forward(const Cpu& cpu, const float* x, int tokens, const Routing& routing, const Output& output) const {
   std::vector<std::vector<int>> choices_by_expert(experts.size());

@@ -9,22 +9,6 @@ struct Expert {
   Matrices gate_up;
   Matrices down;
   Activation activation;
-
-  // intermediate: scratch [tokens][rows of gate_up]
-  void forward(const Cpu& cpu, const Input& input, int tokens, float* intermediate, const Output& output) const {
-    project(cpu, gate_up, input, tokens, Output{intermediate});
-    project(cpu, down, Input::gated(intermediate, activation), tokens, output);
-  }
-};
-
-// Chooses the top k experts of a softmax.
-struct Router {
-  const float* weight;  // [experts][hidden size]
-  int top_k;
-  bool renormalizes;
-
-  // For one token.
-  void route(const float* x, int hidden_size, int experts, int64_t* topk_ids, float* topk_weights) const;
 };
 
 struct Routing {

@@ -62,7 +62,7 @@ struct Schedule {
   void add_projection(const Projection& projection) {
     int first_output = 0;
     for (const Matrix& matrix : *projection.matrices) {
-      const bool reuses_input = first_output > 0 && !matrix.order && !inputs.back().matrix->order;
+      const bool reuses_input = first_output > 0 && matrix.reads_input_as(*inputs.back().matrix);
       if (!reuses_input) {
         add_input(projection, matrix);
       }
@@ -79,13 +79,14 @@ struct Schedule {
 
 // Writes one token's row as the layer reads it: after the activation or the norm, if there is one.
 void read_row(const Kernels& kernels, const Input& input, size_t token, int columns, float* out) {
+  const size_t width = input.is_gated ? 2 * columns : columns;
+  const float* row = input.rows + token * (input.stride ? input.stride : width);
   if (input.is_gated) {
-    const float* gate = input.rows + token * columns * 2;
-    kernels.activate_and_mul(input.activation, gate, gate + columns, columns, out);
+    kernels.activate_and_mul(input.activation, row, row + columns, columns, out);
   } else if (input.norm) {
-    kernels.rms_norm(input.rows + token * columns, input.norm->weight.data(), input.norm->epsilon, columns, out);
+    kernels.rms_norm(row, input.norm->weight.data(), input.norm->epsilon, columns, out);
   } else {
-    std::copy_n(input.rows + token * columns, columns, out);
+    std::copy_n(row, columns, out);
   }
 }
 

@@ -7,6 +7,13 @@ namespace snugfit {
 struct Norm {
   std::vector<float> weight;  // empty for no norm
   float epsilon;
+
+  // With no norm it does nothing, and so `out` must then be `x`.
+  void apply(const Cpu& cpu, const float* x, float* out) const {
+    if (!weight.empty()) {
+      cpu.kernels->rms_norm(x, weight.data(), epsilon, weight.size(), out);
+    }
+  }
 };
 
 struct Input {
@@ -14,6 +21,7 @@ struct Input {
   const Norm* norm = nullptr;
   bool is_gated = false;
   Activation activation = Activation::kSilu;
+  size_t stride = 0;  // from one row to the next; 0 where they lie end to end
 
   // Each row goes through an RMS norm first.
   static Input normalized(const float* rows, const Norm& norm) {

@@ -19,6 +19,10 @@ void rms_norm(const float* x, const float* weight, float epsilon, int size, floa
   }
 }
 
+INLINE Floats sigmoid(Floats x) {
+  return 1.f / (1.f + exponential(-x));
+}
+
 INLINE Floats silu(Floats x) {
   return x / (1.f + exponential(-x));
 }
@@ -51,6 +55,8 @@ INLINE void multiply_by_gates(const float* gate, const float* up, int size, floa
 void activate_and_mul(Activation activation, const float* gate, const float* up, int size, float* out) {
   if (activation == Activation::kGeluTanh) {
     multiply_by_gates<gelu_tanh>(gate, up, size, out);
+  } else if (activation == Activation::kSigmoid) {
+    multiply_by_gates<sigmoid>(gate, up, size, out);
   } else {
     multiply_by_gates<silu>(gate, up, size, out);
   }

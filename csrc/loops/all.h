@@ -4,6 +4,7 @@
 #include "activations.h"
 #include "cache.h"
 #include "attend.h"
+#include "floats.h"
 #include "matmul.h"
 #include "mixers.h"
 #include "search.h"
@@ -16,6 +17,7 @@ constexpr Kernels make_kernels(const char* name) {
   kernels.quantize = quantize<kMaxInt8>;
   kernels.multiply = multiply;
   kernels.write_sums = write_sums;
+  kernels.multiply_floats = multiply_floats;
   kernels.store_token = store_token;
   kernels.attend = attend;
   kernels.convolve = convolve;

@@ -56,12 +56,13 @@ INLINE void recur_columns(const Recurrence& recurrence, const MixerSequence& seq
 
   for (size_t token = sequence.first_token; token < size_t(sequence.first_token + sequence.tokens); ++token) {
     const size_t index = token * recurrence.heads + head;
-    const float* query = recurrence.query + (token * recurrence.key_heads + key_head) * key_dim;
-    const float* key = recurrence.key + (token * recurrence.key_heads + key_head) * key_dim;
+    const float* query = recurrence.query + token * recurrence.key_stride + key_head * key_dim;
+    const float* key = recurrence.key + token * recurrence.key_stride + key_head * key_dim;
     const float decay = recurrence.decay[index];
+    const float* value = recurrence.value + token * recurrence.value_stride + head * value_dim + first_column;
     T update[Vectors];
     UNROLLED for (int v = 0; v < Vectors; ++v) {
-      update[v] = load<T>(recurrence.value + index * value_dim + first_column + v * kStep);
+      update[v] = load<T>(value + v * kStep);
     }
 
     if (recurrence.beta) {

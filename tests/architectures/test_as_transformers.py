@@ -9,7 +9,7 @@ import transformers
 import snugfit
 from snugfit.architectures.meta_model import MetaModel
 from snugfit.checkpoint.reader import Checkpoint
-from snugfit.kernels.cpu.kernels import PackedExperts
+from snugfit.kernels.cpu.layers import PackedExperts
 from snugfit.model.layerwise import Batch, LayerwiseRunner
 from snugfit.model.loader import LazyLoader
 from tests.helpers.tiny import (

@@ -13,7 +13,7 @@ from snugfit.engine.page_pool import PagePool
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
 from snugfit.engine.text import Detokenizer
-from snugfit.kernels.cpu.kernels import PackedBlock
+from snugfit.kernels.cpu.block import PackedBlock
 from tests.helpers.tiny import edit_json, edit_tensors, random_ids, relative_error, stock_logits
 
 PROMPTS = ["a", "some words " * 9, "x" * 600, "héllo", "1 2 3 " * 5]

@@ -8,7 +8,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from snugfit.kernels.interface import BatchMetadata, KVCache, Norm, Span
+from snugfit.kernels.interface import BatchMetadata, KVCache, Span
+from snugfit.kernels.sublayers import Norm
 from snugfit.kernels.triton.mixers import TritonMixers
 from snugfit.kernels.triton.rows import add_rms_norm, rope_and_cache, silu_and_mul
 from tests.helpers.gpu_cases import attention_error, experts_error, linear_error

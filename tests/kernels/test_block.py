@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from snugfit.kernels.cpu.kernels import CpuKernels
-from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Norm, PlainBlock, Span
+from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
+from snugfit.kernels.sublayers import MLP, Norm, PlainBlock, Residual, SelfAttention
 from tests.helpers.matrices import random_weight
 
 CPU = torch.device("cpu")
@@ -19,8 +20,8 @@ def make_block():
     query, key, value, out, gate, up, down = (
         kernels.linear(random_weight(4, rows, 2, 32), None) for rows in (64, 32, 32, 64, 64, 64, 64)
     )
-    norm = Norm(torch.ones(64), 1e-6)
-    return kernels.block(PlainBlock(norm, None, None, norm, [[query, key, value], [out]], [[gate, up], [down]], 1.0))
+    residual = Residual(Norm(torch.ones(64), 1e-6))
+    return kernels.block(PlainBlock(residual, SelfAttention([query, key, value], out), residual, MLP([gate, up], down)))
 
 
 def make_cache(dtype=torch.bfloat16):

@@ -6,7 +6,8 @@ import torch
 import snugfit
 from snugfit.config.constants import has_native_kernel
 from snugfit.config.gguf_types import GGUF_SCHEMES
-from snugfit.kernels.cpu.kernels import CpuKernels, PackedLinear
+from snugfit.kernels.cpu.kernels import CpuKernels
+from snugfit.kernels.cpu.layers import PackedLinear
 from snugfit.kernels.cpu.panels import PanelWeight
 from snugfit.planner.inventory import LINEAR, ParameterInfo
 from snugfit.planner.sizes import ComputeMode, _held_bytes

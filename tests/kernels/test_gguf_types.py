@@ -8,8 +8,10 @@ import torch
 from torch.nn.functional import silu
 
 from snugfit.formats.codecs.gguf_blocks import decode_blocks
-from snugfit.kernels.cpu.kernels import CpuKernels, JoinedLinear, PackedLinear, instruction_sets
-from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Norm, PlainBlock, Span
+from snugfit.kernels.cpu.kernels import CpuKernels, instruction_sets
+from snugfit.kernels.cpu.layers import JoinedLinear, PackedLinear
+from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
+from snugfit.kernels.sublayers import MLP, Norm, PlainBlock, Residual, SelfAttention
 from snugfit.model.loader import look_up_rows
 from snugfit.weights.packing import pack
 from tests.helpers.matrices import GGUF_TYPES, gguf_bytes, of_kind, on_the_int8_grid
@@ -89,7 +91,7 @@ def test_layers_of_every_type_share_one_input():
     kernels = CpuKernels()
     weights, values = zip(*(weight_and_values(name, 20, 256) for name in GGUF_TYPES), strict=True)
     joined = JoinedLinear([kernels.linear(weight, None) for weight in weights])
-    x = on_the_int8_grid(5, 256, isa)
+    x = on_the_int8_grid(5, 256)
     assert relative_error(joined(x), x @ torch.cat(values).T) < 2e-6
 
 
@@ -100,8 +102,10 @@ def test_a_block_of_mixed_types_is_fused(isa):
     names = ["Q3_K", "Q2_K", "Q6_K", "Q5_K", "Q4_K", "IQ4_XS", "Q5_0"]
     weights, values = zip(*(weight_and_values(name, 256, 256) for name in names), strict=True)
     query, key, value, out, gate, up, down = (kernels.linear(weight, None) for weight in weights)
-    norm = Norm(torch.ones(256), 1e-6)
-    block = kernels.block(PlainBlock(norm, None, None, norm, [[query, key, value], [out]], [[gate, up], [down]], 1.0))
+    residual = Residual(Norm(torch.ones(256), 1e-6))
+    block = kernels.block(
+        PlainBlock(residual, SelfAttention([query, key, value], out), residual, MLP([gate, up], down))
+    )
 
     _, _, value, out, gate, up, down = (matrix.T for matrix in values)
     hidden = torch.randn(1, 256)

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import snugfit
 from snugfit.config.constants import ACTIVATION_GROUP_SIZE, PAGE_SIZE, PANEL_ROWS
 from snugfit.kernels import _native
-from snugfit.kernels.cpu.kernels import CpuKernels, PackedLinear, instruction_sets, native_cpu
+from snugfit.kernels.cpu.kernels import CpuKernels, instruction_sets, native_cpu
+from snugfit.kernels.cpu.layers import PackedLinear
 from snugfit.kernels.cpu.products import Int16Matrix
 from snugfit.kernels.exact import exact_linear
 from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
@@ -220,7 +221,7 @@ def test_a_float_weight_of_several_uneven_chunks_gives_the_plain_product_and_gra
 
 @pytest.mark.parametrize("has_bfloat16", [False, True])
 def test_prefill_is_rounded_to_bfloat16_only_on_a_cpu_that_has_it(monkeypatch, has_bfloat16):
-    monkeypatch.setattr("snugfit.kernels.cpu.kernels.has_fast_bfloat16", lambda: has_bfloat16)
+    monkeypatch.setattr("snugfit.kernels.cpu.layers.has_fast_bfloat16", lambda: has_bfloat16)
     values = torch.randn(96, 256).bfloat16()
     bias = torch.randn(96).bfloat16()
     x = torch.randn(20, 256)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.kernels.cpu.kernels import CpuKernels, PackedExperts
+from snugfit.kernels.cpu.kernels import CpuKernels
+from snugfit.kernels.cpu.layers import PackedExperts
 from snugfit.kernels.cpu.panels import PanelWeight
 from snugfit.kernels.triton.kernels import TritonKernels
 from snugfit.model.placed import _weights_of

@@ -27,9 +27,9 @@ def sentences_with(plan, words):
         ("llama", {}, ROUNDED | {"kv_cache_dtype": "fp8"}, None),
         ("llama", {}, {}, "needs quantized weights"),
         ("mixtral", {}, {}, "needs quantized weights"),
-        ("llama", {"hidden_act": "gelu"}, ROUNDED, "Llama's structure"),
-        ("mixtral", {"hidden_act": "gelu"}, ROUNDED, "Llama's structure"),
-        ("deepseek_v2", MOE_FAMILIES["deepseek_v2"], ROUNDED, "Llama's structure"),
+        ("llama", {"hidden_act": "gelu"}, ROUNDED, "their structure"),
+        ("mixtral", {"hidden_act": "gelu"}, ROUNDED, "their structure"),
+        ("deepseek_v2", MOE_FAMILIES["deepseek_v2"], ROUNDED, "their structure"),
     ],
 )
 def test_the_plan_says_which_blocks_and_experts_are_not_fused(tmp_path, caplog, family, config, options, reason):

@@ -71,8 +71,8 @@ def _gated_delta_rule(
     key = key.float()
     query_scale = query.shape[-1] ** -0.5
     if use_qk_l2norm_in_kernel:
-        query = _l2_normalized(query)
-        key = _l2_normalized(key)
+        query = l2_normalized(query)
+        key = l2_normalized(key)
     return scans.recur(query[0] * query_scale, key[0], value[0], g[0].float().exp(), beta[0])[None], None
 
 
@@ -89,5 +89,5 @@ def _mamba2_scan(
     return out.addcmul(x, module.D[:, None]).flatten(1)[None]
 
 
-def _l2_normalized(x: Tensor) -> Tensor:
+def l2_normalized(x: Tensor) -> Tensor:
     return x * (x.square().sum(-1, keepdim=True) + _L2_EPSILON).rsqrt()

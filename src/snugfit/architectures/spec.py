@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from snugfit.architectures.plain_spec import PlainBlockSpec
 from snugfit.config.constants import MAX_CROSS_ATTENTION_IMAGES, MAX_JOINT_IMAGES
 
 # The styles of transformers' tp_plan. A colwise layer is sharded by its outputs, and a rowwise one by its inputs.
@@ -76,34 +77,6 @@ class MoESpec:
     num_experts: int
     top_k: int
     is_plain: bool  # whether each is a SiLU-gated MLP that takes the router's top k, as the fused kernels do
-
-
-@dataclass(frozen=True)
-class PlainBlockSpec:
-    """The modules of a block that computes just what the fused kernels do."""
-
-    attention_norm: str
-    query_norm: str | None
-    key_norm: str | None
-    mlp_norm: str
-    qkv: tuple[str, ...]
-    out: str
-    gate_up: tuple[str, ...]  # none in an MoE block
-    down: str | None
-    router: str | None
-    renormalizes: bool
-    residual: float
-    rotary_dim: int
-    attention_output_norm: str | None  # these two are sandwich norms
-    mlp_output_norm: str | None
-    sinks: str | None  # a parameter
-    norm_offset: float = 0.0  # is added to the weights of every norm, as in Gemma
-    is_gelu: bool = False
-
-    @property
-    def is_llama_like(self) -> bool:
-        """Whether a GPU's fused kernel takes it too."""
-        return not (self.attention_output_norm or self.sinks or self.norm_offset or self.is_gelu)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from snugfit.engine.model_runner import ModelRunner
 from snugfit.engine.prompt_lookup import PromptLookup
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
-from snugfit.kernels.cpu.kernels import has_fast_bfloat16
+from snugfit.kernels.cpu.layers import has_fast_bfloat16
 from snugfit.model.forward_context import ScheduledSequence
 from snugfit.planner.obstacles import long_rope_obstacle
 from snugfit.utils.errors import InputError

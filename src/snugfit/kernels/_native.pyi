@@ -1,5 +1,7 @@
 """The bindings in csrc/module.cpp. A tensor is passed as its address, and 0 stands for no tensor."""
 
+from collections.abc import Callable
+
 RUN_SIZE: int
 PANEL_ROWS: int
 PAGE_SIZE: int
@@ -46,9 +48,6 @@ class Int16Matrix:
 class Expert:
     def __init__(self, gate_up: list[Matrix], down: list[Matrix], is_gelu: bool = False) -> None: ...
 
-class Router:
-    def __init__(self, weight: int, top_k: int, renormalizes: bool) -> None: ...
-
 class MoE:
     def __init__(self, experts: list[Expert]) -> None: ...
     def forward(
@@ -87,24 +86,86 @@ class Attention:
         value_scale: float,
     ) -> None: ...
 
-class Block:
+class Residual:
+    def __init__(
+        self, input_norm: Norm, output_norm: Norm, multiplier: float, all_reduce: Callable[[int, int], None] | None
+    ) -> None: ...
+
+class _AttentionSublayer:
+    def forward(
+        self,
+        cpu: Cpu,
+        attention: Attention,
+        metadata: BatchMetadata,
+        cos: int,
+        sin: int,
+        rotary_dim: int,
+        hidden: int,
+        /,
+    ) -> None: ...
+
+class SelfAttention(_AttentionSublayer):
+    def __init__(
+        self, residual: Residual, qkv: list[Matrix], out: list[Matrix], query_norm: Norm, key_norm: Norm, has_gate: bool
+    ) -> None: ...
+
+class MLA(_AttentionSublayer):
     def __init__(
         self,
-        attention_norm: Norm,
-        query_norm: Norm,
-        key_norm: Norm,
-        mlp_norm: Norm,
-        attention_output_norm: Norm,
-        mlp_output_norm: Norm,
-        qkv: list[Matrix],
+        residual: Residual,
+        inputs: list[Matrix],
+        query_up: list[Matrix],
         out: list[Matrix],
-        mlp: MoE,
-        router: Router,
-        residual_multiplier: float,
+        query_norm: Norm,
+        kv_norm: Norm,
+        to_keys: int,
+        to_values: int,
+        nope_dim: int,
+        value_dim: int,
+        is_interleaved: bool,
+    ) -> None: ...
+
+class DeltaNet:
+    def __init__(
+        self,
+        residual: Residual,
+        inputs: list[Matrix],
+        out: list[Matrix],
+        key_heads: int,
+        key_dim: int,
+        conv_width: int,
+        conv_weight: int,
+        decay_rates: list[float],
+        time_step_bias: list[float],
+        norm: Norm,
     ) -> None: ...
     def forward(
-        self, cpu: Cpu, attention: Attention, metadata: BatchMetadata, cos: int, sin: int, rotary_dim: int, hidden: int
+        self, cpu: Cpu, lengths: list[int], conv_states: list[int], states: list[int], hidden: int, /
     ) -> None: ...
+
+class Router:
+    def __init__(
+        self,
+        experts: int,
+        top_k: int,
+        weight: int,
+        shared_gate: int,
+        choice_bias: int,
+        is_sigmoid: bool,
+        renormalizes: bool,
+        multiplier: float,
+        groups: int,
+        top_groups: int,
+    ) -> None: ...
+
+class _FeedForward:
+    def forward(self, cpu: Cpu, tokens: int, hidden: int, /) -> None: ...
+
+class DenseMLP(_FeedForward):
+    def __init__(self, residual: Residual, mlp: Expert) -> None: ...
+
+class SparseMLP(_FeedForward):
+    def __init__(self, residual: Residual, router: Router, moe: MoE) -> None: ...
 
 def supported_kernels() -> list[Kernels]: ...
 def product(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from snugfit.config.constants import PAGE_SIZE
+from snugfit.kernels.sublayers import PlainBlock
 from snugfit.kernels.transfers import Upload
 from snugfit.utils.units import ceil_div
 from snugfit.weights import Weight
@@ -122,6 +123,8 @@ Stages = Sequence[Sequence[nn.Module]]
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 # Takes the hidden states, RoPE's cos and sin, and what attention needs.
 Block = Callable[[Tensor, Tensor, Tensor, AttentionParams, KVCache, BatchMetadata], Tensor]
+# Takes the hidden states, the sequences' lengths, and their states of the convolution and of the recurrence.
+DeltaNetBlock = Callable[[Tensor, list[int], list[Tensor], list[Tensor]], Tensor]
 
 
 class InputFormat(NamedTuple):
@@ -129,35 +132,6 @@ class InputFormat(NamedTuple):
 
     is_float: bool
     group_size: int | None  # None for one scale a token
-
-
-class Norm(NamedTuple):
-    weight: Tensor
-    epsilon: float
-
-
-class MoE(NamedTuple):
-    module: nn.Module  # the router and the experts
-    experts: RunExperts | None  # what `Kernels.experts` returned for them
-    router: Tensor
-    top_k: int
-    renormalizes: bool
-
-
-class PlainBlock(NamedTuple):
-    """Attention and a gated MLP, which each read through an RMS norm and add to the residual stream."""
-
-    attention_norm: Norm
-    query_norm: Norm | None
-    key_norm: Norm | None
-    mlp_norm: Norm
-    attention: Stages
-    mlp: Stages | MoE
-    residual: float  # multiplies what attention and the MLP add
-    # Only the CPU's kernels take these, and only in a dense block.
-    attention_output_norm: Norm | None = None
-    mlp_output_norm: Norm | None = None
-    is_gelu: bool = False  # the form with tanh, in place of SiLU
 
 
 class MixerKernels(Protocol):
@@ -224,4 +198,8 @@ class Kernels(ABC):
 
     def block(self, plain: PlainBlock) -> Block | None:
         """Returns the fused block, if these kernels have one. It may change the hidden states in place."""
+        return None
+
+    def delta_net_block(self, plain: PlainBlock) -> DeltaNetBlock | None:
+        """The same for a block whose first sublayer is a gated delta net."""
         return None

@@ -22,7 +22,7 @@ class PlacedBlock:
 
     index: int
     module: nn.Module  # transformers' block, with its leaves replaced
-    fused: Callable[[Tensor, Tensor, Tensor], Tensor] | None  # takes the hidden states, and RoPE's cos and sin
+    fused: Callable[[Tensor, Any], Tensor] | None  # takes the hidden states, and RoPE's cos and sin
     attentions: list[PagedAttention]
     loader: ResidentLoader
     context: ForwardContext
@@ -36,7 +36,7 @@ class PlacedBlock:
         hidden = hidden_states_of(args, kwargs)
         if not self.loader.meta_model.spec.is_chained:  # the model may use the block's input again
             hidden = hidden.clone()
-        return self.fused(hidden, *kwargs["position_embeddings"])
+        return self.fused(hidden, kwargs.get("position_embeddings"))
 
     def on_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         device = self.loader.device

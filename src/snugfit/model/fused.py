@@ -9,16 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.architectures.dry_pass.plain_block import norm_epsilon
 from snugfit.architectures.experts import Experts, experts_in
-from snugfit.architectures.spec import MoESpec, PlainBlockSpec
+from snugfit.architectures.plain_spec import PlainBlockSpec, SelfAttentionSpec
+from snugfit.architectures.stubs import replacing
 from snugfit.kernels.checks import does_not_run
-from snugfit.kernels.interface import AttentionParams, Block, MoE, Norm, PlainBlock, RunExperts, Stages
+from snugfit.kernels.interface import AttentionParams, Block, DeltaNetBlock, RunExperts, Stages
+from snugfit.kernels.sublayers import DeltaNet
 from snugfit.model.attention import PagedAttention, attention_params
 from snugfit.model.devices import to_device
-from snugfit.model.forward_context import ScheduledSequence
+from snugfit.model.forward_context import ForwardContext, ScheduledSequence
 from snugfit.model.loader import Loader
+from snugfit.model.mixers import KernelScans
+from snugfit.model.plain_weights import PlainWeights, local_layer
+from snugfit.model.resident import ResidentLoader
 from snugfit.utils.slow_path_log import SlowPathLog
+from snugfit.weights import DenseWeight
 
 _EXPERT_STAGES = (("gate_proj", "up_proj"), ("down_proj",))
 _PROBE_TOKENS = 5
@@ -28,24 +33,41 @@ _TOLERANCE = 0.03
 
 
 @dataclass(frozen=True)
-class FusedBlock:
-    """A fused kernel for a whole block. It may change the hidden states in place."""
-
+class _WithAttention:
     kernel: Block
     params: AttentionParams
     attention: PagedAttention
 
-    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, position_embeddings: Any) -> Tensor:
         attention = self.attention
+        cos, sin = position_embeddings
         metadata = attention.context.metadata(hidden.device, attention.is_sliding)
         return self.kernel(hidden, cos, sin, self.params, attention.cache, metadata)
+
+
+@dataclass(frozen=True)
+class _WithDeltaNet:
+    """It shares its states with the unfused mixer, which takes the passes that have images."""
+
+    kernel: DeltaNetBlock
+    state_shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    scans: KernelScans
+
+    def __call__(self, hidden: Tensor, position_embeddings: Any) -> Tensor:
+        conv_shape, shape = self.state_shapes
+        conv_states = self.scans.conv_states(0, conv_shape, hidden.device)
+        states = self.scans.recurrent_states(shape, hidden.device)
+        return self.kernel(hidden, self.scans.context.lengths, conv_states, states)
+
+
+FusedBlock = _WithAttention | _WithDeltaNet  # it may change the hidden states in place
 
 
 def fuse_experts(block: nn.Module, index: int, loader: Loader, slow_paths: SlowPathLog) -> None:
     """Gives the block's experts a fused kernel, if one takes their weights and gives the same result."""
     name = loader.meta_model.block_names[index]
     for experts in experts_in(block):
-        stages = [[] if expert is None else _stage_layers(expert, _EXPERT_STAGES) for expert in experts]
+        stages = [[] if expert is None else _stage_layers(expert) for expert in experts]
         if not any(stages):  # other ranks hold them all
             continue
         fused = loader.kernels.experts(stages, experts.one_by_one)
@@ -73,43 +95,87 @@ def _experts_agree(fused: RunExperts, experts: Experts, loader: Loader, seed: in
     return bool((is_close | is_model_fault).all())
 
 
-def fuse(block: nn.Module, attention: PagedAttention, loader: Loader, slow_paths: SlowPathLog) -> FusedBlock | None:
-    """Returns None if no kernel takes the block, or if the two disagree on random input."""
+def fuse(
+    block: nn.Module, index: int, mixer: PagedAttention | KernelScans, loader: ResidentLoader, slow_paths: SlowPathLog
+) -> FusedBlock | None:
+    """Returns None if no kernel takes the block, or if the two disagree on random input.
+
+    Each rank checks its own part, and may choose otherwise than the others: both forms sum over the ranks alike.
+    """
+    plain = loader.meta_model.spec.blocks[index].plain
+    assert plain
+    with replacing(block, _rounded_gates(block, plain, loader)), loader.collectives.without_sums():
+        fused = _make_fused(block, index, mixer, loader)
+        if fused is None:
+            slow_paths.report("Some blocks run unfused: no fused kernel takes their weights as they are stored.")
+            return None
+        fault = _fault_of(fused, block, index, mixer.context, loader)
+    if fault:
+        slow_paths.report(fault)
+        return None
+    return fused
+
+
+def _rounded_gates(block: nn.Module, plain: PlainBlockSpec, loader: ResidentLoader) -> dict[str, nn.Module]:
+    layers = {name: local_layer(block.get_submodule(name)) for name in plain.gate_layers}
+    return {name: loader.in_8_bits(layer) for name, layer in layers.items() if isinstance(layer.stored, DenseWeight)}
+
+
+def _make_fused(
+    block: nn.Module, index: int, mixer: PagedAttention | KernelScans, loader: ResidentLoader
+) -> FusedBlock | None:
+    spec = loader.meta_model.spec.blocks[index]
+    assert spec.plain
+    weights = PlainWeights(block, spec.plain, spec.moe, loader).gather()
+    if isinstance(mixer, KernelScans):
+        assert isinstance(weights.mixer, DeltaNet)
+        delta_net_kernel = loader.kernels.delta_net_block(weights)
+        return _WithDeltaNet(delta_net_kernel, weights.mixer.state_shapes, mixer) if delta_net_kernel else None
+
+    sinks = None
+    if isinstance(spec.plain.mixer, SelfAttentionSpec) and spec.plain.mixer.sinks:
+        sinks = attrgetter(spec.plain.mixer.sinks)(block)
+    params = attention_params(mixer.spec, len(loader.shard_plan.heads(spec, mixer.spec)), sinks)
+    kernel = loader.kernels.block(weights)
+    return _WithAttention(kernel, params, mixer) if kernel else None
+
+
+def _fault_of(fused: FusedBlock, block: nn.Module, index: int, context: ForwardContext, loader: Loader) -> str | None:
     meta_model = loader.meta_model
-    index = attention.block_index
     spec = meta_model.spec.blocks[index]
     assert spec.plain
-    kernel = loader.kernels.block(_as_plain_block(block, spec.plain, spec.moe))
-    if not kernel:
-        slow_paths.report("Some blocks run unfused: no fused kernel takes their weights as they are stored.")
-        return None
-    sinks = attrgetter(spec.plain.sinks)(block) if spec.plain.sinks else None
-    fused = FusedBlock(kernel, attention_params(attention.spec, attention.spec.num_heads, sinks), attention)
-
     rng = torch.Generator().manual_seed(index)
     hidden = torch.randn(1, _PROBE_TOKENS, meta_model.spec.hidden_size, generator=rng, device="cpu") * _PROBE_SCALE
     angles = torch.randn(1, _PROBE_TOKENS, spec.plain.rotary_dim // 2, generator=rng, device="cpu").repeat(1, 1, 2)
     hidden, cos, sin = to_device((hidden, angles.cos(), angles.sin()), loader.device, loader.dtype)
     position_ids = torch.arange(_PROBE_TOKENS, device=loader.device)[None]
-    probe = ScheduledSequence([0] * _PROBE_TOKENS, start=0, seq_len=_PROBE_TOKENS, pages=[0], sliding_pages=[0])
-    attention.context.begin([probe])
-    with _experts_one_by_one(block):
+    with _probing(context), _experts_one_by_one(block):
         expected = block(hidden, position_embeddings=(cos, sin), position_ids=position_ids, attention_mask=None).float()
     try:
-        actual = fused(hidden.clone(), cos, sin)
+        with _probing(context):
+            actual = fused(hidden.clone(), (cos, sin))
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:
-        slow_paths.report(f"Some blocks run unfused: the fused block {does_not_run(failure)}.")
-        return None
+        return f"Some blocks run unfused: the fused block {does_not_run(failure)}."
     errors = (actual - expected).norm(dim=-1) / (expected - hidden).norm(dim=-1)
     sorted_errors = errors[0].sort().values
     # In an MoE the worst token is left out, since it may be a tie in the router.
     error = sorted_errors[-2] if spec.moe else sorted_errors[-1]
     if error <= _TOLERANCE:
-        return fused
-    slow_paths.report(f"{meta_model.block_names[index]} runs unfused: the fused block gave another result.")
-    return None
+        return None
+    return f"{meta_model.block_names[index]} runs unfused: the fused block gave another result."
+
+
+@contextmanager
+def _probing(context: ForwardContext) -> Iterator[None]:
+    """A pass of one new sequence, which leaves no state behind."""
+    probe = ScheduledSequence([0] * _PROBE_TOKENS, start=0, seq_len=_PROBE_TOKENS, pages=[0], sliding_pages=[0])
+    context.begin([probe])
+    try:
+        yield
+    finally:
+        context.caches.clear()
 
 
 @contextmanager
@@ -122,44 +188,5 @@ def _experts_one_by_one(block: nn.Module) -> Iterator[None]:
         yield
 
 
-def _as_plain_block(block: Any, plain: PlainBlockSpec, moe: MoESpec | None) -> PlainBlock:
-    def norm(name: str | None) -> Any:
-        if name is None:
-            return None
-        module = block.get_submodule(name)
-        weight = module.weight + plain.norm_offset if plain.norm_offset else module.weight
-        return Norm(weight, norm_epsilon(module) or 0.0)
-
-    mlp: Stages | MoE
-    if moe:
-        mlp = MoE(
-            module=block.get_submodule(moe.name.rpartition(".")[0]),
-            experts=block.get_submodule(moe.name).fused,
-            router=block.get_submodule(plain.router).weight,
-            top_k=moe.top_k,
-            renormalizes=plain.renormalizes,
-        )
-    else:
-        assert plain.down
-        mlp = _stage_layers(block, (plain.gate_up, (plain.down,)))
-    return PlainBlock(
-        attention_norm=norm(plain.attention_norm),
-        query_norm=norm(plain.query_norm),
-        key_norm=norm(plain.key_norm),
-        mlp_norm=norm(plain.mlp_norm),
-        attention=_stage_layers(block, (plain.qkv, (plain.out,))),
-        mlp=mlp,
-        residual=plain.residual,
-        attention_output_norm=norm(plain.attention_output_norm),
-        mlp_output_norm=norm(plain.mlp_output_norm),
-        is_gelu=plain.is_gelu,
-    )
-
-
-def _stage_layers(root: nn.Module, stages: tuple[tuple[str, ...], ...]) -> Stages:
-    """Looks the layers up by name. For a layer that may be prefetched to a GPU, it takes the one on the host."""
-    layers_by_stage = []
-    for stage in stages:
-        layers = [root.get_submodule(name) for name in stage]
-        layers_by_stage.append([getattr(layer, "host_layer", layer) for layer in layers])
-    return layers_by_stage
+def _stage_layers(expert: nn.Module) -> Stages:
+    return [[local_layer(expert.get_submodule(name)) for name in stage] for stage in _EXPERT_STAGES]

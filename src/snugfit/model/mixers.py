@@ -22,20 +22,26 @@ _TOLERANCE = 0.03  # as for a fused block
 
 
 @dataclass(frozen=True)
-class _KernelScans:
+class KernelScans:
     name: str  # of the mixer, under which each sequence keeps its states
     kernels: MixerKernels
     context: ForwardContext
 
     def convolve(self, index: int, x: Tensor, weight: Tensor, bias: Tensor | None, has_silu: bool) -> Tensor:
         width, channels = weight.shape
-        states = self._states(f"convolution {index}", (width - 1, channels), x.device)
+        states = self.conv_states(index, (width - 1, channels), x.device)
         return self.kernels.convolve(self.context.lengths, states, x, weight, bias, has_silu)
 
     def recur(self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None) -> Tensor:
         _, heads, value_dim = value.shape
-        states = self._states("recurrence", (heads, key.shape[-1], value_dim), value.device)
+        states = self.recurrent_states((heads, key.shape[-1], value_dim), value.device)
         return self.kernels.recur(self.context.lengths, states, query, key, value, decay, beta)
+
+    def conv_states(self, index: int, shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
+        return self._states(f"convolution {index}", shape, device)
+
+    def recurrent_states(self, shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
+        return self._states("recurrence", shape, device)
 
     def _states(self, kind: str, shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
         key = (self.name, kind)
@@ -51,7 +57,7 @@ class _KernelScans:
 class _GuardedScans:
     """Notes a kernel's failure and goes on, since the other ranks wait for this one in the mixer's later layers."""
 
-    scans: _KernelScans
+    scans: KernelScans
     fault: str | None = None
 
     def convolve(self, index: int, x: Tensor, weight: Tensor, bias: Tensor | None, has_silu: bool) -> Tensor:
@@ -79,7 +85,8 @@ class MixerInstaller:
         # transformers' own scan is too slow to check every block.
         self._faults: dict[tuple[type, torch.device], str | None] = {}
 
-    def install(self, block: nn.Module, index: int, mixer: MixerSpec, loader: ResidentLoader) -> None:
+    def install(self, block: nn.Module, index: int, mixer: MixerSpec, loader: ResidentLoader) -> KernelScans | None:
+        """Returns what holds the mixer's states, if it runs on the kernels."""
         module = block.get_submodule(mixer.name)
         kernels = loader.kernels.mixers if mixer.has_kernels else None
         any_lacks_kernels = _on_any_rank(kernels is None, loader)
@@ -88,11 +95,13 @@ class MixerInstaller:
             if _on_any_rank(kind not in self._faults, loader):
                 self._faults[kind] = self._fault_of(module, kernels, loader)
             if not _on_any_rank(self._faults[kind] is not None, loader):
-                module.forward = batched_forward(module, _KernelScans(f"{index}.{mixer.name}", kernels, self.context))
-                return
+                scans = KernelScans(f"{index}.{mixer.name}", kernels, self.context)
+                module.forward = batched_forward(module, scans)
+                return scans
             fault = self._faults[kind] or "failed on another rank"
             self.slow_paths.report(f"{mixer.name} takes one sequence at a time: its kernel {fault}.")
         module.forward = partial(_run_per_sequence, self.context, module.forward, mixer)
+        return None
 
     def _fault_of(self, module: nn.Module, kernels: MixerKernels, loader: ResidentLoader) -> str | None:
         """Compares the kernels, step by step, with one pass of the mixer's own code."""
@@ -103,7 +112,7 @@ class MixerInstaller:
         expected = module(hidden).float()
 
         context = ForwardContext(self.context.config)
-        scans = _GuardedScans(_KernelScans("probe", kernels, context))
+        scans = _GuardedScans(KernelScans("probe", kernels, context))
         forward = batched_forward(module, scans)
         outputs = []
         for step in _PROBE_STEPS:

@@ -22,16 +22,18 @@ class MLAAttention(nn.Module):
         super().__init__()
         self.adapters = adapters
         by_head = kv_b_weight.unflatten(0, (-1, qk_nope_head_dim + v_head_dim))
-        self.to_keys, self.to_values = by_head.split([qk_nope_head_dim, v_head_dim], 1)  # [heads, dim, kv_lora_rank]
+        to_keys, to_values = by_head.split([qk_nope_head_dim, v_head_dim], 1)
+        self.to_keys = to_keys.mT.clone(memory_format=torch.contiguous_format)  # [heads, kv_lora_rank, dim]
+        self.to_values = to_values.clone(memory_format=torch.contiguous_format)  # [heads, dim, kv_lora_rank]
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor]
     ) -> Tensor:
         """All are [tokens, heads, dim]. `key` and `value` are compressed, and have one head."""
-        nope_dim = self.to_keys.shape[1]
+        nope_dim = self.to_keys.shape[2]
         query_nope = query[..., :nope_dim]
         query_rope = query[..., nope_dim:]
-        compressed_query = torch.einsum("thd,hdr->thr", query_nope, self.to_keys)
+        compressed_query = torch.einsum("thd,hrd->thr", query_nope, self.to_keys)
         adapters = self.adapters
         span = adapters.span() if adapters else None
         if adapters and span:

@@ -1,5 +1,7 @@
 """Layers that are sharded over the tensor-parallel ranks, and the collectives that join their outputs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -9,15 +11,27 @@ from snugfit.distributed.group import ProcessGroup
 from snugfit.model.devices import to_device
 
 
-@dataclass(frozen=True)
+@dataclass
 class Collectives:
     """They work on the group's device and in one dtype, since another rank may have offloaded the same layer."""
 
     group: ProcessGroup
     gpu_dtype: torch.dtype
     cpu_dtype: torch.dtype
+    _sums: bool = True
+
+    @contextmanager
+    def without_sums(self) -> Iterator[None]:
+        """`all_reduce` gives this rank's part, and so waits for no rank that may have failed to load."""
+        self._sums = False
+        try:
+            yield
+        finally:
+            self._sums = True
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
+        if not self._sums:
+            return tensor
         return to_device(self.group.all_reduce(self._on_group(tensor)), tensor.device, tensor.dtype)
 
     def all_gather(self, tensor: Tensor, shard_sizes: list[int]) -> Tensor:

@@ -159,15 +159,14 @@ class PlacedModel:
         offloaded = self.device_map.offloaded_experts.get(index)
         block = loader.block(index, offloaded.num_experts if offloaded else 0)
         attentions = [self._add_paged_attention(block, index, attention) for attention in spec.attentions]
-        for mixer in spec.mixers:
-            self._mixer_installer.install(block, index, mixer, loader)
+        scans = [self._mixer_installer.install(block, index, mixer, loader) for mixer in spec.mixers]
 
         fused: FusedBlock | FusedModule | None = None
         obstacles = block_obstacles(self.device_map, self.config, index)
         if loader.kernels.can_fuse and not obstacles.fused_experts:
             fuse_experts(block, index, loader, self.slow_paths)
-        if loader.kernels.can_fuse and not obstacles.fused_block:
-            fused = self._fuse(block, attentions[0], loader)
+        if loader.kernels.can_fuse and not obstacles.fused_block and all(scans):
+            fused = self._fuse(block, index, (attentions or scans)[0], loader)
         if offloaded:  # only now, since the check of a fused block knows the GPU's experts alone
             self._add_offloaded_experts(block, index)
         loader.kernels.finish(block)
@@ -206,13 +205,13 @@ class PlacedModel:
                 if isinstance(layer, PrefetchedLinear):  # it does not call the host's layer, which has the hook
                     loader.store.release_after(layer, [layer.stored])
 
-    def _fuse(self, block: nn.Module, attention: PagedAttention, loader: ResidentLoader) -> FusedBlock | None:
+    def _fuse(self, block: nn.Module, index: int, mixer: Any, loader: ResidentLoader) -> FusedBlock | None:
         """The check runs on a cache of one page, so that it touches none of the real one's memory."""
-        kv_cache = attention.cache
-        attention.cache = self._make_cache(attention.block_index, attention.spec, num_pages=1)
-        fused = fuse(block, attention, loader, self.slow_paths)
-        attention.cache = kv_cache
-        return fused
+        with ExitStack() as exit_stack:
+            if isinstance(mixer, PagedAttention):
+                exit_stack.callback(setattr, mixer, "cache", mixer.cache)
+                mixer.cache = self._make_cache(index, mixer.spec, num_pages=1)
+            return fuse(block, index, mixer, loader, self.slow_paths)
 
     def _add_paged_attention(self, block: nn.Module, index: int, spec: AttentionSpec) -> PagedAttention:
         costs = self.costs

@@ -17,7 +17,8 @@ from snugfit.formats.codecs.slices import read_slice
 from snugfit.formats.layouts import Entry
 from snugfit.formats.layouts.compressed_tensors import activation_arguments
 from snugfit.formats.layouts.views import take_rows
-from snugfit.kernels.cpu.kernels import CpuKernels, JoinedLinear, PackedLinear
+from snugfit.kernels.cpu.kernels import CpuKernels
+from snugfit.kernels.cpu.layers import JoinedLinear, PackedLinear
 from snugfit.kernels.interface import InputFormat
 from snugfit.model.adapters.loading import AdapterLoader
 from snugfit.model.lazy import look_up_on_disk
@@ -138,6 +139,10 @@ class ResidentLoader(Loader):
         shard_sizes = [len(plan.vocab(entry.shape[0])) for plan in self.shard_plan.all_ranks()]
         return GatheredLinear(head, self.collectives, shard_sizes)
 
+    def in_8_bits(self, layer: Any) -> nn.Module:
+        """A layer like a loaded one whose weight is float."""
+        return self.kernels.linear(_quantize_if_float(layer.stored, bits=8), layer.bias)
+
     def _joined(self, layers: list[Any]) -> nn.Module:
         if len(layers) == 1:
             return layers[0]
@@ -184,7 +189,7 @@ class ResidentLoader(Loader):
         shard = self.shard_plan.shard(block, name, *entry.shape)
         for attention in block.attentions:
             if attention.mla and name == f"{attention.name}.kv_b_proj":
-                weight = self._shard_weight(entry, shard).dequantize(self.dtype).to(self.device, copy=True)
+                weight = self._shard_weight(entry, shard).dequantize(self.dtype).to(self.device)
                 nope_dim = attention.head_dim - attention.mla.qk_rope_head_dim
                 return MLAAttention(weight, nope_dim, attention.value_dim, self.adapters.absorbed(module, shard))
 

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from snugfit.architectures.spec import ModelSpec, MoESpec
+from snugfit.architectures.spec import COLWISE, ROWWISE, ModelSpec, MoESpec
 from snugfit.checkpoint.header import TORCH_NAMES
 from snugfit.config.constants import ACTIVATION_GROUP_SIZE, has_native_kernel
 from snugfit.config.engine_config import EngineConfig, ModelConfig
@@ -22,7 +22,7 @@ def kernels_obstacle(config: ModelConfig, model_dtype: str, on_gpu: bool) -> str
 
 def fused_block_obstacle(block: Part, config: EngineConfig, on_gpu: bool) -> str | None:
     if not (block.block and block.block.plain):
-        return "only blocks of Llama's structure, or on a CPU of Gemma's, have a fused kernel"
+        return "no fused kernel has their structure"
     if on_gpu and not block.block.plain.is_llama_like:
         return "on a GPU, only blocks of Llama's structure have a fused kernel"
     if any(parameter.is_adapter for parameter in block.items):
@@ -30,7 +30,10 @@ def fused_block_obstacle(block: Part, config: EngineConfig, on_gpu: bool) -> str
     if any(parameter.is_split for parameter in block.items):
         return "the fused kernel does not take a layer that is stored split"
     if config.parallel.tensor_parallel_size > 1:
-        return "the fused kernel does not sum over tensor-parallel ranks"
+        if any(style not in (COLWISE, ROWWISE) for _, style in block.block.tp_styles):
+            return "the fused kernel does not gather a layer's outputs from the ranks"
+        if block.block.moe and block.block.plain.dense_mlp:
+            return "the fused kernel does not sum a shared expert over the ranks"
     if not on_gpu:
         return _native_obstacle(block, config.model.round_activations, only_experts=False)
     return "the fused kernel does not write an FP8 KV cache" if config.cache.dtype else None
@@ -59,7 +62,11 @@ def long_rope_obstacle(spec: ModelSpec, max_model_len: int) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _native_obstacle(block: Part, round_activations: bool, only_experts: bool) -> str | None:
+    plain = block.block.plain if block.block else None
     for layer in _linear_layers(block, only_experts):
+        name = layer.name.removesuffix(".weight")
+        if plain and name in plain.float_layers + plain.gate_layers and not layer.is_quantized:
+            continue
         obstacle = _quantized_obstacle(layer, round_activations)
         if obstacle:
             return obstacle

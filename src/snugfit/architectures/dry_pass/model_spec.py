@@ -17,7 +17,7 @@ from snugfit.architectures.dry_pass.caching import Unsupported, try_cache
 from snugfit.architectures.dry_pass.mixer_kernels import has_mixer_kernels
 from snugfit.architectures.dry_pass.packing import PackedModel, find_mixers
 from snugfit.architectures.dry_pass.paged_attention import describe_attentions
-from snugfit.architectures.dry_pass.plain_block import plain_block_of
+from snugfit.architectures.dry_pass.plain.block import plain_block_of
 from snugfit.architectures.dry_pass.stand_ins import StandInWeights, short_scans
 from snugfit.architectures.dry_pass.tensor_parallel import tp_styles, with_sharded_heads
 from snugfit.architectures.dry_pass.trace import Call, Trace, is_close
@@ -216,11 +216,8 @@ class _DryPass:
             calls = packed.record(Trace(self.blocks_name, is_detailed=True), self.ids[:, :_NUM_TOKENS], start)
             blocks = []
             for module, call, block in zip(self.blocks, calls, spec.blocks, strict=True):
-                if len(block.attentions) == 1:
-                    qkv = packed.attention_inputs[f"{call.name}.{block.attentions[0].name}"]
-                    block = replace(block, plain=plain_block_of(module, call, block, qkv))
-                mixers = tuple(_with_kernels(mixer, module, call) for mixer in block.mixers)
-                blocks.append(replace(block, mixers=mixers))
+                block = replace(block, mixers=tuple(_with_kernels(mixer, module, call) for mixer in block.mixers))
+                blocks.append(replace(block, plain=plain_block_of(module, call, block, packed.attention_inputs)))
         finally:
             self.weights.gain = 1.0
         blocks = with_sharded_heads(self.model, calls, blocks)

@@ -40,6 +40,9 @@ class StandInWeights(TorchFunctionMode):
             for name, parameter in module._parameters.items():
                 if parameter is not None:
                     module._parameters[name] = self._stand_in(parameter)
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                if name not in module._non_persistent_buffers_set and _is_unset_vector(buffer):
+                    module._buffers[name] = self._stand_in(nn.Parameter(buffer)).data
             if experts_class(module):
                 module.forward = partial(_run_experts, len(module.get_parameter("down_proj")))
         self._quantizable = {id(model.get_submodule(name).weight) for name in linear_names(model)}
@@ -89,6 +92,11 @@ class StandInWeights(TorchFunctionMode):
         stand_in = nn.Parameter(values, requires_grad=False)
         self._offsets[id(stand_in)] = offset
         return stand_in
+
+
+def _is_unset_vector(buffer: Tensor) -> bool:
+    """As a router's bias is before it is loaded. With zeros, nothing would show what it does."""
+    return buffer.ndim == 1 and buffer.is_floating_point() and not buffer.any()
 
 
 @contextmanager

@@ -17,6 +17,22 @@ def float_rows(x: Tensor, width: int) -> Tensor:
     return x.contiguous()
 
 
+def require_floats(x: Tensor, *shape: int) -> None:
+    if x.dtype is not torch.float32 or not x.is_cpu or x.shape != shape:
+        raise ValueError(f"expected float32 {list(shape)} on the CPU, not {x.dtype} {list(x.shape)} on {x.device}")
+
+
+def checked_floats(x: Tensor, *shape: int) -> Tensor:
+    require_floats(x, *shape)
+    return x.contiguous()
+
+
+def state_addresses(states: list[Tensor], *shape: int) -> list[int]:
+    if not all(checked_floats(state, *shape) is state for state in states):
+        raise ValueError("a state is updated in place, and so must be contiguous")
+    return [state.data_ptr() for state in states]
+
+
 def is_native_cache(cache: KVCache) -> bool:
     keys = cache.keys
     is_contiguous = keys.is_contiguous() and (cache.is_mla or cache.values.is_contiguous())

@@ -19,12 +19,11 @@ from snugfit.kernels.interface import (
     Block,
     InputFormat,
     KVCache,
-    MoE,
-    PlainBlock,
     RunExperts,
     Span,
     Stages,
 )
+from snugfit.kernels.sublayers import MLP, MoE, PlainBlock, Residual, SelfAttention
 from snugfit.kernels.triton import attention
 from snugfit.kernels.triton.layers import ExpertMatrices, Layer, Tiles, TritonExperts, TritonLinear, stack_of, tile_key
 from snugfit.kernels.triton.matmul import launch_config, multiply
@@ -183,8 +182,6 @@ class TritonKernels(reference.ReferenceKernels):
         return TritonExperts(self.checks, layers, stacks, first_expert=local_ids[0], one_by_one=one_by_one)
 
     def block(self, plain: PlainBlock) -> Block | None:
-        if plain.attention_output_norm or plain.is_gelu:
-            return None
         return TritonBlock(self, plain)
 
     def merge(self, layers: Sequence[Any]) -> Layer:
@@ -208,28 +205,36 @@ class TritonBlock:
     def __init__(self, kernels: TritonKernels, plain: PlainBlock) -> None:
         self.kernels = kernels
         self.plain = plain
-        qkv_layers, out_layers = plain.attention
-        self.qkv = kernels.merge(qkv_layers)
-        self.out = kernels.merge(out_layers)
-        self.mlp = _mlp(kernels, plain.mlp)
+        assert isinstance(plain.mixer, SelfAttention)
+        self.attention = plain.mixer
+        self.qkv = kernels.merge(plain.mixer.qkv)
+        self.out = _summed(kernels.merge([plain.mixer.out]), plain.mixer_residual)
+        self.mlp = _mlp(kernels, plain.mlp, plain.mlp_residual)
 
     def __call__(
         self, hidden: Tensor, cos: Tensor, sin: Tensor, params: AttentionParams, cache: KVCache, metadata: BatchMetadata
     ) -> Tensor:
-        plain = self.plain
+        first = self.plain.mixer_residual
+        second = self.plain.mlp_residual
+        query_norm = self.attention.query_norm
         with torch.cuda.device_of(hidden):
-            x, normed = add_rms_norm(hidden[0].contiguous(), plain.attention_norm)
-            query = rope_and_cache(self.qkv(normed), plain.query_norm, plain.key_norm, cos, sin, cache, metadata)
+            x, normed = add_rms_norm(hidden[0].contiguous(), first.input_norm)
+            query = rope_and_cache(self.qkv(normed), query_norm, self.attention.key_norm, cos, sin, cache, metadata)
             attended = self.kernels.attend_to_cache(query, query.shape[-1], params, cache, metadata)
-            x, normed = add_rms_norm(x, plain.mlp_norm, added=self.out(attended.flatten(1)), multiplier=plain.residual)
-            return torch.add(x, self.mlp(normed), alpha=plain.residual)[None]
+            added = self.out(attended.flatten(1))
+            x, normed = add_rms_norm(x, second.input_norm, added=added, multiplier=first.multiplier)
+            return torch.add(x, self.mlp(normed), alpha=second.multiplier)[None]
 
 
-def _mlp(kernels: TritonKernels, mlp: Stages | MoE) -> Layer:
+def _mlp(kernels: TritonKernels, mlp: MLP | MoE, residual: Residual) -> Layer:
     if isinstance(mlp, MoE):
-        module = mlp.module
+        module = mlp.module  # its experts sum over the ranks themselves
         return lambda x: module(x[None])[0]
-    gate_up_layers, down_layers = mlp
-    gate_up = kernels.merge(gate_up_layers)
-    down = kernels.merge(down_layers)
+    gate_up = kernels.merge(mlp.gate_up)
+    down = _summed(kernels.merge([mlp.down]), residual)
     return lambda x: down(silu_and_mul(gate_up(x)))
+
+
+def _summed(layer: Layer, residual: Residual) -> Layer:
+    all_reduce = residual.all_reduce
+    return layer if all_reduce is None else lambda x: all_reduce(layer(x))

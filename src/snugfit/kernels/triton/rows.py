@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from snugfit.config.constants import PAGE_SIZE
-from snugfit.kernels.interface import BatchMetadata, KVCache, Norm
+from snugfit.kernels.interface import BatchMetadata, KVCache
+from snugfit.kernels.sublayers import Norm
 from snugfit.utils.units import ceil_div
 
 _SILU_BLOCK = 1024

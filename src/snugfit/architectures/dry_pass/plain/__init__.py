@@ -1,0 +1,1 @@
+"""Tells whether a block computes just what the fused kernels do, by working their formula out beside it."""
