@@ -104,7 +104,7 @@ def test_native_experts_give_what_they_give_one_by_one(isa, family, tmp_path, mo
     source = make_model(tmp_path, family, **(FAMILIES | MOE_FAMILIES)[family])
     model = snugfit.load(source, device="cpu", load_in_4bit=True)
     is_fused = all(block.fused for block in model._engine.runner.model.blocks)
-    assert is_fused == ("deepseek" not in family)
+    assert is_fused == (family != "deepseek_v2")  # whose RoPE is in complex numbers
     for name in ("fuse_experts", "fuse"):
         monkeypatch.setattr(f"snugfit.model.placed.{name}", lambda *_: None)
     unfused = snugfit.load(source, device="cpu", load_in_4bit=True)

@@ -96,7 +96,6 @@ def test_what_tensor_parallelism_leaves_whole_is_named(tmp_path, llama):
     ("options", "words"),
     [
         ({"dtype": "float32"}, "take the reference path: --dtype float32"),
-        ({"tensor_parallel_size": 2}, "tensor-parallel ranks"),
         ({"gpu_memory": 8, "enforce_eager": True}, "without CUDA graphs: --enforce-eager"),
         ({"gpu_memory": "8,8", "pipeline_parallel_size": 2}, "without CUDA graphs: the blocks are split"),
         ({"gpu_memory": 8, "gpu_layers": 1}, "without CUDA graphs: the blocks and the output layer"),

@@ -92,9 +92,4 @@ class PlainBlockSpec:
     @property
     def float_layers(self) -> tuple[str, ...]:
         """Those that the fused kernel takes in float, however they are stored."""
-        names = []
-        if isinstance(self.mixer, PlainMLASpec):
-            names.append(self.mixer.kv_up)
-        if isinstance(self.mlp, PlainMoESpec) and self.mlp.shared_gate:
-            names.append(self.mlp.shared_gate)
-        return tuple(names)
+        return (self.mixer.kv_up,) if isinstance(self.mixer, PlainMLASpec) else ()

@@ -106,9 +106,7 @@ class PlainWeights:
             top_groups=spec.top_groups,
         )
         shared = self._mlp(spec.shared) if spec.shared else None
-        shared_gate = None
-        if spec.shared_gate:
-            shared_gate = self._layer(spec.shared_gate).stored.dequantize()
+        shared_gate = self._get(spec.shared_gate).weight if spec.shared_gate else None
         module = self._get(self.moe.name.rpartition(".")[0])
         return MoE(module, self._get(self.moe.name).fused, router, shared, shared_gate)
 

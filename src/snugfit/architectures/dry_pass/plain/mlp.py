@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, linear, silu
 
-from snugfit.architectures.dry_pass.plain.modules import BlockModules, inside
+from snugfit.architectures.dry_pass.plain.modules import TOLERANCE, BlockModules, inside
 from snugfit.architectures.dry_pass.trace import is_close
 from snugfit.architectures.plain_spec import MLPSpec, PlainMoESpec
 from snugfit.architectures.spec import MoESpec
+from snugfit.formats.layouts.names import is_router
 
 _ACTIVATION_TOLERANCE = 1e-5
 
@@ -37,10 +38,19 @@ def moes(modules: BlockModules, moe: MoESpec, layers: list[str], x: Tensor) -> I
         shared_output = _mlp(modules, guess.shared, x)
     if guess.shared_gate:
         shared_output = shared_output * modules[guess.shared_gate](x).sigmoid()
+    # The routing is compared by itself, since a shared expert's output may dwarf what it changes.
+    _, *routing = modules.calls[moe.name].arguments.values()
+    if len(routing) != 2:
+        return
     for is_sigmoid, renormalizes in product((False, True), (True, False)):
         spec = replace(guess, is_sigmoid=is_sigmoid, renormalizes=renormalizes)
-        routed_output = modules[moe.name](x[0], *_route(modules, spec, moe.top_k, x[0]))
-        yield spec, routed_output[None] + shared_output
+        expected = _route(modules, spec, moe.top_k, x[0])
+        if is_close(_weight_of_each_expert(moe, *routing), _weight_of_each_expert(moe, *expected), TOLERANCE):
+            yield spec, modules[moe.name](x[0], *expected)[None] + shared_output
+
+
+def _weight_of_each_expert(moe: MoESpec, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    return topk_weights.new_zeros(len(topk_ids), moe.num_experts).scatter(1, topk_ids.long(), topk_weights)
 
 
 def _guess_modules(modules: BlockModules, moe: MoESpec, layers: list[str]) -> PlainMoESpec | None:
@@ -58,7 +68,7 @@ def _guess_modules(modules: BlockModules, moe: MoESpec, layers: list[str]) -> Pl
         return None
     if gates and (len(gates) > 1 or not shared_layers or modules[gates[0]].weight.shape[0] != 1):
         return None
-    if any(modules[name].bias is not None for name in gates):
+    if gates and (modules[gates[0]].bias is not None or not is_router(f".{gates[0]}.weight")):  # it must stay float
         return None
 
     (router,) = routers
