@@ -196,8 +196,14 @@ DeltaNet make_delta_net(Residual residual, Matrices inputs, Matrices out, int ke
 }
 
 void run_delta_net(const DeltaNet& delta_net, const Cpu& cpu, const std::vector<int>& lengths,
-                   const std::vector<Address>& conv_states, const std::vector<Address>& states, Address hidden) {
-  delta_net.forward(cpu, mixer_sequences(lengths, conv_states), mixer_sequences(lengths, states), at<float>(hidden));
+                   const std::vector<Address>& conv_states, const std::vector<Address>& states,
+                   const std::vector<Address>& kept, Address hidden) {
+  DeltaNetInputs inputs{};
+  if (!kept.empty()) {
+    inputs = {at<float>(kept.at(0)), at<float>(kept.at(1)), at<float>(kept.at(2)), at<float>(kept.at(3))};
+  }
+  delta_net.forward(cpu, mixer_sequences(lengths, conv_states), mixer_sequences(lengths, states), inputs,
+                    at<float>(hidden));
 }
 
 Router make_router(int experts, int top_k, Address weight, Address shared_gate, Address choice_bias, bool is_sigmoid,

@@ -21,7 +21,7 @@ float softplus(float x) {
 }  // namespace
 
 void DeltaNet::forward(const Cpu& cpu, const std::vector<MixerSequence>& conv_sequences,
-                       const std::vector<MixerSequence>& sequences, float* hidden) const {
+                       const std::vector<MixerSequence>& sequences, const DeltaNetInputs& kept, float* hidden) const {
   const size_t tokens = sequences.back().first_token + sequences.back().tokens;
   const int heads = decay_rates.size();
   const int value_dim = norm.weight.size();
@@ -29,11 +29,18 @@ void DeltaNet::forward(const Cpu& cpu, const std::vector<MixerSequence>& conv_se
   const size_t value_width = heads * value_dim;
   const size_t channels = 2 * key_width + value_width;
   const size_t projected_width = total_rows(inputs);
-  float* projected = scratch(Buffer::kFirst, tokens * projected_width);
+  DeltaNetInputs buffers = kept;
+  if (!kept.projected) {
+    buffers.projected = scratch(Buffer::kFirst, tokens * projected_width);
+    buffers.mixed = scratch(Buffer::kThird, tokens * (channels + 2 * heads));
+    buffers.decays = buffers.mixed + tokens * channels;
+    buffers.betas = buffers.decays + tokens * heads;
+  }
+  float* projected = buffers.projected;
+  float* mixed = buffers.mixed;
+  float* decays = buffers.decays;
+  float* betas = buffers.betas;
   float* outputs = scratch(Buffer::kSecond, tokens * value_width);
-  float* mixed = scratch(Buffer::kThird, tokens * (channels + 2 * heads));
-  float* betas = mixed + tokens * channels;
-  float* decays = betas + tokens * heads;
 
   project(cpu, inputs, Input::normalized(hidden, residual.input_norm), tokens, Output{projected});
   const Convolution conv{int(channels), conv_width, /*has_silu=*/true, conv_weight,

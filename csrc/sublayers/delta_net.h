@@ -4,6 +4,14 @@
 
 namespace snugfit {
 
+// What the convolution and the recurrence read.
+struct DeltaNetInputs {
+  float* projected;  // [tokens][rows of `inputs`]
+  float* mixed;      // [tokens][queries, keys and values]
+  float* decays;     // [tokens][heads]
+  float* betas;
+};
+
 struct DeltaNet {
   Residual residual;
   Matrices inputs;  // queries, keys and values; the output's gate; and for each head its beta and its time step
@@ -16,8 +24,9 @@ struct DeltaNet {
   std::vector<float> time_step_bias;
   Norm norm;  // of one head's output
 
+  // `kept` is memory of the caller's, or all null.
   void forward(const Cpu& cpu, const std::vector<MixerSequence>& conv_sequences,
-               const std::vector<MixerSequence>& sequences, float* hidden) const;
+               const std::vector<MixerSequence>& sequences, const DeltaNetInputs& kept, float* hidden) const;
 };
 
 }  // namespace snugfit

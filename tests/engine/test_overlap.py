@@ -1,7 +1,6 @@
 """Overlapped steps and CUDA graphs on pretended GPUs. The judge is the synchronous loop, in eager mode."""
 
 import random
-from contextlib import contextmanager
 from unittest.mock import Mock
 
 import pytest
@@ -13,20 +12,11 @@ from snugfit.engine.page_pool import PagePool
 from snugfit.engine.sampling_params import SamplingParams
 from snugfit.engine.sequence import Sequence
 from snugfit.kernels import reference
-from tests.helpers.gpus import ReplayableKernels, fake_gpus
+from tests.helpers.gpus import ReplayableKernels, on_gpu
 from tests.helpers.tiny import FAMILIES, edit_tensors, make_model
 
 SAMPLED = SamplingParams(0.9, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.3, logit_bias=((5, 1.0),))
 SAMPLINGS = [SAMPLED, SamplingParams(), SamplingParams(1.0), SamplingParams(1.0, top_k=7, min_p=0.01)]
-
-
-@contextmanager
-def on_gpu(monkeypatch, folder, **options):
-    monkeypatch.setattr("snugfit.model.placed.kernels_for", lambda _, dtype, *__: ReplayableKernels(dtype))
-    monkeypatch.setattr("snugfit.planner.obstacles.kernels_obstacle", lambda *_, **__: None)
-    options = {"dtype": "float32", "max_model_len": 256, "max_num_seqs": 4} | options
-    with fake_gpus(monkeypatch, count=1) as gpus, snugfit.load(folder, **options) as model:
-        yield gpus, model
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,9 @@ import pytest
 import snugfit
 from snugfit.engine.page_pool import PagePool
 from snugfit.engine.prompt_lookup import PromptLookup
-from tests.helpers.tiny import FAMILIES, make_model
+from snugfit.engine.sequence import Sequence
+from tests.helpers.layer_kinds import make_kind
+from tests.helpers.tiny import FAMILIES, make_model, random_ids
 
 PROMPTS = ["abc " * 30, "x", "some words, " * 45]
 
@@ -119,3 +121,31 @@ def test_bench_reports_each_speed_within_its_range(cli, compressed):
     assert set(speed["ranges"]) == {"prompt_tps", "decode_tps", "batch_tps"}
     assert speed["bandwidth_share"] > 0
     assert "the context holds 1,024" in cli("bench", compressed, "--prompt-tokens", 2000).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Mamba-2", "gated delta net", "convolution"])
+def test_rejected_draft_tokens_leave_no_trace_in_a_state_or_its_snapshots(tmp_path, kind, monkeypatch):
+    """Each draft is right for its first 0 to 5 tokens. The second prompt goes on from a snapshot in the answer."""
+    make_kind(tmp_path, kind)
+    prompt = random_ids(20)[0].tolist()
+
+    def chat(model):
+        first = Sequence(list(prompt), 60)
+        model._engine.complete([first])
+        second = Sequence([*first.tokens, 5, 6], 12)
+        model._engine.complete([second])
+        assert second.num_cached_tokens == 64
+        return second.tokens
+
+    expected = chat(snugfit.load(tmp_path, load_in_8bit=True, device="cpu", speculate=0))
+
+    def propose(lookup, tokens, count, min_probability):
+        right = expected[len(tokens) :][: len(tokens) % 7]
+        return [*right, *[7] * count][:count]
+
+    monkeypatch.setattr(PromptLookup, "propose", propose)
+    model = snugfit.load(tmp_path, load_in_8bit=True, device="cpu", speculate=5)
+    with mock.patch.object(model._engine, "step", wraps=model._engine.step) as step:
+        assert chat(model) == expected
+    assert step.call_count < 60

@@ -15,6 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+import snugfit
 from snugfit.kernels import reference
 
 CPU = torch.device("cpu")
@@ -223,3 +224,12 @@ def fake_gpus(monkeypatch, count=2, size=2**34):
             patch.setattr(torch.cuda, "CUDAGraph", lambda: _Graph(mode))
             patch.setattr(torch.cuda, "graph", _Graph.capturing)
             yield mode
+
+
+@contextmanager
+def on_gpu(monkeypatch, folder, **options):
+    monkeypatch.setattr("snugfit.model.placed.kernels_for", lambda _, dtype, *__: ReplayableKernels(dtype))
+    monkeypatch.setattr("snugfit.planner.obstacles.kernels_obstacle", lambda *_, **__: None)
+    options = {"dtype": "float32", "max_model_len": 256, "max_num_seqs": 4} | options
+    with fake_gpus(monkeypatch, count=1) as gpus, snugfit.load(folder, **options) as model:
+        yield gpus, model

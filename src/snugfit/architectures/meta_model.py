@@ -43,6 +43,7 @@ class MetaModel:
         trust_remote_code: bool = False,
         built: Any = None,
         replaced: dict[str, Entry] | None = None,
+        catalog: Catalog | None = None,
     ) -> None:
         """The checkpoint's adapter is merged into it, unless `replaced` gives the parameters that it replaces."""
         if checkpoint.adapter and replaced is None and built is None:
@@ -50,7 +51,7 @@ class MetaModel:
         self.adapters: list[UnmergedAdapter] = []  # that the engine applies as it runs
         self.checkpoint = checkpoint
         self.trust_remote_code = trust_remote_code
-        self.catalog = Catalog(checkpoint)
+        self.catalog = catalog or Catalog(checkpoint)
         self.dtype = DTYPES[self.catalog.model_dtype]  # the dtype that engines run the model in
         self.model = built or build_model(checkpoint, torch.float32, trust_remote_code)
         separate_experts(self.model)

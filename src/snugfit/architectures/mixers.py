@@ -2,13 +2,21 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import DynamicCache
 
 from snugfit.architectures.spec import MixerSpec
 from snugfit.architectures.tensors import concatenate_tokens, slice_tokens
+
+
+class PendingTokens(NamedTuple):
+    """A kernel's inputs from a step with draft tokens. Its state takes them in once it is known which were accepted."""
+
+    start: int  # the position of the first
+    kernel: Callable[..., Any]  # takes lengths, states and the inputs
+    inputs: list[Tensor]
 
 
 class MixerCache(DynamicCache):  # type: ignore[misc]
@@ -19,6 +27,15 @@ class MixerCache(DynamicCache):  # type: ignore[misc]
     def __init__(self, config: Any) -> None:
         super().__init__(config=config)
         self.kernel_states: dict[tuple[str, str], Tensor] = {}  # of the mixers that run on snugfit's kernels
+        self.pending: dict[tuple[str, str], PendingTokens] = {}
+
+    def take_in_pending(self, key: tuple[str, str], end: int) -> None:
+        """Advances one state to position `end`. Later tokens stay pending."""
+        start, kernel, inputs = self.pending[key]
+        count = end - start
+        if count:
+            kernel([count], [self.kernel_states[key]], *(x[:count] for x in inputs))
+        self.pending[key] = PendingTokens(end, kernel, [x[count:] for x in inputs])
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return key_states, value_states

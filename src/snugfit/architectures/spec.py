@@ -183,8 +183,14 @@ class ModelSpec:
 
     @property
     def has_state(self) -> bool:
-        """Whether a sequence keeps anything outside pages. That cannot be shared, or rewound by a few tokens."""
+        """Whether a sequence keeps anything outside pages. That cannot be shared."""
         return bool(self.general_reason) or any(mixer.has_state for block in self.blocks for mixer in block.mixers)
+
+    @property
+    def can_rewind(self) -> bool:
+        """Whether rejected draft tokens can be taken back, provided that the mixers run on their kernels."""
+        mixers = [mixer for block in self.blocks for mixer in block.mixers if mixer.has_state]
+        return not self.general_reason and all(mixer.has_kernels for mixer in mixers)
 
     @property
     def packs_windows(self) -> bool:

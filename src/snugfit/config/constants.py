@@ -11,6 +11,7 @@ FLOAT32_BYTES = 4
 PAGE_SIZE = 32  # tokens in a page of the KV cache
 MAX_BATCHED_TOKENS = 512  # the token budget of a step
 SNAPSHOTS_PER_CHAT = 2  # one near the end of its prompt, and one near that of its answer
+MTP_BITS = 4  # that a float multi-token prediction layer is rounded to, beside a quantized model
 MAX_CAPTURED_BATCH = 256  # the tokens of a CUDA graph
 SAMPLER_CHUNK_ELEMENTS = 2**23  # logits that a GPU samples from at a time
 ACTIVATION_GROUP_SIZE = 32  # activations that share a scale in the native kernels

@@ -45,11 +45,16 @@ class CudaGraphs:
         self._can_replay = can_replay
         self._capturer = GraphCapturer(stage.home.device)
         self._logits = torch.empty(0, device=stage.home.device)  # all graphs write to it
+        self.hidden_states = torch.empty(0, device=stage.home.device)  # the same, for an MTP layer
 
     def capture(self, sizes: Iterable[int]) -> None:
         """It overwrites page 0, and so must come before any request."""
         largest_first = sorted(sizes, reverse=True)  # the others then fit in the memory that it has taken
         self._logits = self._logits.new_empty(largest_first[0], self._stage.spec.vocab_size, dtype=torch.float32)
+        draft = self._stage.placed.costs.draft
+        if draft and draft.inventory.is_mtp:
+            shape = (largest_first[0], draft.inventory.spec.hidden_size)
+            self.hidden_states = self._logits.new_empty(shape, dtype=self._stage.home.dtype)
         for size in largest_first:
             self.captured[size] = self._capture(size)
             self._check(size)
@@ -96,6 +101,8 @@ class CudaGraphs:
         def forward() -> None:
             stage.hidden_states = []
             self._logits[:size].copy_(stage.run(batch, inputs))
+            if len(self.hidden_states):
+                self.hidden_states[:size].copy_(stage.hidden_states[0])
 
         with stage.hoister.recording() as hoisted:
             forward()  # this compiles, tunes and checks each kernel

@@ -21,10 +21,12 @@ from snugfit.engine.driver import Driver, worker_loop
 from snugfit.engine.load_warnings import log_paths, warn_about_checkpoint, warn_about_plan
 from snugfit.engine.memory_budget import choose_placement, limit_gpu_memory, measure_budget
 from snugfit.engine.model_runner import ModelRunner
+from snugfit.engine.mtp import MTPRunner
 from snugfit.engine.ranks import all_or_none, start_ranks
 from snugfit.model.devices import limit_threads_to_quota
 from snugfit.planner.budgets import CPU, Budget
-from snugfit.planner.counting import built_inventory
+from snugfit.planner.counting import built_inventory, with_mtp
+from snugfit.planner.mtp import may_want_mtp
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan, shortage
 from snugfit.planner.slow_paths import DRAFT_PREFIX, paths_of
@@ -56,16 +58,21 @@ def load_engine(model: str | os.PathLike[str], config: EngineConfig) -> LoadedEn
             raise SystemExit(0)
 
         config = runner.placement.config  # with the limits that the plan chose
-        draft = None
-        draft_placement = runner.placement.draft
-        if config.draft_model and draft_placement:
-            draft_model = open_meta_model(config.draft_model)
-            slow_paths = SlowPathLog(plan.slow_paths, DRAFT_PREFIX)
-            draft = ModelRunner(draft_model, draft_placement, ProcessGroup(), exit_stack, slow_paths)
-        engine = Engine(runner, config, draft)
+        engine = Engine(runner, config, _load_draft(runner, plan, exit_stack))
         engine.warm_up()
         engine.capture_graphs()
         return LoadedEngine(engine, config, plan, exit_stack.pop_all())
+
+
+def _load_draft(runner: ModelRunner, plan: Plan, exit_stack: ExitStack) -> ModelRunner | None:
+    placement = runner.placement.draft
+    if not placement:
+        return None
+    slow_paths = SlowPathLog(plan.slow_paths, DRAFT_PREFIX)
+    name = runner.placement.config.draft_model
+    if not name:
+        return MTPRunner(runner, placement, exit_stack, slow_paths)
+    return ModelRunner(open_meta_model(name), placement, ProcessGroup(), exit_stack, slow_paths)
 
 
 def open_meta_model(model: str | os.PathLike[str]) -> MetaModel:
@@ -90,6 +97,8 @@ def load_rank(
     budgets = [Budget(**fields) for fields in group.all_gather_object(asdict(budget))]
     draft_inventory = built_inventory(open_meta_model(config.draft_model)) if config.draft_model else None
     inventory = replace(built_inventory(meta_model), draft=draft_inventory)
+    if may_want_mtp(config):
+        inventory = with_mtp(inventory, meta_model)
     planner = Planner.of(inventory, config, budgets)
     placement = choose_placement(planner)
     plan = Plan._of(planner, placement)
@@ -115,6 +124,7 @@ def load_rank(
     for sentences in group.all_gather_object(slow_paths.sentences):
         for sentence in sentences:
             slow_paths.report(sentence)
+    runner.can_rewind = all(group.all_gather_object(runner.can_rewind))
     unfused = group.all_gather_object([block.index for block in runner.model.blocks if not block.fused])
     plan = replace(plan, paths=paths_of(placement, unfused=[index for indices in unfused for index in indices]))
     if group.rank == 0:

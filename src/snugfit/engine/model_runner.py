@@ -42,6 +42,7 @@ class ModelRunner:
         group: ProcessGroup,
         exit_stack: ExitStack,
         slow_paths: SlowPathLog | None = None,
+        vocabulary_of: PlacedModel | None = None,
     ) -> None:
         self.meta_model = meta_model
         self.group = group
@@ -56,7 +57,10 @@ class ModelRunner:
         self.sliding_pages_per_seq = costs.sliding_pages
         self.prefix_caching_obstacle = costs.prefix_caching_obstacle
 
-        self.model = PlacedModel(meta_model, self.device_map, placement.config, group, self.slow_paths, exit_stack)
+        self.model = PlacedModel(
+            meta_model, self.device_map, placement.config, group, self.slow_paths, exit_stack, vocabulary_of
+        )
+        self.can_rewind = self.model.can_rewind  # once all ranks have loaded, whether all can
         self.context = self.model.context
         self.stage = Stage(self.model, group)
         self.slots_apart = frozenset(adapter.slot for adapter in meta_model.adapters if adapter.runs_apart)
@@ -73,6 +77,14 @@ class ModelRunner:
     @property
     def head_is_on_gpu(self) -> bool:
         return self.model.home.device.type != "cpu"
+
+    @property
+    def hidden_states(self) -> Tensor:
+        """What the output layer would take, for each token of the last step."""
+        if self.graphs and self._replayed_logits is not None:
+            return self.graphs.hidden_states
+        (hidden,) = self.stage.hidden_states
+        return hidden
 
     @torch.inference_mode()
     def forward(

@@ -1,4 +1,4 @@
-"""Proposes draft tokens for speculative decoding, from a draft model or by prompt lookup.
+"""Proposes draft tokens for speculative decoding, from a draft model, an MTP layer or prompt lookup.
 
 Draft tokens only save steps: every token is still sampled from the target model's logits.
 """
@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from snugfit.config.engine_config import SchedulerConfig
 from snugfit.engine.model_runner import ModelRunner
+from snugfit.engine.mtp import MTPDrafter, MTPRunner
 from snugfit.engine.prompt_lookup import PromptLookup
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
@@ -27,15 +28,21 @@ _MOE_TOKEN_COST = 0.45
 class Proposer:
     config: SchedulerConfig
     vocab_size: int  # of the target model
-    draft: ModelRunner | None
+    has_state: bool
+    draft: ModelRunner | None = None
+    mtp: MTPDrafter | None = None
     token_cost: float = 0.0  # as a fraction of a step of one token. At 0, every match is proposed.
     _lookups: WeakKeyDictionary[Sequence, PromptLookup] = field(default_factory=WeakKeyDictionary)
 
     @classmethod
     def of(cls, runner: ModelRunner, config: SchedulerConfig, draft: ModelRunner | None) -> "Proposer | None":
         spec = runner.spec
-        if spec.has_state:
+        if not runner.can_rewind:
             return None
+        mtp = None
+        if isinstance(draft, MTPRunner):
+            mtp = MTPDrafter(runner, draft)
+            draft = None
         passes_long_rope = long_rope_obstacle(spec, runner.cache_size.max_model_len) is not None
         if config.num_draft_tokens:
             if passes_long_rope:
@@ -43,39 +50,55 @@ class Proposer:
                 raise InputError(
                     f"With this model's long RoPE, speculative decoding needs --max-model-len {limit} or less."
                 )
-            return cls(config, spec.vocab_size, draft)
-        if not config.auto_draft_tokens or passes_long_rope or not _are_tokens_cheap(runner):
+            return cls(config, spec.vocab_size, spec.has_state, draft, mtp)
+        if not config.auto_draft_tokens or passes_long_rope or not (mtp or _are_tokens_cheap(runner)):
             return None
         # It takes only the rows of logits that the plan has for sequences that are not there.
         num_seqs = runner.placement.max_num_seqs
         config = replace(config, max_num_seqs=num_seqs, num_draft_tokens=min(_MAX_AUTO_DRAFT_TOKENS, num_seqs - 1))
         is_moe = any(block.moe for block in spec.blocks)
-        return cls(config, spec.vocab_size, draft=None, token_cost=_MOE_TOKEN_COST if is_moe else _DENSE_TOKEN_COST)
+        token_cost = _MOE_TOKEN_COST if is_moe else _DENSE_TOKEN_COST
+        return cls(config, spec.vocab_size, spec.has_state, mtp=mtp, token_cost=token_cost)
 
     def propose(self, batch: dict[Sequence, ScheduledSequence], scheduler: Scheduler) -> dict[Sequence, list[int]]:
         """Returns draft tokens for the sequences that will sample a token in this step."""
         counts = self._max_counts(batch)
         if self.draft:
-            counts = {sequence: count for sequence, count in counts.items() if scheduler.allocate(sequence, count)}
-            return self._run_draft_model(self.draft, batch, counts)
+            return self._run_draft_model(self.draft, batch, _with_pages(counts, scheduler))
 
         # A draft token pays if it is likelier to be accepted than its cost is to that of the step's mean token.
         num_tokens = sum(len(scheduled.tokens) for scheduled in batch.values())
         mean_cost = (1 + (num_tokens - 1) * self.token_cost) / num_tokens
+        token_cost = self.token_cost / mean_cost
+        mtp_count = 0
+        if self.mtp:
+            mtp_count = self.mtp.best_count(token_cost) if token_cost else self.config.num_draft_tokens
+
         proposals = {}
+        mtp_counts = {}
         for sequence, count in counts.items():
-            if sequence not in self._lookups:
-                self._lookups[sequence] = PromptLookup()
-            tokens = self._lookups[sequence].propose(
-                sequence.tokens, count, min_probability=self.token_cost / mean_cost
-            )
-            if tokens and scheduler.allocate(sequence, len(tokens)):
-                proposals[sequence] = tokens
+            tokens = self._look_up(sequence, count, min_probability=token_cost)
+            if len(tokens) > mtp_count:
+                if scheduler.allocate(sequence, len(tokens)):
+                    proposals[sequence] = tokens
+            elif len(batch[sequence].tokens) == 1:
+                mtp_counts[sequence] = min(count, mtp_count)
+        if self.mtp and mtp_count:
+            proposals |= self.mtp.propose(_with_pages(mtp_counts, scheduler))
+        elif self.mtp:
+            self.mtp.probe(list(mtp_counts))
         return proposals
+
+    def _look_up(self, sequence: Sequence, count: int, min_probability: float) -> list[int]:
+        if sequence not in self._lookups:
+            self._lookups[sequence] = PromptLookup()
+        return self._lookups[sequence].propose(sequence.tokens, count, min_probability)
 
     def _max_counts(self, batch: dict[Sequence, ScheduledSequence]) -> dict[Sequence, int]:
         """Divides what is left of the step's budgets evenly."""
         sampling = [sequence for sequence, scheduled in batch.items() if scheduled.end == len(sequence.tokens)]
+        if self.has_state:  # what is kept to rewind it grows with the step's tokens
+            sampling = [sequence for sequence in sampling if len(batch[sequence].tokens) == 1]
         num_scheduled_tokens = sum(len(scheduled.tokens) for scheduled in batch.values())
         token_budget = self.config.max_batched_tokens - num_scheduled_tokens
         logit_budget = self.config.max_logit_rows - len(batch)
@@ -107,6 +130,10 @@ class Proposer:
                     next_batch[sequence] = replace(scheduled, tokens=[token], start=scheduled.end)
             batch = next_batch
         return draft_tokens
+
+
+def _with_pages(counts: dict[Sequence, int], scheduler: Scheduler) -> dict[Sequence, int]:
+    return {sequence: count for sequence, count in counts.items() if scheduler.allocate(sequence, count)}
 
 
 def _as_text(scheduled: ScheduledSequence, vocab_size: int) -> ScheduledSequence:

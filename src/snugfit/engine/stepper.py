@@ -14,6 +14,7 @@ from snugfit.config.constants import PAGE_SIZE, logits_chunk_size
 from snugfit.engine.grammar import mask_of
 from snugfit.engine.logprobs import Logprob
 from snugfit.engine.model_runner import ModelRunner
+from snugfit.engine.mtp import Computed
 from snugfit.engine.sampler import NO_TOKEN_LEFT, NON_FINITE, SampledTokens, Sampler, SamplingBatch
 from snugfit.engine.scheduler import Scheduler
 from snugfit.engine.sequence import Sequence
@@ -40,6 +41,11 @@ class _BatchEntry:
     @property
     def samples(self) -> bool:
         return self.is_last_chunk and self.sequence.max_tokens > 0
+
+    def computed(self, pages: list[int]) -> Computed:
+        """After the step: its tokens, with the draft tokens that were accepted."""
+        num_accepted = min(len(self.draft_tokens), max(0, len(self.sequence.tokens) - 1 - self.end))
+        return Computed(self.sequence, range(self.runs[0].start, self.end + num_accepted), self.first_token, pages)
 
 
 @dataclass(frozen=True)
@@ -98,10 +104,14 @@ class Stepper:
         logits = self._forward(batch, upload)
         # The device has work now, so the host can wait for the last step's tokens. Grammars and page hashes need them.
         self._finish_in_flight()
+        mtp = self.proposer.mtp if self.proposer else None
+        page_tables = [list(entry.sequence.pages) for entry in batch] if mtp else []
         self._sample(batch, logits, sampling)
         if not self.overlaps:
             self._finish_in_flight()
             self._verify_draft_tokens(batch, logits)
+        if mtp:
+            mtp.follow([entry.computed(pages) for entry, pages in zip(batch, page_tables, strict=True)])
 
     def _forward(self, batch: list[_BatchEntry], upload: Upload) -> Tensor:
         """Returns each sequence's logits at its last scheduled token and at its draft tokens.
@@ -281,7 +291,7 @@ def _lay_out(
         end = scheduled.end
         draft_tokens = proposals.get(sequence, [])
         if draft_tokens:
-            scheduled = replace(scheduled, tokens=scheduled.tokens + draft_tokens)
+            scheduled = replace(scheduled, tokens=scheduled.tokens + draft_tokens, has_draft_tokens=True)
         runs = sequence.split_at_images(scheduled)
         batch.append(_BatchEntry(sequence, runs, draft_tokens, end, end == sequence.num_tokens, first_token, row))
         first_token += len(scheduled.tokens)

@@ -140,8 +140,9 @@ class DeltaNet:
         norm: Norm,
     ) -> None: ...
     def forward(
-        self, cpu: Cpu, lengths: list[int], conv_states: list[int], states: list[int], hidden: int, /
-    ) -> None: ...
+        self, cpu: Cpu, lengths: list[int], conv_states: list[int], states: list[int], kept: list[int], hidden: int, /
+    ) -> None:
+        """`kept` is empty, or has the four members of DeltaNetInputs."""
 
 class Router:
     def __init__(

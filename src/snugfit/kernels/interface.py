@@ -123,8 +123,13 @@ Stages = Sequence[Sequence[nn.Module]]
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 # Takes the hidden states, RoPE's cos and sin, and what attention needs.
 Block = Callable[[Tensor, Tensor, Tensor, AttentionParams, KVCache, BatchMetadata], Tensor]
-# Takes the hidden states, the sequences' lengths, and their states of the convolution and of the recurrence.
-DeltaNetBlock = Callable[[Tensor, list[int], list[Tensor], list[Tensor]], Tensor]
+
+
+class DeltaNetBlock(Protocol):
+    def __call__(
+        self, hidden: Tensor, lengths: list[int], conv_states: list[Tensor], states: list[Tensor], keeps_inputs: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Updates the states in place. With `keeps_inputs` it also returns the convolution's input and `recur`'s."""
 
 
 class InputFormat(NamedTuple):

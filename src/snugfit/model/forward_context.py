@@ -32,6 +32,7 @@ class ScheduledSequence:
     images: EncodedImages | None = None  # where the tokens are those of images
     token_row: int | None = None  # if the last token is still on the device, its row among the last step's tokens
     adapter: int = 0  # its slot
+    has_draft_tokens: bool = False  # if so, its state may have to be rewound
 
     @property
     def end(self) -> int:
@@ -74,6 +75,7 @@ class ForwardContext:
         """With no batch, the pass is only for the code after the output layer, and the blocks are skipped."""
         self.batch = batch
         self.unfused = unfused
+        self.has_draft_tokens = any(scheduled.has_draft_tokens for scheduled in batch)
         images = batch[0].images if batch else None
         self.two_way_masks: dict[int, Tensor] = images.two_way_masks if images else {}
         self._attending = range(len(batch))  # the sequences that attention is given

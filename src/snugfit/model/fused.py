@@ -18,8 +18,8 @@ from snugfit.kernels.sublayers import DeltaNet
 from snugfit.model.attention import PagedAttention, attention_params
 from snugfit.model.devices import to_device
 from snugfit.model.forward_context import ForwardContext, ScheduledSequence
+from snugfit.model.kernel_scans import KernelScans
 from snugfit.model.loader import Loader
-from snugfit.model.mixers import KernelScans
 from snugfit.model.plain_weights import PlainWeights, local_layer
 from snugfit.model.resident import ResidentLoader
 from snugfit.utils.slow_path_log import SlowPathLog
@@ -50,14 +50,20 @@ class _WithDeltaNet:
     """It shares its states with the unfused mixer, which takes the passes that have images."""
 
     kernel: DeltaNetBlock
-    state_shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    weights: DeltaNet
     scans: KernelScans
 
     def __call__(self, hidden: Tensor, position_embeddings: Any) -> Tensor:
-        conv_shape, shape = self.state_shapes
-        conv_states = self.scans.conv_states(0, conv_shape, hidden.device)
-        states = self.scans.recurrent_states(shape, hidden.device)
-        return self.kernel(hidden, self.scans.context.lengths, conv_states, states)
+        scans = self.scans
+        conv_shape, shape = self.weights.state_shapes
+        conv_states = scans.conv_states(0, conv_shape, hidden.device)
+        states = scans.recurrent_states(shape, hidden.device)
+        hidden, inputs = self.kernel(hidden, scans.context.lengths, conv_states, states, scans.context.has_draft_tokens)
+        if inputs:
+            conv_input, *recurrence_inputs = inputs
+            scans.keep_conv_inputs(0, conv_input, self.weights.conv_weight, bias=None, has_silu=True)
+            scans.keep_recurrence_inputs(*recurrence_inputs)
+        return hidden
 
 
 FusedBlock = _WithAttention | _WithDeltaNet  # it may change the hidden states in place
@@ -130,7 +136,7 @@ def _make_fused(
     if isinstance(mixer, KernelScans):
         assert isinstance(weights.mixer, DeltaNet)
         delta_net_kernel = loader.kernels.delta_net_block(weights)
-        return _WithDeltaNet(delta_net_kernel, weights.mixer.state_shapes, mixer) if delta_net_kernel else None
+        return _WithDeltaNet(delta_net_kernel, weights.mixer, mixer) if delta_net_kernel else None
 
     sinks = None
     if isinstance(spec.plain.mixer, SelfAttentionSpec) and spec.plain.mixer.sinks:

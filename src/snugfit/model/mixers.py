@@ -14,43 +14,12 @@ from snugfit.architectures.spec import MixerSpec
 from snugfit.kernels.checks import does_not_run
 from snugfit.kernels.interface import MixerKernels
 from snugfit.model.forward_context import ForwardContext, ScheduledSequence
+from snugfit.model.kernel_scans import KernelScans
 from snugfit.model.resident import ResidentLoader
 from snugfit.utils.slow_path_log import SlowPathLog
 
 _PROBE_STEPS = (range(4), range(4, 5), range(5, 7))  # a prefill, a decode and a further chunk
 _TOLERANCE = 0.03  # as for a fused block
-
-
-@dataclass(frozen=True)
-class KernelScans:
-    name: str  # of the mixer, under which each sequence keeps its states
-    kernels: MixerKernels
-    context: ForwardContext
-
-    def convolve(self, index: int, x: Tensor, weight: Tensor, bias: Tensor | None, has_silu: bool) -> Tensor:
-        width, channels = weight.shape
-        states = self.conv_states(index, (width - 1, channels), x.device)
-        return self.kernels.convolve(self.context.lengths, states, x, weight, bias, has_silu)
-
-    def recur(self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None) -> Tensor:
-        _, heads, value_dim = value.shape
-        states = self.recurrent_states((heads, key.shape[-1], value_dim), value.device)
-        return self.kernels.recur(self.context.lengths, states, query, key, value, decay, beta)
-
-    def conv_states(self, index: int, shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
-        return self._states(f"convolution {index}", shape, device)
-
-    def recurrent_states(self, shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
-        return self._states("recurrence", shape, device)
-
-    def _states(self, kind: str, shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
-        key = (self.name, kind)
-        states = []
-        for cache in self.context.each_mixer_cache():
-            if key not in cache.kernel_states:
-                cache.kernel_states[key] = torch.zeros(shape, dtype=torch.float32, device=device)
-            states.append(cache.kernel_states[key])
-        return states
 
 
 @dataclass

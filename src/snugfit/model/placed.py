@@ -51,7 +51,9 @@ class PlacedModel:
         group: ProcessGroup,
         slow_paths: SlowPathLog,
         exit_stack: ExitStack,
+        vocabulary_of: "PlacedModel | None" = None,
     ) -> None:
+        """It takes its embedding and its output layer from `vocabulary_of`, if that is given."""
         self.config = config
         self.slow_paths = slow_paths
         self.meta_model = meta_model
@@ -79,8 +81,12 @@ class PlacedModel:
         self.home = self._loader_of(HEAD if self.costs.has_embedding_and_head else self.costs.blocks[-1])
         self.tables: dict[str, LookUp] = {}  # this rank's rows of those outside the blocks
         self.head: nn.Module | None = None
-        if self.costs.has_embedding_and_head:
+        if vocabulary_of:
+            self.tables[meta_model.embedding_name] = vocabulary_of.tables[vocabulary_of.meta_model.embedding_name]
+            self.head = vocabulary_of.head
+        elif self.costs.has_embedding_and_head:
             self._load_tables_and_head()
+        self.can_rewind = not self.spec.general_reason
         self._kv_caches: dict[tuple[int, str], KVCache] = {}  # by block and attention module
         self._mixer_installer = MixerInstaller(self.context, slow_paths)
         self.blocks = [self._load_block(index) for index in self.costs.blocks]
@@ -160,6 +166,8 @@ class PlacedModel:
         block = loader.block(index, offloaded.num_experts if offloaded else 0)
         attentions = [self._add_paged_attention(block, index, attention) for attention in spec.attentions]
         scans = [self._mixer_installer.install(block, index, mixer, loader) for mixer in spec.mixers]
+        if any(mixer.has_state and not found for mixer, found in zip(spec.mixers, scans, strict=True)):
+            self.can_rewind = False
 
         fused: FusedBlock | FusedModule | None = None
         obstacles = block_obstacles(self.device_map, self.config, index)

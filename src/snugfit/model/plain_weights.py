@@ -84,7 +84,7 @@ class PlainWeights:
             inputs=[self._layer(name) for name in spec.inputs],
             out=self._layer(spec.out),
             key_heads=spec.key_heads,
-            conv_weight=self._get(spec.conv).weight.squeeze(1).T,
+            conv_weight=self._get(spec.conv).weight.squeeze(1).T.contiguous(),
             decay_rates=self._get(spec.log_decay_rates).exp(),
             time_step_bias=self._get(spec.time_step_bias),
             norm=Norm(norm.weight, norm_epsilon(norm) or 0.0),

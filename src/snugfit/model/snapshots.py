@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from snugfit.architectures.mixers import MixerCache
 from snugfit.config.constants import PAGE_SIZE
 from snugfit.kernels.interface import KVCache
 from snugfit.model.forward_context import ForwardContext
@@ -37,8 +38,12 @@ class SnapshotStore:
         sequence_pages, slot_pages = self._last_pages(copy, self._pages_per_slot)
         self._copy_pages(sequence_pages, slot_pages)
         self.states.pop(copy.slot, None)  # freed before the next is made
-        if copy.sequence_id in self.context.caches:
-            self.states[copy.slot] = self._clone(self.context.caches[copy.sequence_id])
+        state = self.context.caches.get(copy.sequence_id)
+        if isinstance(state, MixerCache):
+            for key in state.pending:
+                state.take_in_pending(key, copy.position)
+        if state is not None:
+            self.states[copy.slot] = self._clone(state)
 
     def restore(self, copy: SnapshotCopy) -> None:
         """Pages before the window are filled too. A kernel may read them with a weight of 0, so none may hold NaN."""
@@ -67,6 +72,9 @@ class SnapshotStore:
             cache.values[:, target] = cache.values[:, source]
 
     def _clone(self, state: Any) -> Any:
-        """A cache may refer to the model's config, which need not be copied."""
+        """A cache may refer to the model's config, which need not be copied. Pending tokens are left out."""
         config = self.context.config
-        return deepcopy(state, memo={id(config): config})
+        memo = {id(config): config}
+        if isinstance(state, MixerCache):
+            memo[id(state.pending)] = {}
+        return deepcopy(state, memo)

@@ -17,6 +17,7 @@ from snugfit.planner.budgets import Budget, stated_budgets
 from snugfit.planner.counting import inventory_of, with_planned_adapters
 from snugfit.planner.inventory import Inventory
 from snugfit.planner.mixes import in_mix
+from snugfit.planner.mtp import may_want_mtp
 from snugfit.planner.nodes import over_nodes
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan
@@ -52,7 +53,7 @@ def plan(
         budgets = stated_budgets(config.device, config.parallel.world_size)
     else:
         config, budgets = over_nodes(config, nnodes)
-    inventory = inventory_of(model)
+    inventory = inventory_of(model, counts_mtp=may_want_mtp(config) and engine != "vllm")
     if config.draft_model:
         inventory = replace(inventory, draft=inventory_of(config.draft_model))
     if bits is not None:

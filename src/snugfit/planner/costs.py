@@ -5,7 +5,7 @@ from functools import cached_property
 
 from snugfit.architectures.spec import AttentionSpec, BlockSpec
 from snugfit.checkpoint.header import DTYPE_BITS
-from snugfit.config.constants import FLOAT32_BYTES, PAGE_SIZE, pages_for
+from snugfit.config.constants import FLOAT32_BYTES, MTP_BITS, PAGE_SIZE, pages_for
 from snugfit.config.engine_config import EngineConfig, ParallelConfig
 from snugfit.planner.inventory import EMBEDDING, HEAD, VISION_ENCODER, Inventory, ParameterInfo, Part
 from snugfit.planner.obstacles import fused_block_obstacle, fused_experts_obstacle, long_rope_obstacle
@@ -55,6 +55,7 @@ class Costs:
     blocks: range  # those of the rank's pipeline stage
     has_embedding_and_head: bool  # whether it holds the embedding and the head
     is_driver: bool  # the first rank, which tokenizes, encodes images and runs the draft model
+    shares_vocabulary: bool = False  # whether it is a draft that uses its model's embedding and head
 
     @cached_property
     def parts(self) -> list[PartName]:
@@ -73,6 +74,8 @@ class Costs:
     @property
     def _tables(self) -> tuple[ParameterInfo, ...]:
         inventory = self.inventory
+        if self.shares_vocabulary:
+            return ()
         return (inventory.embedding, *inventory.other_tables) if inventory.head else inventory.other_tables
 
     @cached_property
@@ -81,9 +84,10 @@ class Costs:
         inventory = self.inventory.draft
         if not self.is_driver or inventory is None:
             return None
+        is_rounded = inventory.is_mtp and self.inventory.schemes
         config = replace(
             self.config,
-            model=replace(self.config.model, load_in_bits=None),
+            model=replace(self.config.model, load_in_bits=MTP_BITS if is_rounded else None),
             device=replace(self.config.device, disk=False, cpu_moe=False, n_cpu_moe=0),
             parallel=ParallelConfig(),
             draft_model=None,
@@ -96,6 +100,7 @@ class Costs:
             blocks=range(inventory.spec.num_layers),
             has_embedding_and_head=True,
             is_driver=False,
+            shares_vocabulary=inventory.is_mtp and self.shard_plan.tp_size == 1,
         )
 
     @cached_property
@@ -181,7 +186,8 @@ class Costs:
         if part != HEAD:
             return tables_size(self._tables, self.shard_plan, mode)
 
-        head = with_outer(head_size(inventory, self.shard_plan, mode), inventory, self.shard_plan, mode)
+        head = PartSize() if self.shares_vocabulary else head_size(inventory, self.shard_plan, mode)
+        head = with_outer(head, inventory, self.shard_plan, mode)
         if not self.draft:
             return head
         draft_sizes = [self.draft.size(draft_part, on_gpu) for draft_part in self.draft.parts]

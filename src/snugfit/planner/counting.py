@@ -12,6 +12,7 @@ from snugfit.architectures.described import described_meta_model
 from snugfit.architectures.dry_pass.activations import activations_by_itemsize
 from snugfit.architectures.linears import linear_names
 from snugfit.architectures.meta_model import MetaModel
+from snugfit.architectures.mtp import has_mtp_layer, mtp_model
 from snugfit.architectures.sampled import representative_experts, sampled_meta_model
 from snugfit.checkpoint.adapters.config import ADAPTER_CONFIG
 from snugfit.checkpoint.described import DescribedCheckpoint
@@ -43,7 +44,7 @@ log = logging.getLogger(__name__)
 _TOKENIZER_BYTES_PER_TOKEN = 64  # assumed where there is no tokenizer.json
 
 
-def inventory_of(model: str | os.PathLike[str]) -> Inventory:
+def inventory_of(model: str | os.PathLike[str], counts_mtp: bool = False) -> Inventory:
     """The inventory of a folder or a Hugging Face name. No weights are downloaded."""
     folder = locate(model, weights=False)
     if (folder / ADAPTER_CONFIG).is_file():  # the base is counted
@@ -54,7 +55,9 @@ def inventory_of(model: str | os.PathLike[str]) -> Inventory:
         try:
             checkpoint = Checkpoint(folder, separate_vision_encoder=False)
             representatives = representative_experts(checkpoint)
-            return built_inventory(sampled_meta_model(checkpoint, representatives), representatives)
+            sampled = sampled_meta_model(checkpoint, representatives)
+            inventory = built_inventory(sampled, representatives)
+            return with_mtp(inventory, sampled, representatives) if counts_mtp else inventory
         except InputError as error:
             header_error = str(error)
     meta_model = described_meta_model(folder, trust_remote_code=False, only_experts={0})
@@ -117,6 +120,18 @@ def built_inventory(meta_model: MetaModel, representatives: Mapping[int, int] | 
         tokenizer_bytes=tokenizer_bytes(meta_model.checkpoint, spec.vocab_size),
     )
     return with_adapters(inventory, meta_model)
+
+
+def with_mtp(inventory: Inventory, main: MetaModel, representatives: Mapping[int, int] | None = None) -> Inventory:
+    """Makes the checkpoint's multi-token prediction layer the draft, if it has one."""
+    if not has_mtp_layer(main):
+        return inventory
+    only_experts = None if representatives is None else {0, *representatives.values()}
+    try:
+        layer = built_inventory(mtp_model(main, only_experts), representatives)
+    except InputError as error:
+        return replace(inventory, mtp_obstacle=str(error).removesuffix("."))
+    return replace(inventory, draft=replace(layer, is_mtp=True))
 
 
 def with_planned_adapters(

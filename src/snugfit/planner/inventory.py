@@ -72,6 +72,8 @@ class Inventory:
     activations: dict[int, ActivationSpec]  # by the bytes of one number. Empty where only formulas count them.
     tokenizer_bytes: int  # the size of its file
     draft: "Inventory | None" = None  # the draft model, which lies on the device of the head
+    is_mtp: bool = False  # whether this is a draft that is its model's multi-token prediction layer
+    mtp_obstacle: str | None = None  # why the checkpoint's is not the draft
 
     @cached_property
     def parameters(self) -> int:

@@ -8,8 +8,6 @@ from snugfit.config.constants import ACTIVATION_GROUP_SIZE, has_native_kernel
 from snugfit.config.engine_config import EngineConfig, ModelConfig
 from snugfit.planner.inventory import EXPERT, ParameterInfo, Part
 
-STATE_OBSTACLE = "the model keeps state outside pages, which cannot be rewound"
-
 
 def kernels_obstacle(config: ModelConfig, model_dtype: str, on_gpu: bool) -> str | None:
     """Why no native or Triton kernel can be used, so that everything takes the reference path."""

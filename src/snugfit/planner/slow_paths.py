@@ -157,8 +157,12 @@ def slow_paths_of(placement: Placement) -> list[str]:
         *_without_cuda_graphs(placement),
         *_limited_prefix_caching(placement),
     ]
-    if placement.config.scheduler.num_draft_tokens and placement.ranks[0].costs.inventory.spec.has_state:
-        sentences.append(f"Speculative decoding is off: {obstacles.STATE_OBSTACLE}.")
+    inventory = placement.ranks[0].costs.inventory
+    has_general_state = any(mixer.has_state for mixers in _general_mixers(placement).values() for mixer in mixers)
+    if placement.config.scheduler.num_draft_tokens and (inventory.spec.general_reason or has_general_state):
+        sentences.append("Speculative decoding is off: state on the general path cannot be rewound.")
+    if inventory.mtp_obstacle:
+        sentences.append(f"The multi-token prediction layer is not used: {inventory.mtp_obstacle}.")
     draft = placement.draft
     if draft:
         for sentence in [*_slow_blocks(draft), *_slow_layers(draft)]:

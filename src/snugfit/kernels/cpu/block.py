@@ -140,6 +140,8 @@ class PackedDeltaNetBlock(_PackedBlock):
         assert isinstance(delta_net, DeltaNet)
         self.conv_shape, self.state_shape = delta_net.state_shapes
         width, channels = delta_net.conv_weight.shape
+        heads, _, value_dim = self.state_shape
+        self.kept_widths = (channels + heads * (value_dim + 2), channels, heads, heads)
         self.mixer = _native.DeltaNet(
             _native_residual(plain.mixer_residual),
             inputs=matrices_of(delta_net.inputs),
@@ -153,17 +155,27 @@ class PackedDeltaNetBlock(_PackedBlock):
             norm=_native_norm(delta_net.norm),
         )
 
-    def __call__(self, hidden: Tensor, lengths: list[int], conv_states: list[Tensor], states: list[Tensor]) -> Tensor:
-        """Updates `hidden` and the states in place."""
+    def __call__(
+        self, hidden: Tensor, lengths: list[int], conv_states: list[Tensor], states: list[Tensor], keeps_inputs: bool
+    ) -> tuple[Tensor, list[Tensor]]:
         hidden = float_rows(hidden, self.hidden_size)
         tokens = sum(lengths)
         if not tokens or hidden.numel() != tokens * self.hidden_size:
             raise ValueError(f"the sequences have {tokens} tokens, and the hidden states are {list(hidden.shape)}")
         conv_addresses = state_addresses(conv_states, *self.conv_shape)
         addresses = state_addresses(states, *self.state_shape)
-        self.mixer.forward(self.cpu, lengths, conv_addresses, addresses, hidden.data_ptr())
+        kept = [hidden.new_empty(tokens, width) for width in self.kept_widths] if keeps_inputs else []
+        kept_addresses = [tensor.data_ptr() for tensor in kept]
+        self.mixer.forward(self.cpu, lengths, conv_addresses, addresses, kept_addresses, hidden.data_ptr())
         self.mlp.forward(self.cpu, tokens, hidden.data_ptr())
-        return hidden
+        return hidden, self._as_inputs(*kept) if kept else []
+
+    def _as_inputs(self, projected: Tensor, mixed: Tensor, decay: Tensor, beta: Tensor) -> list[Tensor]:
+        heads, key_dim, value_dim = self.state_shape
+        channels = mixed.shape[1]
+        queries_and_keys, value = mixed.split([channels - heads * value_dim, heads * value_dim], 1)
+        query, key = queries_and_keys.unflatten(1, (2, -1, key_dim)).unbind(1)
+        return [projected[:, :channels], query, key, value.unflatten(1, (heads, value_dim)), decay, beta]
 
 
 def _native_self_attention(residual: _native.Residual, attention: SelfAttention) -> _native.SelfAttention:
