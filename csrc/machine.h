@@ -3,26 +3,36 @@
 #include <cmath>
 #include <vector>
 
-#ifdef _OPENMP
-#include <omp.h>
+#ifdef __linux__
+#include <sched.h>
 #endif
 
 #include "kernels.h"
 
 namespace snugfit {
 
+constexpr size_t kStripeBytes = 1 << 21;
+
 struct Cpu {
   const Kernels* kernels;
   int threads;
-};
+  // With several NUMA nodes, weights lie on them in stripes. See utils/numa.py.
+  int nodes = 1;
+  std::vector<int> node_of_each_cpu = {};
 
-inline int thread_index() {
-#ifdef _OPENMP
-  return omp_get_thread_num();
+  int node_of(const void* weights) const {
+    return reinterpret_cast<uintptr_t>(weights) / kStripeBytes % nodes;
+  }
+
+  int node_of_this_thread() const {
+#ifdef __linux__
+    const size_t cpu = nodes > 1 ? sched_getcpu() : 0;
+    return cpu < node_of_each_cpu.size() ? node_of_each_cpu[cpu] : 0;
 #else
-  return 0;
+    return 0;
 #endif
-}
+  }
+};
 
 inline int ceil_div(int size, int divisor) {
   return (size + divisor - 1) / divisor;

@@ -29,6 +29,7 @@ void bind_machine(py::module_& m) {
   m.attr("RUN_SIZE") = kRunSize;
   m.attr("PANEL_ROWS") = kPanelRows;
   m.attr("PAGE_SIZE") = kPageSize;
+  m.attr("STRIPE_BYTES") = kStripeBytes;
   m.attr("SEARCH_ROWS") = kSearchRows;
   m.attr("INT16_TILE_ROWS") = kInt16TileRows;
   m.attr("INT16_TILE_DEPTH") = kInt16TileDepth;
@@ -41,7 +42,9 @@ void bind_machine(py::module_& m) {
 
   py::class_<Kernels>(m, "Kernels").def_readonly("name", &Kernels::name);
   m.def("supported_kernels", supported_kernels, py::return_value_policy::reference);
-  py::class_<Cpu>(m, "Cpu").def(py::init<const Kernels*, int>(), "kernels"_a, "threads"_a);
+  py::class_<Cpu>(m, "Cpu")
+      .def(py::init<const Kernels*, int, int, std::vector<int>>(), "kernels"_a, "threads"_a, "nodes"_a,
+           "node_of_each_cpu"_a);
 }
 
 Matrix make_matrix(int bits, int rows, int columns, int groups, int runs_per_group, int extra, Address panels,

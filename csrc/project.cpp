@@ -1,6 +1,7 @@
 #include "project.h"
 
 #include <algorithm>
+#include <deque>
 
 #include "cpu_features.h"
 #include "task_ranges.h"
@@ -45,10 +46,13 @@ struct MultiplyTask {
 };
 
 struct Schedule {
+  const Cpu& cpu;
   std::vector<QuantizedInput> inputs;
   std::vector<QuantizeTask> quantize_tasks;
-  std::vector<MultiplyTask> multiply_tasks;
-  size_t runs = 0;  // of all the inputs
+  std::vector<std::vector<MultiplyTask>> multiply_tasks;  // by the NUMA node of their weights
+  size_t runs = 0;                                        // of all the inputs
+
+  explicit Schedule(const Cpu& cpu) : cpu(cpu), multiply_tasks(cpu.nodes) {}
 
   void add_input(const Projection& projection, const Matrix& matrix) {
     const int input = inputs.size();
@@ -68,8 +72,9 @@ struct Schedule {
       }
       const int input = inputs.size() - 1;
       for (int panel = 0; panel < matrix.panels(); ++panel) {
+        const int node = cpu.node_of(matrix.bytes + panel * matrix.panel_bytes());
         for (int first_token = 0; first_token < projection.tokens; first_token += kChunkTokens) {
-          multiply_tasks.push_back({&matrix, input, panel, first_token, first_output});
+          multiply_tasks[node].push_back({&matrix, input, panel, first_token, first_output});
         }
       }
       first_output += matrix.rows;
@@ -154,17 +159,29 @@ void multiply_chunk(const Kernels& kernels, const QuantizedInput& input, const M
   kernels.write_sums(sums, tokens, output);
 }
 
+void multiply_until_done(const Schedule& schedule, const std::vector<MultiplyTask>& tasks, TaskRanges& ranges,
+                         const Run* activations) {
+  const int thread = ranges.join();
+  for (int index = ranges.take(thread); index != TaskRanges::kNone; index = ranges.take(thread)) {
+    const int next_index = ranges.peek(thread);
+    const MultiplyTask* next = next_index == TaskRanges::kNone ? nullptr : &tasks[next_index];
+    multiply_chunk(*schedule.cpu.kernels, schedule.inputs[tasks[index].input], tasks[index], next, activations);
+  }
+}
+
 }  // namespace
 
 void project(const Cpu& cpu, const std::vector<Projection>& projections) {
-  Schedule schedule;
+  Schedule schedule(cpu);
   for (const Projection& projection : projections) {
     schedule.add_projection(projection);
   }
   thread_local std::vector<Run> buffer;
   Run* activations = grow_to(buffer, schedule.runs);
-  const std::vector<MultiplyTask>& tasks = schedule.multiply_tasks;
-  TaskRanges ranges(tasks.size(), cpu.threads);
+  std::deque<TaskRanges> ranges;
+  for (const std::vector<MultiplyTask>& tasks : schedule.multiply_tasks) {
+    ranges.emplace_back(tasks.size(), ceil_div(cpu.threads, cpu.nodes), cpu.threads);
+  }
 
 #pragma omp parallel num_threads(cpu.threads)
   {
@@ -173,11 +190,11 @@ void project(const Cpu& cpu, const std::vector<Projection>& projections) {
       const QuantizeTask& task = schedule.quantize_tasks[index];
       quantize_token(*cpu.kernels, schedule.inputs[task.input], task.token, activations);
     }
-    const int thread = thread_index();
-    for (int index = ranges.take(thread); index != TaskRanges::kNone; index = ranges.take(thread)) {
-      const int next_index = ranges.peek(thread);
-      const MultiplyTask* next = next_index == TaskRanges::kNone ? nullptr : &tasks[next_index];
-      multiply_chunk(*cpu.kernels, schedule.inputs[tasks[index].input], tasks[index], next, activations);
+    // A thread does its own node's tasks, and then helps the other nodes.
+    const int first_node = cpu.node_of_this_thread();
+    for (int distance = 0; distance < cpu.nodes; ++distance) {
+      const int node = (first_node + distance) % cpu.nodes;
+      multiply_until_done(schedule, schedule.multiply_tasks[node], ranges[node], activations);
     }
   }
 }

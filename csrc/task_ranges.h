@@ -1,22 +1,28 @@
 // Shares numbered tasks between threads, so that each works through adjacent ones, whose weights it has prefetched.
 #pragma once
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <vector>
 
 namespace snugfit {
 
-// Each thread starts with an equal range. One that runs out takes the later half of another's.
+// The first threads to join get equal ranges. One that runs out takes the later half of another's.
 class TaskRanges {
  public:
   static constexpr int kNone = -1;
 
-  TaskRanges(int tasks, int threads) : slots_(threads) {
-    for (int thread = 0; thread < threads; ++thread) {
-      const int begin = int64_t(tasks) * thread / threads;
-      const int end = int64_t(tasks) * (thread + 1) / threads;
+  TaskRanges(int tasks, int first_threads, int max_threads) : slots_(max_threads) {
+    for (int thread = 0; thread < max_threads; ++thread) {
+      const int begin = int64_t(tasks) * std::min(thread, first_threads) / first_threads;
+      const int end = int64_t(tasks) * std::min(thread + 1, first_threads) / first_threads;
       slots_[thread].range.store({begin, end}, std::memory_order_relaxed);
     }
+  }
+
+  // Returns the calling thread's number.
+  int join() {
+    return joined_++;
   }
 
   // The task that `take` would give now, without stealing.
@@ -62,6 +68,7 @@ class TaskRanges {
   }
 
   std::vector<Slot> slots_;
+  std::atomic<int> joined_{0};
 };
 
 }  // namespace snugfit

@@ -5,6 +5,7 @@ from collections.abc import Callable
 RUN_SIZE: int
 PANEL_ROWS: int
 PAGE_SIZE: int
+STRIPE_BYTES: int
 SEARCH_ROWS: int
 INT16_TILE_ROWS: int
 INT16_TILE_DEPTH: int
@@ -15,7 +16,7 @@ class Kernels:
     name: str
 
 class Cpu:
-    def __init__(self, kernels: Kernels, threads: int) -> None: ...
+    def __init__(self, kernels: Kernels, threads: int, nodes: int, node_of_each_cpu: list[int]) -> None: ...
 
 class Norm:
     def __init__(self, weight: list[float], epsilon: float) -> None: ...

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from snugfit.checkpoint.header import StoredTensor
 from snugfit.formats.codecs.tensors import DTYPES, bytes_of
 from snugfit.utils.errors import DoesNotFitError
+from snugfit.utils.numa import spread_over_nodes
 from snugfit.utils.units import ceil_div
 from snugfit.weights import Weight
 
@@ -42,6 +43,8 @@ class MemoryStore:
                 arena.madvise(mmap.MADV_HUGEPAGE)
             self.free = torch.frombuffer(arena, dtype=torch.uint8)
         target = self.free[: tensor.nbytes]
+        if tensor.nbytes:
+            spread_over_nodes(target.numpy())
         self.free = self.free[_aligned(tensor.nbytes) :]
         return target.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 

@@ -7,6 +7,8 @@ from snugfit.config.constants import MTP_BITS
 from snugfit.config.engine_config import EngineConfig
 from snugfit.planner.inventory import EXPERT, Inventory, Part
 
+NO_MEMORY = "no memory is left for it at this --max-model-len"
+
 
 def may_want_mtp(config: EngineConfig) -> bool:
     """What the flags alone tell, before the layer is looked at."""

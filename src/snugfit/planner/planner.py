@@ -13,7 +13,7 @@ from snugfit.planner.cache_sizes import CacheSizes
 from snugfit.planner.costs import Costs, KVCacheSize
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.inventory import HEAD, Inventory
-from snugfit.planner.mtp import as_loaded, mtp_obstacle, wants_mtp, without_mtp
+from snugfit.planner.mtp import NO_MEMORY, as_loaded, mtp_obstacle, wants_mtp, without_mtp
 from snugfit.planner.sharding import ShardPlan, plan_shards
 from snugfit.planner.snapshots import wanted_snapshots, with_snapshots
 from snugfit.planner.spare_memory import with_larger_cache
@@ -113,9 +113,7 @@ class Planner:
         inventory = self.inventory
         assert inventory.draft
         reason = mtp_obstacle(inventory)
-        without = replace(
-            self, inventory=without_mtp(inventory, reason or "no memory is left for it at this --max-model-len")
-        )
+        without = replace(self, inventory=without_mtp(inventory, reason or NO_MEMORY))
         if reason:
             return without
         planner = replace(self, inventory=replace(inventory, draft=as_loaded(inventory.draft, inventory)))

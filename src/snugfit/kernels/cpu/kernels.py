@@ -26,6 +26,7 @@ from snugfit.kernels.interface import (
 )
 from snugfit.kernels.sublayers import PlainBlock
 from snugfit.utils.errors import InputError
+from snugfit.utils.numa import cpus_by_node, node_of_each_cpu
 from snugfit.weights import DenseWeight, Weight
 
 ISA_VARIABLE = "SNUGFIT_ISA"
@@ -44,7 +45,8 @@ def native_cpu(instruction_set: str | None = None) -> tuple[str, _native.Cpu]:
     name = (instruction_set or os.environ.get(ISA_VARIABLE) or fastest).lower()
     if name not in supported:
         raise InputError(f"{ISA_VARIABLE}={name}: this CPU has {', '.join(supported)}.")
-    return name, _native.Cpu(supported[name], torch.get_num_threads())
+    num_nodes = max(1, len(cpus_by_node()))
+    return name, _native.Cpu(supported[name], torch.get_num_threads(), num_nodes, node_of_each_cpu())
 
 
 def release_threads() -> None:
