@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from snugfit.kernels.cpu.kernels import instruction_sets
+from snugfit.kernels.cpu.kernels import native_cpu
 
 SNUGFIT = [sys.executable, "-m", "snugfit"]
 
@@ -28,7 +28,7 @@ class Run:
 
 
 def describe_machine() -> str:
-    return f"{_cpu_name()}, {instruction_sets()[0]}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return f"{_cpu_name()}, {native_cpu()[0]}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def _cpu_name() -> str:

@@ -14,6 +14,7 @@ import torch
 
 from client import Timing, throughput, time_completion
 from common import describe_machine, median_and_range, print_table, serving
+from snugfit.kernels.peaks import memory_bandwidth
 
 STREAMS = 16
 SHORT_PROMPT_TOKENS = 4
@@ -31,13 +32,13 @@ def is_healthy(url: str) -> bool:
 
 
 @contextmanager
-def llama_server(program: Path, gguf: Path, context: int, flags: str) -> Iterator[tuple[str, int]]:
+def llama_server(program: Path, gguf: Path, context: int, flags: str = "") -> Iterator[tuple[str, int]]:
     """Runs llama.cpp's server on a free loopback port, and yields its URL and process id."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     command = [program, "-m", gguf, "--host", "127.0.0.1", "--port", port, "-t", torch.get_num_threads(), "-c", context]
-    command += ["-np", STREAMS, "--cache-ram", 0, *flags.split()]
+    command += flags.split()
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None and not is_healthy(url):
@@ -51,12 +52,13 @@ def make_servers(args: argparse.Namespace) -> dict[str, AbstractContextManager[t
     """The servers of one round, by name. Each starts when its context is entered."""
     context = max(1024, args.prompt_tokens + 128)
     servers = {"snugfit": serving(args.model, "--max-model-len", str(context), "--speculate", "0")}
+    batching = f"-np {STREAMS} --cache-ram 0"
     if args.llama_server:
         for flags in args.llama_flags:
-            server = llama_server(args.llama_server, args.gguf, context, f"--kv-unified {flags}")
+            server = llama_server(args.llama_server, args.gguf, context, f"{batching} --kv-unified {flags}")
             servers[f"llama.cpp `{flags}`"] = server
     if args.ik_server:  # it divides its context among the streams
-        servers["ik_llama.cpp `-rtr`"] = llama_server(args.ik_server, args.gguf, context * STREAMS, "-rtr")
+        servers["ik_llama.cpp `-rtr`"] = llama_server(args.ik_server, args.gguf, context * STREAMS, f"{batching} -rtr")
     return servers
 
 
@@ -121,15 +123,18 @@ def main() -> None:
         args.gguf = Path(args.model)
 
     speeds_by_server: dict[str, Speeds] = {}
+    bandwidths = []
     for _ in range(args.rounds):
         for name, server in make_servers(args).items():
             with server as (url, _):
                 round_speeds = measure_round(url, args.prompt_tokens, args.only_long)
+            bandwidths.append(memory_bandwidth(torch.device("cpu")) / 1e9)
             speeds = speeds_by_server.setdefault(name, {})
             for column, speed in round_speeds.items():
                 speeds.setdefault(column, []).append(speed)
     print(f"{describe_machine()}. Tokens a second: the median of {args.rounds} rounds, and their range.")
     print_speeds(speeds_by_server)
+    print(f"The memory's bandwidth between the runs, in GB/s: {median_and_range(bandwidths)}.")
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ KernelList vector_kernels() {
     found.push_back(&amx_kernels);
   }
 #endif
-  if (has_avx512_vnni && __builtin_cpu_is("amd")) {
+  if (has_avx512_vnni && is_recent_zen()) {
     found.insert(found.end(), {&zen_kernels, &avx512_kernels});
   } else if (has_avx512_vnni) {
     found.insert(found.end(), {&avx512_kernels, &zen_kernels});
@@ -128,10 +128,9 @@ KernelList vector_kernels() {
 
 }  // namespace
 
-// On Intel's CPUs it also bypasses L2, without which a core cannot keep enough reads in flight.
-bool has_fast_transient_prefetch() {
+bool is_recent_zen() {
 #ifdef SNUGFIT_X86
-  return __builtin_cpu_is("amd");
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vnni");
 #else
   return false;
 #endif

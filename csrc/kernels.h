@@ -63,6 +63,7 @@ struct Panel {
   Subscales subscales;
   const uint8_t* next;  // the bytes of the panel that is read after this one
   bool is_transient;    // whether its bytes are to be kept out of the larger caches
+  int streams;          // 2 to read its halves in turn, or 1
 };
 
 // Where the sums of a panel go. A row's output is its sum times its multiplier, plus its bias.

@@ -52,7 +52,7 @@ struct Matrix {
 
   Panel panel(int index) const {
     const uint8_t* start = bytes + index * panel_bytes();
-    return {start, bits, runs(), runs_per_group, extra, table, subscales, start + panel_bytes(), false};
+    return {start, bits, runs(), runs_per_group, extra, table, subscales, start + panel_bytes(), false, 1};
   }
 
   // Writes the panels. codes: [rows][row_bytes] of bit streams, low bits first.

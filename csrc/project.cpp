@@ -149,8 +149,12 @@ void multiply_chunk(const Kernels& kernels, const QuantizedInput& input, const M
   const PanelOutput output = output_of(task, *input.projection);
   prefetch_output(output, tokens);
   Panel panel = task.matrix->panel(task.panel);
-  const bool is_read_once = tokens == input.projection->tokens;
-  panel.is_transient = is_read_once && has_fast_transient_prefetch();
+  if (is_recent_zen()) {
+    // It reads fastest in one long stream, and as fast past its caches, which then keep Python's code and data.
+    panel.is_transient = tokens == input.projection->tokens;
+  } else {
+    panel.streams = 2;  // an older core draws more from memory through two
+  }
   if (next) {
     panel.next = next->matrix->panel(next->panel).bytes;
   }

@@ -26,8 +26,8 @@ void multiply_groups(const Panel& panel, const Run* activations, int tokens, flo
   constexpr int kRunBytes = Codes::kBits * kWordBytes;
   const Groups groups(panel);
   RunScales scales;
-  for (int turn = 0; turn < groups.half; ++turn) {
-    for (int group = turn; group < groups.count; group += groups.half) {
+  for (int turn = 0; turn < groups.first_count; ++turn) {
+    for (int group = turn; group < groups.count; group += groups.first_count) {
       Stream stream = groups.stream_from(group);
       const Run* runs = activations + size_t(group) * panel.runs_per_group * tokens;
       const uint8_t* codes = groups.start(group) + groups.header_bytes;

@@ -5,7 +5,7 @@ constexpr int kWordBytes = 4 * kPanelRows;  // one word of each row of a panel
 constexpr int kCacheLineBytes = 64;
 constexpr int kFp16Bytes = 2;
 // A core with AVX-512 uses codes up sooner, so it must ask further ahead. These suit a Zen 5 and a Zen 3.
-constexpr int kPrefetchBytes = kLanes == 16 ? 4608 : 2304;
+constexpr int kPrefetchBytes = kLanes == 16 ? 9216 : 4608;  // for all streams together
 
 INLINE void prefetch_line(const uint8_t* line, bool is_transient) {
   if (is_transient) {
@@ -34,12 +34,11 @@ struct RunCodes {
   }
 };
 
-// Keeps ahead of the reader of one half of a panel's groups.
-// The two halves take turns: a core draws more from memory through two streams than through one.
+// Keeps ahead of the reader of a panel's groups, or of one half of them where two streams take turns.
 struct Stream {
   const uint8_t* next;
   const uint8_t* end;
-  // At its end, the second stream skips to the next panel, and the first to that one's middle.
+  // At its end, the last stream skips to the next panel, and the first of two to that one's middle.
   ptrdiff_t skip;
   bool is_transient;
 
@@ -62,11 +61,12 @@ struct Stream {
   }
 };
 
-// The groups of a panel. The first stream has the first `half` of them.
+// The groups of a panel. The first stream has `first_count` of them, and a second the rest.
 struct Groups {
   const uint8_t* bytes;
   int count;
-  int half;
+  int first_count;
+  int prefetch_bytes;
   int qparam_bytes;
   int header_bytes;  // all that comes before a group's codes
   size_t group_bytes;
@@ -76,7 +76,8 @@ struct Groups {
   INLINE explicit Groups(const Panel& panel) {
     bytes = panel.bytes;
     count = panel.runs / panel.runs_per_group;
-    half = (count + 1) / 2;
+    first_count = (count + panel.streams - 1) / panel.streams;
+    prefetch_bytes = kPrefetchBytes / panel.streams;
     qparam_bytes = kFp16Bytes * (panel.extra == Extra::kNone ? kPanelRows : 2 * kPanelRows);
     header_bytes = qparam_bytes + panel.subscales.words * kWordBytes;
     group_bytes = header_bytes + size_t(panel.runs_per_group) * panel.bits * kWordBytes;
@@ -89,9 +90,9 @@ struct Groups {
   }
 
   INLINE Stream stream_from(int group) const {
-    const bool is_first = group < half;
-    const ptrdiff_t skip = next_panel - start(is_first ? 0 : count);
-    return {start(group) + kPrefetchBytes, start(is_first ? half : count), skip, is_transient};
+    const bool is_last = group >= first_count || first_count == count;
+    const ptrdiff_t skip = next_panel - start(is_last ? count : 0);
+    return {start(group) + prefetch_bytes, start(is_last ? count : first_count), skip, is_transient};
   }
 
   // Converts a group's scales, and then its extras if it has any.

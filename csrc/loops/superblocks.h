@@ -58,7 +58,7 @@ struct Superblock {
   }
 };
 
-// A superblock is long, so the two streams take turns after each run.
+// A superblock is long, so two streams take turns after each run.
 template <class Dot, class Codes, class... Parts>
 void multiply_superblocks(const Panel& panel, const Run* activations, int tokens, float* sums) {
   constexpr int kRunBytes = Codes::kBits * kWordBytes;
@@ -67,15 +67,15 @@ void multiply_superblocks(const Panel& panel, const Run* activations, int tokens
   const int header_share = groups.header_bytes / panel.runs_per_group;
   Superblock superblocks[2];
   RunScales scales;
-  for (int turn = 0; turn < groups.half; ++turn) {
-    const int streams = turn + groups.half < groups.count ? 2 : 1;
+  for (int turn = 0; turn < groups.first_count; ++turn) {
+    const int streams = turn + groups.first_count < groups.count ? 2 : 1;
     for (int index = 0; index < streams; ++index) {
-      superblocks[index].open(groups, turn + index * groups.half);
+      superblocks[index].open(groups, turn + index * groups.first_count);
     }
     for (int run = 0; run < panel.runs_per_group; ++run) {
       NOT_UNROLLED for (int index = 0; index < streams; ++index) {
         Superblock& superblock = superblocks[index];
-        const size_t group = turn + index * groups.half;
+        const size_t group = turn + index * groups.first_count;
         superblock.stream.prefetch(header_share);
         const RunCodes codes = superblock.stream.run(superblock.codes + run * kRunBytes, kRunBytes, panel.table);
         (superblock.read_scales<Parts>(panel, run, scales), ...);

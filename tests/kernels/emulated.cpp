@@ -12,8 +12,10 @@
 using namespace snugfit;
 using Floats = std::vector<float>;
 
-bool snugfit::has_fast_transient_prefetch() {
-  return true;
+// Panels are then read in one stream and in two, on any machine.
+bool snugfit::is_recent_zen() {
+  static int calls = 0;
+  return ++calls % 3 == 0;
 }
 
 std::mt19937 rng;
@@ -93,11 +95,14 @@ void compare_matmul(int bits, Extra extra, bool has_table, int tokens, int subgr
 
 void compare_activations(const Floats& x) {
   constexpr int kSize = 99;
-  for (Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+  for (Activation activation : {Activation::kSilu, Activation::kGeluTanh, Activation::kSigmoid}) {
     compare("activate_and_mul", kSize, [&](const Cpu& cpu, float* out) {
       cpu.kernels->activate_and_mul(activation, &x[0], &x[kSize], kSize, out);
     });
   }
+  compare("multiply_floats", 7 * 5, [&](const Cpu& cpu, float* out) {
+    cpu.kernels->multiply_floats({&x[0], /*rows=*/5, kSize}, &x[5 * kSize], kSize, /*tokens=*/7, out, 5);
+  });
   compare("rms_norm", kSize, [&](const Cpu& cpu, float* out) {
     cpu.kernels->rms_norm(&x[0], &x[kSize], 1e-6f, kSize, out);
   });

@@ -23,7 +23,7 @@ def build(compiler, program, instruction_sets, flags):
 
 def assert_all_agree(command, num_sets):
     lines = subprocess.check_output(command, text=True).splitlines()
-    assert len(lines) == 82 * num_sets
+    assert len(lines) == 84 * num_sets
     assert [line for line in lines if not float(line.split()[-1]) < 1e-5] == []
 
 
