@@ -16,9 +16,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common import describe_machine, median_and_range, print_table, serving
+from snugfit.kernels import peaks
 from speed import STREAMS, llama_server
 
 CONTEXT = 4096
+REWRITE_TOKENS = 700  # a little less than the file, so that nothing after it is timed
 TOPICS = ["tides", "bread", "chess", "glaciers", "the violin", "bees", "bridges", "paper"]
 FORMS = ["Write an essay about {}.", "Tell a story about {}."]
 PROSE_PROMPTS = [form.format(topic) for form in FORMS for topic in TOPICS]
@@ -61,7 +63,7 @@ def decode_speed(answers: list[Answer]) -> float:
 
 
 def rewrite(source: str, instruction: str, url: str, turn: int) -> float:
-    answer = chat(url, f"```python\n{source}```\n{instruction} Give the whole file.", max_tokens=1024)
+    answer = chat(url, f"```python\n{source}```\n{instruction} Give the whole file.", max_tokens=REWRITE_TOKENS)
     lines = [line for line in source.splitlines() if line.strip()]
     kept = sum(line in answer.text for line in lines)
     print(f"The answer has {answer.tokens} tokens, and {kept} of the file's {len(lines)} lines unchanged.", flush=True)
@@ -91,8 +93,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gguf", type=Path, help="a chat model")
     parser.add_argument("--llama-server", type=Path, required=True, help="built for this CPU")
-    parser.add_argument("--file", type=Path, default=Path(__file__).with_name("client.py"), help="to rewrite")
-    parser.add_argument("--instruction", default="Rename the variable `arrivals` to `arrival_times`.")
+    parser.add_argument("--file", type=Path, default=Path(peaks.__file__), help="to rewrite")
+    parser.add_argument("--instruction", default="Rename the function `best_seconds` to `fastest_time`.")
     parser.add_argument("--rewrites", type=int, default=3)
     parser.add_argument("--turns", type=int, default=16, help="of prose, and of many streams")
     args = parser.parse_args()

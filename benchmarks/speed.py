@@ -1,4 +1,4 @@
-"""snugfit's server beside llama.cpp's, in alternating rounds with the same threads."""
+"""snugfit's server beside llama.cpp's, with the same threads. They stay loaded, and take turns for each measurement."""
 
 import argparse
 import socket
@@ -6,8 +6,10 @@ import statistics
 import subprocess
 import time
 import urllib.request
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,6 +23,7 @@ SHORT_PROMPT_TOKENS = 4
 ANSWER_TOKENS = 33
 
 Speeds = dict[str, list[float]]  # for each column of the table, the tokens a second of each round
+Measure = Callable[[str], dict[str, float]]  # from a server's URL to the speed for some columns
 
 
 def is_healthy(url: str) -> bool:
@@ -48,36 +51,43 @@ def llama_server(program: Path, gguf: Path, context: int, flags: str = "") -> It
             server.terminate()
 
 
-def make_servers(args: argparse.Namespace) -> dict[str, AbstractContextManager[tuple[str, int]]]:
-    """The servers of one round, by name. Each starts when its context is entered."""
-    context = max(1024, args.prompt_tokens + 128)
-    servers = {"snugfit": serving(args.model, "--max-model-len", str(context), "--speculate", "0")}
-    batching = f"-np {STREAMS} --cache-ram 0"
-    if args.llama_server:
-        for flags in args.llama_flags:
-            server = llama_server(args.llama_server, args.gguf, context, f"{batching} --kv-unified {flags}")
-            servers[f"llama.cpp `{flags}`"] = server
-    if args.ik_server:  # it divides its context among the streams
-        servers["ik_llama.cpp `-rtr`"] = llama_server(args.ik_server, args.gguf, context * STREAMS, f"{batching} -rtr")
-    return servers
+def start_peers(args: argparse.Namespace, streams: int, exit_stack: ExitStack) -> dict[str, str]:
+    """Their URLs by name. llama.cpp slows with what its other slots hold, so it gets only as many as are used."""
+    urls = {}
+    for flags in args.llama_flags:
+        all_flags = f"-np {streams} --cache-ram 0 --kv-unified {flags}"
+        server = llama_server(args.llama_server, args.gguf, args.context, all_flags)
+        urls[f"llama.cpp `{flags}`"], _ = exit_stack.enter_context(server)
+    return urls
 
 
 def decode_speed(timing: Timing) -> float:
     return (ANSWER_TOKENS - 1) / (timing.last_token - timing.first_token)
 
 
-def measure_round(url: str, prompt_tokens: int, only_long: bool) -> dict[str, float]:
-    time_completion(url, SHORT_PROMPT_TOKENS, answer_tokens=2)  # warms the server up
-    short_speeds = {}
-    if not only_long:  # these come first, so that no server has a long prompt in its KV cache
-        short_speeds["decode"] = decode_speed(time_completion(url, SHORT_PROMPT_TOKENS, ANSWER_TOKENS))
-        short_speeds[f"{STREAMS} streams"] = throughput(url, STREAMS, SHORT_PROMPT_TOKENS, ANSWER_TOKENS)
+def long_prompt(prompt_tokens: int, url: str) -> dict[str, float]:
     timing = time_completion(url, prompt_tokens, ANSWER_TOKENS)
-    long_speeds = {
+    return {
         f"prefill of {prompt_tokens}": prompt_tokens / (timing.first_token - timing.sent),
         "decode after it": decode_speed(timing),
     }
-    return long_speeds | short_speeds
+
+
+def short_prompt(url: str) -> dict[str, float]:
+    return {"decode": decode_speed(time_completion(url, SHORT_PROMPT_TOKENS, ANSWER_TOKENS))}
+
+
+def many_streams(url: str) -> dict[str, float]:
+    return {f"{STREAMS} streams": throughput(url, STREAMS, SHORT_PROMPT_TOKENS, ANSWER_TOKENS)}
+
+
+def take_turns(urls: dict[str, str], measure: Measure, rounds: int, speeds_by_server: dict[str, Speeds]) -> None:
+    for url in urls.values():
+        time_completion(url, SHORT_PROMPT_TOKENS, answer_tokens=2)  # warms the server up
+    for _ in range(rounds):
+        for name, url in urls.items():
+            for column, speed in measure(url).items():
+                speeds_by_server[name].setdefault(column, []).append(speed)
 
 
 def ratio_cells(snugfit_speeds: Speeds, peer_speeds: list[Speeds]) -> list[str]:
@@ -95,10 +105,8 @@ def print_speeds(speeds_by_server: dict[str, Speeds]) -> None:
         cells = [median_and_range(values) for values in speeds.values()]
         rows.append([name, *cells])
     snugfit_speeds = speeds_by_server["snugfit"]
-    for peer in ("llama.cpp", "ik_llama.cpp"):
-        peer_speeds = [speeds for name, speeds in speeds_by_server.items() if name.startswith(peer)]
-        if peer_speeds:
-            rows.append([f"ratio to {peer} at its fastest", *ratio_cells(snugfit_speeds, peer_speeds)])
+    peer_speeds = [speeds for name, speeds in speeds_by_server.items() if name != "snugfit"]
+    rows.append(["ratio to llama.cpp at its fastest", *ratio_cells(snugfit_speeds, peer_speeds)])
     print_table(["", *snugfit_speeds], rows)
 
 
@@ -106,35 +114,37 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a GGUF file for all the servers, or a W4A16 checkpoint with groups of 32")
     parser.add_argument("--gguf", type=Path, help="for a checkpoint, the same model as Q4_0")
-    parser.add_argument("--llama-server", type=Path, help="built for this CPU")
-    parser.add_argument("--ik-server", type=Path, help="ik_llama.cpp's, built for this CPU")
+    parser.add_argument("--llama-server", type=Path, required=True, help="built for this CPU")
     parser.add_argument(
         "--settings", dest="llama_flags", nargs="+", default=["-fa on", "-fa off"], help="llama.cpp's flags, each timed"
     )
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--only-long", action="store_true", help="only the prompt, and decoding after it")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5, help="decoding after a short prompt gets three times as many")
     args = parser.parse_args()
-    if not (args.llama_server or args.ik_server):
-        parser.error("give --llama-server, --ik-server or both")
+    args.context = max(1024, args.prompt_tokens + 128)
     if args.gguf is None:
         if not args.model.endswith(".gguf"):
             parser.error("give --gguf, or a GGUF file as the model")
         args.gguf = Path(args.model)
 
-    speeds_by_server: dict[str, Speeds] = {}
+    speeds_by_server: dict[str, Speeds] = defaultdict(dict)
     bandwidths = []
-    for _ in range(args.rounds):
-        for name, server in make_servers(args).items():
-            with server as (url, _):
-                round_speeds = measure_round(url, args.prompt_tokens, args.only_long)
-            bandwidths.append(memory_bandwidth(torch.device("cpu")) / 1e9)
-            speeds = speeds_by_server.setdefault(name, {})
-            for column, speed in round_speeds.items():
-                speeds.setdefault(column, []).append(speed)
+    with serving(args.model, "--max-model-len", str(args.context), "--speculate", "0") as (url, _):
+        with ExitStack() as peers:
+            urls = {"snugfit": url} | start_peers(args, streams=1, exit_stack=peers)
+            take_turns(urls, partial(long_prompt, args.prompt_tokens), args.rounds, speeds_by_server)
+            for _ in range(args.rounds):
+                bandwidths.append(memory_bandwidth(torch.device("cpu")) / 1e9)
+                if not args.only_long:
+                    take_turns(urls, short_prompt, 3, speeds_by_server)
+        if not args.only_long:
+            with ExitStack() as peers:
+                urls = {"snugfit": url} | start_peers(args, STREAMS, peers)
+                take_turns(urls, many_streams, args.rounds, speeds_by_server)
     print(f"{describe_machine()}. Tokens a second: the median of {args.rounds} rounds, and their range.")
     print_speeds(speeds_by_server)
-    print(f"The memory's bandwidth between the runs, in GB/s: {median_and_range(bandwidths)}.")
+    print(f"The memory's bandwidth between the rounds of decoding, in GB/s: {median_and_range(bandwidths)}.")
 
 
 if __name__ == "__main__":

@@ -78,7 +78,10 @@ def drafts_of(model, prompt, max_tokens):
         drafts.update({len(sequence.tokens): tokens for tokens in proposals.values()})
         return proposals
 
-    with mock.patch.object(engine.proposer.mtp, "propose", record):
+    with (
+        mock.patch.object(engine.proposer.mtp, "propose", record),
+        mock.patch("snugfit.engine.speculative._SURE_MATCH", 1),
+    ):
         engine.complete([sequence])
     return sequence, drafts
 
@@ -196,3 +199,15 @@ def test_a_replayed_graph_hands_its_hidden_states_to_the_layer(tmp_path, monkeyp
     with on_gpu(monkeypatch, folder, speculate=2, max_num_seqs=4) as (_, model):
         assert model._engine.runner.graphs
         assert drafts_of(model, prompt, max_tokens=8)[1] == expected
+
+
+def test_a_sequence_that_overflows_fails_alone(tmp_path):
+    folder = with_last_block_as_mtp(tmp_path, "llama", {})
+    edit_tensors(folder, lambda tensors: tensors["model.embed_tokens.weight"][9].fill_(torch.inf))
+    engine = snugfit.load(folder, load_in_8bit=True, device="cpu")._engine
+    sequences = [Sequence([9, 5], 6), Sequence([5, 6, 7, 8] * 3, 6)]
+    with engine.submitted(sequences):
+        while not all(sequence.finish_reason for sequence in sequences):
+            engine.step()
+    assert engine.proposer.mtp
+    assert [sequence.finish_reason for sequence in sequences] == ["error", "length"]

@@ -21,6 +21,7 @@ def pretend(tmp_path, monkeypatch):
             (tmp_path / f"cpu{cpu}" / f"node{node}").mkdir(parents=True)
         monkeypatch.setattr(numa, "_CPUS", tmp_path)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(nodes_by_cpu))
+        monkeypatch.setattr(os, "sched_setaffinity", lambda *_: None)
         numa.cpus_by_node.cache_clear()
 
     yield pretend

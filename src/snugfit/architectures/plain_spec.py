@@ -70,10 +70,14 @@ class PlainBlockSpec:
     rotary_dim: int
 
     @property
+    def has_simple_attention(self) -> bool:
+        """Whether the projected heads go straight to attention, and its output straight to the last layer."""
+        return isinstance(self.mixer, SelfAttentionSpec) and not self.mixer.has_gate
+
+    @property
     def is_llama_like(self) -> bool:
         """Whether a GPU's fused kernel takes it too."""
-        mixer = self.mixer
-        if not isinstance(mixer, SelfAttentionSpec) or mixer.sinks or mixer.has_gate:
+        if not self.has_simple_attention or (isinstance(self.mixer, SelfAttentionSpec) and self.mixer.sinks):
             return False
         if self.mixer_output_norm or self.norm_offset:
             return False

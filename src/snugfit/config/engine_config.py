@@ -62,7 +62,7 @@ class SchedulerConfig:
     max_num_seqs: int = DEFAULT_NUM_SEQS
     max_batched_tokens: int = MAX_BATCHED_TOKENS  # the token budget
     num_draft_tokens: int = 0  # for each sequence; 0 turns speculative decoding off, unless it is automatic
-    auto_draft_tokens: bool = False  # whether the engine may use prompt lookup where that pays
+    auto_draft_tokens: bool = False  # whether the engine may draft, by prompt lookup or an MTP layer, where that pays
     # Whether the planner may raise each limit, since the user has not stated it.
     auto_num_seqs: bool = False
     auto_batched_tokens: bool = False

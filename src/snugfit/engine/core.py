@@ -52,6 +52,9 @@ class Engine:
             images = replace(images, two_way_masks={}).part(range(len(tokens)))
         scheduled = ScheduledSequence(tokens, start=0, seq_len=len(tokens), pages=[0], sliding_pages=[0], images=images)
         self.runner.forward([scheduled], [-1])
+        if self.proposer and self.proposer.mtp and not images:
+            layer = self.proposer.mtp.layer
+            layer.likeliest_tokens(layer.advance([scheduled], self.runner.hidden_states))
         if not images:
             self._warm_up_adapters(scheduled.part(0, 1))
 

@@ -29,7 +29,7 @@ from snugfit.planner.counting import built_inventory, with_mtp
 from snugfit.planner.mtp import may_want_mtp
 from snugfit.planner.planner import Placement, Planner
 from snugfit.planner.report import Plan, shortage
-from snugfit.planner.slow_paths import DRAFT_PREFIX, paths_of
+from snugfit.planner.slow_paths import CANNOT_REWIND, DRAFT_PREFIX, paths_of
 from snugfit.utils.errors import DoesNotFitError
 from snugfit.utils.machine import keep_heap_small, return_freed_memory
 from snugfit.utils.slow_path_log import SlowPathLog, print_slow_paths_of_worker
@@ -66,7 +66,7 @@ def load_engine(model: str | os.PathLike[str], config: EngineConfig) -> LoadedEn
 
 def _load_draft(runner: ModelRunner, plan: Plan, exit_stack: ExitStack) -> ModelRunner | None:
     placement = runner.placement.draft
-    if not placement:
+    if not (placement and runner.can_rewind):
         return None
     slow_paths = SlowPathLog(plan.slow_paths, DRAFT_PREFIX)
     name = runner.placement.config.draft_model
@@ -97,7 +97,7 @@ def load_rank(
     budgets = [Budget(**fields) for fields in group.all_gather_object(asdict(budget))]
     draft_inventory = built_inventory(open_meta_model(config.draft_model)) if config.draft_model else None
     inventory = replace(built_inventory(meta_model), draft=draft_inventory)
-    if may_want_mtp(config):
+    if may_want_mtp(config, has_gpu=bool(budgets[0].gpus)):
         inventory = with_mtp(inventory, meta_model)
     planner = Planner.of(inventory, config, budgets)
     placement = choose_placement(planner)
@@ -125,6 +125,8 @@ def load_rank(
         for sentence in sentences:
             slow_paths.report(sentence)
     runner.can_rewind = all(group.all_gather_object(runner.can_rewind))
+    if config.scheduler.num_draft_tokens and not runner.can_rewind:
+        slow_paths.report(CANNOT_REWIND)
     unfused = group.all_gather_object([block.index for block in runner.model.blocks if not block.fused])
     plan = replace(plan, paths=paths_of(placement, unfused=[index for indices in unfused for index in indices]))
     if group.rank == 0:

@@ -66,7 +66,6 @@ class Computed(NamedTuple):
 
 class MTPDrafter:
     def __init__(self, main: ModelRunner, layer: MTPRunner) -> None:
-        self.main = main
         self.layer = layer
         self.acceptance = _FIRST_ACCEPTANCE  # of a first draft token
         self._step_share = draft_step_share(main.device_map.costs.inventory)
@@ -74,7 +73,7 @@ class MTPDrafter:
         self._hidden: dict[Sequence, Tensor] = {}  # for each sequence of the last step
         self._predicted = WeakKeyDictionary[Sequence, int]()
 
-    def follow(self, step: list[Computed]) -> None:
+    def follow(self, step: list[Computed], main_hidden: Tensor) -> None:
         """Call it after every step. It fills the layer's pages, which another sequence may later reuse."""
         batch = []
         rows: list[int] = []
@@ -87,7 +86,7 @@ class MTPDrafter:
             tokens = [max(0, token) for token in next_tokens]  # image tokens are negative
             batch.append(ScheduledSequence(tokens, positions.start, positions.stop, pages, sliding_pages=[]))
             rows += range(first_row, first_row + len(positions))
-        hidden = self.layer.advance(batch, self.main.hidden_states[rows])
+        hidden = self.layer.advance(batch, main_hidden[rows])
         self._hidden = {computed.sequence: row for computed, row in zip(step, hidden, strict=True)}
 
     def best_count(self, token_cost: float) -> int:

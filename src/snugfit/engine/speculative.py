@@ -22,6 +22,7 @@ _MAX_AUTO_DRAFT_TOKENS = 15
 # On a CPU, what one more token adds to a step of one token. In an MoE it also reads other experts.
 _DENSE_TOKEN_COST = 0.2
 _MOE_TOKEN_COST = 0.45
+_SURE_MATCH = 0.5  # a match that is this likely to go on takes the place of an MTP layer's drafts
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Proposer:
             return None
         # It takes only the rows of logits that the plan has for sequences that are not there.
         num_seqs = runner.placement.max_num_seqs
+        if num_seqs == 1:
+            return None
         config = replace(config, max_num_seqs=num_seqs, num_draft_tokens=min(_MAX_AUTO_DRAFT_TOKENS, num_seqs - 1))
         is_moe = any(block.moe for block in spec.blocks)
         token_cost = _MOE_TOKEN_COST if is_moe else _DENSE_TOKEN_COST
@@ -73,12 +76,13 @@ class Proposer:
         mtp_count = 0
         if self.mtp:
             mtp_count = self.mtp.best_count(token_cost) if token_cost else self.config.num_draft_tokens
+        min_probability = max(token_cost, _SURE_MATCH) if mtp_count else token_cost
 
         proposals = {}
         mtp_counts = {}
         for sequence, count in counts.items():
-            tokens = self._look_up(sequence, count, min_probability=token_cost)
-            if len(tokens) > mtp_count:
+            tokens = self._look_up(sequence, count, min_probability)
+            if tokens and len(tokens) >= min(count, mtp_count):
                 if scheduler.allocate(sequence, len(tokens)):
                     proposals[sequence] = tokens
             elif len(batch[sequence].tokens) == 1:
@@ -97,9 +101,9 @@ class Proposer:
     def _max_counts(self, batch: dict[Sequence, ScheduledSequence]) -> dict[Sequence, int]:
         """Divides what is left of the step's budgets evenly."""
         sampling = [sequence for sequence, scheduled in batch.items() if scheduled.end == len(sequence.tokens)]
-        if self.has_state:  # what is kept to rewind it grows with the step's tokens
-            sampling = [sequence for sequence in sampling if len(batch[sequence].tokens) == 1]
         num_scheduled_tokens = sum(len(scheduled.tokens) for scheduled in batch.values())
+        if self.has_state and num_scheduled_tokens > len(batch):  # what is kept for rewinding grows with a prefill
+            return {}
         token_budget = self.config.max_batched_tokens - num_scheduled_tokens
         logit_budget = self.config.max_logit_rows - len(batch)
         budget = min(token_budget, logit_budget)

@@ -104,14 +104,21 @@ class Stepper:
         logits = self._forward(batch, upload)
         # The device has work now, so the host can wait for the last step's tokens. Grammars and page hashes need them.
         self._finish_in_flight()
-        mtp = self.proposer.mtp if self.proposer else None
-        page_tables = [list(entry.sequence.pages) for entry in batch] if mtp else []
+        follow_with_mtp = self._prepare_mtp(batch)
         self._sample(batch, logits, sampling)
         if not self.overlaps:
             self._finish_in_flight()
             self._verify_draft_tokens(batch, logits)
-        if mtp:
-            mtp.follow([entry.computed(pages) for entry, pages in zip(batch, page_tables, strict=True)])
+        follow_with_mtp()
+
+    def _prepare_mtp(self, batch: list[_BatchEntry]) -> Callable[[], None]:
+        """Holds on to what sampling may take: a sequence that ends frees its pages, and one that fails is run again."""
+        mtp = self.proposer.mtp if self.proposer else None
+        if not mtp:
+            return lambda: None
+        hidden = self.runner.hidden_states
+        tables = [list(entry.sequence.pages) for entry in batch]
+        return lambda: mtp.follow([entry.computed(pages) for entry, pages in zip(batch, tables, strict=True)], hidden)
 
     def _forward(self, batch: list[_BatchEntry], upload: Upload) -> Tensor:
         """Returns each sequence's logits at its last scheduled token and at its draft tokens.

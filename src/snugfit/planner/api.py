@@ -53,7 +53,8 @@ def plan(
         budgets = stated_budgets(config.device, config.parallel.world_size)
     else:
         config, budgets = over_nodes(config, nnodes)
-    inventory = inventory_of(model, counts_mtp=may_want_mtp(config) and engine != "vllm")
+    has_gpu = bool(budgets[0].gpus)
+    inventory = inventory_of(model, counts_mtp=may_want_mtp(config, has_gpu) and engine != "vllm")
     if config.draft_model:
         inventory = replace(inventory, draft=inventory_of(config.draft_model))
     if bits is not None:
@@ -67,7 +68,6 @@ def plan(
 
     inventory = with_planned_adapters(inventory, model, config, will_compress)
 
-    has_gpu = bool(budgets[0].gpus)
     note_unneeded_flags(config, has_gpu, bool(inventory.schemes))
     if engine == "vllm" and has_gpu and not config.device.gpu_memory_utilization:
         planner = _planner_for_vllm(inventory, config, budgets)

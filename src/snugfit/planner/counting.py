@@ -129,7 +129,7 @@ def with_mtp(inventory: Inventory, main: MetaModel, representatives: Mapping[int
     only_experts = None if representatives is None else {0, *representatives.values()}
     try:
         layer = built_inventory(mtp_model(main, only_experts), representatives)
-    except InputError as error:
+    except Exception as error:  # transformers may raise anything for such a model, and the main one runs without it
         return replace(inventory, mtp_obstacle=str(error).removesuffix("."))
     return replace(inventory, draft=replace(layer, is_mtp=True))
 

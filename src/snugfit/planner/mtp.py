@@ -7,27 +7,23 @@ from snugfit.config.constants import MTP_BITS
 from snugfit.config.engine_config import EngineConfig
 from snugfit.planner.inventory import EXPERT, Inventory, Part
 
-NO_MEMORY = "no memory is left for it at this --max-model-len"
+NO_MEMORY = "no memory is left for it"
 
 
-def may_want_mtp(config: EngineConfig) -> bool:
-    """What the flags alone tell, before the layer is looked at."""
+def may_want_mtp(config: EngineConfig, has_gpu: bool) -> bool:
+    """Unasked, it drafts only where further tokens are cheap: on the native kernels."""
     scheduler = config.scheduler
     if config.draft_model:
         return False
-    return bool(scheduler.num_draft_tokens) or (scheduler.auto_draft_tokens and not config.model.dtype)
-
-
-def wants_mtp(inventory: Inventory, config: EngineConfig, has_gpu: bool) -> bool:
-    """Unasked, it drafts only where further tokens are cheap: on the native kernels."""
-    if config.scheduler.num_draft_tokens:
+    if scheduler.num_draft_tokens:
         return True
-    return not has_gpu and bool(inventory.schemes) and config.scheduler.max_num_seqs > 1
+    is_native = not (has_gpu or config.model.dtype)
+    return scheduler.auto_draft_tokens and is_native and scheduler.max_num_seqs > 1
 
 
-def mtp_obstacle(inventory: Inventory) -> str | None:
+def mtp_obstacle(inventory: Inventory, config: EngineConfig) -> str | None:
     spec = inventory.spec
-    if not spec.can_rewind:
+    if not spec.can_rewind or (spec.has_state and config.model.dtype == "F32"):
         return "the model's state cannot be rewound"
     if spec.long_rope_threshold:
         return "the model has long RoPE"

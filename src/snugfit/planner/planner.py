@@ -13,7 +13,7 @@ from snugfit.planner.cache_sizes import CacheSizes
 from snugfit.planner.costs import Costs, KVCacheSize
 from snugfit.planner.device_map import DeviceMap
 from snugfit.planner.inventory import HEAD, Inventory
-from snugfit.planner.mtp import NO_MEMORY, as_loaded, mtp_obstacle, wants_mtp, without_mtp
+from snugfit.planner.mtp import NO_MEMORY, as_loaded, mtp_obstacle, without_mtp
 from snugfit.planner.sharding import ShardPlan, plan_shards
 from snugfit.planner.snapshots import wanted_snapshots, with_snapshots
 from snugfit.planner.spare_memory import with_larger_cache
@@ -104,22 +104,22 @@ class Planner:
         if inventory.draft:
             inventory = _with_draft(inventory, inventory.draft)
         planner = cls(inventory, config, budgets)
-        if not wants_mtp(inventory, config, has_gpu=bool(budgets[0].gpus)) and not config.draft_model:
-            return replace(planner, inventory=without_mtp(inventory, reason=None))
         return planner._with_mtp_if_it_suits() if inventory.draft and inventory.draft.is_mtp else planner
 
     def _with_mtp_if_it_suits(self) -> "Planner":
-        """The layer only saves time, so it may cost no context and push no weight off its device."""
+        """The layer only saves time, so it may cost no context, no snapshot, and no block its device."""
         inventory = self.inventory
         assert inventory.draft
-        reason = mtp_obstacle(inventory)
+        if not (inventory.schemes or self.config.scheduler.num_draft_tokens):  # float weights make drafts dear
+            return replace(self, inventory=without_mtp(inventory, reason=None))
+        reason = mtp_obstacle(inventory, self.config)
         without = replace(self, inventory=without_mtp(inventory, reason or NO_MEMORY))
         if reason:
             return without
+        plain = _fill_with_snapshots(without._with_many_sequences() or without._smallest())
         planner = replace(self, inventory=replace(inventory, draft=as_loaded(inventory.draft, inventory)))
-        plain = without._smallest()
-        drafting = planner.at(plain.cache_size, may_offload=False)
-        return planner if drafting.fits else without
+        drafting = replace(planner, config=plain.config).at(plain.cache_size, may_offload=plain.offloaded)
+        return planner if drafting.fits and drafting.num_host_blocks <= plain.num_host_blocks else without
 
     def best(self) -> Placement:
         """The placement to run with, whose config has the limits that were chosen.

@@ -1,5 +1,7 @@
 """Scratch memory, in bytes: the activations of a step, logits, and images on their way into the prompt."""
 
+from functools import lru_cache
+
 from snugfit.architectures.spec import COLWISE_GATHER_OUTPUT, AttentionSpec, BlockSpec
 from snugfit.config.constants import (
     FLOAT32_BYTES,
@@ -14,7 +16,7 @@ from snugfit.config.constants import (
     sampler_chunk_size,
 )
 from snugfit.planner.costs import Costs, PartName
-from snugfit.planner.inventory import HEAD, VISION_ENCODER
+from snugfit.planner.inventory import HEAD, VISION_ENCODER, Part
 from snugfit.planner.sizes import part_size
 from snugfit.utils.units import ceil_div
 
@@ -31,13 +33,36 @@ _PER_TOKEN_COUNT = 4  # bytes, in the table that penalties are computed from
 
 def step_scratch(costs: Costs, on_gpu: bool) -> int:
     """The peak of the activations in a block, for a step of as many tokens as the scheduler allows."""
+    return _activations_of_step(costs, on_gpu) + _rewinding(costs, on_gpu)
+
+
+def _activations_of_step(costs: Costs, on_gpu: bool) -> int:
     num_tokens = _step_tokens(costs)
-    if costs.is_all_fused(on_gpu):
+    if costs.is_all_fused(on_gpu) and not costs.inventory.spec.has_state:  # a mixer's own code may have to run
         return _fused_step(costs, num_tokens)
     unfused = _unfused_step(costs, num_tokens, on_gpu)
     if any(costs.is_fused(block, on_gpu) for block in costs.distinct_blocks):  # native buffers are never freed
         return unfused + _fused_step(costs, num_tokens)
     return unfused
+
+
+def _rewinding(costs: Costs, on_gpu: bool) -> int:
+    """What draft tokens need in mixers: every block's inputs of the last step, and copies of one block's state."""
+    scheduler = costs.config.scheduler
+    may_draft = scheduler.num_draft_tokens or (scheduler.auto_draft_tokens and costs.mode(on_gpu).is_native)
+    if not (may_draft and costs.inventory.spec.can_rewind):
+        return 0
+    blocks = costs.inventory.blocks[costs.blocks.start : costs.blocks.stop]
+    inputs = 2 * FLOAT32_BYTES * sum(map(_mixer_size, blocks))  # of the convolution, and of the recurrence
+    state = max(block.cache.state_bytes for block in costs.inventory.spec.blocks)
+    return scheduler.max_logit_rows * inputs + scheduler.max_logit_rows // 2 * state
+
+
+@lru_cache(maxsize=1024)
+def _mixer_size(part: Part) -> int:
+    """The outputs of all the layers in a block's mixers with state."""
+    prefixes = tuple(f"{mixer.name}." for mixer in part.block.mixers if mixer.has_state) if part.block else ()
+    return sum(layer.shape[0] for layer in part.items if layer.is_linear and layer.name.startswith(prefixes))
 
 
 def host_experts_scratch(costs: Costs) -> int:
@@ -118,9 +143,11 @@ def _fused_step(costs: Costs, num_tokens: int) -> int:
     spec = costs.inventory.spec
     qkv_size = _qkv_size(costs)
     intermediate_size = _intermediate_size(costs)
-    projections = max(2 * intermediate_size, qkv_size)  # one buffer takes q, k and v, and later gate and up
+    mixer_size = max(map(_mixer_size, costs.distinct_blocks))
+    projections = max(2 * intermediate_size, qkv_size, mixer_size)  # one buffer takes q, k and v, and later gate and up
     quantized_inputs = 0.44 * intermediate_size  # int8, with their scales and sums
-    attention = qkv_size
+    has_more_stages = any(block.plain and not block.plain.has_simple_attention for block in spec.blocks)
+    attention = 2 * max(qkv_size, mixer_size) if has_more_stages else qkv_size
     hidden_states = 4 * spec.hidden_size
     experts = 2 * intermediate_size + 2 * spec.hidden_size if any(block.moe for block in spec.blocks) else 0
     per_token = projections + quantized_inputs + attention + hidden_states + experts
@@ -259,7 +286,7 @@ def _kept_with_head(costs: Costs, on_gpu: bool) -> int:
     kept = _PER_TOKEN_COUNT * costs.max_num_seqs * costs.inventory.spec.vocab_size if costs.is_driver else 0
     if on_gpu:
         kept += _cuda_graphs(costs)
-    if on_gpu and costs.draft:
+    if on_gpu and costs.draft and not costs.draft.inventory.is_mtp:
         kept += _cuda_graphs(costs.draft)
     return kept
 

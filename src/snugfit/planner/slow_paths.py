@@ -16,6 +16,7 @@ from snugfit.planner.sharding import has_sharded_heads
 from snugfit.planner.snapshots import wanted_snapshots
 
 DRAFT_PREFIX = "In the draft model: "
+CANNOT_REWIND = "Speculative decoding is off: state on the general path cannot be rewound."
 
 # The paths of a block. These values appear in a plan's JSON.
 GENERAL = "general"  # it, or its mixer, takes one sequence at a time
@@ -160,7 +161,7 @@ def slow_paths_of(placement: Placement) -> list[str]:
     inventory = placement.ranks[0].costs.inventory
     has_general_state = any(mixer.has_state for mixers in _general_mixers(placement).values() for mixer in mixers)
     if placement.config.scheduler.num_draft_tokens and (inventory.spec.general_reason or has_general_state):
-        sentences.append("Speculative decoding is off: state on the general path cannot be rewound.")
+        sentences.append(CANNOT_REWIND)
     if inventory.mtp_obstacle:
         sentences.append(f"The multi-token prediction layer is not used: {inventory.mtp_obstacle}.")
     draft = placement.draft

@@ -1,11 +1,14 @@
 """Spreads weights over the memory of several sockets. csrc/project.cpp gives each piece to the cores beside it."""
 
+import logging
 import os
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+
+log = logging.getLogger(__name__)
 
 STRIPE_BYTES = 2**21  # a huge page. The one at an address lies on node `address // STRIPE_BYTES % nodes`.
 _PAGE_BYTES = 4096
@@ -21,7 +24,14 @@ def cpus_by_node() -> list[set[int]]:
     for cpu in os.sched_getaffinity(os.getpid()):
         for node in (_CPUS / f"cpu{cpu}").glob("node[0-9]*"):
             by_name[node.name].add(cpu)
-    return [by_name[name] for name in sorted(by_name)] if len(by_name) > 1 else []
+    if len(by_name) < 2:
+        return []
+    try:
+        os.sched_setaffinity(0, os.sched_getaffinity(0))
+    except OSError as error:  # as in some sandboxes
+        log.warning("Weights cannot be placed by the cores that read them: %s.", error)
+        return []
+    return [by_name[name] for name in sorted(by_name)]
 
 
 def node_of_each_cpu() -> list[int]:

@@ -38,7 +38,7 @@ class _PackedBlock:
         if isinstance(plain.mlp, MoE):
             self.mlp = self._sparse_mlp(residual, plain.mlp)
         else:
-            self.mlp = _native.DenseMLP(residual, _native_expert(plain.mlp))
+            self.mlp = _native.DenseMLP(residual, _native_mlp(plain.mlp))
 
     def _address(self, weight: Tensor | None, width: int) -> int:
         if weight is None:
@@ -63,7 +63,7 @@ class _PackedBlock:
             top_groups=moe.router.top_groups,
         )
         if moe.shared:
-            experts = [*experts, _native_expert(moe.shared)]
+            experts = [*experts, _native_mlp(moe.shared)]
         return _native.SparseMLP(residual, router, _native.MoE(experts))
 
 
@@ -189,7 +189,7 @@ def _native_self_attention(residual: _native.Residual, attention: SelfAttention)
     )
 
 
-def _native_expert(mlp: MLP) -> _native.Expert:
+def _native_mlp(mlp: MLP) -> _native.Expert:
     return _native.Expert(matrices_of(mlp.gate_up), matrices_of([mlp.down]), mlp.is_gelu)
 
 

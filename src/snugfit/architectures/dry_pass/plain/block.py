@@ -25,7 +25,7 @@ def plain_block_of(block: Any, call: Call, spec: BlockSpec, attention_inputs: di
     for norm_offset in (0.0, 1.0):
         try:
             plain = _find(BlockModules(block, call, norm_offset), spec, attention_inputs)
-        except RuntimeError:  # its shapes are not those of the formula
+        except Exception:  # its modules or shapes are not those of the formula
             return None
         if plain:
             return plain
