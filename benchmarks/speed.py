@@ -91,11 +91,12 @@ def take_turns(urls: dict[str, str], measure: Measure, rounds: int, speeds_by_se
 
 
 def ratio_cells(snugfit_speeds: Speeds, peer_speeds: list[Speeds]) -> list[str]:
-    """For each column, snugfit's median over that of the peer's fastest setting."""
+    """For each column, the median of the rounds' ratios to the peer's fastest setting."""
     cells = []
     for column, values in snugfit_speeds.items():
-        fastest = max(statistics.median(speeds[column]) for speeds in peer_speeds)
-        cells.append(f"{statistics.median(values) / fastest:.2f}")
+        fastest = max((speeds[column] for speeds in peer_speeds), key=statistics.median)
+        ratios = [ours / theirs for ours, theirs in zip(values, fastest, strict=True)]
+        cells.append(f"{statistics.median(ratios):.2f}")
     return cells
 
 
