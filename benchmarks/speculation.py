@@ -1,6 +1,7 @@
 """What snugfit's default drafting gains on a file that is rewritten, and costs on prose and on many streams.
 
-All servers stay loaded and take turns, so each ratio is of two runs that lie seconds apart.
+The rewrite goes through both HTTP servers. A cost of 2% is less than two processes differ by, so for the others one
+engine drafts in every other step.
 """
 
 import argparse
@@ -8,16 +9,15 @@ import json
 import statistics
 import time
 import urllib.request
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import partial
+from itertools import cycle
 from pathlib import Path
-from typing import NamedTuple
 
+import snugfit
 from common import describe_machine, median_and_range, print_table, serving
+from snugfit.engine.sequence import Sequence
 from snugfit.kernels import peaks
-from speed import STREAMS, llama_server
+from speed import llama_server
 
 CONTEXT = 4096
 REWRITE_TOKENS = 700  # a little less than the file, so that nothing after it is timed
@@ -26,17 +26,12 @@ FORMS = ["Write an essay about {}.", "Tell a story about {}."]
 PROSE_PROMPTS = [form.format(topic) for form in FORMS for topic in TOPICS]
 
 
-class Answer(NamedTuple):
-    text: str
-    tokens: int
-    first_token: float
-    last_token: float
-
-
-def chat(url: str, prompt: str, max_tokens: int) -> Answer:
+def rewrite(url: str, source: str, instruction: str) -> float:
+    """Tokens a second after the first."""
+    prompt = f"```python\n{source}```\n{instruction} Give the whole file."
     body = {
         "messages": [{"role": "user", "content": prompt}],
-        "max_tokens": max_tokens,
+        "max_tokens": REWRITE_TOKENS,
         "temperature": 0,
         "stream": True,
         "stream_options": {"include_usage": True},
@@ -54,39 +49,39 @@ def chat(url: str, prompt: str, max_tokens: int) -> Answer:
             if choice["delta"].get("content"):
                 pieces.append(choice["delta"]["content"])
                 arrivals.append(arrival)
-    return Answer("".join(pieces), event["usage"]["completion_tokens"], arrivals[0], arrivals[-1])
+    tokens = event["usage"]["completion_tokens"]
+    file_lines = [line for line in source.splitlines() if line.strip()]
+    kept = sum(line in "".join(pieces) for line in file_lines)
+    print(f"The answer has {tokens} tokens, and {kept} of the file's {len(file_lines)} lines unchanged.", flush=True)
+    return (tokens - 1) / (arrivals[-1] - arrivals[0])
 
 
-def decode_speed(answers: list[Answer]) -> float:
-    seconds = max(answer.last_token for answer in answers) - min(answer.first_token for answer in answers)
-    return sum(answer.tokens - 1 for answer in answers) / seconds
+def with_and_without_drafts(model: snugfit.Model, prompts: list[str], max_tokens: int) -> tuple[float, float]:
+    """Tokens a second of the prompts together."""
+    engine = model._engine
+    chats = [model._prompts.tokenizer.encode(f"User: {prompt}\nAssistant:") for prompt in prompts]
+    sequences = [Sequence(tokens, max_tokens) for tokens in chats]
+    tokens = [0, 0]
+    seconds = [0.0, 0.0]
+    with engine.submitted(sequences):
+        while not all(sequence.answer for sequence in sequences):
+            engine.step()
+        for turn in cycle((0, 1)):
+            if any(sequence.finish_reason for sequence in sequences):
+                break
+            engine.stepper.proposer = None if turn else engine.proposer
+            tokens[turn] -= sum(len(sequence.answer) for sequence in sequences)
+            started = time.perf_counter()
+            engine.step()
+            seconds[turn] += time.perf_counter() - started
+            tokens[turn] += sum(len(sequence.answer) for sequence in sequences)
+    return tokens[0] / seconds[0], tokens[1] / seconds[1]
 
 
-def rewrite(source: str, instruction: str, url: str, turn: int) -> float:
-    answer = chat(url, f"```python\n{source}```\n{instruction} Give the whole file.", max_tokens=REWRITE_TOKENS)
-    lines = [line for line in source.splitlines() if line.strip()]
-    kept = sum(line in answer.text for line in lines)
-    print(f"The answer has {answer.tokens} tokens, and {kept} of the file's {len(lines)} lines unchanged.", flush=True)
-    return decode_speed([answer])
-
-
-def prose(url: str, turn: int) -> float:
-    return decode_speed([chat(url, PROSE_PROMPTS[turn % len(PROSE_PROMPTS)], max_tokens=128)])
-
-
-def streams(url: str, turn: int) -> float:
-    with ThreadPoolExecutor(STREAMS) as pool:
-        return decode_speed(list(pool.map(partial(chat, url, max_tokens=32), PROSE_PROMPTS)))
-
-
-def compare(task: Callable[[str, int], float], url: str, other_url: str, turns: int) -> list[str]:
-    speeds: dict[str, list[float]] = {url: [], other_url: []}
-    for turn in range(turns):
-        for server in (url, other_url) if turn % 2 else (other_url, url):
-            speeds[server].append(task(server, turn))
-    ratios = [ours / other for ours, other in zip(*speeds.values(), strict=True)]
+def cells(pairs: list[tuple[float, float]]) -> list[str]:
+    ratios = [ours / other for ours, other in pairs]
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
-    return [*map(median_and_range, speeds.values()), f"{statistics.mean(ratios):.3f} ± {error:.3f}"]
+    return [*map(median_and_range, zip(*pairs, strict=True)), f"{statistics.mean(ratios):.3f} ± {error:.3f}"]
 
 
 def main() -> None:
@@ -95,20 +90,20 @@ def main() -> None:
     parser.add_argument("--llama-server", type=Path, required=True, help="built for this CPU")
     parser.add_argument("--file", type=Path, default=Path(peaks.__file__), help="to rewrite")
     parser.add_argument("--instruction", default="Rename the function `best_seconds` to `fastest_time`.")
-    parser.add_argument("--rewrites", type=int, default=3)
-    parser.add_argument("--turns", type=int, default=16, help="of prose, and of many streams")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    with ExitStack() as servers:
-        default, _ = servers.enter_context(serving(args.gguf))
-        plain, _ = servers.enter_context(serving(args.gguf, "--speculate", "0"))
-        llama, _ = servers.enter_context(llama_server(args.llama_server, args.gguf, CONTEXT))
-        rewriting = partial(rewrite, args.file.read_text(), args.instruction)
-        rows = [
-            ["A rewrite, beside llama.cpp", *compare(rewriting, default, llama, args.rewrites)],
-            ["Prose, beside `--speculate 0`", *compare(prose, default, plain, args.turns)],
-            [f"{STREAMS} streams, beside `--speculate 0`", *compare(streams, default, plain, args.turns)],
-        ]
+    with serving(args.gguf) as (url, _), llama_server(args.llama_server, args.gguf, CONTEXT) as (llama_url, _):
+        rewrite_at = partial(rewrite, source=args.file.read_text(), instruction=args.instruction)
+        rewrites = [(rewrite_at(url), rewrite_at(llama_url)) for _ in range(args.rounds)]
+    with snugfit.load(args.gguf) as model:
+        prose = [with_and_without_drafts(model, [prompt], max_tokens=160) for prompt in PROSE_PROMPTS]
+        streams = [with_and_without_drafts(model, PROSE_PROMPTS, max_tokens=65) for _ in range(2 * args.rounds)]
+    rows = [
+        ["A rewrite, beside llama.cpp", *cells(rewrites)],
+        ["Prose, beside no drafts", *cells(prose)],
+        [f"{len(PROSE_PROMPTS)} streams, beside no drafts", *cells(streams)],
+    ]
     print(f"{describe_machine()}. Tokens a second, and the mean ratio with its standard error.")
     print_table(["", "snugfit's default", "The other", "Ratio"], rows)
 
