@@ -12,6 +12,8 @@ namespace {
 // Tokens that are multiplied by a panel together. Their sums and one unpacked run stay in L1.
 // Tiles of 4 and of 6 tokens divide it.
 constexpr int kChunkTokens = 72;
+// A chunk meets so many panels in a row. Weights are prefetched from memory, but activations must stay in the cache.
+constexpr int kPanelsPerChunk = 16;
 constexpr int kCacheLineFloats = 16;
 
 // A projection's input in int8, for the matrices that take its columns in the same order as `matrix`.
@@ -63,6 +65,18 @@ struct Schedule {
     runs += size_t(projection.tokens) * matrix.runs();
   }
 
+  void add_multiply_tasks(const Matrix& matrix, int tokens, int first_output) {
+    const int input = inputs.size() - 1;
+    for (int first_panel = 0; first_panel < matrix.panels(); first_panel += kPanelsPerChunk) {
+      for (int first_token = 0; first_token < tokens; first_token += kChunkTokens) {
+        for (int panel = first_panel; panel < std::min(first_panel + kPanelsPerChunk, matrix.panels()); ++panel) {
+          const int node = cpu.node_of(matrix.bytes + panel * matrix.panel_bytes());
+          multiply_tasks[node].push_back({&matrix, input, panel, first_token, first_output});
+        }
+      }
+    }
+  }
+
   void add_projection(const Projection& projection) {
     int first_output = 0;
     for (const Matrix& matrix : *projection.matrices) {
@@ -70,13 +84,7 @@ struct Schedule {
       if (!reuses_input) {
         add_input(projection, matrix);
       }
-      const int input = inputs.size() - 1;
-      for (int panel = 0; panel < matrix.panels(); ++panel) {
-        const int node = cpu.node_of(matrix.bytes + panel * matrix.panel_bytes());
-        for (int first_token = 0; first_token < projection.tokens; first_token += kChunkTokens) {
-          multiply_tasks[node].push_back({&matrix, input, panel, first_token, first_output});
-        }
-      }
+      add_multiply_tasks(matrix, projection.tokens, first_output);
       first_output += matrix.rows;
     }
   }
