@@ -145,6 +145,7 @@ def test_two_ranks_give_one_ranks_result(tmp_path, out, data, effort):
     finished = subprocess.run([*command, *options], stdout=subprocess.PIPE, check=True, env=environment)
     two = json.loads(finished.stdout)
     one = snugfit.compress(source, tmp_path / "one", scheme="FP8", smoothing=0.5, effort=effort, data=data, **QUICK)
-    assert two["passed"] and two["kl"] == pytest.approx(one.kl, rel=0.2)
+    # Ties in the router move so small a KL: one rank's is 0.00054 to 0.00067, by the instruction set.
+    assert two["passed"] and two["kl"] == pytest.approx(one.kl, rel=0.35)
     assert sum(tokens["routed"] for tokens in two["expert_tokens"].values()) == 4 * one.calibration_tokens
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one", "out", "source"]

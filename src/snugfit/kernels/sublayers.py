@@ -86,9 +86,8 @@ class MoE(NamedTuple):
 
 
 class PlainBlock(NamedTuple):
-    """Only the CPU's kernels take more than `PlainBlockSpec.is_llama_like` allows."""
-
     mixer_residual: Residual
     mixer: SelfAttention | MLA | DeltaNet
     mlp_residual: Residual
     mlp: MLP | MoE
+    is_llama_like: bool = True  # if not, only the CPU's kernels take it

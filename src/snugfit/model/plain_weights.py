@@ -46,7 +46,7 @@ class PlainWeights:
             mlp = self._mlp(plain.mlp)
             is_sharded = self._is_sharded(plain.mlp.down)
         mlp_residual = self._residual(plain.mlp_norm, plain.mlp_output_norm, is_sharded)
-        return PlainBlock(mixer_residual, self._mixer(), mlp_residual, mlp)
+        return PlainBlock(mixer_residual, self._mixer(), mlp_residual, mlp, plain.is_llama_like)
 
     def _mixer(self) -> SelfAttention | MLA | DeltaNet:
         spec = self.plain.mixer

@@ -182,7 +182,7 @@ class TritonKernels(reference.ReferenceKernels):
         return TritonExperts(self.checks, layers, stacks, first_expert=local_ids[0], one_by_one=one_by_one)
 
     def block(self, plain: PlainBlock) -> Block | None:
-        return TritonBlock(self, plain)
+        return TritonBlock(self, plain) if plain.is_llama_like else None
 
     def merge(self, layers: Sequence[Any]) -> Layer:
         """Merges layers that read one input into one launch for each stretch of them that are alike."""
