@@ -8,7 +8,7 @@ void multiply_floats(const Cpu& cpu, const FloatMatrix& matrix, int heads, const
                      const HeadRows& out) {
   constexpr int kTaskRows = 16;
   constexpr int kTaskTokens = 32;
-  const bool has_several_tasks = heads > 1 || matrix.rows > kTaskRows || tokens > kTaskTokens;
+  [[maybe_unused]] const bool has_several_tasks = heads > 1 || matrix.rows > kTaskRows || tokens > kTaskTokens;
 #pragma omp parallel for collapse(3) num_threads(cpu.threads) if (has_several_tasks)
   for (int head = 0; head < heads; ++head) {
     for (int token = 0; token < tokens; token += kTaskTokens) {

@@ -100,9 +100,9 @@ struct HeadCache {
 struct Queries {
   int count;
   const float* vectors[kMaxQueries];  // [dim] each
-  const int* positions;      // ascending
-  const int* first_visible;  // the first position that each attends to, ascending
-  const float* sinks;        // [count], a logit that joins each softmax and has no value; may be null
+  const int* positions;               // ascending
+  const int* first_visible;           // the first position that each attends to, ascending
+  const float* sinks;                 // [count], a logit that joins each softmax and has no value; may be null
   const int64_t* pages;
   float scale;
   float softcap;

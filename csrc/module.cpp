@@ -42,9 +42,8 @@ void bind_machine(py::module_& m) {
 
   py::class_<Kernels>(m, "Kernels").def_readonly("name", &Kernels::name);
   m.def("supported_kernels", supported_kernels, py::return_value_policy::reference);
-  py::class_<Cpu>(m, "Cpu")
-      .def(py::init<const Kernels*, int, int, std::vector<int>>(), "kernels"_a, "threads"_a, "nodes"_a,
-           "node_of_each_cpu"_a);
+  py::class_<Cpu>(m, "Cpu").def(py::init<const Kernels*, int, int, std::vector<int>>(), "kernels"_a, "threads"_a,
+                                "nodes"_a, "node_of_each_cpu"_a);
 }
 
 Matrix make_matrix(int bits, int rows, int columns, int groups, int runs_per_group, int extra, Address panels,
@@ -187,15 +186,15 @@ void run_attention_sublayer(const Sublayer& sublayer, const Cpu& cpu, const Atte
 
 MLA make_mla(Residual residual, Matrices inputs, Matrices query_up, Matrices out, Norm query_norm, Norm kv_norm,
              Address to_keys, Address to_values, int nope_dim, int value_dim, bool is_interleaved) {
-  return {residual,           inputs,   query_up,  out,           query_norm, kv_norm, at<float>(to_keys),
-          at<float>(to_values), nope_dim, value_dim, is_interleaved};
+  return {residual, inputs,    query_up,      out, query_norm, kv_norm, at<float>(to_keys), at<float>(to_values),
+          nope_dim, value_dim, is_interleaved};
 }
 
 DeltaNet make_delta_net(Residual residual, Matrices inputs, Matrices out, int key_heads, int key_dim, int conv_width,
                         Address conv_weight, std::vector<float> decay_rates, std::vector<float> time_step_bias,
                         Norm norm) {
-  return {residual, inputs, out, key_heads, key_dim, conv_width, at<float>(conv_weight), decay_rates, time_step_bias,
-          norm};
+  return {residual,    inputs,         out, key_heads, key_dim, conv_width, at<float>(conv_weight),
+          decay_rates, time_step_bias, norm};
 }
 
 void run_delta_net(const DeltaNet& delta_net, const Cpu& cpu, const std::vector<int>& lengths,
@@ -211,8 +210,9 @@ void run_delta_net(const DeltaNet& delta_net, const Cpu& cpu, const std::vector<
 
 Router make_router(int experts, int top_k, Address weight, Address shared_gate, Address choice_bias, bool is_sigmoid,
                    bool renormalizes, float multiplier, int groups, int top_groups) {
-  return {experts,    top_k,        at<float>(weight), at<float>(shared_gate), at<float>(choice_bias),
-          is_sigmoid, renormalizes, multiplier,        groups,                 top_groups};
+  return {
+      experts,    top_k,  at<float>(weight), at<float>(shared_gate), at<float>(choice_bias), is_sigmoid, renormalizes,
+      multiplier, groups, top_groups};
 }
 
 template <class Sublayer>

@@ -54,7 +54,8 @@ struct Schedule {
   std::vector<std::vector<MultiplyTask>> multiply_tasks;  // by the NUMA node of their weights
   size_t runs = 0;                                        // of all the inputs
 
-  explicit Schedule(const Cpu& cpu) : cpu(cpu), multiply_tasks(cpu.nodes) {}
+  explicit Schedule(const Cpu& cpu) : cpu(cpu), multiply_tasks(cpu.nodes) {
+  }
 
   void add_input(const Projection& projection, const Matrix& matrix) {
     const int input = inputs.size();

@@ -43,8 +43,8 @@ void DeltaNet::forward(const Cpu& cpu, const std::vector<MixerSequence>& conv_se
   float* outputs = scratch(Buffer::kSecond, tokens * value_width);
 
   project(cpu, inputs, Input::normalized(hidden, residual.input_norm), tokens, Output{projected});
-  const Convolution conv{int(channels), conv_width, /*has_silu=*/true, conv_weight,
-                         /*bias=*/nullptr, projected, projected_width, mixed};
+  const Convolution conv{int(channels),    conv_width, /*has_silu=*/true, conv_weight,
+                         /*bias=*/nullptr, projected,  projected_width,   mixed};
   convolve(cpu, conv, conv_sequences);
 
   const Norm query_norm = to_length(1 / std::sqrt(float(key_dim)), key_dim);

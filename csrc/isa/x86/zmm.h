@@ -11,6 +11,9 @@
 #undef _mm512_cvtepu16_epi32
 #define _mm512_cvtph_ps(x) BY_HALVES(_mm256_cvtph_ps, x)
 #define _mm512_cvtepu16_epi32(x) BY_HALVES(_mm256_cvtepu16_epi32, x)
+// Its alias of this one has the wrong parameters.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #else
 #include <immintrin.h>
 #endif
