@@ -15,12 +15,13 @@ import snugfit
 from snugfit.kernels import reference
 from snugfit.kernels.checks import PROBE_TOKENS
 from snugfit.kernels.interface import AttentionParams, BatchMetadata, KVCache, Span
+from snugfit.kernels.sublayers import MLP, Norm, PlainBlock, Residual, SelfAttention
 from snugfit.kernels.triton import experts, matmul, tuning
 from snugfit.kernels.triton.kernels import TritonKernels
 from snugfit.kernels.triton.operands import arranged, operand_of
 from tests.gpu_check import is_kernel_failure
 from tests.helpers.gpu_cases import ATTENTIONS, attention_error, experts_error, linear_error, mxfp4_weight
-from tests.helpers.matrices import GGUF_TYPES, KINDS, of_kind
+from tests.helpers.matrices import GGUF_TYPES, KINDS, of_kind, random_weight
 from tests.helpers.tiny import FAMILIES, MOE_FAMILIES, make_model, random_ids, relative_error
 
 # Tokens and columns that give a partial last tile, split columns, and two tiles of tokens.
@@ -274,6 +275,27 @@ def test_a_model_decodes_through_the_kernels_and_replayed_steps(tmp_path, monkey
     assert relative_error(model.logits(ids)[0, 30:], reference.logits(ids)[0, 30:]) < 0.01
     assert len(replays) == 4
     assert not is_kernel_failure(caplog.text)
+
+
+def test_a_block_sums_each_sublayer_over_the_ranks():
+    """A second rank with the same shards would double what each sublayer adds."""
+
+    def added(**options):
+        torch.manual_seed(0)
+        kernels = TritonKernels(torch.float16)
+        query, key, value, out, gate, up, down = (kernels.linear(random_weight(4, 64, 2, 32), None) for _ in range(7))
+        residual = Residual(Norm(torch.ones(64).half(), 1e-6), **options)
+        attention = SelfAttention([query, key, value], out)
+        block = kernels.block(PlainBlock(residual, attention, residual, MLP([gate, up], down)))
+        hidden = torch.randn(1, 3, 64).half() / 16
+        cos = torch.ones(1, 3, 32).half()
+        cache = KVCache.empty(2, 1, 32, torch.float16, CPU)
+        output = block(hidden, cos, 0 * cos, AttentionParams(2, 0.2), cache, BatchMetadata([Span(0, 3, [0])], CPU))
+        return (output - hidden).float()
+
+    summed = added(all_reduce=lambda part: part + part)
+    assert relative_error(summed, added(multiplier=2.0)) < 0.005
+    assert relative_error(summed, added()) > 0.5
 
 
 @pytest.mark.slow
