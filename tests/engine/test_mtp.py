@@ -120,7 +120,7 @@ def test_draft_tokens_are_those_of_transformers_through_chunks_and_a_cached_pref
 @pytest.mark.parametrize("name", ["deepseek", "qwen"])
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.8, "seed": 1}])
 def test_right_and_wrong_draft_tokens_change_no_token(folders, name, sampling):
-    """A random layer is hardly ever right, so two of three draft tokens are replaced by the right ones."""
+    """A random layer is hardly ever right, so the first 0 to 3 draft tokens are replaced by the right ones."""
     options = {"load_in_8bit": True, "device": "cpu", "max_num_seqs": 12}
     expected = answers_of(snugfit.load(folders[name], speculate=0, **options), **sampling)
     model = snugfit.load(folders[name], speculate=3, **options)

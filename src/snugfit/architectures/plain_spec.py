@@ -77,11 +77,15 @@ class PlainBlockSpec:
     @property
     def is_llama_like(self) -> bool:
         """Whether a GPU's fused kernel takes it too."""
-        if not self.has_simple_attention or (isinstance(self.mixer, SelfAttentionSpec) and self.mixer.sinks):
+        if not isinstance(self.mixer, SelfAttentionSpec):
+            return False
+        if self.mixer.has_gate or self.mixer.sinks:
             return False
         if self.mixer_output_norm or self.norm_offset:
             return False
-        return not (self.mlp.is_gelu if isinstance(self.mlp, MLPSpec) else self.mlp.shared)
+        if isinstance(self.mlp, MLPSpec):
+            return not self.mlp.is_gelu
+        return self.mlp.shared is None
 
     @property
     def dense_mlp(self) -> MLPSpec | None:

@@ -52,11 +52,12 @@ class Engine:
             images = replace(images, two_way_masks={}).part(range(len(tokens)))
         scheduled = ScheduledSequence(tokens, start=0, seq_len=len(tokens), pages=[0], sliding_pages=[0], images=images)
         self.runner.forward([scheduled], [-1])
-        if self.proposer and self.proposer.mtp and not images:
+        if images:
+            return
+        if self.proposer and self.proposer.mtp:
             layer = self.proposer.mtp.layer
             layer.likeliest_tokens(layer.advance([scheduled], self.runner.hidden_states))
-        if not images:
-            self._warm_up_adapters(scheduled.part(0, 1))
+        self._warm_up_adapters(scheduled.part(0, 1))
 
     def _warm_up_adapters(self, plain: ScheduledSequence) -> None:
         """Each runs beside the base, as in a mixed batch."""

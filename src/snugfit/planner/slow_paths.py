@@ -148,6 +148,12 @@ def _general_mixers(placement: Placement) -> dict[int, set[MixerSpec]]:
     return mixers
 
 
+def _has_general_state(placement: Placement) -> bool:
+    if placement.ranks[0].costs.inventory.spec.general_reason:
+        return True
+    return any(mixer.has_state for mixers in _general_mixers(placement).values() for mixer in mixers)
+
+
 def slow_paths_of(placement: Placement) -> list[str]:
     """A sentence for each slow path that the placed model will take, with its reason."""
     sentences = [
@@ -159,8 +165,7 @@ def slow_paths_of(placement: Placement) -> list[str]:
         *_limited_prefix_caching(placement),
     ]
     inventory = placement.ranks[0].costs.inventory
-    has_general_state = any(mixer.has_state for mixers in _general_mixers(placement).values() for mixer in mixers)
-    if placement.config.scheduler.num_draft_tokens and (inventory.spec.general_reason or has_general_state):
+    if placement.config.scheduler.num_draft_tokens and _has_general_state(placement):
         sentences.append(CANNOT_REWIND)
     if inventory.mtp_obstacle:
         sentences.append(f"The multi-token prediction layer is not used: {inventory.mtp_obstacle}.")
